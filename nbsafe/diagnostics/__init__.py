@@ -1,0 +1,1 @@
+"""What nbsafe tells the user: one type, a catalogue of codes, and its text, HTML and JSON forms."""

@@ -1,0 +1,130 @@
+"""Every code. A code keeps its meaning for ever, since users put it in settings and comments."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "warning", "note"]
+
+
+class Rule(NamedTuple):
+    severity: Severity
+    title: str
+    explanation: str
+
+
+CODES: dict[str, Rule] = {
+    "NB101": Rule(
+        "warning",
+        "Workers cannot load a notebook definition",
+        "A worker is a separate Python process that has not run your cells. It cannot find a function or class that "
+        "exists only in the notebook. Put %%portable on the first line of the cell that defines it, run that cell "
+        "again, and make again any object that was made from it.",
+    ),
+    "NB102": Rule(
+        "warning",
+        "A lambda or local definition cannot be sent",
+        "This library sends a function or class by its name. A lambda, or something defined inside a function, has no "
+        "name that a worker can look up. Put %%portable on the first line of the cell that makes it, or define it at "
+        "the top level of a portable cell.",
+    ),
+    "NB103": Rule(
+        "warning",
+        "An object cannot be sent",
+        "Everything that a task uses is copied to the worker. Running generators, locks, open files and connections "
+        "belong to one process and cannot be copied. Send what is needed to make one, such as a file name, and make "
+        "it in the worker.",
+    ),
+    "NB104": Rule(
+        "warning",
+        "An object comes from an older definition",
+        "The function or class was defined again after this object was made. It is sent by name, and the name now "
+        "means the new one. Run the code that makes the object again.",
+    ),
+    "NB105": Rule(
+        "warning",
+        "A worker cannot rebuild an object",
+        "The object can be sent, but rebuilding it in another process fails: its module cannot be imported there, or "
+        "its class needs arguments that were not saved. Make the module importable, or give the class a __reduce__ "
+        "method that returns what its constructor needs.",
+    ),
+    "NB106": Rule(
+        "warning",
+        "A cluster's workers differ from the kernel",
+        "Workers need nbsafe to load portable definitions, and the same versions of Python and numba as the kernel to "
+        "run them. Install the same packages on every machine of the cluster.",
+    ),
+    "NB201": Rule(
+        "warning",
+        "A result cannot come back",
+        "What a task returns is copied back to the kernel. Generators, open files, connections and local functions "
+        "cannot be copied. Return plain data, such as numbers, lists, arrays or tables.",
+    ),
+    "NB202": Rule(
+        "warning",
+        "An exception cannot come back",
+        "A task raised an exception that cannot be copied back to the kernel, most often because its __init__ takes "
+        "other arguments than it gives to Exception. Define it in a portable cell, or give it a __reduce__ method.",
+    ),
+    "NB301": Rule(
+        "warning",
+        "A pool was started before an edit",
+        "Forked workers hold a copy of the notebook from the moment when they started, and do not see later changes. "
+        "Put %%portable on the first line of the cell that defines the task, or make a new pool.",
+    ),
+    "NB302": Rule(
+        "warning",
+        "A module was reloaded under running workers",
+        "Reloading a module changes it in the kernel alone. Workers that imported it earlier keep the old code until "
+        "they are replaced. Start new workers.",
+    ),
+    "NB303": Rule(
+        "warning",
+        "A module's attribute was changed in the kernel alone",
+        "Each worker imports modules for itself, so it does not see what the notebook assigned to one. Put the "
+        "assignment in a cell that starts with %%portable --setup, which also runs in each worker.",
+    ),
+    "NB304": Rule(
+        "warning",
+        "A global changed after numba compiled it in",
+        "numba copies the value of a global into a function when it compiles it. The kernel goes on using the old "
+        "value, while a worker may compile with the new one. Define the function again after changing the global, or "
+        "pass the value as an argument.",
+    ),
+    "NB305": Rule(
+        "warning",
+        "Tasks will not see what the initializer set",
+        "This library sends each function with its own copy of the globals that it reads, so the initializer and the "
+        "tasks do not share them. Put %%portable on the first line of the cells that define both.",
+    ),
+    "NB306": Rule(
+        "warning",
+        "A library option was set in the kernel alone",
+        "Each worker imports libraries for itself and starts with their default options. Set the option in a cell "
+        "that starts with %%portable --setup, which also runs in each worker.",
+    ),
+    "NB401": Rule(
+        "note",
+        "A task writes to a global",
+        "A worker changes its own copy of a global, and the kernel never sees the change. Return the value from the "
+        "task and collect the results in the kernel.",
+    ),
+    "NB402": Rule(
+        "note",
+        "A very large global goes with every task",
+        "The task reads a large global, which is copied again for each task. Copying may take longer than the work. "
+        "Give each task only the part that it needs, or let workers load the data once.",
+    ),
+    "NB403": Rule(
+        "note",
+        "Notebook values go into a saved file",
+        "A saved object of a portable class carries the globals that the class reads, so that it works when loaded. "
+        "If one of them is a password or a key, read it from the environment inside the function that needs it.",
+    ),
+    "NB404": Rule(
+        "note",
+        "The store cannot be used",
+        "nbsafe keeps generated modules and compiled code in a folder of its own. Workers do not need it, but files "
+        "saved with torch.save, and the compile cache, do. Set NBSAFE_DIR to a folder that only you can write to.",
+    ),
+}

@@ -1,0 +1,54 @@
+"""The diagnostics that layers below the guard raise. None of these functions raises an exception."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+
+from nbsafe.diagnostics.model import Diagnostic
+from nbsafe.diagnostics.output import show
+from nbsafe.diagnostics.wording import listed
+
+_store_problems_shown: set[str] = set()
+
+
+def cluster_differs(missing_nbsafe: bool = False, versions: Mapping[str, tuple[str, str]] | None = None) -> None:
+    """`versions` gives the kernel's and a worker's version of each package in which they differ."""
+    versions = versions or {}
+    notes = [f"the kernel has {name} {ours}; a worker has {theirs}" for name, (ours, theirs) in versions.items()]
+    wanted = [f"{name} {ours}" for name, (ours, _) in versions.items()]
+    if missing_nbsafe:
+        message = "a worker of this cluster does not have nbsafe"
+        notes.insert(0, "workers need nbsafe to load what a portable cell defines")
+        wanted.insert(0, "nbsafe")
+    else:
+        message = f"a worker of this cluster has another version of {listed(versions)}"
+    advice = f"install {listed(wanted)} on every machine of the cluster, then restart its workers"
+    _show(Diagnostic("NB106", message, "", advice, tuple(notes)))
+
+
+def saved_globals(names: Iterable[str], definition: str | None = None) -> None:
+    """`names` are the globals that go into a saved file, because `definition` reads them."""
+    names = sorted(set(names))
+    if not names:
+        return
+    every_name = ", ".join(f"`{name}`" for name in names)  # not cut short: the secret may be the last
+    message = f"the saved file holds the {'value' if len(names) == 1 else 'values'} of {every_name}"
+    reader = f"`{definition}`" if definition else "the saved code"
+    note = f"what {reader} reads from the notebook is saved with it, so that it works when loaded"
+    advice = "before you share the file, check for passwords and keys; read those from `os.environ` inside the function"
+    _show(Diagnostic("NB403", message, " → ".join(filter(None, [definition, ", ".join(names)])), advice, (note,)))
+
+
+def store_unusable(error: BaseException) -> None:
+    if str(error) in _store_problems_shown:
+        return
+    _store_problems_shown.add(str(error))
+    notes = (str(error), "workers do not need it, but the compile cache and files saved by `torch.save` do")
+    advice = "set the environment variable `NBSAFE_DIR` to a folder that only you can write to, then restart the kernel"
+    _show(Diagnostic("NB404", "nbsafe cannot use its folder", "", advice, notes))
+
+
+def _show(diagnostic: Diagnostic) -> None:
+    with contextlib.suppress(Exception):  # a closed stream must not break the call that is being described
+        show(diagnostic)
