@@ -1,0 +1,47 @@
+"""One small adapter per library: it takes values at submit, and tells the guard what is about to go where."""
+
+from __future__ import annotations
+
+import importlib
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from nbsafe.senders.hooks import Hooks, unwatched
+
+if TYPE_CHECKING:
+    from nbsafe.senders.departure import Listener
+    from nbsafe.transport.patches import Patches
+
+__all__ = ["install", "unwatched"]
+
+# A library's module, and the `file.function` here that hooks it once the user has imported it.
+ADAPTERS = {
+    "multiprocessing.process": "processes.hook_process",
+    "multiprocessing.reduction": "processes.hook_reduction",
+    "multiprocessing.pool": "pools.hook_pool",
+    "multiprocess.process": "processes.hook_process",
+    "multiprocess.reduction": "processes.hook_reduction",
+    "multiprocess.pool": "pools.hook_pool",
+    "concurrent.futures.process": "executors.hook_executor",
+    "loky.process_executor": "executors.hook_executor",
+    "joblib.externals.loky.process_executor": "executors.hook_executor",
+    "joblib.parallel": "joblib.hook_parallel",
+    "joblib.pool": "joblib.hook_pool_pickler",
+    "joblib._dask": "joblib.hook_dask_backend",
+    "distributed.client": "dask.hook_client",
+    "dask.multiprocessing": "dask.hook_local_scheduler",
+    "torch.utils.data._utils.worker": "torch.hook_data_loader",
+    "torch.multiprocessing.spawn": "torch.hook_spawn",
+}
+
+
+def install(patches: Patches, listener: Listener) -> None:
+    hooks = Hooks(patches, listener)
+    for library, adapter in ADAPTERS.items():
+        patches.when_imported(library, partial(_adapt, hooks, adapter))
+
+
+def _adapt(hooks: Hooks, adapter: str, module: ModuleType) -> None:
+    file, function = adapter.split(".")
+    getattr(importlib.import_module(f"{__name__}.{file}"), function)(hooks, module)

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 # `__main__`. "none" is a forked process, which inherits its arguments.
 Pickler = Literal["pickle", "cloudpickle", "dill", "dask", "none"]
 StartMethod = Literal["spawn", "forkserver", "fork", "cluster"]
+Returned = Literal["result", "exception"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,19 @@ class Listener(Protocol):
     def departing(self, departure: Departure) -> None:
         """Called before the first task of a call goes. May raise to stop the call."""
 
-    def failed(self, departure: Departure, error: BaseException) -> None:
-        """Called, on any thread, when the library could not send these objects; ahead of its own traceback."""
+    def failed(self, departure: Departure, error: BaseException) -> BaseException | None:
+        """Called, on any thread, for a later task that the library could not pickle or that names `__main__`.
+
+        It comes ahead of the library's own traceback. An exception that it returns takes the place of sending the task.
+        """
+
+    def cannot_return(
+        self, departure: Departure, error: BaseException, kind: Returned, culprit: type | None = None
+    ) -> BaseException | None:
+        """Called, on any thread, when a worker could not pickle what a task gave or the kernel could not load it.
+
+        If the library would hang, the task fails with the exception that this returns, or else with `error`.
+        """
 
     def workers_started(self, pool: object, start_method: StartMethod) -> None:
         """Called when `pool` starts a worker, which holds modules (and, if forked, the notebook) as they are now."""

@@ -1,0 +1,167 @@
+"""One parallel call, as its user sees it, however many layers of libraries it goes through."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from nbsafe.senders import pickles
+from nbsafe.senders.departure import Departure, Pickler, Returned, StartMethod
+from nbsafe.senders.hooks import Hooks, Stop
+
+try:
+    from nbsafe.transport.submission import Submission
+except ImportError:
+
+    class Submission:
+        def __init__(self, local):
+            pass
+
+        def capture(self, *objects):
+            return False
+
+        def keep_until(self, done):
+            pass
+
+        def __enter__(self):
+            pass
+
+        def __exit__(self, *_):
+            pass
+
+
+class Task(NamedTuple):
+    function: Any
+    args: Any
+    kwargs: Any
+
+    def objects(self) -> dict[str, object]:
+        return {"task": self.function, "args": self.args, "kwargs": self.kwargs}
+
+
+@dataclass(frozen=True)
+class Route:
+    """How objects get to the workers."""
+
+    pickler: Pickler
+    start_method: StartMethod
+    pool: object | None = None
+    starts_process: bool = False
+    hangs: bool = False
+
+    def departure(self, call: str, objects: dict[str, object]) -> Departure:
+        return Departure(call, self.pickler, self.start_method, objects, self.pool, self.starts_process, self.hangs)
+
+
+_latest_calls: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+
+class Call:
+    """Shared by all the tasks of one `map` or `Parallel` call: they see the same values, and the guard looks once."""
+
+    def __init__(self, name: str, *, local: bool = True) -> None:
+        self.name = name
+        self.submission = Submission(local=local)
+        self.announced = False
+
+    def announce(self, hooks: Hooks, route: Route, objects: dict[str, object]) -> None:
+        if not self.announced:
+            self.announced = True
+            if route.pool is not None:
+                _latest_calls[route.pool] = self.name
+            hooks.departing(route.departure(self.name, objects))
+
+    def carrier(self, function: Any, contents: object) -> Any:
+        """What to hand to the library for `function`, so that it and `contents` go with this call's values."""
+        return self.submission.wrap(function) if self.submission.capture(contents) else function
+
+
+class Batch(NamedTuple):
+    """The user's tasks inside what a library such as joblib is handing to a pool."""
+
+    call: Call
+    tasks: Sequence[tuple[Any, Any, Any]]
+    fail: Callable[[Exception], object] | None = None  # for pools that are called where nobody would see an exception
+
+
+current_batch: ContextVar[Batch | None] = ContextVar("nbsafe_batch", default=None)
+
+
+def take_batch() -> Batch | None:
+    """The batch being handed over. It is taken, because callbacks that run inside the hand-over make other calls."""
+    batch = current_batch.get()
+    if batch is not None:
+        current_batch.set(None)
+    return batch
+
+
+# Each looks inside one library's wrappers, and gives the name of the call and the user's tasks, or None.
+Unpacker = Callable[[Task], "tuple[str, Iterable[Task]] | None"]
+unpackers: list[Unpacker] = []
+
+
+def unpack(name: str, sent: Task) -> tuple[str, Iterable[Task]]:
+    sent = sent._replace(function=unwrap(sent.function))
+    for unpacker in unpackers:
+        if found := unpacker(sent):
+            return found
+    return name, [sent]
+
+
+def unwrap(function: Any) -> Any:
+    """The task behind a stand-in from `Submission.wrap`."""
+    return function.task if type(function).__module__ == "nbsafe.transport.submission" else function
+
+
+def find_culprit(tasks: Iterable[Task], pickler: Pickler) -> Task | None:
+    """The first task that cannot be pickled, or else the first that names the notebook's `__main__`."""
+    suspect = None
+    for task in tasks:
+        try:
+            data = pickles.trial(tuple(task), pickler)
+        except Exception:
+            return task
+        if suspect is None and pickles.main_references(data):
+            suspect = task
+    return suspect
+
+
+def report_failure(hooks: Hooks, route: Route, name: str, sent: Task, error: BaseException) -> None:
+    """Tells the guard which of the user's tasks in `sent` the library could not pickle."""
+    name, unpacked = unpack(name, sent)
+    tasks = list(unpacked)
+    culprit = find_culprit(tasks, route.pickler) if len(tasks) > 1 else None
+    hooks.failed(route.departure(name, (culprit or tasks[0]).objects()), error)
+
+
+def refuse_if_unloadable(
+    hooks: Hooks, route: Route, name: str, named: dict[str, object], tasks: Iterable[Task]
+) -> None:
+    """Asks the guard about the `named` notebook objects, which the library's pickle of `tasks` refers to by name."""
+    error = pickle.UnpicklingError(f"workers must find {', '.join(named)} in `__main__`")
+    culprit = find_culprit(tasks, route.pickler)
+    # The task gives the better path, but the objects may lie deeper in it than the guard's walk goes.
+    for objects in ([culprit.objects()] if culprit else []) + [named]:
+        if refusal := hooks.failed(route.departure(name, objects), error):
+            raise Stop(refusal)
+
+
+def report_unloadable_result(hooks: Hooks, route: Route, data: pickles.Data, error: Exception) -> BaseException | None:
+    """The kernel could not load `data`, a worker's answer."""
+    culprit = pickles.class_that_fails(data)
+    kind: Returned = "exception" if culprit is not None and issubclass(culprit, BaseException) else "result"
+    return hooks.cannot_return(_latest_departure(route), error, kind, culprit)
+
+
+def report_unsent_result(hooks: Hooks, route: Route, error: BaseException, kind: Returned) -> None:
+    """A worker could not pickle its answer, and sent `error` instead."""
+    hooks.cannot_return(replace(_latest_departure(route), hangs=False), error, kind)
+
+
+def _latest_departure(route: Route) -> Departure:
+    # Without its objects: remembering them would keep the user's data alive as long as the pool.
+    return route.departure(_latest_calls.get(route.pool, "the pool"), {})

@@ -1,0 +1,107 @@
+"""`ProcessPoolExecutor`, in concurrent.futures and in loky, which began as a copy of it."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from nbsafe.senders import calls
+from nbsafe.senders.calls import Call, Route, Task, find_culprit, report_failure, take_batch, unpack, unpackers
+from nbsafe.senders.departure import Pickler
+from nbsafe.senders.hooks import Hooks, Proceed, Stop
+from nbsafe.senders.processes import launchers, pool_launcher, start_method_named
+
+
+def hook_executor(hooks: Hooks, module: Any) -> None:
+    loky = hasattr(module, "get_loky_pickler_name")
+    library = "loky's executor" if loky else "ProcessPoolExecutor"
+    # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
+    maps: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+    start_methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+    def pickler() -> Pickler:
+        name = module.get_loky_pickler_name() if loky else "pickle"
+        return "cloudpickle" if name == "cloudpickle" else "dill" if name == "dill" else "pickle"
+
+    def route_through(call_queue: Any) -> Route:
+        return Route(pickler(), start_method_named(start_methods.get(call_queue, "spawn")), call_queue)
+
+    def is_chunk(function: Any) -> bool:
+        return type(function) is partial and function.func is module._process_chunk
+
+    def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:
+        if not is_chunk(sent.function):
+            return None
+        return f"{library}.map", [Task(sent.function.args[0], args, {}) for args in sent.args[0]]
+
+    hooks.patches.add(unpackers, unpack_chunk)
+    hooks.patches.set_item(launchers, module._process_worker, pool_launcher(library, pickler=pickler))
+
+    @hooks.around(module.ProcessPoolExecutor, "submit")
+    def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        batch = take_batch()
+        if batch is not None:
+            call, first, contents = batch.call, batch.tasks[0], batch.tasks
+        elif is_chunk(function):
+            call = maps.get(function) or maps.setdefault(function, Call(f"{library}.map"))
+            first, contents = (function.args[0], args[0][0], {}), (function.args[0], args[0])
+        else:
+            call = Call(f"{library}.submit")
+            first = contents = (function, args, kwargs)
+        if not call.announced and executor._call_queue is not None:
+            if executor._call_queue not in start_methods:
+                context = executor._context if loky else executor._mp_context
+                start_methods[executor._call_queue] = context.get_start_method()
+                _watch_results(hooks, executor, route_through(executor._call_queue))
+            call.announce(hooks, route_through(executor._call_queue), Task(*first).objects())
+        # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
+        return proceed(executor, call.carrier(function, contents), *args, **kwargs)
+
+    @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
+    def could_not_pickle(proceed: Proceed, queue: Any, error: BaseException, item: Any) -> Any:
+        if isinstance(item, module._CallItem):
+            sent = Task(item.fn, item.args, item.kwargs)
+            report_failure(hooks, route_through(queue), f"{library}.submit", sent, error)
+        return proceed(queue, error, item)
+
+    @hooks.around(module._ExecutorManagerThread, "terminate_broken")
+    def broken(proceed: Proceed, manager: Any, cause: Any, *rest: Any, **named: Any) -> Any:
+        """A worker that cannot load its task breaks the pool, and nothing says which task it was."""
+        route = route_through(manager.call_queue)
+        error = cause if isinstance(cause, BaseException) else module.BrokenProcessPool("a worker ended abruptly")
+        for item in list(manager.pending_work_items.values()):
+            if item.future.running():
+                name, tasks = unpack(f"{library}.submit", Task(item.fn, item.args, item.kwargs))
+                if culprit := find_culprit(tasks, route.pickler):
+                    hooks.failed(route.departure(name, culprit.objects()), error)
+        return proceed(manager, cause, *rest, **named)
+
+
+def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
+    # The reader will hold `watched`, so that must not hold the reader: its pipe would stay open until a collection.
+    reader = weakref.proxy(executor._result_queue._reader)
+    receive = type(executor._result_queue._reader).recv
+
+    def watched(proceed: Proceed) -> Any:
+        data = None
+        try:
+            data = reader.recv_bytes()
+            item = pickle.loads(data)
+        except Exception as error:
+            if data is not None:
+                calls.report_unloadable_result(hooks, route, data, error)
+            raise Stop(error) from None
+        raised = getattr(item, "exception", None)
+        if raised is not None and _arose_sending_result(raised):
+            calls.report_unsent_result(hooks, route, raised, "result")
+        return item
+
+    reader.recv = hooks.intercept(partial(receive, reader), watched)
+
+
+def _arose_sending_result(error: BaseException) -> bool:
+    remote_traceback = getattr(getattr(error, "__cause__", None), "tb", None)
+    return isinstance(remote_traceback, str) and ", in _sendback_result\n" in remote_traceback

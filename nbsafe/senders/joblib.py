@@ -1,0 +1,68 @@
+"""joblib. It hands batches to loky, a `Pool` or Dask, whose adapters do the rest; this one says what is in them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from nbsafe.senders.calls import Batch, Call, Task, current_batch, unpackers
+from nbsafe.senders.hooks import Hooks, Proceed, setting
+from nbsafe.senders.processes import extend_pickler
+
+NAME = "joblib.Parallel"
+
+
+def hook_parallel(hooks: Hooks, module: Any) -> None:
+    calls: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+
+    # Not `__call__`: by now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
+    @hooks.around(module.Parallel, "_dispatch")
+    def dispatch(proceed: Proceed, parallel: Any, batch: Any) -> Any:
+        backend = parallel._backend
+        if getattr(backend, "uses_threads", False):
+            return proceed(parallel, batch)
+        if parallel.n_dispatched_batches == 0 or parallel not in calls:
+            calls[parallel] = Call(NAME, local=not _is_dask(backend))
+        with setting(current_batch, Batch(calls[parallel], batch.items)):
+            return proceed(parallel, batch)
+
+    @hooks.around(module.Parallel, "_terminate_and_reset")
+    def finish(proceed: Proceed, parallel: Any) -> Any:
+        calls.pop(parallel, None)
+        return proceed(parallel)
+
+    def unpack_batch(sent: Task) -> tuple[str, Iterable[Task]] | None:
+        # On its way to a `Pool`, a batch is inside a wrapper, or (before joblib 1.4) is a wrapper's argument.
+        wrapped = sent.function.func if type(sent.function).__module__ == "joblib._utils" else None
+        for batch in (sent.function, wrapped, *sent.args[:1]):
+            if type(batch) is module.BatchedCalls:
+                return NAME, [Task(*item) for item in batch.items]
+        return None
+
+    hooks.patches.add(unpackers, unpack_batch)
+
+
+def hook_pool_pickler(hooks: Hooks, module: Any) -> None:
+    extend_pickler(hooks.patches, module.CustomizablePickler)
+
+
+def _is_dask(backend: object) -> bool:
+    return any(cls.__module__ == "joblib._dask" for cls in type(backend).__mro__)
+
+
+def hook_dask_backend(hooks: Hooks, module: Any) -> None:
+    from nbsafe.senders.dask import route_to
+
+    backend_class = module.DaskDistributedBackend
+
+    @hooks.around(backend_class, "submit" if "submit" in vars(backend_class) else "apply_async")
+    def submit(proceed: Proceed, backend: Any, func: Any, callback: Any = None) -> Any:
+        """The backend calls the client later, on its event loop, where an exception would leave joblib waiting."""
+        batch = current_batch.get()
+        if batch is None:
+            return proceed(backend, func, callback)
+        batch.call.announce(hooks, route_to(backend.client), Task(*batch.tasks[0]).objects())
+        batch.call.submission.capture(batch.tasks)
+        with setting(current_batch, batch._replace(fail=callback)):  # asyncio passes the context on
+            return proceed(backend, func, callback)

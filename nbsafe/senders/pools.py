@@ -1,0 +1,176 @@
+"""`Pool`, in multiprocessing and multiprocess. It waits for ever for any task or result that cannot be loaded."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from nbsafe.senders import calls, pickles
+from nbsafe.senders.calls import Call, Route, Task, take_batch, unpack, unpackers
+from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
+from nbsafe.senders.processes import launchers, pickler_of, pool_launcher, start_method_named
+
+_mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
+# Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
+_CONTAINERS = (list, tuple, range, set, frozenset, dict)
+
+
+def hook_pool(hooks: Hooks, module: Any) -> None:
+    hooks.patches.set_item(launchers, module.worker, pool_launcher("Pool", hangs=True))
+
+    def route_of(pool: Any) -> Route | None:
+        if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
+            return None
+        return Route(pickler_of(module), start_method_named(pool._ctx.get_start_method()), pool._inqueue, hangs=True)
+
+    def begin(name: str, route: Route, function: Any, iterable: Any, *, star: bool = False) -> Call:
+        call = Call(name)
+        items = iterable if type(iterable) in _CONTAINERS else ()
+        objects: dict[str, object] = {"task": function}
+        for first in items:
+            objects["args"] = first if star else (first,)
+            break
+        call.announce(hooks, route, objects)
+        call.submission.capture(function, items)
+        return call
+
+    @hooks.around(module.Pool, "_map_async")
+    def map_async(proceed: Proceed, pool: Any, func: Any, iterable: Any, mapper: Any, *rest: Any, **named: Any) -> Any:
+        route = route_of(pool)
+        if route is None:
+            return proceed(pool, func, iterable, mapper, *rest, **named)
+        if not hasattr(iterable, "__len__"):
+            try:
+                iterable = list(iterable)  # as the pool is about to
+            except Exception as error:
+                raise Stop(error) from None
+        star = mapper is module.starmapstar
+        empty = type(iterable) in _CONTAINERS and not iterable
+        call = None if empty else begin("Pool.starmap" if star else "Pool.map", route, func, iterable, star=star)
+        with setting(_mapping, call):
+            return proceed(pool, func, iterable, mapper, *rest, **named)
+
+    def hook_lazy_map(name: str) -> None:
+        @hooks.around(module.Pool, name)
+        def lazy_map(proceed: Proceed, pool: Any, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
+            route = route_of(pool)
+            empty = type(iterable) in _CONTAINERS and not iterable
+            with setting(_mapping, None if route is None or empty else begin(f"Pool.{name}", route, func, iterable)):
+                return proceed(pool, func, iterable, *rest, **named)
+
+    hook_lazy_map("imap")
+    hook_lazy_map("imap_unordered")
+
+    @hooks.around(module.Pool, "_guarded_task_generation")
+    def generate(proceed: Proceed, pool: Any, job: int, *rest: Any) -> Any:
+        tasks = proceed(pool, job, *rest)
+        call = _mapping.get()
+        if call is None:
+            return tasks
+        _keep_until_done(call, pool, job)
+        return _carried(call, tasks)
+
+    @hooks.around(module.Pool, "apply_async")
+    def apply_async(
+        proceed: Proceed, pool: Any, func: Any, args: Any = (), kwds: Any = {}, *rest: Any, **named: Any
+    ) -> Any:
+        batch, route = take_batch(), route_of(pool)
+        if route is None:
+            return proceed(pool, func, args, kwds, *rest, **named)
+        call, tasks = (batch.call, batch.tasks) if batch else (Call("Pool.apply_async"), [(func, args, kwds)])
+        call.announce(hooks, route, Task(*tasks[0]).objects())
+        carrier = call.carrier(func, tasks)
+        result = proceed(pool, carrier, args, kwds, *rest, **named)
+        if carrier is not func:
+            _keep_until_done(call, pool, result._job)
+        return result
+
+    # The constructor calls this after the queues exist, and before it hands their ends to the pool's threads.
+    @hooks.around(module.Pool, "_repopulate_pool")
+    def populate(proceed: Proceed, pool: Any) -> Any:
+        result = proceed(pool)
+        route = route_of(pool)
+        if route is not None and pool._state == module.INIT:
+            _Traffic(hooks, module, route, pool._cache).attach(pool)
+        return result
+
+    def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:
+        if sent.function is not module.mapstar and sent.function is not module.starmapstar:
+            return None
+        ((function, items),) = sent.args
+        if sent.function is module.starmapstar:
+            return "Pool.starmap", [Task(function, item, {}) for item in items]
+        return "Pool.map", [Task(function, (item,), {}) for item in items]
+
+    hooks.patches.add(unpackers, unpack_chunk)
+
+
+def _carried(call: Call, tasks: Iterable[Any]) -> Iterator[Any]:
+    for job, index, function, args, kwargs in tasks:
+        yield job, index, call.carrier(function, (function, args)), args, kwargs
+
+
+def _keep_until_done(call: Call, pool: Any, job: int) -> None:
+    cache, handler = pool._cache, pool._result_handler
+    call.submission.keep_until(lambda: job not in cache or not handler.is_alive())
+
+
+class _Traffic:
+    """Watches one pool's pipes, on the pool's own threads. It must not refer to the pool, which would never close."""
+
+    def __init__(self, hooks: Hooks, module: Any, route: Route, jobs: dict[int, Any]) -> None:
+        self._hooks, self._module, self._route, self._jobs = hooks, module, route, jobs
+        self._sending: Any = None
+        self._refused = False
+        self._cleared: dict[str, object] = {}  # notebook objects that these workers hold
+
+    def attach(self, pool: Any) -> None:
+        writer, self._reader = pool._inqueue._writer, pool._outqueue._reader
+        self._loads = sys.modules[type(self._reader).__module__]._ForkingPickler.loads
+        writer._send_bytes = self._hooks.intercept(writer._send_bytes, self._check)
+        pool._quick_put = self._hooks.intercept(pool._quick_put, self._put)
+        pool._quick_get = self._hooks.intercept(self._reader.recv, self._get)
+
+    def _name(self, job: int) -> str:
+        lazy = isinstance(self._jobs.get(job), self._module.IMapIterator)
+        return "Pool.imap" if lazy else "Pool.apply_async"
+
+    def _put(self, proceed: Proceed, message: Any) -> None:
+        self._sending, self._refused = message, False
+        try:
+            proceed(message)
+        except Exception as error:
+            if message is not None and not self._refused:
+                calls.report_failure(self._hooks, self._route, self._name(message[0]), Task(*message[2:]), error)
+            raise
+        finally:
+            self._sending = None
+
+    def _check(self, proceed: Proceed, data: pickles.Data) -> None:
+        """An error raised here becomes the task's result, where sending it would have killed a worker."""
+        if self._sending is not None:
+            named = pickles.notebook_objects(data)
+            if named := {name: obj for name, obj in named.items() if self._cleared.get(name) is not obj}:
+                name, tasks = unpack(self._name(self._sending[0]), Task(*self._sending[2:]))
+                self._refused = True
+                calls.refuse_if_unloadable(self._hooks, self._route, name, named, tasks)
+                self._refused = False
+                self._cleared.update(named)
+        proceed(data)
+
+    def _get(self, proceed: Proceed) -> Any:
+        try:
+            data = self._reader.recv_bytes()
+        except Exception as error:
+            raise Stop(error) from None
+        try:
+            message = self._loads(data)
+        except Exception as error:
+            job, index = pickles.leading_integers(data, 2)
+            return job, index, (False, calls.report_unloadable_result(self._hooks, self._route, data, error) or error)
+        if message is not None and type(error_or_result := message[2][1]) is self._module.MaybeEncodingError:
+            raised = "ExceptionWithTraceback" in error_or_result.value
+            calls.report_unsent_result(self._hooks, self._route, error_or_result, "exception" if raised else "result")
+        return message
