@@ -1,0 +1,71 @@
+/** Finding, naming, showing and running the cells that a diagnostic refers to. */
+
+import type { Cell, ICellModel, ICodeCellModel } from '@jupyterlab/cells';
+import { type Notebook, NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
+
+import type { CellReference } from './diagnostic';
+
+/**
+ * Notebooks run by nbclient or saved in an old format give no usable id. The execution count then stands in, but counts
+ * repeat from one kernel to the next, so the cell must also pass `resembles`.
+ */
+export function findCell(
+  notebook: Notebook,
+  { id, count }: CellReference,
+  resembles: (cell: ICellModel) => boolean
+): Cell | undefined {
+  const cells = notebook.widgets.filter(cell => !cell.isDisposed && cell.model.type === 'code');
+  return (
+    cells.find(({ model }) => model.id === id) ??
+    cells.find(({ model }) => count !== null && executionCount(model) === count && resembles(model))
+  );
+}
+
+export function executionCount(cell: ICellModel): number | null {
+  return (cell as ICodeCellModel).executionCount ?? null;
+}
+
+export function cellName(count: number | null): string {
+  return count === null ? 'another cell' : `In [${count}]`;
+}
+
+export function lineOf(cell: ICellModel, line: number): string | undefined {
+  return cell.sharedModel.getSource().split(/\r\n?|\n/)[line - 1];
+}
+
+/** Scrolls to a cell, which may have no editor yet, and puts the cursor on a line of it. */
+export async function reveal(notebook: Notebook, cell: Cell, line: number | null): Promise<void> {
+  notebook.deselectAll();
+  notebook.activeCellIndex = notebook.widgets.indexOf(cell); // this also opens a collapsed heading above it
+  await notebook.scrollToItem(notebook.activeCellIndex, 'smart').catch(() => undefined); // a later scroll took over
+  await cell.ready;
+  if (cell.isDisposed) {
+    return;
+  }
+  cell.inputHidden = false;
+  const { editor } = cell;
+  if (editor && line) {
+    const position = { line: Math.min(line, editor.lineCount) - 1, column: 0 };
+    notebook.mode = 'edit';
+    editor.setCursorPosition(position);
+    editor.revealPosition(position);
+  } else {
+    notebook.activate();
+  }
+}
+
+/** Runs cells in order and stops at the first error. Returns whether all of them ran. */
+export async function run({ content, sessionContext }: NotebookPanel, cells: Cell[]): Promise<boolean> {
+  if (typeof NotebookActions.runCells === 'function') {
+    return NotebookActions.runCells(content, cells, sessionContext);
+  }
+  // JupyterLab 4.0 can run only the selection.
+  for (const cell of cells) {
+    content.deselectAll();
+    content.activeCellIndex = content.widgets.indexOf(cell);
+    if (content.activeCell !== cell || !(await NotebookActions.run(content, sessionContext))) {
+      return false;
+    }
+  }
+  return true;
+}

@@ -1,0 +1,43 @@
+type Child = Node | string;
+
+/** Strings become text nodes, so nothing that goes through here is ever read as HTML. */
+export function element<Tag extends keyof HTMLElementTagNameMap>(
+  tag: Tag,
+  className = '',
+  ...children: Child[]
+): HTMLElementTagNameMap[Tag] {
+  const node = document.createElement(tag);
+  if (className) {
+    node.className = className;
+  }
+  node.append(...children);
+  return node;
+}
+
+/** Text in which pairs of backticks mark code. */
+export function prose(text: string): DocumentFragment {
+  const fragment = document.createDocumentFragment();
+  text.split(/`([^`\n]+)`/).forEach((part, index) => fragment.append(index % 2 ? element('code', '', part) : part));
+  return fragment;
+}
+
+export function button(className: string, label: Child, onClick: () => void): HTMLButtonElement {
+  const node = element('button', className, label);
+  node.type = 'button';
+  node.addEventListener('click', onClick);
+  return node;
+}
+
+/** A two-column list of labels and values. */
+export function facts(rows: [string, Child][]): HTMLElement {
+  return element(
+    'dl',
+    'nbsafe-facts',
+    ...rows.flatMap(([label, value]) => [element('dt', '', label), element('dd', '', value)])
+  );
+}
+
+/** "a", "a and b", "a, b and c". */
+export function listed(items: string[]): string {
+  return items.length < 2 ? items.join('') : `${items.slice(0, -1).join(', ')} and ${items[items.length - 1]}`;
+}
