@@ -87,7 +87,7 @@ class Card extends Widget implements IRenderMime.IRenderer {
     card.append(actions);
     if (explanation) {
       const summary = element('summary', '', `About ${code}`);
-      card.append(element('details', 'nbsafe-explanation', summary, ...explanation.split(/\n{2,}/).map(paragraph)));
+      card.append(element('details', 'nbsafe-explanation', summary, element('p', '', prose(explanation))));
     }
     return card;
   }
@@ -148,9 +148,4 @@ class Card extends Widget implements IRenderMime.IRenderer {
   private say(text: string): void {
     this.status.replaceChildren(prose(text));
   }
-}
-
-/** Indented paragraphs of an explanation are code. */
-function paragraph(text: string): HTMLElement {
-  return /^ {2}/.test(text) ? element('pre', '', text) : element('p', '', prose(text));
 }

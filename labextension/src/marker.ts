@@ -1,10 +1,11 @@
-/** Finds, adds and removes the line that makes a cell portable. The kernel reads the marker by the same rule. */
+/** Finds, adds and removes the line that makes a cell portable. nbsafe/analysis/marker.py has the same rule. */
 
 import type { ICellModel } from '@jupyterlab/cells';
 
 export const MAGIC = '%%portable';
 
-const MARKER = /^(%%portable|#\s*nbsafe:\s*portable)(\s+(?<options>.*))?$/;
+const AS_MAGIC = /^%%portable(?:\s+([^#]*)(?:#.*)?)?$/;
+const AS_COMMENT = /^#\s*nbsafe:\s*portable(?:\s+(--setup))?$/;
 
 export interface Marker {
   setup: boolean;
@@ -18,9 +19,9 @@ export function markerOf(cell: ICellModel): Marker | null {
     return null;
   }
   for (const { line, start, end } of header(cell.sharedModel.getSource())) {
-    const match = MARKER.exec(line);
+    const match = AS_MAGIC.exec(line) ?? AS_COMMENT.exec(line);
     if (match) {
-      return { setup: (match.groups?.options ?? '').split(/\s+/).includes('--setup'), start, end };
+      return { setup: match[1]?.trim() === '--setup', start, end };
     }
   }
   return null;

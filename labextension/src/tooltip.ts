@@ -20,6 +20,7 @@ export class Tooltip implements IDisposable {
 
   constructor(
     private readonly anchor: HTMLElement,
+    private readonly side: 'above' | 'below',
     ...content: Node[]
   ) {
     Tooltip.current?.dispose();
@@ -70,9 +71,10 @@ export class Tooltip implements IDisposable {
     const { style } = this.node;
     style.left = '0'; // so that its width does not depend on where it was
     const { width, height } = this.node.getBoundingClientRect();
-    const fitsBelow = anchor.bottom + GAP + height <= window.innerHeight;
+    const [above, below] = [anchor.top - GAP - height, anchor.bottom + GAP];
+    const goesBelow = this.side === 'below' ? below + height <= window.innerHeight : above < 0;
     style.left = `${Math.max(GAP, Math.min(anchor.left, window.innerWidth - width - GAP))}px`;
-    style.top = `${fitsBelow ? anchor.bottom + GAP : Math.max(GAP, anchor.top - GAP - height)}px`;
+    style.top = `${goesBelow ? below : Math.max(0, above)}px`;
   }
 
   private holds({ target }: Event): boolean {

@@ -1,7 +1,7 @@
 """The kernel's side of the JupyterLab extension.
 
-The extension asks a question by opening a comm, gets one message in answer, and closes the comm. Nothing is kept between
-questions, so a page reload or a second browser tab needs no handling.
+The extension asks a question by opening a comm, gets one message in answer, and closes the comm. Nothing is kept
+between questions, so a page reload or a second browser tab needs no handling.
 """
 
 from __future__ import annotations

@@ -1,0 +1,189 @@
+"""Drives JupyterLab or Notebook. What is under test is clicked and read on the page; the rest goes through the app."""
+
+import itertools
+import json
+import textwrap
+
+LOAD = "%load_ext nbsafe"
+SQUARE = "def square(x):\n    return x * x"
+CALL = """\
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    print(list(pool.map(square, [1, 2, 3])))"""
+
+_numbers = itertools.count(1)
+
+
+def expect(*arguments):
+    """Playwright's, imported late so that these tests can be collected and skipped without it."""
+    from playwright.sync_api import expect
+
+    return expect(*arguments)
+
+
+def code(source, **fields):
+    return {
+        "cell_type": "code",
+        "source": textwrap.dedent(source),
+        "metadata": {},
+        "execution_count": None,
+        "outputs": [],
+        **fields,
+    }
+
+
+class App:
+    def __init__(self, browser, server, **page_options):
+        self.server = server
+        self.page = browser.new_page(**{"viewport": {"width": 1200, "height": 1000}, **page_options})
+        self.page.set_default_timeout(90_000)
+        self.errors = []
+        self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
+
+    def visit(self, path):
+        self.page.goto(f"{self.server.url}/{path}?token={self.server.token}")
+        self._wait_until_started()
+
+    def reload(self):
+        self.page.reload()
+        self._wait_until_started()
+
+    def _wait_until_started(self):
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("jupyterapp.restored.then(() => {})")
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments]
+        )
+
+    def write(self, cells, name=None, minor=5):
+        """Cells are given as text or made by `code`. Their ids are cell-0, cell-1 and so on."""
+        cells = [code(cell) if isinstance(cell, str) else cell for cell in cells]
+        content = {
+            "nbformat": 4,
+            "nbformat_minor": minor,
+            "metadata": {
+                "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
+                "language_info": {"name": "python", "codemirror_mode": {"name": "ipython", "version": 3}},
+            },
+            "cells": [{"id": f"cell-{index}", **cell} if minor >= 5 else cell for index, cell in enumerate(cells)],
+        }
+        name = name or f"notebook-{next(_numbers)}.ipynb"
+        (self.server.root / name).write_text(json.dumps(content), encoding="utf-8")
+        return name
+
+    def open(self, *cells, kernel=True, **file_options):
+        return self.open_file(self.write(cells, **file_options), kernel)
+
+    def open_file(self, name, kernel=True):
+        preference = {} if kernel else {"kernelPreference": {"shouldStart": False, "canStart": False}}
+        self.command("docmanager:open", path=name, factory="Notebook", **preference)
+        return Notebook(self, name, kernel)
+
+    def close_all(self):
+        self.page.evaluate(
+            """async () => {
+                document.querySelector('.jp-Dialog .jp-mod-reject')?.click();
+                for (const widget of [...jupyterapp.shell.widgets('main')]) {
+                    if (widget.context) widget.context.model.dirty = false;
+                    widget.dispose();
+                }
+                await jupyterapp.serviceManager.sessions.shutdownAll();
+                await jupyterapp.commands.execute('apputils:dismiss-notification', {});
+            }"""
+        )
+
+    def choose_theme(self, theme):
+        self.command("apputils:change-theme", theme=theme)
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    @property
+    def tooltip(self):
+        return self.page.locator(".nbsafe-tooltip")
+
+    @property
+    def dialog(self):
+        return self.page.locator(".jp-Dialog")
+
+
+class Notebook:
+    def __init__(self, app, name, kernel=True):
+        self.app = app
+        self.name = name
+        self.panel = app.page.wait_for_function(
+            "name => [...jupyterapp.shell.widgets('main')].find(w => w.context?.isReady && w.context.path === name)",
+            arg=name,
+        )
+        self.node = app.page.locator(f"[id='{self.evaluate('panel.id')}']")
+        self.cards = self.node.locator(".nbsafe-card")
+        self.squiggles = self.node.locator(".nbsafe-squiggle")
+        self.badges = self.node.get_by_role("button", name="Portable cell", exact=True)
+        self.fix = self.node.get_by_role("button", name="Make portable and rerun")
+        self.status = self.cards.get_by_role("status")
+        if kernel:
+            self.wait_for_kernel()
+
+    def evaluate(self, expression, argument=None):
+        return self.panel.evaluate(f"async (panel, argument) => {expression}", argument)
+
+    def wait_for(self, condition):
+        self.app.page.wait_for_function(f"panel => {condition}", arg=self.panel, polling=50)
+
+    def wait_for_kernel(self):
+        self.wait_for("panel.sessionContext.kernelDisplayStatus === 'idle'")
+
+    def cell(self, index):
+        return self.node.locator(f".jp-Cell[data-windowed-list-index='{index}']")
+
+    def select(self, index):
+        self.evaluate(
+            """{
+                jupyterapp.shell.activateById(panel.id);
+                panel.content.deselectAll();
+                panel.content.activeCellIndex = argument;
+                await panel.content.scrollToItem(argument).catch(() => {});
+                await panel.content.activeCell.ready;
+            }""",
+            index,
+        )
+        self.wait_for("jupyterapp.shell.currentWidget === panel")
+
+    def run(self, *indices):
+        for index in indices:
+            self.select(index)
+            self.app.command("notebook:run-cell")
+
+    def start(self, index):
+        self.select(index)
+        self.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+
+    def type_at_end(self, index, text):
+        self.cell(index).locator(".cm-content").click()
+        self.app.page.keyboard.press("ControlOrMeta+End")
+        self.app.page.keyboard.type(text)
+
+    def restart(self):
+        self.evaluate("{ await panel.sessionContext.restartKernel() }")
+        self.wait_for_kernel()
+
+    def save(self):
+        self.evaluate("panel.context.save()")
+
+    def output(self, index):
+        return self.cell(index).locator(".jp-OutputArea")
+
+    @property
+    def sources(self):
+        return self.evaluate("panel.content.widgets.map(cell => cell.model.sharedModel.getSource())")
+
+    @property
+    def counts(self):
+        return self.evaluate("panel.content.widgets.map(cell => cell.model.executionCount)")
+
+    @property
+    def active_index(self):
+        return self.evaluate("panel.content.activeCellIndex")

@@ -1,0 +1,67 @@
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from tests.browser import packages
+from tests.browser.app import App
+from tests.browser.server import Server, chromium, find_chromium
+
+
+def require(*modules):
+    if missing := [name for name in modules if find_spec(name) is None]:
+        packages.unavailable(f'{", ".join(missing)} not installed: pip install ".[browser]"')
+
+
+@pytest.fixture(scope="session")
+def build_tools():
+    require("build", "hatchling", "pip")
+
+
+@pytest.fixture(scope="session")
+def release(build_tools, tmp_path_factory):
+    """The sdist and the wheel."""
+    if shutil.which("npm") is None:
+        packages.unavailable("Node.js is not installed, so the extension cannot be built")
+    from filelock import FileLock
+
+    # Under pytest-xdist each process comes here, and all of them build in labextension/.
+    with FileLock(tmp_path_factory.getbasetemp().parent / "nbsafe-build.lock"):
+        return packages.build(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def browser_tools():
+    require("playwright", "jupyterlab", "notebook")
+    if find_chromium() is None:
+        packages.unavailable("there is no Chromium on PATH or at NBSAFE_CHROMIUM")
+
+
+@pytest.fixture(scope="session")
+def installed(browser_tools, release, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    packages.install(release[1], folder)
+    assert (folder / packages.EXTENSION).is_dir(), "the extension did not build: try `npm run build` in labextension/"
+    return folder
+
+
+@pytest.fixture(scope="module")
+def app(installed, tmp_path_factory):
+    """A server and an empty page. Playwright runs an event loop on this thread, so it must not outlast the module."""
+    with Server(tmp_path_factory.mktemp("jupyter"), installed) as server, chromium() as browser:
+        yield App(browser, server)
+
+
+@pytest.fixture(scope="module")
+def loaded_lab(app):
+    app.visit("lab")
+    return app
+
+
+@pytest.fixture
+def lab(loaded_lab):
+    """JupyterLab with nothing open. The page is shared, since loading it costs more than most tests."""
+    loaded_lab.errors.clear()
+    yield loaded_lab
+    loaded_lab.close_all()
+    assert [error for error in loaded_lab.errors if "/extensions/nbsafe/" in error] == []

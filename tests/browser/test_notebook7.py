@@ -1,0 +1,17 @@
+from tests.browser.app import CALL, LOAD, SQUARE, Notebook, expect
+
+
+def test_see_the_warning_click_the_fix_get_the_result(app):
+    name = app.write([LOAD, SQUARE, CALL])
+    app.visit(f"notebooks/{name}")
+    assert app.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
+    notebook = Notebook(app, name)
+    notebook.run(0, 1, 2)
+    expect(notebook.cards).to_contain_text("NB101")
+    expect(notebook.squiggles).to_have_text(["square"])
+
+    notebook.fix.click()
+    expect(notebook.output(2)).to_contain_text("[1, 4, 9]")
+    expect(notebook.squiggles).to_have_count(0)
+    notebook.badges.hover()
+    expect(app.tooltip).to_contain_text("nbsafe.cells.")
