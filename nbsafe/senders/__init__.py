@@ -33,6 +33,14 @@ ADAPTERS = {
     "dask.multiprocessing": "dask.hook_local_scheduler",
     "torch.utils.data._utils.worker": "torch.hook_data_loader",
     "torch.multiprocessing.spawn": "torch.hook_spawn",
+    "pymc.sampling.parallel": "pymc.hook_sampler",
+    "pymc.sampling.population": "pymc.hook_population_sampler",
+    "pymc.smc.parallel": "pymc.hook_smc_sampler",
+    "gluonts.model.predictor": "gluonts.hook_predictors",
+    "torch.serialization": "by_name.hook_torch_save",
+    "subprocess": "by_name.hook_subprocess",
+    "pexpect.pty_spawn": "by_name.hook_shell_escape",
+    "yaml": "by_name.hook_yaml",
 }
 
 

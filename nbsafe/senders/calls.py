@@ -12,26 +12,7 @@ from typing import Any, NamedTuple
 from nbsafe.senders import pickles
 from nbsafe.senders.departure import Departure, Pickler, Returned, StartMethod
 from nbsafe.senders.hooks import Hooks, Stop
-
-try:
-    from nbsafe.transport.submission import Submission
-except ImportError:
-
-    class Submission:
-        def __init__(self, local):
-            pass
-
-        def capture(self, *objects):
-            return False
-
-        def keep_until(self, done):
-            pass
-
-        def __enter__(self):
-            pass
-
-        def __exit__(self, *_):
-            pass
+from nbsafe.transport.submission import Submission
 
 
 class Task(NamedTuple):
@@ -52,9 +33,13 @@ class Route:
     pool: object | None = None
     starts_process: bool = False
     hangs: bool = False
+    inherited: bool = False  # by a forked process, so `pickler` is not used
 
     def departure(self, call: str, objects: dict[str, object]) -> Departure:
-        return Departure(call, self.pickler, self.start_method, objects, self.pool, self.starts_process, self.hangs)
+        pickler: Pickler = "none" if self.inherited else self.pickler
+        return Departure(
+            call, pickler, self.start_method, objects, self.pool, self.starts_process, self.hangs, self.pickler
+        )
 
 
 _latest_calls: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -85,7 +70,9 @@ class Batch(NamedTuple):
 
     call: Call
     tasks: Sequence[tuple[Any, Any, Any]]
-    fail: Callable[[Exception], object] | None = None  # for pools that are called where nobody would see an exception
+    fail: Callable[[BaseException], object] | None = (
+        None  # for pools that are called where nobody would see an exception
+    )
 
 
 current_batch: ContextVar[Batch | None] = ContextVar("nbsafe_batch", default=None)

@@ -2,97 +2,136 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.senders import pickles
 from nbsafe.senders.calls import Call, Route, Task, current_batch, refuse_if_unloadable
-from nbsafe.senders.hooks import Hooks, Proceed, setting
+from nbsafe.senders.cluster import ClusterWatch
+from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.senders.processes import start_method_named
 
-_CONTAINERS = (list, tuple, range)
-# The call under way, and its objects, once a public method has named them.
-_sending: ContextVar[tuple[Call, dict[str, object]] | None] = ContextVar("nbsafe_dask_call", default=None)
-_OWN_KEYWORDS = frozenset(
-    ["key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers", "actor", "actors", "pure", "batch_size"]
-)
+_sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
+_watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()
+_OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
+_OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
 
 
-def route_to(client: Any) -> Route:
-    return Route("dask", "cluster", client, hangs=True)
+def route_to(client: Any, *, hangs: bool = True) -> Route:
+    return Route("dask", "cluster", client, hangs=hangs)
 
 
-def _in_this_process(client: Any) -> bool:
-    """Whether the workers are threads of the kernel, which find whatever the notebook has defined."""
-    return str(getattr(client.scheduler, "address", "")).startswith("inproc://")
+def _is_local(client: Any) -> bool:
+    return isinstance(client.cluster, getattr(sys.modules["distributed"], "LocalCluster", ()))
+
+
+def _has_remote_workers(client: Any) -> bool:
+    """False when the workers are threads of the kernel, which find whatever the notebook has defined."""
+    if client.scheduler is None or (_is_local(client) and not client.cluster.processes):
+        return False
+    return not str(client.scheduler.address).startswith("inproc://")
+
+
+def _check_cluster(hooks: Hooks, client: Any, *, wait: bool) -> None:
+    if not _is_local(client):
+        if client not in _watches:
+            _watches[client] = ClusterWatch(hooks, client)
+            hooks.patches.on_undo(_watches.clear)
+        _watches[client].check(wait=wait)
+
+
+def prepare(
+    hooks: Hooks, client: Any, call: Call, first: dict[str, object], rest: object = (), hangs: bool = True
+) -> None:
+    """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
+    if _has_remote_workers(client):
+        call.announce(hooks, route_to(client, hangs=hangs), first)
+        if call.submission.capture(*first.values(), rest):
+            _check_cluster(hooks, client, wait=True)
+
+
+def _task(function: object, args: object, named: dict[str, Any]) -> dict[str, object]:
+    return Task(function, args, {name: value for name, value in named.items() if name not in _OPTIONS}).objects()
 
 
 def hook_client(hooks: Hooks, module: Any) -> None:
-    def send(call: Call, client: Any, objects: dict[str, object], proceed: Proceed, /, *args: Any, **named: Any) -> Any:
-        if _in_this_process(client) or _sending.get() is not None:
-            return proceed(client, *args, **named)
-        call.announce(hooks, route_to(client), objects)
-        call.submission.capture(*objects.values())
+    # Dask's dashboard shows the code that made each call; it should pass over the hooks to find it.
+    skipped = sys.modules["dask"].config.get("distributed.diagnostics.computations.ignore-modules", None)
+    if isinstance(skipped, list):
+        hooks.patches.add(skipped, "nbsafe.senders")
+
+    def send(call: Call, client: Any, first: dict[str, object], rest: object, go: Any) -> Any:
+        """`go` pickles the graph on this thread."""
+        if _sending.get() is not None or not _has_remote_workers(client):
+            return go()
+        prepare(hooks, client, call, first, rest)
         try:
-            with setting(_sending, (call, objects)), call.submission:
-                return proceed(client, *args, **named)
+            with setting(_sending, call), call.submission:
+                return go()
         except TypeError as error:
             if "Could not serialize" in str(error):
-                hooks.failed(route_to(client).departure(call.name, objects), error.__cause__ or error)
+                objects = {**first, "args": rest} if rest else first
+                hooks.failed(route_to(client, hangs=False).departure(call.name, objects), error.__cause__ or error)
             raise
 
     @hooks.around(module.Client, "submit")
     def submit(proceed: Proceed, client: Any, /, func: Any, *args: Any, **named: Any) -> Any:
+        def go() -> Any:
+            return proceed(client, func, *args, **named)
+
         batch = current_batch.get()
         if batch is None:
-            task = Task(func, args, {name: value for name, value in named.items() if name not in _OWN_KEYWORDS})
-            return send(Call("Client.submit", local=False), client, task.objects(), proceed, func, *args, **named)
+            return send(Call("Client.submit", local=False), client, _task(func, args, named), (), go)
         try:
-            objects: dict[str, object] = {"tasks": batch.tasks}
-            return send(batch.call, client, objects, proceed, func, *args, **named)
+            return send(batch.call, client, {"tasks": batch.tasks}, (), go)
         except Exception as error:
             if batch.fail is not None:
-                batch.fail(error)
+                batch.fail(error.error if isinstance(error, Stop) else error)
             raise
 
     @hooks.around(module.Client, "map")
     def map_(proceed: Proceed, client: Any, /, func: Any, *iterables: Any, **named: Any) -> Any:
-        first = tuple(items[0] if type(items) in _CONTAINERS and items else None for items in iterables)
-        task = Task(func, first, {name: value for name, value in named.items() if name not in _OWN_KEYWORDS})
-        call = Call("Client.map", local=False)
-        if not _in_this_process(client) and _sending.get() is None:
-            call.announce(hooks, route_to(client), task.objects())
-        objects = {**task.objects(), "args": iterables}
-        return send(call, client, objects, proceed, func, *iterables, **named)
+        args = tuple(items[0] if type(items) in (list, tuple, range) and items else None for items in iterables)
+        call, first = Call("Client.map", local=False), _task(func, args, named)
+        return send(call, client, first, iterables, lambda: proceed(client, func, *iterables, **named))
 
     @hooks.around(module.Client, "_graph_to_futures")
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args else named.get("expr", named.get("dsk"))
-        return send(Call("Client.compute", local=False), client, {"graph": graph}, proceed, *args, **named)
+        call = Call("Client.compute", local=False)
+        return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
 
     @hooks.around(module.Client, "_send_to_scheduler")
     def watch_graph(proceed: Proceed, client: Any, message: Any) -> Any:
         """The guard has seen the first task. The pickle shows what all the others need from the notebook."""
-        sending = _sending.get()
-        if sending is not None and message.get("op") == "update-graph":
-            frames = message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"]
-            if named := pickles.notebook_objects(frames[0]):
-                refuse_if_unloadable(hooks, route_to(client), sending[0].name, named, [])
+        call = _sending.get()
+        if call is not None and message.get("op") == "update-graph":
+            data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
+            if named := pickles.notebook_objects(data):
+                refuse_if_unloadable(hooks, route_to(client), call.name, named, [])
+            if pickles.needs_nbsafe(data):
+                _check_cluster(hooks, client, wait=False)  # this thread holds a lock that the event loop may want
         return proceed(client, message)
 
     # These two pickle on the client's event loop while the caller waits, so the values cannot change meanwhile.
     @hooks.around(module.Client, "scatter")
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
-        if not _in_this_process(client) and current_batch.get() is None:
-            hooks.departing(route_to(client).departure("Client.scatter", {"data": data}))
+        if current_batch.get() is None:
+            prepare(hooks, client, Call("Client.scatter", local=False), {"data": data})
         return proceed(client, data, *rest, **named)
 
     @hooks.around(module.Client, "run")
     def run(proceed: Proceed, client: Any, /, function: Any, *args: Any, **named: Any) -> Any:
-        if not _in_this_process(client):
-            route = Route("dask", "cluster", client)
-            hooks.departing(route.departure("Client.run", Task(function, args, named).objects()))
+        prepare(hooks, client, Call("Client.run", local=False), _task(function, args, named), hangs=False)
         return proceed(client, function, *args, **named)
+
+    @hooks.around(module.Client, "restart")
+    def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
+        result = proceed(client, *args, **named)
+        hooks.workers_started(client, "cluster")
+        return result
 
 
 def hook_local_scheduler(hooks: Hooks, module: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -21,6 +22,7 @@ class Departure:
     pool: object | None = None  # whatever owns the workers and lives as long as they do; None for a single process
     starts_process: bool = False  # the objects go while a process starts, so locks, queues and pipes may travel
     hangs: bool = False  # the library waits for ever if a worker cannot load the objects
+    pickler_if_spawned: Pickler = "pickle"  # where `pickler` is "none": the one that Windows and macOS would use
 
 
 class Listener(Protocol):
@@ -43,5 +45,7 @@ class Listener(Protocol):
         If the library would hang, the task fails with the exception that this returns, or else with `error`.
         """
 
-    def workers_started(self, pool: object, start_method: StartMethod) -> None:
+    def workers_started(
+        self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None = None
+    ) -> None:
         """Called when `pool` starts a worker, which holds modules (and, if forked, the notebook) as they are now."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,16 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     def route_through(call_queue: Any) -> Route:
         return Route(pickler(), start_method_named(start_methods.get(call_queue, "spawn")), call_queue)
 
+    def meet(executor: Any) -> None:
+        """Before its first task, and so before it has workers: the guard needs the initializer to judge the task."""
+        method = start_method_named((executor._context if loky else executor._mp_context).get_start_method())
+        route = Route(pickler(), method, executor._call_queue)
+        if executor._initializer is not None:
+            objects = {"initializer": executor._initializer, "initargs": executor._initargs}
+            hooks.departing(replace(route, starts_process=True, inherited=method == "fork").departure(library, objects))
+        start_methods[executor._call_queue] = method
+        _watch_results(hooks, executor, route)
+
     def is_chunk(function: Any) -> bool:
         return type(function) is partial and function.func is module._process_chunk
 
@@ -38,11 +49,12 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         return f"{library}.map", [Task(sent.function.args[0], args, {}) for args in sent.args[0]]
 
     hooks.patches.add(unpackers, unpack_chunk)
-    hooks.patches.set_item(launchers, module._process_worker, pool_launcher(library, pickler=pickler))
+    hooks.patches.set_item(launchers, module._process_worker, pool_launcher(library, reported=True, pickler=pickler))
 
     @hooks.around(module.ProcessPoolExecutor, "submit")
     def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         batch = take_batch()
+        contents: object
         if batch is not None:
             call, first, contents = batch.call, batch.tasks[0], batch.tasks
         elif is_chunk(function):
@@ -53,9 +65,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             first = contents = (function, args, kwargs)
         if not call.announced and executor._call_queue is not None:
             if executor._call_queue not in start_methods:
-                context = executor._context if loky else executor._mp_context
-                start_methods[executor._call_queue] = context.get_start_method()
-                _watch_results(hooks, executor, route_through(executor._call_queue))
+                meet(executor)
             call.announce(hooks, route_through(executor._call_queue), Task(*first).objects())
         # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
         return proceed(executor, call.carrier(function, contents), *args, **kwargs)
@@ -82,7 +92,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
 def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
     # The reader will hold `watched`, so that must not hold the reader: its pipe would stay open until a collection.
-    reader = weakref.proxy(executor._result_queue._reader)
+    reader: Any = weakref.proxy(executor._result_queue._reader)
     receive = type(executor._result_queue._reader).recv
 
     def watched(proceed: Proceed) -> Any:

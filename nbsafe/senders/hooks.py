@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -59,9 +60,10 @@ class Hooks:
         """Decorates `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed` once."""
 
         def install(handler: Callable[..., Any]) -> None:
-            original = getattr(owner, name, None)
-            if original is not None:
-                self.patches.set_attribute(owner, name, self.intercept(original, handler))
+            try:
+                self.patches.set_attribute(owner, name, self.intercept(getattr(owner, name), handler))
+            except AttributeError:
+                log_fault(f"hooking {name}, which this version of the library does not have")
 
         return install
 
@@ -75,6 +77,8 @@ class Hooks:
                 return _run(original, handler, args, kwargs)
             except BaseException as error:
                 _drop_own_frames(error)
+                if sys.version_info < (3, 11):
+                    raise error  # there, a bare `raise` brings the dropped frames back
                 raise
 
         return hook
@@ -86,8 +90,13 @@ class Hooks:
             raise Stop(error.with_traceback(None)) from None
 
     def failed(self, departure: Departure, error: BaseException) -> BaseException | None:
+        if getattr(error, "_from_guard", False):
+            return None
         try:
-            return self._listener.failed(departure, error)
+            refusal = self._listener.failed(departure, error)
+            if refusal is not None:
+                vars(refusal)["_from_guard"] = True  # hooks further out will see it, and need not explain it again
+            return refusal
         except Exception:
             log_fault(f"explaining why {departure.call} failed")
             return None
@@ -101,9 +110,11 @@ class Hooks:
             log_fault(f"explaining why {departure.call} got no result")
             return None
 
-    def workers_started(self, pool: object, start_method: StartMethod) -> None:
+    def workers_started(
+        self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None = None
+    ) -> None:
         try:
-            self._listener.workers_started(pool, start_method)
+            self._listener.workers_started(pool, start_method, has_ended)
         except Exception:
             log_fault("noting that workers started")
 
@@ -127,8 +138,10 @@ def _run(original: Callable[..., Any], handler: Callable[..., Any], args: Any, k
     except Stop as stop:
         errors.append(stop.error)
     except Exception as error:
-        if not (errors and errors[0] is error):
-            log_fault(f"watching {getattr(original, '__qualname__', original)}")
+        if errors and errors[0] is error:
+            errors.clear()
+            raise
+        log_fault(f"watching {getattr(original, '__qualname__', original)}")
     if errors:
         try:
             raise errors[-1]

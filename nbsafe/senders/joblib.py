@@ -8,7 +8,7 @@ from typing import Any
 
 from nbsafe.senders.calls import Batch, Call, Task, current_batch, unpackers
 from nbsafe.senders.hooks import Hooks, Proceed, setting
-from nbsafe.senders.processes import extend_pickler
+from nbsafe.transport.submission import extend_pickler
 
 NAME = "joblib.Parallel"
 
@@ -24,6 +24,8 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
             return proceed(parallel, batch)
         if parallel.n_dispatched_batches == 0 or parallel not in calls:
             calls[parallel] = Call(NAME, local=not _is_dask(backend))
+            if parallel.return_generator:  # the notebook goes on running while later tasks wait
+                calls[parallel].submission.capture(_listed_tasks(parallel._original_iterator))
         with setting(current_batch, Batch(calls[parallel], batch.items)):
             return proceed(parallel, batch)
 
@@ -34,13 +36,18 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
 
     def unpack_batch(sent: Task) -> tuple[str, Iterable[Task]] | None:
         # On its way to a `Pool`, a batch is inside a wrapper, or (before joblib 1.4) is a wrapper's argument.
-        wrapped = sent.function.func if type(sent.function).__module__ == "joblib._utils" else None
+        wrapped: Any = sent.function.func if type(sent.function).__module__ == "joblib._utils" else None
         for batch in (sent.function, wrapped, *sent.args[:1]):
             if type(batch) is module.BatchedCalls:
                 return NAME, [Task(*item) for item in batch.items]
         return None
 
     hooks.patches.add(unpackers, unpack_batch)
+
+
+def _listed_tasks(iterator: Any) -> object:
+    """The list or tuple that `iterator` walks, if it is one. A generator of tasks is left alone."""
+    return iterator.__reduce__()[1] if type(iterator) in (type(iter([])), type(iter(()))) else ()
 
 
 def hook_pool_pickler(hooks: Hooks, module: Any) -> None:
@@ -52,7 +59,7 @@ def _is_dask(backend: object) -> bool:
 
 
 def hook_dask_backend(hooks: Hooks, module: Any) -> None:
-    from nbsafe.senders.dask import route_to
+    from nbsafe.senders.dask import prepare, route_to
 
     backend_class = module.DaskDistributedBackend
 
@@ -62,7 +69,16 @@ def hook_dask_backend(hooks: Hooks, module: Any) -> None:
         batch = current_batch.get()
         if batch is None:
             return proceed(backend, func, callback)
-        batch.call.announce(hooks, route_to(backend.client), Task(*batch.tasks[0]).objects())
-        batch.call.submission.capture(batch.tasks)
+        prepare(hooks, backend.client, batch.call, Task(*batch.tasks[0]).objects(), batch.tasks)
         with setting(current_batch, batch._replace(fail=callback)):  # asyncio passes the context on
             return proceed(backend, func, callback)
+
+    @hooks.around(backend_class, "_to_func_args")
+    async def scatter_arguments(proceed: Proceed, *args: Any) -> Any:
+        try:
+            return await proceed(*args)
+        except Exception as error:
+            if (batch := current_batch.get()) is not None and batch.fail is not None:
+                hooks.failed(route_to(args[0].client).departure(NAME, {"tasks": batch.tasks}), error)
+                batch.fail(error)
+            raise

@@ -19,6 +19,11 @@ Data = bytes | bytearray | memoryview
 
 # Both are written for protocol 4 and up, which every hooked library uses.
 _MAIN = re.compile(rb"\x8c(?:\x08__main__|\x0b__mp_main__)")
+_NBSAFE = re.compile(rb"\x8c.nbsafe\.transport", re.DOTALL)
+
+
+def needs_nbsafe(data: Data) -> bool:
+    return _NBSAFE.search(data) is not None
 
 
 def trial(obj: object, pickler: Pickler) -> bytes:

@@ -15,6 +15,7 @@ from nbsafe.senders.processes import launchers, pickler_of, pool_launcher, start
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
 _CONTAINERS = (list, tuple, range, set, frozenset, dict)
+_NO_KEYWORDS: dict[str, object] = {}
 
 
 def hook_pool(hooks: Hooks, module: Any) -> None:
@@ -74,7 +75,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Pool, "apply_async")
     def apply_async(
-        proceed: Proceed, pool: Any, func: Any, args: Any = (), kwds: Any = {}, *rest: Any, **named: Any
+        proceed: Proceed, pool: Any, func: Any, args: Any = (), kwds: Any = _NO_KEYWORDS, *rest: Any, **named: Any
     ) -> Any:
         batch, route = take_batch(), route_of(pool)
         if route is None:
@@ -123,7 +124,6 @@ class _Traffic:
     def __init__(self, hooks: Hooks, module: Any, route: Route, jobs: dict[int, Any]) -> None:
         self._hooks, self._module, self._route, self._jobs = hooks, module, route, jobs
         self._sending: Any = None
-        self._refused = False
         self._cleared: dict[str, object] = {}  # notebook objects that these workers hold
 
     def attach(self, pool: Any) -> None:
@@ -138,11 +138,11 @@ class _Traffic:
         return "Pool.imap" if lazy else "Pool.apply_async"
 
     def _put(self, proceed: Proceed, message: Any) -> None:
-        self._sending, self._refused = message, False
+        self._sending = message
         try:
             proceed(message)
         except Exception as error:
-            if message is not None and not self._refused:
+            if message is not None:
                 calls.report_failure(self._hooks, self._route, self._name(message[0]), Task(*message[2:]), error)
             raise
         finally:
@@ -154,9 +154,7 @@ class _Traffic:
             named = pickles.notebook_objects(data)
             if named := {name: obj for name, obj in named.items() if self._cleared.get(name) is not obj}:
                 name, tasks = unpack(self._name(self._sending[0]), Task(*self._sending[2:]))
-                self._refused = True
                 calls.refuse_if_unloadable(self._hooks, self._route, name, named, tasks)
-                self._refused = False
                 self._cleared.update(named)
         proceed(data)
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbsafe.senders.calls import Call, Route
+from nbsafe.senders import by_name, pickles
+from nbsafe.senders.calls import Route, refuse_if_unloadable
 from nbsafe.senders.departure import Pickler, StartMethod
-from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.senders.hooks import Hooks, Proceed, setting
+from nbsafe.transport.submission import Submission, extend_pickler, prepare_fork
 
-try:
-    from nbsafe.transport.submission import extend_pickler, prepare_fork
-except ImportError:
-    extend_pickler = prepare_fork = lambda *_: None
+_PIPE_SIZE = 65536
+_BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
+_BOOKKEEPING |= {"_target", "_args", "_kwargs"}
+_starting: ContextVar[tuple[str, Route] | None] = ContextVar("nbsafe_starting", default=None)
 
 
 class Launch(NamedTuple):
@@ -24,7 +29,8 @@ class Launch(NamedTuple):
     objects: dict[str, object]
     pool: object | None = None
     hangs: bool = False
-    first: bool = True  # False when the guard has already seen these objects go to a sibling
+    first: bool = True  # False when these objects have already gone to a sibling
+    reported: bool = False  # the guard has heard of them from another hook
     pickler: Pickler | None = None  # if not that of the process's own package
 
 
@@ -34,13 +40,15 @@ launchers: dict[object, Callable[..., Launch]] = {}
 _started_pools: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def pool_launcher(call: str, *, hangs: bool = False, pickler: Callable[[], Pickler] | None = None) -> Any:
+def pool_launcher(
+    call: str, *, hangs: bool = False, reported: bool = False, pickler: Callable[[], Pickler] | None = None
+) -> Any:
     """For the worker functions of `Pool` and of the executors, whose first four arguments are alike."""
 
     def launch(tasks: object, results: object, initializer: object, initargs: object, *_: object) -> Launch:
         objects = {} if initializer is None else {"initializer": initializer, "initargs": initargs}
         first = tasks not in _started_pools
-        return Launch(call, objects, tasks, hangs, first, pickler() if pickler else None)
+        return Launch(call, objects, tasks, hangs, first, reported, pickler() if pickler else None)
 
     return launch
 
@@ -57,35 +65,51 @@ def pickler_of(module: Any) -> Pickler:
 def hook_reduction(hooks: Hooks, reduction: Any) -> None:
     extend_pickler(hooks.patches, reduction.ForkingPickler)
 
+    @hooks.around(reduction, "dump")
+    def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> None:
+        """`start` blocks for good if the child dies before it has read more than the pipe holds."""
+        starting = _starting.get()
+        offset = file.tell() if isinstance(file, io.BytesIO) else None
+        proceed(obj, file, *rest, **named)
+        if starting is None or offset is None:
+            return
+        name, route = starting
+        if route.hangs or (route.start_method == "spawn" and file.tell() > _PIPE_SIZE):
+            objects = pickles.notebook_objects(memoryview(file.getvalue())[offset:])
+            if objects:
+                refuse_if_unloadable(hooks, replace(route, hangs=True), name, objects, [])
+
 
 def hook_process(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.BaseProcess, "start")
-    def start(proceed: Proceed, process: Any) -> Any:
+    def start(proceed: Proceed, process: Any) -> None:
+        by_name.flush()
         method = _start_method(module, process)
         launch = _launch_of(process)
-        pickler = "none" if method == "fork" else launch.pickler or pickler_of(module)
-        route = Route(pickler, method, launch.pool, starts_process=True, hangs=launch.hangs)
-        call = Call(launch.call)
-        if launch.first and launch.objects:
-            call.announce(hooks, route, launch.objects)
+        pickler = launch.pickler or ("cloudpickle" if _is_lokys(process) else pickler_of(module))
+        route = Route(pickler, method, launch.pool, starts_process=True, hangs=launch.hangs, inherited=method == "fork")
+        if launch.first and launch.objects and not launch.reported:
+            hooks.departing(route.departure(launch.call, launch.objects))
 
         if method == "fork":
             if launch.pool is not None:
                 prepare_fork(*launch.objects.values())
             proceed(process)
         else:
-            call.submission.capture(*launch.objects.values())
+            submission = Submission(local=True)
+            submission.capture(*launch.objects.values())
             try:
-                with call.submission:
+                # Later workers of a pool may start on a thread that an exception would end.
+                with submission, setting(_starting, (launch.call, route) if launch.first else None):
                     proceed(process)
             except Exception as error:
                 hooks.failed(route.departure(launch.call, launch.objects), error)
                 raise
-            call.submission.keep_until(_has_ended(process))
+            submission.keep_until(_has_ended(process))
 
         if launch.pool is not None:
             _started_pools.add(launch.pool)
-            hooks.workers_started(launch.pool, method)
+            hooks.workers_started(launch.pool, method, _has_ended(process))
 
 
 def _start_method(module: Any, process: Any) -> StartMethod:
@@ -95,9 +119,8 @@ def _start_method(module: Any, process: Any) -> StartMethod:
     return start_method_named(name)
 
 
-_BOOKKEEPING = frozenset(
-    ["_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_target", "_args", "_kwargs", "_name", "env", "init_main_module"]
-)
+def _is_lokys(process: Any) -> bool:
+    return str(getattr(process, "_start_method", "")).startswith("loky")
 
 
 def _launch_of(process: Any) -> Launch:

@@ -1,0 +1,97 @@
+"""Whether the machines of a Dask cluster can load portable code, including those that join later."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+import weakref
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from nbsafe.diagnostics import notices
+from nbsafe.senders.hooks import Hooks, unwatched
+from nbsafe.transport.patches import log_fault
+
+_PATIENCE = 5  # seconds; a worker that is busy in compiled code does not answer
+_INTERVAL = 2  # seconds between looks for new workers
+_SCHEDULER = "scheduler"  # it loads every task too
+_PACKAGES = ["nbsafe", "numba"]
+
+
+class _Machine(NamedTuple):
+    has_nbsafe: bool
+    python: str
+    numba: str | None
+
+
+class ClusterWatch:
+    def __init__(self, hooks: Hooks, client: Any) -> None:
+        self._hooks = hooks
+        self._client = weakref.ref(client)
+        self._machines: dict[str, _Machine] = {}
+        self._following = False
+
+    def check(self, *, wait: bool) -> None:
+        """Warns of every difference. Only the first call talks to the cluster; after it, news arrives by itself."""
+        client: Any = self._client()
+        if not self._following:
+            self._following = True
+            if wait and not client.asynchronous:
+                with contextlib.suppress(TimeoutError, asyncio.TimeoutError):
+                    client.sync(self._survey, client, callback_timeout=_PATIENCE)
+            client.loop.add_callback(self._follow)
+        for machine in list(self._machines.values()):
+            _report(machine)
+
+    async def _follow(self) -> None:
+        while self._hooks.active and (client := self._client()) is not None and client.status == "running":
+            try:
+                for machine in await self._survey(client):
+                    _report(machine)
+            except Exception:
+                log_fault("asking a cluster for its versions")
+            del client
+            await asyncio.sleep(_INTERVAL)
+
+    async def _survey(self, client: Any) -> list[_Machine]:
+        """Asks the machines that have not answered yet, and forgets those that have left."""
+        present = {_SCHEDULER, *await client.scheduler.ncores()}
+        self._machines = {address: machine for address, machine in self._machines.items() if address in present}
+        new = present - self._machines.keys()
+        answers = {}
+        if workers := sorted(new - {_SCHEDULER}):
+            question = {"op": "versions", "packages": _PACKAGES}
+            answers = await client.scheduler.broadcast(msg=question, workers=workers, on_error="ignore")
+        if _SCHEDULER in new:
+            answers[_SCHEDULER] = await client.scheduler.versions(packages=_PACKAGES)
+        for address, answer in answers.items():
+            packages = answer["packages"]
+            has_nbsafe = bool(packages.get("nbsafe")) or await _finds_nbsafe(client, address)
+            self._machines[address] = _Machine(has_nbsafe, _minor(packages["python"]), packages.get("numba"))
+        return [self._machines[address] for address in answers]
+
+
+async def _finds_nbsafe(client: Any, address: str) -> bool:
+    """Dask reads versions from installation records, which a package on `PYTHONPATH` does not have."""
+    with unwatched():
+        if address == _SCHEDULER:
+            return await client.run_on_scheduler(find_spec, "nbsafe") is not None
+        found = await client.run(find_spec, "nbsafe", workers=[address])
+    return found[address] is not None
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def _report(machine: _Machine) -> None:
+    versions = {}
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if machine.python != python:
+        versions["Python"] = (python, machine.python)
+    numba = getattr(sys.modules.get("numba"), "__version__", None)
+    if numba is not None and _minor(machine.numba or "") != _minor(numba):
+        versions["numba"] = (numba, machine.numba or "none")
+    if versions or not machine.has_nbsafe:
+        notices.cluster_differs(missing_nbsafe=not machine.has_nbsafe, versions=versions)

@@ -1,0 +1,131 @@
+import gc
+import multiprocessing
+import threading
+import weakref
+from multiprocessing.pool import MaybeEncodingError, ThreadPool
+
+import pytest
+
+from tests.senders import work
+
+pytestmark = pytest.mark.core
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@pytest.fixture
+def pool(heard):
+    with SPAWN.Pool(1) as pool:
+        yield pool
+
+
+def test_every_method_is_reported_once_with_its_first_task(heard, pool):
+    calls = [
+        ("Pool.map", lambda: pool.map(abs, [-1, -2], chunksize=1)),
+        ("Pool.map", lambda: pool.map_async(abs, (n for n in [-1, -2])).get()),
+        ("Pool.starmap", lambda: pool.starmap(func=abs, iterable=[(-1,), (-2,)])),
+        ("Pool.starmap", lambda: pool.starmap_async(abs, [(-1,), (-2,)]).get()),
+        ("Pool.imap", lambda: list(pool.imap(abs, [-1, -2], 2))),
+        ("Pool.imap_unordered", lambda: sorted(pool.imap_unordered(abs, range(-1, -3, -1)))),
+        ("Pool.apply_async", lambda: [pool.apply(abs, (-1,)), 2]),
+    ]
+    for name, call in calls:
+        heard.departures.clear()
+        assert call() == [1, 2]
+        seen = heard.only_departure()
+        assert (seen.call, seen.objects["task"], seen.objects["args"]) == (name, abs, (-1,))
+        assert (seen.pickler, seen.start_method, seen.hangs) == ("pickle", "spawn", True)
+        assert heard.started == [(seen.pool, "spawn")]
+
+
+def test_nothing_is_reported_when_nothing_goes(heard, pool):
+    assert pool.map(lambda x: x, []) == list(pool.imap(lambda x: x, [])) == []
+    with ThreadPool(1) as threads:
+        assert threads.map(lambda x: x, [1]) == [1]
+    assert not heard.departures
+
+
+def test_only_the_pool_iterates_over_a_lazy_input(pool):
+    class Counted:
+        iterations = 0
+
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            self.iterations += 1
+            return iter([-1, -2])
+
+    items = Counted()
+    assert pool.map(abs, items) == list(pool.imap(abs, items)) == [1, 2]
+    assert items.iterations == 2
+
+
+def test_an_error_in_the_input_reaches_the_caller(pool):
+    with pytest.raises(ZeroDivisionError):
+        pool.map(abs, (1 / n for n in [1, 0, 1]))
+
+
+def test_a_later_task_that_cannot_be_pickled_is_singled_out(heard, pool):
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="lock") as caught:
+        pool.map(work.type_name, [1, 2, 3, lock, 5], chunksize=5)
+    ((departure, error),) = heard.failures
+    assert (departure.objects["args"], error) == ((lock,), caught.value)
+
+
+def test_a_later_task_that_workers_cannot_load_is_an_error_and_the_pool_lives(heard, pool, stranded):
+    heard.refusal = RuntimeError("it would hang")
+    with pytest.raises(RuntimeError, match="it would hang"):
+        pool.map(work.type_name, [1, 2, 3, stranded], chunksize=2)
+    assert [departure.objects["args"] for departure, _ in heard.failures] == [(stranded,)]
+    results = pool.imap(work.type_name, iter([1, stranded, 2.0]))
+    assert next(results) == "int"
+    with pytest.raises(RuntimeError, match="it would hang"):
+        next(results)
+    assert next(results) == "float"
+    assert len(heard.started) == 1
+
+
+def test_an_answer_that_the_kernel_cannot_load_fails_only_its_own_task(heard, pool):
+    bad, good = pool.apply_async(work.raise_picky, (2,)), pool.apply_async(work.raise_picky, (1,))
+    with pytest.raises(TypeError, match="limit"):
+        bad.get()
+    assert good.get() == 1
+    assert heard.lost == [("Pool.apply_async", "exception", work.Picky, True)]
+    heard.refusal = RuntimeError("explained")
+    with pytest.raises(RuntimeError, match="explained"):
+        pool.starmap(work.Picky, [(2, 1)])
+
+
+def test_a_result_that_the_worker_cannot_pickle_is_reported(heard, pool):
+    with pytest.raises(MaybeEncodingError):
+        pool.map(work.count_to, [1])
+    assert heard.lost == [("Pool.map", "result", None, False)]
+
+
+@pytest.mark.parametrize("method", work.METHODS)
+def test_the_initializer_is_reported_once_however_many_workers_start(heard, method):
+    with multiprocessing.get_context(method).Pool(1, work.remember, (7,), maxtasksperchild=1) as pool:
+        assert pool.map(abs, [-1, -2], chunksize=1) == [1, 2]
+    start, task = heard.departures
+    assert start.objects == {"initializer": work.remember, "initargs": (7,)}
+    assert (start.pickler, start.start_method) == ("none" if method == "fork" else "pickle", method)
+    assert start.starts_process and start.pool is task.pool
+    assert set(heard.started) == {(task.pool, method)}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_forgotten_pool_is_freed_at_once(heard):
+    pool = SPAWN.Pool(1)
+    assert pool.map(abs, [-1]) == [1]
+    alive, terminate = weakref.ref(pool), pool._terminate
+    pool.close()
+    pool.join()
+    gc.disable()
+    try:
+        del pool
+        assert alive() is None
+    finally:
+        gc.enable()
+        terminate()

@@ -1,0 +1,44 @@
+import multiprocessing
+import threading
+
+import pytest
+
+from tests.senders import work
+
+pytestmark = pytest.mark.core
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@pytest.mark.parametrize("method", work.METHODS)
+def test_a_process_is_reported_with_its_start_method(heard, method):
+    process = multiprocessing.get_context(method).Process(target=work.remember, args=(1,))
+    process.start()
+    process.join()
+    seen = heard.only_departure()
+    assert seen.objects == {"task": work.remember, "args": (1,), "kwargs": {}}
+    assert (seen.pickler, seen.start_method) == ("none" if method == "fork" else "pickle", method)
+    assert (seen.starts_process, seen.pool, seen.hangs, process.exitcode) == (True, None, False, 0)
+
+
+def test_a_subclass_is_reported_with_its_own_attributes(heard):
+    ours, theirs = SPAWN.Pipe()
+    process = work.Reporter(theirs)
+    process.start()
+    assert ours.recv() == "ran"
+    process.join()
+    assert heard.only_departure().objects == {"process": work.Reporter, "process.pipe": theirs}
+
+
+def test_a_pickling_error_is_reported_and_raised(heard):
+    with pytest.raises(TypeError, match="lock") as caught:
+        SPAWN.Process(target=work.remember, args=(threading.Lock(),)).start()
+    assert [error for _, error in heard.failures] == [caught.value]
+
+
+def test_a_start_that_would_block_on_a_full_pipe_is_an_error(heard, stranded):
+    heard.refusal = RuntimeError("it would hang")
+    with pytest.raises(RuntimeError, match="it would hang"):
+        SPAWN.Process(target=stranded, args=(bytes(1_000_000),)).start()
+    ((departure, _),) = heard.failures
+    assert (departure.objects, departure.hangs) == ({"stranded": stranded}, True)

@@ -1,0 +1,39 @@
+"""Tasks that workers can import."""
+
+import multiprocessing
+
+METHODS = [method for method in ("spawn", "forkserver", "fork") if method in multiprocessing.get_all_start_methods()]
+
+
+class Picky(Exception):
+    """Pickles, but cannot be unpickled."""
+
+    def __init__(self, value, limit):
+        super().__init__(f"{value} is over {limit}")
+
+
+def raise_picky(value):
+    if value > 1:
+        raise Picky(value, 1)
+    return value
+
+
+def count_to(limit):
+    yield from range(limit)
+
+
+def type_name(value):
+    return type(value).__name__
+
+
+def remember(*values):
+    pass
+
+
+class Reporter(multiprocessing.get_context("spawn").Process):
+    def __init__(self, pipe):
+        super().__init__()
+        self.pipe = pipe
+
+    def run(self):
+        self.pipe.send("ran")
