@@ -1,0 +1,22 @@
+"""numba's objects in workers, and compiling them once. This is the only user of numba's private API."""
+
+from __future__ import annotations
+
+import importlib
+
+from nbsafe.transport.patches import Patches, log_fault
+
+_PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache")
+
+
+def install(patches: Patches) -> None:
+    """Call once numba has been imported. A part that does not fit this numba is left out whole."""
+    for name in _PARTS:
+        hooks = Patches()
+        try:
+            importlib.import_module(f"{__name__}.{name}").install(hooks)
+        except Exception:
+            log_fault(f"installing {__name__}.{name}")
+            hooks.undo()
+        else:
+            patches.on_undo(hooks.undo)

@@ -1,0 +1,1 @@
+"""Would this parallel call fail, hang or go stale, and why."""

@@ -1,0 +1,52 @@
+"""Which globals a piece of compiled code uses when its functions are called."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import re
+from types import CodeType
+from typing import NamedTuple
+
+_CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
+_CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_ANY_NAME = frozenset({"eval", "exec", "globals"})
+_NAMES_IN_STRINGS = _ANY_NAME | {"query"}  # pandas: frame.query("height > @LIMIT")
+
+
+class Usage(NamedTuple):
+    reads: tuple[str, ...]  # includes the writes
+    writes: frozenset[str]
+    attributes: frozenset[str]
+    computes_names: bool  # through `globals()` or `eval`
+
+
+@functools.lru_cache(maxsize=512)
+def usage_of(code: CodeType) -> Usage:
+    reads: dict[str, None] = {}
+    writes: set[str] = set()
+    attributes: set[str] = set()
+    pending = [(code, False)]
+    while pending:
+        current, in_function = pending.pop()
+        in_function = in_function or bool(current.co_flags & _CO_OPTIMIZED)
+        pending += [(inner, in_function) for inner in current.co_consts if isinstance(inner, CodeType)]
+        attributes.update(current.co_names)
+        if not in_function:
+            continue
+        for step in dis.get_instructions(current):
+            if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                writes.add(step.argval)
+            elif step.opname != "LOAD_GLOBAL" and step.opname not in _CLASS_BODY_READS:
+                continue
+            reads[step.argval] = None
+        if not _NAMES_IN_STRINGS.isdisjoint(current.co_names):
+            reads.update(dict.fromkeys(_names_in_strings(current)))
+    names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
+    return Usage(names, frozenset(writes), frozenset(attributes), not _ANY_NAME.isdisjoint(reads))
+
+
+def _names_in_strings(code: CodeType) -> list[str]:
+    evaluates = not _ANY_NAME.isdisjoint(code.co_names)
+    pattern = r"[^\W\d]\w*" if evaluates else r"@([^\W\d]\w*)"
+    return [name for text in code.co_consts if isinstance(text, str) for name in re.findall(pattern, text)]

@@ -1,0 +1,175 @@
+"""Finds, in a cell that has not run yet, the parallel calls that are sure to be made and sure to use processes."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+_POOL_METHODS = frozenset({"map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered", "apply", "apply_async"})
+_EXECUTOR_METHODS = frozenset({"map", "submit"})
+# Any of these may change which workers a later call gets.
+_RECONFIGURING = frozenset({"parallel_config", "parallel_backend", "register_parallel_backend", "exec", "run_line_magic"})
+_NOT_SURE_TO_RUN = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+
+# Gives the dotted name of what an earlier cell bound to a name: "multiprocessing" for `mp`.
+Resolver = Callable[[str], "str | None"]
+
+
+class PlannedCall(NamedTuple):
+    call: str  # "joblib.Parallel", "Pool.map", "ProcessPoolExecutor.submit", "Process.start"
+    start_method: str | None  # None for the default of `multiprocessing`
+    task: ast.Name
+    definition: ast.FunctionDef | None  # if this cell defines the task, by an undecorated `def`
+    rebound: frozenset[str]  # the names that this cell binds before the call
+
+
+class _Workers(NamedTuple):
+    kind: str  # "context", "Pool", "ProcessPoolExecutor", "Process" or "Parallel"
+    start_method: str | None = None
+    target: ast.expr | None = None
+
+
+def planned_calls(tree: ast.Module, resolve: Resolver) -> list[PlannedCall]:
+    mentioned = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree)}
+    return [] if mentioned & _RECONFIGURING else list(_Reader(resolve).block(tree.body))
+
+
+class _Reader:
+    def __init__(self, resolve: Resolver) -> None:
+        self.resolve = resolve
+        self.bound: dict[str, str | _Workers | ast.FunctionDef | None] = {}  # None: to something unknown
+        self.start_method: str | None = None
+        self.is_lost = False  # after a statement whose effect on later calls cannot be told
+
+    def block(self, statements: list[ast.stmt]) -> Iterator[PlannedCall]:
+        for statement in statements:
+            if self.is_lost:
+                return
+            yield from self.statement(statement)
+
+    def statement(self, statement: ast.stmt) -> Iterator[PlannedCall]:
+        match statement:
+            case ast.Import(names=aliases):
+                for alias in aliases:
+                    package = alias.name.partition(".")[0]
+                    self.bound[alias.asname or package] = alias.name if alias.asname else package
+            case ast.ImportFrom(module=module, names=aliases):
+                self.is_lost = aliases[0].name == "*"
+                self.bound.update({alias.asname or alias.name: f"{module}.{alias.name}" for alias in aliases})
+            case ast.FunctionDef(name=name, decorator_list=decorators):
+                self.bound[name] = None if decorators else statement
+            case ast.With(items=items, body=body):
+                for item in items:
+                    workers = self.workers(item.context_expr)
+                    self.is_lost |= workers is None  # it may choose a backend, or swallow the error
+                    self.forget(item)
+                    if isinstance(item.optional_vars, ast.Name):
+                        self.bound[item.optional_vars.id] = workers
+                yield from self.block(body)
+            case ast.If(test=test, body=body) if ast.unparse(test) == "__name__ == '__main__'":
+                yield from self.block(body)
+            case ast.Assign(value=value) | ast.Expr(value=value):
+                yield from self.expression(value)
+                workers = self.workers(value)
+                self.forget(statement)
+                if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
+                    self.bound[statement.targets[0].id] = workers
+            case ast.Assert(test=test):
+                yield from self.expression(test)
+            case _:
+                self.is_lost = "set_start_method" in ast.dump(statement) or isinstance(statement, ast.Raise)
+                self.forget(statement)
+
+    def forget(self, parent: ast.AST) -> None:
+        """Every name that `parent` may bind, or whose object it may change, now stands for something unknown."""
+        for node in ast.walk(parent):
+            match node:
+                case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                    self.bound[name] = None
+                case ast.Attribute(value=ast.Name(id=name), ctx=ast.Store()):
+                    self.bound[name] = None
+                case ast.alias():
+                    self.bound[(node.asname or node.name).partition(".")[0]] = None
+
+    def expression(self, node: ast.AST) -> Iterator[PlannedCall]:
+        if isinstance(node, _NOT_SURE_TO_RUN):
+            return
+        for child in ast.iter_child_nodes(node):
+            yield from self.expression(child)
+        if not isinstance(node, ast.Call):
+            return
+        if self.dotted(node.func) == "multiprocessing.set_start_method":
+            self.start_method = _constant_argument(node, "method")
+            self.is_lost = self.start_method is None
+        name, workers, task = self.sending(node)
+        if workers and isinstance(task, ast.Name):
+            definition = self.bound.get(task.id)
+            if task.id not in self.bound or isinstance(definition, ast.FunctionDef):
+                definition = definition if isinstance(definition, ast.FunctionDef) else None
+                yield PlannedCall(name, workers.start_method, task, definition, frozenset(self.bound))
+
+    def sending(self, call: ast.Call) -> tuple[str, _Workers | None, ast.expr | None]:
+        first = call.args[0] if call.args else None
+        if isinstance(call.func, ast.Attribute) and (workers := self.workers(call.func.value)):
+            method = call.func.attr
+            if workers.kind == "Process" and method == "start":
+                return "Process.start", workers, workers.target
+            if method in {"Pool": _POOL_METHODS, "ProcessPoolExecutor": _EXECUTOR_METHODS}.get(workers.kind, ()):
+                is_empty = len(call.args) > 1 and "map" in method and ast.unparse(call.args[1]) in ("[]", "()")
+                return f"{workers.kind}.{method}", None if is_empty else workers, first
+        workers = self.workers(call.func)
+        if workers and workers.kind == "Parallel" and isinstance(first, ast.GeneratorExp | ast.ListComp):
+            loop_names = {node.id for loop in first.generators for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+            match first.elt:
+                case ast.Call(func=ast.Call(func=delayed, args=[ast.Name(id=name) as task])):
+                    if self.dotted(delayed) in ("joblib.delayed", "joblib.parallel.delayed") and name not in loop_names:
+                        return "joblib.Parallel", workers, task
+        return "", None, None
+
+    def dotted(self, node: ast.expr) -> str | None:
+        if isinstance(node, ast.Attribute):
+            owner = self.dotted(node.value)
+            return owner and f"{owner}.{node.attr}"
+        if not isinstance(node, ast.Name):
+            return None
+        found = self.bound[node.id] if node.id in self.bound else self.resolve(node.id)
+        return found if isinstance(found, str) else None
+
+    def workers(self, node: ast.expr) -> _Workers | None:
+        """The pool, process or context that this expression gives, where the cell itself makes it."""
+        if isinstance(node, ast.Name):
+            found = self.bound.get(node.id)
+            return found if isinstance(found, _Workers) else None
+        if not isinstance(node, ast.Call) or any(keyword.arg is None for keyword in node.keywords):
+            return None
+        keywords = {keyword.arg: keyword.value for keyword in node.keywords}
+        name, method = self.dotted(node.func), self.start_method
+        if isinstance(node.func, ast.Attribute) and (context := self.workers(node.func.value)):
+            name = f"multiprocessing.{node.func.attr}" if context.kind == "context" else None
+            method = context.start_method
+        match name:
+            case "multiprocessing.get_context" if (method := _constant_argument(node, "method")) is not None:
+                return _Workers("context", method)
+            case "multiprocessing.Pool" if len(node.args) < 2 and "initializer" not in keywords:
+                return _Workers("Pool", method)
+            case "multiprocessing.Process":
+                return _Workers("Process", method, keywords.get("target"))
+            case "concurrent.futures.ProcessPoolExecutor" | "concurrent.futures.process.ProcessPoolExecutor":
+                if len(node.args) > 1 or not keywords.keys() <= {"max_workers", "mp_context"}:
+                    return None
+                context = self.workers(keywords["mp_context"]) if "mp_context" in keywords else _Workers("context", method)
+                return context and _Workers("ProcessPoolExecutor", context.start_method)
+            case "joblib.Parallel" | "joblib.parallel.Parallel":
+                jobs = node.args[0] if node.args else keywords.get("n_jobs")
+                is_plain = len(node.args) < 2 and not keywords.keys() & {"backend", "prefer", "require"}
+                if is_plain and isinstance(jobs, ast.Constant) and isinstance(jobs.value, int) and jobs.value > 1:
+                    return _Workers("Parallel", "spawn")
+                if is_plain and jobs is not None and ast.unparse(jobs) == "-1":
+                    return _Workers("Parallel", "spawn")
+        return None
+
+
+def _constant_argument(call: ast.Call, keyword: str) -> str | None:
+    given = [*call.args[:1], *(each.value for each in call.keywords if each.arg == keyword)]
+    return given[0].value if given and isinstance(given[0], ast.Constant) and isinstance(given[0].value, str) else None

@@ -1,0 +1,145 @@
+"""Which statements of a cell may be definitions, and their source text."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+SCOPES = (*FUNCTIONS, ast.ClassDef)
+_INDENTED = "if True:\n"  # lets an indented statement stand alone; changing its indent would change its strings
+
+
+def split_lines(source: str) -> list[str]:
+    """Lines as Python's parser counts them: unlike `splitlines`, it does not break at U+2028 or a form feed."""
+    return [line + "\n" for line in re.split(r"\r\n|\r|\n", source)]
+
+
+def blocks(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
+    """`body` and every list of statements inside it that runs in the same scope."""
+    yield body
+    for statement in list(body):
+        if isinstance(statement, SCOPES):
+            continue
+        for holder in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
+            for field in ("body", "orelse", "finalbody"):
+                if inner := getattr(holder, field, None):
+                    yield from blocks(inner)
+
+
+def candidates(tree: ast.Module) -> list[ast.stmt]:
+    """Statements with the shape of a definition. For a call, only the callee can tell, once the cell runs."""
+    found = [statement for block in blocks(tree.body) for statement in block if kind_of(statement)]
+    return sorted(found, key=lambda statement: (statement.lineno, statement.col_offset))
+
+
+def kind_of(statement: ast.stmt) -> str | None:
+    if isinstance(statement, FUNCTIONS):
+        return "function"
+    if isinstance(statement, ast.ClassDef):
+        return "class"
+    if type(statement).__name__ == "TypeAlias":
+        return "alias"
+    if callee_of(statement) is None:
+        return None
+    if isinstance(statement, ast.Expr):
+        return "call"
+    return "assignment" if name_of(statement) else None
+
+
+def name_of(statement: ast.stmt) -> str:
+    """The one name that the statement binds, or an empty string."""
+    if isinstance(statement, SCOPES):
+        return statement.name
+    if isinstance(statement, ast.Assign):
+        target = statement.targets[0] if len(statement.targets) == 1 else None
+    else:
+        target = getattr(statement, "target", None) or getattr(statement, "name", None)
+    return target.id if isinstance(target, ast.Name) else ""
+
+
+def callee_of(statement: ast.stmt) -> tuple[str, ...] | None:
+    if isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Call):
+        return dotted_name(statement.value)
+    return None
+
+
+def dotted_name(expression: ast.expr) -> tuple[str, ...] | None:
+    """`("numba", "njit")` for `numba.njit` and for `numba.njit(cache=True)(f)`."""
+    while isinstance(expression, ast.Call):
+        expression = expression.func
+    attributes: list[str] = []
+    while isinstance(expression, ast.Attribute):
+        attributes.insert(0, expression.attr)
+        expression = expression.value
+    return (expression.id, *attributes) if isinstance(expression, ast.Name) else None
+
+
+def appliers_of(statement: ast.stmt) -> list[ast.expr]:
+    """Its decorators, or the call that it makes."""
+    if isinstance(statement, SCOPES):
+        return statement.decorator_list
+    value = getattr(statement, "value", None)
+    return [value] if isinstance(value, ast.Call) else []
+
+
+def source_of(statement: ast.stmt, lines: Sequence[str]) -> tuple[int, str]:
+    """The statement's first line number and its text, exactly as typed."""
+    first, last = statement.lineno, statement.end_lineno or statement.lineno
+    if isinstance(statement, SCOPES):
+        if statement.decorator_list:
+            first = statement.decorator_list[0].lineno
+            while not lines[first - 1].lstrip().startswith("@"):
+                first -= 1
+        return first, "".join(lines[first - 1 : last])
+    encoded = [line.encode() for line in lines[first - 1 : last]]  # columns count UTF-8 bytes
+    encoded[-1] = encoded[-1][: statement.end_col_offset]
+    encoded[0] = encoded[0][statement.col_offset :]
+    return first, b"".join(encoded).decode() + "\n"
+
+
+def standalone(source: str) -> str:
+    return _INDENTED + source if source[0] in " \t" else source
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The cell has shown its compile-time warnings already."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def parse_quietly(source: str) -> ast.Module:
+    with quietly():
+        return ast.parse(source)
+
+
+def parse_statement(source: str, line: int) -> ast.stmt:
+    """The inverse of `source_of`, with the cell's line numbers."""
+    text = standalone(source)
+    statement = parse_quietly(text).body[0]
+    if text is source:
+        return ast.increment_lineno(statement, line - 1)
+    assert isinstance(statement, ast.If)
+    return ast.increment_lineno(statement.body[0], line - 2)
+
+
+def bound_names(statement: ast.stmt) -> list[str]:
+    """The names that a statement binds in its own scope, when every branch of it runs."""
+    names: list[str] = []
+    pending: list[ast.AST] = [statement]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, SCOPES):
+            names.append(node.name)
+        elif isinstance(node, ast.alias):
+            names.append(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.append(node.id)
+        elif not isinstance(node, ast.Lambda | ast.comprehension):
+            pending.extend(ast.iter_child_nodes(node))
+    return names

@@ -1,0 +1,79 @@
+"""Imports a generated module in a process that has only its name: after `torch.load`, or by a plain `import`."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from nbsafe.transport import arrival, modules, store
+from nbsafe.transport.errors import NotPortableError
+from nbsafe.transport.saving import values_filename
+
+
+class StorePath:
+    """Follows `NBSAFE_DIR`, even if it is set after the import."""
+
+    def __iter__(self) -> Iterator[str]:
+        yield str(store.folder_path(store.MODULES))
+
+    def __getitem__(self, index: int) -> str:
+        return list(self)[index]
+
+    def __len__(self) -> int:
+        return 1
+
+
+class StoreFinder:
+    def find_spec(self, name: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
+        package, _, stem = name.rpartition(".")
+        if package != modules.PACKAGE:
+            return None
+        has_source = (store.folder_path(store.MODULES) / modules.module_filename(name)).is_file()
+        if not (target or has_source or (stem.isidentifier() and any(store.folder_path(store.VALUES).glob(f"{stem}.*")))):
+            raise ModuleNotFoundError(
+                f"No module named {name!r} in nbsafe's store, {store.store_path()}. It was generated from a "
+                "%%portable cell. Run that cell again, unedited and in the same notebook, before you load this; or set "
+                "NBSAFE_DIR to a copy of the store from the machine where it was saved.",
+                name=name,
+            )
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return modules.GeneratedModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Runs nothing yet: each name is loaded when it is asked for."""
+        assert isinstance(module, modules.GeneratedModule)
+        modules.load_missing_names_with(module, functools.partial(_load, module))
+
+
+def _load(module: modules.GeneratedModule, name: str) -> object:
+    saved = store.read_checked(store.VALUES, values_filename(module.__name__, name))
+    if saved is not None:
+        return arrival.restore_object(*pickle.loads(saved))
+    names = _run_source(module.__name__)
+    if name not in names:
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+    return names[name]
+
+
+@functools.cache
+def _run_source(module: str) -> dict[str, Any]:
+    """With no values saved, the file alone serves: its imports and definitions."""
+    filename = modules.module_filename(module)
+    source = store.read_checked(store.MODULES, filename)
+    path = str(store.folder_path(store.MODULES) / filename)
+    names: dict[str, Any] = {"__name__": module, "__file__": path}
+    modules.module_named(module, names)
+    try:
+        exec(compile(b"\n" + (source or b""), path, "exec", dont_inherit=True), names)
+    except NameError as error:
+        raise NotPortableError(
+            f"{module} needs a value from its notebook ({error}), and none was saved with it. "
+            "Pickle the object from the notebook, or write a module with `%portable export`."
+        ) from error
+    return names

@@ -1,0 +1,67 @@
+"""The Python class of a jitclass's instances, which numba calls a box and makes in a module of its own."""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+from numba.experimental.jitclass import boxing
+
+from nbsafe.compiled import kinds, reducers
+from nbsafe.transport import registry
+from nbsafe.transport.patches import Patches, log_fault
+
+_ATTRIBUTE = "_box_"  # pickle finds a box class as this attribute of its jitclass
+
+_boxes: dict[type, type] = {}  # what stands in for each of numba's own
+
+
+class BoxType(type):
+    """Passes a box class off as a subclass of its jitclass, for libraries that dispatch on `__mro__`, as Dask does."""
+
+    def __getattribute__(cls, name: str) -> Any:
+        if name == "__module__":  # which changes when the cell is run again
+            return super().__getattribute__("_jitclass_").__module__
+        if name == "__mro__":
+            return (*super().__getattribute__(name)[:-1], super().__getattribute__("_jitclass_"), object)
+        return super().__getattribute__(name)
+
+
+def _portable_box(plain: Any) -> type:
+    class_type = plain._numba_type_.class_type
+    if not (registry.any_portable() and kinds.is_portable_jitclass(class_type)):
+        return plain  # type: ignore[no-any-return]
+    jitclass = kinds.jitclass_of(class_type)
+    members = {
+        "__slots__": (),
+        "__doc__": plain.__doc__,
+        "__module__": str(jitclass.__module__),
+        "__qualname__": f"{jitclass.__qualname__}.{_ATTRIBUTE}",
+        "_jitclass_": jitclass,
+    }
+    return BoxType(plain.__name__, (plain,), members)
+
+
+def install(patches: Patches) -> None:
+    specialize = boxing._specialize_box
+
+    def specialize_box(typ: Any) -> Any:
+        plain = specialize(typ)
+        if plain not in _boxes:
+            try:
+                _boxes[plain] = _portable_box(plain)
+            except Exception:
+                log_fault(f"naming the instances of {plain.__name__}")
+                _boxes[plain] = plain
+            patches.set_item(copyreg.dispatch_table, _boxes[plain], reducers.reduce_instance)
+        return _boxes[plain]
+
+    for box in {*boxing._cache_specialized_box.values(), *_boxes.values()}:
+        patches.set_item(copyreg.dispatch_table, box, reducers.reduce_instance)
+    patches.set_attribute(boxing, "_specialize_box", specialize_box)
+
+    def hook_jitclasses(base: Any) -> None:
+        box = property(lambda jitclass: specialize_box(jitclass.class_type.instance_type))
+        patches.set_attribute(base.JitClassType, _ATTRIBUTE, box)
+
+    patches.when_imported("numba.experimental.jitclass.base", hook_jitclasses)

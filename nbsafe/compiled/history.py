@@ -1,0 +1,131 @@
+"""What each function saw when numba compiled it.
+
+numba freezes the globals that a function reads, and later callers link to that frozen code. Once such a global has
+changed, this process runs something that its source and values no longer describe: a new worker would disagree with it,
+and nothing built on it may be cached.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba.core.cpu_options import FastMathOptions
+
+from nbsafe.compiled import kinds
+from nbsafe.compiled.kinds import Kind
+from nbsafe.compiled.snapshot import Node, Snapshot, Value, is_compiler
+
+
+@dataclass(frozen=True)
+class Compilation:
+    saw: Node | None  # None in object mode, which freezes nothing
+    inherited: tuple[str, ...]  # changes that were frozen into its callees already
+    fastmath: frozenset[str]
+    error_model: str
+
+
+_compilations: weakref.WeakKeyDictionary[Any, list[Compilation]] = weakref.WeakKeyDictionary()
+_first_reads: weakref.WeakKeyDictionary[Any, dict[str, Value]] = weakref.WeakKeyDictionary()
+_altered: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def note_reads(snapshot: Snapshot) -> None:
+    """Called before each compilation. Overloads and inlined functions keep what they read too, out of our sight."""
+    for obj, node in zip(snapshot.objects, snapshot.nodes.values(), strict=True):
+        if node.reads:
+            first = _first_reads.setdefault(obj, {})
+            for name, value in node.reads.items():
+                first.setdefault(name, value)
+            if not all(_is_identical(value, node.reads.get(name)) for name, value in first.items()):
+                _altered.add(obj)
+
+
+def note_compilation(compiler: Any, snapshot: Snapshot, flags: Any, *, freezes: bool) -> None:
+    inherited = tuple(_changes(snapshot, excluding=compiler))
+    saw = snapshot.nodes[id(compiler)] if freezes else None
+    _compilations.setdefault(compiler, []).append(Compilation(saw, inherited, _fastmath(flags), flags.error_model))
+
+
+def forget_compilations(compiler: Any) -> None:
+    _compilations.pop(compiler, None)
+
+
+def was_altered(snapshot: Snapshot) -> bool:
+    return any(obj in _altered for obj in snapshot.objects)
+
+
+def doubt_about(snapshot: Snapshot, flags: Any) -> str | None:
+    """Why compiling now, with these flags, may not give what a new process would get from the same snapshot."""
+    if was_altered(snapshot):
+        return "something it reads has changed since it was first compiled"
+    compilers = [obj for obj in snapshot.compilers() if kinds.kind_of(obj) is not Kind.CFUNC]
+    if any(len(each.overloads) > len(_compilations.get(each, ())) for each in compilers):
+        return "a callee was compiled before nbsafe was loaded"
+    # A function takes these flags from whichever caller comes first, and that caller may be outside the snapshot.
+    fastmath, error_models = {_fastmath(flags)}, {flags.error_model}
+    for each in compilers:
+        options = each.targetoptions
+        if "fastmath" in options:
+            fastmath.add(frozenset(FastMathOptions(options["fastmath"]).flags))
+        error_models.add(options.get("error_model", flags.error_model if kinds.kind_of(each) else "numpy"))
+    for each in compilers[1:]:
+        if any(c.fastmath not in fastmath or c.error_model not in error_models for c in _compilations.get(each, ())):
+            return "a callee took its flags from another caller"
+    return None
+
+
+def _fastmath(flags: Any) -> frozenset[str]:
+    return frozenset(flags.fastmath.flags if flags.fastmath else ())
+
+
+def frozen_changes(obj: object) -> list[str]:
+    return _changes(Snapshot(obj)) if _compilations else []
+
+
+def _changes(snapshot: Snapshot, excluding: object = None) -> list[str]:
+    names: list[str] = []
+    for obj, node in zip(snapshot.objects, snapshot.nodes.values(), strict=True):
+        if obj is not excluding and is_compiler(obj):
+            for compilation in _compilations.get(obj, ()):
+                names += compilation.inherited
+                if compilation.saw is not None:
+                    names += _differences(compilation.saw, node)
+    return list(dict.fromkeys(names))
+
+
+def _differences(old_root: Node, new_root: Node) -> list[str]:
+    names = []
+    pending = [("", old_root, new_root)]
+    compared = set()
+    while pending:
+        reached_by, old, new = pending.pop()
+        if (old, new) in compared:
+            continue
+        compared.add((old, new))
+        if old.own.digest != new.own.digest and old.reference() is not new.reference():
+            names.append(reached_by)
+            continue
+        pending += [(reached_by, *pair) for pair in zip(old.own.nodes, new.own.nodes, strict=False)]
+        for name, before in old.reads.items():
+            after = new.reads.get(name)
+            if after is None or not _is_equal(before, after):
+                names.append(name)
+            else:
+                pending += [(name, *pair) for pair in zip(before.nodes, after.nodes, strict=True)]
+    return [name for name in names if name]
+
+
+def _is_equal(before: Value, after: Value) -> bool:
+    if before.digest != after.digest:
+        return False
+    arrays = [(old(), new()) for old, new in zip(before.live_arrays, after.live_arrays, strict=True)]
+    return all(old is new or (old is not None and np.array_equal(old, new)) for old, new in arrays)
+
+
+def _is_identical(before: Value, after: Value | None) -> bool:
+    if after is None or before.digest != after.digest:
+        return False
+    return all(old.reference() is new.reference() for old, new in zip(before.nodes, after.nodes, strict=True))

@@ -1,0 +1,226 @@
+"""Everything that compiling a function would read, as it is now: its code, its globals, and the same for its callees.
+
+A snapshot holds digests and weak references alone, so it can be kept for as long as the compiled code is.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import weakref
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from numba.core import compiler, ir, types
+from numba.experimental.structref import StructRefProxy
+from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
+
+from nbsafe.compiled import kinds
+from nbsafe.compiled.bytecode import Lookup, digest, read_code
+from nbsafe.compiled.extensions import CORE_PACKAGES, Extension, extensions, is_nbsafes, package_of
+from nbsafe.compiled.kinds import Kind
+from nbsafe.compiled.values import Describer
+
+_UNBOUND: Any = object()
+_CLASS_BOOKKEEPING = frozenset(
+    "__annotate_func__ __annotations__ __annotations_cache__ __abstractmethods__ __dict__ __doc__ __firstlineno__"
+    " __module__ __slotnames__ __static_attributes__ __weakref__ _abc_impl _is_internal".split()
+)
+
+
+@dataclass(frozen=True)
+class Value:
+    digest: str
+    nodes: tuple[Node, ...] = ()
+    live_arrays: tuple[weakref.ref[Any], ...] = ()
+
+
+NOTHING = Value("")
+
+
+@dataclass(eq=False)
+class Node:
+    """A function, a class or one of numba's wrappers around them."""
+
+    reference: weakref.ref[Any]
+    own: Value = NOTHING  # its code and options
+    reads: dict[str, Value] = field(default_factory=dict)  # by name; without the names that are unbound
+    available: Value = NOTHING  # what a caller may or may not have compiled in: methods, declared signatures
+
+
+class Snapshot:
+    def __init__(self, *roots: object) -> None:
+        extensions.update()
+        self.doubt: str | None = None  # set if the snapshot may have missed something
+        self.objects: list[Any] = []
+        self.nodes: dict[int, Node] = {}  # by the id of the object, in the order of `objects`
+        self.roots = self._value(roots)
+        self.general = self._value([_general(extension) for extension in extensions.general])
+        for obj in self.objects:  # it grows
+            self._fill(self.nodes[id(obj)], obj)
+
+    def digest(self) -> str:
+        numbers = {node: number for number, node in enumerate(self.nodes.values())}
+
+        def outline(value: Value) -> object:
+            return value.digest, [numbers[node] for node in value.nodes]
+
+        outlines = [
+            (outline(node.own), outline(node.available), [(name, outline(read)) for name, read in node.reads.items()])
+            for node in numbers
+        ]
+        return digest(outline(self.roots), outline(self.general), outlines)
+
+    def compilers(self) -> list[Any]:
+        return [obj for obj in self.objects if is_compiler(obj)]
+
+    def _refer(self, obj: Any) -> Node:
+        if id(obj) not in self.nodes:
+            self.nodes[id(obj)] = Node(weakref.ref(obj))
+            self.objects.append(obj)
+        return self.nodes[id(obj)]
+
+    def _value(self, value: object) -> Value:
+        nodes: list[Node] = []
+
+        def refer(obj: Any) -> object:
+            nodes.append(self._refer(obj))
+            return ["node"]
+
+        describer = Describer(refer)
+        description = describer.describe(value)
+        self.doubt = self.doubt or describer.doubt
+        return Value(digest(description), tuple(nodes), tuple(describer.live_arrays))
+
+    def _fill(self, node: Node, obj: Any) -> None:
+        reads: dict[str, object] = {}
+        if isinstance(obj, FunctionType):
+            own, reads = self._function(obj)
+        elif isinstance(obj, type):
+            own, reads = _class(obj)
+        elif isinstance(obj, types.ClassType):
+            methods = kinds.methods_of(obj)
+            code = [read_code(method.py_func.__code__).digest for method in methods.values()]
+            own = (obj.class_name, list(obj.struct.items()), code)
+            node.available = self._value(methods)
+        elif isinstance(obj, types.DeferredType):
+            own = obj._define
+        else:
+            own = self._wrapper(obj)
+            node.available = self._value(_declared_signatures(obj))
+        node.own = self._value((type(obj).__name__, own, [extension.content for extension in extensions.of(obj)]))
+        node.reads = {name: self._value(value) for name, value in reads.items() if value is not _UNBOUND}
+
+    def _function(self, function: FunctionType) -> tuple[object, dict[str, object]]:
+        code = read_code(function.__code__)
+        lookups = code.lookups
+        if package_of(function) in CORE_PACKAGES or is_nbsafes(function):
+            lookups = tuple(lookup for lookup in lookups if lookup.in_closure)
+        elif not code.imports <= CORE_PACKAGES:
+            self.doubt = "it imports while it compiles"
+        own = (function.__qualname__, code.digest, function.__defaults__, function.__kwdefaults__)
+        return own, dict(_look_up(function, lookup) for lookup in lookups)
+
+    def _wrapper(self, obj: Any) -> object:
+        kind = kinds.kind_of(obj)
+        if kind is Kind.FUNCTION or isinstance(obj, UFuncDispatcher):
+            if obj.targetoptions.get("forceobj"):  # it reads its globals as it runs
+                self.doubt = "it runs in object mode"
+                return None
+            return obj.py_func, sorted(obj.targetoptions.items()), obj.locals, self._pipeline(obj)
+        if kind is Kind.UFUNC:
+            return obj._dispatcher, obj.identity
+        if kind is Kind.GUFUNC:
+            return obj.gufunc_builder
+        if kind is Kind.CFUNC:
+            return obj._pyfunc, obj._sig, obj._compiler.targetoptions, obj._compiler.locals, self._pipeline(obj)
+        if kind is Kind.INTRINSIC:
+            return obj._defn, obj._name, obj._ctor_kwargs, getattr(obj, "_prefer_literal", None)
+        if kind is Kind.STENCIL:  # it took its globals when it was decorated
+            assigned = [step.value for block in obj.kernel_ir.blocks.values() for step in block.find_insts(ir.Assign)]
+            taken = [each.value for each in assigned if isinstance(each, ir.Global | ir.FreeVar)]
+            return kinds.function_of(obj), obj.mode, obj.options, taken
+        options = [getattr(obj, name, None) for name in ("signature", "targetoptions", "writable_args", "identity")]
+        return obj.nb_func, options  # a ufunc's builder
+
+    def _pipeline(self, obj: Any) -> object:
+        if isinstance(obj, UFuncDispatcher):
+            return None
+        if obj._compiler.pipeline_class is not compiler.Compiler:
+            self.doubt = "it has its own compiler pipeline"
+        # Callers are given the defaults as they were when the function was decorated.
+        return [each.default for each in obj._compiler.pysig.parameters.values() if each.default is not each.empty]
+
+
+def is_compiler(obj: object) -> bool:
+    """Whether `obj` compiles one function, for one signature after another."""
+    return isinstance(obj, UFuncDispatcher) or kinds.kind_of(obj) in (Kind.FUNCTION, Kind.CFUNC)
+
+
+# The signatures for which a dispatcher was told its return type.
+declared: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+
+
+def _declared_signatures(obj: Any) -> object:
+    match kinds.kind_of(obj):
+        case Kind.FUNCTION:
+            return declared.get(obj, []), None if obj._can_compile else obj.nopython_signatures
+        case Kind.UFUNC | Kind.GUFUNC:
+            return declared.get(obj._dispatcher, []), list(obj._dispatcher.overloads) if obj._frozen else None
+    return None
+
+
+def _look_up(function: FunctionType, lookup: Lookup) -> tuple[str, object]:
+    name, *attributes = lookup.path
+    if lookup.in_closure:
+        try:
+            value = (function.__closure__ or ())[function.__code__.co_freevars.index(name)].cell_contents
+        except ValueError:
+            value = _UNBOUND
+    else:
+        value = function.__globals__.get(name, function.__builtins__.get(name, _UNBOUND))
+    for attribute in attributes:
+        if not issubclass(type(value), ModuleType):
+            break
+        name, value = f"{name}.{attribute}", getattr(value, attribute, _UNBOUND)
+    shadows_global = lookup.in_closure and lookup.path[0] in function.__code__.co_names
+    return f"{name} (closure)" if shadows_global else name, value
+
+
+def _class(cls: type) -> tuple[object, dict[str, object]]:
+    own = (cls.__qualname__, cls.__bases__)
+    if issubclass(cls, enum.Enum):
+        return (own, [(name, member.value) for name, member in cls.__members__.items()]), {}
+    if issubclass(cls, tuple):
+        return (own, getattr(cls, "_fields", None), getattr(cls, "_field_defaults", None)), {}
+    if issubclass(cls, BaseException | StructRefProxy):  # compiled code cannot call their methods
+        return own, {}
+    members = {name: _unwrapped(value) for name, value in vars(cls).items() if name not in _CLASS_BOOKKEEPING}
+    return own, {f"{cls.__name__}.{name}": members[name] for name in sorted(members)}
+
+
+def _unwrapped(member: Any) -> object:
+    if isinstance(member, property):
+        return "property", member.fget, member.fset
+    return (type(member).__name__, member.__func__) if isinstance(member, staticmethod | classmethod) else member
+
+
+def _general(extension: Extension) -> object:
+    """An installed library's extension goes by its files. Following its code would cast doubt on every function."""
+    stamps = [_installed_stamp(function.__code__.co_filename) for function in extension.functions]
+    if stamps and all(stamps):
+        return stamps, [read_code(function.__code__).digest for function in extension.functions]
+    return extension.content
+
+
+@functools.cache
+def _installed_stamp(filename: str) -> tuple[object, ...] | None:
+    folders = {sysconfig.get_path("purelib"), *(path for path in sys.path if path.endswith("-packages"))}
+    if not any(filename.startswith(folder + os.sep) for folder in folders) or not os.path.isfile(filename):
+        return None
+    status = os.stat(filename)
+    return filename, status.st_mtime_ns, status.st_size

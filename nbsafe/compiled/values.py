@@ -1,0 +1,146 @@
+"""Describing a value as numba's compiler sees it, in terms that mean the same in every process."""
+
+from __future__ import annotations
+
+import enum
+import random
+import struct
+import weakref
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+from numba.core import types
+from numba.core.typing import Signature
+from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispatcher
+
+from nbsafe.compiled import kinds
+from nbsafe.compiled.extensions import CORE_PACKAGES, package_of
+from nbsafe.compiled.kinds import Kind
+
+_LARGEST_FROZEN_ARRAY = 10**6  # bytes; numba compiles in the address of a larger one, not its content
+_MOST_ITEMS = 100_000
+_UFUNC_PARTS = (UFuncDispatcher, UFuncBuilder, GUFuncBuilder)
+# An overload or intrinsic that calls one of these while it compiles depends on something that cannot be seen.
+_IMPURE = frozenset("__import__ eval exec globals input open fromfile genfromtxt load loadtxt memmap".split())
+
+
+class Describer:
+    """Describes one value. Functions and classes in it are handed to `refer`, to be described once each."""
+
+    def __init__(self, refer: Callable[[Any], object]) -> None:
+        self._refer = refer
+        self._items = 0
+        self.doubt: str | None = None  # what could not be described in full
+        self.live_arrays: list[weakref.ref[Any]] = []
+
+    def describe(self, value: Any) -> object:
+        cls = type(value)
+        if value is None or value is Ellipsis or cls in (bool, int, str, bytes, range):
+            return value
+        if cls in (float, complex):
+            return cls.__name__, struct.pack("dd", value.real, value.imag)
+        if issubclass(cls, enum.Enum):
+            return "member", self.describe(cls), value.name
+        if issubclass(cls, tuple | list | set | frozenset | dict | MappingProxyType):
+            return self._collection(value)
+        if issubclass(cls, np.ndarray | np.generic | np.dtype):
+            return self._numpy(value)
+        if issubclass(cls, types.Type):
+            return self._type(value)
+        if cls is slice:
+            return "slice", self.describe((value.start, value.stop, value.step))
+        if cls is Signature:
+            return "signature", self.describe((value.return_type, value.args))
+        if cls.__module__ == "numba.core.cpu_options":
+            names = getattr(cls, "__slots__", None) or vars(value)
+            return cls.__name__, self.describe({name: getattr(value, name) for name in names})
+        return self._named(value)
+
+    def _unknown(self, value: object) -> object:
+        self.doubt = f"it reaches a {type(value).__name__}"
+        return "unknown", type(value).__name__
+
+    def _collection(self, value: Any) -> object:
+        self._items += len(value)
+        if self._items > _MOST_ITEMS:
+            return self._unknown(value)
+        items = [self.describe(item) for item in (value.items() if isinstance(value, Mapping) else value)]
+        if isinstance(value, set | frozenset):
+            items.sort(key=ascii)
+        return self.describe(type(value)), items
+
+    def _numpy(self, value: Any) -> object:
+        if isinstance(value, np.dtype):
+            return "dtype", repr(value), value.str
+        if value.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
+            return self._unknown(value)
+        if isinstance(value, np.generic):
+            return "scalar", self._numpy(value.dtype), value.tobytes()
+        order = (value.flags.c_contiguous, value.flags.f_contiguous)
+        if value.nbytes > _LARGEST_FROZEN_ARRAY or not any(order):
+            self.doubt = "it reads an array by its address"
+            self.live_arrays.append(weakref.ref(value))
+            return "live array", self._numpy(value.dtype), value.shape
+        return "array", self._numpy(value.dtype), value.shape, order, xxhash.xxh3_128_digest(value.tobytes("A"))
+
+    def _type(self, typ: Any) -> object:
+        """Names will not do: those of jitclasses and deferred types hold an address, and leave out the methods."""
+        if isinstance(typ, types.ClassType | types.DeferredType):
+            return self._refer(typ)
+        if isinstance(typ, types.ClassInstanceType):
+            identity = typ.class_type
+        elif isinstance(typ, types.StructRef):
+            identity = typ._fields
+        elif isinstance(typ, types.Omitted):
+            identity = typ.value
+        elif isinstance(typ, types.FunctionType):
+            identity = typ.signature
+        elif package_of(type(typ)) in CORE_PACKAGES:
+            identity = typ.key
+        else:
+            identity = {name: value for name, value in vars(typ).items() if name != "_code"}
+        return "type", self.describe(type(typ)), self.describe(identity)
+
+    def _named(self, value: Any) -> object:
+        kind = kinds.kind_of(value)
+        if kind is Kind.JITCLASS:
+            return self._refer(value.class_type)
+        if kind is Kind.PARALLEL_UFUNC:
+            return self._refer(kinds.builder_of(value))
+        if kinds.function_of(value) is not None or issubclass(type(value), _UFUNC_PARTS):
+            if kind is Kind.CFUNC:
+                self.doubt = "it calls a cfunc by its address"
+            return self._refer(value)
+        if (name := core_name(value)) is not None:
+            if name[-1] in _IMPURE:
+                self.doubt = f"it uses {name[-1]}"
+            return name
+        if issubclass(type(value), FunctionType | type):
+            return self._refer(value)
+        if type(value) is MethodType and isinstance(value.__self__, type):
+            return "method", self.describe(value.__self__), self.describe(value.__func__)
+        if (cfunc := kinds.cfunc_behind(value)) is not None:
+            return "pointer", self.describe(cfunc)
+        return self._unknown(value)
+
+
+def core_name(value: Any) -> tuple[str, ...] | None:
+    """The name of a module, class or function of Python, NumPy or numba, where the name says what it does."""
+    cls = type(value)
+    if issubclass(cls, ModuleType):
+        return ("module", value.__name__) if value.__name__.partition(".")[0] in CORE_PACKAGES else None
+    if cls is np.ufunc:
+        return ("numpy", value.__name__) if getattr(np, value.__name__, None) is value else None
+    if not issubclass(cls, type) and package_of(cls) not in CORE_PACKAGES:
+        return None
+    owner = getattr(value, "__self__", None) if cls in (BuiltinFunctionType, MappingProxyType, MethodType) else None
+    if type(owner) in (random.Random, np.random.RandomState):  # compiled code has its own generator
+        return type(owner).__name__, value.__name__
+    if package_of(value) not in CORE_PACKAGES:
+        return None
+    if kinds.is_importable(value) or (issubclass(cls, type) and "<locals>" not in value.__qualname__):
+        return value.__module__, getattr(value, "__qualname__", value.__name__)
+    return None

@@ -1,0 +1,106 @@
+"""A number that tells whether a value has changed, without keeping the value alive.
+
+Running an unchanged cell again makes new objects with the same fingerprints. Large values are sampled, so a small
+change inside one can go unseen.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from itertools import islice
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from nbsafe.guard.objects import ATOMS, attributes, is_a, is_from_notebook, own_name
+
+_OBJECTS = 300
+_SAMPLE = 1000
+_DEPTH = 5
+
+
+def fingerprint(value: object) -> int:
+    try:
+        return hash(_Describer().describe(value, _DEPTH))
+    except Exception:
+        return id(value)
+
+
+def of_code(code: CodeType) -> Hashable:
+    """Without line numbers, which change when a comment is added above."""
+    constants = tuple(of_code(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts)
+    return code.co_code, code.co_names, constants
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self.budget = _OBJECTS
+
+    def each(self, values: Any, depth: int) -> Hashable:
+        return tuple(self.describe(value, depth - 1) for value in list(islice(values, self.budget)))
+
+    def describe(self, value: Any, depth: int) -> Hashable:
+        cls = type(value)
+        self.budget = max(self.budget - 1, 0)
+        if cls in (str, bytes, bytearray):
+            sample = value[:: len(value) // (100 * _SAMPLE) + 1]
+            return len(value), bytes(sample) if cls is bytearray else sample
+        if cls in ATOMS:
+            return hex(value) if cls is int else repr(value)  # -1 and -2 hash alike, and each NaN differently
+        if depth == 0:
+            return None
+        if is_a(value, dict):
+            return dict.__len__(value), self.each(dict.keys(value), depth), self.each(dict.values(value), depth)
+        if cls in (list, tuple):
+            return len(value), self.each(value[:: len(value) // _OBJECTS + 1], depth)
+        if cls in (set, frozenset):
+            return len(value), frozenset(each for each in islice(value, _SAMPLE) if type(each) in ATOMS)
+        if cls is FunctionType:
+            return of_code(value.__code__), self.each(_held_by(value), depth)
+        if cls in (staticmethod, classmethod, property):
+            return self.describe(value.fget if cls is property else value.__func__, depth)
+        if is_a(value, ModuleType):
+            return attributes(value).get("__name__")
+        if is_a(value, type):
+            members = [each for name, each in vars(value).items() if _is_written_by_user(name, each)]
+            return value.__name__, self.each(members, depth) if is_from_notebook(value) else None
+        if (wrapped := attributes(value).get("__wrapped__")) is not None:
+            return self.describe(wrapped, depth)
+        if is_from_notebook(value) and not own_name(value):
+            return cls.__name__, self.describe(attributes(value), depth)
+        return self.describe_library_object(value, depth)
+
+    def describe_library_object(self, value: Any, depth: int) -> Hashable:
+        numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+        cls = type(value)
+        if numpy is not None and is_a(value, numpy.generic):
+            return bytes(value.tobytes())
+        if numpy is not None and cls is numpy.ndarray and _owns_its_memory(value, numpy):
+            sample = value.flat[:: value.size // _SAMPLE + 1]
+            return value.shape, self.each(sample, depth) if value.dtype.hasobject else sample.tobytes()
+        if pandas is not None and cls in (pandas.DataFrame, pandas.Series):
+            sample = value.iloc[:: len(value) // 20 + 1].to_numpy()
+            return value.shape, repr(sample.flat[:: sample.size // _OBJECTS + 1].tolist())
+        if cls.__module__.partition(".")[0] in ("pathlib", "datetime", "decimal", "fractions", "re", "enum"):
+            return repr(value)
+        # Its insides may change for reasons of its own, or be shared with the workers, as `multiprocessing.Value`'s are.
+        return id(value)
+
+
+def _held_by(function: FunctionType) -> list[object]:
+    held: list[object] = [function.__defaults__, function.__kwdefaults__]
+    if "__class__" not in function.__code__.co_freevars:
+        held += [cell.cell_contents for cell in function.__closure__ or ()]
+    return held
+
+
+def _is_written_by_user(name: str, member: object) -> bool:
+    is_method = type(member) is FunctionType and member.__code__.co_filename != "<string>"
+    return is_method or not name.startswith(("__", "_abc_"))
+
+
+def _owns_its_memory(array: Any, numpy: ModuleType) -> bool:
+    """False for a view of shared memory or of a file, where forked workers do see changes."""
+    while type(array) is numpy.ndarray:
+        array = array.base
+    return array is None

@@ -1,0 +1,122 @@
+"""What to call an object that cannot be sent, and what to do about one of its kind."""
+
+from __future__ import annotations
+
+import io
+import re
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
+from typing import NamedTuple
+
+from nbsafe.guard.objects import is_a
+from nbsafe.guard.picklers import travels_only_at_start
+
+
+class Kind(NamedTuple):
+    noun: str
+    reason: str
+    advice: str
+    advice_for_attribute: str = ""  # when an instance of the user's class holds it
+    advice_for_global: str = ""
+
+
+_IN_SETUP_CELL = "in a cell that starts with `%%portable --setup`, so that each worker has its own"
+
+GENERATOR = Kind(
+    "a generator",
+    "a generator is a paused function, and cannot be copied to another process",
+    "turn it into a list with `list(...)`, or make the generator inside the task",
+    "keep the generator's inputs on the object instead, and make the generator in `__iter__` or where it is used",
+)
+COROUTINE = Kind(
+    "an unfinished `async` call",
+    "it belongs to this process's event loop",
+    "send the `async` function and its arguments instead, and run it inside the task with `asyncio.run(...)`",
+)
+THREAD_LOCK = Kind(
+    "a thread lock",
+    "a lock from `threading` works only inside one process",
+    "use `multiprocessing.Manager().Lock()` instead, or leave the lock out if workers share nothing",
+)
+THREAD_QUEUE = Kind(
+    "a thread queue",
+    "a queue from `queue` works only inside one process",
+    "use `multiprocessing.Manager().Queue()` instead",
+)
+SHARED = Kind(
+    "a `multiprocessing` lock, queue or shared value",
+    "a worker can be given one of these only while it starts",
+    "make it with a manager, as in `multiprocessing.Manager().Queue()`, or pass it in the pool's `initargs`",
+)
+FILE = Kind(
+    "an open file",
+    "an open file belongs to the process that opened it",
+    "send the file's name instead, and open it inside the task",
+    "keep the file's name on the object instead, and open the file in the method that uses it",
+)
+DATABASE = Kind(
+    "a database connection",
+    "a connection belongs to the process that opened it",
+    "send the database's address instead, and connect inside the task",
+    "keep the database's address on the object instead, and connect in the method that uses it",
+    f"connect inside the task, or {_IN_SETUP_CELL}",
+)
+NETWORK = Kind(
+    "a network connection",
+    "a connection belongs to the process that opened it",
+    "send the address instead, and connect inside the task",
+    "keep the address on the object instead, and connect in the method that uses it",
+    f"connect inside the task, or {_IN_SETUP_CELL}",
+)
+WORKERS = Kind(
+    "a pool, process or thread",
+    "it can be controlled only by the process that started it",
+    "keep it in a variable of its own that the task does not use",
+)
+MODULE = Kind(
+    "a module",
+    "this library cannot send a module",
+    "import the module at the top of the notebook and use it by name, instead of passing or storing it",
+)
+VIEW = Kind(
+    "a view of a dictionary",
+    "`.keys()`, `.values()` and `.items()` give live views, which this library cannot send",
+    "turn it into a list with `list(...)`",
+)
+
+# Matched against "module.Class" for the object's class and each of its bases.
+_PATTERNS = [
+    (r"(_thread|threading)\.(lock|_?R?Lock|Condition|Event|Semaphore|Barrier)$", THREAD_LOCK),
+    (r"_?queue\.\w*Queue$", THREAD_QUEUE),
+    (r"(sqlite3|_?duckdb|psycopg2?|pymysql|MySQLdb|pyodbc|oracledb|sqlalchemy\.engine)\b.*(Conn|[cC]ursor|Engine|conn)", DATABASE),
+    (r"pymongo\b.*MongoClient|redis\b.*Redis$", DATABASE),
+    (r"_?socket\.socket$|ssl\.SSL|http\.client\.|ftplib\.|paramiko\.|botocore\.client\.|httpx\.Client", NETWORK),
+    (r"multiprocess(ing)?\.connection\.", NETWORK),
+    (r"h5py\.|netCDF4\.|tables\.file\.|zipfile\.ZipFile|tarfile\.|mmap\.|tempfile\._Temp|rasterio\.io|pysam\.", FILE),
+    (r"threading\.Thread$|subprocess\.Popen$|concurrent\.futures\._base\.|distributed\.client\.Client$", WORKERS),
+    (r"multiprocess(ing)?\.(pool\.Pool|process\.BaseProcess|managers\.BaseManager)$", WORKERS),
+    (r"builtins\.o?dict_(keys|values|items)$", VIEW),
+]
+
+
+def kind_of(obj: object) -> Kind | None:
+    if is_a(obj, GeneratorType) or is_a(obj, AsyncGeneratorType):
+        return GENERATOR
+    if is_a(obj, CoroutineType):
+        return COROUTINE
+    if is_a(obj, ModuleType):
+        return MODULE
+    if is_a(obj, io.IOBase.__mro__[1]):
+        return FILE
+    names = [f"{base.__module__}.{base.__name__}" for base in type(obj).__mro__]
+    kind = next((kind for pattern, kind in _PATTERNS if any(re.match(pattern, name) for name in names)), None)
+    return kind or (SHARED if travels_only_at_start(obj) else None)
+
+
+def unknown_kind(obj: object) -> Kind:
+    return Kind(
+        f"an object of type `{type(obj).__name__}`",
+        "objects of this type cannot be copied to another process",
+        "send what is needed to make it, and make it inside the task",
+        "keep what is needed to make it on the object instead, and make it in the method that uses it",
+        f"make it inside the task, or {_IN_SETUP_CELL}",
+    )

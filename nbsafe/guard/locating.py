@@ -1,0 +1,131 @@
+"""The user's own line, and the very expression on it, even when a library makes the call."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from itertools import islice
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from nbsafe.diagnostics.model import Location
+from nbsafe.guard.sources import Cell, CellLog, Place
+
+_IGNORE = re.compile(r"#\s*nbsafe:\s*ignore\b(?:\s*\[([^\]]*)\]?)?")
+_MAGIC_BODIES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
+
+
+class Site(NamedTuple):
+    """A point in the notebook's code that is running, or about to."""
+
+    cell: Cell
+    line: int
+    code: CodeType | None = None
+    instruction: int = 0
+
+
+def sites_of(frame: FrameType | None, log: CellLog) -> list[Site]:
+    """The notebook's frames on a stack, innermost first."""
+    sites = []
+    while frame is not None:
+        code, line = frame.f_code, frame.f_lineno or 1
+        if place := log.place_of(code.co_filename, line):
+            sites.append(Site(*place, code, frame.f_lasti))
+        elif code.co_filename in _MAGIC_BODIES and log.current and _is_in_timed_cell(log.current, code):
+            sites.append(Site(log.current, _line_in_timed_cell(log.current, line)))
+        frame = frame.f_back
+    return sites
+
+
+def _is_in_timed_cell(cell: Cell, code: CodeType) -> bool:
+    return code.co_name in ("<module>", "inner") and any("%%time" in line for line in cell.lines[: cell.header])
+
+
+def _line_in_timed_cell(cell: Cell, line: int) -> int:
+    first = next((index for index, text in enumerate(cell.lines) if index >= cell.header and text.strip()), 0)
+    return min(first + line, len(cell.lines))
+
+
+def top_level_line(sites: Sequence[Site], cell: Cell) -> int | None:
+    """How far `cell` has got."""
+    top = (site for site in sites if site.cell is cell and (site.code is None or site.code.co_name[:1] == "<"))
+    return max((site.line for site in top), default=None)
+
+
+def is_ignored(sites: Sequence[Site], code: str) -> bool:
+    """Whether `# nbsafe: ignore[CODE]` is on any line of a statement that leads to the call."""
+    for site in sites:
+        if "nbsafe" in site.cell.raw:
+            first, last = _statement_lines(Place(site.cell, site.line))
+            for match in _IGNORE.finditer("\n".join(site.cell.lines[first - 1 : last])):
+                if match[1] is None or code in re.findall(r"\w+", match[1].upper()):
+                    return True
+    return False
+
+
+def _statement_lines(place: Place) -> tuple[int, int]:
+    """The first and last line of the innermost statement here; of a `with` or `for`, only those above its body."""
+    spans = []
+    for node in ast.walk(place.cell.tree):
+        if isinstance(node, ast.stmt):
+            body = getattr(node, "body", None)
+            last = max(body[0].lineno - 1, node.lineno) if body else node.end_lineno or node.lineno
+            if node.lineno <= place.line <= last:
+                spans.append((node.lineno, last))
+    return max(spans, default=(place.line, place.line))
+
+
+def locate(site: Site, names: Sequence[str]) -> Location:
+    """Marks the first of `names` that the statement mentions, or else the call that is running."""
+    cell = site.cell
+    first, last = _statement_lines(Place(cell, site.line))
+    nodes = [node for node in ast.walk(cell.tree) if isinstance(node, ast.expr) and first <= node.lineno <= last]
+    nodes.sort(key=lambda node: (node.lineno, node.col_offset))
+    for name in names:
+        for node in nodes:
+            if _text_of(node) == name and (found := _span(cell, node.lineno, node.col_offset, name)):
+                return found
+    is_magic = cell.lines[site.line - 1].lstrip().startswith("%") or "= %" in cell.lines[site.line - 1]
+    for name in names if is_magic or not nodes else ():
+        if found := _span(cell, site.line, 0, name):
+            return found
+    return _running_call(site) or _whole_line(cell, site.line)
+
+
+def _text_of(node: ast.expr) -> str | None:
+    match node:
+        case ast.Name(id=name, ctx=ast.Load()):
+            return name
+        case ast.Lambda():
+            return "lambda"
+    return None
+
+
+def _characters(text: str, utf8_offset: int) -> int:
+    return len(text.encode("utf-8", "replace")[:utf8_offset].decode("utf-8", "ignore"))
+
+
+def _span(cell: Cell, line: int, utf8_offset: int, name: str) -> Location | None:
+    """Searches from the offset, since IPython may have removed an indent from the text that was parsed."""
+    text = cell.lines[line - 1] if line <= len(cell.lines) else ""
+    match = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)").search(text, _characters(text, utf8_offset))
+    return match and Location(cell.cell_id, cell.count, line, match.start(), line, match.end(), text)
+
+
+def _running_call(site: Site) -> Location | None:
+    positions = getattr(site.code, "co_positions", None)  # from Python 3.11
+    first, last, start, end = next(islice(positions(), site.instruction // 2, None)) if positions else [None] * 4
+    if first is None or last is None or start is None or end is None:
+        return None
+    cell, end_line = site.cell, site.line + last - first
+    text = cell.lines[site.line - 1]
+    if end_line > len(cell.lines) or "%" in text[: start + 1] or text[start : start + 1].isspace():
+        return None
+    end_column = _characters(cell.lines[end_line - 1], end)
+    return Location(cell.cell_id, cell.count, site.line, _characters(text, start), end_line, end_column, text)
+
+
+def _whole_line(cell: Cell, line: int) -> Location:
+    text = cell.lines[line - 1]
+    return Location(cell.cell_id, cell.count, line, len(text) - len(text.lstrip()), line, len(text.rstrip()), text)

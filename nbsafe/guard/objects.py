@@ -1,0 +1,113 @@
+"""Questions about the user's objects, answered without running their `__getattr__`, `__repr__` or `__class__`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FunctionType, ModuleType
+from typing import Any, TypeGuard, TypeVar
+
+T = TypeVar("T")
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range, type(...)})
+CONTAINERS = frozenset({list, tuple, set, frozenset, dict})
+MISSING: Any = object()
+
+_HISTORY_NAMES = frozenset({"In", "Out", "exit", "quit", "get_ipython", "open"})
+_INSTALLED_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def is_a(obj: object, cls: type[T]) -> TypeGuard[T]:
+    return type.__subclasscheck__(cls, type(obj))
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    try:
+        found = vars(obj) if is_a(obj, type) else object.__getattribute__(obj, "__dict__")
+        return dict(found)
+    except Exception:
+        return {}
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
+def module_name(obj: object) -> str:
+    """The module that a function, class or wrapper says it is from; for any other object, that of its class."""
+    if is_a(obj, FunctionType) or is_a(obj, type):
+        name = getattr(obj, "__module__", None)
+    else:
+        name = attributes(obj).get("__module__", type(obj).__module__)
+    return str.__str__(name) if is_a(name, str) else ""
+
+
+def own_name(obj: object) -> str | None:
+    """The qualified name of a function or class, or of what wraps one."""
+    if is_a(obj, FunctionType) or is_a(obj, type) or type(obj).__name__ == "ufunc":
+        name = getattr(obj, "__qualname__", None) or getattr(obj, "__name__", None)
+    else:
+        name = attributes(obj).get("__qualname__") or attributes(obj).get("__name__")
+    return name if type(name) is str else None
+
+
+def look_up(module: str, qualified_name: str) -> object:
+    """What pickle would find under this name."""
+    found: object = sys.modules.get(module)
+    try:
+        for part in qualified_name.split("."):
+            found = getattr(found, part)
+    except Exception:
+        return MISSING
+    return found
+
+
+def notebook() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def variables() -> dict[str, Any]:
+    """The notebook's names, without those in which IPython keeps its history."""
+    return {
+        name: value
+        for name, value in list(notebook().items())
+        if name not in _HISTORY_NAMES and not (name.startswith("__") or _is_history_name(name))
+    }
+
+
+def _is_history_name(name: str) -> bool:
+    return name in ("_", "_ih", "_oh", "_dh") or (name.startswith("_") and not name[1:].lstrip("i").strip("0123456789"))
+
+
+def is_notebook_function(obj: object) -> TypeGuard[FunctionType]:
+    return type(obj) is FunctionType and obj.__globals__.get("__name__") == "__main__"
+
+
+def is_from_notebook(obj: object) -> bool:
+    """A function, class or wrapper that a cell made, marked or not; or an instance of such a class."""
+    name = module_name(obj)
+    return name == "__main__" or name.startswith("nbsafe.cells.") or is_notebook_function(obj)
+
+
+def main_is_importable() -> bool:
+    """True in a script and under `%run`, where a spawned worker runs the main file again."""
+    return bool(notebook().get("__file__") or getattr(notebook().get("__spec__"), "name", None))
+
+
+def is_user_module(module: object) -> TypeGuard[ModuleType]:
+    """A module that the user may be editing: its source is outside the standard library and installed packages."""
+    if not is_a(module, ModuleType):
+        return False
+    contents = object.__getattribute__(module, "__dict__")
+    name, file = contents.get("__name__"), contents.get("__file__")
+    return is_a(name, str) and type(file) is str and _is_user_file(str(name), file)
+
+
+@functools.lru_cache(maxsize=20_000)
+def _is_user_file(name: str, file: str) -> bool:
+    if name.partition(".")[0] in ("nbsafe", "__main__", "__mp_main__") or not file.endswith(".py"):
+        return False
+    return not file.startswith(_STANDARD_LIBRARY) and _INSTALLED_FOLDERS.isdisjoint(file.replace("\\", "/").split("/"))

@@ -1,0 +1,229 @@
+"""Words the obstacles that a walk found (NB101 to NB105)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+
+from nbsafe.compiled import inspection as compiled
+from nbsafe.diagnostics.wording import listed, quoted, with_article
+from nbsafe.guard import kinds, picklers
+from nbsafe.guard.code import global_use
+from nbsafe.guard.fingerprints import fingerprint
+from nbsafe.guard.marking import Unloadable, advice_to_mark, made_from, unloadable_problem
+from nbsafe.guard.objects import CONTAINERS, is_a, is_from_notebook, look_up, module_name, notebook, own_name
+from nbsafe.guard.problem import Case, Problem, cell_name
+from nbsafe.guard.survey import Obstacle, Way
+from nbsafe.guard.trail import Trail
+from nbsafe.senders.departure import Departure
+from nbsafe.transport import inspection, registry
+
+MOST_WORDED = 50
+
+
+def problems(case: Case) -> Iterator[Problem]:
+    unloadable: list[Unloadable] = []
+    others: list[Problem] = []
+    for obstacle in case.survey.obstacles[:MOST_WORDED]:
+        if _is_harmless(case, obstacle):
+            continue
+        verdict = _judge(case, obstacle)
+        if isinstance(verdict, Unloadable):
+            unloadable.append(verdict)
+        elif not obstacle.visit.if_marked:
+            others.append(verdict)
+    if any(not each.if_marked for each in unloadable):
+        yield unloadable_problem(case, unloadable)
+    yield from others
+
+
+def by_name_only(departure: Departure) -> str:
+    return f"{departure.call} sends only its name, and workers do not have that cell"
+
+
+def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
+    """A global of portable code that cannot travel does no harm if the worker has one of its own."""
+    name, culprit = obstacle.visit.carried_as, obstacle.visit.trail.obj
+    if obstacle.cause == "left_behind":
+        return obstacle.visit.trail.key in case.pool.initializer_assigns
+    if name is None:
+        return False
+    if any(name in global_use(function.__code__).assigned_first for function, _ in case.survey.functions):
+        return True
+    if name in case.pool.initializer_assigns or (name in case.pool.initializer_reads and picklers.travels_only_at_start(culprit)):
+        return obstacle.cause != "fork_lock"
+    if case.departure.start_method == "fork":
+        workers = case.pool.oldest()
+        if not workers or not workers.inherited or workers.inherited.get(name) == fingerprint(notebook().get(name)):
+            return True
+    is_beyond_cloudpickle = obstacle.cause == "unpicklable" and not picklers.travels_only_at_start(culprit)
+    return is_beyond_cloudpickle and not picklers.is_handed_over(culprit) and not inspection.why_not_sendable(culprit)
+
+
+def _judge(case: Case, obstacle: Obstacle) -> Unloadable | Problem:
+    trail, obj = obstacle.visit.trail, obstacle.visit.trail.obj
+    call = case.departure.call
+    match obstacle.cause:
+        case "notebook":
+            return _unloadable(case, obstacle, obj, by_name_only(case.departure))
+        case "left_behind":
+            reader = trail.parent.obj if trail.parent else obj
+            reason = f"{call} sends it without `{trail.key}`, which it reads from the notebook"
+            return _unloadable(case, obstacle, reader, reason)
+        case "numba":
+            definition = compiled.defining_object(obj)
+            if is_from_notebook(definition) or any(map(is_from_notebook, compiled.python_functions(definition))):
+                return _unloadable(case, obstacle, definition, obstacle.detail)
+            return _numba_data(case, obstacle)
+        case "superseded" if _can_mark_instead(case, obstacle):
+            return _unloadable(case, obstacle, obj, by_name_only(case.departure))
+        case "superseded":
+            return _superseded(case, trail, obj)
+        case "nameless":
+            return _nameless(case, obstacle)
+        case "module" | "constructor" | "getattr":
+            return _not_rebuilt(case, obstacle)
+    if owner := _owner_that_marking_frees(obstacle):
+        held = (kinds.kind_of(obj) or kinds.unknown_kind(obj)).noun
+        return _unloadable(case, obstacle, owner, f"{call} tries to copy all of it, and that includes {held}")
+    return _unsendable(case, obstacle)
+
+
+def _unloadable(case: Case, obstacle: Obstacle, definition: object, reason: str) -> Unloadable | Problem:
+    newer = notebook().get(own_name(definition) or "")
+    if newer is not definition and registry.is_portable(newer):
+        return _superseded(case, obstacle.visit.trail, definition, obstacle.when_loading)
+    return Unloadable(definition, obstacle.visit.trail, reason, obstacle.when_loading, obstacle.visit.if_marked)
+
+
+def _can_mark_instead(case: Case, obstacle: Obstacle) -> bool:
+    """Making the object again would only lead to NB101."""
+    return module_name(obstacle.visit.trail.obj) == "__main__" and case.departure.start_method != "fork"
+
+
+def _owner_that_marking_frees(obstacle: Obstacle) -> object | None:
+    """The definition that cloudpickle cannot copy only because of a part that a worker would make anew or never use."""
+    visit = obstacle.visit
+    if visit.way not in (Way.CLOUDPICKLE, Way.CARRIED):
+        return None
+    for part in visit.trail.upwards():
+        holder = part.parent.obj if part.parent else None
+        name = own_name(holder)
+        if name and module_name(holder) == "__main__" and name.isidentifier() and look_up("__main__", name) is holder:
+            is_global = part.step == "name" and notebook().get(str(part.key)) is part.obj
+            is_machinery = part is not visit.trail and type(part.obj) not in CONTAINERS and not is_from_notebook(part.obj)
+            return holder if not visit.used or (is_machinery and not is_global) else None
+    return None
+
+
+def _unsendable(case: Case, obstacle: Obstacle) -> Problem:
+    # The outermost known kind explains best: a queue, rather than the lock inside it.
+    steps = obstacle.visit.trail.downwards()
+    known = [step for step in steps if kinds.kind_of(step.obj) and not _is_passed_through(step, steps[-1])]
+    trail = known[0] if known else _outermost_library_object(steps)
+    kind = kinds.kind_of(trail.obj) or kinds.unknown_kind(trail.obj)
+    path = case.namer.parts(trail)
+    notes = [kind.reason]
+    advice = kind.advice
+    owner = next((step for step in trail.upwards() if step.step not in ("item", "hidden")), trail)
+    if owner.step == "attribute" and owner.parent and is_from_notebook(owner.parent.obj):
+        advice = kind.advice_for_attribute or advice
+    elif owner.step == "name" and owner.parent and notebook().get(str(owner.key)) is owner.obj:
+        advice = kind.advice_for_global or advice
+        if advice is kind.advice_for_global and obstacle.visit.way is not Way.CARRIED:
+            advice += "; with a set-up cell, the task's cell needs `%%portable` too"
+    if obstacle.cause == "fork_lock":
+        notes = ["it was made for forked workers, and these workers are spawned"]
+        advice = 'make it from the same context as the workers, as in `multiprocessing.get_context("spawn").Lock()`'
+    if trail is not steps[-1] and not known:
+        notes = [f"it holds {(kinds.kind_of(steps[-1].obj) or kinds.unknown_kind(steps[-1].obj)).noun}, and {notes[0]}"]
+    subject = (kind.noun, re.sub(r"\[[\d…]+\]", "", path[-1]))
+    return Problem("NB103", (subject,), f"`{path[-1]}` is {kind.noun}, which cannot be sent to workers", path, tuple(notes), advice)
+
+
+def _is_passed_through(step: Trail, culprit: Trail) -> bool:
+    return step is not culprit and kinds.kind_of(step.obj) is kinds.MODULE
+
+
+def _outermost_library_object(steps: list[Trail]) -> Trail:
+    """Users cannot change a library's private attributes, so blame the object that has them."""
+    for step, following in zip(steps, steps[1:], strict=False):
+        is_private = following.step == "attribute" and str(following.key).startswith("_")
+        if is_private and not is_from_notebook(step.obj) and not kinds.kind_of(steps[-1].obj):
+            return step
+    return steps[-1]
+
+
+def _numba_data(case: Case, obstacle: Obstacle) -> Problem:
+    trail = obstacle.visit.trail
+    path, noun = case.namer.parts(trail), with_article(compiled.describe(trail.obj) or "numba object")
+    advice = "send its contents as a plain list, dict or array, and make it again inside the task"
+    message = f"`{path[-1]}` is {noun}, which cannot be sent to workers"
+    return Problem("NB103", ((noun, path[-1]),), message, path, (obstacle.detail,), advice, when_loading=obstacle.when_loading)
+
+
+def _nameless(case: Case, obstacle: Obstacle) -> Problem:
+    trail, obj = obstacle.visit.trail, obstacle.visit.trail.obj
+    path, name, variable = case.namer.parts(trail), obstacle.detail, case.namer.variable(obj)
+    kind = "class" if is_a(obj, type) else "function"
+    outer = name.partition(".<locals>")[0]
+    if name.endswith("<lambda>"):
+        what, why = f"the lambda `{variable}`" if variable else "a lambda", "a lambda has none"
+    elif "<locals>" in name:
+        what, why = f"the local {kind} `{case.namer.name(obj)}`", f"this one exists only inside `{outer}`"
+    else:
+        what, why = f"`{case.namer.name(obj)}`", f"nothing is called `{name}` in the module that this one names"
+    note = f"{case.departure.call} sends a {kind} by its name, and {why}"
+    place = case.log.place_of_code(obj.__code__) if type(obj) is FunctionType else None
+    if "<locals>" in name and module_name(obj) == "__main__":
+        place = place or case.log.binding_of(outer.partition(".")[0])
+    place = place or (case.log.binding_of(variable) if variable else None)
+    if place is None or place.cell.is_portable:
+        advice = f"define it with `{'class' if kind == 'class' else 'def'}` at the top level of a `%%portable` cell"
+        return Problem("NB102", (name,), f"{case.departure.call} cannot send {what}", path, (note,), advice)
+    places = {case.namer.name(obj): place}
+    remake = made_from(case, [trail], [obj], places.values())
+    advice = advice_to_mark(case, places.values(), remake)
+    message = f"{case.departure.call} cannot send {what}"
+    return Problem("NB102", (name,), message, path, (note,), advice, places, marking_fixes=True, remake=remake)
+
+
+def _superseded(case: Case, trail: Trail, definition: object, when_loading: bool = False) -> Problem:
+    name = own_name(definition) or case.namer.name(definition)
+    in_notebook = module_name(definition) == "__main__" or name in notebook()
+    place = case.log.binding_of(name.partition(".")[0]) if in_notebook else None
+    holders = [variable for step in trail.upwards() if (variable := case.namer.variable(step.obj))]
+    note = f"`{name}` was defined again{f' in {cell_name(place)}' if place else ''}, and its name now means the new one"
+    if holders:
+        message = f"`{holders[0]}` comes from an older definition of `{name}`"
+        advice = f"make {quoted(holders)} again{_by_running(case, holders)}"
+    else:
+        message = f"an object comes from an older definition of `{name}`"
+        advice = "run the code that makes the object again"
+    path = case.namer.parts(trail)
+    return Problem("NB104", (name,), message, path, (note,), advice, {name: place} if place else {}, when_loading=when_loading)
+
+
+def _by_running(case: Case, names: Iterable[str]) -> str:
+    cells = [cell_name(place, "") for name in names if (place := case.log.binding_of(name))]
+    return f", by running {listed(cells)}" if cells and all(cells) else ""
+
+
+def _not_rebuilt(case: Case, obstacle: Obstacle) -> Problem:
+    trail = obstacle.visit.trail
+    name = type(trail.obj).__name__
+    if obstacle.cause == "module":
+        name = obstacle.detail
+        message = f"workers cannot import the module `{name}`"
+        note = "it was loaded from a folder that is not on `sys.path`, which is where workers look"
+        advice = "add its folder with `sys.path.append(...)` before workers start, and load it with a plain `import`"
+    elif obstacle.cause == "constructor":
+        message = f"workers cannot rebuild a `{name}` exception"
+        note = f"`{name}.__init__` takes other arguments than it gives to `Exception`"
+        advice = f"give `{name}` a `__reduce__` method that returns `type(self)` and a tuple of the arguments of `__init__`"
+    else:
+        message = f"workers cannot rebuild a `{name}` object"
+        note = f"a worker starts from an empty `{name}`, and `{name}.__getattr__` fails on that"
+        advice = 'begin `__getattr__` with `if name.startswith("__"): raise AttributeError(name)`'
+    return Problem("NB105", (name,), message, case.namer.parts(trail), (note,), advice, when_loading=True)

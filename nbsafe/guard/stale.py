@@ -1,0 +1,124 @@
+"""Notebook values that workers will see differently from the kernel (NB301, NB304, NB305)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbsafe.compiled import inspection as compiled
+from nbsafe.diagnostics.wording import quoted
+from nbsafe.guard.code import changes, global_use
+from nbsafe.guard.fingerprints import fingerprint
+from nbsafe.guard.marking import advice_to_mark, place_of
+from nbsafe.guard.objects import is_notebook_function, notebook, variables
+from nbsafe.guard.pools import Initialized
+from nbsafe.guard.problem import Case, Problem, cell_name
+from nbsafe.guard.sources import Place
+from nbsafe.guard.survey import INITIALIZERS, Way
+from nbsafe.guard.trail import Trail
+
+
+def notebook_state() -> dict[object, int]:
+    return {name: fingerprint(value) for name, value in variables().items()}
+
+
+def remember_initializer(case: Case) -> None:
+    for function, visit in case.survey.functions:
+        if visit.trail.root in INITIALIZERS and is_notebook_function(function):
+            own_copy = visit.way is Way.CLOUDPICKLE
+            name = case.namer.name(function)
+            for changed in changes(function.__code__).changed:
+                case.pool.initialized[changed] = Initialized(name, place_of(case, function), own_copy)
+            case.pool.initializer_assigns |= global_use(function.__code__).assigned
+            case.pool.initializer_reads |= set(global_use(function.__code__).names)
+    if INITIALIZERS.issuperset(case.departure.objects):
+        case.pool.initializer_mentions |= case.survey.names
+
+
+def forked_before_edit(case: Case) -> Iterator[Problem]:
+    workers = case.pool.oldest()
+    if workers is None or workers.inherited is None:
+        return
+    own = set(case.pool.initializer_assigns)
+    own.update(*(global_use(function.__code__).assigned_first for function, _ in case.survey.functions))
+    present = variables()
+    reads = {read.name: read for read in reversed(case.survey.reads) if read.way is Way.INHERITED}
+    stale = [
+        read
+        for name, read in reversed(reads.items())
+        if name in present and name not in own and workers.inherited.get(name) != fingerprint(present[name])
+        if name not in workers.inherited or not _is_cache(case, name)
+    ]
+    if not stale:
+        return
+    first, names = stale[0], [read.name for read in stale]
+    is_new = first.name not in workers.inherited
+    message = f"this pool's workers {'do not have' if is_new else 'have an older'} `{first.name}`"
+    notes = [f"they are copies of the kernel from when the pool started, and `{first.name}` has "]
+    notes[0] += "been defined since" if is_new else "changed since"
+    if names[1:]:
+        notes.append(f"the same goes for {quoted(names[1:])}")
+    places = _places_of_named(case, [read.trail for read in stale])
+    advice = "make a new pool"
+    if places and not any(place.cell.is_portable for place in places.values()):
+        advice += f", or {advice_to_mark(case, places.values())}"
+    kills_worker = any(read.reader is None and read.name not in workers.inherited for read in stale)
+    path = case.namer.parts(first.trail)
+    yield Problem("NB301", tuple(names), message, path, tuple(notes), advice, places, when_loading=kills_worker)
+
+
+def _is_cache(case: Case, name: str) -> bool:
+    """The task fills it itself, so calling the task in the kernel changes it without changing any result."""
+    return any(name in changes(function.__code__).changed for function, _ in case.survey.functions)
+
+
+def _places_of_named(case: Case, trails: list[Trail]) -> dict[str, Place]:
+    """Where the definitions that pickle sends by name are. Once they are portable, all that they read follows."""
+    named = [read for read in case.survey.reads if read.reader is None]
+    leading = {id(step.obj) for trail in trails for step in trail.upwards()}
+    return {
+        read.name: place for read in named if id(read.trail.obj) in leading and (place := place_of(case, read.trail.obj))
+    }
+
+
+def frozen_globals(case: Case) -> Iterator[Problem]:
+    for visit in case.survey.compiled:
+        # A forked worker has the kernel's machine code, unless portable code makes it compile anew.
+        if case.departure.start_method == "fork" and visit.way is not Way.REPLAYED:
+            continue
+        if names := compiled.frozen_changes(visit.trail.obj):
+            definition = compiled.defining_object(visit.trail.obj)
+            name, place = case.namer.name(definition), place_of(case, definition)
+            it = "it" if len(names) == 1 else "them"
+            yield Problem(
+                "NB304",
+                tuple(names),
+                f"{quoted(names)} changed after numba compiled {it} into `{name}`",
+                [*case.namer.parts(visit.trail), names[0]],
+                (f"in the kernel `{name}` goes on using the old value, while workers may use the new one",),
+                f"pass {quoted(names)} to `{name}` as an argument, or define `{name}` again "
+                f"(it is in {cell_name(place, 'the notebook')}) after changing {it}",
+                {name: place} if place else {},
+            )
+
+
+def overwritten_by_tasks(case: Case) -> Iterator[Problem]:
+    for read in case.survey.reads:
+        setter = case.pool.initialized.get(read.name)
+        if setter is None or read.reader is None or read.trail.root in INITIALIZERS:
+            continue
+        if not setter.has_own_copy and read.way is not Way.CLOUDPICKLE:
+            continue
+        reader = case.namer.name(read.reader)
+        found = {setter.name: setter.place, reader: place_of(case, read.reader)}
+        places = {name: place for name, place in found.items() if place}
+        instead = "the kernel's value instead" if read.name in notebook() else "no such name"
+        yield Problem(
+            "NB305",
+            (read.name,),
+            f"`{reader}` will not see the `{read.name}` that `{setter.name}` sets",
+            case.namer.parts(read.trail),
+            (f"{case.departure.call} sends each function with globals of its own, so `{reader}` finds {instead}",),
+            advice_to_mark(case, places.values()) + ", then make a new pool",
+            places,
+            marking_fixes=True,
+        )

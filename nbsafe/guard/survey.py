@@ -1,0 +1,83 @@
+"""What a walk finds: the obstacles in a call's objects, and what the task will use once it runs."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Literal, NamedTuple
+
+from nbsafe.guard.trail import Trail
+
+# The first steps of a path that run once in each worker, before its tasks.
+INITIALIZERS = frozenset({"initializer", "initargs", "worker_init_fn"})
+
+
+class Way(enum.Enum):
+    """How an object gets to the worker."""
+
+    PICKLE = enum.auto()  # functions and classes go by name
+    CLOUDPICKLE = enum.auto()  # the notebook's functions and classes go by value
+    DILL = enum.auto()  # by value too, but without the globals that they read
+    CARRIED = enum.auto()  # by nbsafe, as a global of portable code
+    REPLAYED = enum.auto()  # made again in the worker, as part of a portable definition
+    INHERITED = enum.auto()  # already in the worker, which was forked
+    IMPORTED = enum.auto()  # part of a module that the worker imports
+
+    @property
+    def is_pickled(self) -> bool:
+        return self not in (Way.REPLAYED, Way.INHERITED, Way.IMPORTED)
+
+
+class Visit(NamedTuple):
+    trail: Trail
+    way: Way
+    used: bool = True  # False for what is sent only because its class is: a method that the task never calls
+    carried_as: str | None = None  # the global of portable code that this is part of
+    if_marked: bool = False  # behind a definition that cannot be loaded; reached only once that one is portable
+
+    def to(self, trail: Trail, way: Way | None = None) -> Visit:
+        return Visit(trail, way or self.way, self.used, self.carried_as, self.if_marked)
+
+
+Cause = Literal[
+    "notebook",  # sent by a name that only the notebook has
+    "left_behind",  # a global that dill does not send
+    "numba",
+    "nameless",
+    "superseded",
+    "unpicklable",
+    "fork_lock",
+    "module",  # sent by the name of a module that workers cannot import
+    "constructor",  # an exception that its own arguments cannot rebuild
+    "getattr",  # a `__getattr__` that fails on the empty object that pickle starts from
+]
+
+
+class Obstacle(NamedTuple):
+    cause: Cause
+    visit: Visit
+    when_loading: bool = False  # the kernel can send it, and it is the worker that fails
+    detail: str = ""
+
+
+class Read(NamedTuple):
+    """A notebook global that the task reads. `reader` is None for a name that pickle itself looks up."""
+
+    name: str
+    trail: Trail
+    way: Way  # how the code that reads it got to the worker
+    reader: FunctionType | None
+
+
+@dataclass
+class Survey:
+    obstacles: list[Obstacle] = field(default_factory=list)
+    functions: list[tuple[FunctionType, Visit]] = field(default_factory=list)  # the user's own that may run
+    reads: list[Read] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)  # every name and attribute that those functions mention
+    modules: dict[str, Trail] = field(default_factory=dict)  # that the task uses
+    module_reads: dict[tuple[str, str], Trail] = field(default_factory=dict)  # globals that a module's own code reads
+    compiled: list[Visit] = field(default_factory=list)  # numba objects
+    sizes: list[tuple[Visit, int]] = field(default_factory=list)  # large blocks of data, in bytes
+    has_portable: bool = False

@@ -1,0 +1,188 @@
+"""Where a pickle calls in. Saved files name the `restore_` functions, so they keep their names and arguments."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from nbsafe.transport import lookups, modules
+from nbsafe.transport.errors import NotPortableError
+from nbsafe.transport.parcel import (
+    CLUSTER,
+    FORWARDED,
+    GLOBAL,
+    POOL,
+    Cargo,
+    Recipe,
+    Reference,
+    definition_key,
+    require_known_format,
+)
+from nbsafe.transport.patches import Patches
+from nbsafe.transport.placeholder import broken_class
+from nbsafe.transport.registry import Definition
+
+if TYPE_CHECKING:
+    from nbsafe.transport.origin import Origin
+    from nbsafe.transport.replica import Replica
+
+origins: dict[str, Origin] = {}
+replicas: dict[str, Replica] = {}
+_locks: dict[int, threading.RLock] = {}
+_RESULT_SENDERS = frozenset({"worker", "_sendback_result"})
+_POOL_PACKAGES = frozenset({"multiprocessing", "multiprocess", "concurrent", "joblib", "loky"})
+_PICKLING_PACKAGES = _POOL_PACKAGES | {"nbsafe", "pickle", "cloudpickle", "dill"}
+
+
+def lock() -> threading.RLock:
+    """One for each process, so that a fork never inherits it held."""
+    return _locks.get(os.getpid()) or _locks.setdefault(os.getpid(), threading.RLock())
+
+
+def restore_name(version: int, reference: tuple[Any, ...], cargo: tuple[Any, ...] | None) -> str:
+    """The name of a module in which pickle will find the object."""
+    require_known_format(version)
+    target = Reference(*reference)
+    found = _resolve(target, cargo and Cargo(*cargo))
+    if isinstance(found, Definition):
+        lookups.expect_lookup_by_unpickler(found)
+        return found.module_of(target.path)
+    from nbsafe.transport.relay import hand_over
+
+    return hand_over(found, target)
+
+
+def restore_object(version: int, reference: tuple[Any, ...], cargo: tuple[Any, ...] | None) -> object:
+    require_known_format(version)
+    target = Reference(*reference)
+    found = _resolve(target, cargo and Cargo(*cargo))
+    return found.parts[target.path] if isinstance(found, Definition) else found
+
+
+def restore_namespace(version: int, session: str, cargo: tuple[Any, ...] | None) -> dict[str, Any]:
+    """The globals of a function that goes by value."""
+    require_known_format(version)
+    if origin := kernel_of(session):
+        return origin.namespace
+    received = Cargo(*cargo) if cargo else None
+    with lock():
+        replica = _replica_of(session, received)
+        if received:
+            replica.receive(received, keep_newer=replica.in_place and received.route != POOL)
+        return replica.view
+
+
+def restore_global(version: int, session: str, cargo: tuple[Any, ...], name: str, *subscript: object) -> object:
+    """An argument that is also a global of its task, or an item of one."""
+    value = restore_namespace(version, session, cargo)[name]
+    if session in replicas:
+        replicas[session].lent.add(GLOBAL + name)
+    return value[subscript[0]] if subscript else value
+
+
+def begin_task() -> None:
+    for replica in replicas.values():
+        if replica.lent:
+            replica.take_back_lent()
+
+
+def _resolve(target: Reference, cargo: Cargo | None) -> object:
+    """The definition, or else an object that stands in for it."""
+    own = _in_this_kernel(target)
+    if own is None:
+        try:
+            return replicate(target, cargo)
+        except NotPortableError as error:
+            if cargo is None or cargo.route not in (POOL, CLUSTER):
+                raise
+            problem = str(error)  # raised while unpickling, it would kill the worker and hang the pool
+    elif cargo is None or cargo.route != CLUSTER or target.is_class:
+        return own
+    from nbsafe.transport.relay import BrokenFunction, Relay
+
+    if own is not None:
+        return Relay(own, target, cargo)
+    return broken_class(target.name, problem) if target.is_class else BrokenFunction(problem, target, cargo)
+
+
+def _in_this_kernel(target: Reference) -> Definition | None:
+    if not origins:
+        return None
+    if (origin := kernel_of(target.session)) and (own := origin.definitions.get(target.serial)):
+        return own
+    # Saved before a restart, and the same cell has run here since: it is the notebook's class, as it would be unmarked.
+    found = modules.published(target.module, target.name)
+    if found and target.path in found[0].parts and kernel_of(found[0].owner.session) is found[0].owner:
+        return found[0]
+    return None
+
+
+def replicate(target: Reference, cargo: Cargo | None) -> Definition:
+    from nbsafe.transport.restoration import SETUP_FAILURE
+
+    with lock():
+        replica = _replica_of(target.session, cargo)
+        if cargo is not None:
+            # A result or a file may be older than the last task, and must not take the worker back in time.
+            keep_newer = cargo.route != POOL and (replica.in_place or (cargo.route == FORWARDED and target.is_class))
+            failures = replica.receive(cargo, keep_newer=keep_newer)
+            if problem := failures.get(SETUP_FAILURE) or failures.get(definition_key(target.serial)):
+                raise NotPortableError(problem)
+        definition = replica.definitions.get(target.serial)
+    if definition is None and target.session in origins:
+        definition = origins[target.session].definitions.get(target.serial)
+    if definition is None:
+        raise NotPortableError(f"`{target.name}` has been redefined, and this process no longer has the old one")
+    return definition
+
+
+def kernel_of(session: str) -> Origin | None:
+    origin = origins.get(session)
+    return origin if origin is not None and origin.pid == os.getpid() else None
+
+
+def kernels_own(replica: Replica, recipe: Recipe) -> Definition | None:
+    """A replica inside the kernel shares the notebook's classes, and does not run its set-up cells again."""
+    origin = kernel_of(replica.session)
+    return origin.definitions.get(recipe.serial) if origin and recipe.kind in ("class", "setup") else None
+
+
+def _replica_of(session: str, cargo: Cargo | None) -> Replica:
+    if session not in replicas:
+        from nbsafe.transport.inheritance import Inheritance
+        from nbsafe.transport.replica import Replica
+
+        if not replicas and not origins:
+            _prepare_process()
+        is_fork = session in origins and kernel_of(session) is None
+        in_place = is_fork or (cargo is not None and cargo.route == POOL and session not in origins)
+        inheritance = Inheritance(origins[session]) if is_fork else None
+        replicas[session] = Replica(session, in_place=in_place, inheritance=inheritance)
+    return replicas[session]
+
+
+def _prepare_process() -> None:
+    """Lets this process send portable things onward or back. These hooks stay for as long as it lives."""
+    from nbsafe.transport import by_value, saving
+
+    patches = Patches()
+    patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
+    patches.when_imported("multiprocessing.reduction", lambda found: by_value.extend(patches, found.ForkingPickler))
+    saving.flush_at_exit()
+
+
+def is_sending_a_result() -> bool:
+    """Whether a pool's own code is pickling for the parent process, which has the definitions already."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _PICKLING_PACKAGES:
+            return False
+        if package in _POOL_PACKAGES and frame.f_code.co_name in _RESULT_SENDERS:
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,117 @@
+"""Teaches `multiprocessing`'s pickler the lambdas, local functions and local classes that portable code makes."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import weakref
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from nbsafe.analysis.bytecode import usage_of
+from nbsafe.transport import arrival, references, registry
+from nbsafe.transport.functions import reduce_cell, reduce_function
+from nbsafe.transport.parcel import FORMAT, GLOBAL
+from nbsafe.transport.parts import is_importable, is_notebook_function, own_variables
+from nbsafe.transport.patches import Patches
+
+# Classes from portable cells that could not become definitions.
+adopted_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def extend(patches: Patches, pickler_class: type) -> None:
+    """Waits for the first portable cell: until then the override could only slow pickling down."""
+    inherited = getattr(pickler_class, "reducer_override", None)
+
+    def reducer_override(self: object, obj: object) -> Any:
+        reduced = reduce_for_plain_pickler(obj)
+        return inherited(self, obj) if inherited and reduced is NotImplemented else reduced
+
+    def install() -> None:
+        patches.set_attribute(pickler_class, "reducer_override", reducer_override)
+
+    if registry.any_portable():
+        install()
+    else:
+        patches.add(registry.first_portable_hooks, install)
+
+
+def reduce_for_plain_pickler(obj: Any) -> Any:
+    kind = type(obj)
+    if kind is CellType:
+        return reduce_cell(obj, _within_closure)
+    if kind is not FunctionType and not issubclass(kind, type):
+        return NotImplemented
+    if registry.is_portable(obj):
+        return references.reduce_reference(obj)
+    return _reduce_by_value(obj) if goes_by_value(obj) else NotImplemented
+
+
+def goes_by_value(obj: Any) -> bool:
+    """What an unmarked cell made is left to fail as it does without nbsafe, and the guard explains that."""
+    if not registry.any_portable() or is_importable(obj) or registry.is_portable(obj):
+        return False
+    if isinstance(obj, type):
+        if obj.__module__ != "__main__":
+            return False
+        methods = [member for member in own_variables(obj).values() if type(member) is FunctionType]
+        is_own = obj in adopted_classes or "<locals>" in obj.__qualname__ or any(map(goes_by_value, methods))
+        return is_own or not _is_kernel()
+    return not is_notebook_function(obj) or registry.is_portable_code(obj.__code__) or not _is_kernel()
+
+
+def _is_kernel() -> bool:
+    return any(arrival.kernel_of(session) for session in arrival.origins)
+
+
+def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
+    if is_notebook_function(obj):
+        return reduce_function(obj, _Namespace(obj))
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, inner: Any) -> Any:
+            if type(inner) is CellType:
+                return reduce_cell(inner)
+            if is_notebook_function(inner) and not registry.is_portable(inner):
+                return reduce_function(inner, _Namespace(inner))
+            return references.reduce_reference(inner) or super().reducer_override(inner)
+
+    file = io.BytesIO()
+    Pickler(file).dump(obj)
+    return pickle.loads, (file.getvalue(),)
+
+
+def _within_closure(contents: object) -> object:
+    """Portable code reaches what its closures hold, wherever that was made."""
+    if isinstance(contents, ModuleType):
+        return _Reduced((importlib.import_module, (contents.__name__,)))
+    if is_notebook_function(contents) and not registry.is_portable(contents) and not goes_by_value(contents):
+        return _Reduced(_reduce_by_value(contents))
+    return contents
+
+
+class _Reduced:
+    def __init__(self, reduced: tuple[Any, ...]) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def globals_read_by(function: FunctionType) -> tuple[str, ...]:
+    return tuple(GLOBAL + name for name in usage_of(function.__code__).reads)
+
+
+class _Namespace:
+    """Unpickles to the function's globals, brought up to date."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        namespace = self._function.__globals__
+        owner = registry.namespace_owners[id(namespace)]
+        cargo = owner.cargo_for(globals_read_by(self._function), namespace)
+        return arrival.restore_namespace, (FORMAT, owner.session, cargo)

@@ -1,0 +1,61 @@
+"""Questions about what would travel, for the guard and for `%portable`. Nothing is sent."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from nbsafe.analysis.bytecode import Usage, usage_of
+from nbsafe.transport import arrival, parts, registry
+from nbsafe.transport.by_value import goes_by_value
+from nbsafe.transport.registry import Definition
+
+__all__ = ["goes_by_value", "reads_of", "setup_sources", "state_of", "why_not_sendable", "writes_of"]
+
+
+def reads_of(obj: object) -> dict[str, object]:
+    """The globals that a definition or a notebook function reads directly, and that would be sent with it."""
+    found = _usage(obj)
+    if found is None:
+        return {}
+    usage, namespace = found
+    owner = registry.namespace_owners.get(id(namespace))
+    origin = owner and arrival.origins.get(owner.session)
+    names = [name for name in usage.reads if not (origin and origin.is_own_in_workers(name))]
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+def writes_of(obj: object) -> set[str]:
+    found = _usage(obj)
+    return set(found[0].writes) if found else set()
+
+
+def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
+    definition = obj if isinstance(obj, Definition) else registry.definition_of(obj)
+    if definition is not None and definition.record is not None:
+        return definition.record.usage, definition.namespace
+    if type(obj) is FunctionType and (parts.is_notebook_function(obj) or obj.__globals__.get("__name__") == "__main__"):
+        return usage_of(obj.__code__), obj.__globals__
+    return None
+
+
+def state_of(definition: Definition) -> dict[str, object]:
+    """Its attributes and defaults that go as values. A lock that a worker makes for itself is not among them."""
+    state = definition.record.state() if definition.record else ()
+    return {
+        parts.label_of(*slot): value
+        for slot, value, is_original in state
+        if value is not parts.ABSENT and not (is_original and why_not_sendable(value))
+    }
+
+
+def setup_sources() -> list[str]:
+    return [setup.source for origin in arrival.origins.values() for setup in origin.setups]
+
+
+def why_not_sendable(value: object) -> BaseException | None:
+    from nbsafe.transport.packing import Packed
+
+    if type(value) in parts.ATOMS:
+        return None
+    return Packed(value, next(reversed(arrival.origins.values())), local=True).error

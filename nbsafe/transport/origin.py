@@ -1,0 +1,90 @@
+"""The notebook, as the transport knows it in the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbsafe.transport import arrival, registry, saving, spool, submission
+from nbsafe.transport.capture import Capture
+from nbsafe.transport.parcel import GLOBAL, PLAIN, Node
+from nbsafe.transport.parts import ABSENT
+from nbsafe.transport.registry import Definition
+from nbsafe.transport.versions import Versions
+
+
+class Origin:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self.session = os.urandom(8).hex()
+        self.pid = os.getpid()
+        self.serials = itertools.count(1)
+        self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
+        self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
+        self.setups: list[Definition] = []
+        self.setup_values: dict[str, int] = {}  # name: id of what a set-up cell bound to it
+        self.imported: dict[str, tuple[str, str]] = {}  # name: where `from ... import` took it from
+        self.star_imports: list[str] = []
+        self.submodules: set[str] = set()  # named by an `import a.b`
+        self.directories: dict[str, None] = {}  # that the kernel has been in
+        self.versions = Versions()
+        self.large_names: set[str] = set()  # that workers may hold a copy of
+        self.before_capture: Callable[[], None] = lambda: None
+        self.at_fork: dict[str, Node] = {}
+        self.note_directory()
+        registry.namespace_owners[id(namespace)] = self
+        arrival.origins[self.session] = self
+
+    def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
+        if os.getpid() != self.pid:
+            replica = arrival.replicas.get(self.session)
+            if replica is not None and all(key in replica.table for key in roots):
+                return replica.cargo_for(roots, namespace)
+            if arrival.is_sending_a_result():
+                return None
+        elif (current := submission.current()) is not None:
+            return current.cargo_for(self, roots)
+        capture = self.capture(PLAIN)
+        cargo = capture.cargo(roots)
+        saving.mention_if_saved(capture, roots)
+        return cargo
+
+    def capture(self, route: str) -> Capture:
+        self.before_capture()
+        return Capture(self, route)
+
+    def is_own_in_workers(self, name: str) -> bool:
+        """A set-up cell bound it, and the notebook has not bound it again since."""
+        return self.setup_values.get(name) == id(self.namespace.get(name, ABSENT))
+
+    def import_source(self, name: str, value: object) -> tuple[str, str] | None:
+        sources = [self.imported[name]] if name in self.imported else []
+        for module, attribute in [*sources, *((module, name) for module in self.star_imports)]:
+            if getattr(sys.modules.get(module), "__dict__", {}).get(attribute, ABSENT) is value:
+                return module, attribute
+        return None
+
+    def note_directory(self) -> str | None:
+        with contextlib.suppress(OSError):
+            directory = os.getcwd()
+            self.directories[directory] = None
+            return directory
+        return None
+
+    def tidy(self) -> None:
+        """Lets go of values that the notebook no longer has."""
+        self.note_directory()
+        for key, version in list(self.versions.latest.items()):
+            if key.startswith(GLOBAL) and not version.is_of(self.namespace.get(key[len(GLOBAL) :], ABSENT)):
+                self.versions.latest[key] = self.versions.observe(key, ABSENT, None)
+        spool.sweep()
+
+    def forget_cells(self) -> None:
+        self.setups.clear()
+        self.setup_values.clear()
+        self.tidy()

@@ -1,0 +1,216 @@
+"""Pickles one value by itself, and learns which definitions and globals it depends on."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import pickle
+import weakref
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import xxhash
+
+from nbsafe.analysis.bytecode import Usage, usage_of
+from nbsafe.transport import arrays, references, registry, sentinels, spool, unpacking
+from nbsafe.transport.functions import reduce_cell, reduce_function
+from nbsafe.transport.parcel import Blob
+from nbsafe.transport.parts import ATOMS, is_importable, own_variables
+from nbsafe.transport.payload import LARGE, Payload, padded
+from nbsafe.transport.placeholder import describe_error
+from nbsafe.transport.registry import Definition, Owner
+from nbsafe.transport.tag import ModuleTag
+
+_OUT_OF_BAND = 16 * 1024
+_STARTUP_ONLY_MODULES = frozenset({"synchronize", "queues", "sharedctypes", "connection"})
+_NO_IDENTITY = (tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType, enum.Enum, *ATOMS)
+_inline_payloads: weakref.WeakValueDictionary[str, Payload] = weakref.WeakValueDictionary()
+
+
+class TooLargeError(Exception):
+    pass
+
+
+class Call:
+    """Unpickles to the result of a call."""
+
+    def __init__(self, function: Any, *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class Packed:
+    """Large arrays are not copied until `blob` is called."""
+
+    def __init__(self, value: object, owner: Owner, *, local: bool = False, limit: float = float("inf")) -> None:
+        self.owner, self.local = owner, local
+        self.needs: dict[str, Definition] = {}
+        self.usages: list[Usage] = []  # of the notebook's functions that it holds by value
+        self.leaves: dict[int, object] = {}
+        self.startup_leaves: dict[int, object] = {}
+        self.holds_classes = self.is_shared_memory = False
+        self.error: BaseException | None = None
+        self.size = 0
+        self._limit = limit
+        self._sections: list[list[Any]] = [[]]
+        self._blob: Blob | None = None
+        self._memo: Any = None
+        try:
+            self._dump(_Pickler, value)
+        except Exception as error:
+            self.error = error.with_traceback(None)
+            self._digest_what_can_be_pickled(value)
+        digest = xxhash.xxh3_128()
+        for piece in padded(self._sections):
+            digest.update(piece)
+        self.digest = digest.hexdigest()
+
+    def _dump(self, pickler_class: type[_Pickler], value: object) -> None:
+        pickler = pickler_class(self)
+        with references.noting_needs(self.owner, self.needs):
+            pickler.dump(value)
+        self._memo = None if isinstance(value, _NO_IDENTITY) and not isinstance(value, tuple | FunctionType) else pickler.memo
+
+    def _digest_what_can_be_pickled(self, value: object) -> None:
+        """A forked worker keeps its inherited copy of such a value, but only while the rest of it is unchanged."""
+        self._sections, self.size = [[]], 0
+        try:
+            if not isinstance(self.error, TooLargeError):
+                self._dump(_ForgivingPickler, value)
+        except Exception:
+            self._sections = [[]]
+        self.needs, self.usages, self.leaves, self.startup_leaves, self._memo = {}, [], {}, {}, None
+
+    def write(self, piece: Any) -> None:
+        self._sections[0].append(self._counted(piece if isinstance(piece, bytes) else bytes(piece)))
+
+    def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) >= _OUT_OF_BAND:
+            self._sections.append([self._counted(view)])
+        return len(view) < _OUT_OF_BAND
+
+    def _counted(self, piece: Any) -> Any:
+        self.size += len(piece)
+        if self.size > self._limit:
+            raise TooLargeError
+        return piece
+
+    @property
+    def may_share_objects(self) -> bool:
+        return self._memo is not None
+
+    @functools.cached_property
+    def mutable_objects(self) -> dict[int, object]:
+        """By id. Two values that have one of these in common must be loaded together."""
+        memo = self._memo.copy() if self._memo is not None else {}
+        kinds = {kind for kind in {type(entry[1]) for entry in memo.values()} if _has_identity(kind)}
+        return {key: obj for key, (_, obj) in memo.items() if type(obj) in kinds and not registry.is_portable(obj)}
+
+    def blob(self, label: str) -> Blob:
+        if self.error is not None:
+            return Blob(problem=f"{label} could not be sent from the notebook ({describe_error(self.error)})")
+        if self._blob is None:
+            sizes = tuple(sum(map(len, section)) for section in self._sections)
+            self._blob = Blob(self._payload() if self.size >= LARGE else b"".join(padded(self._sections)), sizes)
+            self._sections = []
+        return self._blob
+
+    def _payload(self) -> Payload:
+        payload = spool.payload_in_file(self.digest, padded(self._sections)) if self.local else None
+        payload = payload or _inline_payloads.get(self.digest)
+        if payload is None:
+            payload = _inline_payloads[self.digest] = Payload(b"".join(padded(self._sections)))
+        return payload
+
+    def snapshot(self, label: str) -> Packed:
+        """Fixes the bytes, and lets go of the objects."""
+        self.blob(label)
+        self._memo = None
+        return self
+
+
+def _has_identity(kind: type) -> bool:
+    """Whether sharing one could be noticed: it compares by identity, or it can change."""
+    if issubclass(kind, _NO_IDENTITY) or kind is object or kind.__module__.partition(".")[0] in ("numba", "logging"):
+        return False
+    if kind.__module__ == "builtins":
+        return kind in (list, dict, set, bytearray, CellType)
+    return kind.__hash__ is None or kind.__eq__ is object.__eq__ or not is_importable(kind) or _is_tensor_type(kind)
+
+
+def _is_tensor_type(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "torch" and hasattr(kind, "requires_grad")
+
+
+def _travels_only_at_startup(obj: object) -> bool:
+    package, _, module = str(type(obj).__module__).partition(".")
+    if package in ("multiprocessing", "multiprocess"):
+        return module in _STARTUP_ONLY_MODULES
+    return hasattr(type(obj), "_b_needsfree_") and "_wrapper" in own_variables(obj)  # a RawValue or RawArray
+
+
+_NAMESPACE = Call(unpacking.find_namespace)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, packed: Packed) -> None:
+        packed = weakref.proxy(packed)  # it holds our memo, and a cycle would keep large values alive
+        super().__init__(packed, protocol=5, buffer_callback=lambda buffer: packed.take_buffer(buffer))
+        self._packed = packed
+
+    def reducer_override(self, obj: Any) -> Any:
+        packed, kind = self._packed, type(obj)
+        if (found := registry.locate(obj)) is not None:
+            definition, path = found
+            if definition.owner.session != packed.owner.session:
+                return references.reduce_reference(obj)
+            packed.needs[definition.key] = definition
+            return unpacking.find_part, (definition.recipe.serial, path)
+        if kind is FunctionType and registry.namespace_owners.get(id(obj.__globals__)) is packed.owner:
+            packed.usages.append(usage_of(obj.__code__))
+            return reduce_function(obj, _NAMESPACE)
+        if kind is CellType:
+            return reduce_cell(obj)
+        if kind is ModuleTag:
+            return str, (str(obj),)
+        if kind is object:
+            sentinels.remember(obj, f"{packed.owner.session}:{id(obj)}")
+        elif issubclass(kind, type):
+            packed.holds_classes |= obj.__module__ == "__main__"
+        elif _travels_only_at_startup(obj):
+            packed.startup_leaves[id(obj)] = obj
+            return unpacking.find_leaf, (id(obj), kind.__name__)
+        elif reduced := self._reduce_array(obj):
+            return reduced
+        return super().reducer_override(obj)
+
+    def _reduce_array(self, obj: Any) -> tuple[Any, ...] | None:
+        packed = self._packed
+        if arrays.is_array(obj) and arrays.shares_memory(obj):
+            reduced = arrays.reduce_mapped_file(obj) if packed.local else None
+            packed.is_shared_memory |= reduced is None
+            return reduced
+        if not arrays.is_tensor(obj):
+            return None
+        if packed.local and arrays.is_tensor_leaf(obj):
+            packed.leaves[id(obj)] = obj
+            return unpacking.find_leaf, (id(obj), f"tensor, version {getattr(obj, '_version', 0)},")
+        return arrays.reduce_tensor(obj)
+
+
+class _ForgivingPickler(_Pickler):
+    """Writes an object's address where it cannot write the object. Its output is only ever hashed."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            reduced = super().reducer_override(obj)
+            if reduced is not NotImplemented or isinstance(obj, FunctionType | type):
+                return reduced
+            reducer = self.dispatch_table.get(type(obj))
+            return reducer(obj) if reducer else obj.__reduce_ex__(5)
+        except Exception:
+            return int, (id(obj),)

@@ -1,0 +1,120 @@
+"""What the kernel remembers about a definition: what it was made from, and how it looked when new."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Collection, Iterator
+from types import FunctionType
+from typing import Any
+
+from nbsafe.analysis.bytecode import Usage, usage_of
+from nbsafe.analysis.inputs import names_in_annotations
+from nbsafe.analysis.statements import parse_statement
+from nbsafe.transport import parts
+from nbsafe.transport.packing import Packed
+from nbsafe.transport.parcel import Path
+from nbsafe.transport.registry import Definition
+from nbsafe.transport.replay import compile_statement
+from nbsafe.transport.versions import Versions
+
+Slot = tuple[Path, parts.Step]
+SNAPSHOT_LIMIT = 1024 * 1024
+_CONTAINERS = (list, dict, set, bytearray)
+
+
+class Live:
+    """An input that is pickled afresh for each task: it is too large to copy, or holds an unmarked class."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+class Record:
+    def __init__(self, definition: Definition, inputs: dict[str | int, Packed | Live], given: Collection[int]) -> None:
+        self._definition = definition
+        self.inputs = inputs
+        self.registrants: dict[str, Definition] = {}  # by their source
+        self.versions = Versions()
+        self._remade: dict[Slot, object] = {}  # a worker gets these by running the statement
+        self._digests: dict[Slot, str] = {}
+        self._sent: dict[Slot, int] = {}  # with the id of the value that the slot began with
+        self._born_with = {slot for slot, _ in self._slots()}
+        made = {id(part) for part in definition.parts.values()}
+        for slot, value in self._slots():
+            if id(value) not in made and self._is_data(slot, value, given):
+                self._sent[slot] = id(value)
+                continue
+            self._remade[slot] = value
+            if type(value) in _CONTAINERS and self._is_the_users(slot, value):
+                self._digests[slot] = self._digest(value)
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        recipe = self._definition.recipe
+        if recipe.kind == "setup":
+            return Usage((), frozenset(), frozenset(), False)
+        usage = usage_of(compile_statement(recipe))
+        annotations = names_in_annotations(parse_statement(recipe.source, recipe.line))
+        return usage._replace(reads=tuple(dict.fromkeys([*usage.reads, *annotations])))
+
+    def state(self) -> Iterator[tuple[Slot, object, bool]]:
+        """Each slot that a worker must take from the kernel, its value, and whether it is the one it began with."""
+        present = dict(self._slots())
+        for slot, value in present.items():
+            if slot in self._sent or (self._has_changed(slot, value) and self._is_the_users(slot, value)):
+                first = self._sent.setdefault(slot, 0)  # from now on, so that a change can be taken back
+                self._remade.pop(slot, None)
+                yield slot, parts.value_to_send(self._definition.parts[slot[0]], slot[1], value), first == id(value)
+        for slot in [*self._sent, *self._remade]:
+            if slot not in present and self._is_the_users(slot, parts.ABSENT):
+                yield slot, parts.ABSENT, False
+
+    def _slots(self) -> Iterator[tuple[Slot, object]]:
+        for path, part in self._definition.parts.items():
+            for step, value in parts.slots_of(part):
+                yield (path, step), value
+
+    def _has_changed(self, slot: Slot, value: object) -> bool:
+        before = self._remade.get(slot, parts.ABSENT)
+        if before is not value:
+            return not (type(before) is type(value) is str and before == value)
+        return slot in self._digests and self._digest(value) != self._digests[slot]
+
+    def _digest(self, value: object) -> str:
+        return Packed(value, self._definition.owner, limit=SNAPSHOT_LIMIT).digest
+
+    def _is_data(self, slot: Slot, value: object, given: Collection[int]) -> bool:
+        """Running the statement again might give another value, or a copy where the kernel shares an object."""
+        if not self._is_the_users(slot, value) or (isinstance(value, FunctionType | type) and parts.is_importable(value)):
+            return False
+        part, (how, name) = self._definition.parts[slot[0]], slot[1]
+        if how == parts.CELL and parts.is_notebook_function(part):
+            return True
+        if how == parts.VARIABLE and not isinstance(part, FunctionType | type) and not _is_from_library(part):
+            return True
+        if type(value) in parts.ATOMS:
+            return how == parts.VARIABLE and isinstance(part, FunctionType | type) and not name.startswith("_")
+        return id(value) in given
+
+    def _is_the_users(self, slot: Slot, value: object) -> bool:
+        """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""
+        part, (how, name) = self._definition.parts[slot[0]], slot[1]
+        if how == parts.CELL:
+            return parts.is_notebook_function(part)
+        if how != parts.VARIABLE:
+            return True
+        if name.startswith("__") and name.endswith("__"):
+            is_method = isinstance(value, FunctionType | staticmethod | classmethod) or value is parts.ABSENT
+            is_set_by_nbsafe = getattr(value, "__module__", "") == "nbsafe.transport.exceptions"
+            is_bookkeeping = name in ("__annotate_func__", "__firstlineno__", "__wrapped__")
+            return name == "__doc__" or (is_method and not is_set_by_nbsafe and not is_bookkeeping)
+        if isinstance(part, enum.EnumMeta):
+            return name not in part.__members__ and not name.startswith("_")
+        if isinstance(part, FunctionType | type) or not _is_from_library(part):
+            return True
+        return not name.startswith("_") and slot not in self._born_with
+
+
+def _is_from_library(obj: Any) -> bool:
+    return parts.is_importable(type(obj)) or type(obj).__module__ == "builtins"

@@ -1,0 +1,50 @@
+"""How a portable object, or the namespace of a function, is written into someone else's pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafe.transport import arrival, lookups, registry
+from nbsafe.transport.parcel import FORMAT, Path
+from nbsafe.transport.registry import Definition, Owner
+
+_local = threading.local()
+
+
+def reduce_name(definition: Definition, path: Path) -> tuple[Any, ...]:
+    lookups.answered(definition)
+    return arrival.restore_name, _arguments(definition, path)
+
+
+def reduce_reference(obj: object) -> tuple[Any, ...] | None:
+    """For reducers of objects that pickle does not save by name."""
+    found = registry.locate(obj)
+    return found and (arrival.restore_object, _arguments(*found))
+
+
+def _arguments(definition: Definition, path: Path) -> tuple[Any, ...]:
+    session, needs = getattr(_local, "packing", ("", {}))
+    if session == definition.owner.session:
+        needs[definition.key] = definition
+        cargo = None
+    else:
+        cargo = definition.owner.cargo_for((definition.key,), definition.namespace)
+    return FORMAT, tuple(definition.reference(path)), cargo
+
+
+@contextlib.contextmanager
+def noting_needs(owner: Owner, needs: dict[str, Definition]) -> Iterator[None]:
+    """A value's own reducer may run a second pickler; a definition met there joins the parcel being packed."""
+    outer = getattr(_local, "packing", ("", {}))
+    _local.packing = owner.session, needs
+    try:
+        yield
+    finally:
+        _local.packing = outer
+
+
+def is_packing() -> bool:
+    return bool(getattr(_local, "packing", ("",))[0])

@@ -1,0 +1,165 @@
+"""One notebook as another process has it: its namespace, kept up to date by each parcel that arrives.
+
+A pool worker runs one task at a time, so it has one namespace and changes it in place, as a script would. Elsewhere
+tasks may wait or overlap. There a changed value starts a new *view*, and functions already handed out keep the old one.
+Classes cannot be made twice, so they run in `home`, which always has the latest values.
+"""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import weakref
+from collections import ChainMap
+from typing import TYPE_CHECKING, Any
+
+from nbsafe.transport import arrival, parcel, registry
+from nbsafe.transport.holdings import Holdings, is_lasting
+from nbsafe.transport.parcel import FORWARDED, GLOBAL, Blob, Cargo, Node, Recipe, Value
+from nbsafe.transport.payload import LARGE, Payload
+from nbsafe.transport.registry import Definition
+from nbsafe.transport.restoration import Restoration
+from nbsafe.transport.versions import same_object
+
+if TYPE_CHECKING:
+    from nbsafe.transport.inheritance import Inheritance
+
+_VIEW = "__nbsafe_view__"
+_COLLECT_AFTER = 32 * 1024 * 1024
+
+
+class _View:
+    """Lives in a namespace, and records which nodes that namespace was built from."""
+
+    def __init__(self, table: dict[str, Node]) -> None:
+        self.table = table
+
+
+class Replica:
+    def __init__(self, session: str, *, in_place: bool, inheritance: Inheritance | None = None) -> None:
+        self.session, self.in_place, self.inheritance = session, in_place, inheritance
+        self.holdings = Holdings()
+        self.table = self.holdings.table
+        self.home = inheritance.namespace if inheritance else self._new_namespace({})
+        self.view = self.home if in_place else self._new_namespace({})
+        self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
+        self.latest: dict[str, Definition] = {}  # the rest live only while something refers to them
+        self.inputs: dict[str, object] = {}
+        self.loaded_with: dict[str, object] = {}  # equal for values that came out of one pickle
+        self.lent: set[str] = set()  # globals that the last task also got as arguments, and may have changed
+        self.dead: list[int] = []
+        self.sent_names: set[str] = set(inheritance.namespace if inheritance else ())  # as opposed to its own
+        self._always: tuple[str, ...] = ()
+        self._current: set[bytes] = set()  # manifests that would change nothing
+        self._cargoes: dict[tuple[str, ...], tuple[Any, ...]] = {}
+        self._superseded_bytes = 0
+
+    def receive(self, cargo: Cargo, *, keep_newer: bool) -> dict[str, str]:
+        """Brings the namespace up to date. Returns, by key, why any definition could not be made."""
+        self._forget_dead()
+        if cargo.manifest in self._current:
+            return {}
+        nodes, self._always = parcel.decode(cargo)
+        if self.inheritance:
+            self.inheritance.adopt(self, nodes)
+        if keep_newer:
+            newer = {key: held for key, held in self.table.items() if key not in nodes or held.since > nodes[key].since}
+            nodes = parcel.reachable(nodes, ChainMap(newer, nodes))
+        refreshed = self._drop_stale(nodes)
+        failures = Restoration(self, nodes, cargo.leaves).run(refreshed)
+        self._cargoes.clear()
+        if len(self._current) > 64:
+            self._current.clear()
+        if not failures and not keep_newer:
+            self._current.add(cargo.manifest)
+        return failures
+
+    def _drop_stale(self, nodes: dict[str, Node]) -> list[str]:
+        """Returns the classes that can reach a change: they stay, but their caches must go."""
+        table = self.table
+        changed = [key for key, node in nodes.items() if key in table and not self._is_held(key, node)]
+        new = [key for key in nodes if key not in table]
+        rebound = [GLOBAL + name for key in new if isinstance(body := nodes[key].body, Recipe) for name in body.binds]
+        diverged = self.inheritance.diverged(changed) if self.inheritance else []
+        affected = self.holdings.affected_by([*changed, *new, *rebound, *diverged])
+        stale = [*changed, *rebound, *(key for key in affected if _freezes(table[key]))]
+        if not self.in_place and any(key in table for key in stale):
+            self._start_view(stale)
+            stale += [key for key, node in table.items() if _is_bound_to_view(node)]
+        self.drop(self.holdings.with_holders(stale))
+        return [key for key in affected if key in table and is_lasting(table[key])]
+
+    def _is_held(self, key: str, node: Node) -> bool:
+        held = self.table[key]
+        if isinstance(node.body, Value):
+            if len({self.loaded_with.get(member) for member in node.body.group}) > 1:
+                return False
+            if node.body.is_shared_memory and key not in self.loaded_with:  # inherited, so it is the kernel's own
+                return same_object(held.version, node.version)
+        return held.version == node.version
+
+    def drop(self, keys: set[str]) -> None:
+        for key in keys:
+            body = self.table[key].body
+            if isinstance(body, Recipe):
+                self.definitions.pop(body.serial, None)
+            self.holdings.remove(key)
+            self.inputs.pop(key, None)
+            self.loaded_with.pop(key, None)
+        if keys:
+            self._current.clear()
+
+    def take_back_lent(self) -> None:
+        self.drop(self.holdings.with_holders(self.lent))
+        self.lent.clear()
+
+    def _forget_dead(self) -> None:
+        while self.dead:
+            serial = self.dead.pop()
+            if (key := parcel.definition_key(serial)) in self.table and serial not in self.definitions:
+                inputs = [need for need in self.table[key].needs if need.startswith(parcel.INPUT)]
+                self.holdings.remove(key)
+                self.drop(self.holdings.with_holders([*inputs, *self.holdings.holders_of(key)]))
+                self._current.clear()
+
+    def _new_namespace(self, names: dict[str, Any]) -> dict[str, Any]:
+        view = _View(self.table)
+        namespace = {**names, "__name__": "__main__", "__builtins__": builtins, _VIEW: view}
+        registry.namespace_owners[id(namespace)] = self
+        weakref.finalize(view, registry.namespace_owners.pop, id(namespace), None).atexit = False
+        return namespace
+
+    def _start_view(self, stale: list[str]) -> None:
+        self.view[_VIEW].table = dict(self.table)
+        self.view = self._new_namespace(self.view)
+        self._superseded_bytes += sum(_size(self.table[key]) for key in stale if key in self.table)
+        if self._superseded_bytes > _COLLECT_AFTER:  # a view and its functions are a cycle
+            self._superseded_bytes = 0
+            gc.collect()
+
+    def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
+        """Passes on what the kernel sent, whatever this process has since done to its own copies."""
+        with arrival.lock():
+            table = namespace[_VIEW].table if _VIEW in namespace else self.table
+            cargo = self._cargoes.get(roots) if table is self.table else None
+            if cargo is None:
+                always = [key for key in self._always if not key.startswith(parcel.CONTEXT)]
+                manifest, payloads = parcel.encode(parcel.reachable([*roots, *always], table), always)
+                cargo = FORWARDED, manifest, tuple(payload.without_file() for payload in payloads), {}
+                if table is self.table:
+                    self._cargoes[roots] = cargo
+        is_heavy = cargo[2] or len(cargo[1]) > LARGE
+        return None if is_heavy and arrival.is_sending_a_result() else cargo
+
+
+def _freezes(node: Node) -> bool:
+    return isinstance(node.body, Recipe) and node.body.freezes
+
+
+def _is_bound_to_view(node: Node) -> bool:
+    return not node.body.freezes if isinstance(node.body, Recipe) else node.body.holds_functions
+
+
+def _size(node: Node) -> int:
+    blob = node.body.blob if isinstance(node.body, Value) else None
+    return sum(blob.sizes) if isinstance(blob, Blob) and isinstance(blob.data, Payload) else 0

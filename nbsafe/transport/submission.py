@@ -1,0 +1,149 @@
+"""One call to `submit`, `map` or `Parallel`: its values are taken then, though the library pickles later."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nbsafe.transport import arrival, by_value, registry
+from nbsafe.transport.by_value import extend as extend_pickler
+from nbsafe.transport.parcel import CLUSTER, POOL
+from nbsafe.transport.parts import ATOMS, is_notebook_function
+from nbsafe.transport.patches import log_fault
+from nbsafe.transport.payload import Payload
+from nbsafe.transport.search import Findings, search
+
+if TYPE_CHECKING:
+    from nbsafe.transport.capture import Capture
+    from nbsafe.transport.origin import Origin
+
+__all__ = ["Submission", "current", "extend_pickler", "prepare_fork"]
+
+_local = threading.local()
+
+
+class Submission:
+    def __init__(self, local: bool) -> None:
+        self._route = POOL if local else CLUSTER
+        self._pid = os.getpid()
+        self._captures: dict[str, Capture] = {}
+        self._conditions: list[Callable[[], bool]] = []
+        self._searched: dict[int, object] = {}  # tasks known to be portable
+        self.shared: Any = None  # arguments that are globals too
+
+    def capture(self, *objects: object) -> bool:
+        """Takes now the values that these objects can reach. False if they hold nothing portable."""
+        if not registry.any_portable():
+            return False
+        news = [obj for obj in objects if type(obj) not in ATOMS and id(obj) not in self._searched]
+        is_portable = any(id(obj) in self._searched for obj in objects)
+        try:
+            return self._take(search(news), news) or is_portable if news else is_portable
+        except Exception:
+            log_fault("taking a task's values")
+            return True
+
+    def _take(self, findings: Findings, objects: list[object]) -> bool:
+        self._searched.update({id(obj): obj for obj in objects if registry.is_portable(obj)})
+        for definition in findings.definitions:
+            if origin := arrival.kernel_of(definition.owner.session):
+                self.cargo_for(origin, (definition.key,))
+        for function in findings.functions if self._route == POOL else ():
+            if origin := arrival.kernel_of(registry.namespace_owners[id(function.__globals__)].session):
+                self.cargo_for(origin, by_value.globals_read_by(function))
+        if findings.instances and self._route == POOL:
+            from nbsafe.transport.shared_arguments import SharedArguments
+
+            self.shared = self.shared or SharedArguments()
+            for capture in list(self._captures.values()):
+                self.shared.match(findings.instances, capture)
+        return bool(findings.definitions or findings.functions) or not findings.is_complete
+
+    def cargo_for(self, origin: Origin, roots: tuple[str, ...]) -> tuple[Any, ...]:
+        capture = self._captures.get(origin.session)
+        if capture is None:
+            capture = self._captures.setdefault(origin.session, origin.capture(self._route))
+        cargo = capture.cargo(roots)
+        if self._conditions and cargo[2]:
+            self._keep_files()
+        return cargo
+
+    def wrap(self, task: Any) -> Any:
+        return Envelope(task, self)
+
+    def keep_until(self, done: Callable[[], bool]) -> None:
+        """A worker opens a temporary file some time after the library has pickled, and dropped, the task."""
+        self._conditions.append(done)
+        if any(isinstance(kept, Payload) for capture in self._captures.values() for kept in capture.keeps[-1:]):
+            self._keep_files()
+
+    def _keep_files(self) -> None:
+        from nbsafe.transport import spool
+
+        conditions, self._conditions = self._conditions, []
+        for done in conditions:
+            spool.keep_until(done, [capture.keeps for capture in self._captures.values()])
+
+    def __enter__(self) -> Submission:
+        vars(_local).setdefault("entered", []).append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _local.entered.pop()
+
+
+class Envelope:
+    """Unpickles to the task. The pickler that meets it uses its submission for the rest of that pickle."""
+
+    __slots__ = ("submission", "task")
+
+    def __init__(self, task: Any, submission: Submission) -> None:
+        self.task, self.submission = task, submission
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.task(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Pin(self.submission), self.task), 1)
+
+    def __repr__(self) -> str:
+        return repr(self.task)
+
+
+class _Pin:
+    """Only the pickler's memo holds it, so it is gone when the pickler is."""
+
+    __slots__ = ("__weakref__", "submission")
+
+    def __init__(self, submission: Submission) -> None:
+        self.submission = submission
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _local.pin = weakref.ref(self)
+        return arrival.begin_task, ()
+
+
+def current() -> Submission | None:
+    state = vars(_local)
+    pin = state["pin"]() if "pin" in state else None
+    found: Submission | None = state["entered"][-1] if state.get("entered") else pin and pin.submission
+    return found if found is not None and found._pid == os.getpid() else None
+
+
+def prepare_fork(*objects: object) -> None:
+    """Records the versions of what an initializer reaches. The worker could not, once the initializer has changed them."""
+    if not registry.any_portable():
+        return
+    try:
+        findings = search(objects)
+        for origin in filter(None, map(arrival.kernel_of, arrival.origins)):
+            roots = [definition.key for definition in findings.definitions if definition.owner is origin]
+            for function in filter(is_notebook_function, [*objects, *findings.functions]):
+                roots += by_value.globals_read_by(function)  # type: ignore[arg-type]
+            origin.at_fork = origin.capture(POOL).reach(roots) if roots else {}
+    except Exception:
+        log_fault("preparing a fork")

@@ -1,0 +1,22 @@
+"""Runs an example notebook as `jupyter execute` would."""
+
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from tests.kernel import DIAGNOSTIC, environment
+
+EXAMPLES = Path(__file__).parents[2] / "example_notebooks"
+
+
+class Executed:
+    def __init__(self, name, folder):
+        notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
+        NotebookClient(notebook, timeout=200).execute(cwd=str(folder), env=environment(folder))
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        bundles = [output.data for output in outputs if "data" in output]
+        self.printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
+        self.plots = sum("image/png" in bundle for bundle in bundles)
+        diagnostics = [bundle[DIAGNOSTIC] for bundle in bundles if DIAGNOSTIC in bundle]
+        self.warnings = [diagnostic for diagnostic in diagnostics if diagnostic["severity"] != "note"]

@@ -1,0 +1,128 @@
+"""Dask on one machine."""
+
+import pytest
+
+pytest.importorskip("distributed")
+
+
+@pytest.fixture(scope="module")
+def kernel(shared_kernel):
+    shared_kernel.run("""
+        import threading, time
+        import dask, dask.array as da, numba, numpy as np
+        from distributed import Client
+        from joblib import Parallel, delayed, parallel_config
+
+        client = Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None)
+
+        @numba.vectorize(["float64(float64)"], target="parallel")
+        def unmarked(x):
+            return -x
+    """)
+    shared_kernel.portable("""
+        def scaled(x, *ignored):
+            return x * SCALE
+
+        class Gauge:
+            def read(self):
+                return SCALE
+    """)
+    return shared_kernel
+
+
+def test_each_way_of_sending_takes_values_at_the_call(kernel):
+    kernel.run("""
+        gate = client.submit(time.sleep, 0.5, pure=False)
+        SCALE = 2; submitted = client.submit(scaled, 1, gate)
+        SCALE = 3; mapped = client.map(scaled, [1, 2], [gate, gate], batch_size=2)
+        SCALE = 4; computed = client.compute(dask.delayed(scaled)(1, gate))
+        SCALE = 5; scattered = client.submit(lambda gauge, _: gauge.read(), client.scatter(Gauge()), gate)
+        seen = client.gather([submitted, mapped, computed, scattered])
+        SCALE = 6; seen += client.run(scaled, 1).values()
+    """)
+    assert kernel.value("seen") == [2, [3, 6], 4, 5, 6]
+
+
+def test_keys_keep_their_names_and_follow_the_values(kernel):
+    kernel.run("""
+        futures = []
+        for SCALE in (7, 7, 8):
+            futures.append(client.submit(scaled, 1))
+    """)
+    first, same, other = kernel.value("[future.key for future in futures]")
+    assert first.startswith("scaled-") and first == same != other
+    assert kernel.value("client.gather(futures)") == [7, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "client.submit(unmarked, 1.0).result()",
+        "client.gather(client.map(id, [1, 2, unmarked]))",
+        "client.scatter({'f': unmarked})",
+        "da.ones(4, chunks=2).map_blocks(unmarked).compute()",
+        "with parallel_config('dask'): Parallel(n_jobs=2)(delayed(unmarked)(1.0) for _ in range(2))",
+        "with parallel_config('dask'): Parallel(n_jobs=2)(delayed(id)(x) for x in [*range(20), unmarked])",
+    ],
+)
+def test_what_workers_cannot_load_is_an_error_not_a_hang(kernel, call):
+    result = kernel.attempt(call, timeout=60)
+    assert result.error.startswith("ParallelCallError")
+    assert "unmarked" in result.warnings[0]["message"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "client.map(id, [1, {'guard': threading.Lock()}])",
+        "with parallel_config('dask'): Parallel(n_jobs=2)(delayed(id)(x) for x in [*range(20), {'guard': lock}])",
+    ],
+)
+def test_a_later_task_that_cannot_be_pickled_is_named(kernel, call):
+    result = kernel.attempt(f"lock = threading.Lock()\n{call}", timeout=60)
+    assert result.error and "guard" in result.warnings[0]["path"]
+
+
+def test_unmarked_functions_that_dask_sends_by_value_are_no_alarm(kernel):
+    kernel.run("class Box: size = 3\ndef size_of(box): return box.size")
+    assert kernel.value("client.submit(size_of, Box()).result()") == 3
+
+
+def test_workers_that_are_threads_of_the_kernel_are_no_alarm(kernel):
+    kernel.run("""
+        options = dict(protocol="tcp://", host="127.0.0.1", dashboard_address=None, set_as_default=False)
+        with Client(processes=False, n_workers=1, **options) as threads:
+            assert threads.submit(unmarked, 1.0).result() == -1
+    """)
+
+
+def test_the_local_process_scheduler(kernel):
+    kernel.run("SCALE = 9\nseen = dask.delayed(scaled)(2).compute(scheduler='processes', num_workers=1)")
+    assert kernel.value("seen") == 18
+    result = kernel.attempt("dask.delayed(unmarked)(2.0).compute(scheduler='processes', num_workers=1)")
+    assert result.error and "unmarked" in result.warnings[0]["message"]
+
+
+def test_xarray(kernel):
+    pytest.importorskip("xarray")
+    kernel.portable("""
+        import xarray as xr
+
+        @numba.guvectorize(["void(float64[:], float64[:])"], "(n)->()", target="parallel")
+        def spread(values, out):
+            out[0] = values.max() - values.min()
+
+        @xr.register_dataarray_accessor("units")
+        class Units:
+            def __init__(self, array):
+                self.array = array
+
+            def doubled(self):
+                return self.array * 2
+    """)
+    kernel.portable("def double(block):\n    return block.units.doubled()")
+    kernel.run("""
+        field = xr.DataArray(np.arange(8.0).reshape(2, 4) ** 2, dims=["site", "time"]).chunk(site=1)
+        spreads = xr.apply_ufunc(spread, field, input_core_dims=[["time"]], dask="parallelized", output_dtypes=[float])
+    """)
+    assert kernel.value("spreads.map_blocks(double, template=spreads).values.tolist()") == [18, 66]

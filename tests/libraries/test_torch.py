@@ -1,0 +1,148 @@
+import importlib.util
+
+import pytest
+
+from tests.kernel import run_script
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+
+
+@pytest.fixture(scope="module")
+def kernel(shared_kernel):
+    shared_kernel.run("""
+        import os
+        from collections import namedtuple
+        import torch
+        from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+        def load(dataset, **options):
+            return list(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn", **options))
+    """)
+    return shared_kernel
+
+
+def test_dataset_collate_and_init_functions_with_closures(kernel):
+    kernel.portable("""
+        Batch = namedtuple("Batch", "values worker pid")
+        WEIGHTS = torch.arange(4.0)
+
+        class Weighted(Dataset):
+            def __init__(self, offset):
+                def shift(x):
+                    return x + offset
+
+                self.steps = [shift, lambda x: x * GAIN]
+
+            def __len__(self):
+                return len(WEIGHTS)
+
+            def __getitem__(self, index):
+                return self.steps[1](self.steps[0](WEIGHTS[index]))
+
+        def greet(worker_id):
+            global WORKER
+            WORKER = f"worker {worker_id}"
+
+        def collate(samples):
+            return Batch(torch.stack(samples), WORKER, os.getpid())
+    """)
+    kernel.run("GAIN, WORKER = 10, 'kernel'")
+    kernel.run("(batch,) = load(Weighted(1), batch_size=4, collate_fn=collate, worker_init_fn=greet)")
+    seen = kernel.value("(batch.values.tolist(), batch.worker, batch.pid != os.getpid(), type(batch) is Batch)")
+    assert seen == ([10, 20, 30, 40], "worker 0", True, True)
+
+
+def test_a_generator_in_a_dataset_is_named(kernel):
+    kernel.portable("""
+        class Streams(IterableDataset):
+            def __init__(self):
+                self.sources = {"train": (n for n in range(3))}
+
+            def __iter__(self):
+                return self.sources["train"]
+    """)
+    result = kernel.attempt("load(Streams())")
+    (warning,) = result.warnings
+    assert warning["path"].replace("'", '"') == 'dataset.sources["train"]'
+    assert result.error
+
+
+@pytest.mark.parametrize(
+    ("call", "start"),
+    [
+        ("load(Plain())", "dataset"),
+        ("load([1], collate_fn=plain)", "collate_fn"),
+        ("load([1], worker_init_fn=plain)", "worker_init_fn"),
+    ],
+)
+def test_unmarked_code_is_an_error_not_a_hang(kernel, call, start):
+    kernel.run("""
+        class Plain(Dataset):
+            def __init__(self):
+                self.rows = bytes(1_000_000)
+
+            def __len__(self):
+                return 1
+
+        def plain(value):
+            return value
+    """)
+    result = kernel.attempt(call)
+    assert result.error.startswith("ParallelCallError")
+    assert result.warnings[0]["path"].startswith(start)
+
+
+def test_forked_workers_need_no_marker(kernel):
+    kernel.run("""
+        if "fork" in torch.multiprocessing.get_all_start_methods():
+            loader = DataLoader([1, 2], num_workers=1, multiprocessing_context="fork", collate_fn=lambda rows: -rows[0])
+            assert list(loader) == [-1, -2]
+    """)
+
+
+@pytest.mark.slow
+def test_spawn_shares_tensors_with_a_portable_function(kernel):
+    kernel.portable("""
+        def fill(rank, results):
+            results[rank] = BASE + rank
+            TOUCHED[rank] = 1
+    """)
+    kernel.run("""
+        BASE, results, TOUCHED = 5, torch.zeros(2).share_memory_(), torch.zeros(2).share_memory_()
+        torch.multiprocessing.spawn(fill, args=(results,), nprocs=2)
+    """)
+    assert kernel.value("(results.tolist(), TOUCHED.tolist())") == ([5, 6], [1, 1])
+
+    kernel.run("def unmarked(rank): pass")
+    result = kernel.attempt("torch.multiprocessing.spawn(unmarked)")
+    assert result.error and "unmarked" in result.warnings[0]["message"]
+
+
+def test_a_saved_model_opens_elsewhere_before_the_cell_has_ended(kernel):
+    kernel.portable("""
+        class Amplifier(torch.nn.Module):
+            def forward(self, x):
+                return x * VOLUME
+    """)
+    # The cell waits for the reader, so only the hook on `torch.save` can have stored the values.
+    request = kernel.send("""
+        import pathlib, time
+        VOLUME = 11
+        torch.save(Amplifier(), "model.tmp")
+        os.replace("model.tmp", "model.pt")
+        while not pathlib.Path("read").exists():
+            time.sleep(0.05)
+    """)
+    try:
+        printed = run_script(
+            kernel.folder,
+            """
+            import os, time, torch
+            while not os.path.exists("model.pt"):
+                time.sleep(0.05)
+            print(torch.load("model.pt", weights_only=False)(2))
+            """,
+        )
+    finally:
+        (kernel.folder / "read").touch()
+    assert (printed, kernel.collect(request).error) == ("22", None)
