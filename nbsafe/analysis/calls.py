@@ -6,10 +6,14 @@ import ast
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_POOL_METHODS = frozenset({"map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered", "apply", "apply_async"})
+_POOL_METHODS = frozenset(
+    {"map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered", "apply", "apply_async"}
+)
 _EXECUTOR_METHODS = frozenset({"map", "submit"})
 # Any of these may change which workers a later call gets.
-_RECONFIGURING = frozenset({"parallel_config", "parallel_backend", "register_parallel_backend", "exec", "run_line_magic"})
+_RECONFIGURING = frozenset(
+    {"parallel_config", "parallel_backend", "register_parallel_backend", "exec", "run_line_magic"}
+)
 _NOT_SURE_TO_RUN = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 
 # Gives the dotted name of what an earlier cell bound to a name: "multiprocessing" for `mp`.
@@ -85,7 +89,11 @@ class _Reader:
         """Every name that `parent` may bind, or whose object it may change, now stands for something unknown."""
         for node in ast.walk(parent):
             match node:
-                case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                case (
+                    ast.Name(id=name, ctx=ast.Store() | ast.Del())
+                    | ast.FunctionDef(name=name)
+                    | ast.ClassDef(name=name)
+                ):
                     self.bound[name] = None
                 case ast.Attribute(value=ast.Name(id=name), ctx=ast.Store()):
                     self.bound[name] = None
@@ -120,7 +128,9 @@ class _Reader:
                 return f"{workers.kind}.{method}", None if is_empty else workers, first
         workers = self.workers(call.func)
         if workers and workers.kind == "Parallel" and isinstance(first, ast.GeneratorExp | ast.ListComp):
-            loop_names = {node.id for loop in first.generators for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+            loop_names = {
+                node.id for loop in first.generators for node in ast.walk(loop.target) if isinstance(node, ast.Name)
+            }
             match first.elt:
                 case ast.Call(func=ast.Call(func=delayed, args=[ast.Name(id=name) as task])):
                     if self.dotted(delayed) in ("joblib.delayed", "joblib.parallel.delayed") and name not in loop_names:
@@ -158,7 +168,9 @@ class _Reader:
             case "concurrent.futures.ProcessPoolExecutor" | "concurrent.futures.process.ProcessPoolExecutor":
                 if len(node.args) > 1 or not keywords.keys() <= {"max_workers", "mp_context"}:
                     return None
-                context = self.workers(keywords["mp_context"]) if "mp_context" in keywords else _Workers("context", method)
+                context = (
+                    self.workers(keywords["mp_context"]) if "mp_context" in keywords else _Workers("context", method)
+                )
                 return context and _Workers("ProcessPoolExecutor", context.start_method)
             case "joblib.Parallel" | "joblib.parallel.Parallel":
                 jobs = node.args[0] if node.args else keywords.get("n_jobs")

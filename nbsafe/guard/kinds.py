@@ -87,7 +87,10 @@ VIEW = Kind(
 _PATTERNS = [
     (r"(_thread|threading)\.(lock|_?R?Lock|Condition|Event|Semaphore|Barrier)$", THREAD_LOCK),
     (r"_?queue\.\w*Queue$", THREAD_QUEUE),
-    (r"(sqlite3|_?duckdb|psycopg2?|pymysql|MySQLdb|pyodbc|oracledb|sqlalchemy\.engine)\b.*(Conn|[cC]ursor|Engine|conn)", DATABASE),
+    (
+        r"(sqlite3|_?duckdb|psycopg2?|pymysql|MySQLdb|pyodbc|oracledb|sqlalchemy\.engine)\b.*(Conn|[cC]ursor|Engine|conn)",
+        DATABASE,
+    ),
     (r"pymongo\b.*MongoClient|redis\b.*Redis$", DATABASE),
     (r"_?socket\.socket$|ssl\.SSL|http\.client\.|ftplib\.|paramiko\.|botocore\.client\.|httpx\.Client", NETWORK),
     (r"multiprocess(ing)?\.connection\.", NETWORK),

@@ -84,7 +84,9 @@ def advice_to_mark(case: Case, places: Iterable[Place], remake: Sequence[str] = 
     ordered = sorted(places, key=lambda place: case.log.cells.index(place.cell))
     unmarked = [place for place in ordered if not place.cell.is_portable]
     if ordered and not unmarked:
-        return f"define it with a plain `def` or `class` statement at the top level of {cell_name(ordered[0], 'its cell')}"
+        return (
+            f"define it with a plain `def` or `class` statement at the top level of {cell_name(ordered[0], 'its cell')}"
+        )
     names = list(dict.fromkeys(map(cell_name, unmarked))) or [cell_name(None)]
     advice = f"put `%%portable` at the top of {listed(names)} and run {'it' if len(names) == 1 else 'them'} again"
     return f"{advice}, then make {quoted(remake)} again" if remake else advice

@@ -185,7 +185,9 @@ def _literal_in_source(target: Target) -> object:
     linecache.checkcache(file)
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
-        stores = [node for node in outside_functions(tree) if isinstance(node, ast.Name) and node.id == target.attribute]
+        stores = [
+            node for node in outside_functions(tree) if isinstance(node, ast.Name) and node.id == target.attribute
+        ]
         for statement in tree.body:
             match statement:
                 case ast.Assign(targets=[name], value=value) | ast.AnnAssign(target=name, value=ast.expr() as value):

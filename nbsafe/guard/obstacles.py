@@ -51,7 +51,9 @@ def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
         return False
     if any(name in global_use(function.__code__).assigned_first for function, _ in case.survey.functions):
         return True
-    if name in case.pool.initializer_assigns or (name in case.pool.initializer_reads and picklers.travels_only_at_start(culprit)):
+    if name in case.pool.initializer_assigns or (
+        name in case.pool.initializer_reads and picklers.travels_only_at_start(culprit)
+    ):
         return obstacle.cause != "fork_lock"
     if case.departure.start_method == "fork":
         workers = case.pool.oldest()
@@ -112,7 +114,9 @@ def _owner_that_marking_frees(obstacle: Obstacle) -> object | None:
         name = own_name(holder)
         if name and module_name(holder) == "__main__" and name.isidentifier() and look_up("__main__", name) is holder:
             is_global = part.step == "name" and notebook().get(str(part.key)) is part.obj
-            is_machinery = part is not visit.trail and type(part.obj) not in CONTAINERS and not is_from_notebook(part.obj)
+            is_machinery = (
+                part is not visit.trail and type(part.obj) not in CONTAINERS and not is_from_notebook(part.obj)
+            )
             return holder if not visit.used or (is_machinery and not is_global) else None
     return None
 
@@ -139,7 +143,9 @@ def _unsendable(case: Case, obstacle: Obstacle) -> Problem:
     if trail is not steps[-1] and not known:
         notes = [f"it holds {(kinds.kind_of(steps[-1].obj) or kinds.unknown_kind(steps[-1].obj)).noun}, and {notes[0]}"]
     subject = (kind.noun, re.sub(r"\[[\d…]+\]", "", path[-1]))
-    return Problem("NB103", (subject,), f"`{path[-1]}` is {kind.noun}, which cannot be sent to workers", path, tuple(notes), advice)
+    return Problem(
+        "NB103", (subject,), f"`{path[-1]}` is {kind.noun}, which cannot be sent to workers", path, tuple(notes), advice
+    )
 
 
 def _is_passed_through(step: Trail, culprit: Trail) -> bool:
@@ -160,7 +166,9 @@ def _numba_data(case: Case, obstacle: Obstacle) -> Problem:
     path, noun = case.namer.parts(trail), with_article(compiled.describe(trail.obj) or "numba object")
     advice = "send its contents as a plain list, dict or array, and make it again inside the task"
     message = f"`{path[-1]}` is {noun}, which cannot be sent to workers"
-    return Problem("NB103", ((noun, path[-1]),), message, path, (obstacle.detail,), advice, when_loading=obstacle.when_loading)
+    return Problem(
+        "NB103", ((noun, path[-1]),), message, path, (obstacle.detail,), advice, when_loading=obstacle.when_loading
+    )
 
 
 def _nameless(case: Case, obstacle: Obstacle) -> Problem:
@@ -202,7 +210,9 @@ def _superseded(case: Case, trail: Trail, definition: object, when_loading: bool
         message = f"an object comes from an older definition of `{name}`"
         advice = "run the code that makes the object again"
     path = case.namer.parts(trail)
-    return Problem("NB104", (name,), message, path, (note,), advice, {name: place} if place else {}, when_loading=when_loading)
+    return Problem(
+        "NB104", (name,), message, path, (note,), advice, {name: place} if place else {}, when_loading=when_loading
+    )
 
 
 def _by_running(case: Case, names: Iterable[str]) -> str:
@@ -221,7 +231,9 @@ def _not_rebuilt(case: Case, obstacle: Obstacle) -> Problem:
     elif obstacle.cause == "constructor":
         message = f"workers cannot rebuild a `{name}` exception"
         note = f"`{name}.__init__` takes other arguments than it gives to `Exception`"
-        advice = f"give `{name}` a `__reduce__` method that returns `type(self)` and a tuple of the arguments of `__init__`"
+        advice = (
+            f"give `{name}` a `__reduce__` method that returns `type(self)` and a tuple of the arguments of `__init__`"
+        )
     else:
         message = f"workers cannot rebuild a `{name}` object"
         note = f"a worker starts from an empty `{name}`, and `{name}.__getattr__` fails on that"

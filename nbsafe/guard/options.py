@@ -65,7 +65,9 @@ def _xarray(xarray: Any) -> dict[str, object]:
 
 SETTERS = [
     Setter("sklearn", r"\b(set_config)\(", _sklearn),
-    Setter("pandas", r"\b(set_option)\(\s*.(?!display|max_)|\b(options\.(?:mode|future)\.\w+)\s*=(?!=)", pandas_changes),
+    Setter(
+        "pandas", r"\b(set_option)\(\s*.(?!display|max_)|\b(options\.(?:mode|future)\.\w+)\s*=(?!=)", pandas_changes
+    ),
     Setter("numpy", r"\b(seterr)\(", _numpy),
     Setter("torch", r"\b(set_default_dtype|set_default_tensor_type)\(", _torch),
     Setter("decimal", r"\b(getcontext\(\)\.\w+)\s*=(?!=)|\b(setcontext)\(|\.(prec|rounding)\s*=(?!=)", _decimal),

@@ -77,7 +77,9 @@ class PoolMemory:
         self.groups = [group for group in self.groups if group.are_running]
         return self.groups[0] if self.groups else None
 
-    def add_worker(self, has_ended: Callable[[], bool] | None, inherits: Callable[[], dict[object, int]] | None) -> None:
+    def add_worker(
+        self, has_ended: Callable[[], bool] | None, inherits: Callable[[], dict[object, int]] | None
+    ) -> None:
         if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
             group = Workers(modules=dict(self.latest_modules))
             if inherits:

@@ -53,7 +53,9 @@ def examine(obj: object, timeout: float, log: CellLog, sites: Sequence[Site]) ->
     case = Case(departure, walk.survey(departure, walk.AFTER_A_FAILURE), log, sites, PoolMemory())
     failure = _load_in_new_process(obj, timeout)
     if failure is None:  # the worker has the last word on loading; what is left are failures that come with use
-        case.survey.obstacles = [each for each in case.survey.obstacles if each.visit.carried_as and not each.visit.if_marked]
+        case.survey.obstacles = [
+            each for each in case.survey.obstacles if each.visit.carried_as and not each.visit.if_marked
+        ]
     problems = judging.run(judging.IN_A_NEW_PROCESS, case)
     if failure is not None and not any(problem.code < "NB200" for problem in problems):
         path = case.namer.parts(Trail(obj, "root", _ROOT))
@@ -89,15 +91,21 @@ def _load_in_new_process(obj: object, timeout: float) -> Problem | None:
             if not os.path.exists(luggage.path):
                 raise  # no process can be started here, whatever the object
             note = f"pickling it raised `{type(error).__name__}`"
-            return _failure("NB103", "it cannot be sent to workers", note, "run `pickle.dumps` on it to see the traceback")
+            return _failure(
+                "NB103", "it cannot be sent to workers", note, "run `pickle.dumps` on it to see the traceback"
+            )
         try:
             if not wait([ours, process.sentinel], timeout):
                 advice = "look for slow work in `__setstate__` or at the top of a module, or allow more time"
-                return _failure("NB105", "a worker did not finish loading it", f"it was ended after {timeout:g} s", advice)
+                return _failure(
+                    "NB105", "a worker did not finish loading it", f"it was ended after {timeout:g} s", advice
+                )
             if not ours.poll():
                 process.join()
                 advice = 'in a script, put the call under `if __name__ == "__main__":`; else look at what `__setstate__` does'
-                return _failure("NB105", "a worker ended while loading it", f"its exit code was {process.exitcode}", advice)
+                return _failure(
+                    "NB105", "a worker ended while loading it", f"its exit code was {process.exitcode}", advice
+                )
             if (note := ours.recv()) is not None:
                 return _failure("NB105", "a worker cannot load it", note, "fix that error, or send plain data instead")
             return None

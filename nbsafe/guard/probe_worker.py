@@ -23,7 +23,9 @@ def _describe(error: BaseException) -> str:
     text = f"loading it raised `{type(error).__name__}`"
     if isinstance(error, ImportError) and error.name:
         text += f" for `{error.name}`"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<frozen")]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<frozen")
+    ]
     if frames:
         text += f" in `{frames[-1].name}` ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})"
     return text

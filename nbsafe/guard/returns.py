@@ -23,7 +23,11 @@ _LOCAL_OBJECT = re.compile(r"local object (?:\\*'|<(?:function|class) \\*'?)([\w
 
 def certain_to_fail(case: Case) -> Iterator[Problem]:
     """A task that is a generator function, or an `async` one, can only give a result that cannot be pickled."""
-    if case.departure.starts_process or case.departure.pickler in ("none", "dask") or "task" not in case.departure.objects:
+    if (
+        case.departure.starts_process
+        or case.departure.pickler in ("none", "dask")
+        or "task" not in case.departure.objects
+    ):
         return  # a process has no result, and Dask keeps results on its workers
     task = function = case.departure.objects["task"]
     while type(function) is functools.partial or type(function) is MethodType:
@@ -61,7 +65,9 @@ def explain(case: Case, task: str | None, error: BaseException, kind: Returned, 
     else:
         held = "something"
     note = f"it holds {held}{',' if held != 'something' else ''} which the worker cannot copy to the kernel"
-    advice = _PLAIN_DATA if kind == "result" else "catch it inside the task, and raise `RuntimeError(str(error))` instead"
+    advice = (
+        _PLAIN_DATA if kind == "result" else "catch it inside the task, and raise `RuntimeError(str(error))` instead"
+    )
     return Problem(code, (noun,), f"the {noun} of {source} cannot come back", path, (note,), advice)
 
 

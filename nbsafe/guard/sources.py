@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import ClassVar, NamedTuple
 
@@ -23,12 +24,17 @@ def split_lines(text: str) -> list[str]:
     return re.split(r"\r\n|\r|\n", text)
 
 
+def _without_magics(source: str) -> str:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    return TransformerManager().transform_cell(source)
+
+
 class Cell:
     """One run of a cell. Everything but its text is worked out only when a diagnostic needs it."""
 
-    def __init__(self, raw: str, count: int | None, cell_id: str | None, to_python: Callable[[str], str]) -> None:
+    def __init__(self, raw: str, count: int | None, cell_id: str | None) -> None:
         self.raw, self.count, self.cell_id = raw, count, cell_id
-        self.to_python = to_python
         self.in_auto_mode = False  # `%portable auto` was on
         self.stopped_at: int | None = None  # the line at which an error ended it
 
@@ -61,13 +67,11 @@ class Cell:
         """With the editor's line numbers, and looking inside `%%time` and the like."""
         body = self.lines[self.header :]
         blank = next((index for index, line in enumerate(body) if line.strip()), 0)
-        try:
-            python = self.to_python("\n".join(body[blank:]))
-            with warnings.catch_warnings():
+        for translate in (str, _without_magics):  # IPython's translation is slow, and most cells do not need it
+            with contextlib.suppress(SyntaxError, ValueError, RuntimeError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the real run of the cell gives these
-                return ast.parse("\n" * (self.header + blank) + python)
-        except (SyntaxError, ValueError, RuntimeError):
-            return ast.Module([], [])
+                return ast.parse("\n" * (self.header + blank) + translate("\n".join(body[blank:])))
+        return ast.Module([], [])
 
     @functools.cached_property
     def bindings(self) -> dict[str, int]:

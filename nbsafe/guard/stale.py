@@ -76,7 +76,9 @@ def _places_of_named(case: Case, trails: list[Trail]) -> dict[str, Place]:
     named = [read for read in case.survey.reads if read.reader is None]
     leading = {id(step.obj) for trail in trails for step in trail.upwards()}
     return {
-        read.name: place for read in named if id(read.trail.obj) in leading and (place := place_of(case, read.trail.obj))
+        read.name: place
+        for read in named
+        if id(read.trail.obj) in leading and (place := place_of(case, read.trail.obj))
     }
 
 

@@ -264,7 +264,9 @@ class _Walk:
             self.add_when_named(visit, parts.of_attributes(visit.trail, attributes(module)), Way.IMPORTED)
 
     def goes_by_name(self, visit: Visit, obj: FunctionType | type) -> bool:
-        if visit.way is Way.PICKLE or (visit.way.is_pickled and picklers.cloudpickle_sends_by_name(obj, module_name(obj))):
+        if visit.way is Way.PICKLE or (
+            visit.way.is_pickled and picklers.cloudpickle_sends_by_name(obj, module_name(obj))
+        ):
             self.visit_by_name(visit, module_name(obj) or "__main__", obj.__qualname__)
             return True
         return False

@@ -1,0 +1,196 @@
+"""Connects the guard to a shell. The checks themselves are imported only once a cell or a call needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from nbsafe.diagnostics.output import policy, publish
+from nbsafe.guard.sources import Cell, CellLog
+from nbsafe.notebook.history import history_of
+from nbsafe.transport.patches import Patches, log_fault
+
+if TYPE_CHECKING:
+    from nbsafe.diagnostics.model import ParallelCallError
+    from nbsafe.guard.watch import Guard
+    from nbsafe.notebook.settings import Settings
+    from nbsafe.senders.departure import Departure, Listener, Returned, StartMethod
+
+_MAY_MAKE_WORKERS = re.compile(r"(?:Parallel|Pool|Process|Executor)\(")
+_listeners: dict[Any, _Listener] = {}
+
+
+def install(patches: Patches, shell: Any, settings: Settings) -> Listener:
+    listener = _Listener(settings)
+    patches.set_item(_listeners, shell, listener)
+    patches.set_attribute(CellLog, "active", listener.log)
+    patches.set_attribute(policy, "shell_process", os.getpid())
+    patches.set_attribute(policy, "silences", lambda code: settings.guard == "off" or code in settings.ignore)
+    _Cells(shell, listener).follow(patches)
+    return listener
+
+
+def check_expression(shell: Any, expr: str) -> None:
+    """`%portable check EXPR`"""
+    from IPython.core.error import UsageError
+
+    from nbsafe.guard import locating, probe
+
+    if not expr.strip():
+        raise UsageError("say what to check, as in `%portable check my_function`")
+    obj, listener = shell.ev(expr.strip()), _listeners[shell]
+    sites = locating.sites_of(sys._getframe(), listener.log)
+    report = probe.examine(obj, listener.settings.check_timeout, listener.log, sites)
+    for diagnostic in report.diagnostics:
+        publish(diagnostic)
+    if report:
+        print(report)
+
+
+@contextlib.contextmanager
+def _surviving(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log_fault(doing)
+
+
+class _Listener:
+    """Stands between the adapters and the guard, so that only a verdict, and never a fault, reaches the user's call."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.log = CellLog()
+
+    @functools.cached_property
+    def _guard(self) -> Guard:
+        from nbsafe.guard.watch import Guard
+
+        return Guard(self.log, self.settings)
+
+    def ask(self, question: Callable[[Guard], ParallelCallError | None]) -> ParallelCallError | None:
+        try:
+            return None if self.settings.guard == "off" else question(self._guard)
+        except Exception:
+            log_fault("checking a parallel call")
+            return None
+
+    def departing(self, departure: Departure) -> None:
+        if error := self.ask(lambda guard: guard.departing(departure)):
+            raise error
+
+    def failed(self, departure: Departure, error: BaseException) -> BaseException | None:
+        return self.ask(lambda guard: guard.failed(departure))
+
+    def cannot_return(
+        self, departure: Departure, error: BaseException, kind: Returned, culprit: type | None = None
+    ) -> BaseException | None:
+        return self.ask(lambda guard: guard.cannot_return(departure, error, kind, culprit))
+
+    def workers_started(
+        self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None = None
+    ) -> None:
+        self.ask(lambda guard: guard.workers_started(pool, start_method, has_ended))
+
+
+class _Cells:
+    """Tells the log which cell is running, and has the guard read it first."""
+
+    def __init__(self, shell: Any, listener: _Listener) -> None:
+        self._shell, self._listener, self._log = shell, listener, listener.log
+        self._running: Any = None  # IPython's ExecutionInfo
+        self._for_this_cell = Patches()
+
+    def follow(self, patches: Patches) -> None:
+        with _surviving("reading the cells that ran before nbsafe was loaded"):
+            self._catch_up()
+        cache = self._shell.compile.cache
+
+        def name_code(python: str, number: int = 0, raw_code: str | None = None) -> Any:
+            filename = cache(python, number, raw_code=raw_code)
+            with _surviving("reading a cell"):
+                self._compiling(filename, python, number, raw_code or python)
+            return filename
+
+        patches.set_attribute(self._shell.compile, "cache", name_code)
+        patches.add(self._shell.events.callbacks["pre_run_cell"], self._start)
+        patches.add(self._shell.events.callbacks["post_run_cell"], self._finish)
+
+    def _catch_up(self) -> None:
+        cells = {}
+        for count, raw in enumerate(self._shell.history_manager.input_hist_raw):
+            if raw:
+                cells[count] = Cell(raw, count, None)
+                self._log.start(cells[count])
+        if self._log.current:
+            self._log.current.cell_id = self._requested_cell_id()
+        # Private. Without it, a definition from these cells is found by its name instead of by its code.
+        for filename, count in getattr(self._shell.compile, "_filename_map", {}).items():
+            if count in cells:
+                self._log.add_file(filename, cells[count], "".join(linecache.getlines(filename)))
+
+    def _requested_cell_id(self) -> str | None:
+        cell_id = (getattr(self._shell, "parent_header", None) or {}).get("metadata", {}).get("cellId")
+        return cell_id if isinstance(cell_id, str) else None
+
+    def _start(self, info: Any) -> None:
+        if self._log.current is not None and not info.store_history and info.raw_cell in self._log.current.raw:
+            return  # a magic such as `%%capture` is running its body
+        with _surviving("reading a cell"):
+            self._running = info
+            cell = Cell(info.raw_cell, None, getattr(info, "cell_id", None) or self._requested_cell_id())
+            run = history_of(self._shell).current
+            cell.in_auto_mode = run is not None and run.portable
+            self._log.start(cell)
+            policy.start_cell()
+
+    def _compiling(self, filename: str, python: str, number: int, raw: str) -> None:
+        cell = self._log.current
+        if cell is None or raw.strip() not in cell.raw:
+            return
+        self._log.add_file(filename, cell, python)
+        if self._running is not None and raw == self._running.raw_cell:
+            cell.count = number if self._running.store_history else None
+            if _MAY_MAKE_WORKERS.search(raw):
+                self._look_ahead(cell)
+
+    def _look_ahead(self, cell: Cell) -> None:
+        from nbsafe.guard.foresight import look_ahead
+
+        if error := self._listener.ask(lambda guard: look_ahead(guard, cell)):
+            self._for_this_cell.add(self._shell.ast_transformers, _Refusal(error, self._for_this_cell), first=True)
+
+    def _finish(self, result: Any) -> None:
+        self._for_this_cell.undo()
+        cell = self._log.current
+        if cell is None or (result is not None and self._running not in (None, result.info)):
+            return
+        self._log.current = self._running = None
+        with _surviving("noting where a cell stopped"):
+            if result.error_before_exec is not None:
+                cell.stopped_at = 0
+            elif result.error_in_exec is not None:
+                steps = traceback.walk_tb(result.error_in_exec.__traceback__)
+                places = (self._log.place_of(frame.f_code.co_filename, line) for frame, line in steps)
+                cell.stopped_at = next((place.line for place in places if place and place.cell is cell), None)
+
+
+class _Refusal:
+    """Keeps a cell from running. IPython lets only an AST transformer do that, and only by `InputRejected`."""
+
+    def __init__(self, error: ParallelCallError, patches: Patches) -> None:
+        self._error, self._patches = error, patches
+
+    def visit(self, tree: object) -> None:
+        from IPython.core.error import InputRejected
+
+        self._patches.undo()
+        cls = type(self._error)
+        raise type(cls.__name__, (cls, InputRejected), {"__module__": cls.__module__})(self._error.diagnostic)
