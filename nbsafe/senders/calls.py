@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 from nbsafe.senders import pickles
 from nbsafe.senders.departure import Departure, Pickler, Returned, StartMethod
 from nbsafe.senders.hooks import Hooks, Stop
+from nbsafe.transport.parts import ATOMS
+from nbsafe.transport.registry import any_portable
 from nbsafe.transport.submission import Submission
 
 
@@ -52,6 +55,7 @@ class Call:
         self.name = name
         self.submission = Submission(local=local)
         self.announced = False
+        self._function: tuple[object, bool] = (None, False)  # the latest, and whether it holds anything portable
 
     def announce(self, hooks: Hooks, route: Route, objects: dict[str, object]) -> None:
         if not self.announced:
@@ -60,9 +64,41 @@ class Call:
                 _latest_calls[route.pool] = self.name
             hooks.departing(route.departure(self.name, objects))
 
-    def carrier(self, function: Any, contents: object) -> Any:
-        """What to hand to the library for `function`, so that it and `contents` go with this call's values."""
-        return self.submission.wrap(function) if self.submission.capture(contents) else function
+    def carrier(self, sent: Any, function: object, arguments: Iterable[object]) -> Any:
+        """What to give the library for `sent`, so that the `function` and `arguments` in it have this call's values."""
+        if not any_portable():
+            return sent
+        latest, is_portable = self._function
+        if function is not latest:
+            is_portable = self.submission.capture(function)
+            self._function = function, is_portable
+        if others := [argument for argument in arguments if type(argument) not in ATOMS]:
+            is_portable |= self.submission.capture(*others)
+        return self.submission.wrap(sent) if is_portable else sent
+
+
+class TightLoop:
+    """Lets most of a run of like submissions skip their handler, when there are no values to take.
+
+    The guard hears of the first few and of a sample of the rest. One that fails is explained in any case.
+    """
+
+    _GAP = 0.00025  # seconds; less than passes between two cells
+    _FIRST = 8
+    _SAMPLE = 256
+
+    def __init__(self) -> None:
+        self._likeness: object = None
+        self._latest = 0.0
+        self._count = 0
+
+    def goes_on(self, pool: object, function: object, arguments: Iterable[object]) -> bool:
+        if any_portable():
+            return False
+        likeness, now = (id(pool), id(function), *map(id, map(type, arguments))), time.perf_counter()
+        count = self._count + 1 if likeness == self._likeness and now - self._latest < self._GAP else 1
+        self._likeness, self._latest, self._count = likeness, now, count
+        return count > self._FIRST and count % self._SAMPLE != 0
 
 
 class Batch(NamedTuple):
@@ -70,9 +106,8 @@ class Batch(NamedTuple):
 
     call: Call
     tasks: Sequence[tuple[Any, Any, Any]]
-    fail: Callable[[BaseException], object] | None = (
-        None  # for pools that are called where nobody would see an exception
-    )
+    # For pools that are called where nobody would see an exception.
+    fail: Callable[[BaseException], object] | None = None
 
 
 current_batch: ContextVar[Batch | None] = ContextVar("nbsafe_batch", default=None)

@@ -7,12 +7,23 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from nbsafe.senders import calls
-from nbsafe.senders.calls import Call, Route, Task, find_culprit, report_failure, take_batch, unpack, unpackers
+from nbsafe.senders.calls import (
+    Call,
+    Route,
+    Task,
+    TightLoop,
+    find_culprit,
+    report_failure,
+    take_batch,
+    unpack,
+    unpackers,
+)
 from nbsafe.senders.departure import Pickler
-from nbsafe.senders.hooks import Hooks, Proceed, Stop
+from nbsafe.senders.hooks import Hooks, Proceed
 from nbsafe.senders.processes import launchers, pool_launcher, start_method_named
 
 
@@ -51,24 +62,28 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     hooks.patches.add(unpackers, unpack_chunk)
     hooks.patches.set_item(launchers, module._process_worker, pool_launcher(library, reported=True, pickler=pickler))
 
-    @hooks.around(module.ProcessPoolExecutor, "submit")
+    loop = TightLoop()
+
+    def is_routine(given: tuple[Any, ...]) -> bool:
+        return len(given) > 1 and loop.goes_on(given[0], given[1], given[2:])
+
+    @hooks.around(module.ProcessPoolExecutor, "submit", unless=is_routine)
     def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         batch = take_batch()
-        contents: object
+        arguments: Iterable[object]
         if batch is not None:
-            call, first, contents = batch.call, batch.tasks[0], batch.tasks
+            call, first, arguments = batch.call, batch.tasks[0], [batch.tasks]
         elif is_chunk(function):
             call = maps.get(function) or maps.setdefault(function, Call(f"{library}.map"))
-            first, contents = (function.args[0], args[0][0], {}), (function.args[0], args[0])
+            first, arguments = (function.args[0], args[0][0], {}), chain.from_iterable(args[0])
         else:
-            call = Call(f"{library}.submit")
-            first = contents = (function, args, kwargs)
+            call, first, arguments = Call(f"{library}.submit"), (function, args, kwargs), (*args, *kwargs.values())
         if not call.announced and executor._call_queue is not None:
             if executor._call_queue not in start_methods:
                 meet(executor)
             call.announce(hooks, route_through(executor._call_queue), Task(*first).objects())
         # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
-        return proceed(executor, call.carrier(function, contents), *args, **kwargs)
+        return proceed(executor, call.carrier(function, first[0], arguments), *args, **kwargs)
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
     def could_not_pickle(proceed: Proceed, queue: Any, error: BaseException, item: Any) -> Any:
@@ -91,27 +106,24 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
 
 def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
-    # The reader will hold `watched`, so that must not hold the reader: its pipe would stay open until a collection.
+    # The reader will hold `receive`, so that must not hold the reader: its pipe would stay open until a collection.
     reader: Any = weakref.proxy(executor._result_queue._reader)
-    receive = type(executor._result_queue._reader).recv
 
-    def watched(proceed: Proceed) -> Any:
-        data = None
+    def receive() -> Any:
+        data = reader.recv_bytes()
         try:
-            data = reader.recv_bytes()
             item = pickle.loads(data)
         except Exception as error:
-            if data is not None:
-                calls.report_unloadable_result(hooks, route, data, error)
-            raise Stop(error) from None
-        raised = getattr(item, "exception", None)
-        if raised is not None and _arose_sending_result(raised):
-            calls.report_unsent_result(hooks, route, raised, "result")
+            hooks.attempt(calls.report_unloadable_result, hooks, route, data, error)
+            raise
+        if (raised := getattr(item, "exception", None)) is not None:
+            hooks.attempt(_explain_if_unsent, hooks, route, raised)
         return item
 
-    reader.recv = hooks.intercept(partial(receive, reader), watched)
+    reader.recv = receive
 
 
-def _arose_sending_result(error: BaseException) -> bool:
+def _explain_if_unsent(hooks: Hooks, route: Route, error: BaseException) -> None:
     remote_traceback = getattr(getattr(error, "__cause__", None), "tb", None)
-    return isinstance(remote_traceback, str) and ", in _sendback_result\n" in remote_traceback
+    if isinstance(remote_traceback, str) and ", in _sendback_result\n" in remote_traceback:
+        calls.report_unsent_result(hooks, route, error, "result")

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Proceed = Callable[..., Any]
+# Given a call's positional arguments, whether it can skip its handler. It must not raise.
+Shortcut = Callable[[tuple[Any, ...]], bool]
 
 _unwatched: ContextVar[bool] = ContextVar("nbsafe_unwatched", default=False)
 
@@ -56,23 +58,23 @@ class Hooks:
     def active(self) -> bool:
         return self._pid == os.getpid() and not _unwatched.get()
 
-    def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    def around(self, owner: Any, name: str, unless: Shortcut | None = None) -> Callable[[Callable[..., Any]], None]:
         """Decorates `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed` once."""
 
         def install(handler: Callable[..., Any]) -> None:
             try:
-                self.patches.set_attribute(owner, name, self.intercept(getattr(owner, name), handler))
+                self.patches.set_attribute(owner, name, self._intercept(getattr(owner, name), handler, unless))
             except AttributeError:
                 log_fault(f"hooking {name}, which this version of the library does not have")
 
         return install
 
-    def intercept(self, original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    def _intercept(self, original: Proceed, handler: Callable[..., Any], unless: Shortcut | None) -> Proceed:
         @functools.wraps(original)
         def hook(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             try:
-                if not self.active:
+                if (unless is not None and unless(args)) or not self.active:
                     return original(*args, **kwargs)
                 return _run(original, handler, args, kwargs)
             except BaseException as error:
@@ -82,6 +84,16 @@ class Hooks:
                 raise
 
         return hook
+
+    def attempt(self, action: Callable[..., T], *args: Any) -> T | None:
+        """The same protection, for the rare branch of a hook that runs too often to afford `around`."""
+        try:
+            return action(*args) if self.active else None
+        except Stop as stop:
+            raise stop.error from None
+        except Exception:
+            log_fault(f"running {action.__qualname__}")
+            return None
 
     def departing(self, departure: Departure) -> None:
         try:

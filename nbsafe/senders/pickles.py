@@ -20,10 +20,29 @@ Data = bytes | bytearray | memoryview
 # Both are written for protocol 4 and up, which every hooked library uses.
 _MAIN = re.compile(rb"\x8c(?:\x08__main__|\x0b__mp_main__)")
 _NBSAFE = re.compile(rb"\x8c.nbsafe\.transport", re.DOTALL)
+_FRAME_SIZE = 64 * 1024
+_LENGTH_WIDTHS = {pickle.BINBYTES[0]: 4, pickle.BINUNICODE[0]: 4}
+_LENGTH_WIDTHS |= {code[0]: 8 for code in (pickle.FRAME, pickle.BINBYTES8, pickle.BINUNICODE8, pickle.BYTEARRAY8)}
+
+
+def mentions_main(data: Data) -> bool:
+    return _holds(_MAIN, data)
 
 
 def needs_nbsafe(data: Data) -> bool:
-    return _NBSAFE.search(data) is not None
+    return _holds(_NBSAFE, data)
+
+
+def _holds(pattern: re.Pattern[bytes], data: Data) -> bool:
+    """Passes over large strings and arrays, which pickle writes between its frames."""
+    start = 2
+    while len(data) - start > _FRAME_SIZE and (width := _LENGTH_WIDTHS.get(data[start])):
+        body = start + 1 + width
+        end = body + int.from_bytes(data[start + 1 : body], "little")
+        if data[start] == pickle.FRAME[0] and pattern.search(data, body, end):
+            return True
+        start = end
+    return pattern.search(data, start) is not None
 
 
 def trial(obj: object, pickler: Pickler) -> bytes:
@@ -43,7 +62,7 @@ def trial(obj: object, pickler: Pickler) -> bytes:
 
 def main_references(data: Data) -> list[str]:
     """The names that a worker would have to find in its own `__main__` to load this pickle."""
-    if not _MAIN.search(data):
+    if not mentions_main(data):
         return []
     try:
         found = _Skimmer(data).skim()

@@ -5,12 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 from nbsafe.senders import calls, pickles
-from nbsafe.senders.calls import Call, Route, Task, take_batch, unpack, unpackers
+from nbsafe.senders.calls import Call, Route, Task, TightLoop, take_batch, unpack, unpackers
+from nbsafe.senders.departure import Returned
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.senders.processes import launchers, pickler_of, pool_launcher, start_method_named
+from nbsafe.transport.parts import ATOMS
+from nbsafe.transport.registry import any_portable
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
@@ -68,12 +72,17 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def generate(proceed: Proceed, pool: Any, job: int, *rest: Any) -> Any:
         tasks = proceed(pool, job, *rest)
         call = _mapping.get()
-        if call is None:
+        if call is None or not any_portable():
             return tasks
         _keep_until_done(call, pool, job)
         return _carried(call, tasks)
 
-    @hooks.around(module.Pool, "apply_async")
+    loop = TightLoop()
+
+    def is_routine(given: tuple[Any, ...]) -> bool:
+        return len(given) > 2 and type(given[2]) in (tuple, list) and loop.goes_on(given[0], given[1], given[2])
+
+    @hooks.around(module.Pool, "apply_async", unless=is_routine)
     def apply_async(
         proceed: Proceed, pool: Any, func: Any, args: Any = (), kwds: Any = _NO_KEYWORDS, *rest: Any, **named: Any
     ) -> Any:
@@ -82,7 +91,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             return proceed(pool, func, args, kwds, *rest, **named)
         call, tasks = (batch.call, batch.tasks) if batch else (Call("Pool.apply_async"), [(func, args, kwds)])
         call.announce(hooks, route, Task(*tasks[0]).objects())
-        carrier = call.carrier(func, tasks)
+        carrier = call.carrier(func, tasks[0][0], [tasks])
         result = proceed(pool, carrier, args, kwds, *rest, **named)
         if carrier is not func:
             _keep_until_done(call, pool, result._job)
@@ -94,7 +103,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         result = proceed(pool)
         route = route_of(pool)
         if route is not None and pool._state == module.INIT:
-            _Traffic(hooks, module, route, pool._cache).attach(pool)
+            _Traffic(hooks, module, route, pool)
         return result
 
     def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:
@@ -110,7 +119,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
 
 def _carried(call: Call, tasks: Iterable[Any]) -> Iterator[Any]:
     for job, index, function, args, kwargs in tasks:
-        yield job, index, call.carrier(function, (function, args)), args, kwargs
+        yield job, index, call.carrier(function, function, args), args, kwargs
 
 
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:
@@ -121,54 +130,69 @@ def _keep_until_done(call: Call, pool: Any, job: int) -> None:
 class _Traffic:
     """Watches one pool's pipes, on the pool's own threads. It must not refer to the pool, which would never close."""
 
-    def __init__(self, hooks: Hooks, module: Any, route: Route, jobs: dict[int, Any]) -> None:
-        self._hooks, self._module, self._route, self._jobs = hooks, module, route, jobs
+    def __init__(self, hooks: Hooks, module: Any, route: Route, pool: Any) -> None:
+        self._hooks, self._module, self._route, self._jobs = hooks, module, route, pool._cache
+        writer, reader = pool._inqueue._writer, pool._outqueue._reader
+        self._send, self._send_bytes, self._receive_bytes = pool._quick_put, writer._send_bytes, reader.recv_bytes
+        self._loads = sys.modules[type(reader).__module__]._ForkingPickler.loads
         self._sending: Any = None
         self._cleared: dict[str, object] = {}  # notebook objects that these workers hold
+        self._cleared_task: object = None  # a function that needs no others
+        writer._send_bytes, pool._quick_put, pool._quick_get = self._write, self._put, self._get
 
-    def attach(self, pool: Any) -> None:
-        writer, self._reader = pool._inqueue._writer, pool._outqueue._reader
-        self._loads = sys.modules[type(self._reader).__module__]._ForkingPickler.loads
-        writer._send_bytes = self._hooks.intercept(writer._send_bytes, self._check)
-        pool._quick_put = self._hooks.intercept(pool._quick_put, self._put)
-        pool._quick_get = self._hooks.intercept(self._reader.recv, self._get)
+    def _put(self, message: Any) -> None:
+        self._sending = message
+        try:
+            self._send(message)
+        except Exception as error:
+            if message is not None:
+                self._hooks.attempt(self._explain, message, error)
+            raise
+        finally:
+            self._sending = None
+
+    def _explain(self, message: Any, error: Exception) -> None:
+        calls.report_failure(self._hooks, self._route, self._name(message[0]), Task(*message[2:]), error)
+
+    def _write(self, data: pickles.Data) -> None:
+        """An error raised here becomes the task's result, where sending it would have killed a worker."""
+        if (message := self._sending) is not None:
+            _, _, function, args, kwargs = message
+            is_plain = not kwargs and type(args) is tuple and ATOMS.issuperset(map(type, args))
+            if not (is_plain and function is self._cleared_task) and pickles.mentions_main(data):
+                self._hooks.attempt(self._check, message, data)
+        self._send_bytes(data)
+
+    def _check(self, message: Any, data: pickles.Data) -> None:
+        named = pickles.notebook_objects(data)
+        if named := {name: obj for name, obj in named.items() if self._cleared.get(name) is not obj}:
+            name, tasks = unpack(self._name(message[0]), Task(*message[2:]))
+            calls.refuse_if_unloadable(self._hooks, self._route, name, named, tasks)
+            self._cleared.update(named)
+        if type(message[2]) is FunctionType:
+            self._cleared_task = message[2]
 
     def _name(self, job: int) -> str:
         lazy = isinstance(self._jobs.get(job), self._module.IMapIterator)
         return "Pool.imap" if lazy else "Pool.apply_async"
 
-    def _put(self, proceed: Proceed, message: Any) -> None:
-        self._sending = message
-        try:
-            proceed(message)
-        except Exception as error:
-            if message is not None:
-                calls.report_failure(self._hooks, self._route, self._name(message[0]), Task(*message[2:]), error)
-            raise
-        finally:
-            self._sending = None
-
-    def _check(self, proceed: Proceed, data: pickles.Data) -> None:
-        """An error raised here becomes the task's result, where sending it would have killed a worker."""
-        if self._sending is not None:
-            named = pickles.notebook_objects(data)
-            if named := {name: obj for name, obj in named.items() if self._cleared.get(name) is not obj}:
-                name, tasks = unpack(self._name(self._sending[0]), Task(*self._sending[2:]))
-                calls.refuse_if_unloadable(self._hooks, self._route, name, named, tasks)
-                self._cleared.update(named)
-        proceed(data)
-
-    def _get(self, proceed: Proceed) -> Any:
-        try:
-            data = self._reader.recv_bytes()
-        except Exception as error:
-            raise Stop(error) from None
+    def _get(self) -> Any:
+        data = self._receive_bytes()
         try:
             message = self._loads(data)
         except Exception as error:
-            job, index = pickles.leading_integers(data, 2)
-            return job, index, (False, calls.report_unloadable_result(self._hooks, self._route, data, error) or error)
-        if message is not None and type(error_or_result := message[2][1]) is self._module.MaybeEncodingError:
-            raised = "ExceptionWithTraceback" in error_or_result.value
-            calls.report_unsent_result(self._hooks, self._route, error_or_result, "exception" if raised else "result")
+            if (failure := self._hooks.attempt(self._as_failure, data, error)) is None:
+                raise
+            return failure
+        if message is not None and not message[2][0]:
+            self._hooks.attempt(self._explain_if_unsent, message[2][1])
         return message
+
+    def _as_failure(self, data: pickles.Data, error: Exception) -> Any:
+        job, index = pickles.leading_integers(data, 2)
+        return job, index, (False, calls.report_unloadable_result(self._hooks, self._route, data, error) or error)
+
+    def _explain_if_unsent(self, error: Any) -> None:
+        if type(error) is self._module.MaybeEncodingError:
+            kind: Returned = "exception" if "ExceptionWithTraceback" in error.value else "result"
+            calls.report_unsent_result(self._hooks, self._route, error, kind)
