@@ -10,7 +10,7 @@ import ast
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
-from nbsafe.analysis.statements import FUNCTIONS, appliers_of, blocks, bound_names
+from nbsafe.analysis.statements import FUNCTIONS, appliers_of, blocks, bound_names, dotted_name
 
 Replace = Callable[[int, str, ast.expr], ast.expr]
 DEFAULT, ATTRIBUTE, ARGUMENT = "default", "attribute", "argument"
@@ -116,3 +116,17 @@ def names_in_annotations(statement: ast.stmt) -> list[str]:
                 with contextlib.suppress(SyntaxError, ValueError):
                     pending.append(ast.parse(node.value, mode="eval").body)
     return list(names)
+
+
+def names_called_at_once(statement: ast.stmt) -> set[str]:
+    """The first name of everything that the statement calls as it runs, its decorators included."""
+    callees: list[ast.expr] = []
+    pending: list[ast.AST] = [statement]
+    while pending:
+        node = pending.pop()
+        callees += [node.func] if isinstance(node, ast.Call) else getattr(node, "decorator_list", [])
+        if isinstance(node, ast.ClassDef):
+            callees += [keyword.value for keyword in node.keywords if keyword.arg == "metaclass"]
+        has_later_body = isinstance(node, FUNCTIONS)
+        pending += [each for each in ast.iter_child_nodes(node) if not (has_later_body and isinstance(each, ast.stmt))]
+    return {name[0] for name in map(dotted_name, callees) if name}

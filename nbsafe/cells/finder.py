@@ -33,7 +33,9 @@ class StoreFinder:
         if package != modules.PACKAGE:
             return None
         has_source = (store.folder_path(store.MODULES) / modules.module_filename(name)).is_file()
-        if not (target or has_source or (stem.isidentifier() and any(store.folder_path(store.VALUES).glob(f"{stem}.*")))):
+        if not (
+            target or has_source or (stem.isidentifier() and any(store.folder_path(store.VALUES).glob(f"{stem}.*")))
+        ):
             raise ModuleNotFoundError(
                 f"No module named {name!r} in nbsafe's store, {store.store_path()}. It was generated from a "
                 "%%portable cell. Run that cell again, unedited and in the same notebook, before you load this; or set "

@@ -261,7 +261,7 @@ def _cannot_change(value: object) -> bool:
 def _is_bare_marker(value: object) -> bool:
     """A library's sentinel, such as `dataclasses.MISSING`: a copy of it would be some other object."""
     kind = type(value)
-    return kind.__eq__ is object.__eq__ and kind.__module__ != "builtins" and _has_no_state(value) or kind is object
+    return (kind.__eq__ is object.__eq__ and kind.__module__ != "builtins" and _has_no_state(value)) or kind is object
 
 
 def _has_no_state(value: object) -> bool:

@@ -20,6 +20,7 @@ from nbsafe.transport.registry import Definition
 
 PACKAGE = "nbsafe.cells"
 _untagged: list[Definition] = []  # their objects cannot keep them alive
+file_writers: list[Callable[[], None]] = []  # a module's file is written only when something may read it
 
 
 class GeneratedModule(ModuleType):
@@ -51,10 +52,16 @@ class GeneratedModule(ModuleType):
         if name == "__file__":
             from nbsafe.transport import store
 
+            write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
         if self._load is not None and not name.startswith("__"):
             return self._load(name)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+
+def write_files() -> None:
+    for write in file_writers:
+        write()
 
 
 def module_filename(module: str) -> str:

@@ -26,7 +26,7 @@ class Origin:
         self.serials = itertools.count(1)
         self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
         self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
-        self.setups: list[Definition] = []
+        self.setups: dict[Definition, str | None] = {}  # in the order in which they ran, with the id of each cell
         self.setup_values: dict[str, int] = {}  # name: id of what a set-up cell bound to it
         self.imported: dict[str, tuple[str, str]] = {}  # name: where `from ... import` took it from
         self.star_imports: list[str] = []
@@ -57,6 +57,21 @@ class Origin:
     def capture(self, route: str) -> Capture:
         self.before_capture()
         return Capture(self, route)
+
+    def add_setup(self, setup: Definition, cell_id: str | None) -> None:
+        """It replaces an earlier run of the same cell. Without ids, that is one whose names it all binds again."""
+        for old, old_id in list(self.setups.items()):
+            names = set(old.recipe.binds)
+            is_same_cell = old_id == cell_id if cell_id and old_id else names and names <= set(setup.recipe.binds)
+            if is_same_cell or old.source == setup.source:
+                self.remove_setup(old)
+        self.setups[setup] = cell_id
+        self.setup_values.update({name: id(self.namespace[name]) for name in setup.recipe.binds})
+
+    def remove_setup(self, setup: Definition) -> None:
+        del self.setups[setup]
+        for name in set(setup.recipe.binds).difference(*(other.recipe.binds for other in self.setups)):
+            self.setup_values.pop(name, None)
 
     def is_own_in_workers(self, name: str) -> bool:
         """A set-up cell bound it, and the notebook has not bound it again since."""

@@ -72,7 +72,9 @@ class Packed:
         pickler = pickler_class(self)
         with references.noting_needs(self.owner, self.needs):
             pickler.dump(value)
-        self._memo = None if isinstance(value, _NO_IDENTITY) and not isinstance(value, tuple | FunctionType) else pickler.memo
+        self._memo = (
+            None if isinstance(value, _NO_IDENTITY) and not isinstance(value, tuple | FunctionType) else pickler.memo
+        )
 
     def _digest_what_can_be_pickled(self, value: object) -> None:
         """A forked worker keeps its inherited copy of such a value, but only while the rest of it is unchanged."""
@@ -85,7 +87,9 @@ class Packed:
         self.needs, self.usages, self.leaves, self.startup_leaves, self._memo = {}, [], {}, {}, None
 
     def write(self, piece: Any) -> None:
-        self._sections[0].append(self._counted(piece if isinstance(piece, bytes) else bytes(piece)))
+        self._sections[0].append(
+            bytes(self._counted(memoryview(piece).cast("B"))) if type(piece) is not bytes else self._counted(piece)
+        )
 
     def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()

@@ -15,7 +15,14 @@ Step = tuple[str, Any]
 ABSENT: Any = object()
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 
-VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = "variable", "attribute", "cell", "default", "keyword", "dispatch"
+VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = (
+    "variable",
+    "attribute",
+    "cell",
+    "default",
+    "keyword",
+    "dispatch",
+)
 _WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
 
 

@@ -57,7 +57,9 @@ def broken_class(name: str, problem: str) -> type:
             return Placeholder(problem)
 
     members = dict.fromkeys(("__setstate__", "__setitem__", "append", "extend"), ignore)
-    return Broken(name, (Placeholder,), {**members, "_problem": problem, "__new__": lambda c, *a, **k: object.__new__(c)})
+    return Broken(
+        name, (Placeholder,), {**members, "_problem": problem, "__new__": lambda c, *a, **k: object.__new__(c)}
+    )
 
 
 def describe_error(error: BaseException) -> str:

@@ -30,10 +30,20 @@ class Live:
         self.value = value
 
 
+class Given:
+    """What a statement saw as it ran."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str | int, Packed | Live] = {}  # by global name or site number
+        self.identities: set[int] = set()  # of the objects that it was handed, and so did not make
+        self.unsendable: set[int] = set()  # those among them that a worker can neither get nor make
+        self.constants: dict[str, str] = {}  # the globals that can be written as literals, for an export
+
+
 class Record:
-    def __init__(self, definition: Definition, inputs: dict[str | int, Packed | Live], given: Collection[int]) -> None:
+    def __init__(self, definition: Definition, given: Given) -> None:
         self._definition = definition
-        self.inputs = inputs
+        self.inputs, self.constants = given.inputs, given.constants
         self.registrants: dict[str, Definition] = {}  # by their source
         self.versions = Versions()
         self._remade: dict[Slot, object] = {}  # a worker gets these by running the statement
@@ -42,8 +52,8 @@ class Record:
         self._born_with = {slot for slot, _ in self._slots()}
         made = {id(part) for part in definition.parts.values()}
         for slot, value in self._slots():
-            if id(value) not in made and self._is_data(slot, value, given):
-                self._sent[slot] = id(value)
+            if id(value) not in made and self._is_data(slot, value, given.identities):
+                self._sent[slot] = 0 if id(value) in given.unsendable else id(value)
                 continue
             self._remade[slot] = value
             if type(value) in _CONTAINERS and self._is_the_users(slot, value):
@@ -86,7 +96,9 @@ class Record:
 
     def _is_data(self, slot: Slot, value: object, given: Collection[int]) -> bool:
         """Running the statement again might give another value, or a copy where the kernel shares an object."""
-        if not self._is_the_users(slot, value) or (isinstance(value, FunctionType | type) and parts.is_importable(value)):
+        if not self._is_the_users(slot, value) or (
+            isinstance(value, FunctionType | type) and parts.is_importable(value)
+        ):
             return False
         part, (how, name) = self._definition.parts[slot[0]], slot[1]
         if how == parts.CELL and parts.is_notebook_function(part):

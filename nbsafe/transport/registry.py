@@ -42,7 +42,9 @@ class Definition:
     def reference(self, path: Path = ()) -> Reference:
         part, recipe = self.parts[path], self.recipe
         depth = getattr(part, "__qualname__", "").count(".") if path else 0
-        return Reference(self.owner.session, recipe.serial, path, recipe.module, self.name, isinstance(part, type), depth)
+        return Reference(
+            self.owner.session, recipe.serial, path, recipe.module, self.name, isinstance(part, type), depth
+        )
 
     def module_of(self, path: Path) -> str:
         return self.homes.get(path, self.module)

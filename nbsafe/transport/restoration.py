@@ -62,7 +62,7 @@ class Restoration:
         needed = {need for node in self._nodes.values() for need in node.needs}
         for key in [key for key in failures if key in self._recipes]:
             holders = replica.holdings.with_holders(replica.holdings.holders_of(key))
-            failures.update({holder: failures[key] for holder in replica.holdings.holders_of(key)})
+            failures.update(dict.fromkeys(replica.holdings.holders_of(key), failures[key]))
             for holder in holders:
                 failures.setdefault(holder, failures[key])
                 if holder.startswith(GLOBAL):
@@ -74,7 +74,11 @@ class Restoration:
 
     def _group(self, key: str) -> tuple[str, ...]:
         body = self._nodes[key].body
-        return tuple(member for member in body.group if member in self._nodes) if isinstance(body, Value) and body.group else (key,)
+        return (
+            tuple(member for member in body.group if member in self._nodes)
+            if isinstance(body, Value) and body.group
+            else (key,)
+        )
 
     def _size(self, key: str) -> int:
         body = self._nodes[key].body
@@ -157,7 +161,7 @@ class Restoration:
         inputs = {name: self._input(given) for name, given in recipe.inputs.items()}
         registry.add_portable_file(recipe.filename)
         namespaces = [replica.home, replica.view] if recipe.kind == "class" else [replica.view, replica.home]
-        light = recipe._replace(inputs={name: "" for name in recipe.inputs})
+        light = recipe._replace(inputs=dict.fromkeys(recipe.inputs, ""))
         if recipe.kind == "setup":
             replay.run_setup(recipe, inputs, namespaces, lambda serial: self._find_part(serial, ()))
             replica.sent_names.update(recipe.binds)

@@ -44,6 +44,8 @@ def save_values(*objects: object) -> None:
 
 
 def flush() -> None:
+    """Brings the store up to date, for a process that will look names up there."""
+    modules.write_files()
     for (module, name), definition in lookups.take_unanswered().items():
         _save(module, name, definition, mention=True)
 

@@ -1,0 +1,134 @@
+"""Follows each cell through IPython: takes the marker out, rewrites the cell if it is portable, and tidies up."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import os
+import weakref
+from typing import Any
+
+from IPython.core.compilerop import CachingCompiler
+
+from nbsafe.analysis import statements
+from nbsafe.analysis.marker import SETUP, find_marker, remove_marker
+from nbsafe.notebook.history import CellRun, History, cells_running
+from nbsafe.notebook.imports import note_imports
+from nbsafe.notebook.rebinding import Rebindings
+from nbsafe.transport import modules, registry, saving
+from nbsafe.transport.origin import Origin
+from nbsafe.transport.patches import Patches, log_fault
+
+_TIMED = "<timed exec>"  # the file name under which `%%time` compiles its body
+_numbers = itertools.count()
+
+
+class Cells:
+    """Outlives `%reload_ext`, so that what was portable stays so."""
+
+    def __init__(self, shell: Any, history: History) -> None:
+        self.origin = Origin(shell.user_global_ns)
+        self._shell, self._history = shell, history
+        self._rebindings = Rebindings(self.origin)
+        self._unread: list[str] = []  # cells that ran before nbsafe was loaded
+        self._parsed: tuple[weakref.ref[ast.AST], str, str] | None = None
+        self._files: Any = None
+        self.origin.before_capture = self._rebindings.catch_up
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._rebindings.catch_up)
+
+    def install(self, patches: Patches) -> None:
+        shell, parse, reset = self._shell, CachingCompiler.ast_parse, self._shell.reset
+        self._unread = [source for source in shell.history_manager.input_hist_parsed if "import" in source]
+
+        def ast_parse(compiler: Any, source: str, filename: str = "<unknown>", *rest: Any, **named: Any) -> Any:
+            tree = parse(compiler, source, filename, *rest, **named)  # AST transformers are not told the source
+            self._parsed = weakref.ref(tree), source, filename
+            return tree
+
+        def reset_and_keep_spawning(*args: Any, **named: Any) -> None:
+            reset(*args, **named)
+            self.origin.namespace.setdefault("__spec__", None)  # multiprocessing reads it to start any process
+            self.origin.forget_cells()
+
+        patches.add(shell.input_transformer_manager.cleanup_transforms, remove_marker, first=True)
+        patches.set_attribute(CachingCompiler, "ast_parse", ast_parse)
+        patches.add(shell.ast_transformers, self, first=True)
+        patches.add(shell.events.callbacks["post_run_cell"], self._after_run)
+        patches.add(shell.events.callbacks["post_execute"], self._after_silent_run)
+        patches.set_attribute(shell, "reset", reset_and_keep_spawning)
+
+    def visit(self, tree: ast.Module) -> ast.Module:
+        """IPython calls this on each cell, and on the body of magics such as `%%time`."""
+        parsed, self._parsed = self._parsed, None
+        try:
+            if parsed is not None and parsed[0]() is tree and isinstance(tree, ast.Module):
+                self._prepare(tree, parsed[1], _TIMED if parsed[2] == "<unknown>" else parsed[2])
+        except Exception:
+            log_fault("preparing a cell")
+        return tree
+
+    def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
+        run = self._history.current or CellRun("", None, None, auto=self._history.auto)
+        lines = statements.split_lines(source)
+        marker = find_marker(lines)
+        is_portable = run.portable or marker is not None
+        while is_portable and self._unread:
+            note_imports(_parse_if_possible(self._unread.pop(0)), self.origin)
+        note_imports(tree, self.origin)
+        self._rebindings.expect(filename, tree)
+        for setup, cell_id in list(self.origin.setups.items()):
+            if cell_id is not None and cell_id == run.cell_id and not run.setup:
+                self.origin.remove_setup(setup)
+        if is_portable and tree.body and not source.startswith("get_ipython().run_cell_magic("):
+            is_setup = SETUP in marker.options if marker else run.setup and not run.has_begun_setup
+            run.has_begun_setup |= is_setup
+            self._make_portable(tree, source, filename, run, is_setup=is_setup)
+
+    def _make_portable(self, tree: ast.Module, source: str, filename: str, run: CellRun, *, is_setup: bool) -> None:
+        from nbsafe.notebook import makers, recording
+        from nbsafe.notebook.candidates import Candidate, instrument
+        from nbsafe.notebook.module_files import ModuleFile, ModuleFiles
+
+        if self._files is None:
+            self._files = ModuleFiles(self.origin)
+            modules.file_writers.append(self._files.write)
+        registry.add_portable_file(filename)
+        lines = statements.split_lines(source)
+        chosen = {i: each for i, each in enumerate(statements.candidates(tree)) if makers.may_define(each, self.origin)}
+        if not chosen and not is_setup:
+            return
+        found = {index: Candidate(statement, lines) for index, statement in chosen.items()}
+        binds = {name for statement in tree.body for name in statements.bound_names(statement)}
+        file = ModuleFile(self._files, source, found.values(), binds)
+        number = next(_numbers)
+        filename = f"<timed cell {number}>" if filename == _TIMED else filename
+        cell = recording.running[number] = recording.PortableCell(self.origin, run, file, source, filename, found)
+        if is_setup:
+            cell.begin_setup(tree)
+        instrument(tree, chosen, number, is_setup=is_setup)
+
+    def _after_run(self, result: Any) -> None:
+        if cells_running():
+            return
+        try:
+            self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
+            if registry.any_portable():
+                from nbsafe.notebook import recording
+
+                recording.running.clear()
+                saving.flush()
+                self.origin.tidy()
+        except Exception:
+            log_fault("finishing a cell")
+
+    def _after_silent_run(self) -> None:
+        if self._history.current is None:
+            self._after_run(None)
+
+
+def _parse_if_possible(source: str) -> ast.Module:
+    try:
+        return statements.parse_quietly(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])

@@ -1,0 +1,47 @@
+"""`%load_ext nbsafe` and `%unload_ext nbsafe`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from nbsafe import senders
+from nbsafe.notebook import frontend, guarding, magics
+from nbsafe.notebook.cells import Cells
+from nbsafe.notebook.history import history_of
+from nbsafe.notebook.settings import NBSafe
+from nbsafe.transport import saving, sentinels, spool
+from nbsafe.transport.patches import Patches
+
+_loaded: dict[Any, Patches] = {}
+_cells: dict[Any, Cells] = {}
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    patches = _loaded[shell] = Patches()
+    history = history_of(shell)
+    cells = _cells.get(shell) or _cells.setdefault(shell, Cells(shell, history))
+    settings = NBSafe(parent=shell)
+    patches.add(shell.configurables, settings)
+    history.install(patches)
+    cells.install(patches)
+    magics.install(patches, shell, cells.origin, history)
+    senders.install(patches, guarding.install(patches, shell, settings))
+    frontend.install(patches, shell, history)
+    patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
+    patches.add(saving.on_globals_saved, lambda names, definition: _notices().saved_globals(names, definition))
+    patches.add(saving.on_store_error, lambda error: _notices().store_unusable(error))
+    patches.on_undo(sentinels.patches.undo)
+    saving.flush_at_exit()
+    spool.remove_abandoned()
+
+
+def unload(shell: Any) -> None:
+    if shell in _loaded:
+        saving.flush()
+        _loaded.pop(shell).undo()
+
+
+def _notices() -> Any:
+    return importlib.import_module("nbsafe.diagnostics.notices")
