@@ -13,6 +13,7 @@ from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE, names_called_at_once, na
 class Site(NamedTuple):
     role: str
     reads: list[str]
+    is_lookup: bool  # nothing but a name and its attributes
     attribute: str  # the class attribute that it is assigned to, if any
 
 
@@ -37,7 +38,8 @@ class Candidate:
 
         def note(number: int, role: str, value: ast.expr) -> ast.expr:
             name = names.get(id(value), "") if role == ATTRIBUTE else ""
-            sites[number] = Site(role, names_read_at_once([value]), name)
+            is_lookup = all(isinstance(node, ast.Name | ast.Attribute | ast.Load) for node in ast.walk(value))
+            sites[number] = Site(role, names_read_at_once([value]), is_lookup, name)
             return value
 
         replace_sites(statement, note)

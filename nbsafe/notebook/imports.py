@@ -11,6 +11,8 @@ from nbsafe.analysis.statements import blocks
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.parts import is_importable
 
+_WIDTH = 88
+
 
 def note_imports(tree: ast.Module, origin: Origin) -> None:
     for statement in [statement for block in blocks(tree.body) for statement in block]:
@@ -54,4 +56,11 @@ def in_order(lines: Iterable[str]) -> list[str]:
         package = line.split()[1].partition(".")[0]
         return package != "__future__", package not in sys.stdlib_module_names, line.startswith("from"), line
 
-    return sorted(set(lines), key=rank)
+    merged: list[str] = []
+    for line in sorted(set(lines), key=rank):
+        start, _, names = line.partition(" import ")
+        if names and merged and merged[-1].startswith(start + " import ") and len(merged[-1] + names) < _WIDTH - 2:
+            merged[-1] += f", {names}"
+        else:
+            merged.append(line)
+    return merged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Collection, Iterable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE
@@ -27,6 +27,7 @@ _LONG_REGISTRY = 256
 class _Seen(NamedTuple):
     value: object
     packed: Packed
+    literal: str | None = None
 
     @property
     def is_large(self) -> bool:
@@ -71,10 +72,14 @@ class Witness:
         """Decides which sites a worker evaluates again, and so which names it needs."""
         given = Given()
         for number, seen in self._sites.items():
-            role, reads, attribute = candidate.sites[number]
+            role, reads, is_lookup, attribute = candidate.sites[number]
             if not seen.can_travel or any(map(self._is_own_in_workers, reads)):
                 continue
             is_plain = is_plain_data(seen.value) and not seen.packed.needs and not seen.packed.usages
+            if not is_plain and is_lookup and reads and self._is_imported(reads[0]):
+                given.identities.add(id(seen.value))
+                given.imported.add(id(seen.value))  # a library's marker or registry: a copy would be some other object
+                continue
             if not is_plain and (
                 role == ARGUMENT or (role == ATTRIBUTE and not _survives(seen.value, attribute, made))
             ):
@@ -87,8 +92,8 @@ class Witness:
         reading = candidate.reading(frozenset(number for number in given.inputs if isinstance(number, int)))
         self.see_names(reading)
         self.add_names(given, reading.names)
-        for name in itertools.chain(reading.names, *(site.reads for site in candidate.sites.values())):
-            if (text := literal(self._direct[name].value if name in self._direct else self._value(name))) is not None:
+        for name in itertools.chain(*(site.reads for site in candidate.sites.values())):
+            if name not in given.constants and (text := literal(self._value(name))) is not None:
                 given.constants[name] = text
         return given, reading
 
@@ -97,6 +102,8 @@ class Witness:
         indirect = {name: seen for name, seen in self._indirect.items() if seen.packed.error is None}
         for name, seen in {**indirect, **{name: self._direct[name] for name in names if name in self._direct}}.items():
             given.identities.add(id(seen.value))
+            if seen.literal is not None:
+                given.constants[name] = seen.literal
             if seen.can_travel:
                 given.inputs[name] = seen.as_input()
             else:
@@ -107,6 +114,10 @@ class Witness:
         is_left_out = name in ("__name__", "__builtins__") or self._is_own_in_workers(name)
         return ABSENT if is_left_out else self._origin.namespace.get(name, ABSENT)
 
+    def _is_imported(self, name: str) -> bool:
+        value = self._origin.namespace.get(name)
+        return isinstance(value, ModuleType) or self._origin.import_source(name, value) is not None
+
     def _is_own_in_workers(self, name: str) -> bool:
         is_setups = name in self._bound_by_setup or self._origin.is_own_in_workers(name)
         return is_setups and not is_code(self._origin.namespace.get(name))
@@ -116,7 +127,7 @@ class Witness:
         if source is not None and not is_code(value) and not is_plain_data(value):
             # A library's registry or marker: a copy would be no use.
             return _Seen(value, self._see(Call(unpacking.import_name, *source)).packed)
-        return self._see(value)
+        return self._see(value)._replace(literal=literal(value))
 
     def _see(self, value: object) -> _Seen:
         return _Seen(value, Packed(value, self._origin, limit=SNAPSHOT_LIMIT).snapshot(""))

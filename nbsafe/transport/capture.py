@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbsafe.analysis.bytecode import Usage
 from nbsafe.transport import parcel, parts, registry, unpacking
-from nbsafe.transport.packing import Call, Packed
+from nbsafe.transport.packing import Call, Packed, is_bare_marker
 from nbsafe.transport.parcel import CONTEXT, DEFINITION, GLOBAL, INPUT, POOL, SLOT, Blob, Node, Value
 from nbsafe.transport.parts import ABSENT
 from nbsafe.transport.payload import LARGE, Payload
@@ -103,7 +103,7 @@ class Capture:
                 self._take_absence(key, origin.versions, Value(None))
             return
         packed = self._pack_or_reuse(key, value, origin.versions)
-        if (packed.error or _is_bare_marker(value)) and (source := origin.import_source(name, value)):
+        if (packed.error or is_bare_marker(value)) and (source := origin.import_source(name, value)):
             packed = self._pack(Call(unpacking.import_name, *source))
         if self._take(key, f"the global `{name}`", value, packed, origin.versions).is_large:
             origin.large_names.add(name)
@@ -256,16 +256,6 @@ def _unique(keys: Iterable[str]) -> tuple[str, ...]:
 def _cannot_change(value: object) -> bool:
     is_imported = isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
     return type(value) in parts.ATOMS or is_imported or registry.is_portable(value)
-
-
-def _is_bare_marker(value: object) -> bool:
-    """A library's sentinel, such as `dataclasses.MISSING`: a copy of it would be some other object."""
-    kind = type(value)
-    return (kind.__eq__ is object.__eq__ and kind.__module__ != "builtins" and _has_no_state(value)) or kind is object
-
-
-def _has_no_state(value: object) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, type) and not parts.own_variables(value)
 
 
 def _is_starting_a_process() -> bool:

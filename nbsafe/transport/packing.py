@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import pickle
+import sys
 import weakref
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -157,6 +158,20 @@ def _travels_only_at_startup(obj: object) -> bool:
     return hasattr(type(obj), "_b_needsfree_") and "_wrapper" in own_variables(obj)  # a RawValue or RawArray
 
 
+def is_bare_marker(obj: object) -> bool:
+    """A sentinel such as `dataclasses.MISSING`: it has nothing but its identity, so a copy is no use."""
+    kind = type(obj)
+    has_no_state = kind.__dictoffset__ != 0 and kind.__module__ != "builtins" and not own_variables(obj)
+    return kind is object or (kind.__eq__ is object.__eq__ and has_no_state and not isinstance(obj, type))
+
+
+def _marker_name(obj: object) -> str | None:
+    if not is_bare_marker(obj) or not is_importable(type(obj)):
+        return None
+    names = vars(sys.modules[type(obj).__module__])
+    return next((name for name, value in list(names.items()) if value is obj), None)
+
+
 _NAMESPACE = Call(unpacking.find_namespace)
 
 
@@ -190,6 +205,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return unpacking.find_leaf, (id(obj), kind.__name__)
         elif reduced := self._reduce_array(obj):
             return reduced
+        elif name := _marker_name(obj):
+            return unpacking.import_name, (kind.__module__, name)
         return super().reducer_override(obj)
 
     def _reduce_array(self, obj: Any) -> tuple[Any, ...] | None:

@@ -62,7 +62,7 @@ def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
     def is_foreign(obj: Any) -> bool:
         if type(obj) in ATOMS or id(obj) in given or registry.is_portable(obj):
             return True
-        return isinstance(obj, FunctionType | type) and is_importable(obj)
+        return (isinstance(obj, FunctionType | type) or "__qualname__" in own_variables(obj)) and is_importable(obj)
 
     parts: dict[Path, Any] = {}
     seen = set()

@@ -36,6 +36,7 @@ class Given:
     def __init__(self) -> None:
         self.inputs: dict[str | int, Packed | Live] = {}  # by global name or site number
         self.identities: set[int] = set()  # of the objects that it was handed, and so did not make
+        self.imported: set[int] = set()  # those among them that a worker imports for itself
         self.unsendable: set[int] = set()  # those among them that a worker can neither get nor make
         self.constants: dict[str, str] = {}  # the globals that can be written as literals, for an export
 
@@ -52,7 +53,11 @@ class Record:
         self._born_with = {slot for slot, _ in self._slots()}
         made = {id(part) for part in definition.parts.values()}
         for slot, value in self._slots():
-            if id(value) not in made and self._is_data(slot, value, given.identities):
+            if (
+                id(value) not in made
+                and id(value) not in given.imported
+                and self._is_data(slot, value, given.identities)
+            ):
                 self._sent[slot] = 0 if id(value) in given.unsendable else id(value)
                 continue
             self._remade[slot] = value
@@ -101,7 +106,7 @@ class Record:
         ):
             return False
         part, (how, name) = self._definition.parts[slot[0]], slot[1]
-        if how == parts.CELL and parts.is_notebook_function(part):
+        if how == parts.CELL:
             return True
         if how == parts.VARIABLE and not isinstance(part, FunctionType | type) and not _is_from_library(part):
             return True
@@ -113,7 +118,7 @@ class Record:
         """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""
         part, (how, name) = self._definition.parts[slot[0]], slot[1]
         if how == parts.CELL:
-            return parts.is_notebook_function(part)
+            return parts.is_notebook_function(part) and not _is_generated(part)
         if how != parts.VARIABLE:
             return True
         if name.startswith("__") and name.endswith("__"):
@@ -126,6 +131,11 @@ class Record:
         if isinstance(part, FunctionType | type) or not _is_from_library(part):
             return True
         return not name.startswith("_") and slot not in self._born_with
+
+
+def _is_generated(function: FunctionType) -> bool:
+    """A dataclass's `__init__` runs in the notebook's namespace, but its closure is the library's."""
+    return function.__code__.co_filename == "<string>"
 
 
 def _is_from_library(obj: Any) -> bool:

@@ -32,7 +32,7 @@ class BrokenFunction(_StandIn):
 
 
 class Relay(_StandIn):
-    """Dask's local scheduler unpickles a task inside the kernel and pickles it again later, when values have moved on."""
+    """Dask's local scheduler unpickles a task in the kernel and pickles it again later, when values have moved on."""
 
     def __init__(self, definition: Definition, target: Reference, cargo: Cargo) -> None:
         super().__init__(target, cargo)

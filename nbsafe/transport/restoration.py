@@ -1,4 +1,4 @@
-"""Makes whatever a replica lacks of one parcel: first the definitions, in the kernel's order, then the present state."""
+"""Makes what a replica lacks of one parcel: first the definitions, in the kernel's order, then the present state."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Restoration:
         self._replica, self._nodes = replica, nodes
         self._surroundings = unpacking.Surroundings(self._find_part, replica.view, leaves)
         self._recipes = {key: node.body for key, node in nodes.items() if isinstance(node.body, Recipe)}
-        self._alive = list(replica.definitions.get(recipe.serial) for recipe in self._recipes.values())
+        self._alive = [replica.definitions.get(recipe.serial) for recipe in self._recipes.values()]
         self._failures: dict[str, str] = {}
         self._started: set[str] = set()
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from nbsafe.transport.errors import StoreError
 
 STORE_FORMAT = 1
-MODULES, VALUES = "cells", "values"
+MODULES, VALUES, COMPILED = "cells", "values", "compiled"
 _HEADER = b"# nbsafe store format %d, sha256 %s\n"
 _STARTED_IN = os.getcwd() if "NBSAFE_DIR" in os.environ else ""  # a relative NBSAFE_DIR must outlast os.chdir
 

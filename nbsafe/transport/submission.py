@@ -135,7 +135,7 @@ def current() -> Submission | None:
 
 
 def prepare_fork(*objects: object) -> None:
-    """Records the versions of what an initializer reaches. The worker could not, once the initializer has changed them."""
+    """Records the versions of what an initializer reaches, which the worker cannot do once the initializer has run."""
     if not registry.any_portable():
         return
     try:

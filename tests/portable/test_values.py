@@ -1,0 +1,179 @@
+"""Which values a worker sees, and when it keeps its own."""
+
+import pytest
+
+from tests.portable.conftest import require
+from tests.portable.notebooks import play
+
+pytestmark = pytest.mark.core
+
+
+def test_values_are_those_at_submit(warm):
+    notebook = """
+        # %% portable
+        def scaled(x): return x * SCALE + SEEN[-1]
+        # %%
+        futures, SEEN = [], []
+        for SCALE in range(30):
+            SEEN.append(SCALE)
+            futures.append(_pool.submit(scaled, 10))
+        lazily = _pool.map(scaled, range(50))
+        SCALE = SEEN = None
+        assert [future.result() for future in futures] == list(range(0, 330, 11))
+        assert list(lazily) == [29 * x + 29 for x in range(50)]
+    """
+    play(warm, notebook)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_worker_keeps_its_own_state_until_the_kernel_rebinds_it(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        import functools, itertools
+        offset, STATE, LOADS = 0, {{}}, []
+        def prepare(value):
+            global offset
+            offset = STATE["base"] = value
+        @functools.cache
+        def model():
+            LOADS.append(1)
+        def read():
+            model()
+            return offset, dict(STATE), len(LOADS)
+        # %%
+        pool = multiprocessing.get_context({method!r}).Pool(1, prepare, (100,))
+        assert pool.apply(read) == pool.apply(read) == (100, {{"base": 100}}, 1)
+        # %%
+        assert pool.apply(read)[0] == 100
+        offset = 0
+        assert pool.apply(read) == (0, {{"base": 100}}, 1)
+        STATE = {{}}
+        assert pool.apply(read) == (0, {{}}, 1)
+        pool.terminate()
+    """
+    play(warm, notebook)
+
+
+def test_a_forked_worker_inherits_what_cannot_be_pickled(warm):
+    require("fork")
+    notebook = """
+        # %% portable
+        context = multiprocessing.get_context("fork")
+        DONE = context.Value("i", 0)
+        def count(x, lock=DONE.get_lock()):
+            with lock:
+                DONE.value += x
+        # %%
+        with context.Pool(2) as pool:
+            pool.map(count, range(10))
+        assert DONE.value == 45
+    """
+    play(warm, notebook)
+
+
+def test_queues_and_proxies_stay_shared(warm):
+    notebook = """
+        # %% portable
+        context = multiprocessing.get_context("spawn")
+        manager = context.Manager()
+        QUEUE, SHARED = context.Queue(), manager.list()
+        def report(): QUEUE.put("from a global queue")
+        def note(x): SHARED.append(x)
+        # %%
+        process = context.Process(target=report)
+        process.start()
+        assert QUEUE.get(timeout=60) == "from a global queue"
+        process.join()
+        remote(note, 1), remote(note, 2)
+        assert list(SHARED) == [1, 2]
+        manager.shutdown()
+    """
+    play(warm, notebook)
+
+
+def test_a_global_that_cannot_travel_explains_itself_and_spares_the_worker(warm):
+    warm.portable("ROWS = (n for n in range(3))\ndef first(use): return next(ROWS) if use else 'unused'")
+    result = warm.attempt("print(remote(first, False))\nremote(first, True)")
+    assert result.stdout == "unused\n"
+    assert result.error.startswith("NotPortableError: the global `ROWS` could not be sent")
+    warm.run("ROWS = iter([7])")
+    assert warm.value("remote(first, True)") == 7
+
+
+def test_a_definition_that_fails_in_a_worker_fails_the_task_alone(warm):
+    warm.portable(
+        """
+        import os
+        KERNEL = os.getpid()
+        def only_here(function):
+            assert os.getpid() == KERNEL, "not in a worker"
+            return function
+        @only_here
+        def fussy(): pass
+        """
+    )
+    error = warm.attempt("remote(fussy)").error
+    assert error.startswith("NotPortableError: `fussy` from In [") and "not in a worker" in error
+    assert warm.value("remote(abs, -1)") == 1
+
+
+def test_a_result_does_not_take_the_kernel_back_in_time(warm):
+    notebook = """
+        # %% portable
+        import time
+        class Ticket:
+            desk = "north"
+        def issue():
+            time.sleep(0.2)
+            return Ticket(), Ticket.desk
+        # %%
+        pending = _pool.submit(issue)
+        Ticket.desk = "south"
+        ticket, desk = pending.result()
+        assert (type(ticket), desk, Ticket.desk) == (Ticket, "north", "south")
+    """
+    play(warm, notebook)
+
+
+def test_submodules_that_the_kernel_imported(warm):
+    notebook = """
+        # %%
+        import xml.dom.pulldom
+        # %% portable
+        def kind(name): return getattr(xml.dom, name).__name__
+        # %%
+        assert remote(kind, "pulldom") == "xml.dom.pulldom"
+    """
+    play(warm, notebook)
+
+
+def test_an_argument_that_is_also_a_global_is_one_object(warm):
+    notebook = """
+        # %% portable
+        class Paint: pass
+        RED, BLUE = Paint(), Paint()
+        NAMES = {RED: "red", BLUE: "blue"}
+        def name_of(paint): return NAMES[paint], paint is RED
+        # %%
+        assert [remote(name_of, paint) for paint in (RED, BLUE)] == [("red", True), ("blue", False)]
+    """
+    play(warm, notebook)
+
+
+def test_tasks_that_wait_on_a_cluster_keep_their_values(start_kernel):
+    require("distributed")
+    notebook = """
+        # %% portable
+        def scaled(x, gate): return x * SCALE
+        # %%
+        import distributed, time
+        with distributed.Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+            gate = client.submit(time.sleep, 1)
+            futures = []
+            for SCALE in (1, 2, 3):
+                futures.append(client.submit(scaled, 10, gate))
+            SCALE = 99
+            assert client.gather(futures) == [10, 20, 30]
+    """
+    play(start_kernel(), notebook)
