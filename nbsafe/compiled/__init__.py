@@ -6,11 +6,25 @@ import importlib
 
 from nbsafe.transport.patches import Patches, log_fault
 
-_PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache")
+_PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache", "signatures")
+
+_installed: list[Patches] = []
+_was_installed = False
+
+
+def install_for_good() -> None:
+    """For a process that is sent something of numba's before, or without, any definition."""
+    if not _was_installed:
+        install(Patches())
 
 
 def install(patches: Patches) -> None:
     """Call once numba has been imported. A part that does not fit this numba is left out whole."""
+    global _was_installed
+    if _installed:
+        return
+    _was_installed = True
+    patches.add(_installed, patches)
     for name in _PARTS:
         hooks = Patches()
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from numba.core import caching, sigutils
 from numba.core.registry import cpu_target
 
-from nbsafe.compiled import history, keys, kinds, links, machine_code, settings, snapshot
+from nbsafe.compiled import history, keys, kinds, links, machine_code, settings, snapshot, tracebacks
 from nbsafe.compiled.entries import Entry
 from nbsafe.compiled.extensions import is_nbsafes, is_numbas
 from nbsafe.compiled.snapshot import Snapshot
@@ -36,15 +36,17 @@ class Attempt:
         history.note_reads(self._snapshot)
         self.uses_numbas_cache = isinstance(numbas_cache, caching.Cache)
         self.is_portable = not self.uses_numbas_cache and self._is_portable()
+        if self.is_portable:
+            tracebacks.note_functions(self._snapshot.objects)
 
     def _take_snapshot(self) -> Snapshot:
         return Snapshot(self.compiler, tuple(self.arguments), self.return_type, self.flags.values())
 
     def _is_portable(self) -> bool:
-        if not registry.any_portable():
-            return False
         if is_nbsafes(self.function):
             return True
+        if not registry.any_portable():
+            return False
         if is_numbas(self.function):  # such as a jitclass's constructor and accessors
             return any(map(links.is_portable, self._snapshot.objects))
         return kinds.has_portable_code(self.function) or registry.is_portable(self.compiler)

@@ -11,8 +11,6 @@ from nbsafe.compiled import kinds, reducers
 from nbsafe.transport import registry
 from nbsafe.transport.patches import Patches, log_fault
 
-_ATTRIBUTE = "_box_"  # pickle finds a box class as this attribute of its jitclass
-
 _boxes: dict[type, type] = {}  # what stands in for each of numba's own
 
 
@@ -36,10 +34,14 @@ def _portable_box(plain: Any) -> type:
         "__slots__": (),
         "__doc__": plain.__doc__,
         "__module__": str(jitclass.__module__),
-        "__qualname__": f"{jitclass.__qualname__}.{_ATTRIBUTE}",
+        "__qualname__": jitclass.__qualname__,
         "_jitclass_": jitclass,
     }
     return BoxType(plain.__name__, (plain,), members)
+
+
+def _box_of(jitclass: Any) -> Any:
+    return boxing._specialize_box(jitclass.class_type.instance_type)
 
 
 def install(patches: Patches) -> None:
@@ -59,9 +61,4 @@ def install(patches: Patches) -> None:
     for box in {*boxing._cache_specialized_box.values(), *_boxes.values()}:
         patches.set_item(copyreg.dispatch_table, box, reducers.reduce_instance)
     patches.set_attribute(boxing, "_specialize_box", specialize_box)
-
-    def hook_jitclasses(base: Any) -> None:
-        box = property(lambda jitclass: specialize_box(jitclass.class_type.instance_type))
-        patches.set_attribute(base.JitClassType, _ATTRIBUTE, box)
-
-    patches.when_imported("numba.experimental.jitclass.base", hook_jitclasses)
+    patches.set_item(copyreg.dispatch_table, BoxType, lambda box: (_box_of, (box._jitclass_,)))

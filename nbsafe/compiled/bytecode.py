@@ -56,6 +56,7 @@ def _digest_of(code: CodeType) -> str:
     return digest(
         code.co_name,
         code.co_code,
+        [(start, line and line - code.co_firstlineno) for start, _, line in code.co_lines()],
         getattr(code, "co_exceptiontable", b""),
         [_constant(constant) for constant in code.co_consts],
         (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),

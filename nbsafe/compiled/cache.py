@@ -13,7 +13,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.np.ufunc import ufuncbuilder
 
-from nbsafe.compiled import links, machine_code
+from nbsafe.compiled import links, machine_code, tracebacks
 from nbsafe.compiled.extensions import is_numbas
 from nbsafe.transport.patches import Patches, log_fault
 
@@ -144,5 +144,6 @@ def _hook_inspection(patches: Patches) -> None:
 def install(patches: Patches) -> None:
     machine_code.randomise_symbols()
     links.install(patches)
+    tracebacks.install(patches)
     _hook_inspection(patches)
     _hook_compilers(patches)

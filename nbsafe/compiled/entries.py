@@ -13,7 +13,6 @@ import xxhash
 from nbsafe.compiled import settings
 from nbsafe.transport import store
 
-FOLDER = "compiled"
 PATIENCE = 120.0  # seconds to wait for a process that is alive, but may be stopped or stuck
 _ABANDONED = 24 * 3600  # seconds after which a lock or a half-written file is litter
 
@@ -23,7 +22,7 @@ _unchecked_bytes = float("inf")  # written since this process last measured the 
 
 class Entry:
     def __init__(self, key: str) -> None:
-        self.path = store.private_folder(FOLDER) / f"{key}.code"
+        self.path = store.private_folder(store.COMPILED) / f"{key}.code"
         self._lock: Any = None
 
     def read(self) -> bytes | None:

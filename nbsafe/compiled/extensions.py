@@ -21,18 +21,20 @@ from numba.core.typing.typeof import typeof_impl
 from nbsafe.compiled.kinds import Kind, kind_of
 
 # What these do is settled by the versions of Python, NumPy and numba.
-CORE_PACKAGES = frozenset(
-    "numba llvmlite numpy builtins math cmath operator _operator random _random heapq _heapq collections"
-    " functools _functools itertools enum typing abc contextlib".split()
-)
+CORE_PACKAGES = {
+    *("numba", "llvmlite", "numpy", "builtins", "math", "cmath", "operator", "_operator", "random", "_random"),
+    *("heapq", "_heapq", "collections", "functools", "_functools", "itertools", "enum", "typing", "abc", "contextlib"),
+}
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_TEMPLATES = (templates.FunctionTemplate, templates.AttributeTemplate)
 _TEMPLATE_CACHES = ("_impl_cache", "_compiled_overloads", "_inline_overloads", "_overload_cache")
 
 
 class Extension(NamedTuple):
     content: tuple[object, ...]  # all that defines it
     functions: tuple[FunctionType, ...]  # those in it that are not numba's
+    overrides: bool  # it can replace what was there before; of two typing templates, the earlier one wins
 
 
 def package_of(obj: object) -> str:
@@ -105,7 +107,7 @@ class Extensions:
         is_foreign_class = isinstance(implementation, type) and package_of(implementation) not in CORE_PACKAGES
         if not (functions or owners or is_foreign_class):
             return
-        extension = Extension((*content, *details), functions)
+        extension = Extension((*content, *details), functions, overrides=not _is_template(implementation))
         if not owners:
             self.general.append(extension)
         for owner in owners or targets[:1]:
@@ -118,8 +120,12 @@ def _owner(target: Any) -> object:
     return type(target) if isinstance(target, types.Type) else target
 
 
+def _is_template(implementation: object) -> bool:
+    return isinstance(implementation, type) and issubclass(implementation, _TEMPLATES)
+
+
 def _content_of(implementation: Any) -> list[object]:
-    if not (isinstance(implementation, type) and issubclass(implementation, _TEMPLATES)):
+    if not _is_template(implementation):
         return [implementation]
     content: list[object] = []
     for base in implementation.__mro__:
@@ -142,5 +148,4 @@ def _functions_in(content: list[object]) -> Iterator[FunctionType]:
                             yield cell.cell_contents
 
 
-_TEMPLATES = (templates.FunctionTemplate, templates.AttributeTemplate)
 extensions = Extensions()

@@ -35,12 +35,12 @@ _altered: weakref.WeakSet[Any] = weakref.WeakSet()
 def note_reads(snapshot: Snapshot) -> None:
     """Called before each compilation. Overloads and inlined functions keep what they read too, out of our sight."""
     for obj, node in zip(snapshot.objects, snapshot.nodes.values(), strict=True):
-        if node.reads:
-            first = _first_reads.setdefault(obj, {})
-            for name, value in node.reads.items():
-                first.setdefault(name, value)
-            if not all(_is_identical(value, node.reads.get(name)) for name, value in first.items()):
-                _altered.add(obj)
+        reads = {"(its code)": node.own, "(numba's extensions)": snapshot.overrides, **node.reads}
+        first = _first_reads.setdefault(obj, {})
+        for name, value in reads.items():
+            first.setdefault(name, value)
+        if not all(_is_identical(value, reads.get(name)) for name, value in first.items()):
+            _altered.add(obj)
 
 
 def note_compilation(compiler: Any, snapshot: Snapshot, flags: Any, *, freezes: bool) -> None:
@@ -105,10 +105,12 @@ def _differences(old_root: Node, new_root: Node) -> list[str]:
         if (old, new) in compared:
             continue
         compared.add((old, new))
-        if old.own.digest != new.own.digest and old.reference() is not new.reference():
+        is_same = (old.own.digest, old.overloads.digest) == (new.own.digest, new.overloads.digest)
+        if not is_same and old.reference() is not new.reference():
             names.append(reached_by)
             continue
-        pending += [(reached_by, *pair) for pair in zip(old.own.nodes, new.own.nodes, strict=False)]
+        for parts in ((old.own.nodes, new.own.nodes), (old.overloads.nodes, new.overloads.nodes)):
+            pending += [(reached_by, *pair) for pair in zip(*parts, strict=False)]
         for name, before in old.reads.items():
             after = new.reads.get(name)
             if after is None or not _is_equal(before, after):

@@ -16,9 +16,9 @@ def describe(obj: object) -> str | None:
     """What users call this kind of object; None if it is not numba's."""
     kind = kinds.kind_of(obj)
     if kind is Kind.PARALLEL_UFUNC:
-        return (Kind.GUFUNC if hasattr(kinds.builder_of(obj), "signature") else Kind.UFUNC).value
+        kind = Kind.GUFUNC if hasattr(kinds.builder_of(obj), "signature") else Kind.UFUNC
     if kind is not None:
-        return kind.value
+        return str(kind.value)
     if kinds.cfunc_behind(obj) is not None:
         return "pointer to a numba cfunc"
     return None
@@ -29,7 +29,7 @@ def defining_object(obj: Any) -> object:
     kind = kinds.kind_of(obj)
     if kind is Kind.STRUCTREF:
         return type(obj)
-    if kind is Kind.INSTANCE:
+    if kind in (Kind.INSTANCE, Kind.BOX):
         obj = obj._numba_type_
     if kinds.kind_of(obj) is Kind.TYPE and type(obj).__name__ in ("ClassType", "ClassInstanceType"):
         return kinds.jitclass_of(getattr(obj, "class_type", obj))
@@ -86,13 +86,14 @@ def frozen_changes(obj: object) -> list[str]:
 
 def _class_problem(instance: Any) -> str | None:
     cls: Any = defining_object(instance)
-    if registry.is_portable(cls) or (registry.any_portable() and kinds.is_importable(cls)):
+    is_portable = kinds.is_portable_jitclass(cls.class_type) if kinds.kind_of(cls) else registry.is_portable(cls)
+    if is_portable or (registry.any_portable() and kinds.is_importable(cls)):
         return None
     return "its fields live in this process's memory, which pickle cannot read"
 
 
 def _jitclass_problem(cls: Any) -> str | None:
-    if registry.is_portable(cls) or kinds.is_importable(cls):
+    if kinds.is_portable_jitclass(cls.class_type) or kinds.is_importable(cls):
         return None
     return "numba makes it in this process, and it cannot be pickled"
 

@@ -1,8 +1,8 @@
 """Pickling what lives in numba's memory: jitclass instances, structrefs and typed containers, linked in any way.
 
 Python sees these through wrappers that are made afresh on each access, so pickle's memo cannot tell that two are one.
-Each therefore gets a stand-in, found by its address, which the memo keeps alive. And a linked list is deeper than pickle
-can recurse. So an object is first saved empty, and its contents later, from a queue that the pickler drains as it goes.
+Each therefore gets a stand-in, found by its address, which the memo keeps alive. And a linked list is deeper than
+pickle can recurse. So an object is first saved empty, and its contents later, from a queue that the pickler drains.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import numpy as np
 from numba.core import types
 from numba.experimental.jitclass import _box
 
+from nbsafe import compiled
 from nbsafe.compiled import containers, fields, kinds, settings, type_pickles
 from nbsafe.compiled.kinds import Kind
 
@@ -166,6 +167,7 @@ def _layout(typ: Any) -> str:
 
 
 def _allocate(typ: Any, layout: str, proxy_class: type | None) -> Any:
+    compiled.install_for_good()
     if layout != _layout(typ):
         raise pickle.UnpicklingError(f"cannot load {_title(typ)}: its fields have changed since it was saved")
     return _access(typ).allocate(typ)

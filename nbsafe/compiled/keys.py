@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from nbsafe.compiled import links
 from nbsafe.compiled.bytecode import digest
 from nbsafe.compiled.snapshot import Snapshot
 
-# These are read when the code runs, or concern other things. joblib gives its workers fewer threads than the kernel has.
+# These are read when the code runs, or concern other things. joblib gives its workers fewer threads than the kernel.
 _IRRELEVANT = ("CACHE_", "COLOR_SCHEME", "CUDA", "DEBUG_CACHE", "NUM_THREADS", "THREADING_LAYER")
 # These make the compiler print or record something, which loading would not.
 _REPORTING = ("ANNOTATE", "DEBUG_ARRAY_OPT", "DUMP_", "HTML", "JIT_COVERAGE", "LLVM_PASS_T", "PARALLEL_DIAGNOSTICS")
@@ -61,7 +62,8 @@ def key_of(snapshot: Snapshot, context: Any) -> str:
 def _versions() -> object:
     """The files tell two builds of one version apart. Our own decide the entry's format, and some are compiled."""
     libraries = [(each.__version__, _stamp(each.__file__)) for each in (numba, llvmlite, np)]
-    return sys.version, libraries, [_stamp(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    has_blas = importlib.util.find_spec("scipy") is not None  # numba calls it if it is there, and else does without
+    return sys.version, libraries, has_blas, [_stamp(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 
 def borrowed_code(snapshot: Snapshot) -> str:

@@ -19,6 +19,7 @@ class Kind(enum.Enum):
     STENCIL = "numba stencil"
     INTRINSIC = "numba intrinsic"
     JITCLASS = "jitclass"
+    BOX = "class of a jitclass's instances"
     INSTANCE = "jitclass instance"
     STRUCTREF = "numba structref"
     LIST = "numba typed List"
@@ -37,6 +38,7 @@ CLASSES = {
     ("numba.stencils.stencil", "StencilFunc"): Kind.STENCIL,
     ("numba.core.extending", "_Intrinsic"): Kind.INTRINSIC,
     ("numba.experimental.jitclass.base", "JitClassType"): Kind.JITCLASS,
+    (f"{__package__}.boxes", "BoxType"): Kind.BOX,
     ("numba.experimental.jitclass._box", "Box"): Kind.INSTANCE,
     ("numba.experimental.structref", "StructRefProxy"): Kind.STRUCTREF,
     ("numba.typed.typedlist", "List"): Kind.LIST,
@@ -103,7 +105,7 @@ def cfunc_behind(obj: Any) -> Any:
 
     if type(obj) is getattr(sys.modules.get("scipy._lib._ccallback"), "LowLevelCallable", None):
         obj = obj.function
-    if not issubclass(type(obj), ctypes._CFuncPtr):
+    if not issubclass(type(obj), ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return None
     # `ctypes.cast` would tie the pointer into a reference cycle.
     return cfuncs.get(ctypes.c_size_t.from_buffer_copy(obj).value)

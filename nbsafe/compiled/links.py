@@ -14,7 +14,7 @@ import pickle
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from llvmlite import binding, ir
@@ -87,6 +87,8 @@ class _LinkingPickler(serialize.NumbaPickler):  # type: ignore[misc]
             return kinds.jitclass_of, (obj.class_type,)
         if needs_token(obj):
             return resolve, (self._link(obj),)
+        if isinstance(obj, MethodType) and isinstance(obj.__self__, type):  # as boxes a structref
+            return getattr, (obj.__self__, obj.__name__)
         if isinstance(obj, types.ClassInstanceType):
             return getattr, (obj.class_type, "instance_type")
         if isinstance(obj, types.StructRef):
@@ -123,10 +125,13 @@ class _Constant:
         return pickle.loads, (self.pickled,)
 
 
+def is_compiling_for_us() -> bool:
+    return any(each.for_us for each in in_progress) and not in_progress[-1].for_numba
+
+
 def _may_link(objects: list[Any]) -> bool:
-    if any(each.for_us for each in in_progress):
-        return not in_progress[-1].for_numba
-    return not any(each.for_numba for each in in_progress) and any(map(is_portable, objects))
+    is_for_numba = any(each.for_numba for each in in_progress)
+    return is_compiling_for_us() or (not is_for_numba and any(map(is_portable, objects)))
 
 
 def is_portable(obj: Any) -> bool:

@@ -10,15 +10,18 @@ from typing import Any
 import numba
 from numba.core import serialize, types
 
-from nbsafe.compiled import kinds
+from nbsafe import compiled
+from nbsafe.compiled import inspection, kinds
 from nbsafe.compiled.kinds import Kind
+from nbsafe.transport import registry
 
 _identities: dict[int, str] = {}
+_received: dict[int, str] = {}  # these go back under the identity that they came with
 _made: dict[str, Any] = {}  # by identity and version; numba never frees what it has compiled for them either
 
 
 def version_of(obj: object) -> str:
-    """Changes with anything that `obj` would freeze, so that a warm worker does not keep to the copy it has compiled."""
+    """Changes with anything that `obj` would freeze, so that a warm worker lets go of the copy it has compiled."""
     import xxhash
 
     from nbsafe.compiled.snapshot import Snapshot
@@ -26,7 +29,7 @@ def version_of(obj: object) -> str:
     snapshot = Snapshot(obj)
     version = xxhash.xxh3_64(snapshot.digest().encode())
     for node in snapshot.nodes.values():
-        for value in (node.own, *node.reads.values()):
+        for value in (node.own, node.overloads, *node.reads.values()):
             for array in (reference() for reference in value.live_arrays):
                 version.update(b"" if array is None else array.tobytes("A"))
     return version.hexdigest()
@@ -36,7 +39,25 @@ def reduce_dispatcher(dispatcher: Any) -> Any:
     states = dispatcher._reduce_states()
     states["uuid"] = f"{states['uuid'].partition(':')[0]}:{version_of(dispatcher)}"
     dispatcher._memo[states["uuid"]] = dispatcher
-    return serialize.custom_reduce(type(dispatcher), states)
+    return _arrive, (_portable_files(dispatcher), *serialize.custom_reduce(type(dispatcher), states))
+
+
+def reduce_by_value(obj: Any) -> tuple[Any, ...]:
+    make, source, *details = _recipe(obj)
+    identity = _received.get(id(obj)) or _identity(obj, version_of(obj))
+    return _arrive, (_portable_files(obj), _remake, (identity, make, serialize.dumps(source), *details))
+
+
+def _portable_files(obj: object) -> list[str]:
+    return [each.__code__.co_filename for each in inspection.python_functions(obj) if kinds.has_portable_code(each)]
+
+
+def _arrive(portable_files: list[str], make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """It may be the first portable thing in this process, and the factory that made it may never come."""
+    for filename in portable_files:
+        compiled.install_for_good()
+        registry.add_portable_file(filename)
+    return make(*arguments)
 
 
 def _identity(obj: object, version: str = "") -> str:
@@ -47,27 +68,8 @@ def _identity(obj: object, version: str = "") -> str:
 
 def _once(identity: str, make: Callable[[], Any]) -> Any:
     if identity not in _made:
-        made = make()
-        _identities[id(_made.setdefault(identity, made))] = identity.partition(":")[0]
+        _received[id(_made.setdefault(identity, make()))] = identity
     return _made[identity]
-
-
-class Remade:
-    """Pickles as `obj`. cloudpickle asks no reducer about a class."""
-
-    def __init__(self, obj: object) -> None:
-        self._obj = obj
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_by_value(self._obj)
-
-
-def reduce_by_value(obj: Any) -> tuple[Any, ...]:
-    if kinds.kind_of(obj) is Kind.JITCLASS:  # one class in each process, so that instances can come back
-        fields = list(obj.class_type.struct.items())
-        return _remake, (_identity(obj), _jitclass, serialize.dumps(obj.__bases__[0]), fields)
-    make, *details = _recipe(obj)
-    return _remake, (_identity(obj, version_of(obj)), make, serialize.dumps(kinds.function_of(obj)), *details)
 
 
 def _remake(identity: str, make: Callable[..., Any], source: bytes, *details: object) -> Any:
@@ -75,19 +77,26 @@ def _remake(identity: str, make: Callable[..., Any], source: bytes, *details: ob
 
 
 def _recipe(obj: Any) -> tuple[Any, ...]:
+    function = kinds.function_of(obj)
     match kinds.kind_of(obj):
+        case Kind.JITCLASS:
+            return _jitclass, obj.__bases__[0], list(obj.class_type.struct.items())
         case Kind.CFUNC:
-            return _cfunc, obj._sig, {**obj._compiler.targetoptions, "locals": obj._compiler.locals}
+            return _cfunc, function, obj._sig, {**obj._compiler.targetoptions, "locals": obj._compiler.locals}
         case Kind.STENCIL:
-            return _stencil, obj.options
+            return _stencil, function, obj.options
     from numba.np.ufunc.ufuncbuilder import _identities as identities
+
+    from nbsafe.compiled.snapshot import declared
 
     builder = kinds.builder_of(obj)
     identity = next(given for given, code in identities.items() if code == builder.identity)
+    # As they were written, with or without a return type, so that the receiver finds them in the compile cache.
+    signatures = [each if each in declared.get(builder.nb_func, ()) else each.args for each in builder._sigs]
     if hasattr(builder, "signature"):
         options = {**builder.targetoptions, "identity": identity, "writable_args": builder.writable_args}
-        return _parallel_ufunc, (builder._sigs, builder.signature), options
-    return _parallel_ufunc, (builder._sigs,), {**builder.nb_func.targetoptions, "identity": identity}
+        return _parallel_ufunc, function, (signatures, builder.signature), options
+    return _parallel_ufunc, function, (signatures,), {**builder.nb_func.targetoptions, "identity": identity}
 
 
 def _jitclass(cls: type, fields: list[tuple[str, object]]) -> Any:
@@ -109,7 +118,7 @@ def _parallel_ufunc(function: object, arguments: tuple[object, ...], options: di
 
 def reduce_deferred_type(typ: Any) -> tuple[Any, ...]:
     """What it stands for comes afterwards, as that refers back to it."""
-    return _deferred_type, (_identity(typ),), typ._define, None, None, _define
+    return _deferred_type, (_received.get(id(typ)) or _identity(typ),), typ._define, None, None, _define
 
 
 def _deferred_type(identity: str) -> Any:

@@ -26,10 +26,11 @@ from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.values import Describer
 
 _UNBOUND: Any = object()
-_CLASS_BOOKKEEPING = frozenset(
-    "__annotate_func__ __annotations__ __annotations_cache__ __abstractmethods__ __dict__ __doc__ __firstlineno__"
-    " __module__ __slotnames__ __static_attributes__ __weakref__ _abc_impl _is_internal".split()
-)
+_CLASS_BOOKKEEPING = {
+    *("__annotate_func__", "__annotations__", "__annotations_cache__", "__abstractmethods__", "__dict__", "__doc__"),
+    *("__firstlineno__", "__module__", "__slotnames__", "__static_attributes__", "__weakref__", "_abc_impl"),
+    "_is_internal",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Node:
 
     reference: weakref.ref[Any]
     own: Value = NOTHING  # its code and options
+    overloads: Value = NOTHING  # more may be added, without changing what the earlier ones do
     reads: dict[str, Value] = field(default_factory=dict)  # by name; without the names that are unbound
     available: Value = NOTHING  # what a caller may or may not have compiled in: methods, declared signatures
 
@@ -59,7 +61,8 @@ class Snapshot:
         self.objects: list[Any] = []
         self.nodes: dict[int, Node] = {}  # by the id of the object, in the order of `objects`
         self.roots = self._value(roots)
-        self.general = self._value([_general(extension) for extension in extensions.general])
+        self.overrides = self._value([_general(each) for each in extensions.general if each.overrides])
+        self.overloads = self._value([_general(each) for each in extensions.general if not each.overrides])
         for obj in self.objects:  # it grows
             self._fill(self.nodes[id(obj)], obj)
 
@@ -70,10 +73,10 @@ class Snapshot:
             return value.digest, [numbers[node] for node in value.nodes]
 
         outlines = [
-            (outline(node.own), outline(node.available), [(name, outline(read)) for name, read in node.reads.items()])
+            (list(node.reads), [*map(outline, (node.own, node.overloads, node.available, *node.reads.values()))])
             for node in numbers
         ]
-        return digest(outline(self.roots), outline(self.general), outlines)
+        return digest(*map(outline, (self.roots, self.overrides, self.overloads)), outlines)
 
     def compilers(self) -> list[Any]:
         return [obj for obj in self.objects if is_compiler(obj)]
@@ -112,18 +115,22 @@ class Snapshot:
         else:
             own = self._wrapper(obj)
             node.available = self._value(_declared_signatures(obj))
-        node.own = self._value((type(obj).__name__, own, [extension.content for extension in extensions.of(obj)]))
+        extending = extensions.of(obj)
+        node.own = self._value((type(obj).__name__, own, [each.content for each in extending if each.overrides]))
+        if extending:
+            node.overloads = self._value([each.content for each in extending if not each.overrides])
         node.reads = {name: self._value(value) for name, value in reads.items() if value is not _UNBOUND}
 
     def _function(self, function: FunctionType) -> tuple[object, dict[str, object]]:
         code = read_code(function.__code__)
-        lookups = code.lookups
-        if package_of(function) in CORE_PACKAGES or is_nbsafes(function):
-            lookups = tuple(lookup for lookup in lookups if lookup.in_closure)
-        elif not code.imports <= CORE_PACKAGES:
-            self.doubt = "it imports while it compiles"
         own = (function.__qualname__, code.digest, function.__defaults__, function.__kwdefaults__)
-        return own, dict(_look_up(function, lookup) for lookup in lookups)
+        if package_of(function) in CORE_PACKAGES or is_nbsafes(function):
+            return own, dict(_look_up(function, lookup) for lookup in code.lookups if lookup.in_closure)
+        if not code.imports <= CORE_PACKAGES:
+            self.doubt = "it imports while it compiles"
+        # An overload runs as Python while numba compiles, so it can read a function's attributes.
+        attributes = {f"{function.__name__}.{name}": each for name, each in vars(function).items() if name[:2] != "__"}
+        return own, attributes | dict(_look_up(function, lookup) for lookup in code.lookups)
 
     def _wrapper(self, obj: Any) -> object:
         kind = kinds.kind_of(obj)
@@ -137,6 +144,8 @@ class Snapshot:
         if kind is Kind.GUFUNC:
             return obj.gufunc_builder
         if kind is Kind.CFUNC:
+            if obj is not self.objects[0]:
+                self.doubt = "it calls a cfunc by its address"
             return obj._pyfunc, obj._sig, obj._compiler.targetoptions, obj._compiler.locals, self._pipeline(obj)
         if kind is Kind.INTRINSIC:
             return obj._defn, obj._name, obj._ctor_kwargs, getattr(obj, "_prefer_literal", None)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copyreg
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba.core import serialize, types
 from numba.core.compiler_lock import global_compiler_lock
+from numba.experimental.jitclass.base import JitClassType
 
 from nbsafe.compiled import kinds, remaking
 from nbsafe.compiled.kinds import Kind
@@ -22,10 +23,6 @@ def is_active() -> bool:
 
 def can_travel(class_type: Any) -> bool:
     return kinds.is_portable_jitclass(class_type) or kinds.is_importable(kinds.jitclass_of(class_type))
-
-
-def has_name(jitclass: Any) -> bool:
-    return registry.is_portable(jitclass) or kinds.is_importable(jitclass)
 
 
 def parts_of(typ: Any) -> Iterator[Any]:
@@ -49,8 +46,7 @@ def parts_of(typ: Any) -> Iterator[Any]:
 def _reduce_class_type(class_type: Any) -> Any:
     if not (is_active() and can_travel(class_type)):
         return class_type.__reduce__()
-    jitclass = kinds.jitclass_of(class_type)
-    return getattr, (jitclass if has_name(jitclass) else remaking.Remade(jitclass), "class_type")
+    return getattr, (kinds.jitclass_of(class_type), "class_type")
 
 
 def _reduce_instance_type(typ: Any) -> Any:
@@ -79,6 +75,36 @@ def _structref_type(cls: Any, state: dict[str, Any]) -> Any:
     return cls._intern(typ)
 
 
+def _reduce_jitclass(cls: Any) -> Any:
+    has_name = registry.is_portable(cls) or kinds.is_importable(cls)
+    if has_name or not (is_active() and can_travel(cls.class_type)):
+        return cls.__qualname__
+    return remaking.reduce_by_value(cls)
+
+
+def _has_reducer(cls: Any) -> bool:
+    kind = kinds.kind_of(cls)
+    return kind is Kind.BOX or (kind is Kind.JITCLASS and is_active() and can_travel(cls.class_type))
+
+
+def _hook_class_pickling(patches: Patches) -> None:
+    """cloudpickle copies a class that it cannot find by name, without asking `copyreg`. numba's refuses jitclasses."""
+
+    def deferring(reduce: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: NotImplemented if _has_reducer(args[-1]) else reduce(*args)
+
+    def hook_cloudpickle(module: Any) -> None:
+        if "_class_reduce" in vars(module):
+            patches.set_attribute(module, "_class_reduce", deferring(module._class_reduce))
+
+    for package in ("cloudpickle", "joblib.externals.cloudpickle"):
+        for module in ("cloudpickle", "cloudpickle_fast"):  # it moved in version 3
+            patches.when_imported(f"{package}.{module}", hook_cloudpickle)
+    pickler = serialize.NumbaPickler
+    patches.set_attribute(pickler, "reducer_override", deferring(pickler.reducer_override))
+    patches.set_item(copyreg.dispatch_table, JitClassType, _reduce_jitclass)
+
+
 def install(patches: Patches) -> None:
     patches.set_item(copyreg.dispatch_table, types.ClassType, _reduce_class_type)
     patches.set_item(copyreg.dispatch_table, types.ClassInstanceType, _reduce_instance_type)
@@ -88,12 +114,4 @@ def install(patches: Patches) -> None:
         return reduce_structref_type(typ) if is_active() else types.Type.__reduce__(typ)
 
     patches.set_attribute(types.StructRef, "__reduce__", reduce_structref)
-    override = serialize.NumbaPickler.reducer_override
-
-    def reducer_override(pickler: Any, obj: Any) -> Any:
-        """numba sends a function's globals with this pickler, which refuses every jitclass."""
-        if kinds.kind_of(obj) is Kind.JITCLASS and is_active() and can_travel(obj.class_type):
-            return NotImplemented if has_name(obj) else remaking.reduce_by_value(obj)
-        return override(pickler, obj)
-
-    patches.set_attribute(serialize.NumbaPickler, "reducer_override", reducer_override)
+    _hook_class_pickling(patches)

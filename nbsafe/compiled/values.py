@@ -24,7 +24,7 @@ _LARGEST_FROZEN_ARRAY = 10**6  # bytes; numba compiles in the address of a large
 _MOST_ITEMS = 100_000
 _UFUNC_PARTS = (UFuncDispatcher, UFuncBuilder, GUFuncBuilder)
 # An overload or intrinsic that calls one of these while it compiles depends on something that cannot be seen.
-_IMPURE = frozenset("__import__ eval exec globals input open fromfile genfromtxt load loadtxt memmap".split())
+_IMPURE = {"__import__", "eval", "exec", "fromfile", "genfromtxt", "globals", "input", "load", "loadtxt", "open"}
 
 
 class Describer:
@@ -111,8 +111,6 @@ class Describer:
         if kind is Kind.PARALLEL_UFUNC:
             return self._refer(kinds.builder_of(value))
         if kinds.function_of(value) is not None or issubclass(type(value), _UFUNC_PARTS):
-            if kind is Kind.CFUNC:
-                self.doubt = "it calls a cfunc by its address"
             return self._refer(value)
         if (name := core_name(value)) is not None:
             if name[-1] in _IMPURE:
@@ -138,7 +136,7 @@ def core_name(value: Any) -> tuple[str, ...] | None:
         return None
     owner = getattr(value, "__self__", None) if cls in (BuiltinFunctionType, MappingProxyType, MethodType) else None
     if type(owner) in (random.Random, np.random.RandomState):  # compiled code has its own generator
-        return type(owner).__name__, value.__name__
+        return type(owner).__name__, str(getattr(value, "__name__", ""))
     if package_of(value) not in CORE_PACKAGES:
         return None
     if kinds.is_importable(value) or (issubclass(cls, type) and "<locals>" not in value.__qualname__):
