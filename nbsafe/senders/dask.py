@@ -115,17 +115,38 @@ def hook_client(hooks: Hooks, module: Any) -> None:
                 _check_cluster(hooks, client, wait=False)  # this thread holds a lock that the event loop may want
         return proceed(client, message)
 
-    # These two pickle on the client's event loop while the caller waits, so the values cannot change meanwhile.
+    # These pickle on the client's event loop while the caller waits, so the values cannot change meanwhile.
     @hooks.around(module.Client, "scatter")
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
         if current_batch.get() is None:
             prepare(hooks, client, Call("Client.scatter", local=False), {"data": data})
         return proceed(client, data, *rest, **named)
 
-    @hooks.around(module.Client, "run")
-    def run(proceed: Proceed, client: Any, /, function: Any, *args: Any, **named: Any) -> Any:
-        prepare(hooks, client, Call("Client.run", local=False), _task(function, args, named), hangs=False)
-        return proceed(client, function, *args, **named)
+    def hook_run(name: str) -> None:
+        @hooks.around(module.Client, name)
+        def run(proceed: Proceed, client: Any, /, function: Any, *args: Any, **named: Any) -> Any:
+            prepare(hooks, client, Call(f"Client.{name}", local=False), _task(function, args, named), hangs=False)
+            return proceed(client, function, *args, **named)
+
+    hook_run("run")
+    hook_run("run_on_scheduler")
+
+    @hooks.around(module.Client, "register_plugin")
+    def register(proceed: Proceed, client: Any, /, plugin: Any, *rest: Any, **named: Any) -> Any:
+        prepare(hooks, client, Call("Client.register_plugin", local=False), {"plugin": plugin}, hangs=False)
+        return proceed(client, plugin, *rest, **named)
+
+    def fetch(proceed: Proceed, owner: Any, /, *args: Any, **named: Any) -> Any:
+        try:
+            return proceed(owner, *args, **named)
+        except TypeError as error:
+            if str(error).startswith("Could not serialize object"):
+                client = owner if isinstance(owner, module.Client) else owner.client
+                hooks.cannot_return(route_to(client, hangs=False).departure("Client.gather", {}), error, "result")
+            raise
+
+    hooks.around(module.Client, "gather")(fetch)
+    hooks.around(module.Future, "result")(fetch)
 
     @hooks.around(module.Client, "restart")
     def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:

@@ -84,7 +84,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.BaseProcess, "start")
     def start(proceed: Proceed, process: Any) -> None:
         by_name.flush()
-        method = _start_method(module, process)
+        method = start_method_of(process)
         launch = _launch_of(process)
         pickler = launch.pickler or ("cloudpickle" if _is_lokys(process) else pickler_of(module))
         route = Route(pickler, method, launch.pool, starts_process=True, hangs=launch.hangs, inherited=method == "fork")
@@ -112,10 +112,12 @@ def hook_process(hooks: Hooks, module: Any) -> None:
             hooks.workers_started(launch.pool, method, _has_ended(process))
 
 
-def _start_method(module: Any, process: Any) -> StartMethod:
+def start_method_of(process: Any) -> StartMethod:
     name = getattr(process, "_start_method", None)
     if name is None:
-        name = sys.modules[module.__package__].get_start_method()  # fixes the default, as starting is about to
+        is_dills = any(base.__module__ == "multiprocess.process" for base in type(process).__mro__)
+        package = "multiprocess" if is_dills else "multiprocessing"
+        name = sys.modules[package].get_start_method()  # fixes the default, as starting is about to
     return start_method_named(name)
 
 
@@ -134,7 +136,15 @@ def _launch_of(process: Any) -> Launch:
     if not type(process).__module__.startswith(("multiprocessing.", "multiprocess.")):
         objects["process"] = type(process)
     objects.update({f"process.{name}": value for name, value in vars(process).items() if name not in _BOOKKEEPING})
-    return Launch("Process.start", objects)
+    given = [*process._args, *process._kwargs.values(), *objects.values()]
+    return Launch("Process.start", objects, hangs=any(map(_is_waited_on, given)))
+
+
+def _is_waited_on(argument: object) -> bool:
+    """The notebook waits on these for a process's answer, and nothing tells it that the process never ran."""
+    package, _, module = str(type(argument).__module__).partition(".")
+    is_channel = module in ("queues", "connection") or type(argument).__name__ in ("Event", "Barrier", "AutoProxy[Queue]")
+    return package in ("multiprocessing", "multiprocess") and is_channel
 
 
 def _has_ended(process: Any) -> Callable[[], bool]:

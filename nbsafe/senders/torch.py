@@ -1,21 +1,63 @@
-"""PyTorch starts plain processes. This says which of their arguments are the user's."""
+"""PyTorch starts plain processes. This says which of their arguments are the user's, and keeps them up to date."""
 
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import Any
 
-from nbsafe.senders.hooks import Hooks
-from nbsafe.senders.processes import Launch, launchers
+from nbsafe.senders.calls import Route
+from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.senders.processes import Launch, launchers, start_method_of
+from nbsafe.transport import arrival, by_value, registry
+from nbsafe.transport.parcel import POOL
+from nbsafe.transport.search import search
+
+NAME = "DataLoader"
 
 
-def hook_data_loader(hooks: Hooks, module: Any) -> None:
+def hook_loader_workers(hooks: Hooks, module: Any) -> None:
     def launch(*args: Any, **kwargs: Any) -> Launch:
         given = inspect.signature(module._worker_loop).bind(*args, **kwargs).arguments
         objects = {"dataset": given["dataset"], "collate_fn": given["collate_fn"], "worker_init_fn": given["init_fn"]}
-        return Launch("DataLoader", objects, hangs=True, first=given["worker_id"] == 0)
+        return Launch(NAME, objects, hangs=True, first=given["worker_id"] == 0)
 
     hooks.patches.set_item(launchers, module._worker_loop, launch)
+
+
+def hook_persistent_workers(hooks: Hooks, module: Any) -> None:
+    started_with: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+
+    @hooks.around(module.DataLoader, "__iter__")
+    def start_epoch(proceed: Proceed, loader: Any) -> Any:
+        """Such workers get code and values only as they start, so they are replaced when those have changed."""
+        if not (loader.persistent_workers and loader.num_workers):
+            return proceed(loader)
+        objects = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+        running = loader._iterator
+        if running is not None and running in started_with:
+            if started_with[running] != _versions_read_by(objects):
+                running._shutdown_workers()
+                loader._iterator = None
+            elif start_method_of(running._workers[0]) == "fork":
+                hooks.departing(Route("pickle", "fork", running, inherited=True).departure(NAME, objects))
+        epoch = proceed(loader)
+        if epoch is not running:
+            started_with[epoch] = _versions_read_by(objects)  # not before: sending a tensor moves it to shared memory
+            hooks.workers_started(epoch, start_method_of(epoch._workers[0]))
+        return epoch
+
+
+def _versions_read_by(objects: dict[str, object]) -> dict[str, str]:
+    if not registry.any_portable():
+        return {}
+    found = search(objects.values())
+    versions = {}
+    for origin in filter(None, map(arrival.kernel_of, list(arrival.origins))):
+        roots = [definition.key for definition in found.definitions if definition.owner is origin]
+        roots += [key for function in found.functions for key in by_value.globals_read_by(function)]
+        versions.update({key: node.version for key, node in origin.capture(POOL).reach(roots).items()})
+    return versions
 
 
 def hook_spawn(hooks: Hooks, module: Any) -> None:
