@@ -16,8 +16,8 @@ _RECONFIGURING = frozenset(
 )
 _NOT_SURE_TO_RUN = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 
-# Gives the dotted name of what an earlier cell bound to a name: "multiprocessing" for `mp`.
-Resolver = Callable[[str], "str | None"]
+# Says what an earlier cell bound to a name: a dotted name ("multiprocessing" for `mp`), a number, or a pool.
+Resolver = Callable[[str], "str | int | Workers | None"]
 
 
 class PlannedCall(NamedTuple):
@@ -28,7 +28,7 @@ class PlannedCall(NamedTuple):
     rebound: frozenset[str]  # the names that this cell binds before the call
 
 
-class _Workers(NamedTuple):
+class Workers(NamedTuple):
     kind: str  # "context", "Pool", "ProcessPoolExecutor", "Process" or "Parallel"
     start_method: str | None = None
     target: ast.expr | None = None
@@ -42,7 +42,7 @@ def planned_calls(tree: ast.Module, resolve: Resolver) -> list[PlannedCall]:
 class _Reader:
     def __init__(self, resolve: Resolver) -> None:
         self.resolve = resolve
-        self.bound: dict[str, str | _Workers | ast.FunctionDef | None] = {}  # None: to something unknown
+        self.bound: dict[str, str | Workers | ast.FunctionDef | None] = {}  # None: to something unknown
         self.start_method: str | None = None
         self.is_lost = False  # after a statement whose effect on later calls cannot be told
 
@@ -117,7 +117,7 @@ class _Reader:
                 definition = definition if isinstance(definition, ast.FunctionDef) else None
                 yield PlannedCall(name, workers.start_method, task, definition, frozenset(self.bound))
 
-    def sending(self, call: ast.Call) -> tuple[str, _Workers | None, ast.expr | None]:
+    def sending(self, call: ast.Call) -> tuple[str, Workers | None, ast.expr | None]:
         first = call.args[0] if call.args else None
         if isinstance(call.func, ast.Attribute) and (workers := self.workers(call.func.value)):
             method = call.func.attr
@@ -141,16 +141,24 @@ class _Reader:
         if isinstance(node, ast.Attribute):
             owner = self.dotted(node.value)
             return owner and f"{owner}.{node.attr}"
-        if not isinstance(node, ast.Name):
-            return None
-        found = self.bound[node.id] if node.id in self.bound else self.resolve(node.id)
+        found = self.meaning(node)
         return found if isinstance(found, str) else None
 
-    def workers(self, node: ast.expr) -> _Workers | None:
-        """The pool, process or context that this expression gives, where the cell itself makes it."""
+    def meaning(self, node: ast.expr | None) -> object:
+        match node:
+            case ast.Name(id=name):
+                return self.bound[name] if name in self.bound else self.resolve(name)
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
+                return -number
+        return None
+
+    def workers(self, node: ast.expr) -> Workers | None:
+        """The pool, process or context that this expression gives."""
         if isinstance(node, ast.Name):
-            found = self.bound.get(node.id)
-            return found if isinstance(found, _Workers) else None
+            found = self.meaning(node)
+            return found if isinstance(found, Workers) else None
         if not isinstance(node, ast.Call) or any(keyword.arg is None for keyword in node.keywords):
             return None
         keywords = {keyword.arg: keyword.value for keyword in node.keywords}
@@ -160,25 +168,23 @@ class _Reader:
             method = context.start_method
         match name:
             case "multiprocessing.get_context" if (method := _constant_argument(node, "method")) is not None:
-                return _Workers("context", method)
+                return Workers("context", method)
             case "multiprocessing.Pool" if len(node.args) < 2 and "initializer" not in keywords:
-                return _Workers("Pool", method)
+                return Workers("Pool", method)
             case "multiprocessing.Process":
-                return _Workers("Process", method, keywords.get("target"))
+                return Workers("Process", method, keywords.get("target"))
             case "concurrent.futures.ProcessPoolExecutor" | "concurrent.futures.process.ProcessPoolExecutor":
                 if len(node.args) > 1 or not keywords.keys() <= {"max_workers", "mp_context"}:
                     return None
                 context = (
-                    self.workers(keywords["mp_context"]) if "mp_context" in keywords else _Workers("context", method)
+                    self.workers(keywords["mp_context"]) if "mp_context" in keywords else Workers("context", method)
                 )
-                return context and _Workers("ProcessPoolExecutor", context.start_method)
+                return context and Workers("ProcessPoolExecutor", context.start_method)
             case "joblib.Parallel" | "joblib.parallel.Parallel":
-                jobs = node.args[0] if node.args else keywords.get("n_jobs")
+                jobs = self.meaning(node.args[0] if node.args else keywords.get("n_jobs"))
                 is_plain = len(node.args) < 2 and not keywords.keys() & {"backend", "prefer", "require"}
-                if is_plain and isinstance(jobs, ast.Constant) and isinstance(jobs.value, int) and jobs.value > 1:
-                    return _Workers("Parallel", "spawn")
-                if is_plain and jobs is not None and ast.unparse(jobs) == "-1":
-                    return _Workers("Parallel", "spawn")
+                if is_plain and isinstance(jobs, int) and (jobs > 1 or jobs == -1):
+                    return Workers("Parallel", "spawn")
         return None
 
 

@@ -24,6 +24,9 @@ class Policy:
         token = object()
         return self._shown.setdefault(key, token) is token
 
+    def has_shown(self, key: Hashable) -> bool:
+        return key in self._shown
+
     def start_cell(self) -> None:
         self._shown.clear()
 

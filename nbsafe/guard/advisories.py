@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from nbsafe.guard.code import changes
 from nbsafe.guard.objects import ATOMS, is_a, is_notebook_function, notebook
@@ -36,7 +37,7 @@ def lost_writes(case: Case) -> Iterator[Problem]:
                 )
 
 
-def _is_private_to_process(value: object) -> bool:
+def _is_private_to_process(value: Any) -> bool:
     """False for proxies, shared memory and memory maps, through which a worker's writes do arrive."""
     numpy = sys.modules.get("numpy")
     while numpy is not None and type(value) is numpy.ndarray:

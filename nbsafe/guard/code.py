@@ -24,20 +24,21 @@ class GlobalUse(NamedTuple):
 class Changes(NamedTuple):
     changed: frozenset[str]  # `name = ...` after `global name`, `name[k] = ...`, `name.append(...)`
     consulted: frozenset[str]  # read for any other purpose than changing them
+    environment_reads: tuple[str, ...] = ()  # variables that it looks up by a literal name, and does not set
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def mentioned_names(code: CodeType) -> frozenset[str]:
     """Every name or attribute in the code, and the strings that it might give to `getattr`."""
     names: set[str] = set()
-    for part in _nested(code):
+    for part in nested_code(code):
         names.update(part.co_names)
         names.update(text for text in part.co_consts if isinstance(text, str) and text.isidentifier())
     return frozenset(names)
@@ -47,7 +48,7 @@ def mentioned_names(code: CodeType) -> frozenset[str]:
 def global_use(code: CodeType) -> GlobalUse:
     first_operation: dict[str, str] = {}
     assigned, imports = set(), []
-    for part in _nested(code):
+    for part in nested_code(code):
         for instruction in dis.get_instructions(part):
             if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
                 first_operation.setdefault(instruction.argval, instruction.opname)
@@ -69,7 +70,22 @@ def changes(code: CodeType) -> Changes:
     receivers = {receiver for node in ast.walk(tree) if (receiver := _changed_in_place(node))}
     loads = {node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     changed = use.assigned | {node.id for node in receivers}
-    return Changes(changed & set(use.names), frozenset(node.id for node in loads - receivers) & set(use.names))
+    consulted = frozenset(node.id for node in loads - receivers)
+    return Changes(changed & set(use.names), consulted & set(use.names), _environment_reads(tree))
+
+
+def _environment_reads(tree: ast.Module) -> tuple[str, ...]:
+    read: set[str] = set()
+    written: set[str] = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Subscript(value=table, slice=ast.Constant(value=str(name))):
+                if ast.unparse(table).endswith("environ"):
+                    (read if isinstance(node.ctx, ast.Load) else written).add(name)
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                if ast.unparse(function).endswith(("environ.get", "getenv")):
+                    read.add(name)
+    return tuple(sorted(read - written))
 
 
 def _changed_in_place(node: ast.AST) -> ast.Name | None:

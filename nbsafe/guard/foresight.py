@@ -1,19 +1,20 @@
-"""The look before a cell runs, so that nobody waits through its slow first half for a failure that is already certain."""
+"""The look before a cell runs, so that nobody waits through its slow first half for a certain failure."""
 
 from __future__ import annotations
 
 import multiprocessing
 import sys
 from dataclasses import replace
+from multiprocessing.context import BaseContext
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import cast
 
-from nbsafe.analysis.calls import PlannedCall, planned_calls
+from nbsafe.analysis.calls import PlannedCall, Workers, planned_calls
 from nbsafe.diagnostics.model import ParallelCallError
 from nbsafe.guard import judging, obstacles
 from nbsafe.guard.locating import Site
 from nbsafe.guard.marking import advice_to_mark, unloadable_note
-from nbsafe.guard.objects import is_a, main_is_importable, module_name, notebook, own_name
+from nbsafe.guard.objects import attributes, class_attribute, is_a, main_is_importable, module_name, notebook, own_name
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import Cell, Place
 from nbsafe.guard.survey import Survey
@@ -24,7 +25,7 @@ from nbsafe.senders.departure import Departure, StartMethod
 def look_ahead(guard: Guard, cell: Cell) -> ParallelCallError | None:
     """Warns; and gives an error only if the user has asked for warnings to be errors."""
     error = None
-    for planned in planned_calls(cell.tree, _dotted_name):
+    for planned in planned_calls(cell.tree, _meaning):
         if departure := _departure(planned):
             sites = [Site(cell, planned.task.lineno)]
             find = _defined_here if planned.definition else _defined_earlier
@@ -32,8 +33,14 @@ def look_ahead(guard: Guard, cell: Cell) -> ParallelCallError | None:
     return error
 
 
-def _dotted_name(name: str) -> str | None:
+def _meaning(name: str) -> str | int | Workers | None:
     obj = notebook().get(name)
+    if type(obj) is int:
+        return obj
+    if is_a(obj, BaseContext) and is_a(method := class_attribute(type(obj), "_name"), str):
+        return Workers("context", method)
+    if module_name(obj) in ("multiprocessing.pool", "concurrent.futures.process") and not is_a(obj, type):
+        return _running_pool(obj)
     if is_a(obj, ModuleType):
         return obj.__name__
     multiprocessing_names = ("Pool", "Process", "get_context", "set_start_method")
@@ -42,6 +49,15 @@ def _dotted_name(name: str) -> str | None:
             if obj is getattr(multiprocessing, attribute):
                 return f"multiprocessing.{attribute}"
     return f"{module_name(obj)}.{own_name(obj)}" if own_name(obj) else None
+
+
+def _running_pool(pool: object) -> Workers | None:
+    # Private attributes. Without them the pool is judged at the call, as any other.
+    held = attributes(pool)
+    context = held.get("_ctx") or held.get("_mp_context")
+    if not is_a(context, BaseContext) or held.get("_initializer") is not None:
+        return None
+    return Workers(type(pool).__name__, context.get_start_method())
 
 
 def _departure(planned: PlannedCall) -> Departure | None:

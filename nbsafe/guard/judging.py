@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from nbsafe.diagnostics.model import CellToMark, CellToRun, DefinedIn, Diagnostic, Fix
-from nbsafe.guard import advisories, modules, obstacles, options, returns, stale
+from nbsafe.guard import advisories, module_state, modules, obstacles, options, returns, stale
 from nbsafe.guard.locating import Site, locate
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import CellLog
@@ -16,19 +16,21 @@ from nbsafe.transport.patches import log_fault
 
 Check = Callable[[Case], Iterable[Problem]]
 
-FAILURES: tuple[Check, ...] = (obstacles.problems, stale.forked_before_edit)
+FAILURES: tuple[Check, ...] = (obstacles.problems, modules.not_importable, stale.forked_before_edit)
 DIFFERENCES: tuple[Check, ...] = (
     returns.certain_to_fail,
     stale.frozen_globals,
     stale.overwritten_by_tasks,
-    modules.reloaded,
-    modules.assigned,
+    modules.other_version,
+    module_state.assigned,
+    module_state.environment_changed,
     options.set_in_kernel_alone,
 )
 IN_A_NEW_PROCESS: tuple[Check, ...] = (
     obstacles.problems,
+    modules.not_importable,
     stale.frozen_globals,
-    modules.assigned,
+    module_state.assigned,
     options.set_in_kernel_alone,
 )
 ADVISORIES: tuple[Check, ...] = (advisories.lost_writes, advisories.large_globals)
@@ -57,7 +59,7 @@ def only_if_spawned(problem: Problem) -> Problem:
 
 def kernel_state(log: CellLog) -> dict[object, int]:
     """What a worker that is forked now inherits."""
-    return {**stale.notebook_state(), **modules.assigned_state(log), **options.option_state()}
+    return {**stale.notebook_state(), **module_state.assigned_state(log), **options.option_state()}
 
 
 def diagnose(problem: Problem, sites: Sequence[Site], log: CellLog, stops_call: bool = False) -> Diagnostic:
@@ -72,7 +74,7 @@ def diagnose(problem: Problem, sites: Sequence[Site], log: CellLog, stops_call: 
         " → ".join(problem.path),
         problem.help,
         problem.notes,
-        locate(sites[0], names) if sites else None,
+        locate(sites, names) if sites else None,
         defined_in,
         _fix(problem, sites, log),
         stops_call,

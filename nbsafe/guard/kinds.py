@@ -82,6 +82,33 @@ VIEW = Kind(
     "`.keys()`, `.values()` and `.items()` give live views, which this library cannot send",
     "turn it into a list with `list(...)`",
 )
+CONSOLE = Kind(
+    "the notebook's output stream",
+    "it belongs to the kernel",
+    "use `print(...)` inside the task, or write `sys.stdout` there in full",
+)
+PROGRESS_BAR = Kind(
+    "a progress bar",
+    "it draws on the notebook, which workers cannot reach",
+    "leave it out of the task, and put it around the results instead, as in `tqdm(pool.imap(...))`",
+)
+WEAK_REFERENCE = Kind(
+    "a weak reference",
+    "it points into this process's memory",
+    "hold the object itself instead of a `weakref` to it",
+)
+LIBRARY = Kind(
+    "a loaded C library",
+    "its functions have addresses that are valid in this process alone",
+    "send the library's file name instead, and load it inside the task",
+    "keep the library's file name on the object instead, and load it in the method that uses it",
+    f"load it inside the task, or {_IN_SETUP_CELL}",
+)
+THREAD_LOCAL = Kind(
+    "a per-thread store",
+    "it belongs to the threads of this process",
+    "use a plain dict or object instead; each worker gets its own copy",
+)
 
 # Matched against "module.Class" for the object's class and each of its bases.
 _PATTERNS = [
@@ -97,6 +124,12 @@ _PATTERNS = [
     (r"h5py\.|netCDF4\.|tables\.file\.|zipfile\.ZipFile|tarfile\.|mmap\.|tempfile\._Temp|rasterio\.io|pysam\.", FILE),
     (r"threading\.Thread$|subprocess\.Popen$|concurrent\.futures\._base\.|distributed\.client\.Client$", WORKERS),
     (r"multiprocess(ing)?\.(pool\.Pool|process\.BaseProcess|managers\.BaseManager)$", WORKERS),
+    (r"_csv\.|pandas\.io\.parsers\.readers\.TextFileReader", FILE),
+    (r"ipykernel\.iostream\.OutStream$", CONSOLE),
+    (r"tqdm\.std\.tqdm$|rich\.progress\.Progress$", PROGRESS_BAR),
+    (r"(weakref|builtins)\.(ReferenceType|weakref)$", WEAK_REFERENCE),
+    (r"_?ctypes\.(CDLL|_?CFuncPtr)$", LIBRARY),
+    (r"_thread\._local$|_contextvars\.ContextVar$", THREAD_LOCAL),
     (r"builtins\.o?dict_(keys|values|items)$", VIEW),
 ]
 
@@ -108,10 +141,10 @@ def kind_of(obj: object) -> Kind | None:
         return COROUTINE
     if is_a(obj, ModuleType):
         return MODULE
-    if is_a(obj, io.IOBase.__mro__[1]):
-        return FILE
     names = [f"{base.__module__}.{base.__name__}" for base in type(obj).__mro__]
     kind = next((kind for pattern, kind in _PATTERNS if any(re.match(pattern, name) for name in names)), None)
+    if kind is None and is_a(obj, io.IOBase.__mro__[1]):
+        return FILE
     return kind or (SHARED if travels_only_at_start(obj) else None)
 
 

@@ -76,8 +76,13 @@ def _statement_lines(place: Place) -> tuple[int, int]:
     return max(spans, default=(place.line, place.line))
 
 
-def locate(site: Site, names: Sequence[str]) -> Location:
-    """Marks the first of `names` that the statement mentions, or else the call that is running."""
+def locate(sites: Sequence[Site], names: Sequence[str]) -> Location:
+    """Marks one of `names` in the innermost statement that mentions any, or else the call that is running."""
+    found = next(filter(None, (_mention(site, names) for site in sites)), None)
+    return found or _running_call(sites[0]) or _whole_line(sites[0].cell, sites[0].line)
+
+
+def _mention(site: Site, names: Sequence[str]) -> Location | None:
     cell = site.cell
     first, last = _statement_lines(Place(cell, site.line))
     nodes = [node for node in ast.walk(cell.tree) if isinstance(node, ast.expr) and first <= node.lineno <= last]
@@ -90,7 +95,7 @@ def locate(site: Site, names: Sequence[str]) -> Location:
     for name in names if is_magic or not nodes else ():
         if found := _span(cell, site.line, 0, name):
             return found
-    return _running_call(site) or _whole_line(cell, site.line)
+    return None
 
 
 def _text_of(node: ast.expr) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from nbsafe.compiled import inspection as compiled
+from nbsafe.diagnostics.output import policy
 from nbsafe.diagnostics.wording import listed, quoted, with_article
 from nbsafe.guard.objects import is_a, is_notebook_function, own_name, variables
 from nbsafe.guard.problem import Case, Problem, cell_name
@@ -30,7 +31,9 @@ def place_of(case: Case, definition: object) -> Place | None:
 def unloadable_problem(case: Case, found: Sequence[Unloadable]) -> Problem:
     """One problem for all of them, so that one round of marking is enough."""
     by_name: dict[str, Unloadable] = {}
-    for each in sorted(found, key=lambda each: each.if_marked):
+    for each in sorted(
+        found, key=lambda each: (each.if_marked, policy.has_shown(("NB101", case.namer.name(each.definition))))
+    ):
         by_name.setdefault(case.namer.name(each.definition), each)
     (name, first), *others = by_name.items()
     places = {name: place for name, each in by_name.items() if (place := place_of(case, each.definition))}

@@ -92,6 +92,11 @@ def is_from_notebook(obj: object) -> bool:
     return name == "__main__" or name.startswith("nbsafe.cells.") or is_notebook_function(obj)
 
 
+def is_users_own(obj: object) -> bool:
+    """From a cell or from one of the user's modules, so that the user can edit it."""
+    return is_from_notebook(obj) or is_user_module(sys.modules.get(module_name(obj)))
+
+
 def main_is_importable() -> bool:
     """True in a script and under `%run`, where a spawned worker runs the main file again."""
     return bool(notebook().get("__file__") or getattr(notebook().get("__spec__"), "name", None))

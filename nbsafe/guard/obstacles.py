@@ -12,7 +12,16 @@ from nbsafe.guard import kinds, picklers
 from nbsafe.guard.code import global_use
 from nbsafe.guard.fingerprints import fingerprint
 from nbsafe.guard.marking import Unloadable, advice_to_mark, made_from, unloadable_problem
-from nbsafe.guard.objects import CONTAINERS, is_a, is_from_notebook, look_up, module_name, notebook, own_name
+from nbsafe.guard.objects import (
+    CONTAINERS,
+    is_a,
+    is_from_notebook,
+    is_users_own,
+    look_up,
+    module_name,
+    notebook,
+    own_name,
+)
 from nbsafe.guard.problem import Case, Problem, cell_name
 from nbsafe.guard.survey import Obstacle, Way
 from nbsafe.guard.trail import Trail
@@ -84,7 +93,7 @@ def _judge(case: Case, obstacle: Obstacle) -> Unloadable | Problem:
             return _superseded(case, trail, obj)
         case "nameless":
             return _nameless(case, obstacle)
-        case "module" | "constructor" | "getattr":
+        case "constructor" | "getattr" | "hash" if not _outermost_known(trail):
             return _not_rebuilt(case, obstacle)
     if owner := _owner_that_marking_frees(obstacle):
         held = (kinds.kind_of(obj) or kinds.unknown_kind(obj)).noun
@@ -122,43 +131,50 @@ def _owner_that_marking_frees(obstacle: Obstacle) -> object | None:
 
 
 def _unsendable(case: Case, obstacle: Obstacle) -> Problem:
-    # The outermost known kind explains best: a queue, rather than the lock inside it.
-    steps = obstacle.visit.trail.downwards()
-    known = [step for step in steps if kinds.kind_of(step.obj) and not _is_passed_through(step, steps[-1])]
-    trail = known[0] if known else _outermost_library_object(steps)
-    kind = kinds.kind_of(trail.obj) or kinds.unknown_kind(trail.obj)
-    path = case.namer.parts(trail)
-    notes = [kind.reason]
-    advice = kind.advice
-    owner = next((step for step in trail.upwards() if step.step not in ("item", "hidden")), trail)
-    if owner.step == "attribute" and owner.parent and is_from_notebook(owner.parent.obj):
+    culprit = obstacle.visit.trail
+    known = _outermost_known(culprit)
+    library_object = _library_object_around(known or culprit)
+    blamed = library_object or known or culprit
+    kind = kinds.kind_of(blamed.obj) or kinds.unknown_kind(blamed.obj)
+    note, advice = kind.reason, kind.advice
+    owner = next((step for step in blamed.upwards() if step.step not in ("item", "key", "hidden")), blamed)
+    if owner.step == "attribute" and owner.parent and is_users_own(owner.parent.obj):
         advice = kind.advice_for_attribute or advice
-    elif owner.step == "name" and owner.parent and notebook().get(str(owner.key)) is owner.obj:
-        advice = kind.advice_for_global or advice
-        if advice is kind.advice_for_global and obstacle.visit.way is not Way.CARRIED:
+    elif owner.step == "name" and kind.advice_for_global and notebook().get(str(owner.key)) is owner.obj:
+        advice = kind.advice_for_global
+        if obstacle.visit.way is not Way.CARRIED:
             advice += "; with a set-up cell, the task's cell needs `%%portable` too"
     if obstacle.cause == "fork_lock":
-        notes = ["it was made for forked workers, and these workers are spawned"]
+        note = "it was made for forked workers, and these workers are spawned"
         advice = 'make it from the same context as the workers, as in `multiprocessing.get_context("spawn").Lock()`'
-    if trail is not steps[-1] and not known:
-        notes = [f"it holds {(kinds.kind_of(steps[-1].obj) or kinds.unknown_kind(steps[-1].obj)).noun}, and {notes[0]}"]
-    subject = (kind.noun, re.sub(r"\[[\d…]+\]", "", path[-1]))
-    return Problem(
-        "NB103", (subject,), f"`{path[-1]}` is {kind.noun}, which cannot be sent to workers", path, tuple(notes), advice
-    )
+    elif library_object:
+        held = kinds.kind_of((known or culprit).obj) or kinds.unknown_kind(culprit.obj)
+        note = f"it holds {held.noun}; {held.reason}"
+    name = case.namer.parts(blamed)[-1]
+    message = f"`{name}` is {kind.noun}, which cannot be sent to workers"
+    subject = (kind.noun, re.sub(r"\[[\d…]+\]", "", name))
+    path = case.namer.parts(known or culprit)
+    return Problem("NB103", (subject,), message, path, (note,), advice, when_loading=obstacle.when_loading)
 
 
-def _is_passed_through(step: Trail, culprit: Trail) -> bool:
-    return step is not culprit and kinds.kind_of(step.obj) is kinds.MODULE
-
-
-def _outermost_library_object(steps: list[Trail]) -> Trail:
-    """Users cannot change a library's private attributes, so blame the object that has them."""
-    for step, following in zip(steps, steps[1:], strict=False):
-        is_private = following.step == "attribute" and str(following.key).startswith("_")
-        if is_private and not is_from_notebook(step.obj) and not kinds.kind_of(steps[-1].obj):
+def _outermost_known(culprit: Trail) -> Trail | None:
+    """The outermost known kind explains best: a queue, rather than the lock inside it."""
+    for step in culprit.downwards():
+        kind = kinds.kind_of(step.obj)
+        if kind and (step is culprit or (kind is not kinds.MODULE and not is_users_own(step.obj))):
             return step
-    return steps[-1]
+    return None
+
+
+def _library_object_around(culprit: Trail) -> Trail | None:
+    """Users cannot change a library's private attributes, so blame the object that has them."""
+    found = None
+    for step in culprit.upwards():
+        if step.parent is None or step.step == "name" or is_users_own(step.parent.obj):
+            break
+        if step.step == "attribute" and str(step.key).startswith("_"):
+            found = step.parent
+    return found
 
 
 def _numba_data(case: Case, obstacle: Obstacle) -> Problem:
@@ -221,21 +237,37 @@ def _by_running(case: Case, names: Iterable[str]) -> str:
 
 
 def _not_rebuilt(case: Case, obstacle: Obstacle) -> Problem:
-    trail = obstacle.visit.trail
+    trail, method = obstacle.visit.trail, obstacle.detail
     name = type(trail.obj).__name__
-    if obstacle.cause == "module":
-        name = obstacle.detail
-        message = f"workers cannot import the module `{name}`"
-        note = "it was loaded from a folder that is not on `sys.path`, which is where workers look"
-        advice = "add its folder with `sys.path.append(...)` before workers start, and load it with a plain `import`"
-    elif obstacle.cause == "constructor":
-        message = f"workers cannot rebuild a `{name}` exception"
-        note = f"`{name}.__init__` takes other arguments than it gives to `Exception`"
+    if obstacle.cause == "hash":
+        note = f"it is inside a set or dict of its own, so a worker calls `{name}.__hash__` before it is filled in"
+        advice = "hold those objects in a list instead, or hold their names in place of the objects"
+    elif obstacle.cause == "getattr":
+        note = f"a worker starts from an empty `{name}`, and `{name}.__getattr__` fails on that"
+        advice = 'begin `__getattr__` with `if name.startswith("__"): raise AttributeError(name)`'
+    elif method == "__new__":
+        note = f"`{name}.__new__` needs arguments that are not sent with the object"
+        advice = f"give `{name}` a `__getnewargs__` method that returns a tuple of the arguments of `__new__`"
+    else:
+        note = f"`{name}.__init__` takes other arguments than those that are sent with the object"
         advice = (
             f"give `{name}` a `__reduce__` method that returns `type(self)` and a tuple of the arguments of `__init__`"
         )
-    else:
-        message = f"workers cannot rebuild a `{name}` object"
-        note = f"a worker starts from an empty `{name}`, and `{name}.__getattr__` fails on that"
-        advice = 'begin `__getattr__` with `if name.startswith("__"): raise AttributeError(name)`'
-    return Problem("NB105", (name,), message, case.namer.parts(trail), (note,), advice, when_loading=True)
+    if not is_users_own(trail.obj):
+        advice = kinds.unknown_kind(trail.obj).advice
+    message = f"workers cannot rebuild {with_article(f'`{name}`')} object"
+    when_loading = obstacle.visit.way is not Way.CARRIED  # there it becomes a stand-in, which fails only the task
+    return Problem("NB105", (name,), message, case.namer.parts(trail), (note,), advice, when_loading=when_loading)
+
+
+def too_deep(case: Case) -> Problem:
+    """For a library whose pickler ran out of stack."""
+    label = next((label for label in ("args", "dataset") if label in case.departure.objects), "task")
+    return Problem(
+        "NB103",
+        ("too deep",),
+        "an object is nested too deeply to be sent to workers",
+        [label],
+        ("pickle follows each link in a chain of objects, and gives up after a few hundred",),
+        "keep the items in a list, and link them by their positions in it",
+    )

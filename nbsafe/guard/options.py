@@ -71,7 +71,7 @@ SETTERS = [
     Setter("numpy", r"\b(seterr)\(", _numpy),
     Setter("torch", r"\b(set_default_dtype|set_default_tensor_type)\(", _torch),
     Setter("decimal", r"\b(getcontext\(\)\.\w+)\s*=(?!=)|\b(setcontext)\(|\.(prec|rounding)\s*=(?!=)", _decimal),
-    Setter("mpmath", r"\b(mp\.(?:dps|prec))\s*=(?!=)", _mpmath),
+    Setter("mpmath", r"\b(\w+\.(?:dps|prec))\s*=(?!=)", _mpmath),
     Setter("xarray", r"\b(set_options)\(", _xarray),
 ]
 

@@ -30,7 +30,7 @@ def items(trail: Trail, values: Iterable[Any], limit: int) -> Iterator[Trail]:
 def entries(trail: Trail, pairs: Iterable[tuple[Any, Any]], limit: int) -> Iterator[Trail]:
     for key, value in list(islice(pairs, limit)):
         if type(key) not in ATOMS:
-            yield trail.to(key, "hidden")
+            yield trail.to(key, "key")
         if _matters(value):
             yield trail.to(value, "item", key)
 
@@ -40,7 +40,7 @@ def of_container(trail: Trail, limit: int) -> Iterator[Trail]:
     if type(container) is dict:
         return entries(trail, container.items(), limit)
     if type(container) in (set, frozenset):
-        return (part._replace(key=None) for part in items(trail, container, limit))
+        return (part._replace(step="key", key=None) for part in items(trail, container, limit))
     return items(trail, container, limit)
 
 
@@ -58,7 +58,8 @@ def of_partial(trail: Trail, partial: functools.partial[Any]) -> Iterator[Trail]
 
 def of_reduction(trail: Trail, reduction: tuple[Any, ...], limit: int) -> Iterator[Trail]:
     """The parts of what `__reduce__` returned, under the names that the object has for them."""
-    maker, arguments, state, values, pairs, setter = (*reduction, None, None, None, None)[:6]
+    padded: tuple[Any, ...] = (*reduction, None, None, None, None)
+    maker, arguments, state, values, pairs, setter = padded[:6]
     yield trail.to(maker, "hidden")
     obj = trail.obj
     known = {id(value): name for name, value in attributes(obj).items()} if len(arguments) > 1 else {}
@@ -90,7 +91,7 @@ def of_function(trail: Trail, function: FunctionType) -> Iterator[Trail]:
     yield from of_attributes(trail, vars(function))
 
 
-def annotations(trail: Trail, function: FunctionType) -> Iterator[Trail]:
+def of_annotations(trail: Trail, function: FunctionType) -> Iterator[Trail]:
     with contextlib.suppress(Exception):  # from Python 3.14 they are evaluated only now
         yield from (trail.to(value, "hidden") for value in function.__annotations__.values() if _matters(value))
 

@@ -40,7 +40,6 @@ _PROCESS_PACKAGES = ("multiprocessing.", "multiprocess.", "loky.backend.", "jobl
 _HANDED_OVER = frozenset({"socket", "Connection", "PipeConnection"})
 
 
-@functools.lru_cache(maxsize=1024)
 def is_bulk(cls: type) -> bool:
     return any((str(base.__module__).partition(".")[0], base.__name__) in _BULK for base in cls.__mro__)
 
@@ -128,13 +127,12 @@ def is_registered_by_value(module: str) -> bool:
 
 def named_module(obj: object, name: str) -> str:
     """The module under which pickle records an object that goes by name."""
-    return str.__str__(pickle.whichmodule(obj, name))
+    return str.__str__(pickle.whichmodule(obj, name))  # type: ignore[attr-defined]
 
 
-def can_be_imported(module: str) -> bool:
-    """Whether a new process, given this one's `sys.path`, would find the module's package."""
-    package = module.partition(".")[0]
-    return any(finder.find_spec(package, None) for finder in list(sys.meta_path) if hasattr(finder, "find_spec"))
+def is_shared_library(obj: object) -> bool:
+    ctypes = sys.modules.get("ctypes")
+    return ctypes is not None and is_a(obj, ctypes.CDLL) and type(obj).__module__ == "ctypes"
 
 
 def refuses(obj: object, pickler: str) -> bool:

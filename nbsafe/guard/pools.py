@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import multiprocessing.process
+import os
 import sys
 import time
 import weakref
@@ -11,11 +13,20 @@ from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from nbsafe.guard.fingerprints import fingerprint, of_code
+from nbsafe.guard.module_files import modified
 from nbsafe.guard.objects import ATOMS, CONTAINERS, attributes, is_a, is_user_module, module_name
 from nbsafe.guard.sources import Place
 
 # Workers that start within this many seconds of each other share one snapshot.
 _TOGETHER = 1.0
+
+
+def path_of_new_worker() -> list[str]:
+    """multiprocessing and loky take "" in `sys.path` for the folder where the kernel started, not the present one."""
+    path = list(map(str, sys.path))
+    if "" in path:
+        path[path.index("")] = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
+    return list(map(os.path.abspath, path))
 
 
 class ModuleVersion:
@@ -24,6 +35,7 @@ class ModuleVersion:
     def __init__(self, module: ModuleType) -> None:
         contents = {name: value for name, value in attributes(module).items() if not name.startswith("__")}
         self.spec = attributes(module).get("__spec__")  # `importlib.reload` makes a new one
+        self.file_time = modified(module)
         self.data = {name: fingerprint(value) for name, value in contents.items() if type(value) in ATOMS | CONTAINERS}
         self.code: dict[tuple[str, str], CodeType] = {}
         for name, value in contents.items():
@@ -48,6 +60,8 @@ class Workers:
     started: float = field(default_factory=time.monotonic)
     ended: list[Callable[[], bool]] = field(default_factory=list)
     modules: dict[str, ModuleVersion] = field(default_factory=dict)  # the user's own, as these workers imported them
+    path: dict[str, None] = field(default_factory=lambda: dict.fromkeys(path_of_new_worker()))
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     inherited: dict[object, int] | None = None  # if forked: fingerprints of the kernel's state
 
     @property

@@ -57,7 +57,9 @@ def examine(obj: object, timeout: float, log: CellLog, sites: Sequence[Site]) ->
             each for each in case.survey.obstacles if each.visit.carried_as and not each.visit.if_marked
         ]
     problems = judging.run(judging.IN_A_NEW_PROCESS, case)
-    if failure is not None and not any(problem.code < "NB200" for problem in problems):
+    if failure is None:
+        problems = [problem for problem in problems if not problem.when_loading]
+    elif not any(problem.code < "NB200" for problem in problems):
         path = case.namer.parts(Trail(obj, "root", _ROOT))
         problems.insert(0, replace(failure, path=path))
     return Report(tuple(judging.diagnose(problem, sites, log) for problem in problems))
@@ -102,7 +104,9 @@ def _load_in_new_process(obj: object, timeout: float) -> Problem | None:
                 )
             if not ours.poll():
                 process.join()
-                advice = 'in a script, put the call under `if __name__ == "__main__":`; else look at what `__setstate__` does'
+                advice = (
+                    'look at what `__setstate__` does; in a script, put the call under `if __name__ == "__main__":`'
+                )
                 return _failure(
                     "NB105", "a worker ended while loading it", f"its exit code was {process.exitcode}", advice
                 )

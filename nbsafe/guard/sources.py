@@ -6,22 +6,18 @@ import ast
 import contextlib
 import functools
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import ClassVar, NamedTuple
 
-from nbsafe.analysis.marker import SETUP, find_marker
+from nbsafe.analysis.statements import split_lines
 from nbsafe.guard.objects import attributes, is_a
 
 # Cell magics whose body is Python that runs in the notebook's namespace.
 _PYTHON_MAGIC = re.compile(r"\s*%%(?:portable|time|timeit|capture|prun)\b")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-
-
-def split_lines(text: str) -> list[str]:
-    """As Python and editors do; `str.splitlines` also breaks at form feeds and Unicode separators."""
-    return re.split(r"\r\n|\r|\n", text)
 
 
 def _without_magics(source: str) -> str:
@@ -33,23 +29,13 @@ def _without_magics(source: str) -> str:
 class Cell:
     """One run of a cell. Everything but its text is worked out only when a diagnostic needs it."""
 
-    def __init__(self, raw: str, count: int | None, cell_id: str | None) -> None:
-        self.raw, self.count, self.cell_id = raw, count, cell_id
-        self.in_auto_mode = False  # `%portable auto` was on
+    def __init__(self, raw: str, count: int | None, cell_id: str | None, is_portable: bool = False) -> None:
+        self.raw, self.count, self.cell_id, self.is_portable = raw, count, cell_id, is_portable
         self.stopped_at: int | None = None  # the line at which an error ended it
 
     @functools.cached_property
     def lines(self) -> list[str]:
-        return split_lines(self.raw)
-
-    @functools.cached_property
-    def is_portable(self) -> bool:
-        return self.in_auto_mode or find_marker(self.lines) is not None
-
-    @functools.cached_property
-    def is_setup(self) -> bool:
-        marker = find_marker(self.lines)
-        return marker is not None and SETUP in marker.options
+        return [line[:-1] for line in split_lines(self.raw)]
 
     @functools.cached_property
     def header(self) -> int:
@@ -86,6 +72,11 @@ class Cell:
                 found[(node.asname or node.name).partition(".")[0]] = node.lineno
         return found
 
+    @functools.cached_property
+    def stored_attributes(self) -> set[str]:
+        nodes = ast.walk(self.tree)
+        return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+
 
 def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
@@ -103,6 +94,7 @@ class CellLog:
     active: ClassVar[CellLog | None] = None  # the shell's, while the extension is loaded
 
     def __init__(self) -> None:
+        self.began = time.time()
         self.cells: list[Cell] = []
         self.current: Cell | None = None
         self._files: dict[str, tuple[Cell, str]] = {}
@@ -124,10 +116,10 @@ class CellLog:
     def place_of_code(self, code: CodeType) -> Place | None:
         return self.place_of(code.co_filename, code.co_firstlineno)
 
-    def binding_of(self, name: str, before: Cell | None = None) -> Place | None:
+    def binding_of(self, name: str) -> Place | None:
         """The latest cell that binds `name`."""
         for cell in reversed(self.cells):
-            if cell is not before and name in cell.raw and name in cell.bindings:
+            if name in cell.raw and name in cell.bindings:
                 line = cell.bindings[name]
                 if cell.stopped_at is None or line < cell.stopped_at:
                     return Place(cell, line)

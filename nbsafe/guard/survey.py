@@ -48,8 +48,9 @@ Cause = Literal[
     "superseded",
     "unpicklable",
     "fork_lock",
-    "module",  # sent by the name of a module that workers cannot import
-    "constructor",  # an exception that its own arguments cannot rebuild
+    "handle",  # pickles, but is useless in another process
+    "constructor",  # does not take what pickle will give it
+    "hash",  # a set or dict inside the object hashes it while it is still empty
     "getattr",  # a `__getattr__` that fails on the empty object that pickle starts from
 ]
 
@@ -77,6 +78,7 @@ class Survey:
     reads: list[Read] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # every name and attribute that those functions mention
     modules: dict[str, Trail] = field(default_factory=dict)  # that the task uses
+    imports: dict[str, Visit] = field(default_factory=dict)  # modules that a worker needs to load the task at all
     module_reads: dict[tuple[str, str], Trail] = field(default_factory=dict)  # globals that a module's own code reads
     compiled: list[Visit] = field(default_factory=list)  # numba objects
     sizes: list[tuple[Visit, int]] = field(default_factory=list)  # large blocks of data, in bytes

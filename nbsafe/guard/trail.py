@@ -10,11 +10,14 @@ from typing import Literal, NamedTuple
 from nbsafe.guard.objects import ATOMS, is_a, is_from_notebook, own_name, variables
 
 # A "hidden" step is a detail of pickling that the user could not type, such as an argument of `__reduce__`.
-Step = Literal["root", "name", "attribute", "item", "hidden"]
+# A "key" is a member of a set or a key of a dict.
+Step = Literal["root", "name", "attribute", "item", "key", "hidden"]
 
 # Keys are data and may be secret, so only those that look like field names are shown.
 _FIELD_NAME = re.compile(r"[^\W\d](?:[^\W\d]|[ .-]){0,29}\d{0,2}")
 _ITEMS_SEARCHED = 2000
+_MOST_PARTS = 12
+_LONGEST_PART = 160
 
 
 class Trail(NamedTuple):
@@ -63,7 +66,7 @@ class Namer:
         parts: list[str] = []
         is_internal = False
         for each in trail.downwards():
-            is_internal = each.step == "hidden" or (is_internal and each.step == "item")
+            is_internal = each.step == "hidden" or (is_internal and each.step in ("item", "key"))
             if each.step in ("root", "name"):
                 parts.append(str(each.key))
             elif each.step == "attribute":
@@ -75,10 +78,9 @@ class Namer:
                 parts[-1] = label
             elif label and label.rpartition(".")[2] != parts[-1].rpartition(".")[2]:
                 parts.append(label)
-        return parts
-
-    def path(self, trail: Trail) -> str:
-        return " → ".join(self.parts(trail))
+        if len(parts) > _MOST_PARTS:
+            parts[_MOST_PARTS // 2 : -_MOST_PARTS // 2] = ["…"]
+        return [part if len(part) <= _LONGEST_PART else _shortened(part) for part in parts]
 
     def _label(self, trail: Trail, is_named: bool) -> str | None:
         obj = trail.obj
@@ -101,6 +103,10 @@ class Namer:
                     if item is obj:
                         return name + _subscript(key)
         return None
+
+
+def _shortened(part: str) -> str:
+    return f"{part[: _LONGEST_PART // 4]} … {part[-_LONGEST_PART // 4 :]}"
 
 
 def _subscript(key: object) -> str:

@@ -21,10 +21,12 @@ from nbsafe.guard.objects import (
     CONTAINERS,
     MISSING,
     attributes,
+    class_attribute,
     is_a,
     is_from_notebook,
     is_notebook_function,
     is_user_module,
+    is_users_own,
     look_up,
     main_is_importable,
     module_name,
@@ -44,7 +46,7 @@ class Limits(NamedTuple):
 
 
 BEFORE_A_CALL = Limits(objects=5_000, items=1_000)
-AFTER_A_FAILURE = Limits(objects=200_000, items=200_000)
+AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, depth=1_000)
 
 _WAYS = {"pickle": Way.PICKLE, "dill": Way.DILL, "none": Way.INHERITED}
 # Python calls these without the code naming them.
@@ -66,6 +68,7 @@ class _Walk:
         self.depth = 0
         self.seen: dict[tuple[int, Way, bool], object] = {}  # holds each object, so that no id is used twice
         self.waiting: dict[str, list[Visit]] = {}  # members of classes and modules, until some code names them
+        self.hashed_by_user: dict[int, tuple[Any, ...]] = {}  # the reductions of objects with their own `__hash__`
         self.called = set(_CALLED_IMPLICITLY)
         self.any_portable = registry.any_portable()
         self.has_numba = "numba" in sys.modules
@@ -85,9 +88,17 @@ class _Walk:
     def add(self, visit: Visit) -> None:
         obj = visit.trail.obj
         key = (id(obj), visit.way, visit.if_marked)
-        if key not in self.seen and len(self.seen) < self.limits.objects and self.depth < self.limits.depth:
+        if key in self.seen:
+            if visit.trail.step == "key" and id(obj) in self.hashed_by_user:
+                self.check_hash(visit, self.hashed_by_user[id(obj)])
+        elif len(self.seen) < self.limits.objects and self.depth < self.limits.depth:
             self.seen[key] = obj
             self.queue.append((visit, self.depth + 1))
+
+    def check_hash(self, visit: Visit, reduction: tuple[Any, ...]) -> None:
+        if visit.way.is_pickled and rebuilding.hash_breaks_loading(visit.trail, reduction):
+            del self.hashed_by_user[id(visit.trail.obj)]
+            self.obstruct("hash", visit, when_loading=True)
 
     def follow(self, visit: Visit, trails: Iterable[Trail], way: Way | None = None) -> None:
         for trail in trails:
@@ -156,7 +167,7 @@ class _Walk:
         """An object that the worker has without pickling. Only the code that it leads to matters."""
         trail, obj = visit.trail, visit.trail.obj
         self.follow(visit, [*parts.wrapped_functions(trail), trail.to(type(obj), "hidden")])
-        if is_from_notebook(obj) or is_user_module(sys.modules.get(module_name(obj))):
+        if is_users_own(obj):
             self.follow(visit, parts.of_attributes(trail, attributes(obj)))
 
     def visit_pickled(self, visit: Visit) -> None:
@@ -175,6 +186,8 @@ class _Walk:
                 self.obstruct("unpicklable", visit)
             elif picklers.was_made_for_fork(obj):
                 self.obstruct("fork_lock", visit)
+        elif picklers.is_shared_library(obj):
+            self.obstruct("handle", visit, when_loading=visit.way is not Way.PICKLE)
         elif not self.is_left_to_library(visit):
             self.visit_reduced(visit)
 
@@ -205,9 +218,10 @@ class _Walk:
         if isinstance(reduction, str):
             self.visit_by_name(visit, picklers.named_module(obj, reduction), reduction)
             return
-        is_portable = self.any_portable and registry.is_portable(type(obj))
-        if rebuilding.constructor_refuses(obj, reduction) and not is_portable:
-            self.obstruct("constructor", visit, when_loading=True)
+        if type(class_attribute(type(obj), "__hash__")) is FunctionType:
+            self.hashed_by_user[id(obj)] = reduction
+        if method := rebuilding.refusing_constructor(obj, reduction):
+            self.obstruct("constructor", visit, when_loading=True, detail=method)
         elif rebuilding.getattr_breaks_loading(obj, reduction):
             self.obstruct("getattr", visit, when_loading=True)
         self.follow(visit, parts.of_reduction(trail, reduction, self.limits.items))
@@ -225,7 +239,7 @@ class _Walk:
                 return None
             self.obstruct("nameless" if found is MISSING else "superseded", visit, detail=name)
         elif module not in ("__main__", "__mp_main__"):
-            self.check_importable(visit, module)
+            self.needs_import(visit, module)
             return self.add(visit.to(trail, Way.IMPORTED))
         elif self.departure.start_method == "fork":
             self.found.reads.append(Read(name.partition(".")[0], trail, Way.INHERITED, None))
@@ -241,12 +255,9 @@ class _Walk:
     def sends_wrapper_by_value(self, visit: Visit) -> bool:
         return visit.way is Way.DILL and type(visit.trail.obj).__name__ == "_lru_cache_wrapper"
 
-    def check_importable(self, visit: Visit, module: str) -> None:
-        if self.departure.start_method in ("fork", "cluster"):  # these workers have other ways to get a module
-            return
-        is_homemade = is_user_module(sys.modules.get(module))
-        if is_homemade and not picklers.is_registered_by_value(module) and not picklers.can_be_imported(module):
-            self.obstruct("module", visit, when_loading=True, detail=module)
+    def needs_import(self, visit: Visit, module: str) -> None:
+        if not visit.if_marked and module not in self.found.imports and not picklers.is_registered_by_value(module):
+            self.found.imports[module] = visit
 
     def use_module(self, visit: Visit, module: str) -> None:
         if visit.used and not visit.if_marked:
@@ -257,8 +268,8 @@ class _Walk:
         if visit.way is Way.PICKLE:
             self.obstruct("unpicklable", visit)
             return
-        if visit.way.is_pickled:
-            self.check_importable(visit, name)
+        if visit.way.is_pickled and name in sys.modules:  # cloudpickle sends any other by value
+            self.needs_import(visit, name)
         self.use_module(visit, name)
         if is_user_module(module):
             self.add_when_named(visit, parts.of_attributes(visit.trail, attributes(module)), Way.IMPORTED)
@@ -276,7 +287,7 @@ class _Walk:
             return
         trail, module = visit.trail, module_name(cls)
         self.use_module(visit, module)
-        if not (is_from_notebook(cls) or is_user_module(sys.modules.get(module))):
+        if not is_users_own(cls):
             return
         way = visit.way if visit.way.is_pickled or is_from_notebook(cls) else Way.IMPORTED
         # A base from a library calls the methods that a subclass overrides, such as `forward`.
@@ -308,7 +319,7 @@ class _Walk:
             return
         self.follow(visit, parts.of_function(trail, function))
         if visit.way in (Way.CLOUDPICKLE, Way.DILL):
-            self.follow(visit._replace(used=False), parts.annotations(trail, function))
+            self.follow(visit._replace(used=False), parts.of_annotations(trail, function))
         if in_notebook or in_user_module:
             imported = filter(sys.modules.get, global_use(function.__code__).imports)
             self.follow(visit, (trail.to(sys.modules[name], "name", name) for name in imported), Way.IMPORTED)
@@ -353,7 +364,8 @@ class _Walk:
                 self.obstruct("numba", visit.to(visit.trail.to(overload, "hidden")), detail=problem)
 
     def visit_compiled(self, visit: Visit) -> None:
-        trail, obj = visit.trail, visit.trail.obj
+        trail = visit.trail
+        obj: Any = trail.obj
         definition = compiled.defining_object(obj)
         way = visit.way
         if way.is_pickled and self.any_portable and registry.is_portable(definition):

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from nbsafe.diagnostics.catalogue import CODES
 from nbsafe.diagnostics.model import ParallelCallError
 from nbsafe.diagnostics.output import policy, publish
-from nbsafe.guard import judging, returns, stale, walk
+from nbsafe.guard import judging, obstacles, returns, stale, walk
 from nbsafe.guard.locating import Site, is_ignored, sites_of
 from nbsafe.guard.objects import own_name
 from nbsafe.guard.pools import Pools
@@ -76,12 +76,17 @@ class Guard:
         problems = judging.run(judging.FAILURES + judging.DIFFERENCES, case) or judging.run(judging.ADVISORIES, case)
         if self.settings.assume_spawn and departure.start_method == "fork":
             imagined = self.case(judging.as_if_spawned(departure), sites)
+            # There, locks would have been made for spawned workers too.
+            imagined.survey.obstacles = [each for each in imagined.survey.obstacles if each.cause != "fork_lock"]
             problems += map(judging.only_if_spawned, judging.run(judging.IN_A_NEW_PROCESS, imagined))
         return self.report(problems, sites, departure.hangs)
 
-    def failed(self, departure: Departure) -> ParallelCallError | None:
+    def failed(self, departure: Departure, error: BaseException) -> ParallelCallError | None:
         sites = self._sites(departure)
-        problems = judging.run(judging.FAILURES, self.case(departure, sites, walk.AFTER_A_FAILURE))
+        case = self.case(departure, sites, walk.AFTER_A_FAILURE)
+        problems = judging.run(judging.FAILURES, case)
+        if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
+            problems = [obstacles.too_deep(case)]
         return self.report(problems, sites, departure.hangs)
 
     def cannot_return(

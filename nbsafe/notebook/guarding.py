@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 from nbsafe.diagnostics.output import policy, publish
 from nbsafe.guard.sources import Cell, CellLog
-from nbsafe.notebook.history import history_of
+from nbsafe.notebook.history import CellRun, history_of
 from nbsafe.transport.patches import Patches, log_fault
 
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import ParallelCallError
     from nbsafe.guard.watch import Guard
-    from nbsafe.notebook.settings import Settings
+    from nbsafe.notebook.settings import NBSafe
     from nbsafe.senders.departure import Departure, Listener, Returned, StartMethod
 
-_MAY_MAKE_WORKERS = re.compile(r"(?:Parallel|Pool|Process|Executor)\(")
+_MAY_USE_WORKERS = re.compile(r"(?:Parallel|Process|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(")
 _listeners: dict[Any, _Listener] = {}
 
 
-def install(patches: Patches, shell: Any, settings: Settings) -> Listener:
+def install(patches: Patches, shell: Any, settings: NBSafe) -> Listener:
     listener = _Listener(settings)
     patches.set_item(_listeners, shell, listener)
     patches.set_attribute(CellLog, "active", listener.log)
@@ -65,7 +65,7 @@ def _surviving(doing: str) -> Iterator[None]:
 class _Listener:
     """Stands between the adapters and the guard, so that only a verdict, and never a fault, reaches the user's call."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: NBSafe) -> None:
         self.settings = settings
         self.log = CellLog()
 
@@ -87,7 +87,7 @@ class _Listener:
             raise error
 
     def failed(self, departure: Departure, error: BaseException) -> BaseException | None:
-        return self.ask(lambda guard: guard.failed(departure))
+        return self.ask(lambda guard: guard.failed(departure, error))
 
     def cannot_return(
         self, departure: Departure, error: BaseException, kind: Returned, culprit: type | None = None
@@ -105,7 +105,9 @@ class _Cells:
 
     def __init__(self, shell: Any, listener: _Listener) -> None:
         self._shell, self._listener, self._log = shell, listener, listener.log
-        self._running: Any = None  # IPython's ExecutionInfo
+        self._history = history_of(shell)
+        self._run: CellRun | None = None
+        self._has_looked = True
         self._for_this_cell = Patches()
 
     def follow(self, patches: Patches) -> None:
@@ -116,7 +118,7 @@ class _Cells:
         def name_code(python: str, number: int = 0, raw_code: str | None = None) -> Any:
             filename = cache(python, number, raw_code=raw_code)
             with _surviving("reading a cell"):
-                self._compiling(filename, python, number, raw_code or python)
+                self._compiling(filename, python, raw_code or python)
             return filename
 
         patches.set_attribute(self._shell.compile, "cache", name_code)
@@ -129,36 +131,29 @@ class _Cells:
             if raw:
                 cells[count] = Cell(raw, count, None)
                 self._log.start(cells[count])
-        if self._log.current:
-            self._log.current.cell_id = self._requested_cell_id()
+        if self._log.current:  # the cell that is loading nbsafe
+            request = getattr(self._shell, "parent_header", None) or {}
+            self._log.current.cell_id = request.get("metadata", {}).get("cellId")
         # Private. Without it, a definition from these cells is found by its name instead of by its code.
         for filename, count in getattr(self._shell.compile, "_filename_map", {}).items():
             if count in cells:
                 self._log.add_file(filename, cells[count], "".join(linecache.getlines(filename)))
 
-    def _requested_cell_id(self) -> str | None:
-        cell_id = (getattr(self._shell, "parent_header", None) or {}).get("metadata", {}).get("cellId")
-        return cell_id if isinstance(cell_id, str) else None
-
     def _start(self, info: Any) -> None:
-        if self._log.current is not None and not info.store_history and info.raw_cell in self._log.current.raw:
-            return  # a magic such as `%%capture` is running its body
-        with _surviving("reading a cell"):
-            self._running = info
-            cell = Cell(info.raw_cell, None, getattr(info, "cell_id", None) or self._requested_cell_id())
-            run = history_of(self._shell).current
-            cell.in_auto_mode = run is not None and run.portable
-            self._log.start(cell)
+        run = self._history.current
+        if run is not None and run is not self._run:  # else a magic such as `%%capture` is running its body
+            self._run, self._has_looked = run, False
+            self._log.start(Cell(run.raw, run.count, run.cell_id, run.portable))
             policy.start_cell()
 
-    def _compiling(self, filename: str, python: str, number: int, raw: str) -> None:
+    def _compiling(self, filename: str, python: str, raw: str) -> None:
         cell = self._log.current
         if cell is None or raw.strip() not in cell.raw:
             return
         self._log.add_file(filename, cell, python)
-        if self._running is not None and raw == self._running.raw_cell:
-            cell.count = number if self._running.store_history else None
-            if _MAY_MAKE_WORKERS.search(raw):
+        if not self._has_looked:
+            self._has_looked = True
+            if _MAY_USE_WORKERS.search(cell.raw):
                 self._look_ahead(cell)
 
     def _look_ahead(self, cell: Cell) -> None:
@@ -170,9 +165,9 @@ class _Cells:
     def _finish(self, result: Any) -> None:
         self._for_this_cell.undo()
         cell = self._log.current
-        if cell is None or (result is not None and self._running not in (None, result.info)):
+        if cell is None or self._history.current is not None:
             return
-        self._log.current = self._running = None
+        self._log.current = None
         with _surviving("noting where a cell stopped"):
             if result.error_before_exec is not None:
                 cell.stopped_at = 0
