@@ -152,12 +152,15 @@ def find_culprit(tasks: Iterable[Task], pickler: Pickler) -> Task | None:
     return suspect
 
 
-def report_failure(hooks: Hooks, route: Route, name: str, sent: Task, error: BaseException) -> None:
-    """Tells the guard which of the user's tasks in `sent` the library could not pickle."""
+def report_failure(hooks: Hooks, route: Route, name: str, sent: Task, error: BaseException) -> BaseException | None:
+    """Tells the guard which of the user's tasks in `sent` could not be pickled, or loaded."""
     name, unpacked = unpack(name, sent)
     tasks = list(unpacked)
     culprit = find_culprit(tasks, route.pickler) if len(tasks) > 1 else None
-    hooks.failed(route.departure(name, (culprit or tasks[0]).objects()), error)
+    objects = (culprit or tasks[0]).objects()
+    if culprit is None and len(tasks) > 1:
+        objects["tasks"] = [task.args for task in tasks]
+    return hooks.failed(route.departure(name, objects), error)
 
 
 def refuse_if_unloadable(
@@ -182,6 +185,12 @@ def report_unloadable_result(hooks: Hooks, route: Route, data: pickles.Data, err
 def report_unsent_result(hooks: Hooks, route: Route, error: BaseException, kind: Returned) -> None:
     """A worker could not pickle its answer, and sent `error` instead."""
     hooks.cannot_return(replace(_latest_departure(route), hangs=False), error, kind)
+
+
+def remote_traceback(error: BaseException) -> str:
+    """The text that a pool attaches to an exception from a worker."""
+    text = getattr(getattr(error, "__cause__", None), "tb", None)
+    return text if isinstance(text, str) else ""
 
 
 def _latest_departure(route: Route) -> Departure:

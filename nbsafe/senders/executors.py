@@ -124,6 +124,7 @@ def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
 
 
 def _explain_if_unsent(hooks: Hooks, route: Route, error: BaseException) -> None:
-    remote_traceback = getattr(getattr(error, "__cause__", None), "tb", None)
-    if isinstance(remote_traceback, str) and ", in _sendback_result\n" in remote_traceback:
-        calls.report_unsent_result(hooks, route, error, "result")
+    traceback = calls.remote_traceback(error)
+    if ", in _sendback_result\n" in traceback:
+        raised = "During handling of the above exception" in traceback  # the task's own, that is
+        calls.report_unsent_result(hooks, route, error, "exception" if raised else "result")

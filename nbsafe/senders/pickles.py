@@ -21,7 +21,7 @@ Data = bytes | bytearray | memoryview
 _MAIN = re.compile(rb"\x8c(?:\x08__main__|\x0b__mp_main__)")
 _NBSAFE = re.compile(rb"\x8c.nbsafe\.transport", re.DOTALL)
 _FRAME_SIZE = 64 * 1024
-_LENGTH_WIDTHS = {pickle.BINBYTES[0]: 4, pickle.BINUNICODE[0]: 4}
+_LENGTH_WIDTHS = {pickle.MEMOIZE[0]: 0, pickle.BINBYTES[0]: 4, pickle.BINUNICODE[0]: 4}
 _LENGTH_WIDTHS |= {code[0]: 8 for code in (pickle.FRAME, pickle.BINBYTES8, pickle.BINUNICODE8, pickle.BYTEARRAY8)}
 
 
@@ -36,7 +36,7 @@ def needs_nbsafe(data: Data) -> bool:
 def _holds(pattern: re.Pattern[bytes], data: Data) -> bool:
     """Passes over large strings and arrays, which pickle writes between its frames."""
     start = 2
-    while len(data) - start > _FRAME_SIZE and (width := _LENGTH_WIDTHS.get(data[start])):
+    while len(data) - start > _FRAME_SIZE and (width := _LENGTH_WIDTHS.get(data[start])) is not None:
         body = start + 1 + width
         end = body + int.from_bytes(data[start + 1 : body], "little")
         if data[start] == pickle.FRAME[0] and pattern.search(data, body, end):

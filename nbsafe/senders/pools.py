@@ -1,19 +1,16 @@
-"""`Pool`, in multiprocessing and multiprocess. It waits for ever for any task or result that cannot be loaded."""
+"""`Pool`, in multiprocessing and multiprocess."""
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from types import FunctionType
 from typing import Any
 
-from nbsafe.senders import calls, pickles
-from nbsafe.senders.calls import Call, Route, Task, TightLoop, take_batch, unpack, unpackers
-from nbsafe.senders.departure import Returned
+from nbsafe.senders.calls import Call, Route, Task, TightLoop, take_batch, unpackers
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
-from nbsafe.senders.processes import launchers, pickler_of, pool_launcher, start_method_named
-from nbsafe.transport.parts import ATOMS
+from nbsafe.senders.pool_traffic import Traffic
+from nbsafe.senders.processes import launchers, outfitters, pickler_of, pool_launcher, start_method_named
 from nbsafe.transport.registry import any_portable
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
@@ -100,11 +97,12 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     # The constructor calls this after the queues exist, and before it hands their ends to the pool's threads.
     @hooks.around(module.Pool, "_repopulate_pool")
     def populate(proceed: Proceed, pool: Any) -> Any:
-        result = proceed(pool)
         route = route_of(pool)
         if route is not None and pool._state == module.INIT:
-            _Traffic(hooks, module, route, pool)
-        return result
+            # Weakly: the traffic refers to the queue, and the pool keeps both alive.
+            equip = weakref.WeakMethod(Traffic(hooks, module, route, pool).equip)
+            outfitters[route.pool] = lambda worker: (method := equip()) and method(worker)
+        return proceed(pool)
 
     def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:
         if sent.function is not module.mapstar and sent.function is not module.starmapstar:
@@ -125,74 +123,3 @@ def _carried(call: Call, tasks: Iterable[Any]) -> Iterator[Any]:
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:
     cache, handler = pool._cache, pool._result_handler
     call.submission.keep_until(lambda: job not in cache or not handler.is_alive())
-
-
-class _Traffic:
-    """Watches one pool's pipes, on the pool's own threads. It must not refer to the pool, which would never close."""
-
-    def __init__(self, hooks: Hooks, module: Any, route: Route, pool: Any) -> None:
-        self._hooks, self._module, self._route, self._jobs = hooks, module, route, pool._cache
-        writer, reader = pool._inqueue._writer, pool._outqueue._reader
-        self._send, self._send_bytes, self._receive_bytes = pool._quick_put, writer._send_bytes, reader.recv_bytes
-        self._loads = sys.modules[type(reader).__module__]._ForkingPickler.loads
-        self._sending: Any = None
-        self._cleared: dict[str, object] = {}  # notebook objects that these workers hold
-        self._cleared_task: object = None  # a function that needs no others
-        writer._send_bytes, pool._quick_put, pool._quick_get = self._write, self._put, self._get
-
-    def _put(self, message: Any) -> None:
-        self._sending = message
-        try:
-            self._send(message)
-        except Exception as error:
-            if message is not None:
-                self._hooks.attempt(self._explain, message, error)
-            raise
-        finally:
-            self._sending = None
-
-    def _explain(self, message: Any, error: Exception) -> None:
-        calls.report_failure(self._hooks, self._route, self._name(message[0]), Task(*message[2:]), error)
-
-    def _write(self, data: pickles.Data) -> None:
-        """An error raised here becomes the task's result, where sending it would have killed a worker."""
-        if (message := self._sending) is not None:
-            _, _, function, args, kwargs = message
-            is_plain = not kwargs and type(args) is tuple and ATOMS.issuperset(map(type, args))
-            if not (is_plain and function is self._cleared_task) and pickles.mentions_main(data):
-                self._hooks.attempt(self._check, message, data)
-        self._send_bytes(data)
-
-    def _check(self, message: Any, data: pickles.Data) -> None:
-        named = pickles.notebook_objects(data)
-        if named := {name: obj for name, obj in named.items() if self._cleared.get(name) is not obj}:
-            name, tasks = unpack(self._name(message[0]), Task(*message[2:]))
-            calls.refuse_if_unloadable(self._hooks, self._route, name, named, tasks)
-            self._cleared.update(named)
-        if type(message[2]) is FunctionType:
-            self._cleared_task = message[2]
-
-    def _name(self, job: int) -> str:
-        lazy = isinstance(self._jobs.get(job), self._module.IMapIterator)
-        return "Pool.imap" if lazy else "Pool.apply_async"
-
-    def _get(self) -> Any:
-        data = self._receive_bytes()
-        try:
-            message = self._loads(data)
-        except Exception as error:
-            if (failure := self._hooks.attempt(self._as_failure, data, error)) is None:
-                raise
-            return failure
-        if message is not None and not message[2][0]:
-            self._hooks.attempt(self._explain_if_unsent, message[2][1])
-        return message
-
-    def _as_failure(self, data: pickles.Data, error: Exception) -> Any:
-        job, index = pickles.leading_integers(data, 2)
-        return job, index, (False, calls.report_unloadable_result(self._hooks, self._route, data, error) or error)
-
-    def _explain_if_unsent(self, error: Any) -> None:
-        if type(error) is self._module.MaybeEncodingError:
-            kind: Returned = "exception" if "ExceptionWithTraceback" in error.value else "result"
-            calls.report_unsent_result(self._hooks, self._route, error, kind)

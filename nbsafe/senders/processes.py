@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from nbsafe.transport.submission import Submission, extend_pickler, prepare_fork
 _PIPE_SIZE = 65536
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
 _BOOKKEEPING |= {"_target", "_args", "_kwargs"}
+_SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
 _starting: ContextVar[tuple[str, Route] | None] = ContextVar("nbsafe_starting", default=None)
 
 
@@ -36,6 +38,9 @@ class Launch(NamedTuple):
 
 # By the function that a library's workers run: how to read the user's objects out of its arguments.
 launchers: dict[object, Callable[..., Launch]] = {}
+
+# By `Launch.pool`: what has to see each of that pool's workers before it starts.
+outfitters: weakref.WeakKeyDictionary[object, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 
 _started_pools: weakref.WeakSet[object] = weakref.WeakSet()
 
@@ -91,6 +96,8 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route.departure(launch.call, launch.objects))
 
+        if launch.pool in outfitters and _runs_this_python(module, method):
+            outfitters[launch.pool](process)
         if method == "fork":
             if launch.pool is not None:
                 prepare_fork(*launch.objects.values())
@@ -121,6 +128,12 @@ def start_method_of(process: Any) -> StartMethod:
     return start_method_named(name)
 
 
+def _runs_this_python(module: Any, method: StartMethod) -> bool:
+    """Another interpreter, chosen with `set_executable`, may not have nbsafe."""
+    spawn = sys.modules.get(f"{module.__package__}.spawn")
+    return method == "fork" or spawn is None or os.fsdecode(spawn.get_executable()) == sys.executable
+
+
 def _is_lokys(process: Any) -> bool:
     return str(getattr(process, "_start_method", "")).startswith("loky")
 
@@ -143,7 +156,7 @@ def _launch_of(process: Any) -> Launch:
 def _is_waited_on(argument: object) -> bool:
     """The notebook waits on these for a process's answer, and nothing tells it that the process never ran."""
     package, _, module = str(type(argument).__module__).partition(".")
-    is_channel = module in ("queues", "connection") or type(argument).__name__ in ("Event", "Barrier", "AutoProxy[Queue]")
+    is_channel = module in ("queues", "connection") or type(argument).__name__ in _SIGNALS
     return package in ("multiprocessing", "multiprocess") and is_channel
 
 

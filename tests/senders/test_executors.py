@@ -49,6 +49,10 @@ def test_failures_are_reported_before_the_caller_hears_of_them(heard, executor):
     with pytest.raises(ZeroDivisionError):
         executor.submit(divmod, 1, 0).result()
     assert [kind for _, kind, _, _ in heard.lost] == ["result"]
+    if isinstance(executor, ProcessPoolExecutor):  # loky's worker dies of this
+        with pytest.raises(TypeError, match="lock"):
+            executor.submit(work.raise_holding_a_lock).result()
+        assert heard.lost[-1][1] == "exception"
 
     with pytest.raises(BrokenExecutor):
         executor.submit(work.raise_picky, 2).result()

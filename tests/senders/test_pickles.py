@@ -18,6 +18,7 @@ COMPANY = [
     "__main__",  # the module's name is then fetched from the pickle's memo
     {"stranded": 1},
     np.arange(100_000),
+    [bytes(100_000), "x" * 100_000, 1, bytearray(100_000)],  # each is written between two frames
     [collections.OrderedDict(a=1), collections.deque([1]), {2}, Pair(1, 2), decimal.Decimal(1), datetime.date.min],
     [str(n) for n in range(20_000)],  # several frames, and a memo past one byte
 ]
@@ -35,6 +36,10 @@ def test_what_only_mentions_main_is_no_reference(stranded):
     assert pickles.main_references(pickle.dumps(["__main__", "stranded"])) == []
     assert pickles.main_references(pickle.dumps(pickle.dumps(stranded))) == []
     assert pickles.main_references(cloudpickle.dumps(stranded)) == []
+
+
+def test_a_large_value_is_not_searched():
+    assert not pickles.mentions_main(pickle.dumps([1, 2, bytes(100_000), b"\x8c\x08__main__" * 20_000]))
 
 
 def test_looking_runs_nothing(tmp_path, stranded):

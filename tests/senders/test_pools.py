@@ -6,6 +6,8 @@ from multiprocessing.pool import MaybeEncodingError, ThreadPool
 
 import pytest
 
+from nbsafe.senders.calls import TightLoop
+from nbsafe.transport import registry
 from tests.senders import work
 
 pytestmark = pytest.mark.core
@@ -85,6 +87,39 @@ def test_a_later_task_that_workers_cannot_load_is_an_error_and_the_pool_lives(he
         next(results)
     assert next(results) == "float"
     assert len(heard.started) == 1
+
+
+@pytest.mark.parametrize("method", work.METHODS)
+def test_a_task_that_raises_as_it_loads_fails_alone(heard, method):
+    brittle = work.Brittle()
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        bad, good = pool.apply_async(id, (brittle,)), pool.apply_async(abs, (-1,))
+        with pytest.raises(FileNotFoundError):
+            bad.get()
+        assert good.get() == 1
+    assert [departure.objects["args"] for departure, _ in heard.failures] == [(brittle,)]
+    assert len(heard.started) == 1
+
+
+def test_an_initializer_that_always_fails_is_an_error_not_a_hang(heard):
+    with SPAWN.Pool(2, divmod, (1, 0)) as pool, pytest.raises(RuntimeError, match=r"initializer.*ZeroDivisionError"):
+        pool.map(abs, [-1, -2])
+
+
+def test_an_initializer_may_succeed_at_its_second_try(heard, tmp_path):
+    with SPAWN.Pool(1, work.fail_at_first, (tmp_path,)) as pool:
+        assert pool.map(abs, [-1]) == [1]
+
+
+def test_a_tight_loop_is_sampled_and_its_one_bad_task_is_still_found(heard, pool, stranded, monkeypatch):
+    monkeypatch.setattr(registry, "_filenames", set())  # whatever earlier tests made portable in this process
+    monkeypatch.setattr(TightLoop, "_GAP", 60)
+    heard.refusal = RuntimeError("it would hang")
+    results = [pool.apply_async(len, ([stranded if n == 300 else n],)) for n in range(600)]
+    with pytest.raises(RuntimeError, match="it would hang"):
+        results.pop(300).get()
+    assert {result.get() for result in results} == {1}
+    assert len(heard.departures) == 10
 
 
 def test_an_answer_that_the_kernel_cannot_load_fails_only_its_own_task(heard, pool):

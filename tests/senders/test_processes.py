@@ -30,6 +30,15 @@ def test_a_subclass_is_reported_with_its_own_attributes(heard):
     assert heard.only_departure().objects == {"process": work.Reporter, "process.pipe": theirs}
 
 
+@pytest.mark.parametrize("make", [SPAWN.Queue, SPAWN.Event, lambda: SPAWN.Pipe()[0]])
+def test_a_process_that_must_answer_would_leave_the_notebook_waiting(heard, make):
+    channel = make()
+    process = SPAWN.Process(target=work.remember, args=(channel,))
+    process.start()
+    process.join()
+    assert heard.only_departure().hangs
+
+
 def test_a_pickling_error_is_reported_and_raised(heard):
     with pytest.raises(TypeError, match="lock") as caught:
         SPAWN.Process(target=work.remember, args=(threading.Lock(),)).start()

@@ -1,6 +1,7 @@
 """Tasks that workers can import."""
 
 import multiprocessing
+import threading
 
 METHODS = [method for method in ("spawn", "forkserver", "fork") if method in multiprocessing.get_all_start_methods()]
 
@@ -10,6 +11,24 @@ class Picky(Exception):
 
     def __init__(self, value, limit):
         super().__init__(f"{value} is over {limit}")
+
+
+class Brittle:
+    """Pickles, but raises as it is unpickled."""
+
+    def __reduce__(self):
+        return open, ("no such file",)
+
+
+def raise_holding_a_lock():
+    raise ValueError(threading.Lock())
+
+
+def fail_at_first(folder):
+    """An initializer that works once the pool has replaced its worker."""
+    if not (folder / "tried").exists():
+        (folder / "tried").touch()
+        raise OSError("busy")
 
 
 def raise_picky(value):

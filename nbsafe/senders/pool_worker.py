@@ -1,0 +1,42 @@
+"""Runs in a `Pool`'s workers. One that cannot load its task would die, and the pool would wait for it for ever."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class Inbox:
+    """Stands in for the pool's queue of tasks."""
+
+    def __init__(self, queue: Any) -> None:
+        self._reader, self._writer, self._lock = queue._reader, queue._writer, queue._rlock
+        self._start_error: Exception | None = None
+
+    def get(self) -> Any:
+        with self._lock:
+            data = self._reader.recv_bytes()
+        try:
+            task = sys.modules[type(self._reader).__module__]._ForkingPickler.loads(data)
+        except Exception as error:
+            from nbsafe.senders.pickles import leading_integers
+
+            return *leading_integers(data, 2), could_not_load, (error,), {}
+        if self._start_error is None or task is None:
+            return task
+        return *task[:2], could_not_start, (self._start_error,), {}
+
+    def initialize(self, initializer: Callable[..., object], arguments: Any) -> None:
+        try:
+            initializer(*arguments)
+        except Exception as error:
+            self._start_error = error
+
+
+def could_not_load(error: Exception) -> NoReturn:
+    raise error  # while a worker loaded this task
+
+
+def could_not_start(error: Exception) -> NoReturn:
+    raise RuntimeError(f"the pool's initializer fails in every worker: {type(error).__name__}: {error}") from error
