@@ -2,7 +2,7 @@ import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Cell } from '@jupyterlab/cells';
 import type { IDisposable } from '@lumino/disposable';
 
-import { button, element, facts } from './dom';
+import { button, element, type Fact, facts } from './dom';
 import { portableIcon } from './icons';
 import { type CellSummary, summarizeCell } from './kernel';
 import { markerOf } from './marker';
@@ -10,19 +10,25 @@ import { Tooltip } from './tooltip';
 
 const CELL_CLASS = 'nbsafe-portable';
 const MOST_NAMES = 12;
+/** The kernel measures the globals for each tooltip, so a pointer that only passes by must not ask. */
+const HOVER_MS = 250;
 
 /** The mark beside a portable cell. Its tooltip asks the kernel each time it opens, so it is never out of date. */
 export class Badge implements IDisposable {
   isDisposed = false;
   private readonly node = button('nbsafe-badge', portableIcon.element({ tag: 'span' }), () => void this.explain());
   private tooltip: Tooltip | null = null;
+  private opening: number | undefined;
 
   constructor(
     private readonly cell: Cell,
     private readonly session: ISessionContext
   ) {
     this.node.setAttribute('aria-label', 'Portable cell');
-    this.node.addEventListener('pointerenter', () => void this.explain());
+    this.node.addEventListener('pointerenter', () => {
+      this.opening = window.setTimeout(() => void this.explain(), HOVER_MS);
+    });
+    this.node.addEventListener('pointerleave', () => window.clearTimeout(this.opening));
     this.node.addEventListener('focus', () => void this.explain());
     cell.addClass(CELL_CLASS);
     cell.inputArea?.node.append(this.node);
@@ -30,6 +36,7 @@ export class Badge implements IDisposable {
 
   dispose(): void {
     this.isDisposed = true;
+    window.clearTimeout(this.opening);
     this.tooltip?.dispose();
     this.node.remove();
     this.cell.removeClass(CELL_CLASS);
@@ -60,37 +67,25 @@ function describe(summary: CellSummary | null, source: string): Node[] {
   if (!summary) {
     return [remark('It has not run as a portable cell in this kernel yet.')];
   }
-  const rows: [string, Node][] = [];
+  const rows: Fact[] = [];
   if (summary.module) {
     rows.push(['Module', element('code', '', summary.module)]);
   }
-  rows.push(
-    ['Defines', names(summary.definitions.map(name => ({ name, size: null })))],
-    ['Takes along', names(summary.globals)]
-  );
+  rows.push(['Defines', names(summary.definitions.map(name => ({ name })))], ['Takes along', names(summary.globals)]);
   const edited = summary.source.trim() !== source.trim();
   return [facts(rows), ...(edited ? [remark('Edited since it ran. Run it again to bring workers up to date.')] : [])];
 }
 
-function names(items: CellSummary['globals']): Node {
+function names(items: { name: string; size?: string }[]): Node {
   const shown = items
     .slice(0, MOST_NAMES)
     .flatMap(({ name, size }, index) => [
       index ? ', ' : '',
       element('code', '', name),
-      size ? `\u00a0(${readable(size)})` : ''
+      size ? `\u00a0(${size.replace(' ', '\u00a0')})` : ''
     ]);
   const rest = items.length > MOST_NAMES ? ` and ${items.length - MOST_NAMES} more` : '';
   return element('span', '', ...shown, items.length ? rest : 'nothing');
-}
-
-function readable(size: number | string): string {
-  if (typeof size === 'string') {
-    return size;
-  }
-  const units = ['B', 'kB', 'MB', 'GB', 'TB'];
-  const power = Math.min(Math.floor(Math.log10(size) / 3), units.length - 1);
-  return `${Number((size / 1000 ** power).toPrecision(3))}\u00a0${units[power]}`;
 }
 
 function remark(text: string): Node {

@@ -14,7 +14,7 @@ import {
   readDiagnostic,
   SEVERITY_LABELS
 } from './diagnostic';
-import { button, element, facts, prose } from './dom';
+import { button, element, type Fact, facts, prose } from './dom';
 import { remakeNotice } from './fix';
 import { FixButton } from './fixbutton';
 import { severityIcons } from './icons';
@@ -92,33 +92,24 @@ class Card extends Widget implements IRenderMime.IRenderer {
     return card;
   }
 
-  private rows({ path, notes, help, location, definedIn }: Diagnostic): [string, Node][] {
-    const rows: [string, Node][] = [];
+  private rows({ path, notes, help, location, definedIn }: Diagnostic): Fact[] {
+    const rows: Fact[] = [];
     if (path) {
       rows.push(['Path', element('code', 'nbsafe-path', path)]);
     }
-    const places = definedIn.map(({ name, ...place }) =>
-      element(
-        'span',
-        '',
-        element('code', '', name),
-        ' is defined in ',
-        this.link(place, cell => cell.sharedModel.getSource().includes(name))
-      )
-    );
     if (location) {
-      places.unshift(
-        element(
-          'span',
-          '',
-          this.link(location, cell => lineOf(cell, location.line) === location.sourceLine)
-        )
-      );
+      rows.push(['Where', this.link(location, cell => lineOf(cell, location.line) === location.sourceLine)]);
     }
-    if (places.length) {
-      rows.push(['Where', element('div', 'nbsafe-places', ...places)]);
+    if (definedIn.length) {
+      const places = definedIn.flatMap(({ name, ...place }, index) => [
+        index ? '; ' : '',
+        element('code', '', name),
+        ' in ',
+        this.link(place, cell => cell.sharedModel.getSource().includes(name))
+      ]);
+      rows.push(['Defined', element('span', '', ...places)]);
     }
-    rows.push(...notes.map((note): [string, Node] => ['Note', prose(note)]));
+    rows.push(...notes.map((note): Fact => ['Note', prose(note)]));
     if (help) {
       rows.push(['Help', prose(help)]);
     }
@@ -140,7 +131,7 @@ class Card extends Widget implements IRenderMime.IRenderer {
       if (cell) {
         void reveal(notebook, cell, place.line);
       } else {
-        this.say(`That cell is no longer in this notebook.`);
+        this.say('That cell is no longer in this notebook.');
       }
     });
   }

@@ -1,4 +1,5 @@
 type Child = Node | string;
+export type Fact = [label: string, value: Child];
 
 /** Strings become text nodes, so nothing that goes through here is ever read as HTML. */
 export function element<Tag extends keyof HTMLElementTagNameMap>(
@@ -29,7 +30,7 @@ export function button(className: string, label: Child, onClick: () => void): HT
 }
 
 /** A two-column list of labels and values. */
-export function facts(rows: [string, Child][]): HTMLElement {
+export function facts(rows: Fact[]): HTMLElement {
   return element(
     'dl',
     'nbsafe-facts',

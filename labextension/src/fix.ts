@@ -17,6 +17,7 @@ export const NOT_FROM_THIS_KERNEL =
   'This message did not come from the running kernel. Run the cell again to get the fix.';
 
 const UNDO_OFFERED_MS = 10_000;
+const LOADS_NBSAFE = /^\s*%(?:re)?load_ext\s+nbsafe\b/m;
 
 /** Why nothing was changed, in words for the user. */
 class Refusal extends Error {}
@@ -25,6 +26,8 @@ interface Plan {
   mark: Cell[];
   /** Those of `mark` whose text is no longer what the kernel ran. */
   edited: Cell[];
+  /** Those of `mark` that come before `%load_ext nbsafe`, or hold it. A new kernel will not know their marker. */
+  early: Cell[];
   rerun: Cell | null;
   remake: string[];
 }
@@ -45,7 +48,7 @@ export async function applyFix(
   }
   try {
     const plan = planFix(panel.content, diagnostic);
-    if (!(plan.remake.length || plan.edited.length || settings.values.alwaysAsk)) {
+    if (!(plan.remake.length || plan.edited.length || plan.early.length || settings.values.alwaysAsk)) {
       return await carryOut(panel, plan, settings);
     }
     // Planned again because a collaborator can change the notebook while the dialog is open.
@@ -87,15 +90,21 @@ function planFix(notebook: Notebook, diagnostic: Diagnostic | null): Plan {
   // Until the old objects are replaced, the warned cell would fail as before. Which cells replace them, and what else
   // was done to them since, only the user knows.
   const rerun = fix.remake.length ? null : (warned ?? null);
-  return { mark: [...mark], edited: [...edited], rerun, remake: fix.remake };
+  const loadsAt = notebook.widgets.findIndex(
+    ({ model }) => model.type === 'code' && LOADS_NBSAFE.test(model.sharedModel.getSource())
+  );
+  const early = [...mark].filter(cell => notebook.widgets.indexOf(cell) <= loadsAt);
+  return { mark: [...mark], edited: [...edited], early, rerun, remake: fix.remake };
 }
 
-async function agreeTo({ mark, edited, rerun, remake }: Plan): Promise<boolean> {
+async function agreeTo({ mark, edited, early, rerun, remake }: Plan): Promise<boolean> {
+  const others = rerun && !mark.includes(rerun) ? `, and then ${named([rerun])}` : '';
   const paragraphs = [
     remake.length ? remakeNotice(remake) : '',
     edited.length ? `You edited ${named(edited)} after it ran. The new text is what will run.` : '',
-    `This marks ${named(mark)} portable and runs ${named(toRun(mark, rerun))}.`,
-    remake.length ? whatIsLeft(remake) : ''
+    `This marks ${named(mark)} portable and runs ${mark.length === 1 ? 'it' : 'them'}${others}.`,
+    remake.length ? whatIsLeft(remake) : '',
+    early.length ? `Before you restart the kernel, move \`%load_ext nbsafe\` to a cell above ${named(early)}.` : ''
   ];
   const node = element(
     'div',

@@ -12,7 +12,7 @@ export interface CellSummary {
   source: string;
   module: string | null;
   definitions: string[];
-  globals: { name: string; size: number | string | null }[];
+  globals: { name: string; size: string }[];
 }
 
 /** The kernel's own copy of a diagnostic, or null if this kernel did not issue it. */

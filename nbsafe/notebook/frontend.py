@@ -20,8 +20,8 @@ COMM_TARGET = "nbsafe"
 
 MISSING_EXTENSION = (
     "nbsafe was installed without its JupyterLab extension, so its warnings have no underline and no one-click fix.\n"
-    "To get them, install a released wheel of nbsafe; or install Node.js 22.12 or newer and run your `pip install`\n"
-    "command again with `--force-reinstall --no-deps --no-cache-dir`. Then reload the page. This is said only once."
+    "To get them, install Node.js (20.19+, 22.13+ or 24+) and run your `pip install` command again with\n"
+    "`--force-reinstall --no-deps --no-cache-dir`. Then reload the page. This is said only once."
 )
 
 

@@ -37,7 +37,7 @@ def code(source, **fields):
 class App:
     def __init__(self, browser, server, **page_options):
         self.server = server
-        self.page = browser.new_page(**{"viewport": {"width": 1200, "height": 1000}, **page_options})
+        self.page = browser.new_page(**{"viewport": {"width": 1200, "height": 1200}, **page_options})
         self.page.set_default_timeout(90_000)
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
@@ -101,6 +101,23 @@ class App:
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
+    def save_settings(self, **values):
+        self.page.evaluate("text => jupyterapp.serviceManager.settings.save('nbsafe:plugin', text)", json.dumps(values))
+        self.reload()
+
+    def hover(self, anchor):
+        """A tooltip closes when the focus moves or the page shifts, as it may just after a run, so this retries."""
+        for attempts_left in reversed(range(5)):
+            self.page.mouse.move(0, 0)
+            expect(self.tooltip).to_have_count(0)
+            anchor.hover()
+            try:
+                expect(self.tooltip.filter(has_not_text="Waiting for the kernel")).to_be_visible(timeout=15_000)
+                return self.tooltip
+            except AssertionError:
+                if not attempts_left:
+                    raise
+
     @property
     def tooltip(self):
         return self.page.locator(".nbsafe-tooltip")
@@ -156,6 +173,13 @@ class Notebook:
         for index in indices:
             self.select(index)
             self.app.command("notebook:run-cell")
+
+    def wait_for_counts(self, counts):
+        """Waits until the cells have these execution counts, and have finished."""
+        self.wait_for(
+            f"panel.content.widgets.every((cell, i) => cell.model.executionCount === {json.dumps(counts)}[i])"
+        )
+        self.wait_for_kernel()
 
     def start(self, index):
         self.select(index)

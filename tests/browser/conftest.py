@@ -8,6 +8,13 @@ from tests.browser.app import App
 from tests.browser.server import Server, chromium, find_chromium
 
 
+def pytest_collection_modifyitems(items):
+    """Whichever test comes first pays for npm's download, the build, the server and the page."""
+    for item in items:
+        if "release" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(900))
+
+
 def require(*modules):
     if missing := [name for name in modules if find_spec(name) is None]:
         packages.unavailable(f'{", ".join(missing)} not installed: pip install ".[browser]"')

@@ -14,24 +14,20 @@ THEMES = {
     "high-contrast": "JupyterLab Dark High Contrast",
 }
 CELLS = [
-    "%load_ext nbsafe\nfrom multiprocessing import get_context\nimport numpy as np\n\n"
-    "samples = np.random.default_rng(0).normal(size=250_000)",
-    "def bootstrap(seed):\n    return np.random.default_rng(seed).choice(samples, len(samples)).mean()",
-    "import joblib\n\n"
-    'with joblib.parallel_config("multiprocessing"):\n'
-    "    means = joblib.Parallel(2)(joblib.delayed(bootstrap)(seed) for seed in range(100))\n"
-    "float(np.std(means))",
+    "%load_ext nbsafe\nimport numpy as np\nfrom joblib import Parallel, delayed\nfrom numba import guvectorize\n\n"
+    "weights = np.full(1000, 0.001)\nblocks = np.arange(6000.0).reshape(3, 2, 1000)",
+    '@guvectorize("(f8[:], f8[:])", "(n)->()", target="parallel")\n'
+    "def score(row, out):\n    out[0] = (row * weights).sum()",
+    "Parallel(n_jobs=2)(delayed(score)(block) for block in blocks)",
 ]
+MARGIN = 6
 
 
-def shoot(app, notebook, name, folder, prepare):
-    for suffix, theme in THEMES.items():
-        app.choose_theme(theme)
-        prepare()
-        top, bottom = notebook.cell(1).bounding_box(), notebook.cell(2).bounding_box()
-        clip = {**top, "height": bottom["y"] + bottom["height"] - top["y"]}
-        app.page.screenshot(path=folder / f"{name}-{suffix}.png", clip=clip)
-        app.page.mouse.move(0, 0)
+def shoot(app, notebook, path, *also_shown):
+    first, *others = (part.bounding_box() for part in (notebook.cell(1), notebook.cell(2), *also_shown))
+    height = max(box["y"] + box["height"] for box in others) - first["y"]
+    clip = {"x": first["x"] - MARGIN, "y": first["y"], "width": first["width"] + 2 * MARGIN, "height": height + MARGIN}
+    app.page.screenshot(path=path, clip=clip)
 
 
 def photograph(app, folder):
@@ -39,16 +35,20 @@ def photograph(app, folder):
     app.command("application:toggle-left-area")
     notebook = app.open(*CELLS)
     notebook.run(0, 1, 2)
-    expect(notebook.squiggles).to_have_count(1)
-    shoot(app, notebook, "warning", folder, lambda: notebook.select(1))
-
-    def show_tooltip():
-        notebook.badges.hover()
-        expect(app.tooltip).to_contain_text("samples")
+    notebook.select(0)
+    expect(notebook.squiggles).to_have_text(["score"])
+    for suffix, theme in THEMES.items():
+        app.choose_theme(theme)
+        shoot(app, notebook, folder / f"warning-{suffix}.png")
 
     notebook.fix.click()
-    expect(notebook.output(2)).to_contain_text("0.00")
-    shoot(app, notebook, "portable", folder, show_tooltip)
+    notebook.wait_for_counts([1, 4, 5])
+    expect(notebook.output(2)).to_contain_text("499.5")
+    notebook.select(0)
+    for suffix in ("light", "dark"):
+        app.choose_theme(THEMES[suffix])
+        expect(app.hover(notebook.badges)).to_contain_text("weights")
+        shoot(app, notebook, folder / f"portable-{suffix}.png", app.tooltip)
 
 
 def main():

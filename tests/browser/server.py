@@ -57,6 +57,10 @@ class Server:
             path = folder / "settings" / f"{plugin}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(values), encoding="utf-8")
+        # A long traceback would push the cells under test off the screen.
+        profile = folder / "ipython" / "profile_default"
+        profile.mkdir(parents=True)
+        (profile / "ipython_config.py").write_text("c.InteractiveShell.xmode = 'Minimal'\n", encoding="utf-8")
         variables = environment(
             folder,
             PYTHONPATH=str(installed),

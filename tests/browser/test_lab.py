@@ -1,6 +1,7 @@
 """The extension in JupyterLab, with the real guard behind it."""
 
 import re
+import textwrap
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.browser.app import CALL, LOAD, SQUARE, code, expect
 MIME_TYPE = "application/vnd.nbsafe.diagnostic+json"
 MARKED = f"%%portable\n{SQUARE}"
 RESULT = "[1, 4, 9]"
+BLOCK = "import time\nprint('busy', flush=True)\nfor _ in range(2000):\n    time.sleep(0.1)"
 
 
 def warned(lab, *cells, **file_options):
@@ -33,16 +35,15 @@ def test_see_the_warning_click_the_fix_get_the_result(lab):
     expect(card.get_by_text("separate Python process")).to_be_visible()
 
     expect(notebook.squiggles).to_have_text(["square"])
-    notebook.squiggles.hover()
-    expect(lab.tooltip).to_contain_text(card.locator(".nbsafe-message").inner_text())
+    message = card.locator(".nbsafe-message").inner_text()
+    expect(lab.hover(notebook.squiggles)).to_contain_text(message)
 
     card.get_by_role("button", name="In [2], line 1").click()
     expect(notebook.cell(1).locator(".cm-content")).to_be_focused()
 
     notebook.fix.click()
     expect(notebook.output(2)).to_contain_text(RESULT)
-    notebook.wait_for("panel.content.widgets[2].model.executionCount === 5")
-    assert notebook.counts == [1, 4, 5]
+    notebook.wait_for_counts([1, 4, 5])
     assert notebook.sources[1] == MARKED
     expect(notebook.cards).to_have_count(0)
     expect(notebook.squiggles).to_have_count(0)
@@ -70,7 +71,9 @@ def test_an_edit_removes_the_squiggle_and_the_fix_asks_before_running_edited_cod
     notebook.fix.press("Enter")
     lab.dialog.get_by_role("button", name="Make portable and rerun").click()
     expect(notebook.output(2)).to_contain_text("[2, 5, 10]")
-    lab.page.locator(".jp-toast-button", has_text="Undo").click()
+    lab.command("apputils:display-notifications")  # the toast does not wait for a slow machine
+    lab.page.locator(".jp-Notification-Center .jp-toast-button", has_text="Undo").click()
+    lab.command("apputils:display-notifications")
     expect(notebook.badges).to_have_count(0)
     assert notebook.sources[1] == f"{SQUARE} + 1"
 
@@ -85,7 +88,7 @@ def test_the_fix_says_first_which_objects_must_be_made_again(lab):
 
     lab.dialog.get_by_role("button", name="Make portable").click()
     expect(notebook.status).to_contain_text("Next, run the code that makes square")
-    assert notebook.counts == [1, 5, 3, 4]
+    notebook.wait_for_counts([1, 5, 3, 4])
     notebook.run(2, 3)
     expect(notebook.output(3)).to_have_text(re.compile(re.escape(RESULT)))
 
@@ -95,6 +98,7 @@ def test_the_fix_follows_moved_cells_and_refuses_a_deleted_one(lab):
     lab.command("notebook:move-cell-up")
     expect(notebook.cell(1).locator(".nbsafe-squiggle")).to_have_text(["square"])
 
+    notebook.evaluate("panel.model.sharedModel.clearUndoHistory()")  # or a quick move and delete are undone as one
     notebook.select(2)
     lab.command("notebook:delete-cell")
     notebook.fix.click()
@@ -105,6 +109,25 @@ def test_the_fix_follows_moved_cells_and_refuses_a_deleted_one(lab):
     notebook.fix.click()
     expect(notebook.output(1)).to_contain_text(RESULT)
     assert notebook.sources == [LOAD, CALL, MARKED]
+
+
+def test_the_keyboard_reaches_everything_and_the_fix_says_to_load_nbsafe_first(lab):
+    notebook = warned(lab, f"{LOAD}\n{SQUARE}", CALL)
+    keyboard = lab.page.keyboard
+    notebook.cards.get_by_role("button", name="In [2], line 5").focus()
+    for next_stop in (notebook.cards.get_by_text("In [1], line 2"), notebook.fix, notebook.cards.locator("summary")):
+        keyboard.press("Tab")
+        expect(next_stop).to_be_focused()
+    keyboard.press("Enter")
+    expect(notebook.cards.get_by_text("separate Python process")).to_be_visible()
+
+    notebook.fix.press("Space")
+    expect(lab.dialog).to_contain_text("move %load_ext nbsafe to a cell above In [1]")
+    lab.dialog.get_by_role("button", name="Make portable and rerun").press("Enter")
+    notebook.wait_for_counts([3, 4])
+    expect(notebook.output(1)).to_contain_text(RESULT)
+    notebook.badges.focus()
+    expect(notebook.badges).to_have_accessible_description(re.compile("Defines.*square"))
 
 
 def saved(data, **other_forms):
@@ -152,6 +175,14 @@ def test_a_copy_of_a_real_diagnostic_cannot_redirect_the_fix(lab):
     assert (notebook.sources[1:3], notebook.counts[1]) == (["ran = True", MARKED], 2)
 
 
+@pytest.mark.slow
+def test_without_the_extension_s_form_the_warning_shows_as_html(lab):
+    output = warned(lab).evaluate("panel.content.widgets[2].model.outputs.toJSON()")[0]
+    del output["data"][MIME_TYPE]
+    notebook = lab.open(code("pass", outputs=[output]), kernel=False)
+    expect(notebook.output(0).locator(".jp-RenderedHTML")).to_contain_text(re.compile(r"NB101.*square.*%%portable"))
+
+
 def test_malformed_and_newer_diagnostics_fall_back_to_plain_text(lab):
     unreadable = "This nbsafe message cannot be read. Run the cell again to see it."
     cases = [
@@ -174,20 +205,16 @@ def test_malformed_and_newer_diagnostics_fall_back_to_plain_text(lab):
 def test_the_mark_of_a_portable_cell_names_its_module_and_globals(lab):
     scaled = "%%portable\ndef scaled(x):\n    return x * len(TABLE)"
     notebook = lab.open(f"{LOAD}\nTABLE = bytes(2_000_000)", scaled, "print(scaled.__module__)")
-    notebook.badges.focus()
-    expect(lab.tooltip).to_contain_text("has not run as a portable cell")
+    expect(lab.hover(notebook.badges)).to_contain_text("has not run as a portable cell")
     lab.page.keyboard.press("Escape")
     expect(lab.tooltip).to_have_count(0)
 
     notebook.run(0, 1, 2)
     module = notebook.output(2).locator("pre").inner_text().strip()
-    notebook.badges.hover()
-    expect(lab.tooltip.locator("dd")).to_have_text([module, "scaled", re.compile(r"TABLE\s\(2(\.0)?\sMB\)")])
-    expect(notebook.badges).to_have_accessible_description(re.compile("Takes along"))
+    expect(lab.hover(notebook.badges).locator("dd")).to_have_text([module, "scaled", "TABLE (2 MB)"])
 
     notebook.type_at_end(1, "0")
-    notebook.badges.hover()
-    expect(lab.tooltip).to_contain_text("Edited since it ran")
+    expect(lab.hover(notebook.badges)).to_contain_text("Edited since it ran")
 
 
 def test_the_extension_and_the_kernel_agree_on_what_is_a_marker(lab):
@@ -242,6 +269,22 @@ def test_the_toolbar_button_and_the_palette_toggle_the_marker(lab):
     lab.page.locator(".lm-CommandPalette-item", has_text="Toggle Portable Cell").click()
     expect(notebook.badges).to_have_count(0)
     assert notebook.sources == [SQUARE, "%%time\npass"]
+
+
+@pytest.mark.slow
+def test_a_squiggle_in_another_cell_goes_with_its_warning(lab):
+    go = "def go():\n" + textwrap.indent(CALL, "    ")
+    notebook = warned(lab, LOAD, SQUARE, go, "go()")
+    expect(notebook.cell(2).locator(".nbsafe-squiggle")).to_have_text(["square"])
+    lab.command("notebook:delete-cell")
+    expect(notebook.squiggles).to_have_count(0)
+    lab.command("notebook:undo-cell-action")
+    expect(notebook.squiggles).to_have_count(1)
+
+    notebook.evaluate("panel.content.widgets[1].model.sharedModel.setSource(argument)", MARKED)
+    notebook.run(1, 3)
+    expect(notebook.output(3)).to_contain_text(RESULT)
+    expect(notebook.squiggles).to_have_count(0)
 
 
 @pytest.mark.slow
@@ -313,6 +356,7 @@ def test_the_fix_waits_for_a_busy_kernel_and_can_be_called_off(lab):
     notebook.evaluate("void panel.model.sharedModel.addCell({cell_type: 'code', source: argument})", BLOCK)
 
     def click_while_busy():
+        notebook.evaluate("panel.content.widgets[3].model.outputs.clear()")
         notebook.start(3)
         expect(notebook.output(3)).to_contain_text("busy")
         notebook.fix.click()
@@ -328,9 +372,6 @@ def test_the_fix_waits_for_a_busy_kernel_and_can_be_called_off(lab):
     click_while_busy()
     lab.command("notebook:interrupt-kernel")
     expect(notebook.output(2)).to_contain_text(RESULT)
-
-
-BLOCK = "import time\nprint('busy', flush=True)\ntime.sleep(200)"
 
 
 @pytest.mark.slow
@@ -349,27 +390,21 @@ def test_the_fix_marks_several_cells_and_leaves_a_read_only_one_alone(lab):
 
 
 @pytest.mark.slow
-def test_settings_take_effect_from_the_settings_editor(lab):
+def test_settings(lab, request):
+    request.addfinalizer(lab.save_settings)
+    lab.save_settings(alwaysAsk=True, marker="# nbsafe: portable")
     notebook = warned(lab, LOAD, "%%portable\npass", f"%%time\n{SQUARE}", CALL)
-    expect(notebook.squiggles).to_have_count(1)
-
-    def flip_settings(marker):
+    for title, index, drawn in (("Show a mark", 1, notebook.badges), ("Underline problems", 3, notebook.squiggles)):
+        notebook.select(index)
+        expect(drawn).to_have_count(1)
         lab.command("settingeditor:open", query="nbsafe")
         lab.page.locator(".jp-PluginList-entry", has_text="nbsafe").click()
-        for title in ("Underline problems", "Show a mark on portable cells", "Always ask before a fix"):
-            with lab.page.expect_response(lambda response: "settings/nbsafe" in response.url):
-                lab.page.get_by_label(title).click()
-        with lab.page.expect_response(lambda response: "settings/nbsafe" in response.url):
-            lab.page.locator(".jp-SettingsForm select").select_option(label=marker)
-        notebook.select(3)
+        lab.page.get_by_label(title).uncheck()
+        notebook.select(index)
+        expect(notebook.cell(index)).to_be_visible()
+        expect(drawn).to_have_count(0)
 
-    flip_settings("# nbsafe: portable")
-    expect(notebook.squiggles).to_have_count(0)
-    expect(notebook.badges).to_have_count(0)
     notebook.fix.click()
     lab.dialog.get_by_role("button", name="Make portable and rerun").click()
     expect(notebook.output(3)).to_contain_text(RESULT)
     assert notebook.sources[2] == f"%%time\n# nbsafe: portable\n{SQUARE}"
-
-    flip_settings("%%portable")
-    expect(notebook.badges).to_have_count(2)

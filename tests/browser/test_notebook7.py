@@ -12,6 +12,6 @@ def test_see_the_warning_click_the_fix_get_the_result(app):
 
     notebook.fix.click()
     expect(notebook.output(2)).to_contain_text("[1, 4, 9]")
+    notebook.wait_for_counts([1, 4, 5])
     expect(notebook.squiggles).to_have_count(0)
-    notebook.badges.hover()
-    expect(app.tooltip).to_contain_text("nbsafe.cells.")
+    expect(app.hover(notebook.badges)).to_contain_text("nbsafe.cells.")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -70,9 +71,12 @@ def test_a_build_of_older_sources_is_not_shipped(release, checkout, no_node, tmp
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_a_checkout_builds_the_extension_where_node_exists(checkout, tmp_path):
-    if shutil.which("npm") is None:
-        unavailable("Node.js is not installed")
-    install(checkout, tmp_path / "site", NODE_ENV="production")  # which makes npm leave out build tools by default
-    shutil.rmtree(checkout)  # half a gigabyte
+def test_a_git_url_builds_the_extension_where_node_exists(checkout, tmp_path):
+    if None in (shutil.which("npm"), shutil.which("git")):
+        unavailable("Node.js or git is not installed")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "--message=All"]):
+        subprocess.run([*git, *arguments], cwd=checkout, check=True, capture_output=True, timeout=60)
+    # In production, npm leaves out build tools by default.
+    install(f"git+{checkout.as_uri()}", tmp_path / "site", NODE_ENV="production")
     assert_has_extension(tmp_path / "site")
