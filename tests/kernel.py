@@ -129,7 +129,7 @@ class Kernel:
 
     def value(self, expression):
         """The value of an expression whose repr is a literal."""
-        return eval(self.run(f"print(repr({expression}))").stdout.splitlines()[-1], {})
+        return eval(self.run(f"print(repr(({expression})))").stdout.splitlines()[-1], {})
 
     def close(self):
         """Kills the kernel and every process under it."""

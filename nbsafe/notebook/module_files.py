@@ -35,6 +35,7 @@ class ModuleFiles:
         self.readers: dict[str, weakref.WeakSet[ModuleFile]] = {}  # by the global that their functions read
         self._directory = origin.note_directory() or ""
         self._pid = os.getpid()
+        store.remove_abandoned()
 
     def notebook_path(self) -> str:
         namespace = self.origin.namespace

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -76,12 +77,16 @@ def restore_namespace(version: int, session: str, cargo: tuple[Any, ...] | None)
         return replica.view
 
 
-def restore_global(version: int, session: str, cargo: tuple[Any, ...], name: str, *subscript: object) -> object:
-    """An argument that is also a global of its task, or an item of one."""
+def restore_global(version: int, session: str, cargo: tuple[Any, ...], name: str, position: int = -1) -> object:
+    """An argument that is also a global of its task, or a member of one."""
     value = restore_namespace(version, session, cargo)[name]
     if session in replicas:
         replicas[session].lent.add(GLOBAL + name)
-    return value[subscript[0]] if subscript else value
+    return value if position < 0 else members_of(value)[position]
+
+
+def members_of(value: Any) -> Sequence[object]:
+    return [*value, *value.values()] if type(value) is dict else value if type(value) in (list, tuple) else ()
 
 
 def begin_task() -> None:

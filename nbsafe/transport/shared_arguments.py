@@ -14,9 +14,8 @@ from typing import Any
 from nbsafe.transport import arrival, references, submission
 from nbsafe.transport.capture import Capture
 from nbsafe.transport.parcel import FORMAT, GLOBAL
-from nbsafe.transport.parts import ATOMS
 
-Place = tuple[Any, ...]  # a global's name, and perhaps a subscript
+Place = tuple[Any, ...]  # a global's name, and perhaps a position in it
 _users: Counter[type] = Counter()
 
 
@@ -38,10 +37,9 @@ class SharedArguments:
                 _users[kind] += 1
 
     def _index(self, name: str, value: Any, capture: Capture) -> None:
-        items = value.items() if type(value) is dict else enumerate(value) if type(value) in (list, tuple) else ()
-        for subscript, item in items:
-            if type(item).__eq__ is object.__eq__ and type(subscript) in ATOMS:
-                self.places.setdefault(id(item), (item, capture, (name, subscript)))
+        for position, member in enumerate(arrival.members_of(value)):
+            if type(member).__eq__ is object.__eq__:
+                self.places.setdefault(id(member), (member, capture, (name, position)))
         self.places[id(value)] = (value, capture, (name,))
 
 

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import os
 import sys
+import time
 from pathlib import Path
 
 from nbsafe.transport.errors import StoreError
@@ -62,7 +63,7 @@ def require_private(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -> None:
-    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    partial = path.with_name(f".{os.getpid()}.{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)
@@ -72,6 +73,26 @@ def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def remove_abandoned() -> None:
+    """Deletes what writers that were killed left half done."""
+    for name in (MODULES, VALUES, COMPILED):
+        with contextlib.suppress(OSError, ValueError):
+            for partial in private_folder(name, create=False).glob(".*.partial"):
+                if time.time() - partial.stat().st_ctime > 3600 or not _is_running(int(partial.name.split(".")[1])):
+                    partial.unlink()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        if sys.platform != "win32":  # where this would kill it
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except OSError:
+        pass
+    return True
 
 
 def with_checksum(content: bytes) -> bytes:
