@@ -50,12 +50,7 @@ export class Badge implements IDisposable {
     const introduction = markerOf(model)?.setup
       ? [element('strong', '', 'Set-up cell'), remark('It runs whole, once, in each worker process.')]
       : [element('strong', '', 'Portable cell'), remark('What it defines works in worker processes.')];
-    const tooltip = (this.tooltip = new Tooltip(
-      this.node,
-      'below',
-      ...introduction,
-      remark('Waiting for the kernel…')
-    ));
+    const tooltip = (this.tooltip = new Tooltip(this.node, ...introduction, remark('Waiting for the kernel…')));
     const summary = await summarizeCell(this.session, model.id);
     if (!tooltip.isDisposed) {
       tooltip.setContent(...introduction, ...describe(summary, model.sharedModel.getSource()));

@@ -67,6 +67,6 @@ function showMessages(event: MouseEvent, view: EditorView): void {
     content.push(headline(diagnostic), element('p', '', prose(diagnostic.help)));
   });
   if (content.length) {
-    new Tooltip(anchor, 'above', ...content); // below, it would cover the card
+    new Tooltip(anchor, ...content);
   }
 }

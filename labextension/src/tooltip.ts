@@ -20,7 +20,6 @@ export class Tooltip implements IDisposable {
 
   constructor(
     private readonly anchor: HTMLElement,
-    private readonly side: 'above' | 'below',
     ...content: Node[]
   ) {
     Tooltip.current?.dispose();
@@ -71,10 +70,9 @@ export class Tooltip implements IDisposable {
     const { style } = this.node;
     style.left = '0'; // so that its width does not depend on where it was
     const { width, height } = this.node.getBoundingClientRect();
-    const [above, below] = [anchor.top - GAP - height, anchor.bottom + GAP];
-    const goesBelow = this.side === 'below' ? below + height <= window.innerHeight : above < 0;
+    const above = anchor.top - GAP - height; // below, it would cover the code or the card that it is about
     style.left = `${Math.max(GAP, Math.min(anchor.left, window.innerWidth - width - GAP))}px`;
-    style.top = `${goesBelow ? below : Math.max(0, above)}px`;
+    style.top = `${above >= 0 ? above : anchor.bottom + GAP}px`;
   }
 
   private holds({ target }: Event): boolean {

@@ -20,35 +20,31 @@ CELLS = [
     "def score(row, out):\n    out[0] = (row * weights).sum()",
     "Parallel(n_jobs=2)(delayed(score)(block) for block in blocks)",
 ]
-MARGIN = 6
 
 
-def shoot(app, notebook, path, *also_shown):
-    first, *others = (part.bounding_box() for part in (notebook.cell(1), notebook.cell(2), *also_shown))
-    height = max(box["y"] + box["height"] for box in others) - first["y"]
-    clip = {"x": first["x"] - MARGIN, "y": first["y"], "width": first["width"] + 2 * MARGIN, "height": height + MARGIN}
-    app.page.screenshot(path=path, clip=clip)
+def shoot(app, path, first, last):
+    top, bottom = first.bounding_box(), last.bounding_box()
+    app.page.screenshot(path=path, clip={**top, "height": bottom["y"] + bottom["height"] - top["y"]})
 
 
 def photograph(app, folder):
     app.visit("lab")
     app.command("application:toggle-left-area")
-    notebook = app.open(*CELLS)
+    notebook = app.open(*CELLS, "", "")
     notebook.run(0, 1, 2)
-    notebook.select(0)
+    notebook.select(4)  # so that its outline is not in the picture
     expect(notebook.squiggles).to_have_text(["score"])
     for suffix, theme in THEMES.items():
         app.choose_theme(theme)
-        shoot(app, notebook, folder / f"warning-{suffix}.png")
+        shoot(app, folder / f"warning-{suffix}.png", notebook.cell(1), notebook.cell(2))
 
     notebook.fix.click()
-    notebook.wait_for_counts([1, 4, 5])
+    notebook.wait_for_counts([1, 4, 5, None, None])
     expect(notebook.output(2)).to_contain_text("499.5")
-    notebook.select(0)
-    for suffix in ("light", "dark"):
-        app.choose_theme(THEMES[suffix])
-        expect(app.hover(notebook.badges)).to_contain_text("weights")
-        shoot(app, notebook, folder / f"portable-{suffix}.png", app.tooltip)
+    notebook.select(4)
+    app.choose_theme(THEMES["light"])
+    expect(app.hover(notebook.badges)).to_contain_text("weights")
+    shoot(app, folder / "portable-light.png", notebook.cell(0), notebook.cell(2))
 
 
 def main():
@@ -58,7 +54,7 @@ def main():
         _, wheel = packages.build(scratch / "release")
         packages.install(wheel, scratch / "installed")
         with Server(scratch, scratch / "installed") as server, chromium() as browser:
-            photograph(App(browser, server, viewport={"width": 980, "height": 900}, device_scale_factor=1.5), folder)
+            photograph(App(browser, server, viewport={"width": 1080, "height": 900}, device_scale_factor=1.5), folder)
 
 
 if __name__ == "__main__":

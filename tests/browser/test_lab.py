@@ -30,6 +30,8 @@ def test_see_the_warning_click_the_fix_get_the_result(lab):
     expect(card).to_contain_text(re.compile(r"Warning NB101 .*square.*Path.*square.*Help.*%%portable"))
     expect(lab.page.locator(".nbsafe-announcer")).to_contain_text(re.compile(r"nbsafe warning: .*square"))
 
+    assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
+
     expect(card.get_by_text("separate Python process")).to_be_hidden()
     card.get_by_text("About NB101").click()
     expect(card.get_by_text("separate Python process")).to_be_visible()
