@@ -12,7 +12,7 @@ _COMMENT = re.compile(r"\s*#\s*nbsafe:\s*portable(?:\s+(--setup))?\s*")
 
 
 class Marker(NamedTuple):
-    index: int  # of its line
+    row: int  # from 0
     options: tuple[str, ...]
     is_magic: bool
 
@@ -34,19 +34,19 @@ def find_marker(lines: Sequence[str]) -> Marker | None:
 def remove_marker(lines: list[str]) -> list[str]:
     """Turns the magic into its comment, so that the cell runs as any other and keeps its line numbers."""
     marker = find_marker(lines)
-    if marker is None or any(_is_cell_magic(line) for line in lines[: marker.index]):
+    if marker is None or any(_is_cell_magic(line) for line in lines[: marker.row]):
         return lines  # that magic owns the text, and comes back here if it runs it
-    body = lines[marker.index + 1 :]
+    body = lines[marker.row + 1 :]
     if not marker.is_valid:
-        return [lines[marker.index], *body, "pass\n"]  # for the registered magic to refuse
+        return [lines[marker.row], *body, "pass\n"]  # for the registered magic to refuse
     first = next((line for line in body if line.strip()), "")
     if _is_cell_magic(first):
         return body  # a cell magic works only on the first line
     if not marker.is_magic:
         return lines
     # IPython removes the first line's indent from the whole cell.
-    indent = first[: len(first) - len(first.lstrip(" \t"))] if marker.index == 0 else ""
-    return [*lines[: marker.index], " ".join([f"{indent}# nbsafe: portable", *marker.options]) + "\n", *body]
+    indent = first[: len(first) - len(first.lstrip(" \t"))] if marker.row == 0 else ""
+    return [*lines[: marker.row], " ".join([f"{indent}# nbsafe: portable", *marker.options]) + "\n", *body]
 
 
 def _is_cell_magic(line: str) -> bool:

@@ -13,6 +13,8 @@ from nbsafe.transport import arrival, modules, store
 from nbsafe.transport.errors import NotPortableError
 from nbsafe.transport.saving import values_filename
 
+_namespaces: dict[str, dict[str, Any]] = {}
+
 
 class StorePath:
     """Follows `NBSAFE_DIR`, even if it is set after the import."""
@@ -63,17 +65,22 @@ def _load(module: modules.GeneratedModule, name: str) -> object:
     return names[name]
 
 
-@functools.cache
 def _run_source(module: str) -> dict[str, Any]:
     """With no values saved, the file alone serves: its imports and definitions."""
+    if module in _namespaces:
+        return _namespaces[module]
     filename = modules.module_filename(module)
     source = store.read_checked(store.MODULES, filename)
     path = str(store.folder_path(store.MODULES) / filename)
     names: dict[str, Any] = {"__name__": module, "__file__": path}
     modules.module_named(module, names)
+    _namespaces[module] = names  # before it runs, since two cells may import each other
     try:
         exec(compile(b"\n" + (source or b""), path, "exec", dont_inherit=True), names)
-    except NameError as error:
+    except BaseException as error:
+        del _namespaces[module]
+        if not isinstance(error, NameError):
+            raise
         raise NotPortableError(
             f"{module} needs a value from its notebook ({error}), and none was saved with it. "
             "Pickle the object from the notebook, or write a module with `%portable export`."

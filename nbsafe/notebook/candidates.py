@@ -78,7 +78,7 @@ def instrument(tree: ast.Module, chosen: dict[int, ast.stmt], cell: int, *, is_s
     for index, statement in chosen.items():
         replace_sites(statement, lambda number, role, value: _hook("keep", value, cell, number, value))
         if isinstance(statement, statements.SCOPES):
-            first = (statement.decorator_list or [statement])[0]
+            first = statement.decorator_list[0] if statement.decorator_list else statement
             statement.decorator_list.insert(0, _hook("define", first, cell, index))
         elif isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign):
             assert statement.value is not None

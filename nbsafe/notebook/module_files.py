@@ -111,12 +111,12 @@ class ModuleFile:
                 if name not in at_once and (other or value is ABSENT):
                     self._files.readers.setdefault(name, weakref.WeakSet()).add(self)
         pieces = [_DOCSTRING, *(["\n"] if early else []), *(line + "\n" for line in in_order(early))]
-        line = 2 + len(pieces)  # the checksum comes first
+        row = 2 + len(pieces)  # the checksum comes first
         for definition in definitions:
             text = statements.standalone(definition.source)
-            self._move_classes(definition, line + 2 + (text != definition.source))
+            self._move_classes(definition, row + 2 + (text != definition.source))
             pieces += ["\n\n", text]
-            line += 2 + text.count("\n")
+            row += 2 + text.count("\n")
         return "".join([*pieces, *(["\n\n"] if late else []), *(line + "\n" for line in in_order(late))])
 
     def _move_classes(self, definition: Definition, line: int) -> None:

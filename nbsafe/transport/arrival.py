@@ -48,7 +48,7 @@ def restore_name(version: int, reference: tuple[Any, ...], cargo: tuple[Any, ...
     """The name of a module in which pickle will find the object."""
     require_known_format(version)
     target = Reference(*reference)
-    found = _resolve(target, cargo and Cargo(*cargo))
+    found = _resolve(target, Cargo(*cargo) if cargo else None)
     if isinstance(found, Definition):
         lookups.expect_lookup_by_unpickler(found)
         return found.module_of(target.path)
@@ -60,7 +60,7 @@ def restore_name(version: int, reference: tuple[Any, ...], cargo: tuple[Any, ...
 def restore_object(version: int, reference: tuple[Any, ...], cargo: tuple[Any, ...] | None) -> object:
     require_known_format(version)
     target = Reference(*reference)
-    found = _resolve(target, cargo and Cargo(*cargo))
+    found = _resolve(target, Cargo(*cargo) if cargo else None)
     return found.parts[target.path] if isinstance(found, Definition) else found
 
 
@@ -176,7 +176,8 @@ def _prepare_process() -> None:
 
     patches = Patches()
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
-    patches.when_imported("multiprocessing.reduction", lambda found: by_value.extend(patches, found.ForkingPickler))
+    for name in ("multiprocessing.reduction", "multiprocess.reduction"):
+        patches.when_imported(name, lambda found: by_value.extend(patches, found.ForkingPickler))
     saving.flush_at_exit()
 
 

@@ -6,7 +6,7 @@ import importlib
 import io
 import pickle
 import weakref
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.analysis.bytecode import usage_of
@@ -41,11 +41,34 @@ def reduce_for_plain_pickler(obj: Any) -> Any:
     kind = type(obj)
     if kind is CellType:
         return reduce_cell(obj, _within_closure)
+    if kind is MethodType:
+        return _reduce_method(obj)
     if kind is not FunctionType and not issubclass(kind, type):
         return NotImplemented
     if registry.is_portable(obj):
         return references.reduce_reference(obj)
     return _reduce_by_value(obj) if goes_by_value(obj) else NotImplemented
+
+
+def _reduce_method(method: MethodType) -> Any:
+    """Pickle sends a method as its object and a name, which for a lambda or a replaced method leads elsewhere."""
+    if not method_goes_by_function(method):
+        return NotImplemented
+    return bind, (_within_closure(method.__func__), method.__self__)
+
+
+def method_goes_by_function(method: MethodType) -> bool:
+    owner, function = method.__self__, method.__func__
+    cls = owner if isinstance(owner, type) else type(owner)
+    if not (registry.is_portable(cls) or registry.is_portable(function)):
+        return False
+    name = getattr(function, "__name__", "")
+    found = next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), None)
+    return getattr(found, "__func__", found) is not function
+
+
+def bind(function: Any, owner: object) -> MethodType:
+    return MethodType(function, owner)
 
 
 def goes_by_value(obj: Any) -> bool:

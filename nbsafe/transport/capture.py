@@ -151,7 +151,8 @@ class Capture:
 
     def _subclasses(self, definition: Definition) -> Iterator[Definition]:
         """They go along for `__subclasses__()`. Those that were redefined stay behind."""
-        for subclass in type.__subclasses__(definition.obj) if isinstance(definition.obj, type) else ():
+        subclasses: list[type] = type.__subclasses__(definition.obj) if isinstance(definition.obj, type) else []
+        for subclass in subclasses:
             found = registry.definition_of(subclass)
             if found and found.owner is self.origin and self.origin.namespace.get(found.name) is subclass:
                 yield found

@@ -7,10 +7,18 @@ from typing import Any
 
 from nbsafe.analysis.bytecode import Usage, usage_of
 from nbsafe.transport import arrival, parts, registry
-from nbsafe.transport.by_value import goes_by_value
+from nbsafe.transport.by_value import goes_by_value, method_goes_by_function
 from nbsafe.transport.registry import Definition
 
-__all__ = ["goes_by_value", "reads_of", "setup_sources", "state_of", "why_not_sendable", "writes_of"]
+__all__ = [
+    "goes_by_value",
+    "method_goes_by_function",
+    "reads_of",
+    "setup_sources",
+    "state_of",
+    "why_not_sendable",
+    "writes_of",
+]
 
 
 def reads_of(obj: object) -> dict[str, object]:
@@ -20,7 +28,7 @@ def reads_of(obj: object) -> dict[str, object]:
         return {}
     usage, namespace = found
     owner = registry.namespace_owners.get(id(namespace))
-    origin = owner and arrival.origins.get(owner.session)
+    origin = arrival.origins.get(owner.session) if owner else None
     names = [name for name in usage.reads if not (origin and origin.is_own_in_workers(name))]
     return {name: namespace[name] for name in names if name in namespace}
 

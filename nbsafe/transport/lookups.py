@@ -29,7 +29,7 @@ def note(definition: Definition, module: str, name: str) -> None:
         _last.restored = None
         return
     caller: FrameType | None = sys._getframe(2)
-    while caller is not None and caller.f_globals.get("__name__") == "pickle":
+    while caller and (caller.f_globals.get("__name__") == "pickle" or caller.f_code.co_name == "_getattribute"):
         caller = caller.f_back
     source = str(caller.f_globals.get("__name__")) if caller else ""
     if caller is not None and (source.startswith(_PROBING_MODULES) or caller.f_code.co_name in _PROBING_FUNCTIONS):

@@ -55,7 +55,7 @@ class Patches:
 
     def add(self, items: list[Any], item: object, *, first: bool = False) -> None:
         items.insert(0 if first else len(items), item)
-        self.on_undo(lambda: item in items and items.remove(item))
+        self.on_undo(lambda: items.remove(item) if item in items else None)
 
     def when_imported(self, name: str, hook: Callable[[Any], object]) -> None:
         """Calls `hook(module)` now if the module is loaded, or else right after its import. Never imports it."""

@@ -11,7 +11,12 @@ from nbsafe.transport import arrival, lookups, registry
 from nbsafe.transport.parcel import FORMAT, Path
 from nbsafe.transport.registry import Definition, Owner
 
-_local = threading.local()
+
+class _Local(threading.local):
+    packing: tuple[str, dict[str, Definition]] = ("", {})  # the session and the needs of the value being packed
+
+
+_local = _Local()
 
 
 def reduce_name(definition: Definition, path: Path) -> tuple[Any, ...]:
@@ -26,7 +31,7 @@ def reduce_reference(obj: object) -> tuple[Any, ...] | None:
 
 
 def _arguments(definition: Definition, path: Path) -> tuple[Any, ...]:
-    session, needs = getattr(_local, "packing", ("", {}))
+    session, needs = _local.packing
     if session == definition.owner.session:
         needs[definition.key] = definition
         cargo = None
@@ -38,7 +43,7 @@ def _arguments(definition: Definition, path: Path) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def noting_needs(owner: Owner, needs: dict[str, Definition]) -> Iterator[None]:
     """A value's own reducer may run a second pickler; a definition met there joins the parcel being packed."""
-    outer = getattr(_local, "packing", ("", {}))
+    outer = _local.packing
     _local.packing = owner.session, needs
     try:
         yield
@@ -47,4 +52,4 @@ def noting_needs(owner: Owner, needs: dict[str, Definition]) -> Iterator[None]:
 
 
 def is_packing() -> bool:
-    return bool(getattr(_local, "packing", ("",))[0])
+    return bool(_local.packing[0])

@@ -19,9 +19,9 @@ class ModuleTag(str):
     definition: Definition
     path: Path
 
-    def __new__(cls, definition: Definition, path: Path = ()) -> Any:
+    def __new__(cls, definition: Definition | str, path: Path = ()) -> ModuleTag:
         if isinstance(definition, str):  # code that rebuilds a string as `type(text)(other)`
-            return str(definition)
+            return str(definition)  # type: ignore[return-value]
         tag = super().__new__(cls, definition.module_of(path))
         tag.definition, tag.path = definition, path
         return tag

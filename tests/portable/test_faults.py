@@ -92,9 +92,9 @@ def test_a_full_disk_loses_nothing_and_leaves_nothing(fresh):
 def test_a_store_at_an_awkward_path(start_kernel, tmp_path):
     store = str(tmp_path / "mes données 長" / "it's [here]")
     kernel = start_kernel(NBSAFE_DIR=store)
-    kernel.portable("EINHEIT = 'µ'\ndef größe(): return EINHEIT")
+    kernel.portable("EINHEIT = 'é'\ndef größe(): return EINHEIT")
     name = kernel.value("__import__('pickle').dumps(größe, 3)")
-    assert run_script(tmp_path, f"import pickle; print(pickle.loads({name!r})())", NBSAFE_DIR=store) == "µ"
+    assert run_script(tmp_path, f"import pickle; print(pickle.loads({name!r})())", NBSAFE_DIR=store) == "é"
 
 
 def test_eight_kernels_share_one_store(start_kernel, tmp_path):

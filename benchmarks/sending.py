@@ -1,0 +1,135 @@
+"""What it costs to send tasks and the globals that they read, and to load nbsafe."""
+
+import contextlib
+import statistics
+from pathlib import Path
+
+from benchmarks.timing import marked, medians, row
+from tests.kernel import Kernel, run_script
+
+EXECUTOR = """
+import functools, multiprocessing, time
+from concurrent.futures import ProcessPoolExecutor
+executor = ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("spawn"))
+"""
+TIMED = """
+def timed():
+    {before}
+    start = time.perf_counter()
+    results = list({call})
+    seconds = time.perf_counter() - start
+    assert results == {expected}
+    return seconds
+
+timed()
+"""
+SQUARE = "\ndef square(x):\n    return x * x\n"
+SIGNAL = "import time, numpy as np\nSIGNAL = np.arange(12_500_000, dtype=float)"
+SAMPLE = "\ndef sample(i):\n    return float(SIGNAL[i])\n"
+NEW_VALUE = "SIGNAL[-1] += 1"  # so that each round has to send the array afresh
+
+
+def tiny_tasks(folder: Path) -> dict:
+    (folder / "squares.py").write_text(SQUARE, encoding="utf-8")
+    call, expected = "executor.map(square, range(10_000))", "[x * x for x in range(10_000)]"
+    timed = EXECUTOR + TIMED.format(before="", call=call, expected=expected)
+    ours, theirs = medians(
+        folder, {"ours": [*marked(SQUARE), timed], "module": ["from squares import square", timed]}, 9
+    )
+    work = "10,000 tiny tasks, ProcessPoolExecutor.map"
+    return row(work, "the function in a real module", ours, theirs, "at most 1.25 times as long", ours <= 1.25 * theirs)
+
+
+def large_global_in_joblib(folder: Path) -> dict:
+    call = "Parallel(n_jobs=2)(delayed(sample)(i) for i in range(200))"
+    timed = "from joblib import Parallel, delayed" + TIMED.format(before=NEW_VALUE, call=call, expected="[*range(200)]")
+    ours, theirs = medians(folder, {"ours": [SIGNAL, *marked(SAMPLE), timed], "unmarked": [SIGNAL, SAMPLE, timed]}, 9)
+    work = "200 joblib tasks that read a 100 MB global"
+    return row(work, "the same, unmarked", ours, theirs, "at most 1.2 times as long", ours <= 1.2 * theirs)
+
+
+def large_global_in_executor(folder: Path) -> dict:
+    (folder / "samples.py").write_text("def sample(signal, i):\n    return float(signal[i])\n", encoding="utf-8")
+
+    def timed(task: str) -> str:
+        return EXECUTOR + TIMED.format(
+            before=NEW_VALUE, call=f"executor.map({task}, range(50))", expected="[*range(50)]"
+        )
+
+    notebooks = {
+        "ours": [SIGNAL, *marked(SAMPLE), timed("sample")],
+        "module": [SIGNAL, "from samples import sample", timed("functools.partial(sample, SIGNAL)")],
+    }
+    ours, theirs = medians(folder, notebooks, 3)
+    work = "50 tasks in one ProcessPoolExecutor.map that read a 100 MB global"
+    return row(
+        work, "a real module, the array bound with partial", ours, theirs, "10 times faster", 10 * ours <= theirs
+    )
+
+
+def loading(folder: Path) -> list[dict]:
+    timer = "import time\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
+    in_kernel = []
+    for _ in range(6):
+        with contextlib.closing(Kernel(folder, PYTHONDONTWRITEBYTECODE="")) as kernel:
+            in_kernel.append(float(kernel.run(timer.format("%load_ext nbsafe")).stdout.split()[-1]))
+            kernel.portable(SQUARE)
+            task = kernel.value("__import__('pickle').dumps(square)")
+    worker = "import concurrent.futures.process, pickle\n" + timer.format(f"assert pickle.loads({task!r})(3) == 9")
+    in_worker = [float(run_script(folder, worker, PYTHONDONTWRITEBYTECODE="")) for _ in range(10)]
+    # The first run of each writes bytecode, which an install would have done.
+    load, imports = statistics.median(in_kernel[1:]), statistics.median(in_worker[1:])
+    return [
+        row("%load_ext nbsafe", "", load, None, "100 ms", load <= 0.1),
+        row("a worker imports nbsafe and loads its first task", "", imports, None, "30 ms", imports <= 0.03),
+    ]
+
+
+GROWTH = """
+import psutil
+def memory():
+    processes = [psutil.Process(), *psutil.Process().children()]
+    return sum(getattr(usage := each.memory_full_info(), "pss", usage.uss) for each in processes)
+
+executor.submit(square, 1).result()
+before, start = memory(), time.perf_counter()
+{work}
+print(time.perf_counter() - start, memory() - before)
+"""
+DEFINITIONS = """
+cell = "".join(f"def f{{n}}(x):\\n    return x + {{n}}\\n" for n in range({0}))
+cell += "def total(x):\\n    return sum([" + ", ".join(f"f{{n}}(x)" for n in range({0})) + "])"
+get_ipython().run_cell("%%portable\\n" + cell).raise_error()
+assert executor.submit(total, 0).result() == sum(range({0}))
+"""
+DATA = """
+SIGNAL = np.ones({0} * 125_000)
+assert executor.submit(lambda: SIGNAL.sum()).result() == {0} * 125_000
+"""
+
+
+def growth(folder: Path, work: str, small: int, name: str) -> list[dict]:
+    def once(size: int) -> list[float]:
+        with contextlib.closing(Kernel(folder)) as kernel:
+            for cell in [*marked(SQUARE), "import numpy as np" + EXECUTOR, "executor.submit(np.sum, 1).result()"]:
+                kernel.run(cell)
+            return [float(word) for word in kernel.portable(GROWTH.format(work=work.format(size))).stdout.split()]
+
+    rounds = [once(small) + once(10 * small) for _ in range(3)]
+    small_time, small_memory, time, memory = map(statistics.median, zip(*rounds, strict=True))
+    large, against, target = name.format(10 * small), name.format(small), "about 10 times as much, at most 12"
+    return [
+        row(f"{large}: time", against, time, small_time, target, time <= 12 * small_time),
+        row(f"{large}: memory", against, memory / 1e6, small_memory / 1e6, target, memory <= 12 * small_memory, "MB"),
+    ]
+
+
+def measure(folder: Path) -> list[dict]:
+    return [
+        tiny_tasks(folder),
+        large_global_in_joblib(folder),
+        large_global_in_executor(folder),
+        *loading(folder),
+        *growth(folder, DEFINITIONS, 300, "{:,} definitions"),
+        *growth(folder, DATA, 100, "a global of {:,} MB"),
+    ]
