@@ -26,6 +26,8 @@ ADAPTERS = {
     "concurrent.futures.process": "executors.hook_executor",
     "loky.process_executor": "executors.hook_executor",
     "joblib.externals.loky.process_executor": "executors.hook_executor",
+    "loky.backend.reduction": "executors.hook_loky_methods",
+    "joblib.externals.loky.backend.reduction": "executors.hook_loky_methods",
     "joblib.parallel": "joblib.hook_parallel",
     "joblib.pool": "joblib.hook_pool_pickler",
     "joblib._dask": "joblib.hook_dask_backend",

@@ -70,8 +70,9 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         try:
             with setting(_sending, call), call.submission:
                 return go()
-        except TypeError as error:
-            if "Could not serialize" in str(error):
+        except (TypeError, RuntimeError) as error:
+            # Dask pickles a task twice: to make its key, and to send it.
+            if type(error).__name__ == "TokenizationError" or "Could not serialize" in str(error):
                 objects = {**first, "args": rest} if rest else first
                 hooks.failed(route_to(client, hangs=False).departure(call.name, objects), error.__cause__ or error)
             raise

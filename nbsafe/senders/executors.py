@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 from nbsafe.senders import calls
@@ -25,6 +26,7 @@ from nbsafe.senders.calls import (
 from nbsafe.senders.departure import Pickler
 from nbsafe.senders.hooks import Hooks, Proceed
 from nbsafe.senders.processes import launchers, pool_launcher, start_method_named
+from nbsafe.transport import by_value
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
@@ -103,6 +105,18 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
                 if culprit := find_culprit(tasks, route.pickler):
                     hooks.failed(route.departure(name, culprit.objects()), error)
         return proceed(manager, cause, *rest, **named)
+
+
+def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
+    """loky sends a bound method as its name, which may by now mean another function, or none."""
+    by_name = reduction._dispatch_table[MethodType]
+
+    def reduce(method: MethodType) -> Any:
+        if hooks.attempt(by_value.method_goes_by_function, method):
+            return by_value.bind, (method.__func__, method.__self__)
+        return by_name(method)
+
+    hooks.patches.set_item(reduction._dispatch_table, MethodType, reduce)
 
 
 def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:

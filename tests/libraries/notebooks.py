@@ -1,8 +1,10 @@
-"""Runs an example notebook as `jupyter execute` would."""
+"""What the tests of libraries share."""
 
+import importlib.util
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from tests.kernel import DIAGNOSTIC, environment
@@ -10,7 +12,15 @@ from tests.kernel import DIAGNOSTIC, environment
 EXAMPLES = Path(__file__).parents[2] / "example_notebooks"
 
 
+def needs(*names):
+    """Skips without importing: only the kernel uses the library, and Dask would change how exceptions pickle here."""
+    missing = [name for name in names if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
 class Executed:
+    """An example notebook, run as `jupyter execute` would."""
+
     def __init__(self, name, folder):
         notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
         NotebookClient(notebook, timeout=200).execute(cwd=str(folder), env=environment(folder))
@@ -19,4 +29,5 @@ class Executed:
         self.printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
         self.plots = sum("image/png" in bundle for bundle in bundles)
         diagnostics = [bundle[DIAGNOSTIC] for bundle in bundles if DIAGNOSTIC in bundle]
+        self.notes = [diagnostic["code"] for diagnostic in diagnostics if diagnostic["severity"] == "note"]
         self.warnings = [diagnostic for diagnostic in diagnostics if diagnostic["severity"] != "note"]

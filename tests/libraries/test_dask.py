@@ -2,7 +2,9 @@
 
 import pytest
 
-pytest.importorskip("distributed")
+from tests.libraries.notebooks import needs
+
+pytestmark = needs("distributed")
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +38,42 @@ def test_each_way_of_sending_takes_values_at_the_call(kernel):
         SCALE = 2; submitted = client.submit(scaled, 1, gate)
         SCALE = 3; mapped = client.map(scaled, [1, 2], [gate, gate], batch_size=2)
         SCALE = 4; computed = client.compute(dask.delayed(scaled)(1, gate))
-        SCALE = 5; scattered = client.submit(lambda gauge, _: gauge.read(), client.scatter(Gauge()), gate)
-        seen = client.gather([submitted, mapped, computed, scattered])
-        SCALE = 6; seen += client.run(scaled, 1).values()
+        SCALE = 99
+        seen = client.gather([submitted, mapped, computed])
+        SCALE = 5; seen += client.run(scaled, 1).values()
+        SCALE = 6; seen += [client.run_on_scheduler(scaled, 1)]
     """)
     assert kernel.value("seen") == [2, [3, 6], 4, 5, 6]
+
+
+def test_a_scattered_instance_is_not_taken_back_in_time(kernel):
+    kernel.run("""
+        gate = client.submit(time.sleep, 0.5, pure=False)
+        SCALE = 3; earlier = client.submit(scaled, 1, gate)
+        SCALE = 5; later = client.submit(lambda gauge, _: gauge.read(), client.scatter(Gauge()), earlier)
+    """)
+    assert kernel.value("client.gather([earlier, later])") == [3, 5]
+
+
+def test_actors_plugins_and_tasks_that_submit_tasks(kernel):
+    kernel.portable("""
+        from distributed import WorkerPlugin, get_worker, worker_client
+
+        class Calibrate(WorkerPlugin):
+            def setup(self, worker):
+                worker.calibration = SCALE
+
+        def delegate(x):
+            with worker_client() as inner:
+                return inner.submit(scaled, x).result() + get_worker().calibration
+    """)
+    kernel.run("SCALE = 10\nclient.register_plugin(Calibrate())\nactor = client.submit(Gauge, actor=True).result()")
+    assert kernel.value("(client.submit(delegate, 2).result(), actor.read().result())") == (30, 10)
+
+
+def test_a_result_that_cannot_come_back_is_explained(kernel):
+    result = kernel.attempt("client.submit(lambda: (n for n in [1])).result()")
+    assert result.error and [warning["code"] for warning in result.warnings] == ["NB201"]
 
 
 def test_keys_keep_their_names_and_follow_the_values(kernel):
@@ -103,8 +136,8 @@ def test_the_local_process_scheduler(kernel):
     assert result.error and "unmarked" in result.warnings[0]["message"]
 
 
+@needs("xarray")
 def test_xarray(kernel):
-    pytest.importorskip("xarray")
     kernel.portable("""
         import xarray as xr
 

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from tests.conftest import kernels_in
+from tests.libraries.notebooks import needs
 
-pytest.importorskip("distributed")
+pytestmark = needs("distributed")
 
 # Each stands in for a machine that is set up differently. It runs in the worker before Dask starts.
 WITHOUT_NBSAFE = """

@@ -1,12 +1,11 @@
-import importlib.util
 import re
 
 import pytest
 
 from tests.kernel import run_script
-from tests.libraries.notebooks import Executed
+from tests.libraries.notebooks import Executed, needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("gluonts"), reason="needs GluonTS")
+pytestmark = needs("gluonts")
 
 CODE = """
 class Repeat(RepresentablePredictor):

@@ -1,11 +1,10 @@
-import importlib.util
 import re
 
 import pytest
 
-from tests.libraries.notebooks import Executed
+from tests.libraries.notebooks import Executed, needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("pymc"), reason="needs PyMC")
+pytestmark = needs("pymc")
 
 MODEL = """
 @numba.njit

@@ -1,13 +1,8 @@
 """Libraries that start workers on their user's behalf."""
 
-import importlib.util
-
 import pytest
 
-
-def needs(*names):
-    missing = [name for name in names if not importlib.util.find_spec(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
+from tests.libraries.notebooks import needs
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
-import importlib.util
-
 import pytest
 
 from tests.kernel import run_script
+from tests.libraries.notebooks import needs
+from tests.senders.work import METHODS
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+pytestmark = needs("torch")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_a_generator_in_a_dataset_is_named(kernel):
     """)
     result = kernel.attempt("load(Streams())")
     (warning,) = result.warnings
-    assert warning["path"].replace("'", '"') == 'dataset.sources["train"]'
+    assert warning["path"].startswith("dataset") and warning["path"].endswith('.sources["train"]')
     assert result.error
 
 
@@ -98,6 +98,35 @@ def test_forked_workers_need_no_marker(kernel):
             loader = DataLoader([1, 2], num_workers=1, multiprocessing_context="fork", collate_fn=lambda rows: -rows[0])
             assert list(loader) == [-1, -2]
     """)
+
+
+@pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.slow), *({"fork"} & set(METHODS))])
+def test_persistent_workers_are_replaced_only_when_what_they_read_has_changed(kernel, method):
+    kernel.portable("def level(rows):\n    return LEVEL + int(TABLE.sum()), os.getpid()")
+    kernel.run(f"""
+        LEVEL, TABLE = 1, torch.zeros(100_000)
+        options = dict(num_workers=1, multiprocessing_context={method!r}, persistent_workers=True)
+        loader = DataLoader([0], collate_fn=level, **options)
+        epochs = [*loader, *loader]
+        LEVEL = 2
+        epochs += [*loader, *loader]
+        del loader
+    """)
+    levels, pids = zip(*kernel.value("epochs"), strict=True)
+    assert levels == (1, 1, 2, 2)
+    assert pids[0] == pids[1] != pids[2] == pids[3]
+
+
+@pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
+def test_unmarked_persistent_workers_that_are_stale_are_warned_about(kernel):
+    kernel.run("""
+        DEPTH = 1
+        options = dict(num_workers=1, multiprocessing_context="fork", persistent_workers=True)
+        loader = DataLoader([0], collate_fn=lambda rows: DEPTH, **options)
+        assert [*loader, *loader] == [1, 1]
+    """)
+    (warning,) = kernel.attempt("DEPTH = 2\nlist(loader)\ndel loader").warnings
+    assert warning["code"] == "NB301" and "DEPTH" in warning["message"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import collections
+import copyreg
 import datetime
 import decimal
 import pickle
@@ -51,7 +52,8 @@ def test_looking_runs_nothing(tmp_path, stranded):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_answer_that_cannot_be_loaded_still_tells_its_job_and_its_culprit():
+def test_an_answer_that_cannot_be_loaded_still_tells_its_job_and_its_culprit(monkeypatch):
+    monkeypatch.delitem(copyreg.dispatch_table, Picky, raising=False)  # importing Dask makes every exception load
     data = pickle.dumps((70_000, 3, (True, [Pair(1, 2), Picky(2, 1), ValueError()])))
     assert pickles.leading_integers(data, 2) == [70_000, 3]
     assert pickles.class_that_fails(data) is Picky

@@ -99,6 +99,18 @@ def test_joblib_still_memory_maps_arguments(kernel, backend):
     assert kernel.value("seen") == [("memmap", 5)]
 
 
+def test_joblib_sends_a_bound_method_whose_name_now_means_another(kernel):
+    kernel.portable("""
+        class Dial:
+            def turn(self):
+                return "old"
+
+        bound = Dial().turn
+        Dial.turn = lambda self: "new"
+    """)
+    assert kernel.value("Parallel(n_jobs=2)([delayed(bound)(), delayed(Dial().turn)()])") == ["old", "new"]
+
+
 def test_queues_and_pipes_carry_portable_objects(kernel):
     kernel.run("""
         SCALE = 3
