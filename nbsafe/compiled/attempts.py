@@ -6,17 +6,25 @@ import logging
 from types import FunctionType
 from typing import Any
 
-from numba.core import caching, sigutils
-from numba.core.registry import cpu_target
+from numba.core import caching, entrypoints, sigutils, types
+from numba.core.datamodel import default_manager
 
 from nbsafe.compiled import history, keys, kinds, links, machine_code, settings, snapshot, tracebacks
 from nbsafe.compiled.entries import Entry
 from nbsafe.compiled.extensions import is_nbsafes, is_numbas
+from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.snapshot import Snapshot
 from nbsafe.transport import registry
 from nbsafe.transport.patches import log_fault
 
 _log = logging.getLogger("nbsafe")
+
+
+def _lay_out_deferred_types(taken: Snapshot) -> None:
+    """numba does this as it compiles `__init__`. If that was loaded instead, LLVM aborts on asking the class's size."""
+    for obj in taken.objects:
+        if isinstance(obj, types.DeferredType) and obj._define is not None:
+            default_manager[obj]._define()
 
 
 class Attempt:
@@ -31,9 +39,10 @@ class Attempt:
         self._result: Any = None
         self._entry: Entry | None = None
         keys.note_settings()
-        cpu_target.target_context.refresh()  # loads the extensions that libraries have declared
+        entrypoints.init_all()  # loads the extensions that libraries have declared
         self._snapshot = self._take_snapshot()
         history.note_reads(self._snapshot)
+        _lay_out_deferred_types(self._snapshot)
         self.uses_numbas_cache = isinstance(numbas_cache, caching.Cache)
         self.is_portable = not self.uses_numbas_cache and self._is_portable()
         if self.is_portable:
@@ -75,7 +84,11 @@ class Attempt:
         if data is None:
             entry.claim()
             data = self._read(entry)
-        return machine_code.load(data, self.function, context) if data else None
+        if not data:
+            return None
+        if kinds.kind_of(self.compiler) is not Kind.FUNCTION:
+            context.refresh()  # numba goes on to generate a loop around a ufunc's kernel
+        return machine_code.load(data, self.function, context)
 
     def _read(self, entry: Entry) -> bytes | None:
         data = entry.read()

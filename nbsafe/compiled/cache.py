@@ -140,6 +140,14 @@ def _hook_inspection(patches: Patches) -> None:
     for name in (*_INSPECTORS.split(), "parallel_diagnostics"):
         patches.set_attribute(registry.CPUDispatcher, name, compiling_first(getattr(Dispatcher, name)))
 
+    show_cfunc = ccallback.CFunc.inspect_llvm
+
+    @functools.wraps(show_cfunc)
+    def inspect_llvm(self: Any) -> Any:
+        return self._compile_uncached().library.get_llvm_str() if self in _loaded else show_cfunc(self)
+
+    patches.set_attribute(ccallback.CFunc, "inspect_llvm", inspect_llvm)
+
 
 def install(patches: Patches) -> None:
     machine_code.randomise_symbols()

@@ -26,11 +26,27 @@ def _new_set(key: Any) -> Any:
 
 
 def _items(container: Any) -> Any:
-    return ([item for item in container],)  # noqa: C416
+    items = typed.List()
+    for item in container:
+        items.append(item)
+    return len(items), (items,)
 
 
 def _keys_and_values(container: Any) -> Any:
-    return [key for key in container], [value for value in container.values()]  # noqa: C416
+    keys, values = typed.List(), typed.List()
+    for key, value in container.items():
+        keys.append(key)
+        values.append(value)
+    return len(keys), (keys, values)
+
+
+def _item(items: Any, index: int) -> Any:
+    return items[index]
+
+
+def _copy(items: Any, array: Any) -> None:
+    for index in range(len(array)):
+        array[index] = items[index]
 
 
 def _append(container: Any, item: Any) -> None:
@@ -104,10 +120,19 @@ def allocate(typ: Any) -> Any:
 
 def read(container: Any) -> tuple[Any, ...]:
     typ = container._numba_type_
-    columns = tuple(_entry_point(_OPERATIONS[type(typ).__name__][1], typ)(container))
-    if _holds_numbers(typ):
-        return tuple(np.array(items, as_dtype(column)) for items, column in zip(columns, columns_of(typ), strict=True))
-    return columns
+    length, columns = _entry_point(_OPERATIONS[type(typ).__name__][1], typ)(container)
+    return tuple((_as_array if _holds_numbers(typ) else _as_list)(column, length) for column in columns)
+
+
+def _as_array(column: Any, length: int) -> Any:
+    array = np.empty(length, as_dtype(column._numba_type_.item_type))
+    _entry_point(_copy, column._numba_type_, from_dtype(array.dtype)[:])(column, array)
+    return array
+
+
+def _as_list(column: Any, length: int) -> list[Any]:
+    item = _entry_point(_item, column._numba_type_, types.intp)
+    return [item(column, index) for index in range(length)]
 
 
 def write(container: Any, columns: tuple[Any, ...]) -> None:

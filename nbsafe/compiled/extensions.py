@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numba
 from numba.core import imputils, pythonapi, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import default_manager
 from numba.core.typing import templates
 from numba.core.typing.typeof import typeof_impl
@@ -27,7 +28,7 @@ CORE_PACKAGES = {
 }
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
-_TEMPLATES = (templates.FunctionTemplate, templates.AttributeTemplate)
+_TEMPLATES = {templates.FunctionTemplate, templates.AttributeTemplate}
 _TEMPLATE_CACHES = ("_impl_cache", "_compiled_overloads", "_inline_overloads", "_overload_cache")
 
 
@@ -66,6 +67,10 @@ class Extensions:
         return self._by_target.get(id(target), [])
 
     def update(self) -> None:
+        with global_compiler_lock:  # two threads reading at once could each leave something to the other
+            self._update()
+
+    def _update(self) -> None:
         typing, lowering = templates.builtin_registry, imputils.builtin_registry
         for target, typ in self._news(typing.globals):
             if kind_of(target) is not Kind.INTRINSIC:  # which is its own definition
@@ -102,7 +107,7 @@ class Extensions:
         if isinstance(implementation, FunctionType) and implementation.__globals__ is vars(templates):
             return  # derived from an overload on its first use
         content = _content_of(implementation)
-        functions = tuple(function for function in _functions_in(content) if not is_numbas(function))
+        functions = tuple(each for each in _functions_in(content) if not (is_numbas(each) or _is_numpys(each)))
         owners = [owner for target in targets if package_of(owner := _owner(target)) not in CORE_PACKAGES]
         is_foreign_class = isinstance(implementation, type) and package_of(implementation) not in CORE_PACKAGES
         if not (functions or owners or is_foreign_class):
@@ -114,6 +119,11 @@ class Extensions:
             self._by_target.setdefault(id(owner), []).append(extension)
 
 
+def _is_numpys(function: FunctionType) -> bool:
+    """Or Python's. Such a function is there as the target of an overload."""
+    return package_of(function) in CORE_PACKAGES and not function.__closure__
+
+
 def _owner(target: Any) -> object:
     if isinstance(target, types.TypeRef):
         return _owner(target.instance_type)
@@ -121,7 +131,8 @@ def _owner(target: Any) -> object:
 
 
 def _is_template(implementation: object) -> bool:
-    return isinstance(implementation, type) and issubclass(implementation, _TEMPLATES)
+    """These are abstract classes, for which `issubclass` would look through a thousand subclasses each time."""
+    return isinstance(implementation, type) and not _TEMPLATES.isdisjoint(implementation.__mro__)
 
 
 def _content_of(implementation: Any) -> list[object]:

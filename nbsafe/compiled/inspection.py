@@ -14,7 +14,7 @@ from nbsafe.transport import registry
 
 def describe(obj: object) -> str | None:
     """What users call this kind of object; None if it is not numba's."""
-    kind = kinds.kind_of(obj)
+    kind = kinds.kind_of(obj) or kinds.kind_of(kinds.wrapper_of(obj))
     if kind is Kind.PARALLEL_UFUNC:
         kind = Kind.GUFUNC if hasattr(kinds.builder_of(obj), "signature") else Kind.UFUNC
     if kind is not None:
@@ -33,8 +33,7 @@ def defining_object(obj: Any) -> object:
         obj = obj._numba_type_
     if kinds.kind_of(obj) is Kind.TYPE and type(obj).__name__ in ("ClassType", "ClassInstanceType"):
         return kinds.jitclass_of(getattr(obj, "class_type", obj))
-    cfunc = kinds.cfunc_behind(obj)
-    return obj if cfunc is None else cfunc
+    return kinds.cfunc_behind(obj) or kinds.wrapper_of(obj) or obj
 
 
 def python_functions(obj: object) -> list[FunctionType]:

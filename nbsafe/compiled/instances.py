@@ -82,7 +82,8 @@ class _Shell:
     def __reduce__(self) -> tuple[Any, ...]:
         obj = self.contents.obj
         # Naming a structref's class brings along the registrations that box it.
-        return _allocate, _plan(obj._numba_type_, type(obj) if kinds.kind_of(obj) is Kind.STRUCTREF else None)
+        proxy_class: Any = type(obj) if kinds.kind_of(obj) is Kind.STRUCTREF else None
+        return _allocate, _plan(obj._numba_type_, proxy_class)
 
 
 class _Contents:

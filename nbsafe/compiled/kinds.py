@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import sys
+import weakref
 from types import FunctionType
 from typing import Any
 
@@ -51,6 +52,7 @@ _BY_NAME = {name: (module, kind) for (module, name), kind in CLASSES.items()}
 # Neither a bare ufunc nor a C function pointer leads back to its source, or can be referenced weakly.
 ufunc_builders: dict[int, tuple[object, Any]] = {}  # by the id of the ufunc, which the entry keeps alive
 cfuncs: dict[int, Any] = {}  # by address
+wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # portable ufuncs and gufuncs, each of which holds a bare one
 
 
 def kind_of(obj: object) -> Kind | None:
@@ -64,6 +66,12 @@ def kind_of(obj: object) -> Kind | None:
 def builder_of(ufunc: Any) -> Any:
     """What compiles the loops of a gufunc or a parallel ufunc."""
     return ufunc.gufunc_builder if kind_of(ufunc) is Kind.GUFUNC else ufunc_builders[id(ufunc)][1]
+
+
+def wrapper_of(obj: object) -> Any:
+    """The portable ufunc or gufunc around a bare one. NumPy hands the bare one to Dask's `__array_ufunc__`."""
+    is_bare = type(obj).__name__ == "ufunc"
+    return next((each for each in list(wrappers) if each.ufunc is obj), None) if is_bare else None
 
 
 def function_of(obj: Any) -> Any:

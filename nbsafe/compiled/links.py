@@ -91,12 +91,14 @@ class _LinkingPickler(serialize.NumbaPickler):  # type: ignore[misc]
             return getattr, (obj.__self__, obj.__name__)
         if isinstance(obj, types.ClassInstanceType):
             return getattr, (obj.class_type, "instance_type")
+        if isinstance(obj, types.UnionType):  # every mixed tuple has one
+            return types.UnionType, (obj.types,)
         if isinstance(obj, types.StructRef):
             return type_pickles.reduce_structref_type(obj)
         if isinstance(obj, types.Type) and isinstance(obj.key, str) and re.search("#[0-9a-f]{6}", obj.key):
-            raise Unlinkable  # it is known by a name that holds an address
+            raise Unlinkable(obj)  # it is known by a name that holds an address
         if isinstance(obj, serialize.ReduceMixin) or (isinstance(obj, FunctionType) and not kinds.is_importable(obj)):
-            raise Unlinkable
+            raise Unlinkable(obj)
         return super().reducer_override(obj)
 
 

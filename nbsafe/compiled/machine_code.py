@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 from numba.core import bytecode, compiler, environment, utils
+from numba.core.runtime import rtsys
+from numba.np.ufunc import parallel
 
 from nbsafe.compiled import links
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # every function has one such symbol, which stays even when it is inlined
 _LOW_SERIAL = re.compile(r"B\dv\d{1,8}B")
+_THREAD_SYMBOLS = {"numba_parallel_for", "get_num_threads", "get_thread_id", "get_parallel_chunksize"}
 _compiled_before_install = False
 
 
@@ -61,8 +64,8 @@ def dump(result: Any, tokens: set[str]) -> bytes:
     )
     try:
         return links.dumps(saved, link)
-    except links.Unlinkable:
-        raise Unsafe("its signature holds an object of this process") from None
+    except links.Unlinkable as held:
+        raise Unsafe(f"its signature holds {held}, an object of this process") from None
 
 
 def _check_symbol(name: str, tokens: set[str]) -> None:
@@ -78,10 +81,12 @@ def _check_symbol(name: str, tokens: set[str]) -> None:
 
 
 def load(data: bytes, function: FunctionType, context: Any) -> Any:
+    """Unlike numba's own cache, this does not start the compiler, which takes longer than importing numba."""
+    rtsys.initialize(context)
     saved: _Saved = pickle.loads(data)
     for token in saved.boxes:
         links.bind_box(token)
-    _require(saved.external_symbols)
+    _require(saved.external_symbols, context)
     descriptor = saved.descriptor
     descriptor.modname = utils._dynamic_modname if function.__module__ is None else str(function.__module__)
     environments = {name: _environment(name, constants, function) for name, constants in saved.environments.items()}
@@ -105,13 +110,12 @@ def load(data: bytes, function: FunctionType, context: Any) -> Any:
     )
 
 
-def _require(symbols: list[str]) -> None:
+def _require(symbols: list[str], context: Any) -> None:
     """LLVM ends the process if it loads code that needs a symbol it cannot find."""
+    if _THREAD_SYMBOLS.intersection(symbols):
+        parallel._launch_threads()
     if not all(map(binding.address_of_symbol, symbols)):
-        if "numba_parallel_for" in symbols or "get_num_threads" in symbols:
-            from numba.np.ufunc import parallel
-
-            parallel._launch_threads()
+        context.refresh()
         if not all(map(binding.address_of_symbol, symbols)):
             raise Unsafe("it calls a C function that this process has not loaded")
 

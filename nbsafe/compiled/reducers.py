@@ -16,6 +16,7 @@ from nbsafe.compiled import kinds, remaking, type_pickles
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import registry
 from nbsafe.transport.patches import Patches, log_fault
+from nbsafe.transport.references import reduce_reference
 
 _FUNCTIONS = (Kind.FUNCTION, Kind.UFUNC, Kind.GUFUNC, Kind.CFUNC, Kind.STENCIL, Kind.INTRINSIC)
 
@@ -24,19 +25,16 @@ def _as_before(obj: Any) -> Any:
     return obj.__reduce_ex__(4)
 
 
-def _reference(obj: object) -> Any:
-    from nbsafe.transport.references import reduce_reference
-
-    return reduce_reference(obj)
-
-
 def _reduce_function(before: Callable[[Any], Any], obj: Any) -> Any:
     kind = kinds.kind_of(obj)
-    if kind is None or not type_pickles.is_active():
+    if not type_pickles.is_active():
         return before(obj)
-    if (reference := _reference(obj)) is not None:
+    if kind is None:
+        wrapper = kinds.wrapper_of(obj)
+        return before(obj) if wrapper is None else (getattr, (wrapper, "ufunc"))
+    if (reference := reduce_reference(obj)) is not None:
         return reference
-    if kind in (Kind.CFUNC, Kind.STENCIL, Kind.PARALLEL_UFUNC) and kinds.has_portable_code(kinds.function_of(obj)):
+    if kind not in (Kind.FUNCTION, Kind.INTRINSIC) and kinds.has_portable_code(kinds.function_of(obj)):
         return remaking.reduce_by_value(obj)
     if kind is Kind.FUNCTION and not kinds.is_importable(obj):
         return remaking.reduce_dispatcher(obj)
@@ -60,7 +58,7 @@ def _reduce_pointer(pointer: Any) -> Any:
 def _reduce_low_level_callable(callback: Any) -> Any:
     if _travelling_cfunc(callback) is None:
         return _as_before(callback)
-    return _reference(callback) or (type(callback), (callback.function, callback.user_data, callback.signature))
+    return reduce_reference(callback) or (type(callback), (callback.function, callback.user_data, callback.signature))
 
 
 def reduce_instance(obj: Any) -> Any:
@@ -81,10 +79,15 @@ def _reduce_native(obj: Any) -> Any:
 
 def _reduce_structref(obj: Any, protocol: int) -> Any:
     cls = type(obj)
-    has_own_way = cls.__reduce__ is not object.__reduce__ or hasattr(cls, "__setstate__")
+    has_own_way = any("__reduce__" in vars(base) for base in cls.__mro__[:-1]) or hasattr(cls, "__setstate__")
     if has_own_way or not (type_pickles.is_active() and (registry.is_portable(cls) or kinds.is_importable(cls))):
         return object.__reduce_ex__(obj, protocol)
     return (*_reduce_native(obj), getattr(obj, "__dict__", None) or None)
+
+
+def _track_wrapper(definition: registry.Definition) -> None:
+    if kinds.kind_of(definition.obj) in (Kind.UFUNC, Kind.GUFUNC):
+        kinds.wrappers.add(definition.obj)
 
 
 def _track_ufuncs(patches: Patches, builder_class: Any) -> None:
@@ -141,3 +144,4 @@ def install(patches: Patches) -> None:
     _track_ufuncs(patches, parallel.ParallelUFuncBuilder)
     _track_ufuncs(patches, parallel.ParallelGUFuncBuilder)
     _track_cfuncs(patches)
+    patches.add(registry.observers, _track_wrapper)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
 from numba.core import serialize, types
+from numba.np.ufunc import ufuncbuilder
 
 from nbsafe import compiled
 from nbsafe.compiled import inspection, kinds
@@ -44,7 +45,8 @@ def reduce_dispatcher(dispatcher: Any) -> Any:
 
 def reduce_by_value(obj: Any) -> tuple[Any, ...]:
     make, source, *details = _recipe(obj)
-    identity = _received.get(id(obj)) or _identity(obj, version_of(obj))
+    loops = str(getattr(obj, "types", "")) if kinds.kind_of(obj) in (Kind.UFUNC, Kind.GUFUNC) else ""
+    identity = _received.get(id(obj)) or _identity(obj, version_of(obj) + loops)
     return _arrive, (_portable_files(obj), _remake, (identity, make, serialize.dumps(source), *details))
 
 
@@ -77,6 +79,7 @@ def _remake(identity: str, make: Callable[..., Any], source: bytes, *details: ob
 
 
 def _recipe(obj: Any) -> tuple[Any, ...]:
+    """A function that makes `obj` again, and its arguments. The first of them holds the code."""
     function = kinds.function_of(obj)
     match kinds.kind_of(obj):
         case Kind.JITCLASS:
@@ -85,18 +88,30 @@ def _recipe(obj: Any) -> tuple[Any, ...]:
             return _cfunc, function, obj._sig, {**obj._compiler.targetoptions, "locals": obj._compiler.locals}
         case Kind.STENCIL:
             return _stencil, function, obj.options
-    from numba.np.ufunc.ufuncbuilder import _identities as identities
-
-    from nbsafe.compiled.snapshot import declared
-
+        case Kind.UFUNC:
+            signatures = _as_written(obj._dispatcher.overloads, obj._dispatcher)
+            return _ufunc, obj._reduce_states() | {"siglist": signatures}, type(obj)
+        case Kind.GUFUNC:
+            signatures = _as_written(obj.gufunc_builder._sigs, obj._dispatcher)
+            return _ufunc, obj._reduce_states() | {"typesigs": signatures}, type(obj)
     builder = kinds.builder_of(obj)
-    identity = next(given for given, code in identities.items() if code == builder.identity)
-    # As they were written, with or without a return type, so that the receiver finds them in the compile cache.
-    signatures = [each if each in declared.get(builder.nb_func, ()) else each.args for each in builder._sigs]
+    identity = next(given for given, code in ufuncbuilder._identities.items() if code == builder.identity)
+    signatures = _as_written(builder._sigs, builder.nb_func)
     if hasattr(builder, "signature"):
         options = {**builder.targetoptions, "identity": identity, "writable_args": builder.writable_args}
         return _parallel_ufunc, function, (signatures, builder.signature), options
     return _parallel_ufunc, function, (signatures,), {**builder.nb_func.targetoptions, "identity": identity}
+
+
+def _as_written(signatures: Iterable[Any], compiler: object) -> list[Any]:
+    """With or without a return type, so that the receiver finds them in the compile cache."""
+    from nbsafe.compiled.snapshot import declared
+
+    return [each if each in declared.get(compiler, ()) else each.args for each in signatures]
+
+
+def _ufunc(states: dict[str, object], cls: Any) -> Any:
+    return cls._rebuild(**states)
 
 
 def _jitclass(cls: type, fields: list[tuple[str, object]]) -> Any:

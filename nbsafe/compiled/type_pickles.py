@@ -12,7 +12,7 @@ from numba.experimental.jitclass.base import JitClassType
 
 from nbsafe.compiled import kinds, remaking
 from nbsafe.compiled.kinds import Kind
-from nbsafe.transport import registry
+from nbsafe.transport import references, registry
 from nbsafe.transport.patches import Patches
 
 
@@ -46,7 +46,19 @@ def parts_of(typ: Any) -> Iterator[Any]:
 def _reduce_class_type(class_type: Any) -> Any:
     if not (is_active() and can_travel(class_type)):
         return class_type.__reduce__()
-    return getattr, (kinds.jitclass_of(class_type), "class_type")
+    jitclass = kinds.jitclass_of(class_type)
+    goes_as_itself = references.is_packing() or kinds.is_importable(jitclass)
+    return getattr, (jitclass if goes_as_itself else _Class(jitclass), "class_type")
+
+
+class _Class:
+    """Pickles as a portable jitclass. Shown the class itself, dill would try to copy it."""
+
+    def __init__(self, jitclass: object) -> None:
+        self._jitclass = jitclass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return references.reduce_reference(self._jitclass) or remaking.reduce_by_value(self._jitclass)
 
 
 def _reduce_instance_type(typ: Any) -> Any:
@@ -58,9 +70,7 @@ def _reduce_instance_type(typ: Any) -> Any:
 def _reduce_deferred_type(typ: Any) -> Any:
     if not is_active():
         return typ.__reduce__()
-    from nbsafe.transport.references import reduce_reference
-
-    return reduce_reference(typ) or remaking.reduce_deferred_type(typ)
+    return references.reduce_reference(typ) or remaking.reduce_deferred_type(typ)
 
 
 def reduce_structref_type(typ: Any) -> tuple[Any, ...]:

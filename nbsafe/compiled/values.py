@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numba import parallel_chunksize
 from numba.core import types
+from numba.core.datamodel import default_manager
 from numba.core.typing import Signature
 from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispatcher
 
@@ -116,6 +118,8 @@ class Describer:
             if name[-1] in _IMPURE:
                 self.doubt = f"it uses {name[-1]}"
             return name
+        if value is parallel_chunksize or value is default_manager:  # the models in that one count as extensions
+            return "numba's", type(value).__name__
         if issubclass(type(value), FunctionType | type):
             return self._refer(value)
         if type(value) is MethodType and isinstance(value.__self__, type):
@@ -132,7 +136,8 @@ def core_name(value: Any) -> tuple[str, ...] | None:
         return ("module", value.__name__) if value.__name__.partition(".")[0] in CORE_PACKAGES else None
     if cls is np.ufunc:
         return ("numpy", value.__name__) if getattr(np, value.__name__, None) is value else None
-    if not issubclass(cls, type) and package_of(cls) not in CORE_PACKAGES:
+    is_routine = issubclass(cls, type) or cls.__name__ == "cython_function_or_method"  # as `np.random.seed` is
+    if not is_routine and package_of(cls) not in CORE_PACKAGES:
         return None
     owner = getattr(value, "__self__", None) if cls in (BuiltinFunctionType, MappingProxyType, MethodType) else None
     if type(owner) in (random.Random, np.random.RandomState):  # compiled code has its own generator

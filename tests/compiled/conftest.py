@@ -35,6 +35,7 @@ def _package_notebook(tmp_path_factory):
 def notebook(_package_notebook):
     """A kernel with warm workers, which other tests have used."""
     notebook = _package_notebook()
+    notebook.run("if warm_pool._broken: warm_pool = new_pool()")  # so that one crash fails one test
     yield notebook
     remarks = notebook.take_remarks()
     print(remarks)

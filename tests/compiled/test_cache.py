@@ -226,5 +226,8 @@ def test_loaded_code_can_be_inspected_and_recompiled(notebook):
     assert notebook.value("sum(stepped.stats.cache_hits.values())") == 1
     assert "return x + STEP" in notebook.run("stepped.inspect_types()").stdout
     assert notebook.value("'stepped' in stepped.inspect_llvm(stepped.signatures[0])")
+    for _ in range(2):
+        notebook.portable("@cfunc('f8(f8)')\ndef callback(x): return x")
+    assert notebook.value("callback.cache_hits, 'callback' in callback.inspect_llvm()") == (1, True)
     notebook.run("STEP = 2; stepped.recompile()")
     assert notebook.value("[stepped(1), *in_both(stepped, 1)]") == [3] * 3

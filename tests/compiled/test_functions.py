@@ -32,6 +32,9 @@ def f(n):
         "100",
         4950,
     ),
+    "seeded random numbers": Case(
+        "@njit\ndef f(seed):\n    np.random.seed(seed)\n    return np.random.random()", "0", 0.5488135039273248
+    ),
     "factory": Case(
         """
 def make(n):
@@ -69,6 +72,19 @@ f = make(2)
         ROWS,
         [2.0, 5.0],
     ),
+    "gufunc from a factory": Case(
+        """
+def make(column):
+    @guvectorize(['f8[:], f8[:]'], '(n)->()', cache=True)
+    def choose(row, out): out[0] = row[column]
+    return choose
+f = make(0)
+""",
+        ROWS,
+        [0.0, 3.0],
+    ),
+    "ufunc from a factory": Case("def make(n): return vectorize(lambda a: a + n)\nf = make(8)", "1.0", 9.0),
+    "bare ufunc inside a ufunc": Case("@vectorize(['f8(f8)'])\ndef g(a): return a - 4\nf = g.ufunc", "1.0", -3.0),
     "ufunc called from njit": Case(
         "@vectorize(['f8(f8)'])\ndef half(a): return a / 2\n@njit\ndef f(x): return half(x) + 1", "3.0", 2.5
     ),
@@ -109,6 +125,37 @@ def f(x): return clamp(x)
 """,
         "20",
         10,
+    ),
+    "new type": Case(
+        """
+from numba.extending import NativeValue, make_attribute_wrapper, models, register_model, typeof_impl, unbox
+
+class Length:
+    metres = 2.0
+
+class LengthType(types.Type):
+    def __init__(self): super().__init__("Length")
+
+@typeof_impl.register(Length)
+def _(value, context): return LengthType()
+
+@register_model(LengthType)
+class LengthModel(models.StructModel):
+    def __init__(self, manager, typ): super().__init__(manager, typ, [("metres", float64)])
+
+make_attribute_wrapper(LengthType, "metres", "metres")
+
+@unbox(LengthType)
+def _(typ, obj, c):
+    length = c.context.make_helper(c.builder, typ)
+    length.metres = c.pyapi.float_as_double(c.pyapi.object_getattr_string(obj, "metres"))
+    return NativeValue(length._getvalue())
+
+@njit
+def f(length): return length.metres
+""",
+        "Length()",
+        2.0,
     ),
     "register_jitable": Case("@register_jitable\ndef g(x): return x - 9\n@njit\ndef f(x): return g(x)", "10", 1),
     "enum and named tuple": Case(

@@ -101,8 +101,14 @@ def test_an_instance_is_a_global_that_warm_workers_keep_up_with(notebook):
 
 
 def test_an_old_instance_keeps_its_old_class(notebook):
-    source = "@jitclass([('x', int64)])\nclass Dial:\n    def __init__(self): self.x = 1\n    def read(self): return self.x + {}"
-    notebook.portable(source.format(1) + "\ndef read_all(dials): return [dial.read() for dial in dials], dials")
+    source = """
+        @jitclass([("x", int64)])
+        class Dial:
+            def __init__(self): self.x = 1
+            def read(self): return self.x + {}
+        def read_all(dials): return [dial.read() for dial in dials], dials
+    """
+    notebook.portable(source.format(1))
     notebook.run("old = Dial()")
     notebook.portable(source.format(2))
     notebook.run("""
@@ -203,6 +209,19 @@ def test_a_long_list_and_a_ring(notebook):
     """)
 
 
+def test_a_linked_class_is_made_again_around_code_from_the_cache(notebook):
+    reader = "self.next = None\n    def total(self): return self.value + BONUS"
+    notebook.portable(NODE.replace("self.next = None", reader) + "def total(node): return node.total(), node")
+    for bonus in (1, 2):
+        notebook.run(f"""
+            BONUS = {bonus}
+            for found, head in in_both(total, chain(3)):
+                assert found == 2 + BONUS and isinstance(head.next, Node)
+        """)
+    notebook.portable("def short(): return values(chain(2), 5), Node(0).value")
+    assert notebook.value("in_both(short)") == [([1, 0], 0)] * 2
+
+
 def test_shared_instances_and_arrays_stay_shared(notebook):
     notebook.portable(
         WALKER
@@ -248,10 +267,15 @@ def lead(club): return club.lead(), club
     notebook.run("""
         club = Club()
         club.join(7, Walker(np.zeros(5)))
-        for steps, returned in in_both(lead, club):
-            assert (steps, returned.lead()) == (1, 2)
         assert club.lead() == 1
     """)
+    with notebook.compilations() as compiled:
+        notebook.run("""
+            for steps, returned in in_both(lead, club):
+                assert (steps, returned.lead()) == (2, 3)
+            assert club.lead() == 2
+        """)
+    assert compiled.in_workers == []
 
 
 CONTAINERS = {
@@ -259,6 +283,7 @@ CONTAINERS = {
     "narrow numbers": "typed.Dict.empty(numba.uint8, numba.float32)",
     "not yet typed": "typed.List()",
     "text to arrays": "filled({'a': np.ones(2), 'é': np.zeros(1)})",
+    "records": "typed.List([np.ones(2, 'i4,f8')[0]])",
     "nested": "typed.List([typed.List([(1, True)]), typed.List([(2, False)])])",
 }
 
@@ -329,7 +354,8 @@ def test_a_jitclass_from_a_factory(notebook):
     """)
     notebook.run("""
         for whole, real in [*in_both(both, 2), *in_both(echo, both(2))]:
-            assert isinstance(whole, Whole) and isinstance(real, Real) and repr((whole.content, real.content)) == "(2, 2.0)"
+            assert isinstance(whole, Whole) and isinstance(real, Real)
+            assert repr((whole.content, real.content)) == "(2, 2.0)"
     """)
 
 
@@ -343,6 +369,13 @@ def test_a_jitclass_from_a_module(notebook):
         for moved, last in in_both(walkers.advance, walkers.Walker(np.zeros(2)), 2.0):
             assert isinstance(moved, walkers.Walker) and (moved.steps, last) == (1, 2)
     """)
+
+
+def test_dill_takes_an_instance_without_copying_its_class(notebook):
+    pytest.importorskip("dill")
+    notebook.portable(WALKER)
+    result = notebook.run("import dill; assert isinstance(dill.loads(dill.dumps(Walker(np.zeros(1)))), Walker)")
+    assert result.stderr == ""
 
 
 def test_an_address_is_refused(notebook):

@@ -220,3 +220,26 @@ def test_random_edits_never_meet_stale_code(notebook, seed):
         notebook.portable(definitions)
         calls = choose([["top(5)", "in_pool(top, 5)"], ["in_pool(top, 5)", "top(5)"], ["in_joblib(top, 5)"]])
         assert [notebook.value(call) for call in calls] == [plain["top"](5)] * len(calls), state
+
+
+def test_code_loaded_twice_meets_the_classes_of_a_reloaded_module(notebook):
+    (notebook.folder / "faults.py").write_text("class Fault(Exception): pass", encoding="utf-8")
+    notebook.run("import importlib; importlib.invalidate_caches(); import faults")
+    for _ in range(3):
+        notebook.run("importlib.reload(faults)")
+        notebook.portable("@njit\ndef failing(): raise faults.Fault('no')")
+        notebook.run("pytest.raises(faults.Fault, failing)")
+
+
+def test_code_loaded_again_outlives_its_first_function(notebook):
+    for _ in range(3):
+        notebook.run("import gc; zeros = None; gc.collect()")
+        notebook.portable("@njit\ndef zeros(like): return like[:2]")
+        assert notebook.value("gc.collect() * 0, zeros(np.zeros(3, 'i4,f8')).tolist()") == (0, [(0, 0.0)] * 2)
+
+
+def test_a_traceback_follows_a_function_that_moves_in_one_kernel(notebook):
+    for padding in (0, 2, 4):
+        notebook.portable("pass\n" * padding + "@njit\ndef moving(): raise ValueError('here')")
+        line = notebook.value("pytest.raises(ValueError, moving).traceback[-1].lineno + 1")
+        assert line == 3 + padding
