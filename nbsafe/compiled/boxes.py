@@ -33,7 +33,7 @@ def _portable_box(plain: Any) -> type:
     members = {
         "__slots__": (),
         "__doc__": plain.__doc__,
-        "__module__": str(jitclass.__module__),
+        "__module__": jitclass.__module__,
         "__qualname__": jitclass.__qualname__,
         "_jitclass_": jitclass,
     }

@@ -26,10 +26,14 @@ def _new_set(key: Any) -> Any:
 
 
 def _items(container: Any) -> Any:
-    items = typed.List()
-    for item in container:
-        items.append(item)
-    return len(items), (items,)
+    return len(container), (container,)
+
+
+def _keys(container: Any) -> Any:
+    keys = typed.List()
+    for key in container:
+        keys.append(key)
+    return len(keys), (keys,)
 
 
 def _keys_and_values(container: Any) -> Any:
@@ -76,9 +80,9 @@ def _store_all(container: Any, keys: Any, values: Any) -> None:
         container[keys[index]] = values[index]
 
 
-_OPERATIONS = {  # make, read, add one, add arrays of numbers
+_OPERATIONS = {  # make, list the columns, add one, add arrays of numbers
     "ListType": (_new_list, _items, _append, _append_all),
-    "SetType": (_new_set, _items, _add, _add_all),
+    "SetType": (_new_set, _keys, _add, _add_all),
     "DictType": (_new_dict, _keys_and_values, _store, _store_all),
 }
 
