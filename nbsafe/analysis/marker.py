@@ -49,5 +49,9 @@ def remove_marker(lines: list[str]) -> list[str]:
     return [*lines[: marker.row], " ".join([f"{indent}# nbsafe: portable", *marker.options]) + "\n", *body]
 
 
+# IPython then leaves it out when it asks whether the user has finished typing, and so waits for the cell's body.
+remove_marker.has_side_effects = True  # type: ignore[attr-defined]
+
+
 def _is_cell_magic(line: str) -> bool:
     return line.lstrip().startswith("%%")

@@ -24,6 +24,7 @@ class Candidate:
         self.line, self.source = statements.source_of(statement, lines)
         self.name = statements.name_of(statement)
         self.kind = statements.kind_of(statement) or ""
+        self.reading = functools.cache(self._reading)
 
     @functools.cached_property
     def statement(self) -> ast.stmt:
@@ -50,7 +51,7 @@ class Candidate:
         """What its decorators and bases read, as opposed to its defaults and class attributes."""
         return self.reading(frozenset(number for number, site in self.sites.items() if site.role != ARGUMENT))
 
-    def reading(self, kept: frozenset[int]) -> Reading:
+    def _reading(self, kept: frozenset[int]) -> Reading:
         """What it does as it runs, when the values of these sites are given."""
         statement = self.statement
         if kept:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import importlib
 import itertools
 import os
 import weakref
@@ -12,7 +13,7 @@ from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.analysis import statements
 from nbsafe.analysis.marker import SETUP, find_marker, remove_marker
-from nbsafe.notebook.history import CellRun, History, cells_running
+from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.imports import note_imports
 from nbsafe.notebook.rebinding import Rebindings
 from nbsafe.transport import modules, registry, saving
@@ -80,6 +81,8 @@ class Cells:
         for setup, cell_id in list(self.origin.setups.items()):
             if cell_id is not None and cell_id == run.cell_id and not run.setup:
                 self.origin.remove_setup(setup)
+        if self.origin.portable_names and not is_portable:
+            self.origin.portable_names -= _names_bound_by(tree)
         if is_portable and tree.body and not source.startswith("get_ipython().run_cell_magic("):
             is_setup = SETUP in marker.options if marker else run.setup and not run.has_begun_setup
             run.has_begun_setup |= is_setup
@@ -91,15 +94,17 @@ class Cells:
         from nbsafe.notebook.module_files import ModuleFile, ModuleFiles
 
         if self._files is None:
+            importlib.import_module(modules.PACKAGE)
             self._files = ModuleFiles(self.origin)
             modules.file_writers.append(self._files.write)
         registry.add_portable_file(filename)
+        binds = _names_bound_by(tree)
+        self.origin.portable_names |= binds
         lines = statements.split_lines(source)
         chosen = {i: each for i, each in enumerate(statements.candidates(tree)) if makers.may_define(each, self.origin)}
         if not chosen and not is_setup:
             return
         found = {index: Candidate(statement, lines) for index, statement in chosen.items()}
-        binds = {name for statement in tree.body for name in statements.bound_names(statement)}
         file = ModuleFile(self._files, source, found.values(), binds)
         number = next(_numbers)
         filename = f"<timed cell {number}>" if filename == _TIMED else filename
@@ -109,14 +114,12 @@ class Cells:
         instrument(tree, chosen, number, is_setup=is_setup)
 
     def _after_run(self, result: Any) -> None:
-        if cells_running():
-            return
         try:
             self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
             if registry.any_portable():
                 from nbsafe.notebook import recording
 
-                recording.running.clear()
+                recording.forget_finished()
                 saving.flush()
                 self.origin.tidy()
         except Exception:
@@ -125,6 +128,10 @@ class Cells:
     def _after_silent_run(self) -> None:
         if self._history.current is None:
             self._after_run(None)
+
+
+def _names_bound_by(tree: ast.Module) -> set[str]:
+    return {name for statement in tree.body for name in statements.bound_names(statement)}
 
 
 def _parse_if_possible(source: str) -> ast.Module:

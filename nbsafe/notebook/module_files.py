@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import names_read_at_once
+from nbsafe.analysis.bytecode import Usage
 from nbsafe.notebook.candidates import Candidate
 from nbsafe.notebook.imports import import_lines, in_order
 from nbsafe.notebook.witness import is_plain_data
@@ -21,7 +21,7 @@ from nbsafe.transport import modules, registry, saving, store
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Packed
 from nbsafe.transport.parts import ABSENT, own_variables
-from nbsafe.transport.record import SNAPSHOT_LIMIT
+from nbsafe.transport.record import SNAPSHOT_LIMIT, usage_of_statement
 from nbsafe.transport.registry import Definition
 
 _DOCSTRING = '"""Written by nbsafe from a %%portable cell. To change it, edit the cell."""\n'
@@ -50,8 +50,7 @@ class ModuleFiles:
 class ModuleFile:
     def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate], binds: set[str]) -> None:
         self._files, self._origin = files, files.origin
-        self._definitions: dict[int, Definition] = {}  # by line, so that a loop adds its `def` once
-        self._class_lines: dict[type, int] = {}
+        self._entries: dict[int, _Entry] = {}  # by line, so that a loop adds its `def` once
         found = list(found)
         digest = hashlib.sha256(f"{files.notebook_path()}\0{source}".encode(errors="replace"))
         for name in sorted({name for candidate in found for name in candidate.essentials.names} - binds):
@@ -73,8 +72,8 @@ class ModuleFile:
             ).digest
         return type(value).__name__
 
-    def add(self, definition: Definition) -> None:
-        self._definitions[definition.recipe.line] = definition
+    def add(self, definition: Definition, candidate: Candidate) -> None:
+        self._entries[definition.recipe.line] = _Entry(definition, candidate)
         definition.keeps.append(self)
         for file in [self, *self._files.readers.pop(definition.name, ())]:
             self._files.unwritten[file] = None
@@ -92,41 +91,54 @@ class ModuleFile:
                 report(error)
 
     def _text(self) -> str:
-        definitions = list(self._definitions.values())
-        own = {definition.name for definition in definitions}
-        early: list[str] = []
-        late: list[str] = []  # another cell's module may import this one
-        for definition in definitions:
-            assert definition.record is not None
-            usage = definition.record.usage
-            at_once = _names_read_at_once(definition.source)
-            early += ["from __future__ import annotations"] if definition.recipe.flags else []
-            for name in [name for name in (*at_once, *usage.reads) if name not in own]:
-                value = self._origin.namespace.get(name, ABSENT)
-                if other := registry.definition_of(value):
-                    line = f"from {other.recipe.module} import {other.name}" + (f" as {name}" * (name != other.name))
-                    (early if name in at_once else late).append(line)
-                elif value is not ABSENT:
-                    early += import_lines(name, value, self._origin, usage.attributes)
-                if name not in at_once and (other or value is ABSENT):
-                    self._files.readers.setdefault(name, weakref.WeakSet()).add(self)
+        entries = list(self._entries.values())
+        early, late = self._imports(entries)
         pieces = [_DOCSTRING, *(["\n"] if early else []), *(line + "\n" for line in in_order(early))]
         row = 2 + len(pieces)  # the checksum comes first
-        for definition in definitions:
-            text = statements.standalone(definition.source)
-            self._move_classes(definition, row + 2 + (text != definition.source))
+        for entry in entries:
+            text = statements.standalone(entry.recipe.source)
+            entry.move_classes(row + 2 + (text != entry.recipe.source))
             pieces += ["\n\n", text]
             row += 2 + text.count("\n")
         return "".join([*pieces, *(["\n\n"] if late else []), *(line + "\n" for line in in_order(late))])
 
-    def _move_classes(self, definition: Definition, line: int) -> None:
+    def _imports(self, entries: list[_Entry]) -> tuple[list[str], list[str]]:
+        """Those above the definitions, and those below: another cell's module may import this one."""
+        own = {entry.recipe.name for entry in entries}
+        early: list[str] = []
+        late: list[str] = []
+        for entry in entries:
+            early += ["from __future__ import annotations"] if entry.recipe.flags else []
+            for name in [name for name in (*entry.at_once, *entry.usage.reads) if name not in own]:
+                value = self._origin.namespace.get(name, ABSENT)
+                if other := registry.definition_of(value):
+                    line = f"from {other.recipe.module} import {other.name}" + (f" as {name}" * (name != other.name))
+                    (early if name in entry.at_once else late).append(line)
+                elif value is not ABSENT:
+                    early += import_lines(name, value, self._origin, entry.usage.attributes)
+                if name not in entry.at_once and (other or value is ABSENT):
+                    self._files.readers.setdefault(name, weakref.WeakSet()).add(self)
+        return early, late
+
+
+class _Entry:
+    """A definition in a file. Its neighbours there must not keep it alive."""
+
+    def __init__(self, definition: Definition, candidate: Candidate) -> None:
+        self.recipe = definition.recipe
+        self.at_once = candidate.reading(frozenset()).names
+        self._definition = weakref.ref(definition)
+        lines = {path: own_variables(part).get("__firstlineno__") for path, part in definition.parts.items()}
+        self._class_lines = {path: line - self.recipe.line for path, line in lines.items() if isinstance(line, int)}
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        definition = self._definition()
+        return definition.record.usage if definition and definition.record else usage_of_statement(self.recipe)
+
+    def move_classes(self, row: int) -> None:
         """From Python 3.13, `inspect` finds a class by its line in its module's file."""
-        for part in definition.parts.values():
-            if isinstance(part, type) and (first := own_variables(part).get("__firstlineno__")):
-                in_cell = self._class_lines.setdefault(part, first)
-                type.__setattr__(part, "__firstlineno__", in_cell - definition.recipe.line + line)
-
-
-@functools.lru_cache(maxsize=64)
-def _names_read_at_once(source: str) -> list[str]:
-    return names_read_at_once([statements.parse_statement(source, 2)])
+        if (definition := self._definition()) is not None:
+            for path, offset in self._class_lines.items():
+                if isinstance(cls := definition.parts[path], type):
+                    type.__setattr__(cls, "__firstlineno__", row + offset)

@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
 from types import TracebackType
 
 from nbsafe.analysis.statements import bound_names
@@ -31,18 +32,21 @@ class Rebindings:
 
     def catch_up(self) -> None:
         """Counts the assignments above the line that is running."""
-        if not self._waiting or os.getpid() != self._origin.pid:
-            return
-        frame = sys._current_frames().get(self._thread)
-        for each, line in traceback.walk_stack(frame) if frame else ():
-            if each.f_code.co_filename in self._waiting and not each.f_code.co_flags & 1:  # not a function's frame
-                self._count(each.f_code.co_filename, line)
+        if self._waiting and os.getpid() == self._origin.pid:
+            for filename, line in self._running().items():
+                self._count(filename, line)
 
     def finish(self, error: TracebackType | None) -> None:
+        """A cell has ended, perhaps inside another."""
         stops = {frame.f_code.co_filename: line for frame, line in reversed(list(traceback.walk_tb(error)))}
-        for filename in list(self._waiting):
+        for filename in self._waiting.keys() - self._running().keys():
             self._count(filename, stops.get(filename, sys.maxsize))
-        self._waiting.clear()
+            del self._waiting[filename]
+
+    def _running(self) -> dict[str, int]:
+        frame = sys._current_frames().get(self._thread)
+        stack = traceback.walk_stack(frame) if frame else ()
+        return {each.f_code.co_filename: line for each, line in stack if not each.f_code.co_flags & CO_OPTIMIZED}
 
     def _count(self, filename: str, line: int) -> None:
         waiting = self._waiting.get(filename, [])

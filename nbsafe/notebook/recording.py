@@ -7,6 +7,7 @@ import ast
 import sys
 from collections import Counter
 from collections.abc import Callable
+from inspect import CO_OPTIMIZED
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -14,10 +15,10 @@ from nbsafe.analysis import statements
 from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once
 from nbsafe.notebook import makers
 from nbsafe.notebook.candidates import Candidate, Reading
-from nbsafe.notebook.history import CellRun
+from nbsafe.notebook.history import CellRun, cells_running
 from nbsafe.notebook.module_files import ModuleFile
 from nbsafe.notebook.witness import Witness
-from nbsafe.transport import by_value, modules, parts, registry
+from nbsafe.transport import modules, parts, registry
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Packed
 from nbsafe.transport.parcel import Recipe
@@ -27,7 +28,6 @@ from nbsafe.transport.registry import Definition
 
 T = TypeVar("T")
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
-_CO_OPTIMIZED = 1
 
 running: dict[int, PortableCell] = {}
 
@@ -61,12 +61,19 @@ def finish_setup(cell: int, last_value: object = None) -> object:
     return last_value
 
 
+def forget_finished() -> None:
+    depth = cells_running()
+    for number in [number for number, cell in running.items() if cell.depth > depth or not depth]:
+        del running[number]
+
+
 class PortableCell:
     def __init__(
         self, origin: Origin, run: CellRun, file: ModuleFile, source: str, filename: str, found: dict[int, Candidate]
     ) -> None:
         self._origin, self._run, self._file = origin, run, file
         self._source, self._filename, self._candidates = source, filename, found
+        self.depth = cells_running()
         self.witness: Witness | None = None  # of the statement that is running
         self._setup: _Setup | None = None
 
@@ -75,7 +82,7 @@ class PortableCell:
 
     def is_at_top_level(self, frame: FrameType) -> bool:
         """`%%timeit` runs its body inside a function."""
-        return not frame.f_code.co_flags & _CO_OPTIMIZED and frame.f_locals is self._origin.namespace
+        return not frame.f_code.co_flags & CO_OPTIMIZED and frame.f_locals is self._origin.namespace
 
     def begin(self, index: int, frame: FrameType) -> Callable[[T], T]:
         candidate, origin, self.witness = self._candidates[index], self._origin, None
@@ -109,8 +116,6 @@ class PortableCell:
         if not made_parts and not targets:
             return
         if reading.awaits or (given.unsendable and made_parts and Packed(made, origin).error is None):
-            if isinstance(made, type):
-                by_value.adopted_classes.add(made)
             return  # no worker could run the statement, so the object goes by value
         kind = "call" if not made_parts else "class" if isinstance(made, type) else "function"
         freezes = uses_numba or (
@@ -126,7 +131,7 @@ class PortableCell:
             self._run.definitions[candidate.name] = definition
         if self._setup:
             self._setup.note(index, definition)
-        self._file.add(definition)
+        self._file.add(definition, candidate)
 
     def _recipe(self, serial: int, name: str, kind: str, flags: int, given: Given) -> Recipe:
         cell = "a cell" if self._run.count is None else f"In [{self._run.count}]"

@@ -14,6 +14,7 @@ from nbsafe.transport import lookups, modules
 from nbsafe.transport.errors import NotPortableError
 from nbsafe.transport.parcel import (
     CLUSTER,
+    EVERY_TASK,
     FORWARDED,
     GLOBAL,
     POOL,
@@ -24,7 +25,7 @@ from nbsafe.transport.parcel import (
     require_known_format,
 )
 from nbsafe.transport.patches import Patches
-from nbsafe.transport.placeholder import broken_class
+from nbsafe.transport.placeholder import BrokenNamespace, Placeholder, broken_class
 from nbsafe.transport.registry import Definition
 
 if TYPE_CHECKING:
@@ -70,11 +71,16 @@ def restore_namespace(version: int, session: str, cargo: tuple[Any, ...] | None)
     if origin := kernel_of(session):
         return origin.namespace
     received = Cargo(*cargo) if cargo else None
-    with lock():
-        replica = _replica_of(session, received)
-        if received:
-            replica.receive(received, keep_newer=replica.in_place and received.route != POOL)
-        return replica.view
+    try:
+        with lock():
+            replica = _replica_of(session, received)
+            if received:
+                _raise_if_failed(replica.receive(received, keep_newer=replica.in_place and received.route != POOL), "")
+            return replica.view
+    except Exception as error:
+        if received is None or received.route not in (POOL, CLUSTER):
+            raise
+        return BrokenNamespace(_explain(error))
 
 
 def restore_global(version: int, session: str, cargo: tuple[Any, ...], name: str, position: int = -1) -> object:
@@ -82,7 +88,7 @@ def restore_global(version: int, session: str, cargo: tuple[Any, ...], name: str
     value = restore_namespace(version, session, cargo)[name]
     if session in replicas:
         replicas[session].lent.add(GLOBAL + name)
-    return value if position < 0 else members_of(value)[position]
+    return value if position < 0 or type(value) is Placeholder else members_of(value)[position]
 
 
 def members_of(value: Any) -> Sequence[object]:
@@ -101,10 +107,10 @@ def _resolve(target: Reference, cargo: Cargo | None) -> object:
     if own is None:
         try:
             return replicate(target, cargo)
-        except NotPortableError as error:
+        except Exception as error:
             if cargo is None or cargo.route not in (POOL, CLUSTER):
                 raise
-            problem = str(error)  # raised while unpickling, it would kill the worker and hang the pool
+            problem = _explain(error)  # raised while unpickling, it would kill the worker and hang the pool
     elif cargo is None or cargo.route != CLUSTER or target.is_class:
         return own
     from nbsafe.transport.relay import BrokenFunction, Relay
@@ -127,22 +133,31 @@ def _in_this_kernel(target: Reference) -> Definition | None:
 
 
 def replicate(target: Reference, cargo: Cargo | None) -> Definition:
-    from nbsafe.transport.restoration import SETUP_FAILURE
-
     with lock():
         replica = _replica_of(target.session, cargo)
         if cargo is not None:
             # A result or a file may be older than the last task, and must not take the worker back in time.
             keep_newer = cargo.route != POOL and (replica.in_place or (cargo.route == FORWARDED and target.is_class))
-            failures = replica.receive(cargo, keep_newer=keep_newer)
-            if problem := failures.get(SETUP_FAILURE) or failures.get(definition_key(target.serial)):
-                raise NotPortableError(problem)
+            _raise_if_failed(replica.receive(cargo, keep_newer=keep_newer), definition_key(target.serial))
         definition = replica.definitions.get(target.serial)
     if definition is None and target.session in origins:
         definition = origins[target.session].definitions.get(target.serial)
     if definition is None:
         raise NotPortableError(f"`{target.name}` has been redefined, and this process no longer has the old one")
     return definition
+
+
+def _raise_if_failed(failures: dict[str, str], key: str) -> None:
+    if problem := failures.get(EVERY_TASK) or failures.get(key):
+        raise NotPortableError(problem)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, NotPortableError):
+        return str(error)
+    import traceback
+
+    return "the notebook's code could not be loaded in this process:\n" + "".join(traceback.format_exception(error))
 
 
 def kernel_of(session: str) -> Origin | None:

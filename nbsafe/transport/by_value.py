@@ -5,19 +5,15 @@ from __future__ import annotations
 import importlib
 import io
 import pickle
-import weakref
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.analysis.bytecode import usage_of
-from nbsafe.transport import arrival, references, registry
+from nbsafe.transport import arrival, modules, references, registry
 from nbsafe.transport.functions import reduce_cell, reduce_function
 from nbsafe.transport.parcel import FORMAT, GLOBAL
 from nbsafe.transport.parts import is_importable, is_notebook_function, own_variables
 from nbsafe.transport.patches import Patches
-
-# Classes from portable cells that could not become definitions.
-adopted_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def extend(patches: Patches, pickler_class: type) -> None:
@@ -79,13 +75,14 @@ def goes_by_value(obj: Any) -> bool:
         if obj.__module__ != "__main__":
             return False
         methods = [member for member in own_variables(obj).values() if type(member) is FunctionType]
-        is_own = obj in adopted_classes or "<locals>" in obj.__qualname__ or any(map(goes_by_value, methods))
-        return is_own or not _is_kernel()
-    return not is_notebook_function(obj) or registry.is_portable_code(obj.__code__) or not _is_kernel()
-
-
-def _is_kernel() -> bool:
-    return any(arrival.kernel_of(session) for session in arrival.origins)
+        is_made_by_portable_code = "<locals>" in obj.__qualname__ or any(map(goes_by_value, methods))
+    else:
+        wraps_definition = str(obj.__module__).startswith(modules.PACKAGE + ".")
+        is_made_by_portable_code = (
+            wraps_definition or not is_notebook_function(obj) or registry.is_portable_code(obj.__code__)
+        )
+    kernels = list(filter(None, map(arrival.kernel_of, arrival.origins)))
+    return is_made_by_portable_code or not kernels or any(origin.is_bound_by_portable_code(obj) for origin in kernels)
 
 
 def _reduce_by_value(obj: Any) -> tuple[Any, ...]:

@@ -11,9 +11,10 @@ import marshal
 import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from nbsafe.transport.errors import NotPortableError
+from nbsafe.transport.placeholder import BrokenNamespace, Placeholder
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -43,6 +44,8 @@ def make_function(python: str, code: bytes, namespace: dict[str, Any], closure: 
             f"a lambda, local function or unmarked function was pickled by Python {python}, and this is {_PYTHON}. "
             "Only definitions in portable cells can move between versions of Python."
         )
+    if isinstance(namespace, BrokenNamespace):
+        return cast(FunctionType, lambda *args, **kwargs: Placeholder(namespace.problem)())
     return FunctionType(marshal.loads(code), namespace, None, None, closure)
 
 

@@ -28,6 +28,10 @@ def note(definition: Definition, module: str, name: str) -> None:
     if getattr(_last, "restored", None) == id(definition):
         _last.restored = None
         return
+    from nbsafe.transport.submission import current
+
+    if current() is not None:
+        return  # a task, which goes whole
     caller: FrameType | None = sys._getframe(2)
     while caller and (caller.f_globals.get("__name__") == "pickle" or caller.f_code.co_name == "_getattribute"):
         caller = caller.f_back

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from nbsafe.transport import lookups, registry
@@ -44,6 +44,14 @@ class GeneratedModule(ModuleType):
     def __dir__(self) -> list[str]:
         return list(self._entries)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle saves a TypeVar as an attribute of its module's object."""
+        from nbsafe.transport.packing import Call
+        from nbsafe.transport.references import reduce_reference
+
+        reduced = {name: reduce_reference(each.parts[self._path]) for name, each in self._entries.items()}
+        return SimpleNamespace, (), {name: Call(each[0], *each[1]) for name, each in reduced.items() if each}
+
     def __getattr__(self, name: str) -> Any:
         definition = self._entries.get(name)
         if definition is not None:
@@ -54,6 +62,8 @@ class GeneratedModule(ModuleType):
 
             write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
+        if type(value := self._namespace.get(name)).__module__ == self.__name__:
+            return value  # a singleton whose `__reduce__` gives its name
         if self._load is not None and not name.startswith("__"):
             return self._load(name)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")

@@ -28,6 +28,7 @@ class Origin:
         self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
         self.setups: dict[Definition, str | None] = {}  # in the order in which they ran, with the id of each cell
         self.setup_values: dict[str, int] = {}  # name: id of what a set-up cell bound to it
+        self.portable_names: set[str] = set()  # last bound by a portable cell
         self.imported: dict[str, tuple[str, str]] = {}  # name: where `from ... import` took it from
         self.star_imports: list[str] = []
         self.submodules: set[str] = set()  # named by an `import a.b`
@@ -77,6 +78,9 @@ class Origin:
         """A set-up cell bound it, and the notebook has not bound it again since."""
         return self.setup_values.get(name) == id(self.namespace.get(name, ABSENT))
 
+    def is_bound_by_portable_code(self, obj: object) -> bool:
+        return any(self.namespace.get(name) is obj for name in list(self.portable_names))
+
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
         sources = [self.imported[name]] if name in self.imported else []
         for module, attribute in [*sources, *((module, name) for module in self.star_imports)]:
@@ -101,5 +105,6 @@ class Origin:
 
     def forget_cells(self) -> None:
         self.setups.clear()
+        self.portable_names.clear()
         self.setup_values.clear()
         self.tidy()

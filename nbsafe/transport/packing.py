@@ -26,6 +26,7 @@ from nbsafe.transport.tag import ModuleTag
 _OUT_OF_BAND = 16 * 1024
 _STARTUP_ONLY_MODULES = frozenset({"synchronize", "queues", "sharedctypes", "connection"})
 _NO_IDENTITY = (tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType, enum.Enum, *ATOMS)
+_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
 _inline_payloads: weakref.WeakValueDictionary[str, Payload] = weakref.WeakValueDictionary()
 
 
@@ -165,6 +166,12 @@ def is_bare_marker(obj: object) -> bool:
     return kind is object or (kind.__eq__ is object.__eq__ and has_no_state and not isinstance(obj, type))
 
 
+def _is_global_generator(obj: object) -> bool:
+    """Behind `from random import random`. With a copy, every worker would draw the same numbers and ignore `seed`."""
+    module = sys.modules.get(_GENERATORS[type(obj).__name__])
+    return module is not None and obj is module.shuffle.__self__
+
+
 def _marker_name(obj: object) -> str | None:
     if not is_bare_marker(obj) or not is_importable(type(obj)):
         return None
@@ -205,6 +212,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return unpacking.find_leaf, (id(obj), kind.__name__)
         elif reduced := self._reduce_array(obj):
             return reduced
+        elif kind.__name__ in _GENERATORS and _is_global_generator(obj):
+            return unpacking.global_generator, (_GENERATORS[kind.__name__],)
         elif name := _marker_name(obj):
             return unpacking.import_name, (kind.__module__, name)
         return super().reducer_override(obj)

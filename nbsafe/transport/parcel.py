@@ -22,6 +22,7 @@ FORWARDED = "forwarded"  # onward, by a process that is not the kernel
 
 # A node's key is one of these prefixes and a name.
 DEFINITION, GLOBAL, SLOT, INPUT, CONTEXT = "d:", "g:", "s:", "i:", "c:"
+EVERY_TASK = "*"  # in place of a key, for a failure that no task of the parcel may outlive
 
 Path = tuple[tuple[str, Any], ...]  # from a definition's object to one of its parts
 

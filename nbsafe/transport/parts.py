@@ -154,10 +154,11 @@ def _set_class_variable(cls: type, name: str, value: object) -> None:
     if value is ABSENT:
         delattr(cls, name)
         return
-    try:
-        type.__setattr__(cls, name, value)  # a metaclass has had its say, in the kernel
-    except TypeError:
-        setattr(cls, name, value)
+    for assign in (type.__setattr__, setattr):  # the first passes by a metaclass, which has had its say in the kernel
+        with contextlib.suppress(TypeError, AttributeError):
+            return assign(cls, name, value)
+    if present != value:  # it is final, like the `_fields_` of a ctypes structure
+        raise AttributeError(f"{cls.__qualname__}.{name} cannot be given the notebook's value")
 
 
 def label_of(path: Path, step: Step) -> str:

@@ -41,6 +41,14 @@ for _protocol in _PROTOCOLS:
     setattr(Placeholder, f"__{_protocol}__", Placeholder._refuse)
 
 
+class BrokenNamespace(dict[str, Any]):
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+
+    def __missing__(self, name: str) -> Placeholder:
+        return Placeholder(self.problem)
+
+
 def broken_class(name: str, problem: str) -> type:
     """A class whose instances can be unpickled, whatever their state, but not used."""
 

@@ -13,7 +13,7 @@ from nbsafe.analysis.inputs import names_in_annotations
 from nbsafe.analysis.statements import parse_statement
 from nbsafe.transport import parts
 from nbsafe.transport.packing import Packed
-from nbsafe.transport.parcel import Path
+from nbsafe.transport.parcel import Path, Recipe
 from nbsafe.transport.registry import Definition
 from nbsafe.transport.replay import compile_statement
 from nbsafe.transport.versions import Versions
@@ -66,12 +66,7 @@ class Record:
 
     @functools.cached_property
     def usage(self) -> Usage:
-        recipe = self._definition.recipe
-        if recipe.kind == "setup":
-            return Usage((), frozenset(), frozenset(), False)
-        usage = usage_of(compile_statement(recipe))
-        annotations = names_in_annotations(parse_statement(recipe.source, recipe.line))
-        return usage._replace(reads=tuple(dict.fromkeys([*usage.reads, *annotations])))
+        return usage_of_statement(self._definition.recipe)
 
     def state(self) -> Iterator[tuple[Slot, object, bool]]:
         """Each slot that a worker must take from the kernel, its value, and whether it is the one it began with."""
@@ -131,6 +126,14 @@ class Record:
         if isinstance(part, FunctionType | type) or not _is_from_library(part):
             return True
         return not name.startswith("_") and slot not in self._born_with
+
+
+def usage_of_statement(recipe: Recipe) -> Usage:
+    if recipe.kind == "setup":
+        return Usage((), frozenset(), frozenset(), False)
+    usage = usage_of(compile_statement(recipe))
+    annotations = names_in_annotations(parse_statement(recipe.source, recipe.line))
+    return usage._replace(reads=tuple(dict.fromkeys([*usage.reads, *annotations])))
 
 
 def _is_generated(function: FunctionType) -> bool:

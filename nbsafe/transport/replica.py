@@ -44,6 +44,7 @@ class Replica:
         self.view = self.home if in_place else self._new_namespace({})
         self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
         self.latest: dict[str, Definition] = {}  # the rest live only while something refers to them
+        self.latest_sent: dict[str, int] = {}  # the kernel's clock for what `home` holds
         self.inputs: dict[str, object] = {}
         self.loaded_with: dict[str, object] = {}  # equal for values that came out of one pickle
         self.lent: set[str] = set()  # globals that the last task also got as arguments, and may have changed

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbsafe.transport import arrival, modules, parts, registry, replay, unpacking
 from nbsafe.transport.errors import NotPortableError
-from nbsafe.transport.parcel import CONTEXT, GLOBAL, INPUT, Blob, Node, Path, Recipe, Value, definition_key
+from nbsafe.transport.parcel import CONTEXT, EVERY_TASK, GLOBAL, INPUT, Blob, Node, Path, Recipe, Value, definition_key
 from nbsafe.transport.parts import ABSENT
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.placeholder import Placeholder, describe_error
@@ -18,8 +18,6 @@ from nbsafe.transport.registry import Definition
 
 if TYPE_CHECKING:
     from nbsafe.transport.replica import Replica
-
-SETUP_FAILURE = "setup"
 
 
 class Restoration:
@@ -68,7 +66,7 @@ class Restoration:
                 if holder.startswith(GLOBAL):
                     self._bind(holder, Placeholder(failures[key]))
             replica.drop(holders)
-            if key not in needed and SETUP_FAILURE not in failures:
+            if key not in needed and EVERY_TASK not in failures:
                 warnings.warn(failures[key], RuntimeWarning, stacklevel=1)
         return failures
 
@@ -111,7 +109,7 @@ class Restoration:
         assert isinstance(body, Value)
         if body.slot is not None:
             serial, path, step = body.slot
-            if definition_key(serial) not in self._failures:
+            if definition_key(serial) not in self._failures and self._may_change(serial, key):
                 parts.set_slot(self._find_part(serial, path), step, value)
         elif key.startswith(INPUT):
             replica.inputs[key] = value
@@ -120,11 +118,27 @@ class Restoration:
             if value is ABSENT and name not in replica.sent_names:
                 return  # the kernel never had it, so it is the worker's own
             replica.sent_names.add(name)
-            for namespace in (replica.view, replica.home):
+            for namespace in (replica.view, replica.home) if self._is_latest(key) else (replica.view,):
                 if value is ABSENT:
                     namespace.pop(name, None)
                 else:
                     namespace[name] = value
+
+    def _may_change(self, serial: int, slot: str) -> bool:
+        """All views share a class, and inside the kernel it is the notebook's own."""
+        recipe = self._recipes.get(definition_key(serial))
+        if recipe is None or recipe.kind != "class":
+            return True
+        return arrival.kernel_of(self._replica.session) is None and self._is_latest(slot)
+
+    def _is_latest(self, key: str) -> bool:
+        """Dask delivers a task when its inputs are ready, which may be after one that was sent later."""
+        replica = self._replica
+        if replica.in_place or key not in self._nodes:
+            return True
+        since = self._nodes[key].since
+        replica.latest_sent[key] = max(since, replica.latest_sent.get(key, 0))
+        return since == replica.latest_sent[key]
 
     def _find_part(self, serial: int, path: Path) -> object:
         key = definition_key(serial)
@@ -147,7 +161,7 @@ class Restoration:
             details = "".join(traceback.format_exception(error)).rstrip()
             self._failures[key] = f"{what} {recipe.cell} failed in this process:\n{details}"
             if recipe.kind == "setup":
-                self._failures.setdefault(SETUP_FAILURE, self._failures[key])
+                self._failures.setdefault(EVERY_TASK, self._failures[key])
             return
         self._alive.append(definition)
         replica.definitions[recipe.serial] = definition

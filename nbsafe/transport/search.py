@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import weakref
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 
@@ -17,7 +18,7 @@ from nbsafe.transport.registry import Definition
 
 _BUDGET = 400
 _ITEMS = 50  # of each container
-_DEAD_ENDS = ATOMS | {ModuleType, FrameType, GeneratorType, CodeType, BuiltinFunctionType}
+_DEAD_ENDS = ATOMS | {ModuleType, FrameType, GeneratorType, CodeType, BuiltinFunctionType, *weakref.ProxyTypes}
 _DATA_TYPES = frozenset({"ndarray", "memmap", "DataFrame", "Series", "Tensor", "Parameter", "Logger"})
 
 
@@ -56,7 +57,7 @@ def _look_into(obj: object, findings: Findings) -> Iterable[object]:
     if found := registry.locate(obj):
         findings.definitions.append(found[0])
         return ()
-    if isinstance(obj, FunctionType):
+    if type(obj) is FunctionType:
         return _look_into_function(obj, findings)
     if issubclass(kind, type):
         assert isinstance(obj, type)
@@ -68,6 +69,8 @@ def _look_into(obj: object, findings: Findings) -> Iterable[object]:
         findings.instances.append(obj)
     elif kind.__name__ in _DATA_TYPES or issubclass(kind, ModuleType):
         return ()
+    elif str(kind.__module__).startswith(("numba.", "llvmlite.")):  # a compiler's state is vast, and does not travel
+        return [kind, own_variables(obj).get("__wrapped__")]
     return [kind, *gc.get_referents(obj)[:_ITEMS]]
 
 

@@ -60,6 +60,10 @@ def import_name(module: str, name: str) -> object:
     return getattr(found, name) if hasattr(found, name) else importlib.import_module(f"{module}.{name}")
 
 
+def global_generator(module: str) -> object:
+    return importlib.import_module(module).shuffle.__self__
+
+
 def import_if_possible(module: str) -> None:
     with contextlib.suppress(ImportError):
         importlib.import_module(module)

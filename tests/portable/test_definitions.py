@@ -158,6 +158,7 @@ CASES = {
         # %%
         *plain, box = remote(probe, Box[int](3), Stranger())
         assert plain == [9, (True, True, True), "x-Item", {"height": 2.0}] and type(box) is Box
+        assert remote(repr, T) == "~T"
     """,
     "exceptions": """
         # %% portable
@@ -391,6 +392,57 @@ CASES = {
         assert remote(Marked().both) == ("hello", True)
         GREETING = "again"
         assert remote(Marked().both) == ("again", True)
+    """,
+    "what portable code binds, though other code made it": """
+        # %%
+        import collections, functools
+        def record_type(name): return collections.namedtuple(name, "x")
+        def doubled(function): return functools.wraps(function)(lambda x: 2 * function(x))
+        # %% portable
+        Left, Right = record_type("Left"), record_type("Right")
+        magnitude = doubled(abs)
+        def swap(left): return Right(left.x), isinstance(left, Left)
+        def succ(x): return x + 1
+        # %%
+        succ = doubled(succ)
+        right, was_left = remote(swap, Left(1))
+        assert (type(right), right, was_left, remote(magnitude, -2), remote(succ, 1)) == (Right, (1,), True, 4, 4)
+    """,
+    "the global random generator is the worker's own": """
+        # %% portable
+        import random as generator
+        from random import random as draw
+        def seeded(seed):
+            generator.seed(seed)
+            return draw()
+        # %%
+        assert remote(seeded, 5) == seeded(5)
+    """,
+    "classes that guard their attributes": """
+        # %% portable
+        import ctypes
+        class Point(ctypes.Structure):
+            _fields_ = [("x", ctypes.c_int)]
+        class Frozen(type):
+            def __setattr__(cls, name, value): raise AttributeError(name)
+        class Limits(metaclass=Frozen):
+            most = [3]
+        def read(): return Point(4).x, Limits.most
+        # %%
+        Limits.most.append(4)
+        assert remote(read) == (4, [3, 4])
+    """,
+    "reducers": """
+        # %% portable
+        import copyreg, pickle, threading
+        class Guarded:
+            def __init__(self, x): self.x, self.lock = x, threading.Lock()
+        copyreg.pickle(Guarded, lambda each: (Guarded, (each.x,)))
+        class Nothing:
+            def __reduce__(self): return "NOTHING"
+        NOTHING = Nothing()
+        # %%
+        assert remote(Guarded, 3).x == 3 and pickle.loads(pickle.dumps(NOTHING)) is NOTHING
     """,
     "type hints": """
         # %% portable

@@ -34,7 +34,7 @@ def test_terminal_ipython(tmp_path):
 
     arguments = ["-m", "IPython", "--simple-prompt", "--colors=nocolor", "--no-banner", "--no-confirm-exit"]
     with pexpect.spawn(
-        sys.executable, arguments, cwd=tmp_path, env=environment(tmp_path), timeout=90, encoding="utf-8"
+        sys.executable, arguments, cwd=tmp_path, env=environment(tmp_path), timeout=60, encoding="utf-8"
     ) as terminal:
         for line in ["%load_ext nbsafe", "%%portable", "def cube(x):", "    return x**3", "", "", CALL]:
             terminal.expect([r"In \[\d+\]: ", r"\.\.\.: "])
@@ -45,8 +45,9 @@ def test_terminal_ipython(tmp_path):
 
 
 def test_loading_and_settings_from_the_command_line(tmp_path):
-    (tmp_path / "script.ipy").write_text(f"# nbsafe: portable\ndef cube(x): return x**3\n{CALL}\n%config NBSafe")
-    command = [sys.executable, "-m", "IPython", "--ext=nbsafe", "--NBSafe.guard=raise", "-c", "%run script.ipy"]
+    (tmp_path / "script.ipy").write_text("# nbsafe: portable\ndef cube(x): return x**3")
+    cell = f"%run script.ipy\n{CALL}\n%config NBSafe"
+    command = [sys.executable, "-m", "IPython", "--ext=nbsafe", "--NBSafe.guard=raise", "-c", cell]
     done = subprocess.run(command, cwd=tmp_path, env=environment(tmp_path), capture_output=True, text=True, timeout=120)
     assert "got 27" in done.stdout and "Current: 'raise'" in done.stdout, done.stdout + done.stderr
 

@@ -57,8 +57,8 @@ def test_it_can_read_the_notebook_and_define_things(fresh):
 def test_a_failure_in_a_worker_fails_the_task_with_its_traceback(fresh):
     fresh.run("%%portable --setup\nimport multiprocessing\nassert not multiprocessing.parent_process()  # why", "setup")
     fresh.portable("def task(): return 1")
-    for _ in range(2):
-        error = fresh.attempt("remote(task)").error
+    for call in ("remote(task)", "remote(task)", "%%portable\nremote(lambda: 1)"):
+        error = fresh.attempt(call).error
         assert "the set-up cell In [" in error and "# why" in error and "AssertionError" in error
     fresh.run("%%portable --setup\npass", "setup")
     assert fresh.value("remote(task)") == 1
