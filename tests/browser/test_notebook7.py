@@ -15,3 +15,8 @@ def test_see_the_warning_click_the_fix_get_the_result(app):
     notebook.wait_for_counts([1, 4, 5])
     expect(notebook.squiggles).to_have_count(0)
     expect(app.hover(notebook.badges)).to_contain_text("nbsafe.cells.")
+
+    notebook.select(1)
+    notebook.cell(1).locator("[data-command='nbsafe:toggle-portable']").click()
+    expect(notebook.badges).to_have_count(0)
+    assert notebook.sources[1] == SQUARE
