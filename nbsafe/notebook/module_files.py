@@ -16,11 +16,10 @@ from nbsafe.analysis import statements
 from nbsafe.analysis.bytecode import Usage
 from nbsafe.notebook.candidates import Candidate
 from nbsafe.notebook.imports import import_lines, in_order
-from nbsafe.notebook.witness import is_plain_data
 from nbsafe.transport import modules, registry, saving, store
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Packed
-from nbsafe.transport.parts import ABSENT, own_variables
+from nbsafe.transport.parts import ABSENT, is_plain_data, own_variables
 from nbsafe.transport.record import SNAPSHOT_LIMIT, usage_of_statement
 from nbsafe.transport.registry import Definition
 

@@ -14,12 +14,10 @@ from nbsafe.notebook.literals import literal
 from nbsafe.transport import inspection, registry, unpacking
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Call, Packed, TooLargeError
-from nbsafe.transport.parts import ABSENT, ATOMS, is_code, own_variables
+from nbsafe.transport.parts import ABSENT, is_code, is_plain_data, own_variables
 from nbsafe.transport.placeholder import Placeholder
 from nbsafe.transport.record import SNAPSHOT_LIMIT, Given, Live
 
-_DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
-_CONTAINERS = (list, tuple, set, frozenset, dict)
 _MOST_INDIRECT = 200
 _LONG_REGISTRY = 256
 
@@ -131,15 +129,6 @@ class Witness:
 
     def _see(self, value: object) -> _Seen:
         return _Seen(value, Packed(value, self._origin, limit=SNAPSHOT_LIMIT).snapshot(""))
-
-
-def is_plain_data(value: Any, depth: int = 0) -> bool:
-    kind = type(value)
-    if kind in _CONTAINERS:
-        items = itertools.chain.from_iterable(value.items()) if kind is dict else value
-        return depth < 6 and all(is_plain_data(item, depth + 1) for item in itertools.islice(items, 200))
-    is_library_data = str(kind.__module__).partition(".")[0] in _DATA_PACKAGES and not callable(value)
-    return kind in ATOMS or kind is bytearray or is_library_data
 
 
 def _survives(value: object, attribute: str, made: object) -> bool:

@@ -215,7 +215,8 @@ class Capture:
     def _load(self, nodes: dict[str, Node]) -> tuple[tuple[Any, ...], dict[int, object]]:
         taken = {key: self.taken[key] for key in nodes if key in self.taken}
         blobs: dict[str, tuple[Blob, tuple[str, ...]]] = {}
-        for group in _groups({key: each.packed for key, each in taken.items()}):
+        # An input stands alone: it is loaded before its definition, which the others may need.
+        for group in _groups({key: each.packed for key, each in taken.items() if not key.startswith(INPUT)}):
             together = self._pack(tuple(taken[key].value for key in group))
             blobs.update(dict.fromkeys(group, (together.blob(taken[group[0]].label), group)))
         leaves: dict[int, object] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType, ModuleType
@@ -23,6 +24,8 @@ VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = (
     "keyword",
     "dispatch",
 )
+_DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
+_CONTAINERS = (list, tuple, set, frozenset, dict)
 _WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
 
 
@@ -54,6 +57,15 @@ def is_code(obj: object) -> bool:
     """As opposed to data: a module, function or class, or a portable definition of any type."""
     is_routine = type(obj).__name__ in ("function", "builtin_function_or_method", "ufunc", "_ArrayFunctionDispatcher")
     return is_routine or issubclass(type(obj), ModuleType | type) or registry.is_portable(obj)
+
+
+def is_plain_data(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind in _CONTAINERS:
+        items = itertools.chain.from_iterable(value.items()) if kind is dict else value
+        return depth < 6 and all(is_plain_data(item, depth + 1) for item in itertools.islice(items, 200))
+    is_library_data = str(kind.__module__).partition(".")[0] in _DATA_PACKAGES and not callable(value)
+    return kind in ATOMS or kind is bytearray or is_library_data
 
 
 def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:

@@ -55,19 +55,15 @@ def broken_class(name: str, problem: str) -> type:
     def ignore(*args: object, **kwargs: object) -> None:
         pass
 
-    class Broken(type):
-        def __getattr__(cls, attribute: str) -> Placeholder:  # an enum's member, or a class method
-            if attribute.startswith("__"):
-                raise AttributeError(attribute)
-            return Placeholder(problem)
+    def look_up(owner: object, attribute: str) -> Placeholder:  # pickle does this for a method or an enum's member
+        if attribute.startswith("__") and attribute != "__call__":
+            raise AttributeError(attribute)
+        return Placeholder(problem)
 
-        def __call__(cls, *args: object, **kwargs: object) -> Placeholder:
-            return Placeholder(problem)
-
-    members = dict.fromkeys(("__setstate__", "__setitem__", "append", "extend"), ignore)
-    return Broken(
-        name, (Placeholder,), {**members, "_problem": problem, "__new__": lambda c, *a, **k: object.__new__(c)}
-    )
+    metaclass = type("Broken", (type,), {"__getattr__": look_up, "__call__": lambda *a, **k: Placeholder(problem)})
+    members: dict[str, Any] = dict.fromkeys(("__setstate__", "__setitem__", "append", "extend"), ignore)
+    members.update(_problem=problem, __getattr__=look_up, __new__=lambda cls, *a, **k: object.__new__(cls))
+    return metaclass(name, (Placeholder,), members)  # type: ignore[no-any-return]
 
 
 def describe_error(error: BaseException) -> str:

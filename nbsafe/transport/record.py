@@ -105,9 +105,13 @@ class Record:
             return True
         if how == parts.VARIABLE and not isinstance(part, FunctionType | type) and not _is_from_library(part):
             return True
-        if type(value) in parts.ATOMS:
-            return how == parts.VARIABLE and isinstance(part, FunctionType | type) and not name.startswith("_")
-        return id(value) in given
+        if how == parts.VARIABLE and not name.startswith("_"):
+            is_filled = type(value) not in _CONTAINERS or bool(value)  # a library may hold on to an empty one
+            if parts.is_notebook_function(part) or type(value) in parts.ATOMS:
+                return True
+            if isinstance(part, type) and is_filled and parts.is_plain_data(value):
+                return True
+        return type(value) not in parts.ATOMS and id(value) in given
 
     def _is_the_users(self, slot: Slot, value: object) -> bool:
         """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""
@@ -125,7 +129,8 @@ class Record:
             return name not in part.__members__ and not name.startswith("_")
         if isinstance(part, FunctionType | type) or not _is_from_library(part):
             return True
-        return not name.startswith("_") and slot not in self._born_with
+        # A wrapper's strings may derive from the function's module, which is still `__main__` when the kernel wraps it.
+        return not name.startswith("_") and (slot not in self._born_with or type(value) is str)
 
 
 def usage_of_statement(recipe: Recipe) -> Usage:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from nbsafe.transport import arrival, parcel, registry
 from nbsafe.transport.holdings import Holdings, is_lasting
 from nbsafe.transport.parcel import FORWARDED, GLOBAL, Blob, Cargo, Node, Recipe, Value
-from nbsafe.transport.payload import LARGE, Payload
+from nbsafe.transport.payload import LARGE
 from nbsafe.transport.registry import Definition
 from nbsafe.transport.restoration import Restoration
 from nbsafe.transport.versions import same_object
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from nbsafe.transport.inheritance import Inheritance
 
 _VIEW = "__nbsafe_view__"
-_COLLECT_AFTER = 32 * 1024 * 1024
+_COLLECT_AFTER = 16 * 1024 * 1024
+_OWN = (parcel.SLOT, parcel.INPUT)  # nodes that belong to one definition
 
 
 class _View:
@@ -68,6 +69,7 @@ class Replica:
             nodes = parcel.reachable(nodes, ChainMap(newer, nodes))
         refreshed = self._drop_stale(nodes)
         failures = Restoration(self, nodes, cargo.leaves).run(refreshed)
+        self._collect_if_heavy()
         self._cargoes.clear()
         if len(self._current) > 64:
             self._current.clear()
@@ -134,9 +136,19 @@ class Replica:
         self.view[_VIEW].table = dict(self.table)
         self.view = self._new_namespace(self.view)
         self._superseded_bytes += sum(_size(self.table[key]) for key in stale if key in self.table)
-        if self._superseded_bytes > _COLLECT_AFTER:  # a view and its functions are a cycle
+
+    def keep_as_latest(self, name: str, definition: Definition) -> None:
+        old = self.table.get(self.latest[name].key) if name in self.latest else None
+        held = [old, *(self.table.get(key) for key in old.needs + old.reaches if key.startswith(_OWN))] if old else []
+        self._superseded_bytes += sum(_size(node) for node in held if node)
+        self.latest[name] = definition
+
+    def _collect_if_heavy(self) -> None:
+        """Old views and definitions are cycles, and Python's collector counts objects, not bytes."""
+        if self._superseded_bytes > _COLLECT_AFTER:
             self._superseded_bytes = 0
             gc.collect()
+            self._forget_dead()
 
     def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
         """Passes on what the kernel sent, whatever this process has since done to its own copies."""
@@ -162,5 +174,5 @@ def _is_bound_to_view(node: Node) -> bool:
 
 
 def _size(node: Node) -> int:
-    blob = node.body.blob if isinstance(node.body, Value) else None
-    return sum(blob.sizes) if isinstance(blob, Blob) and isinstance(blob.data, Payload) else 0
+    blobs = [node.body.blob] if isinstance(node.body, Value) else node.body.inputs.values()
+    return sum(sum(blob.sizes) for blob in blobs if isinstance(blob, Blob))

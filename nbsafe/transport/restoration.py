@@ -166,7 +166,7 @@ class Restoration:
         self._alive.append(definition)
         replica.definitions[recipe.serial] = definition
         is_named = bool(definition.parts) and recipe.name != "_"
-        replica.latest[recipe.name if is_named else recipe.source] = definition
+        replica.keep_as_latest(recipe.name if is_named else recipe.source, definition)
         replica.holdings.put(key, self._nodes[key])
         weakref.finalize(definition, replica.dead.append, recipe.serial).atexit = False
 

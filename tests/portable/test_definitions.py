@@ -444,6 +444,39 @@ CASES = {
         # %%
         assert remote(Guarded, 3).x == 3 and pickle.loads(pickle.dumps(NOTHING)) is NOTHING
     """,
+    "large defaults and class attributes": """
+        # %% portable
+        import os
+        LARGE = bytearray(2_000_000)
+        class Table:
+            shared, own = LARGE, bytearray(os.urandom(2_000_000))
+            def at(self, i, weights=bytearray(os.urandom(2_000_000))):
+                return self.shared[i], self.own[i : i + 9], weights[i : i + 9], self.shared is LARGE
+        # %%
+        assert remote(Table().at, 5) == Table().at(5)
+        LARGE[5] = 7
+        assert remote(Table().at, 5) == Table().at(5)
+        del LARGE, Table
+    """,
+    "whatever a class body computes": """
+        # %% portable
+        import random
+        class Drawn:
+            for name in "ab": locals()[name] = random.random()
+            first, second = [random.random()], {"k": random.random()}
+            grown = []
+            grown.append(random.random())
+            def __init_subclass__(cls): cls.salt = [random.random()]
+        class Salted(Drawn): pass
+        def noisy(function):
+            function.noise = shared = [random.random()]
+            return lambda: (function.noise, function.noise is shared)
+        @noisy
+        def noise(): pass
+        def drawn(): return Drawn.a, Drawn.b, Drawn.first, Drawn.second, Drawn.grown, Salted.salt, noise()
+        # %%
+        assert remote(drawn) == drawn()
+    """,
     "type hints": """
         # %% portable
         from __future__ import annotations

@@ -318,6 +318,7 @@ def held():
 """
 
 
+@pytest.mark.slow
 def test_a_thousand_edits_and_values_leave_memory_flat(fresh):
     """Each round holds 200 kB in a default, a class attribute and a global; 1,000 rounds would be 600 MB."""
     fresh.portable(MEMORY)
@@ -332,6 +333,7 @@ def test_a_thousand_edits_and_values_leave_memory_flat(fresh):
         rounds(range(20))
         remote(tracemalloc.start), tracemalloc.start()
         rounds(range(20, 1020))
+        remote(held)  # a worker drops what has been collected when its next task arrives
         grown = held(), remote(held)
         tracemalloc.stop()
     """

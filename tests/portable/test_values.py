@@ -111,10 +111,14 @@ def test_a_definition_that_fails_in_a_worker_fails_the_task_alone(warm):
             return function
         @only_here
         def fussy(): pass
+        @only_here
+        class Fussy:
+            def method(self): pass
         """
     )
     error = warm.attempt("remote(fussy)").error
     assert error.startswith("NotPortableError: `fussy` from In [") and "not in a worker" in error
+    assert warm.attempt("remote(Fussy().method)").error.startswith("NotPortableError: `Fussy` from In [")
     assert warm.value("remote(abs, -1)") == 1
 
 
@@ -177,3 +181,23 @@ def test_tasks_that_wait_on_a_cluster_keep_their_values(start_kernel):
             assert client.gather(futures) == [10, 20, 30]
     """
     play(start_kernel(), notebook)
+
+
+def test_joblib_memory_is_shared_with_workers_and_follows_edits(warm):
+    cell = """
+        import joblib, warnings
+        warnings.simplefilter("ignore")
+        memory = joblib.Memory("cache", verbose=0)
+        def counted(x):
+            with open("calls.txt", "a") as calls: calls.write("x")
+            return x + 1
+        @memory.cache
+        def decorated(x): return counted(x)
+        wrapped = memory.cache(counted)
+    """
+    for _ in range(2):
+        warm.portable(cell)
+        assert warm.value("remote(decorated, 1), decorated(1), wrapped(2), remote(wrapped, 2)") == (2, 2, 3, 3)
+        assert (warm.folder / "calls.txt").read_text() == "xx"
+    warm.portable(cell.replace("x + 1", "x + 2").replace("return counted(x)", "return -counted(x)"))
+    assert warm.value("remote(decorated, 1), remote(wrapped, 2)") == (-3, 4)
