@@ -39,6 +39,7 @@ ADAPTERS = {
     "pymc.sampling.parallel": "pymc.hook_sampler",
     "pymc.sampling.population": "pymc.hook_population_sampler",
     "pymc.smc.parallel": "pymc.hook_smc_sampler",
+    "gluonts.core.serde._base": "gluonts.hook_names",
     "gluonts.model.predictor": "gluonts.hook_predictors",
     "torch.serialization": "by_name.hook_torch_save",
     "subprocess": "by_name.hook_subprocess",

@@ -31,7 +31,7 @@ from nbsafe.transport import by_value
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
     loky = hasattr(module, "get_loky_pickler_name")
-    library = "loky's executor" if loky else "ProcessPoolExecutor"
+    library = "loky" if loky else "ProcessPoolExecutor"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
     maps: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
     start_methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()

@@ -63,6 +63,42 @@ def test_the_parallelized_predictor_follows_the_notebook(kernel):
         assert kernel.value(PREDICT) == [[3 + drift] * 2, [4 + drift] * 2]
 
 
+def test_what_a_predictor_is_given_goes_with_it(kernel):
+    kernel.portable("""
+        from gluonts.core import serde
+
+        @serde.dataclass
+        class Margin:
+            share: float
+
+            def of(self, level):
+                return level * self.share + DRIFT
+
+        def last(target):
+            return target[-1] * PRICE
+
+        def as_samples(level):
+            return np.full((1, 1), level)
+    """)
+    kernel.portable("""
+        class Ruled(RepresentablePredictor):
+            @validated()
+            def __init__(self, rule, margin) -> None:
+                super().__init__(prediction_length=1)
+                self.rule, self.margin = rule, margin
+
+            def predict_item(self, item):
+                return SampleForecast(as_samples(self.margin.of(self.rule(item["target"]))), forecast_start(item))
+    """)
+    kernel.run("DRIFT = 1\nforecasts = ParallelizedPredictor(Ruled(last, Margin(share=2)), 1).predict(history)")
+    assert kernel.value("[forecast.mean.item() for forecast in forecasts]") == [61, 81]
+
+
+def test_a_worker_that_dies_is_an_error_not_a_hang(kernel):
+    kernel.portable(CODE.replace("return SampleForecast", "__import__('os')._exit(3); return SampleForecast"))
+    assert "exit code 3" in kernel.attempt(PREDICT, timeout=60).error
+
+
 def test_the_evaluator(kernel):
     kernel.portable(CODE)
     kernel.run("DRIFT = 0")
