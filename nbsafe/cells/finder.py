@@ -1,7 +1,9 @@
 """Imports a generated module in a process that has only its name: after `torch.load`, or by a plain `import`."""
 
 from __future__ import annotations
+import __future__
 
+import ast
 import functools
 import pickle
 from collections.abc import Iterator
@@ -9,11 +11,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from nbsafe.analysis.statements import bound_names
 from nbsafe.transport import arrival, modules, store
 from nbsafe.transport.errors import NotPortableError
 from nbsafe.transport.saving import values_filename
 
-_namespaces: dict[str, dict[str, Any]] = {}
+_sources: dict[str, _Source] = {}
 
 
 class StorePath:
@@ -59,30 +62,37 @@ def _load(module: modules.GeneratedModule, name: str) -> object:
     saved = store.read_checked(store.VALUES, values_filename(module.__name__, name))
     if saved is not None:
         return arrival.restore_object(*pickle.loads(saved))
-    names = _run_source(module.__name__)
-    if name not in names:
-        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-    return names[name]
-
-
-def _run_source(module: str) -> dict[str, Any]:
-    """With no values saved, the file alone serves: its imports and definitions."""
-    if module in _namespaces:
-        return _namespaces[module]
-    filename = modules.module_filename(module)
-    source = store.read_checked(store.MODULES, filename)
-    path = str(store.folder_path(store.MODULES) / filename)
-    names: dict[str, Any] = {"__name__": module, "__file__": path}
-    modules.module_named(module, names)
-    _namespaces[module] = names  # before it runs, since two cells may import each other
-    try:
-        exec(compile(b"\n" + (source or b""), path, "exec", dont_inherit=True), names)
-    except BaseException as error:
-        del _namespaces[module]
-        if not isinstance(error, NameError):
-            raise
+    source = _sources.get(module.__name__) or _Source(module.__name__)
+    if name in source.names:
+        return source.names[name]
+    if name in source.failures:
         raise NotPortableError(
-            f"{module} needs a value from its notebook ({error}), and none was saved with it. "
+            f"`{name}` in {module.__name__} needs a value from its notebook, and none was saved with it. "
             "Pickle the object from the notebook, or write a module with `%portable export`."
-        ) from error
-    return names
+        ) from source.failures[name]
+    raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+
+class _Source:
+    """With no values saved, the file alone serves. A definition that needs one fails without its neighbours."""
+
+    def __init__(self, module: str) -> None:
+        filename = modules.module_filename(module)
+        text = b"\n" + (store.read_checked(store.MODULES, filename) or b"")  # in place of the checksum's line
+        path = str(store.folder_path(store.MODULES) / filename)
+        self.names: dict[str, Any] = {"__name__": module, "__file__": path}
+        self.failures: dict[str, Exception] = {}
+        modules.module_named(module, self.names)
+        _sources[module] = self  # before it runs, since two cells may import each other
+        flags = 0
+        try:
+            for statement in ast.parse(text, path).body:
+                code = compile(ast.Module([statement], []), path, "exec", flags, dont_inherit=True)
+                flags |= code.co_flags & __future__.annotations.compiler_flag
+                try:
+                    exec(code, self.names)
+                except (NameError, NotPortableError) as error:
+                    self.failures.update(dict.fromkeys(bound_names(statement), error))
+        except BaseException:
+            del _sources[module]
+            raise
