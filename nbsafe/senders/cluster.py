@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from nbsafe.diagnostics import notices
-from nbsafe.senders.hooks import Hooks, unwatched
+from nbsafe.diagnostics.model import Diagnostic, ParallelCallError
+from nbsafe.senders.hooks import Hooks, Stop, unwatched
 from nbsafe.transport.patches import log_fault
 
 _PATIENCE = 5  # seconds; a worker that is busy in compiled code does not answer
@@ -30,10 +31,10 @@ class ClusterWatch:
         self._hooks = hooks
         self._client = weakref.ref(client)
         self._machines: dict[str, _Machine] = {}
-        self._following = False
+        self._following = self._is_needed = False
 
-    def check(self, *, wait: bool) -> None:
-        """Warns of every difference. Only the first call talks to the cluster; after it, news arrives by itself."""
+    def start(self, *, wait: bool) -> None:
+        """Only the first call talks to the cluster; after it, news arrives by itself."""
         client: Any = self._client()
         if not self._following:
             self._following = True
@@ -41,14 +42,23 @@ class ClusterWatch:
                 with contextlib.suppress(TimeoutError, asyncio.TimeoutError):
                     client.sync(self._survey, client, callback_timeout=_PATIENCE)
             client.loop.add_callback(self._follow)
-        for machine in list(self._machines.values()):
-            _report(machine)
+
+    def check(self, *, may_go_to_any_worker: bool) -> None:
+        """Portable code is about to go. A worker without nbsafe drops such a task, and Dask waits for ever."""
+        self.start(wait=False)  # this thread may hold a lock that the event loop wants
+        self._is_needed = True
+        reports = [(address, machine, _report(machine)) for address, machine in list(self._machines.items())]
+        workers = [(machine, report) for address, machine, report in reports if address != _SCHEDULER]
+        refusals = [report for machine, report in workers if report is not None and not machine.has_nbsafe]
+        if refusals and (may_go_to_any_worker or len(refusals) == len(workers)):
+            raise Stop(ParallelCallError(refusals[0]))
 
     async def _follow(self) -> None:
         while self._hooks.active and (client := self._client()) is not None and client.status == "running":
             try:
                 for machine in await self._survey(client):
-                    _report(machine)
+                    if self._is_needed:
+                        _report(machine)
             except Exception:
                 log_fault("asking a cluster for its versions")
             del client
@@ -85,7 +95,7 @@ def _minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def _report(machine: _Machine) -> None:
+def _report(machine: _Machine) -> Diagnostic | None:
     versions = {}
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     if machine.python != python:
@@ -93,5 +103,6 @@ def _report(machine: _Machine) -> None:
     numba = getattr(sys.modules.get("numba"), "__version__", None)
     if numba is not None and _minor(machine.numba or "") != _minor(numba):
         versions["numba"] = (numba, machine.numba or "none")
-    if versions or not machine.has_nbsafe:
-        notices.cluster_differs(missing_nbsafe=not machine.has_nbsafe, versions=versions)
+    if machine.has_nbsafe and not versions:
+        return None
+    return notices.cluster_differs(missing_nbsafe=not machine.has_nbsafe, versions=versions)

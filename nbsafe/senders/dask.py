@@ -12,8 +12,10 @@ from nbsafe.senders.calls import Call, Route, Task, current_batch, refuse_if_unl
 from nbsafe.senders.cluster import ClusterWatch
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.senders.processes import start_method_named
+from nbsafe.transport.search import search
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
+_restricted: ContextVar[bool] = ContextVar("nbsafe_dask_restricted", default=False)  # to some of the workers
 _watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()
 _OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
 _OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
@@ -34,12 +36,11 @@ def _has_remote_workers(client: Any) -> bool:
     return not str(client.scheduler.address).startswith("inproc://")
 
 
-def _check_cluster(hooks: Hooks, client: Any, *, wait: bool) -> None:
-    if not _is_local(client):
-        if client not in _watches:
-            _watches[client] = ClusterWatch(hooks, client)
-            hooks.patches.on_undo(_watches.clear)
-        _watches[client].check(wait=wait)
+def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
+    if client not in _watches and not _is_local(client):
+        _watches[client] = ClusterWatch(hooks, client)
+        hooks.patches.on_undo(_watches.clear)
+    return _watches.get(client)
 
 
 def prepare(
@@ -48,8 +49,15 @@ def prepare(
     """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
     if _has_remote_workers(client):
         call.announce(hooks, route_to(client, hangs=hangs), first)
-        if call.submission.capture(*first.values(), rest):
-            _check_cluster(hooks, client, wait=True)
+        if call.submission.capture(*first.values(), rest) and (watch := _watch(hooks, client)):
+            watch.start(wait=True)
+
+
+def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: dict[str, object], hangs: bool = False) -> None:
+    """For what is not a graph. It is pickled on the client's event loop while the caller waits, so values stay."""
+    prepare(hooks, client, Call(name, local=False), objects, hangs=hangs)
+    if client in _watches and search(objects.values()).definitions:
+        _watches[client].check(may_go_to_any_worker=False)
 
 
 def _task(function: object, args: object, named: dict[str, Any]) -> dict[str, object]:
@@ -102,7 +110,8 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args else named.get("expr", named.get("dsk"))
         call = Call("Client.compute", local=False)
-        return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
+        with setting(_restricted, bool(named.get("workers") or named.get("resources"))):
+            return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
 
     @hooks.around(module.Client, "_send_to_scheduler")
     def watch_graph(proceed: Proceed, client: Any, message: Any) -> Any:
@@ -112,21 +121,20 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
             if named := pickles.notebook_objects(data):
                 refuse_if_unloadable(hooks, route_to(client), call.name, named, [])
-            if pickles.needs_nbsafe(data):
-                _check_cluster(hooks, client, wait=False)  # this thread holds a lock that the event loop may want
+            if pickles.needs_nbsafe(data) and (watch := _watch(hooks, client)):
+                watch.check(may_go_to_any_worker=not _restricted.get())
         return proceed(client, message)
 
-    # These pickle on the client's event loop while the caller waits, so the values cannot change meanwhile.
     @hooks.around(module.Client, "scatter")
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
         if current_batch.get() is None:
-            prepare(hooks, client, Call("Client.scatter", local=False), {"data": data})
+            _prepare_direct(hooks, client, "Client.scatter", {"data": data}, hangs=True)
         return proceed(client, data, *rest, **named)
 
     def hook_run(name: str) -> None:
         @hooks.around(module.Client, name)
         def run(proceed: Proceed, client: Any, /, function: Any, *args: Any, **named: Any) -> Any:
-            prepare(hooks, client, Call(f"Client.{name}", local=False), _task(function, args, named), hangs=False)
+            _prepare_direct(hooks, client, f"Client.{name}", _task(function, args, named))
             return proceed(client, function, *args, **named)
 
     hook_run("run")
@@ -134,7 +142,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Client, "register_plugin")
     def register(proceed: Proceed, client: Any, /, plugin: Any, *rest: Any, **named: Any) -> Any:
-        prepare(hooks, client, Call("Client.register_plugin", local=False), {"plugin": plugin}, hangs=False)
+        _prepare_direct(hooks, client, "Client.register_plugin", {"plugin": plugin})
         return proceed(client, plugin, *rest, **named)
 
     def fetch(proceed: Proceed, owner: Any, /, *args: Any, **named: Any) -> Any:

@@ -157,7 +157,13 @@ def test_a_late_worker_without_nbsafe_is_reported(cluster, kernel):
         request = kernel.send("wait_for('first', 'second', 'bare')\ntime.sleep(5)")
         (warning,) = kernel.collect(request).warnings
         assert (warning["code"], warning["message"]) == ("NB106", "a worker of this cluster does not have nbsafe")
-        assert kernel.value("client.submit(abs, -1, workers='bare').result()") == 1  # needs no nbsafe, so no warning
+        # These need no nbsafe, so there is no warning.
+        assert kernel.value("client.submit(abs, -1, workers='bare').result()") == 1
+        assert kernel.value("client.submit(len, [[n] for n in range(1000)]).result()") == 1000
+
+        assert kernel.attempt("client.submit(look_up, 3).result()", timeout=30).error.startswith("ParallelCallError")
+        chosen = kernel.attempt("client.submit(look_up, 3, workers='first').result()")
+        assert (chosen.value, len(chosen.warnings)) == ("(3.0, 'first')", 1)
     finally:
         cluster.end("bare")
         kernel.run("wait_for('first', 'second')")
