@@ -99,7 +99,7 @@ def _defined_earlier(guard: Guard, planned: PlannedCall, departure: Departure, s
     case.survey.obstacles = [
         obstacle
         for obstacle in case.survey.obstacles
-        if obstacle.cause in ("notebook", "numba", "nameless")
+        if obstacle.cause in ("notebook", "numba", "overload", "nameless")
         and all(step.step in ("root", "name", "hidden") for step in obstacle.visit.trail.upwards())
         and planned.rebound.isdisjoint(str(step.key) for step in obstacle.visit.trail.upwards() if step.step == "name")
     ]

@@ -71,6 +71,7 @@ WORKERS = Kind(
     "a pool, process or thread",
     "it can be controlled only by the process that started it",
     "keep it in a variable of its own that the task does not use",
+    "keep it in a local variable of the method that uses it, instead of on the object",
 )
 MODULE = Kind(
     "a module",

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.diagnostics.output import policy
 from nbsafe.diagnostics.wording import listed, quoted, with_article
-from nbsafe.guard.objects import is_a, is_notebook_function, own_name, variables
+from nbsafe.guard.objects import CONTAINERS, is_a, is_notebook_function, is_one_of, own_name, variables
 from nbsafe.guard.problem import Case, Problem, cell_name
 from nbsafe.guard.sources import Place
 from nbsafe.guard.trail import Trail
+
+_ITEMS_SEARCHED = 1000
 
 
 class Unloadable(NamedTuple):
@@ -77,10 +80,15 @@ def made_from(
             if step.step == "name":  # a global is looked up afresh, so what reads it need not be made again
                 break
     classes = {id(definition) for definition in definitions}
-    names += [name for name, value in variables().items() if id(type(value)) in classes]
+    names += [name for name, value in variables().items() if _holds_instance(value, classes)]
     run_again = [*(place.cell for place in marked), case.log.current]
     kept = (name for name in names if not any(cell and name in cell.bindings for cell in run_again))
     return tuple(dict.fromkeys(kept))
+
+
+def _holds_instance(value: Any, classes: set[int]) -> bool:
+    items = value.values() if type(value) is dict else value if is_one_of(value, CONTAINERS) else [value]
+    return not classes.isdisjoint(map(id, map(type, islice(items, _ITEMS_SEARCHED))))
 
 
 def advice_to_mark(case: Case, places: Iterable[Place], remake: Sequence[str] = ()) -> str:
@@ -93,6 +101,10 @@ def advice_to_mark(case: Case, places: Iterable[Place], remake: Sequence[str] = 
     names = list(dict.fromkeys(map(cell_name, unmarked))) or [cell_name(None)]
     advice = f"put `%%portable` at the top of {listed(names)} and run {'it' if len(names) == 1 else 'them'} again"
     return f"{advice}, then make {quoted(remake)} again" if remake else advice
+
+
+def advice_for_new_pool(case: Case) -> str:
+    return "make a new DataLoader" if case.departure.call == "DataLoader" else "make a new pool"
 
 
 def advice_for_setup(case: Case) -> str:

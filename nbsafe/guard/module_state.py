@@ -11,7 +11,7 @@ from nbsafe.guard import module_files
 from nbsafe.guard.assignments import PASSED_ON, Change, Target, changes_in
 from nbsafe.guard.code import changes
 from nbsafe.guard.fingerprints import fingerprint
-from nbsafe.guard.marking import advice_for_setup
+from nbsafe.guard.marking import advice_for_new_pool, advice_for_setup
 from nbsafe.guard.modules import path_to, restart_advice
 from nbsafe.guard.objects import MISSING, is_user_module
 from nbsafe.guard.problem import Case, Problem, line_name
@@ -37,7 +37,9 @@ def assigned(case: Case) -> Iterator[Problem]:
         if trail and _workers_differ(case, change) and not _workers_assign(case, change, relevant):
             name = f"{target.module}.{target.attribute}"
             forked = case.departure.start_method == "fork"
-            why = "after this pool started" if forked else f"but each worker imports `{target.module}` for itself"
+            why = (
+                "after these workers had started" if forked else f"but each worker imports `{target.module}` for itself"
+            )
             path = path_to(case, trail, target.module)
             yield Problem(
                 "NB303",
@@ -45,7 +47,7 @@ def assigned(case: Case) -> Iterator[Problem]:
                 f"workers will not see the change to `{name}`",
                 [*(part for part in path[:-1] if part != target.attribute), name],
                 (f"it was changed in {line_name(change.place)}, {why}",),
-                "make a new pool" if forked else advice_for_setup(case),
+                advice_for_new_pool(case) if forked else advice_for_setup(case),
                 {name: change.place},
             )
 

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from nbsafe.guard import module_files
 from nbsafe.guard.fingerprints import fingerprint, of_code
+from nbsafe.guard.marking import advice_for_new_pool
 from nbsafe.guard.objects import ATOMS, MISSING, attributes, is_user_module
 from nbsafe.guard.pools import ModuleVersion, path_of_new_worker
 from nbsafe.guard.problem import Case, Problem
@@ -108,4 +109,4 @@ def restart_advice(case: Case) -> str:
         return "restart the workers with `client.restart()`"
     if case.departure.call.startswith(("joblib", "loky")) and case.departure.start_method == "spawn":
         return "stop the old workers with `from joblib.externals import loky; loky.get_reusable_executor().shutdown()`"
-    return "make a new pool"
+    return advice_for_new_pool(case)

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Container
 from types import FunctionType, ModuleType
 from typing import Any, TypeGuard, TypeVar
 
@@ -22,6 +23,11 @@ _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 
 def is_a(obj: object, cls: type[T]) -> TypeGuard[T]:
     return type.__subclasscheck__(cls, type(obj))
+
+
+def is_one_of(obj: object, classes: Container[type]) -> bool:
+    """For built-in classes. Comparing any other could run its metaclass's `__eq__` or `__hash__`."""
+    return type(type(obj)) is type and type(obj) in classes
 
 
 def attributes(obj: object) -> dict[str, Any]:

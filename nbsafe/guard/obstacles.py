@@ -8,7 +8,7 @@ from types import FunctionType
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.diagnostics.wording import listed, quoted, with_article
-from nbsafe.guard import kinds, picklers
+from nbsafe.guard import kinds, parts, picklers
 from nbsafe.guard.code import global_use
 from nbsafe.guard.fingerprints import fingerprint
 from nbsafe.guard.marking import Unloadable, advice_to_mark, made_from, unloadable_problem
@@ -75,13 +75,18 @@ def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
 def _judge(case: Case, obstacle: Obstacle) -> Unloadable | Problem:
     trail, obj = obstacle.visit.trail, obstacle.visit.trail.obj
     call = case.departure.call
+    if obstacle.cause != "notebook" and (known := _outermost_known(trail)) and known is not trail:
+        return _unsendable(case, obstacle)
     match obstacle.cause:
         case "notebook":
             return _unloadable(case, obstacle, obj, by_name_only(case.departure))
         case "left_behind":
-            reader = trail.parent.obj if trail.parent else obj
+            reader = trail.parent or trail
             reason = f"{call} sends it without `{trail.key}`, which it reads from the notebook"
-            return _unloadable(case, obstacle, reader, reason)
+            return _unloadable(case, obstacle._replace(visit=obstacle.visit.to(reader)), reader.obj, reason)
+        case "overload":
+            extended = case.namer.name(trail.parent.obj if trail.parent else obj)
+            return _unloadable(case, obstacle, obj, f"compiled code needs it to call `{extended}`, and it is not sent")
         case "numba":
             definition = compiled.defining_object(obj)
             if is_from_notebook(definition) or any(map(is_from_notebook, compiled.python_functions(definition))):
@@ -91,6 +96,8 @@ def _judge(case: Case, obstacle: Obstacle) -> Unloadable | Problem:
             return _unloadable(case, obstacle, obj, by_name_only(case.departure))
         case "superseded":
             return _superseded(case, trail, obj)
+        case "method":
+            return _misnamed_method(case, obstacle)
         case "nameless":
             return _nameless(case, obstacle)
         case "constructor" | "getattr" | "hash" if not _outermost_known(trail):
@@ -197,7 +204,7 @@ def _nameless(case: Case, obstacle: Obstacle) -> Problem:
     elif "<locals>" in name:
         what, why = f"the local {kind} `{case.namer.name(obj)}`", f"this one exists only inside `{outer}`"
     else:
-        what, why = f"`{case.namer.name(obj)}`", f"nothing is called `{name}` in the module that this one names"
+        what, why = f"`{case.namer.name(obj)}`", f"this one's own name, `{name}`, does not lead to it"
     note = f"{case.departure.call} sends a {kind} by its name, and {why}"
     place = case.log.place_of_code(obj.__code__) if type(obj) is FunctionType else None
     if "<locals>" in name and module_name(obj) == "__main__":
@@ -211,6 +218,16 @@ def _nameless(case: Case, obstacle: Obstacle) -> Problem:
     advice = advice_to_mark(case, places.values(), remake)
     message = f"{case.departure.call} cannot send {what}"
     return Problem("NB102", (name,), message, path, (note,), advice, places, marking_fixes=True, remake=remake)
+
+
+def _misnamed_method(case: Case, obstacle: Obstacle) -> Problem:
+    trail, name = obstacle.visit.trail, obstacle.detail
+    message = f"{case.departure.call} cannot send the method `{name}`"
+    note = f"a method is sent by its name, and the object has nothing called `{name}`"
+    advice = "give it a name with one leading underscore instead of two"
+    if not name.startswith("__"):
+        advice = "define it with `def` in the class, and put `@functools.wraps` on the wrapper in any decorator it has"
+    return Problem("NB102", (name,), message, [*case.namer.parts(trail), name], (note,), advice, when_loading=True)
 
 
 def _superseded(case: Case, trail: Trail, definition: object, when_loading: bool = False) -> Problem:
@@ -248,8 +265,11 @@ def _not_rebuilt(case: Case, obstacle: Obstacle) -> Problem:
     elif method == "__new__":
         note = f"`{name}.__new__` needs arguments that are not sent with the object"
         advice = f"give `{name}` a `__getnewargs__` method that returns a tuple of the arguments of `__new__`"
-    else:
+    elif not is_a(trail.obj, BaseException):
         note = f"`{name}.__init__` takes other arguments than those that are sent with the object"
+        advice = "give each argument of `__init__` a default, and add `*args` after them"
+    else:
+        note = f"`{name}.__init__` takes other arguments than it gives to `Exception`"
         advice = (
             f"give `{name}` a `__reduce__` method that returns `type(self)` and a tuple of the arguments of `__init__`"
         )
@@ -262,12 +282,15 @@ def _not_rebuilt(case: Case, obstacle: Obstacle) -> Problem:
 
 def too_deep(case: Case) -> Problem:
     """For a library whose pickler ran out of stack."""
-    label = next((label for label in ("args", "dataset") if label in case.departure.objects), "task")
+    roots = [Trail(obj, "root", label) for label, obj in case.departure.objects.items()]
+    arguments = [part for root in roots if type(root.obj) in CONTAINERS for part in parts.of_container(root, 20)]
+    culprit = next((each for each in [*arguments, *roots] if picklers.refuses(each.obj, "cloudpickle")), roots[0])
+    path = case.namer.parts(culprit)
     return Problem(
         "NB103",
         ("too deep",),
-        "an object is nested too deeply to be sent to workers",
-        [label],
+        f"`{path[-1]}` is nested too deeply to be sent to workers",
+        path,
         ("pickle follows each link in a chain of objects, and gives up after a few hundred",),
         "keep the items in a list, and link them by their positions in it",
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from nbsafe.guard.fingerprints import fingerprint
-from nbsafe.guard.marking import advice_for_setup
+from nbsafe.guard.marking import advice_for_new_pool, advice_for_setup
 from nbsafe.guard.problem import Case, Problem, line_name
 from nbsafe.guard.sources import Cell, Place
 from nbsafe.transport import inspection
@@ -107,14 +107,18 @@ def set_in_kernel_alone(case: Case) -> Iterator[Problem]:
             continue
         name, place = uses[-1]
         forked = case.departure.start_method == "fork"
-        why = "after this pool started" if forked else f"but each worker starts with the defaults of `{setter.library}`"
+        why = (
+            "after these workers had started"
+            if forked
+            else f"but each worker starts with the defaults of `{setter.library}`"
+        )
         yield Problem(
             "NB306",
             (setter.library,),
             f"workers will not have the `{setter.library}` option that `{name}` set",
             [*case.namer.parts(libraries[setter.library]), name],
             (f"it was set in {line_name(place)}, {why}",),
-            "make a new pool" if forked else advice_for_setup(case),
+            advice_for_new_pool(case) if forked else advice_for_setup(case),
             {name: place},
         )
 

@@ -7,14 +7,17 @@ import functools
 import io
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from nbsafe.guard.objects import MISSING, attributes, is_a, look_up
+from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
+from nbsafe.guard.survey import Way
+from nbsafe.senders.departure import Departure
+from nbsafe.transport import inspection
 
 # Protocol 5 lets arrays hand over their memory without a copy.
 _PROTOCOL = 5
@@ -105,24 +108,42 @@ def forking_reducers() -> set[type]:
     return set(table) - set(copyreg.dispatch_table) - {MethodType, functools.partial}
 
 
-def forking_pickler_carries(obj: object) -> bool:
-    """Whether multiprocessing sends this by value, as it does with the lambdas and local functions of portable code."""
-    override = getattr(ForkingPickler(io.BytesIO()), "reducer_override", None)
-    return override is not None and override(obj) is not NotImplemented
+def portable_code_carries(obj: object) -> bool:
+    """Whether multiprocessing sends this by value, as it does with the lambdas and local classes of portable code."""
+    return (type(obj) is FunctionType or is_a(obj, type)) and inspection.goes_by_value(obj)
+
+
+def sends_method_by_name(departure: Departure, way: Way) -> bool:
+    """As `getattr(obj, name)`. loky does so too, although it uses cloudpickle."""
+    return way is Way.PICKLE or (
+        way is Way.CLOUDPICKLE and departure.pickler == "cloudpickle" and departure.call.startswith(("joblib", "loky"))
+    )
+
+
+def has_method(method: MethodType, name: str) -> bool:
+    owner = method.__self__
+    classes = [type(owner), *([owner] if is_a(owner, type) else [])]
+    is_in_class = any(class_attribute(cls, each) is not None for cls in classes for each in (name, "__getattr__"))
+    return is_in_class or name in attributes(owner)
+
+
+def dill_sends_globals() -> bool:
+    return bool(getattr(sys.modules.get("dill"), "settings", {}).get("recurse"))
 
 
 def cloudpickle_sends_by_name(obj: FunctionType | type, module: str) -> bool:
-    if module == "__main__" or is_registered_by_value(module):
+    if module == "__main__" or sent_by_value([module]):
         return False
     return look_up(module, obj.__qualname__) is obj
 
 
-def is_registered_by_value(module: str) -> bool:
+def sent_by_value(modules: Iterable[str]) -> list[str]:
+    """Those that the user has given to `cloudpickle.register_pickle_by_value`."""
     registered: set[str] = set()
     for copy in (cloudpickle, sys.modules.get("joblib.externals.cloudpickle")):
         if is_a(copy, ModuleType):
             registered |= copy.cloudpickle.list_registry_pickle_by_value()
-    return any(module == name or module.startswith(name + ".") for name in registered)
+    return [module for module in modules if any(f"{module}.".startswith(f"{name}.") for name in registered)]
 
 
 def named_module(obj: object, name: str) -> str:

@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from nbsafe.guard.fingerprints import fingerprint, of_code
 from nbsafe.guard.module_files import modified
-from nbsafe.guard.objects import ATOMS, CONTAINERS, attributes, is_a, is_user_module, module_name
+from nbsafe.guard.objects import ATOMS, CONTAINERS, attributes, is_a, is_one_of, is_user_module, module_name
 from nbsafe.guard.sources import Place
 
 # Workers that start within this many seconds of each other share one snapshot.
 _TOGETHER = 1.0
+_DATA = ATOMS | CONTAINERS
 
 
 def path_of_new_worker() -> list[str]:
@@ -36,7 +37,7 @@ class ModuleVersion:
         contents = {name: value for name, value in attributes(module).items() if not name.startswith("__")}
         self.spec = attributes(module).get("__spec__")  # `importlib.reload` makes a new one
         self.file_time = modified(module)
-        self.data = {name: fingerprint(value) for name, value in contents.items() if type(value) in ATOMS | CONTAINERS}
+        self.data = {name: fingerprint(value) for name, value in contents.items() if is_one_of(value, _DATA)}
         self.code: dict[tuple[str, str], CodeType] = {}
         for name, value in contents.items():
             is_own_class = is_a(value, type) and module_name(value) == module.__name__

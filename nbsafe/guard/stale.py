@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbsafe.compiled import inspection as compiled
-from nbsafe.diagnostics.wording import quoted
+from nbsafe.diagnostics.wording import listed, quoted
 from nbsafe.guard.code import changes, global_use
 from nbsafe.guard.fingerprints import fingerprint
-from nbsafe.guard.marking import advice_to_mark, place_of
+from nbsafe.guard.marking import advice_for_new_pool, advice_to_mark, place_of
 from nbsafe.guard.objects import is_notebook_function, notebook, variables
 from nbsafe.guard.pools import Initialized
 from nbsafe.guard.problem import Case, Problem, cell_name
 from nbsafe.guard.sources import Place
-from nbsafe.guard.survey import INITIALIZERS, Way
+from nbsafe.guard.survey import INITIALIZERS, Visit, Way
 from nbsafe.guard.trail import Trail
 
 
@@ -52,18 +52,21 @@ def forked_before_edit(case: Case) -> Iterator[Problem]:
         return
     first, names = stale[0], [read.name for read in stale]
     is_new = first.name not in workers.inherited
-    message = f"this pool's workers {'do not have' if is_new else 'have an older'} `{first.name}`"
-    notes = [f"they are copies of the kernel from when the pool started, and `{first.name}` has "]
+    message = f"the running workers {'do not have' if is_new else 'have an older'} `{first.name}`"
+    notes = [f"they are copies of the kernel from when they started, and `{first.name}` has "]
     notes[0] += "been defined since" if is_new else "changed since"
     if names[1:]:
         notes.append(f"the same goes for {quoted(names[1:])}")
     places = _places_of_named(case, [read.trail for read in stale])
-    advice = "make a new pool"
-    if places and not any(place.cell.is_portable for place in places.values()):
+    advice = advice_for_new_pool(case)
+    marking_fixes = bool(places) and not any(place.cell.is_portable for place in places.values())
+    if marking_fixes:
         advice += f", or {advice_to_mark(case, places.values())}"
     kills_worker = any(read.reader is None and read.name not in workers.inherited for read in stale)
     path = case.namer.parts(first.trail)
-    yield Problem("NB301", tuple(names), message, path, tuple(notes), advice, places, when_loading=kills_worker)
+    yield Problem(
+        "NB301", tuple(names), message, path, tuple(notes), advice, places, marking_fixes, when_loading=kills_worker
+    )
 
 
 def _is_cache(case: Case, name: str) -> bool:
@@ -83,24 +86,27 @@ def _places_of_named(case: Case, trails: list[Trail]) -> dict[str, Place]:
 
 
 def frozen_globals(case: Case) -> Iterator[Problem]:
+    holders: dict[str, list[Visit]] = {}  # callers first, and last the function that reads the global
     for visit in case.survey.compiled:
         # A forked worker has the kernel's machine code, unless portable code makes it compile anew.
-        if case.departure.start_method == "fork" and visit.way is not Way.REPLAYED:
-            continue
-        if names := compiled.frozen_changes(visit.trail.obj):
-            definition = compiled.defining_object(visit.trail.obj)
-            name, place = case.namer.name(definition), place_of(case, definition)
-            it = "it" if len(names) == 1 else "them"
-            yield Problem(
-                "NB304",
-                tuple(names),
-                f"{quoted(names)} changed after numba compiled {it} into `{name}`",
-                [*case.namer.parts(visit.trail), names[0]],
-                (f"in the kernel `{name}` goes on using the old value, while workers may use the new one",),
-                f"pass {quoted(names)} to `{name}` as an argument, or define `{name}` again "
-                f"(it is in {cell_name(place, 'the notebook')}) after changing {it}",
-                {name: place} if place else {},
-            )
+        if case.departure.start_method != "fork" or visit.way is Way.REPLAYED:
+            for name in compiled.frozen_changes(visit.trail.obj):
+                holders.setdefault(name, []).append(visit)
+    for name, visits in holders.items():
+        definitions = [compiled.defining_object(visit.trail.obj) for visit in reversed(visits)]
+        places = {case.namer.name(each): place_of(case, each) for each in definitions}
+        reader = next(iter(places))
+        cells = listed(cell_name(place, "the notebook") for place in places.values())
+        yield Problem(
+            "NB304",
+            (name,),
+            f"`{name}` changed after numba compiled it into `{reader}`",
+            [*case.namer.parts(visits[-1].trail), name],
+            (f"in the kernel `{reader}` goes on using the old value, while workers may use the new one",),
+            f"pass `{name}` to `{reader}` as an argument, or define {quoted(places)} again (from {cells}) "
+            "after each change",
+            {each: place for each, place in places.items() if place},
+        )
 
 
 def overwritten_by_tasks(case: Case) -> Iterator[Problem]:

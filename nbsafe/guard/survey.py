@@ -44,7 +44,9 @@ Cause = Literal[
     "notebook",  # sent by a name that only the notebook has
     "left_behind",  # a global that dill does not send
     "numba",
+    "overload",  # registered with numba for the function before it on the trail
     "nameless",
+    "method",  # bound under another name than its own
     "superseded",
     "unpicklable",
     "fork_lock",

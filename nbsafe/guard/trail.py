@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from nbsafe.guard.objects import ATOMS, is_a, is_from_notebook, own_name, variables
+from nbsafe.guard.objects import ATOMS, is_a, is_from_notebook, is_one_of, own_name, variables
 
 # A "hidden" step is a detail of pickling that the user could not type, such as an argument of `__reduce__`.
 # A "key" is a member of a set or a key of a dict.
@@ -50,7 +50,7 @@ class Namer:
         self._variables = variables()
         self._names: dict[int, str] = {}
         for name, value in self._variables.items():
-            is_shared_constant = type(value) in ATOMS or (type(value) is tuple and not value)
+            is_shared_constant = is_one_of(value, ATOMS) or (type(value) is tuple and not value)
             if not is_shared_constant and (id(value) not in self._names or name == own_name(value)):
                 self._names[id(value)] = name
 
@@ -74,6 +74,8 @@ class Namer:
             elif not is_internal:
                 parts[-1] += _subscript(each.key)
             label = None if each.step == "name" else self._label(each, is_named=len(parts) > 1)
+            if each.step == "attribute" and len(parts) == 1 and each.parent and _is_argument(each.parent):
+                parts = [parts[0].rpartition(".")[0], f"{type(each.parent.obj).__name__}(…).{each.key}"]
             if label and parts[-1] == f"{label}(…)":
                 parts[-1] = label
             elif label and label.rpartition(".")[2] != parts[-1].rpartition(".")[2]:
@@ -87,8 +89,12 @@ class Namer:
         if variable := self.variable(obj):
             return variable
         if is_from_notebook(obj) and (name := own_name(obj)):
-            return None if "<" in name and trail.step == "attribute" else self.name(obj)
-        if is_named or type(obj) in ATOMS or is_a(obj, type):
+            if "<" not in name:
+                return self.name(obj)
+            return (
+                None if trail.step == "attribute" else (not is_named and self._place_in_variable(obj)) or self.name(obj)
+            )
+        if is_named or is_one_of(obj, ATOMS) or is_a(obj, type):
             return None
         return self._place_in_variable(obj) or (f"{type(obj).__name__}(…)" if is_from_notebook(obj) else None)
 
@@ -97,12 +103,16 @@ class Namer:
         if type(obj) is tuple and not obj:
             return None
         for name, value in self._variables.items():
-            if type(value) in (list, tuple, dict):
+            if is_one_of(value, (list, tuple, dict)):
                 items = value.items() if type(value) is dict else enumerate(value)
                 for key, item in list(islice(items, _ITEMS_SEARCHED)):
                     if item is obj:
                         return name + _subscript(key)
         return None
+
+
+def _is_argument(trail: Trail) -> bool:
+    return trail.step == "item" and trail.parent is not None and trail.parent.step == "root"
 
 
 def _shortened(part: str) -> str:

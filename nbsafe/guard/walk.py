@@ -31,6 +31,7 @@ from nbsafe.guard.objects import (
     main_is_importable,
     module_name,
     notebook,
+    own_name,
 )
 from nbsafe.guard.survey import Cause, Obstacle, Read, Survey, Visit, Way
 from nbsafe.guard.trail import Trail
@@ -59,6 +60,10 @@ def survey(departure: Departure, limits: Limits = BEFORE_A_CALL) -> Survey:
     return _Walk(departure, limits).run()
 
 
+def _home_of(function: FunctionType) -> object:
+    return sys.modules.get(str(function.__globals__.get("__name__")))
+
+
 class _Walk:
     def __init__(self, departure: Departure, limits: Limits) -> None:
         self.departure = departure
@@ -83,6 +88,10 @@ class _Walk:
                 self.visit(visit)
             except Exception:
                 log_fault("walking a task")
+        if way is Way.CLOUDPICKLE:  # workers do not import a module that cloudpickle was told to send whole
+            for name in picklers.sent_by_value([*self.found.modules, *self.found.imports]):
+                self.found.modules.pop(name, None)
+                self.found.imports.pop(name, None)
         return self.found
 
     def add(self, visit: Visit) -> None:
@@ -141,6 +150,8 @@ class _Walk:
         if self.any_portable and visit.way.is_pickled and cls is not MethodType and registry.is_portable(obj):
             self.found.has_portable = True
             self.add(visit.to(trail, Way.REPLAYED))
+        elif self.any_portable and visit.way in (Way.PICKLE, Way.DILL) and picklers.portable_code_carries(obj):
+            self.visit_by_value(visit)
         elif cls is FunctionType:
             self.visit_function(visit, obj)
         elif self.has_numba and compiled.describe(obj):
@@ -150,8 +161,7 @@ class _Walk:
         elif is_a(obj, ModuleType):
             self.visit_module(visit, obj)
         elif cls is MethodType:
-            self.call([getattr(obj.__func__, "__name__", "")])
-            self.follow(visit, [trail.to(obj.__self__, "hidden")])
+            self.visit_method(visit, obj)
         elif cls is functools.partial:
             self.follow(visit, parts.of_partial(trail, obj))
         elif visit.way.is_pickled:
@@ -162,6 +172,32 @@ class _Walk:
     def weigh(self, visit: Visit, size: int) -> None:
         if size > parts.LARGE_BYTES and visit.way.is_pickled:
             self.found.sizes.append((visit, size))
+
+    def visit_by_value(self, visit: Visit) -> None:
+        """nbsafe sends its code and globals. What a notebook function holds is still left to the library's pickler."""
+        self.found.has_portable = True
+        trail, function = visit.trail, visit.trail.obj
+        if not is_notebook_function(function):
+            return self.add(visit.to(trail, Way.CARRIED))
+        self.visit_code(visit.to(trail, Way.CARRIED), function)
+        for part in parts.of_function(trail, function):
+            if part.key not in function.__code__.co_freevars or part.step != "name":
+                self.add(visit.to(part))
+            elif is_notebook_function(part.obj) and not registry.is_portable(part.obj):
+                if not any(step.obj is part.obj for step in trail.upwards()):
+                    self.visit_by_value(visit.to(part))
+            else:
+                self.add(visit.to(part, Way.CARRIED if is_a(part.obj, ModuleType) else visit.way))
+        return None
+
+    def visit_method(self, visit: Visit, method: MethodType) -> None:
+        function = method.__func__
+        name = function.__name__ if type(function) is FunctionType else (own_name(function) or "").rpartition(".")[2]
+        self.call([name])
+        self.follow(visit, [visit.trail.to(method.__self__, "hidden")])
+        goes_by_name = name and picklers.sends_method_by_name(self.departure, visit.way)
+        if goes_by_name and not picklers.has_method(method, name) and not inspection.method_goes_by_function(method):
+            self.obstruct("method", visit, when_loading=True, detail=name)
 
     def visit_present(self, visit: Visit) -> None:
         """An object that the worker has without pickling. Only the code that it leads to matters."""
@@ -232,9 +268,6 @@ class _Walk:
             return self.use_module(visit, module)
         found = look_up(module, name)
         if found is not obj:
-            if visit.way is Way.PICKLE and self.any_portable and picklers.forking_pickler_carries(obj):
-                self.found.has_portable = True
-                return self.add(visit.to(trail, Way.CARRIED))
             if visit.way is Way.DILL and not picklers.refuses(obj, "dill"):
                 return None
             self.obstruct("nameless" if found is MISSING else "superseded", visit, detail=name)
@@ -256,8 +289,8 @@ class _Walk:
         return visit.way is Way.DILL and type(visit.trail.obj).__name__ == "_lru_cache_wrapper"
 
     def needs_import(self, visit: Visit, module: str) -> None:
-        if not visit.if_marked and module not in self.found.imports and not picklers.is_registered_by_value(module):
-            self.found.imports[module] = visit
+        if not visit.if_marked:
+            self.found.imports.setdefault(module, visit)
 
     def use_module(self, visit: Visit, module: str) -> None:
         if visit.used and not visit.if_marked:
@@ -305,28 +338,32 @@ class _Walk:
     def visit_function(self, visit: Visit, function: FunctionType) -> None:
         if self.goes_by_name(visit, function):
             return
-        trail, home = visit.trail, function.__globals__
-        module = str(home.get("__name__"))
-        in_notebook, in_user_module = is_notebook_function(function), is_user_module(sys.modules.get(module))
-        self.use_module(visit, module)
-        if visit.used:
-            self.call(mentioned_names(function.__code__))
-        if visit.used and not visit.if_marked and (in_notebook or in_user_module):
-            self.found.functions.append((function, visit))
-            self.found.names |= mentioned_names(function.__code__)
-        if not (visit.way.is_pickled or in_notebook or in_user_module or is_from_notebook(function)):
+        trail = visit.trail
+        if visit.way.is_pickled or is_from_notebook(function) or is_user_module(_home_of(function)):
+            self.follow(visit, parts.of_function(trail, function))
+        else:
             self.follow(visit, parts.wrapped_functions(trail))
-            return
-        self.follow(visit, parts.of_function(trail, function))
         if visit.way in (Way.CLOUDPICKLE, Way.DILL):
             self.follow(visit._replace(used=False), parts.of_annotations(trail, function))
+        self.visit_code(visit, function)
+
+    def visit_code(self, visit: Visit, function: FunctionType) -> None:
+        trail, home, code = visit.trail, function.__globals__, function.__code__
+        module = str(home.get("__name__"))
+        in_notebook, in_user_module = is_notebook_function(function), is_user_module(_home_of(function))
+        self.use_module(visit, module)
+        if visit.used:
+            self.call(mentioned_names(code))
         if in_notebook or in_user_module:
-            imported = filter(sys.modules.get, global_use(function.__code__).imports)
+            if visit.used and not visit.if_marked:
+                self.found.functions.append((function, visit))
+                self.found.names |= mentioned_names(code)
+            imported = filter(sys.modules.get, global_use(code).imports)
             self.follow(visit, (trail.to(sys.modules[name], "name", name) for name in imported), Way.IMPORTED)
         if in_notebook:
             self.visit_notebook_globals(visit, function)
         elif in_user_module or visit.way in (Way.CLOUDPICKLE, Way.CARRIED):
-            for name in filter(home.__contains__, global_use(function.__code__).names):
+            for name in filter(home.__contains__, global_use(code).names):
                 step = trail.to(home[name], "name", name)
                 self.add(visit.to(step, visit.way if visit.way.is_pickled else Way.IMPORTED))
                 if visit.used and not visit.way.is_pickled:
@@ -334,7 +371,7 @@ class _Walk:
 
     def visit_notebook_globals(self, visit: Visit, function: FunctionType) -> None:
         use, way, home = global_use(function.__code__), visit.way, function.__globals__
-        if way is Way.DILL and self.departure.start_method == "fork":
+        if way is Way.DILL and self.departure.start_method == "fork" and not picklers.dill_sends_globals():
             way = Way.INHERITED
         carried = way in (Way.REPLAYED, Way.CARRIED)
         is_compiled = self.has_numba and visit.trail.parent is not None and compiled.describe(visit.trail.parent.obj)
@@ -351,7 +388,7 @@ class _Walk:
             if carried:
                 if is_read:
                     self.add(visit.to(step, Way.CARRIED)._replace(carried_as=name))
-            elif way is Way.DILL and home is notebook():
+            elif way is Way.DILL and home is notebook() and not picklers.dill_sends_globals():
                 if is_read and not main_is_importable():
                     self.obstruct("left_behind", visit.to(step))
             else:
@@ -359,9 +396,9 @@ class _Walk:
 
     def check_overloads(self, visit: Visit) -> None:
         """A plain function that compiled code calls needs what was registered for it with `@overload`."""
-        if self.departure.start_method != "fork" and (problem := compiled.unmarked_problem(visit.trail.obj)):
+        if self.departure.start_method != "fork" and compiled.unmarked_problem(visit.trail.obj):
             for overload in filter(is_notebook_function, compiled.python_functions(visit.trail.obj)):
-                self.obstruct("numba", visit.to(visit.trail.to(overload, "hidden")), detail=problem)
+                self.obstruct("overload", visit.to(visit.trail.to(overload, "hidden")))
 
     def visit_compiled(self, visit: Visit) -> None:
         trail = visit.trail

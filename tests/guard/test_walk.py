@@ -1,0 +1,133 @@
+"""The walk survives whatever it is given, and stops at its limits."""
+
+import collections
+import threading
+import weakref
+
+import pytest
+
+from nbsafe.guard import walk
+from nbsafe.guard.trail import Namer
+from nbsafe.senders.departure import Departure
+
+pytestmark = pytest.mark.core
+
+
+def paths(obj, limits=walk.BEFORE_A_CALL):
+    found = walk.survey(Departure("test", "pickle", "spawn", {"args": (obj,)}), limits)
+    return [" → ".join(Namer().parts(obstacle.visit.trail)) for obstacle in found.obstacles]
+
+
+def nested(obj, depth):
+    for _ in range(depth):
+        obj = [obj]
+    return obj
+
+
+class Endless:
+    def __reduce__(self):
+        return list, ([Endless(), Endless()],)
+
+
+class Counted:
+    calls = collections.Counter()  # noqa: RUF012
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def _count(name):
+        def method(self, *args):
+            self.calls[name] += 1
+            raise RuntimeError(name)
+
+        return method
+
+    __repr__, __eq__, __len__, __bool__, __iter__, __hash__ = map(_count, "repr eq len bool iter hash".split())  # noqa: SIM905
+
+
+def test_a_cycle_is_walked_once_and_the_shortest_path_is_given():
+    lock = threading.Lock()
+    ring = {"far": [[lock]], "near": lock}
+    ring["self"] = ring
+    assert paths(ring) == ['args[0]["near"]']
+
+
+def test_depth_limit():
+    assert len(paths(nested(threading.Lock(), 55))) == 1
+    assert paths(nested(threading.Lock(), 65)) == []
+    [path] = paths(nested(threading.Lock(), 500), walk.AFTER_A_FAILURE)
+    assert len(path) < 200
+
+
+def test_size_limit():
+    assert paths([0] * 999 + [threading.Lock()]) == ["args[0][999]"]
+    assert paths([0] * 1000 + [threading.Lock()]) == []
+    assert paths([0] * 50_000 + [threading.Lock()], walk.AFTER_A_FAILURE) == ["args[0][50000]"]
+
+
+def test_an_object_that_never_ends():
+    assert paths(Endless()) == []
+
+
+def test_the_objects_own_methods_are_not_called():
+    assert paths(Counted()) == ["args[0] → Counted(…).lock"]
+    assert not Counted.calls
+
+
+def test_an_iterator_is_not_advanced():
+    items = iter([1, 2])
+    assert (paths(items), list(items)) == ([], [1, 2])
+
+
+def test_nothing_is_kept_alive():
+    data = collections.UserList([threading.Lock()])
+    reference = weakref.ref(data)
+    assert len(paths(data)) == 1
+    del data
+    assert reference() is None
+
+
+HOSTILE = """
+class Meta(type):
+    def __getattr__(cls, name):
+        raise RuntimeError(name)
+
+    def __eq__(cls, other):
+        raise RuntimeError("eq")
+
+class Odd(metaclass=Meta):
+    pass
+
+class Hostile:
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+    def __repr__(self):
+        raise RuntimeError("repr")
+
+class Agreeable:
+    def __getattr__(self, name):
+        return Agreeable()
+
+class Liar:
+    __class__ = dict
+
+bystanders = odd, hostile, agreeable, liar = Odd(), Hostile(), Agreeable(), Liar()
+"""
+
+
+def test_hostile_bystanders_do_not_hide_a_real_problem(notebook):
+    notebook.run(HOSTILE)
+    result = notebook.attempt("Parallel(n_jobs=2)([delayed(len)([threading.Lock()])])")
+    assert [diagnostic["path"] for diagnostic in result.diagnostics] == ["args[0][0]"]
+    if notebook.value("fork is not None"):
+        notebook.run("def shift(x):\n    return x + STEP\nSTEP = 1\npool = fork.Pool(1)")
+        result = notebook.attempt("STEP = 2\nwith pool:\n    pool.map(shift, [0])")
+        assert [diagnostic["code"] for diagnostic in result.diagnostics] == ["NB301"]
+
+
+def test_a_hostile_argument_is_named_and_the_library_gives_its_own_error(notebook):
+    notebook.run(HOSTILE)
+    result = notebook.attempt("Parallel(n_jobs=2)([delayed(id)(hostile)])")
+    assert [diagnostic["path"] for diagnostic in result.diagnostics] == ["args[0] → hostile"]
+    assert result.error.startswith("PicklingError")
