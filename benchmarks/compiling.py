@@ -33,13 +33,20 @@ def describe(gaps):
 @njit{options}
 def pipeline(signal):
     return describe(np.diff(peaks(smooth(despike(signal), 15), 50)).astype(np.float64))
+
+def run(signal):
+    return pipeline(signal)
 """
+# Tasks call `run`, which goes by name. numba would send its own function by value, and leave its cache behind.
 TRIVIAL = """
 from numba import njit
 
 @njit(cache=True)
 def pipeline(signal):
     return signal[0]
+
+def run(signal):
+    return pipeline(signal)
 """
 NEW_WORKERS = """
 import os, tempfile, time
@@ -59,10 +66,10 @@ def task(function, signal, meeting):
 
 def timed():
     signals = np.random.default_rng(0).normal(size=(2, 5000))
-    expected = [pipeline(signal) for signal in signals]
+    expected = [run(signal) for signal in signals]
     meeting = tempfile.mkdtemp(dir=".")
     start = time.perf_counter()
-    answers = Parallel(n_jobs=2)(delayed(task)(pipeline, signal, meeting) for signal in signals)
+    answers = Parallel(n_jobs=2)(delayed(task)(run, signal, meeting) for signal in signals)
     seconds = time.perf_counter() - start
     get_reusable_executor(reuse=True).shutdown(wait=True)
     np.testing.assert_array_equal([result for result, _ in answers], expected)
@@ -104,13 +111,14 @@ def new_workers(folder: Path) -> list[dict]:
         {
             "ours": [*marked(source), NEW_WORKERS],
             "unmarked": [source, NEW_WORKERS],
-            "trivial": ["from trivial import pipeline", NEW_WORKERS],
-            "cached": ["from cached import pipeline", NEW_WORKERS],
+            "trivial": ["from trivial import run", NEW_WORKERS],
+            "cached": ["from cached import run", NEW_WORKERS],
         },
         rounds=3,
     )
     ours, unmarked, trivial, cached = (statistics.median(seconds for seconds, _ in each) for each in results.values())
     compilations = sum(count for _, count in results["ours"])
+    assert not any(count for _, count in results["trivial"] + results["cached"]), "a peer did not use its cache"
     work = "two new joblib workers, a numba pipeline that the kernel has compiled"
     return [
         row(

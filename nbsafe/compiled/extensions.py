@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from numba.core.datamodel import default_manager
 from numba.core.typing import templates
 from numba.core.typing.typeof import typeof_impl
 
-from nbsafe.compiled.kinds import Kind, kind_of
+from nbsafe.compiled.kinds import Kind, is_importable, kind_of
 
 # What these do is settled by the versions of Python, NumPy and numba.
 CORE_PACKAGES = {
@@ -38,12 +39,17 @@ class Extension(NamedTuple):
     overrides: bool  # it can replace what was there before; of two typing templates, the earlier one wins
 
 
-def package_of(obj: object) -> str:
-    if isinstance(obj, FunctionType):  # `functools.wraps` can borrow another's `__module__`
+def is_core(obj: object) -> bool:
+    """Whether it is part of Python, NumPy or numba."""
+    if isinstance(obj, FunctionType):  # its `__module__` may be borrowed, and its globals a copy, as SymPy makes
         name = obj.__globals__.get("__name__")
+        if getattr(sys.modules.get(str(name)), "__dict__", None) is not obj.__globals__:
+            return False
     else:
         name = getattr(obj, "__module__", None) or type(obj).__module__
-    return name.partition(".")[0] if isinstance(name, str) else ""
+    if name == "abc":  # where every abstract class that `type(...)` makes claims to be from, numba's types among them
+        return is_importable(obj) or _is_template(obj)
+    return isinstance(name, str) and name.partition(".")[0] in CORE_PACKAGES
 
 
 def is_numbas(function: FunctionType) -> bool:
@@ -108,8 +114,8 @@ class Extensions:
             return  # derived from an overload on its first use
         content = _content_of(implementation)
         functions = tuple(each for each in _functions_in(content) if not (is_numbas(each) or _is_numpys(each)))
-        owners = [owner for target in targets if package_of(owner := _owner(target)) not in CORE_PACKAGES]
-        is_foreign_class = isinstance(implementation, type) and package_of(implementation) not in CORE_PACKAGES
+        owners = [owner for target in targets if not is_core(owner := _owner(target))]
+        is_foreign_class = isinstance(implementation, type) and not is_core(implementation)
         if not (functions or owners or is_foreign_class):
             return
         extension = Extension((*content, *details), functions, overrides=not _is_template(implementation))
@@ -121,7 +127,7 @@ class Extensions:
 
 def _is_numpys(function: FunctionType) -> bool:
     """Or Python's. Such a function is there as the target of an overload."""
-    return package_of(function) in CORE_PACKAGES and not function.__closure__
+    return is_core(function) and not function.__closure__
 
 
 def _owner(target: Any) -> object:

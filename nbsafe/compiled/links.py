@@ -22,7 +22,7 @@ from numba.core import base, pythonapi, serialize, types
 
 from nbsafe.compiled import kinds, type_pickles
 from nbsafe.compiled.bytecode import digest
-from nbsafe.compiled.extensions import CORE_PACKAGES, package_of
+from nbsafe.compiled.extensions import is_core
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import registry
 from nbsafe.transport.patches import Patches, log_fault
@@ -52,7 +52,7 @@ class Unlinkable(Exception):
 def needs_token(obj: object) -> bool:
     if isinstance(obj, types.ClassType | types.DeferredType):
         return True
-    return isinstance(obj, type) and package_of(obj) not in CORE_PACKAGES and not kinds.is_importable(obj)
+    return isinstance(obj, type) and not is_core(obj) and not kinds.is_importable(obj)
 
 
 def token_of(obj: Any) -> str:

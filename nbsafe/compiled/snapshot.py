@@ -5,6 +5,7 @@ A snapshot holds digests and weak references alone, so it can be kept for as lon
 
 from __future__ import annotations
 
+import builtins
 import enum
 import functools
 import os
@@ -21,7 +22,7 @@ from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 
 from nbsafe.compiled import kinds
 from nbsafe.compiled.bytecode import Lookup, digest, read_code
-from nbsafe.compiled.extensions import CORE_PACKAGES, Extension, extensions, is_nbsafes, package_of
+from nbsafe.compiled.extensions import CORE_PACKAGES, Extension, extensions, is_core, is_nbsafes
 from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.values import Describer
 
@@ -124,7 +125,7 @@ class Snapshot:
     def _function(self, function: FunctionType) -> tuple[object, dict[str, object]]:
         code = read_code(function.__code__)
         own = (function.__qualname__, code.digest, function.__defaults__, function.__kwdefaults__)
-        if package_of(function) in CORE_PACKAGES or is_nbsafes(function):
+        if is_core(function) or is_nbsafes(function):
             return own, dict(_look_up(function, lookup) for lookup in code.lookups if lookup.in_closure)
         if not code.imports <= CORE_PACKAGES:
             self.doubt = "it imports while it compiles"
@@ -191,7 +192,7 @@ def _look_up(function: FunctionType, lookup: Lookup) -> tuple[str, object]:
         except ValueError:
             value = _UNBOUND
     else:
-        value = function.__globals__.get(name, function.__builtins__.get(name, _UNBOUND))
+        value = function.__globals__.get(name, vars(builtins).get(name, _UNBOUND))
     for attribute in attributes:
         if not issubclass(type(value), ModuleType):
             break

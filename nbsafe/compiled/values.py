@@ -19,7 +19,7 @@ from numba.core.typing import Signature
 from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispatcher
 
 from nbsafe.compiled import kinds
-from nbsafe.compiled.extensions import CORE_PACKAGES, package_of
+from nbsafe.compiled.extensions import CORE_PACKAGES, is_core
 from nbsafe.compiled.kinds import Kind
 
 _LARGEST_FROZEN_ARRAY = 10**6  # bytes; numba compiles in the address of a larger one, not its content
@@ -100,7 +100,7 @@ class Describer:
             identity = typ.value
         elif isinstance(typ, types.FunctionType):
             identity = typ.signature
-        elif package_of(type(typ)) in CORE_PACKAGES:
+        elif is_core(type(typ)):
             identity = typ.key
         else:
             identity = {name: value for name, value in vars(typ).items() if name != "_code"}
@@ -135,14 +135,14 @@ def core_name(value: Any) -> tuple[str, ...] | None:
     if issubclass(cls, ModuleType):
         return ("module", value.__name__) if value.__name__.partition(".")[0] in CORE_PACKAGES else None
     if cls is np.ufunc:
-        return ("numpy", value.__name__) if getattr(np, value.__name__, None) is value else None
+        return ("numpy", value.__name__) if vars(np).get(value.__name__) is value else None
     is_routine = issubclass(cls, type) or cls.__name__ == "cython_function_or_method"  # as `np.random.seed` is
-    if not is_routine and package_of(cls) not in CORE_PACKAGES:
+    if not is_routine and not is_core(cls):
         return None
     owner = getattr(value, "__self__", None) if cls in (BuiltinFunctionType, MappingProxyType, MethodType) else None
     if type(owner) in (random.Random, np.random.RandomState):  # compiled code has its own generator
         return type(owner).__name__, str(getattr(value, "__name__", ""))
-    if package_of(value) not in CORE_PACKAGES:
+    if not is_core(value):
         return None
     if kinds.is_importable(value) or (issubclass(cls, type) and "<locals>" not in value.__qualname__):
         return value.__module__, getattr(value, "__qualname__", value.__name__)

@@ -31,6 +31,14 @@ EDITS = {
     "attribute of a module": Edit(
         returning("options.GAIN", "import types as t; options = t.ModuleType('options'); options.GAIN = @@"), ONE, TWO
     ),
+    "global of generated code": Edit(
+        returning("g()", "names = {**vars(np), 'X': @@}; exec('def g(): return X', names); g = njit(names['g'])"),
+        ONE,
+        TWO,
+    ),
+    "function as an argument of a callee": Edit(
+        returning("g(@@)", "@njit\ndef g(pick): return pick(1, 2)"), ("min", 1), ("max", 2)
+    ),
     "default": Edit(returning("g()", "@njit\ndef g(x=@@): return x"), ONE, TWO),
     "closure": Edit("def make(x): return njit(lambda: x)\nf = make(@@)", ONE, TWO),
     "callee": Edit(returning("g()", "@njit\ndef g(): return @@"), ONE, TWO),
