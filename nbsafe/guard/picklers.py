@@ -43,6 +43,11 @@ _PROCESS_PACKAGES = ("multiprocessing.", "multiprocess.", "loky.backend.", "jobl
 _HANDED_OVER = frozenset({"socket", "Connection", "PipeConnection"})
 
 
+def is_singleton(obj: object) -> bool:
+    """These have no importable name, and pickle treats them specially."""
+    return any(obj is each for each in (type(None), type(...), type(NotImplemented), NotImplemented))
+
+
 def is_bulk(cls: type) -> bool:
     return any((str(base.__module__).partition(".")[0], base.__name__) in _BULK for base in cls.__mro__)
 

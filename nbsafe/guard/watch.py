@@ -17,6 +17,7 @@ from nbsafe.diagnostics.catalogue import CODES
 from nbsafe.diagnostics.model import ParallelCallError
 from nbsafe.diagnostics.output import policy, publish
 from nbsafe.guard import judging, obstacles, returns, stale, walk
+from nbsafe.guard.frontier import Limits
 from nbsafe.guard.locating import Site, is_ignored, sites_of
 from nbsafe.guard.objects import own_name
 from nbsafe.guard.pools import Pools
@@ -104,7 +105,7 @@ class Guard:
             inherits = (lambda: judging.kernel_state(self.log)) if start_method == "fork" else None
             self.pools.of(pool).add_worker(has_ended, inherits)
 
-    def case(self, departure: Departure, sites: Sequence[Site], limits: walk.Limits = walk.BEFORE_A_CALL) -> Case:
+    def case(self, departure: Departure, sites: Sequence[Site], limits: Limits = walk.BEFORE_A_CALL) -> Case:
         return Case(departure, walk.survey(departure, limits), self.log, sites, self.pools.of(departure.pool))
 
     def _sites(self, departure: Departure) -> list[Site]:

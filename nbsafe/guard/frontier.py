@@ -1,0 +1,96 @@
+"""The bookkeeping of a walk: what has been seen, what comes next, and where to stop."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from nbsafe.guard import rebuilding
+from nbsafe.guard.survey import Cause, Obstacle, Survey, Visit, Way
+from nbsafe.guard.trail import Trail
+from nbsafe.senders.departure import Departure
+from nbsafe.transport import registry
+
+
+class Limits(NamedTuple):
+    objects: int
+    items: int  # of any one container
+    depth: int
+
+
+# Python calls these without the code naming them.
+_CALLED_IMPLICITLY = ("__call__", "__iter__", "__next__", "__getitem__", "__getitems__", "__len__", "__setstate__")
+
+
+class Frontier:
+    def __init__(self, departure: Departure, limits: Limits) -> None:
+        self.departure = departure
+        self.limits = limits
+        self.found = Survey()
+        self.queue: deque[tuple[Visit, int]] = deque()
+        self.depth = 0
+        self.seen: dict[tuple[int, Way, bool], object] = {}  # holds each object, so that no id is used twice
+        self.waiting: dict[str, list[Visit]] = {}  # members of classes and modules, until some code names them
+        self.hashed_by_user: dict[int, tuple[Any, ...]] = {}  # the reductions of objects with their own `__hash__`
+        self.called = set(_CALLED_IMPLICITLY)
+        self.any_portable = registry.any_portable()
+        self.has_numba = "numba" in sys.modules
+
+    def add(self, visit: Visit) -> None:
+        if self.is_new(visit):
+            self.queue.append((visit, self.depth + 1))
+        elif visit.trail.step == "key":
+            self.check_hash(visit)
+
+    def is_new(self, visit: Visit) -> bool:
+        """True once for each object and way, and never past the limits."""
+        key = (id(visit.trail.obj), visit.way, visit.if_marked)
+        if key in self.seen or len(self.seen) >= self.limits.objects or self.depth >= self.limits.depth:
+            return False
+        self.seen[key] = visit.trail.obj
+        return True
+
+    def check_hash(self, visit: Visit) -> None:
+        reduction = self.hashed_by_user.get(id(visit.trail.obj))
+        if reduction and visit.way.is_pickled and rebuilding.hash_breaks_loading(visit.trail, reduction):
+            del self.hashed_by_user[id(visit.trail.obj)]
+            self.obstruct("hash", visit, when_loading=True)
+
+    def follow(self, visit: Visit, trails: Iterable[Trail], way: Way | None = None) -> None:
+        for trail in trails:
+            self.add(visit.to(trail, way))
+
+    def add_when_named(self, visit: Visit, trails: Iterable[Trail], way: Way) -> None:
+        for trail in trails:
+            if trail.key in self.called:
+                self.add(visit.to(trail, way))
+            else:
+                self.waiting.setdefault(str(trail.key), []).append(visit.to(trail, way))
+
+    def call(self, names: Iterable[str]) -> None:
+        new = set(names) - self.called
+        self.called |= new
+        for name in sorted(new & self.waiting.keys()):
+            for visit in self.waiting.pop(name):
+                self.add(visit)
+
+    def add_unused_members(self) -> bool:
+        """cloudpickle sends every member of a class, whether the task uses it or not."""
+        waiting, self.waiting, self.depth = self.waiting, {}, 0
+        for visit in (visit for visits in waiting.values() for visit in visits):
+            if visit.way in (Way.CLOUDPICKLE, Way.DILL):
+                self.add(visit._replace(used=False))
+        return bool(self.queue)
+
+    def obstruct(self, cause: Cause, visit: Visit, when_loading: bool = False, detail: str = "") -> None:
+        self.found.obstacles.append(Obstacle(cause, visit, when_loading, detail))
+
+    def needs_import(self, visit: Visit, module: str) -> None:
+        if not visit.if_marked:
+            self.found.imports.setdefault(module, visit)
+
+    def use_module(self, visit: Visit, module: str) -> None:
+        if visit.used and not visit.if_marked:
+            self.found.modules.setdefault(module, visit.trail)
