@@ -12,14 +12,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TOUR = "example_notebooks/tour.ipynb"
 
 # Runs inside `.venv`. A notebook's text output is all that a terminal can show.
 SHOW_TOUR = """
-import sys, nbclient, nbformat
+import sys, textwrap, nbclient, nbformat
 
 def show(cell, **_):
-    print(cell.source if cell.cell_type == "markdown" else "\\n".join("  | " + line for line in cell.source.split("\\n")))
+    print(textwrap.indent(cell.source, "" if cell.cell_type == "markdown" else "    "))
     for output in cell.get("outputs", []):
         print(output.get("text") or output.get("data", {}).get("text/plain", ""))
     print()
@@ -59,7 +60,7 @@ def main() -> None:
         install("tour,lab")
         python("-m", "jupyterlab", TOUR, *options.rest)
     else:
-        has_browser = os.environ.get("NBSAFE_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+        has_browser = "NBSAFE_CHROMIUM" in os.environ or any(map(shutil.which, BROWSERS))
         install("test,browser" if has_browser else "test")
         python("-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *options.rest)
 

@@ -7,9 +7,11 @@ import contextlib
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SCOPES = (*FUNCTIONS, ast.ClassDef)
+_QUIET = [("ignore", re.compile(""), kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
 _INDENTED = "if True:\n"  # lets an indented statement stand alone; changing its indent would change its strings
 
 
@@ -107,10 +109,15 @@ def standalone(source: str) -> str:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The cell has shown its compile-time warnings already."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    """The cell has shown its compile-time warnings already. `catch_warnings` is not safe on several threads."""
+    filters: Any = warnings.filters
+    filters[:0] = _QUIET
+    try:
         yield
+    finally:
+        for each in _QUIET:
+            with contextlib.suppress(ValueError):  # the filters were reset meanwhile
+                filters.remove(each)
 
 
 def parse_quietly(source: str) -> ast.Module:

@@ -81,8 +81,11 @@ def goes_by_value(obj: Any) -> bool:
         is_made_by_portable_code = (
             wraps_definition or not is_notebook_function(obj) or registry.is_portable_code(obj.__code__)
         )
-    kernels = list(filter(None, map(arrival.kernel_of, arrival.origins)))
-    return is_made_by_portable_code or not kernels or any(origin.is_bound_by_portable_code(obj) for origin in kernels)
+    if kernels := list(filter(None, map(arrival.kernel_of, arrival.origins))):
+        return is_made_by_portable_code or any(origin.is_bound_by_portable_code(obj) for origin in kernels)
+    # A forked worker shares the kernel's names, and by value a class that it inherited would come back as a copy.
+    has_kernels_name = any(origin.namespace.get(obj.__qualname__) is obj for origin in arrival.origins.values())
+    return not (has_kernels_name and obj.__module__ == "__main__")
 
 
 def _reduce_by_value(obj: Any) -> tuple[Any, ...]:

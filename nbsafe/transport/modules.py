@@ -20,22 +20,23 @@ from nbsafe.transport.registry import Definition
 
 PACKAGE = "nbsafe.cells"
 _untagged: list[Definition] = []  # their objects cannot keep them alive
+_maybe_empty: list[str] = []
 file_writers: list[Callable[[], None]] = []  # a module's file is written only when something may read it
 
 
 class GeneratedModule(ModuleType):
     """Its attributes are definitions, held weakly. Its `__dict__` is the notebook's, where libraries look names up."""
 
-    __slots__ = ("_entries", "_load", "_namespace", "_path")
+    __slots__ = ("_entries", "_is_imported", "_namespace", "_path")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, is_imported: bool = False) -> None:
         super().__init__(name)
         self.__package__ = PACKAGE
         self.__spec__ = ModuleSpec(name, None)
         self._entries: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
         self._namespace: dict[str, Any] = {}
         self._path: Path = ()  # the part of its definitions that it shows
-        self._load: Callable[[str], object] | None = None  # set when the module was imported from the store
+        self._is_imported = is_imported  # from the store, rather than made for a definition
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
@@ -64,14 +65,19 @@ class GeneratedModule(ModuleType):
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
         if type(value := self._namespace.get(name)).__module__ == self.__name__:
             return value  # a singleton whose `__reduce__` gives its name
-        if self._load is not None and not name.startswith("__"):
-            return self._load(name)
+        if not name.startswith("__"):
+            from nbsafe.transport.loading import load
+
+            return load(self.__name__, name, is_imported=self._is_imported)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 
 def write_files() -> None:
-    for write in file_writers:
-        write()
+    try:
+        for write in file_writers:
+            write()
+    except Exception:
+        log_fault("writing a generated module")
 
 
 def module_filename(module: str) -> str:
@@ -110,6 +116,7 @@ def publish(definition: Definition, *, take_over: bool) -> None:
     _settle(definition, module)
     for part in definition.parts.values():
         make_round_trip(part)
+    _remove_empty_modules()
 
 
 def _pickled_name(definition: Definition) -> str:
@@ -130,7 +137,7 @@ def _new_alias(definition: Definition) -> GeneratedModule:
 
 def _enter(definition: Definition, module: GeneratedModule, name: str) -> None:
     module._entries[name] = definition
-    weakref.finalize(definition, _remove_if_empty, module.__name__).atexit = False
+    weakref.finalize(definition, _maybe_empty.append, module.__name__).atexit = False
 
 
 def _settle(definition: Definition, module: GeneratedModule) -> None:
@@ -188,11 +195,9 @@ def _tag(definition: Definition, path: Path) -> bool:
     return False
 
 
-def _remove_if_empty(name: str) -> None:
-    module = sys.modules.get(name)
-    if isinstance(module, GeneratedModule) and module._load is None and not list(module._entries.values()):
-        sys.modules.pop(name, None)
-
-
-def load_missing_names_with(module: GeneratedModule, load: Callable[[str], object]) -> None:
-    module._load = load
+def _remove_empty_modules() -> None:
+    """Not done by the garbage collector, which may run while someone is looping over `sys.modules`."""
+    while _maybe_empty:
+        module = sys.modules.get(_maybe_empty.pop())
+        if isinstance(module, GeneratedModule) and not module._is_imported and not list(module._entries.values()):
+            sys.modules.pop(module.__name__, None)

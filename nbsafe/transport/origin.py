@@ -27,7 +27,7 @@ class Origin:
         self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
         self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
         self.setups: dict[Definition, str | None] = {}  # in the order in which they ran, with the id of each cell
-        self.setup_values: dict[str, int] = {}  # name: id of what a set-up cell bound to it
+        self.setup_values: dict[str, object] = {}  # what set-up cells bound
         self.portable_names: set[str] = set()  # last bound by a portable cell
         self.imported: dict[str, tuple[str, str]] = {}  # name: where `from ... import` took it from
         self.star_imports: list[str] = []
@@ -67,7 +67,7 @@ class Origin:
             if is_same_cell or old.source == setup.source:
                 self.remove_setup(old)
         self.setups[setup] = cell_id
-        self.setup_values.update({name: id(self.namespace[name]) for name in setup.recipe.binds})
+        self.setup_values.update({name: self.namespace[name] for name in setup.recipe.binds})
 
     def remove_setup(self, setup: Definition) -> None:
         del self.setups[setup]
@@ -76,7 +76,7 @@ class Origin:
 
     def is_own_in_workers(self, name: str) -> bool:
         """A set-up cell bound it, and the notebook has not bound it again since."""
-        return self.setup_values.get(name) == id(self.namespace.get(name, ABSENT))
+        return name in self.namespace and self.setup_values.get(name, ABSENT) is self.namespace[name]
 
     def is_bound_by_portable_code(self, obj: object) -> bool:
         return any(self.namespace.get(name) is obj for name in list(self.portable_names))
@@ -101,6 +101,7 @@ class Origin:
         for key, version in list(self.versions.latest.items()):
             if key.startswith(GLOBAL) and not version.is_of(self.namespace.get(key[len(GLOBAL) :], ABSENT)):
                 self.versions.latest[key] = self.versions.observe(key, ABSENT, None)
+        self.setup_values = {name: value for name, value in self.setup_values.items() if self.is_own_in_workers(name)}
         spool.sweep()
 
     def forget_cells(self) -> None:

@@ -86,11 +86,17 @@ class Replica:
         diverged = self.inheritance.diverged(changed) if self.inheritance else []
         affected = self.holdings.affected_by([*changed, *new, *rebound, *diverged])
         stale = [*changed, *rebound, *(key for key in affected if _freezes(table[key]))]
-        if not self.in_place and any(key in table for key in stale):
+        if not self.in_place and (any(key in table for key in stale) or any(self._shadows(nodes[key]) for key in new)):
             self._start_view(stale)
             stale += [key for key, node in table.items() if _is_bound_to_view(node)]
         self.drop(self.holdings.with_holders(stale))
         return [key for key in affected if key in table and is_lasting(table[key])]
+
+    def _shadows(self, node: Node) -> bool:
+        """Whether replaying it puts an older value in a global for a while, which a running task must not see."""
+        inputs = node.body.inputs if isinstance(node.body, Recipe) else {}
+        held = {name: self.table[key].body for name in inputs if (key := f"{GLOBAL}{name}") in self.table}
+        return any(isinstance(body, Value) and body.blob != inputs[name] for name, body in held.items())
 
     def _is_held(self, key: str, node: Node) -> bool:
         held = self.table[key]

@@ -69,10 +69,18 @@ def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -
             file.write(data)
         if timestamp is not None:
             os.utime(partial, (timestamp, timestamp))
-        os.replace(partial, path)
+        _replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    for _ in range(20 if sys.platform == "win32" else 0):  # which refuses while another process reads the old file
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(0.05)
+    os.replace(partial, path)
 
 
 def remove_abandoned() -> None:

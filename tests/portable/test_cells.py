@@ -17,6 +17,7 @@ SAME_EITHER_WAY = {
     "an exception in a decorator": "@int\ndef f(): pass",
     "an exception in a class body": "class A:\n    x = int('a')",
     "a syntax error": "def f(): pass\ndef g(:",
+    "a warning from the compiler": "def f(x=[]): return x is 1",
     "an indented cell": "    def f(): return 1\n    f()",
     "the first line of a function": "@staticmethod\n\ndef f(): pass\nf.__func__.__code__.co_firstlineno",
     "no new names": "def f(): pass\nsorted(n for n in globals() if 'nbsafe' in n.lower())",

@@ -127,3 +127,10 @@ def test_clean_keeps_what_saved_files_need_unless_told_otherwise(saved, start_ke
     assert run_script(saved, f"{LOADING}print(list(map(str, masses)))") == repr(EXPECTED)
     kernel.run("%portable clean --all")
     assert modules() == ["current"] and not list((saved / "store" / "v1" / "values").iterdir())
+
+
+def test_names_from_one_cell_open_when_another_name_has_brought_part_of_it(kernel):
+    kernel.portable("def first(): return 1\ndef second(): return 2")
+    kernel.portable("def third(): return first() + 2")
+    data = kernel.value("__import__('pickle').dumps([third, second], 2)")
+    assert run_script(kernel.folder, f"import pickle; print([each() for each in pickle.loads({data!r})])") == "[3, 2]"

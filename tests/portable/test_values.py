@@ -65,7 +65,9 @@ def test_a_forked_worker_inherits_what_cannot_be_pickled(warm):
             with lock:
                 DONE.value += x
         # %%
+        class Unmarked: pass
         with context.Pool(2) as pool:
+            assert type(pool.apply(Unmarked)) is Unmarked
             pool.map(count, range(10))
         assert DONE.value == 45
     """
