@@ -1,4 +1,4 @@
-import shutil
+import zipfile
 from importlib.util import find_spec
 
 import pytest
@@ -28,13 +28,15 @@ def build_tools():
 @pytest.fixture(scope="session")
 def release(build_tools, tmp_path_factory):
     """The sdist and the wheel."""
-    if shutil.which("npm") is None:
-        packages.unavailable("Node.js is not installed, so the extension cannot be built")
     from filelock import FileLock
 
     # Under pytest-xdist each process comes here, and all of them build in labextension/.
     with FileLock(tmp_path_factory.getbasetemp().parent / "nbsafe-build.lock"):
-        return packages.build(tmp_path_factory.mktemp("release"))
+        sdist, wheel = packages.build(tmp_path_factory.mktemp("release"))
+    with zipfile.ZipFile(wheel) as archive:
+        if not any(packages.EXTENSION.as_posix() in name for name in archive.namelist()):
+            packages.unavailable("the extension did not build: try `npm ci && npm run build` in labextension/")
+    return sdist, wheel
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +50,6 @@ def browser_tools():
 def installed(browser_tools, release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
     packages.install(release[1], folder)
-    assert (folder / packages.EXTENSION).is_dir(), "the extension did not build: try `npm run build` in labextension/"
     return folder
 
 

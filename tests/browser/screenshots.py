@@ -54,7 +54,7 @@ def main():
         _, wheel = packages.build(scratch / "release")
         packages.install(wheel, scratch / "installed")
         with Server(scratch, scratch / "installed") as server, chromium() as browser:
-            photograph(App(browser, server, viewport={"width": 1080, "height": 900}, device_scale_factor=1.5), folder)
+            photograph(App(browser, server, viewport={"width": 1150, "height": 900}, device_scale_factor=1.5), folder)
 
 
 if __name__ == "__main__":

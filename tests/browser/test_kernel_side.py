@@ -109,7 +109,7 @@ def test_the_mention_waits_for_a_cell_when_nbsafe_loads_at_start_up(start_kernel
 def test_terminal_ipython_hears_nothing(pretend, tmp_path):
     script = pretend(jupyterlab=True, extension=False) + (
         "from IPython.terminal.interactiveshell import TerminalInteractiveShell\n"
-        "shell = TerminalInteractiveShell.instance(simple_prompt=True)\n"
+        "shell = TerminalInteractiveShell.instance(simple_prompt=True, term_title=False)\n"
         "shell.run_cell('%load_ext nbsafe').raise_error()\n"
         "print(sorted(shell.extension_manager.loaded))"
     )
