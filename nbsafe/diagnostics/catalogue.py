@@ -45,8 +45,8 @@ CODES: dict[str, Rule] = {
         "warning",
         "A worker cannot rebuild an object",
         "The object can be sent, but rebuilding it in another process fails: its module cannot be imported there, or "
-        "its class needs arguments that were not saved. Make the module importable, or give the class a __reduce__ "
-        "method that returns what its constructor needs.",
+        "its class cannot be made without calling it as you did. A worker starts from an empty object and fills it in, "
+        "unless the class says otherwise with __reduce__ or __getnewargs__.",
     ),
     "NB106": Rule(
         "warning",
@@ -74,15 +74,17 @@ CODES: dict[str, Rule] = {
     ),
     "NB302": Rule(
         "warning",
-        "A module was reloaded under running workers",
+        "Workers have another version of a module",
         "Reloading a module changes it in the kernel alone. Workers that imported it earlier keep the old code until "
-        "they are replaced. Start new workers.",
+        "they are replaced, so start new workers. If you edited its file and have not reloaded it, it is the kernel "
+        "that has the old code: reload it.",
     ),
     "NB303": Rule(
         "warning",
         "A module's attribute was changed in the kernel alone",
         "Each worker imports modules for itself, so it does not see what the notebook assigned to one. Put the "
-        "assignment in a cell that starts with %%portable --setup, which also runs in each worker.",
+        "assignment in a cell that starts with %%portable --setup, which also runs in each worker. Workers also keep "
+        "the environment variables that they started with; after changing one, start new workers.",
     ),
     "NB304": Rule(
         "warning",
