@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from types import FunctionType
 from typing import Any
 
@@ -11,8 +10,11 @@ from nbsafe.senders import calls, pickles
 from nbsafe.senders.calls import Route, Task, unpack
 from nbsafe.senders.departure import Returned
 from nbsafe.senders.hooks import Hooks
-from nbsafe.senders.pool_worker import Inbox, could_not_load
+from nbsafe.senders.pool_crew import Crew
+from nbsafe.senders.pool_worker import could_not_load
 from nbsafe.transport.parts import ATOMS
+
+_NO_JOB = -1  # the pool passes over an answer for a job that it does not have
 
 
 class Traffic:
@@ -27,21 +29,8 @@ class Traffic:
         self._cleared: dict[str, object] = {}  # notebook objects that these workers hold
         self._cleared_task: object = None  # a function that needs no others
         self._unanswered: dict[tuple[int, int], Any] = {}
-        self._has_answers = False
-        self._size = pool._processes
-        self._early_workers: list[weakref.ref[Any]] = []
+        self.crew = Crew(module.__package__, pool._processes, self._unanswered)
         writer._send_bytes, pool._quick_put, pool._quick_get = self._write, self._put, self._get
-
-    def equip(self, worker: Any) -> None:
-        """Called for each worker before it starts."""
-        tasks, results, initializer, initargs, *rest = worker._args
-        inbox = Inbox(tasks)
-        if len(self._early_workers) < 2 * self._size:
-            self._early_workers.append(weakref.ref(worker))
-        elif initializer is not None and not self._has_answers and not any(map(_may_work, self._early_workers)):
-            # Every worker has died twice over. Until now, another try might have helped.
-            initializer, initargs = inbox.initialize, (initializer, initargs)
-        worker._args = (inbox, results, initializer, initargs, *rest)
 
     def _put(self, message: Any) -> None:
         if message is None:
@@ -65,7 +54,12 @@ class Traffic:
             _, _, function, args, kwargs = message
             is_plain = not kwargs and type(args) is tuple and ATOMS.issuperset(map(type, args))
             if not (is_plain and function is self._cleared_task) and pickles.mentions_main(data):
-                self._hooks.attempt(self._check, message, data)
+                try:
+                    self._hooks.attempt(self._check, message, data)
+                except Exception:
+                    if isinstance(data, memoryview):
+                        data.release()  # the traceback holds it, and Python 3.14 complains when it collects that
+                    raise
         self._send_bytes(data)
 
     def _check(self, message: Any, data: pickles.Data) -> None:
@@ -90,9 +84,10 @@ class Traffic:
                 raise
         if message is None:
             return None
-        self._has_answers = True
         job, index, (succeeded, outcome) = message
         sent = self._unanswered.pop((job, index), None)
+        if sent is None:
+            return _NO_JOB, index, None  # the worker died just after it had answered
         if not succeeded and (explained := self._hooks.attempt(self._explain_answer, sent, outcome)):
             return job, index, (False, explained)
         return message
@@ -108,8 +103,3 @@ class Traffic:
         elif f", in {could_not_load.__name__}\n" in calls.remote_traceback(error):
             return self._explain(sent, error)
         return None
-
-
-def _may_work(reference: weakref.ref[Any]) -> bool:
-    worker = reference()
-    return worker is not None and worker.exitcode is None

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+# In shared memory, for each worker: the job and index of the last task that it took.
+PLACE = struct.Struct("qq")
 
 
 class Inbox:
     """Stands in for the pool's queue of tasks."""
 
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, queue: Any, arena: Any, offset: int) -> None:
         self._reader, self._writer, self._lock = queue._reader, queue._writer, queue._rlock
+        self._arena, self._offset = arena, offset
         self._start_error: Exception | None = None
 
     def get(self) -> Any:
@@ -23,7 +28,10 @@ class Inbox:
             from nbsafe.senders.pickles import leading_integers
 
             return *leading_integers(data, 2), could_not_load, (error,), {}
-        if self._start_error is None or task is None:
+        if task is None:
+            return None
+        PLACE.pack_into(self._arena.buffer, self._offset, task[0], task[1])
+        if self._start_error is None:
             return task
         return *task[:2], could_not_start, (self._start_error,), {}
 

@@ -99,8 +99,8 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def populate(proceed: Proceed, pool: Any) -> Any:
         route = route_of(pool)
         if route is not None and pool._state == module.INIT:
-            # Weakly: the traffic refers to the queue, and the pool keeps both alive.
-            equip = weakref.WeakMethod(Traffic(hooks, module, route, pool).equip)
+            # Weakly: the crew's workers may refer to the queue, and the pool keeps both alive.
+            equip = weakref.WeakMethod(Traffic(hooks, module, route, pool).crew.equip)
             outfitters[route.pool] = lambda worker: (method := equip()) and method(worker)
         return proceed(pool)
 

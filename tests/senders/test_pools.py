@@ -1,6 +1,8 @@
 import gc
 import multiprocessing
+import sys
 import threading
+import time
 import weakref
 from multiprocessing.pool import MaybeEncodingError, ThreadPool
 
@@ -99,6 +101,30 @@ def test_a_task_that_raises_as_it_loads_fails_alone(heard, method):
         assert good.get() == 1
     assert [departure.objects["args"] for departure, _ in heard.failures] == [(brittle,)]
     assert len(heard.started) == 1
+
+
+@pytest.mark.parametrize("method", work.METHODS)
+def test_only_the_task_whose_worker_died_fails(heard, method):
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        slow = pool.apply_async(time.sleep, (0.5,))
+        for code in (3, 4, 5):
+            with pytest.raises(RuntimeError, match=f"exit code {code}"):
+                pool.map(work.exit_if_negative, [1, -code, 2])
+        with pytest.raises(RuntimeError, match="exit code 0"):
+            pool.apply(sys.exit)
+        assert (slow.get(), pool.map(abs, [-1, -2])) == (None, [1, 2])
+
+
+def test_an_answer_is_kept_though_its_worker_then_dies(heard):
+    with SPAWN.Pool(1) as pool:
+        replaced = threading.Event()
+        # The callback holds up the pool's reader, so the next answer is still in the pipe when its worker dies.
+        pool.apply_async(abs, (0,), callback=lambda _: replaced.wait(60))
+        answered = pool.imap(work.answer_then_exit, [7])
+        while len(heard.started) < 2:
+            time.sleep(0.01)
+        replaced.set()
+        assert list(answered) == [7]
 
 
 def test_an_initializer_that_always_fails_is_an_error_not_a_hang(heard):

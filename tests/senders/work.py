@@ -1,7 +1,11 @@
 """Tasks that workers can import."""
 
+import contextlib
 import multiprocessing
+import os
+import sys
 import threading
+import types
 
 METHODS = [method for method in ("spawn", "forkserver", "fork") if method in multiprocessing.get_all_start_methods()]
 
@@ -29,6 +33,20 @@ def fail_at_first(folder):
     if not (folder / "tried").exists():
         (folder / "tried").touch()
         raise OSError("busy")
+
+
+def exit_if_negative(value):
+    if value < 0:
+        os._exit(-value)
+    return value
+
+
+def answer_then_exit(value):
+    """The worker ends while it waits for its next task, and leaves the queue's lock free."""
+    inbox = sys._getframe(1).f_locals["inqueue"]
+    inbox._lock = contextlib.nullcontext()
+    inbox._reader = types.SimpleNamespace(recv_bytes=lambda: os._exit(1))
+    return value
 
 
 def raise_picky(value):
