@@ -97,7 +97,8 @@ class _LinkingPickler(serialize.NumbaPickler):  # type: ignore[misc]
             return type_pickles.reduce_structref_type(obj)
         if isinstance(obj, types.Type) and isinstance(obj.key, str) and re.search("#[0-9a-f]{6}", obj.key):
             raise Unlinkable(obj)  # it is known by a name that holds an address
-        if isinstance(obj, serialize.ReduceMixin) or (isinstance(obj, FunctionType) and not kinds.is_importable(obj)):
+        is_local_function = isinstance(obj, FunctionType) and not kinds.is_importable(obj)
+        if is_local_function or isinstance(obj, serialize.ReduceMixin | types.BaseFunction):
             raise Unlinkable(obj)
         return super().reducer_override(obj)
 

@@ -135,7 +135,8 @@ def core_name(value: Any) -> tuple[str, ...] | None:
     if issubclass(cls, ModuleType):
         return ("module", value.__name__) if value.__name__.partition(".")[0] in CORE_PACKAGES else None
     if cls is np.ufunc:
-        return ("numpy", value.__name__) if vars(np).get(value.__name__) is value else None
+        name = value.__name__
+        return ("numpy", name) if vars(np).get(name) is value else None
     is_routine = issubclass(cls, type) or cls.__name__ == "cython_function_or_method"  # as `np.random.seed` is
     if not is_routine and not is_core(cls):
         return None

@@ -140,7 +140,7 @@ SURROUNDINGS = {
     "bounds check": ("", {"NUMBA_BOUNDSCHECK": "1"}),
     "processor": ("", {"NUMBA_CPU_NAME": "generic"}),
     "numba version": ("import numba; numba.__version__ += '.post1'", {}),
-    "processor of the host": ("from llvmlite import binding; binding.get_host_cpu_name = lambda: 'generic'", {}),
+    "processor of the host": ("from llvmlite import binding; binding.get_host_cpu_features = binding.FeatureMap", {}),
 }
 
 
@@ -231,3 +231,35 @@ def test_loaded_code_can_be_inspected_and_recompiled(notebook):
     assert notebook.value("callback.cache_hits, 'callback' in callback.inspect_llvm()") == (1, True)
     notebook.run("STEP = 2; stepped.recompile()")
     assert notebook.value("[stepped(1), *in_both(stepped, 1)]") == [3] * 3
+
+
+@pytest.mark.slow
+def test_threaded_dask_workers_keep_each_tasks_values_while_entries_are_evicted(open_notebook):
+    pytest.importorskip("distributed")
+    notebook = open_notebook()
+    notebook.run("%config NBSafe.compile_cache_mb = 1")
+    notebook.portable("""
+        @njit
+        def entry(i): return TABLE[i]
+
+        @jitclass([("position", int64)])
+        class Cursor:
+            def __init__(self, position): self.position = position
+            def advance(self): self.position += 1
+
+        def task(cursor):
+            cursor.advance()
+            return entry(cursor.position), cursor
+    """)
+    notebook.run("""
+        from distributed import Client
+
+        with Client(n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+            futures = {}
+            for shift in [*range(8), *range(8)]:
+                TABLE = np.arange(10_000) + shift
+                futures |= {client.submit(task, Cursor(i), pure=False): (i + 1 + shift, i + 1) for i in range(3)}
+            for future, expected in futures.items():
+                found, cursor = future.result()
+                assert (found, cursor.position) == expected and isinstance(cursor, Cursor)
+    """)
