@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from dataclasses import dataclass, field
+from importlib.metadata import version
 
 import psutil
 from jupyter_client import KernelManager
@@ -79,6 +80,8 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(timeout=120)
         self.closed = False
+        if version("ipython").startswith("8.0."):  # it crashes on showing a worker's exception in any other mode
+            self.client.execute_interactive("%xmode Plain", silent=True, output_hook=lambda message: None)
 
     def send(self, source, cell_id=None):
         """Starts a cell without waiting for it; `collect` gives its result."""

@@ -19,7 +19,7 @@ from nbsafe.notebook.imports import import_lines, in_order
 from nbsafe.transport import modules, registry, saving, store
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Packed
-from nbsafe.transport.parts import ABSENT, is_plain_data, own_variables
+from nbsafe.transport.parts import ABSENT, force_attribute, is_plain_data, own_variables
 from nbsafe.transport.record import SNAPSHOT_LIMIT, usage_of_statement
 from nbsafe.transport.registry import Definition
 
@@ -139,5 +139,4 @@ class _Entry:
         """From Python 3.13, `inspect` finds a class by its line in its module's file."""
         if (definition := self._definition()) is not None:
             for path, offset in self._class_lines.items():
-                if isinstance(cls := definition.parts[path], type):
-                    type.__setattr__(cls, "__firstlineno__", row + offset)
+                force_attribute(definition.parts[path], "__firstlineno__", row + offset)

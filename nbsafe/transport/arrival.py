@@ -187,12 +187,13 @@ def _replica_of(session: str, cargo: Cargo | None) -> Replica:
 
 def _prepare_process() -> None:
     """Lets this process send portable things onward or back. These hooks stay for as long as it lives."""
-    from nbsafe.transport import by_value, saving
+    from nbsafe.transport import by_value, class_tracking, saving
 
     patches = Patches()
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
     for name in ("multiprocessing.reduction", "multiprocess.reduction"):
         patches.when_imported(name, lambda found: by_value.extend(patches, found.ForkingPickler))
+    class_tracking.share_with_joblib(patches)
     saving.flush_at_exit()
 
 

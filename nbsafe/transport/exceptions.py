@@ -9,6 +9,8 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
+from nbsafe.transport.parts import force_attribute
+
 _HEAP_TYPE = 1 << 9
 
 
@@ -18,7 +20,7 @@ def make_round_trip(cls: Any) -> None:
     has_own_constructor = isinstance(cls.__init__, FunctionType) or isinstance(cls.__new__, FunctionType)
     has_own_reducer = isinstance(cls.__reduce__, FunctionType) or isinstance(cls.__reduce_ex__, FunctionType)
     if has_own_constructor and not has_own_reducer:
-        type.__setattr__(cls, "__reduce__", _reduce)
+        force_attribute(cls, "__reduce__", _reduce)
 
 
 def _builtin_base(cls: type) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import os
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 from nbsafe.transport import lookups, registry
 from nbsafe.transport.exceptions import make_round_trip
 from nbsafe.transport.parcel import Path
-from nbsafe.transport.parts import ATTRIBUTE, VARIABLE, own_variables
+from nbsafe.transport.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
 from nbsafe.transport.patches import log_fault
 from nbsafe.transport.registry import Definition
 
@@ -112,7 +113,7 @@ def publish(definition: Definition, *, take_over: bool) -> None:
     if any(name in module._entries for name in names):
         module._entries.setdefault(definition.name, definition)
         module = _new_alias(definition)
-    _name_wrapped_functions(definition)
+    _name_wrapped_functions(definition, take_over=take_over)
     _settle(definition, module)
     for part in definition.parts.values():
         make_round_trip(part)
@@ -154,17 +155,25 @@ def _settle(definition: Definition, module: GeneratedModule) -> None:
             log_fault(f"announcing {definition.name}")
 
 
-def _name_wrapped_functions(definition: Definition) -> None:
+def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
     """A wrapper that pickle cannot name goes by value; the function inside it can still go by name."""
     if _goes_by_name(definition.obj):
         return
     for path, part in definition.parts.items():
         if path and type(part) is FunctionType and _qualified_name(part).isidentifier():
-            module = _new_alias(definition)
-            module._path = path
-            definition.homes[path] = module.__name__
-            _enter(definition, module, part.__qualname__)
-            _tag(definition, path)
+            # The same name in every process and after every run of the cell, since `joblib.Memory` keys on it.
+            name = f"{definition.recipe.module}__in{binascii.crc32(repr(path).encode()):x}"
+            module = module_named(name, definition.namespace)
+            if (rival := module._entries.get(part.__qualname__)) and take_over:
+                _house(rival, path, _new_alias(rival))
+            _house(definition, path, module if take_over or not rival else _new_alias(definition))
+
+
+def _house(definition: Definition, path: Path, module: GeneratedModule) -> None:
+    module._path = path
+    definition.homes[path] = module.__name__
+    _enter(definition, module, definition.parts[path].__qualname__)
+    _tag(definition, path)
 
 
 def _goes_by_name(obj: object) -> bool:
@@ -186,13 +195,10 @@ def _tag(definition: Definition, path: Path) -> bool:
     """The tag also keeps the definition alive for as long as its object lives."""
     part, tag = definition.parts[path], definition.module_tag(path)
     first_line = own_variables(part).get("__firstlineno__")
-    for assign in (type.__setattr__, setattr):  # the first passes by a metaclass that forbids changes
-        with contextlib.suppress(Exception):
-            assign(part, "__module__", tag)
-            if first_line is not None and definition.record is not None:
-                assign(part, "__firstlineno__", first_line)  # Python drops it when the module changes
-            return True
-    return False
+    is_tagged = force_attribute(part, "__module__", tag)
+    if first_line is not None and definition.record is not None:
+        force_attribute(part, "__firstlineno__", first_line)  # Python drops it when the module changes
+    return is_tagged
 
 
 def _remove_empty_modules() -> None:

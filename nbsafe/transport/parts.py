@@ -166,11 +166,17 @@ def _set_class_variable(cls: type, name: str, value: object) -> None:
     if value is ABSENT:
         delattr(cls, name)
         return
-    for assign in (type.__setattr__, setattr):  # the first passes by a metaclass, which has had its say in the kernel
-        with contextlib.suppress(TypeError, AttributeError):
-            return assign(cls, name, value)
-    if present != value:  # it is final, like the `_fields_` of a ctypes structure
+    if not force_attribute(cls, name, value) and present != value:  # it is final, like a ctypes structure's `_fields_`
         raise AttributeError(f"{cls.__qualname__}.{name} cannot be given the notebook's value")
+
+
+def force_attribute(obj: Any, name: str, value: object) -> bool:
+    """Passes by a metaclass that forbids or watches changes, where it can. False if nothing works."""
+    for assign in (type.__setattr__, setattr):
+        with contextlib.suppress(Exception):
+            assign(obj, name, value)
+            return True
+    return False
 
 
 def label_of(path: Path, step: Step) -> str:

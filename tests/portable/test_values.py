@@ -203,3 +203,11 @@ def test_joblib_memory_is_shared_with_workers_and_follows_edits(warm):
         assert (warm.folder / "calls.txt").read_text() == "xx"
     warm.portable(cell.replace("x + 1", "x + 2").replace("return counted(x)", "return -counted(x)"))
     assert warm.value("remote(decorated, 1), remote(wrapped, 2)") == (-3, 4)
+
+
+def test_cloudpickle_still_has_the_tables_that_are_shared_with_joblib():
+    from cloudpickle import cloudpickle
+
+    from nbsafe.transport.class_tracking import TABLES
+
+    assert all(hasattr(cloudpickle, name) for name in TABLES)
