@@ -14,7 +14,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, cast
 
 from nbsafe.transport.errors import NotPortableError
-from nbsafe.transport.placeholder import BrokenNamespace, Placeholder
+from nbsafe.transport.placeholder import BrokenNamespace
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -45,7 +45,7 @@ def make_function(python: str, code: bytes, namespace: dict[str, Any], closure: 
             "Only definitions in portable cells can move between versions of Python."
         )
     if isinstance(namespace, BrokenNamespace):
-        return cast(FunctionType, lambda *args, **kwargs: Placeholder(namespace.problem)())
+        return cast(FunctionType, lambda *args, **kwargs: namespace.refuse())
     return FunctionType(marshal.loads(code), namespace, None, None, closure)
 
 

@@ -45,6 +45,9 @@ class BrokenNamespace(dict[str, Any]):
     def __init__(self, problem: str) -> None:
         self.problem = problem
 
+    def refuse(self) -> NoReturn:
+        raise NotPortableError(self.problem)
+
     def __missing__(self, name: str) -> Placeholder:
         return Placeholder(self.problem)
 
