@@ -6,25 +6,32 @@ import contextlib
 from collections.abc import Iterable, Mapping
 
 from nbsafe.diagnostics.model import Diagnostic
-from nbsafe.diagnostics.output import show
+from nbsafe.diagnostics.output import policy, show
 from nbsafe.diagnostics.wording import listed
 
 _store_problems_shown: set[str] = set()
 
 
-def cluster_differs(missing_nbsafe: bool = False, versions: Mapping[str, tuple[str, str]] | None = None) -> None:
-    """`versions` gives the kernel's and a worker's version of each package in which they differ."""
+def cluster_differs(
+    missing_nbsafe: bool = False, versions: Mapping[str, tuple[str, str]] | None = None, machine: str = "a worker"
+) -> Diagnostic | None:
+    """`versions` gives the kernel's and the machine's version of each package in which they differ.
+
+    Gives the diagnostic, for a caller that has to stop the call; or None if the user has silenced it.
+    """
     versions = versions or {}
-    notes = [f"the kernel has {name} {ours}; a worker has {theirs}" for name, (ours, theirs) in versions.items()]
+    notes = [f"the kernel has {name} {ours}; {machine} has {theirs}" for name, (ours, theirs) in versions.items()]
     wanted = [f"{name} {ours}" for name, (ours, _) in versions.items()]
     if missing_nbsafe:
-        message = "a worker of this cluster does not have nbsafe"
+        message = f"{machine} of this cluster does not have nbsafe"
         notes.insert(0, "workers need nbsafe to load what a portable cell defines")
         wanted.insert(0, "nbsafe")
     else:
-        message = f"a worker of this cluster has another version of {listed(versions)}"
+        message = f"{machine} of this cluster has another version of {listed(versions)}"
     advice = f"install {listed(wanted)} on every machine of the cluster, then restart its workers"
-    _show(Diagnostic("NB106", message, "", advice, tuple(notes)))
+    diagnostic = Diagnostic("NB106", message, "", advice, tuple(notes))
+    _show(diagnostic)
+    return None if policy.silences(diagnostic.code) else diagnostic
 
 
 def saved_globals(names: Iterable[str], definition: str | None = None) -> None:

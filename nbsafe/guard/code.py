@@ -6,12 +6,16 @@ import ast
 import dis
 import functools
 import inspect
+import linecache
 import textwrap
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from nbsafe.analysis.statements import parse_quietly
+
 MUTATORS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault"})
+ENVIRONMENT = frozenset({"environ", "getenv"})
 
 
 class GlobalUse(NamedTuple):
@@ -19,11 +23,13 @@ class GlobalUse(NamedTuple):
     assigned: frozenset[str]
     assigned_first: frozenset[str]  # assigned before any read, so their earlier value does not matter
     imports: tuple[str, ...]
+    stores: bool  # into a global, an attribute or an item
 
 
 class Changes(NamedTuple):
     changed: frozenset[str]  # `name = ...` after `global name`, `name[k] = ...`, `name.append(...)`
     consulted: frozenset[str]  # read for any other purpose than changing them
+    attributes: frozenset[str] = frozenset()  # of any object, that it assigns or changes in place
     environment_reads: tuple[str, ...] = ()  # variables that it looks up by a literal name, and does not set
 
 
@@ -47,31 +53,54 @@ def mentioned_names(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def global_use(code: CodeType) -> GlobalUse:
     first_operation: dict[str, str] = {}
-    assigned, imports = set(), []
+    assigned, imports, stores = set(), [], False
     for part in nested_code(code):
         for instruction in dis.get_instructions(part):
             if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
                 first_operation.setdefault(instruction.argval, instruction.opname)
+            stores = stores or instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
             if instruction.opname == "STORE_GLOBAL":
                 assigned.add(instruction.argval)
             elif instruction.opname == "IMPORT_NAME":
                 imports.append(instruction.argval)
     first = frozenset(name for name, operation in first_operation.items() if operation == "STORE_GLOBAL")
-    return GlobalUse(tuple(first_operation), frozenset(assigned), first, tuple(imports))
+    return GlobalUse(tuple(first_operation), frozenset(assigned), first, tuple(imports), stores)
 
 
 @functools.lru_cache(maxsize=4096)
 def changes(code: CodeType) -> Changes:
     use = global_use(code)
-    try:
-        tree = ast.parse(textwrap.dedent("".join(inspect.getsourcelines(code)[0])))
-    except Exception:  # no source, or a lambda in the middle of a statement
+    needs_source = use.stores or not mentioned_names(code).isdisjoint(MUTATORS | ENVIRONMENT)
+    if not needs_source or (tree := _source_of(code)) is None:
         return Changes(use.assigned, frozenset(use.names) - use.assigned_first)
-    receivers = {receiver for node in ast.walk(tree) if (receiver := _changed_in_place(node))}
+    targets = [target for node in ast.walk(tree) if (target := _changed_in_place(node))]
+    receivers = {target for target in targets if isinstance(target, ast.Name)}
+    stored = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store))
+    attributes = frozenset(node.attr for node in (*targets, *stored) if isinstance(node, ast.Attribute))
     loads = {node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     changed = use.assigned | {node.id for node in receivers}
     consulted = frozenset(node.id for node in loads - receivers)
-    return Changes(changed & set(use.names), consulted & set(use.names), _environment_reads(tree))
+    return Changes(changed & set(use.names), consulted & set(use.names), attributes, _environment_reads(tree))
+
+
+@functools.lru_cache(maxsize=4096)
+def only_tested_for(code: CodeType) -> frozenset[str]:
+    """The names that appear nowhere but in `isinstance(x, name)`."""
+    tree = _source_of(code) if "isinstance" in mentioned_names(code) else None
+    nodes = list(ast.walk(tree)) if tree else []
+    tests = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance")
+    tested = {node for test in tests for classes in test.args[1:] for node in ast.walk(classes)}
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    return frozenset(node.id for node in names) - {node.id for node in names if node not in tested}
+
+
+def _source_of(code: CodeType) -> ast.Module | None:
+    """Not by `inspect.getsource`, which searches every module for each function of a notebook."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    try:
+        return parse_quietly(textwrap.dedent("".join(inspect.getblock(lines)))) if lines else None
+    except Exception:  # a lambda in the middle of a statement
+        return None
 
 
 def _environment_reads(tree: ast.Module) -> tuple[str, ...]:
@@ -88,7 +117,7 @@ def _environment_reads(tree: ast.Module) -> tuple[str, ...]:
     return tuple(sorted(read - written))
 
 
-def _changed_in_place(node: ast.AST) -> ast.Name | None:
+def _changed_in_place(node: ast.AST) -> ast.expr | None:
     match node:
         case ast.Subscript(value=target, ctx=ast.Store()) | ast.Attribute(value=target, ctx=ast.Store()):
             pass
@@ -98,4 +127,4 @@ def _changed_in_place(node: ast.AST) -> ast.Name | None:
             return None
     while isinstance(target, ast.Subscript):
         target = target.value
-    return target if isinstance(target, ast.Name) else None
+    return target

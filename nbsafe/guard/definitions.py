@@ -8,7 +8,7 @@ from typing import Any
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.guard import parts, picklers
-from nbsafe.guard.code import global_use, mentioned_names
+from nbsafe.guard.code import global_use, mentioned_names, only_tested_for
 from nbsafe.guard.frontier import Frontier
 from nbsafe.guard.objects import (
     MISSING,
@@ -25,13 +25,25 @@ from nbsafe.guard.objects import (
     own_name,
 )
 from nbsafe.guard.survey import Read, Visit, Way
+from nbsafe.guard.trail import Trail
 from nbsafe.transport import inspection, registry
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_NOT_FOR_WORKERS = ("__repr__", "__str__", "__getstate__", "__reduce__", "__reduce_ex__", "__init_subclass__")
 
 
 def _home_of(function: FunctionType) -> object:
     return sys.modules.get(str(function.__globals__.get("__name__")))
+
+
+def _is_constructed(trail: Trail) -> bool:
+    """Whether the task may call this class, or a subclass, rather than only receive instances of it."""
+    while trail.step == "hidden" and trail.parent and is_a(trail.parent.obj, type):
+        trail = trail.parent
+    reader = trail.parent and trail.parent.obj
+    if trail.step == "name" and type(reader) is FunctionType:
+        return trail.key not in only_tested_for(reader.__code__)
+    return trail.key == "task" or (trail.step != "hidden" and is_a(reader, ModuleType))
 
 
 class DefinitionWalk(Frontier):
@@ -109,8 +121,11 @@ class DefinitionWalk(Frontier):
         libraries = [base for base in cls.__mro__[1:-1] if not is_from_notebook(base)]
         for member in parts.members(trail, cls):
             name = str(member.key)
-            is_constructed = name in _CONSTRUCTORS and (trail.step == "name" or trail.key == "task")
-            if is_constructed or (not name.startswith("__") and any(name in vars(base) for base in libraries)):
+            if name.startswith("__") and name.endswith("__"):  # Python calls these without the code naming them
+                is_called = _is_constructed(trail) if name in _CONSTRUCTORS else name not in _NOT_FOR_WORKERS
+            else:
+                is_called = any(name in vars(base) for base in libraries)
+            if is_called:
                 self.add(visit.to(member, way))
             else:
                 self.add_when_named(visit, [member], way)

@@ -31,6 +31,15 @@ def fingerprint(value: object) -> int:
         return id(value)
 
 
+def of_attributes(value: object) -> dict[str, int]:
+    """For an instance of one of the user's classes; empty for anything else."""
+    try:
+        is_instance = is_users_own(value) and not own_name(value)
+        return {name: fingerprint(each) for name, each in _public_attributes(value).items()} if is_instance else {}
+    except Exception:
+        return {}
+
+
 def of_code(code: CodeType) -> Hashable:
     """Without line numbers, which change when a comment is added above."""
     return code.co_code, code.co_names, tuple(map(_of_constant, code.co_consts))
@@ -111,6 +120,8 @@ class _Describer:
             return len(value), repr(value.iloc[:: len(value) // _OBJECTS + 1].tolist())
         if cls.__module__.partition(".")[0] in ("pathlib", "datetime", "decimal", "fractions", "re", "enum"):
             return repr(value)
+        if cls.__name__ in ("_tuplegetter", "member_descriptor"):  # a named tuple's field, or a slot
+            return cls.__name__
         # Its insides may change by themselves, or be shared with the workers, as `multiprocessing.Value`'s are.
         return id(value)
 

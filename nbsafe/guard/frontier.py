@@ -17,11 +17,8 @@ from nbsafe.transport import registry
 class Limits(NamedTuple):
     objects: int
     items: int  # of any one container
+    all_items: int
     depth: int
-
-
-# Python calls these without the code naming them.
-_CALLED_IMPLICITLY = ("__call__", "__iter__", "__next__", "__getitem__", "__getitems__", "__len__", "__setstate__")
 
 
 class Frontier:
@@ -31,10 +28,11 @@ class Frontier:
         self.found = Survey()
         self.queue: deque[tuple[Visit, int]] = deque()
         self.depth = 0
+        self.items_left = limits.all_items
         self.seen: dict[tuple[int, Way, bool], object] = {}  # holds each object, so that no id is used twice
         self.waiting: dict[str, list[Visit]] = {}  # members of classes and modules, until some code names them
         self.hashed_by_user: dict[int, tuple[Any, ...]] = {}  # the reductions of objects with their own `__hash__`
-        self.called = set(_CALLED_IMPLICITLY)
+        self.called = set[str]()
         self.any_portable = registry.any_portable()
         self.has_numba = "numba" in sys.modules
 

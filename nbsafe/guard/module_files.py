@@ -6,12 +6,12 @@ import ast
 import contextlib
 import functools
 import os
-import warnings
 from collections import Counter
 from collections.abc import Hashable
 from types import ModuleType
 from typing import NamedTuple
 
+from nbsafe.analysis.statements import quietly
 from nbsafe.guard.code import nested_code
 from nbsafe.guard.fingerprints import of_code
 from nbsafe.guard.objects import attributes
@@ -38,8 +38,7 @@ def read(module: ModuleType) -> ModuleFile | None:
 @functools.lru_cache(maxsize=64)
 def _read(path: str, when: float) -> ModuleFile | None:
     try:
-        with open(path, "rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with open(path, "rb") as file, quietly():
             tree = ast.parse(file.read())
             code = compile(tree, path, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from nbsafe.guard import module_files
 from nbsafe.guard.assignments import PASSED_ON, Change, Target, changes_in
-from nbsafe.guard.code import changes
+from nbsafe.guard.code import ENVIRONMENT, changes
 from nbsafe.guard.fingerprints import fingerprint
 from nbsafe.guard.marking import advice_for_new_pool, advice_for_setup
 from nbsafe.guard.modules import path_to, restart_advice
@@ -104,7 +104,7 @@ def _workers_assign(case: Case, change: Change, others: list[Change]) -> bool:
 
 def environment_changed(case: Case) -> Iterator[Problem]:
     workers = case.pool.oldest()
-    if workers is None or case.departure.start_method == "cluster" or not case.survey.names & {"environ", "getenv"}:
+    if workers is None or case.departure.start_method == "cluster" or not case.survey.names & ENVIRONMENT:
         return
     setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
     for function, visit in case.survey.functions:

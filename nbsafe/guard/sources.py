@@ -7,12 +7,11 @@ import contextlib
 import functools
 import re
 import time
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import ClassVar, NamedTuple
 
-from nbsafe.analysis.statements import split_lines
+from nbsafe.analysis.statements import parse_quietly, split_lines
 from nbsafe.guard.objects import attributes, is_a
 
 # Cell magics whose body is Python that runs in the notebook's namespace.
@@ -54,9 +53,8 @@ class Cell:
         body = self.lines[self.header :]
         blank = next((index for index, line in enumerate(body) if line.strip()), 0)
         for translate in (str, _without_magics):  # IPython's translation is slow, and most cells do not need it
-            with contextlib.suppress(SyntaxError, ValueError, RuntimeError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the real run of the cell gives these
-                return ast.parse("\n" * (self.header + blank) + translate("\n".join(body[blank:])))
+            with contextlib.suppress(SyntaxError, ValueError, RuntimeError):
+                return parse_quietly("\n" * (self.header + blank) + translate("\n".join(body[blank:])))
         return ast.Module([], [])
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from nbsafe.compiled import inspection as compiled
 from nbsafe.diagnostics.wording import listed, quoted
 from nbsafe.guard.code import changes, global_use
-from nbsafe.guard.fingerprints import fingerprint
+from nbsafe.guard.fingerprints import fingerprint, of_attributes
 from nbsafe.guard.marking import advice_for_new_pool, advice_to_mark, place_of
 from nbsafe.guard.objects import is_notebook_function, notebook, variables
 from nbsafe.guard.pools import Initialized
@@ -18,7 +18,11 @@ from nbsafe.guard.trail import Trail
 
 
 def notebook_state() -> dict[object, int]:
-    return {name: fingerprint(value) for name, value in variables().items()}
+    state: dict[object, int] = {}
+    for name, value in variables().items():
+        state[name] = fingerprint(value)
+        state.update({(name, attribute): each for attribute, each in of_attributes(value).items()})
+    return state
 
 
 def remember_initializer(case: Case) -> None:
@@ -46,7 +50,7 @@ def forked_before_edit(case: Case) -> Iterator[Problem]:
         read
         for name, read in reversed(reads.items())
         if name in present and name not in own and workers.inherited.get(name) != fingerprint(present[name])
-        if name not in workers.inherited or not _is_cache(case, name)
+        if name not in workers.inherited or not _is_cache(case, name, workers.inherited)
     ]
     if not stale:
         return
@@ -69,9 +73,14 @@ def forked_before_edit(case: Case) -> Iterator[Problem]:
     )
 
 
-def _is_cache(case: Case, name: str) -> bool:
+def _is_cache(case: Case, name: str, inherited: dict[object, int]) -> bool:
     """The task fills it itself, so calling the task in the kernel changes it without changing any result."""
-    return any(name in changes(function.__code__).changed for function, _ in case.survey.functions)
+    made = [changes(function.__code__) for function, _ in case.survey.functions]
+    if any(name in each.changed for each in made):
+        return True
+    present = of_attributes(notebook()[name])
+    differing = {attribute for attribute, each in present.items() if inherited.get((name, attribute)) != each}
+    return bool(differing) and not differing.difference(*(each.attributes for each in made))
 
 
 def _places_of_named(case: Case, trails: list[Trail]) -> dict[str, Place]:

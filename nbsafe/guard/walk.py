@@ -29,8 +29,8 @@ from nbsafe.senders.departure import Departure
 from nbsafe.transport import registry
 from nbsafe.transport.patches import log_fault
 
-BEFORE_A_CALL = Limits(objects=5_000, items=1_000, depth=60)
-AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, depth=1_000)
+BEFORE_A_CALL = Limits(objects=5_000, items=1_000, all_items=100_000, depth=60)
+AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, all_items=5_000_000, depth=1_000)
 
 _WAYS = {"pickle": Way.PICKLE, "dill": Way.DILL, "none": Way.INHERITED}
 
@@ -61,7 +61,8 @@ class _Walk(DefinitionWalk):
         obj: Any = trail.obj
         cls = type(obj)
         if cls in ATOMS or cls in CONTAINERS:
-            if cls in CONTAINERS:
+            if cls in CONTAINERS and self.items_left > 0:
+                self.items_left -= min(len(obj), self.limits.items)
                 self.follow(visit, parts.of_container(trail, self.limits.items))
             self.weigh(visit, sys.getsizeof(obj))
             return

@@ -53,9 +53,9 @@ def test_the_fix_names_the_cells_by_their_ids(notebook):
 
 
 def test_a_definition_that_its_cell_never_reached_is_not_blamed(notebook):
-    notebook.run("Point = __import__('collections').namedtuple('Point', 'x')")
+    notebook.run("Point = type('Point', (list,), {})")
     notebook.attempt("1 / 0\nPoint = None")
-    [warning] = notebook.attempt("spawn.Pool(1).map(len, [Point(1)])").diagnostics
+    [warning] = notebook.attempt("spawn.Pool(1).map(len, [Point()])").diagnostics
     assert "In [2]" in warning["help"]
 
 

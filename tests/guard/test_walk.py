@@ -63,6 +63,8 @@ def test_size_limit():
     assert paths([0] * 999 + [threading.Lock()]) == ["args[0][999]"]
     assert paths([0] * 1000 + [threading.Lock()]) == []
     assert paths([0] * 50_000 + [threading.Lock()], walk.AFTER_A_FAILURE) == ["args[0][50000]"]
+    rows = [[0] * 1000 for _ in range(110)]
+    assert (paths([*rows[:90], [threading.Lock()]]), paths([*rows, [threading.Lock()]])) == (["args[0][90][0]"], [])
 
 
 def test_an_object_that_never_ends():
@@ -85,6 +87,29 @@ def test_nothing_is_kept_alive():
     assert len(paths(data)) == 1
     del data
     assert reference() is None
+
+
+@pytest.mark.parametrize(
+    ("method", "use"),
+    [("__init__(self)", "Child()"), ("__add__(self, other)", "child + 1"), ("load(self)", "child.load()")],
+)
+def test_a_bad_global_is_found_behind_an_inherited_method(notebook, method, use):
+    notebook.portable(f"""
+        DB = sqlite3.connect(":memory:")
+
+        class Base:
+            def {method}:
+                DB.execute("select 1")
+
+        class Child(Base):
+            pass
+
+        def task(child):
+            {use}
+    """)
+    result = notebook.attempt("Parallel(n_jobs=2)([delayed(task)(Child())])")
+    assert [diagnostic["path"].split(" → ")[-1] for diagnostic in result.diagnostics] == ["DB"]
+    assert result.error.startswith("NotPortableError")
 
 
 HOSTILE = """
