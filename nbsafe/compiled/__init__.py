@@ -6,7 +6,7 @@ import importlib
 
 from nbsafe.transport.patches import Patches, log_fault
 
-_PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache", "signatures")
+_PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache", "signatures", "forks")
 
 _installed: list[Patches] = []
 _was_installed = False

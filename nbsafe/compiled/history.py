@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba.core import ir
 from numba.core.cpu_options import FastMathOptions
 
 from nbsafe.compiled import kinds
 from nbsafe.compiled.kinds import Kind
-from nbsafe.compiled.snapshot import Node, Snapshot, Value, is_compiler
+from nbsafe.compiled.snapshot import Node, Snapshot, Value, is_compiler, taken_by_stencil
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _fastmath(flags: Any) -> frozenset[str]:
 
 
 def frozen_changes(obj: object) -> list[str]:
-    return _changes(Snapshot(obj)) if _compilations else []
+    return _changes(Snapshot(obj))
 
 
 def _changes(snapshot: Snapshot, excluding: object = None) -> list[str]:
@@ -93,7 +94,16 @@ def _changes(snapshot: Snapshot, excluding: object = None) -> list[str]:
                 names += compilation.inherited
                 if compilation.saw is not None:
                     names += _differences(compilation.saw, node)
+        elif kinds.kind_of(obj) is Kind.STENCIL:
+            names += _rebound_since_decoration(obj)
     return list(dict.fromkeys(names))
+
+
+def _rebound_since_decoration(stencil: Any) -> list[str]:
+    present = kinds.function_of(stencil).__globals__
+    taken = {each.name: each.value for each in taken_by_stencil(stencil) if isinstance(each, ir.Global)}
+    rebound = [name for name, value in taken.items() if present.get(name, value) is not value]
+    return [name for name in rebound if Snapshot(taken[name]).digest() != Snapshot(present[name]).digest()]
 
 
 def _differences(old_root: Node, new_root: Node) -> list[str]:

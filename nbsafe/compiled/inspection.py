@@ -77,10 +77,11 @@ def unmarked_problem(obj: Any) -> str | None:
 def frozen_changes(obj: object) -> list[str]:
     """The globals that have changed since numba compiled them into `obj`, or into a function that it calls."""
     source = defining_object(obj)
-    history = sys.modules.get("nbsafe.compiled.history")  # loaded by the first compilation
-    if history is None or not (kinds.kind_of(source) is Kind.JITCLASS or kinds.function_of(source)):
+    if not (kinds.kind_of(source) is Kind.JITCLASS or kinds.function_of(source)):
         return []
-    return list(history.frozen_changes(source))
+    from nbsafe.compiled import history
+
+    return history.frozen_changes(source)
 
 
 def _class_problem(instance: Any) -> str | None:

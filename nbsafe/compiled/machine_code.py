@@ -139,12 +139,13 @@ def randomise_symbols() -> None:
     This must cover all code: numba's own functions are compiled once in a process, and linked into every caller.
     """
     global _compiled_before_install
-    identity = bytecode.FunctionIdentity
-    _compiled_before_install = _compiled_before_install or 1 < next(identity._unique_ids) < 2**32
+    _compiled_before_install = _compiled_before_install or 1 < next(bytecode.FunctionIdentity._unique_ids) < 2**32
+    _number_from_anywhere()  # never undone: counting on from the old number would be no different for numba
 
-    def restart() -> None:
-        identity._unique_ids = itertools.count(2**62 + int.from_bytes(os.urandom(7), "big"))
 
-    restart()  # never undone: counting on from the old number would be no different for numba
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=restart)
+def _number_from_anywhere() -> None:
+    bytecode.FunctionIdentity._unique_ids = itertools.count(2**62 + int.from_bytes(os.urandom(7), "big"))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_number_from_anywhere)

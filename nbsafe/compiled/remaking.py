@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -83,7 +84,7 @@ def _recipe(obj: Any) -> tuple[Any, ...]:
     function = kinds.function_of(obj)
     match kinds.kind_of(obj):
         case Kind.JITCLASS:
-            return _jitclass, obj.__bases__[0], list(obj.class_type.struct.items())
+            return _jitclass, _members(obj.__bases__[0]), obj.__name__, list(obj.class_type.struct.items())
         case Kind.CFUNC:
             return _cfunc, function, obj._sig, {**obj._compiler.targetoptions, "locals": obj._compiler.locals}
         case Kind.STENCIL:
@@ -114,8 +115,14 @@ def _ufunc(states: dict[str, object], cls: Any) -> Any:
     return cls._rebuild(**states)
 
 
-def _jitclass(cls: type, fields: list[tuple[str, object]]) -> Any:
-    return numba.experimental.jitclass(cls, fields)
+def _members(cls: type) -> dict[str, object]:
+    """Given the class, numba's pickler would reuse the receiver's earlier copy, with the globals that it had then."""
+    inherited = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
+    return {name: each for name, each in inherited.items() if isinstance(each, FunctionType | property | staticmethod)}
+
+
+def _jitclass(members: dict[str, object], name: str, fields: list[tuple[str, object]]) -> Any:
+    return numba.experimental.jitclass(type(name, (), members), fields)
 
 
 def _cfunc(function: object, signature: object, options: dict[str, object]) -> Any:

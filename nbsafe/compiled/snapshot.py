@@ -150,10 +150,8 @@ class Snapshot:
             return obj._pyfunc, obj._sig, obj._compiler.targetoptions, obj._compiler.locals, self._pipeline(obj)
         if kind is Kind.INTRINSIC:
             return obj._defn, obj._name, obj._ctor_kwargs, getattr(obj, "_prefer_literal", None)
-        if kind is Kind.STENCIL:  # it took its globals when it was decorated
-            assigned = [step.value for block in obj.kernel_ir.blocks.values() for step in block.find_insts(ir.Assign)]
-            taken = [each.value for each in assigned if isinstance(each, ir.Global | ir.FreeVar)]
-            return kinds.function_of(obj), obj.mode, obj.options, taken
+        if kind is Kind.STENCIL:
+            return kinds.function_of(obj), obj.mode, obj.options, [each.value for each in taken_by_stencil(obj)]
         options = [getattr(obj, name, None) for name in ("signature", "targetoptions", "writable_args", "identity")]
         return obj.nb_func, options  # a ufunc's builder
 
@@ -164,6 +162,12 @@ class Snapshot:
             self.doubt = "it has its own compiler pipeline"
         # Callers are given the defaults as they were when the function was decorated.
         return [each.default for each in obj._compiler.pysig.parameters.values() if each.default is not each.empty]
+
+
+def taken_by_stencil(stencil: Any) -> list[Any]:
+    """A stencil takes its globals when it is decorated. Each of these has a `name` and a `value`."""
+    assigned = [step.value for block in stencil.kernel_ir.blocks.values() for step in block.find_insts(ir.Assign)]
+    return [each for each in assigned if isinstance(each, ir.Global | ir.FreeVar)]
 
 
 def is_compiler(obj: object) -> bool:

@@ -342,6 +342,22 @@ def test_an_unmarked_helper_follows_values_in_warm_workers(notebook):
     assert notebook.value("in_both(compiled, 1) + in_both(plain, 1)") == [3] * 4
 
 
+@pytest.mark.parametrize("decorator", ["njit", "vectorize", "guvectorize('()->()')"])
+def test_what_a_factory_made_follows_its_globals_in_warm_workers(notebook, decorator):
+    is_gufunc = decorator.startswith("guvectorize")
+    notebook.portable(f"""
+        STEP = 1
+        def make():
+            def step(x{", out" * is_gufunc}): {"out[0] =" if is_gufunc else "return"} x + STEP
+            return {decorator}(step)
+        made = make()
+        def task(): return made(np.zeros(1){", np.empty(1)" * is_gufunc}).tolist()
+    """)
+    assert notebook.value("in_pool(task)") == [1]
+    notebook.run("STEP = 2")
+    assert notebook.value("in_pool(task), task()") == ([2], [2])
+
+
 def test_a_large_global_changed_in_place_arrives(notebook):
     notebook.portable("TABLE = np.zeros(200_000)\n@njit\ndef entry(i): return TABLE[i]")
     assert notebook.value("[entry(5), *in_both(entry, 5)]") == [0] * 3
@@ -349,7 +365,7 @@ def test_a_large_global_changed_in_place_arrives(notebook):
     assert notebook.value("[entry(5), *in_both(entry, 5)]") == [4] * 3
 
 
-@pytest.mark.parametrize("reader", ["frozen", "calling", "Holder().get"])
+@pytest.mark.parametrize("reader", ["frozen", "calling", "Holder().get", "smoothed"])
 def test_a_global_that_changed_after_compiling_is_reported(notebook, reader):
     notebook.portable("""
         LEVEL = 1
@@ -357,6 +373,9 @@ def test_a_global_that_changed_after_compiling_is_reported(notebook, reader):
         def frozen(): return LEVEL
         @njit
         def calling(): return frozen()
+        @numba.stencil
+        def smooth(a): return a[0] + LEVEL
+        def smoothed(): return smooth(np.zeros(1))
         @jitclass([("unused", int64)])
         class Holder:
             def __init__(self): self.unused = 0

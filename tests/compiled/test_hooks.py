@@ -1,5 +1,7 @@
 """The hooks into numba come off cleanly, and give way on a numba that they do not fit."""
 
+import sys
+
 import pytest
 
 from tests.kernel import run_script
@@ -57,6 +59,27 @@ def test_code_compiles_as_usual_where_a_private_name_has_moved(open_notebook):
         assert "nbsafe failed" in notebook.take_remarks()
         notebook.run("moving.undo()")
     assert notebook.value("in_new_worker(f, 1)") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forking a threaded process is safe enough on Linux alone")
+def test_a_worker_forked_while_another_thread_compiles_can_compile(open_notebook):
+    notebook = open_notebook()
+    notebook.portable(SOURCE)
+    notebook.run("""
+        import threading, time
+        from numba.core.compiler_lock import global_compiler_lock
+
+        def compile_slowly():
+            with global_compiler_lock:
+                started.set()
+                time.sleep(0.5)
+
+        started = threading.Event()
+        threading.Thread(target=compile_slowly).start()
+        started.wait()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(f, (1,)).get(60) == 2
+    """)
 
 
 @pytest.mark.slow

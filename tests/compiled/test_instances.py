@@ -359,6 +359,27 @@ def test_a_jitclass_from_a_factory(notebook):
     """)
 
 
+def test_a_jitclass_from_a_factory_follows_its_globals_in_warm_workers(notebook):
+    notebook.portable("""
+        def make_probe():
+            @jitclass([("x", int64)])
+            class Probe:
+                def __init__(self): self.x = 1
+                def read(self): return self.shifted(self.doubled)
+                @property
+                def doubled(self): return 2 * self.x
+                @staticmethod
+                def shifted(x): return x + 1
+                def offset(self): return self.read() + OFFSET
+            return Probe()
+        def offset(probe): return probe.offset()
+    """)
+    notebook.run("probe, OFFSET = make_probe(), 10")
+    assert notebook.value("in_pool(offset, probe)") == 13
+    notebook.run("OFFSET = 20")
+    assert notebook.value("in_pool(offset, probe), offset(probe)") == (23, 23)
+
+
 def test_a_jitclass_from_a_module(notebook):
     imports = "from numba import float64, int64\nfrom numba.experimental import jitclass\n"
     (notebook.folder / "walkers.py").write_text(imports + WALKER, encoding="utf-8")
