@@ -64,7 +64,7 @@ def kernel_state(log: CellLog) -> dict[object, int]:
 
 def diagnose(problem: Problem, sites: Sequence[Site], log: CellLog, stops_call: bool = False) -> Diagnostic:
     # The names on the path, nearest to the call first: the user wrote one of them on the line.
-    names = [match[0] for part in problem.path[1:] if (match := re.match(r"\w+", part))]
+    names = [match[0] for part in (*problem.path[1:], *problem.path[:1]) if (match := re.match(r"\w+", part))]
     defined_in = tuple(
         DefinedIn(name, cell.cell_id, cell.count, line) for name, (cell, line) in problem.defined_in.items()
     )

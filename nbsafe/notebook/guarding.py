@@ -168,6 +168,8 @@ class _Cells:
         if cell is None or self._history.current is not None:
             return
         self._log.current = None
+        if result is None:  # the cell was cancelled
+            return
         with _surviving("noting where a cell stopped"):
             if result.error_before_exec is not None:
                 cell.stopped_at = 0

@@ -32,7 +32,9 @@ get_ipython().reset(new_session=True)
 
 def emptied(kernel):
     kernel.run(START_AGAIN.format(folder=str(kernel.folder)))
-    kernel.run(IMPORTS)
+    # After a reset, old versions of IPython go on with In [2] and new ones with In [1].
+    count = kernel.collect(kernel.client.execute("print(get_ipython().execution_count)", store_history=False)).stdout
+    assert not kernel.collect(kernel.client.execute(IMPORTS, store_history=int(count) == 1)).error
     yield kernel
     describe = "__import__('logging').Formatter().format"
     faults = kernel.value(f"list(map({describe}, __import__('sys').faults.buffer))")

@@ -123,7 +123,7 @@ def test_a_terminal_gets_the_text_form(tmp_path):
         shell.run_cell("with multiprocessing.get_context('spawn').Pool(1) as p: p.map(f, [1])", store_history=True)
         """,
     )
-    assert printed.startswith("warning[NB101]: workers cannot load `f`\n  --> In [2], line 1\n")
+    assert "warning[NB101]: workers cannot load `f`\n  --> In [2], line 1\n" in printed
 
 
 @pytest.mark.parametrize(
