@@ -24,6 +24,7 @@ class _Machine(NamedTuple):
     has_nbsafe: bool
     python: str
     numba: str | None
+    is_worker: bool
 
 
 class ClusterWatch:
@@ -47,8 +48,8 @@ class ClusterWatch:
         """Portable code is about to go. A worker without nbsafe drops such a task, and Dask waits for ever."""
         self.start(wait=False)  # this thread may hold a lock that the event loop wants
         self._is_needed = True
-        reports = [(address, machine, _report(machine)) for address, machine in list(self._machines.items())]
-        workers = [(machine, report) for address, machine, report in reports if address != _SCHEDULER]
+        reports = [(machine, _report(machine)) for machine in list(self._machines.values())]
+        workers = [(machine, report) for machine, report in reports if machine.is_worker]
         refusals = [report for machine, report in workers if report is not None and not machine.has_nbsafe]
         if refusals and (may_go_to_any_worker or len(refusals) == len(workers)):
             raise Stop(ParallelCallError(refusals[0]))
@@ -78,7 +79,8 @@ class ClusterWatch:
         for address, answer in answers.items():
             packages = answer["packages"]
             has_nbsafe = bool(packages.get("nbsafe")) or await _finds_nbsafe(client, address)
-            self._machines[address] = _Machine(has_nbsafe, _minor(packages["python"]), packages.get("numba"))
+            python = _minor(packages["python"])
+            self._machines[address] = _Machine(has_nbsafe, python, packages.get("numba"), address != _SCHEDULER)
         return [self._machines[address] for address in answers]
 
 
@@ -105,4 +107,6 @@ def _report(machine: _Machine) -> Diagnostic | None:
         versions["numba"] = (numba, machine.numba or "none")
     if machine.has_nbsafe and not versions:
         return None
-    return notices.cluster_differs(missing_nbsafe=not machine.has_nbsafe, versions=versions)
+    return notices.cluster_differs(
+        not machine.has_nbsafe, versions, "a worker" if machine.is_worker else "the scheduler"
+    )

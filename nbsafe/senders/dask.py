@@ -110,8 +110,15 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args else named.get("expr", named.get("dsk"))
         call = Call("Client.compute", local=False)
-        with setting(_restricted, bool(named.get("workers") or named.get("resources"))):
-            return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
+        new_keys = [key for key in (args[1] if len(args) > 1 else named["keys"]) if key not in client.futures]
+        try:
+            with setting(_restricted, bool(named.get("workers") or named.get("resources"))):
+                return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
+        except Exception:
+            # The traceback keeps their futures alive, and a second try would wait for those instead of sending.
+            for key in new_keys:
+                client.futures.pop(key, None)
+            raise
 
     @hooks.around(module.Client, "_send_to_scheduler")
     def watch_graph(proceed: Proceed, client: Any, message: Any) -> Any:

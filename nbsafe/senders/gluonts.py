@@ -11,13 +11,12 @@ import queue
 import re
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbsafe.senders.hooks import Hooks, Proceed
-from nbsafe.senders.processes import Launch, launchers, outfitters
+from nbsafe.senders.processes import Launch, launchers
 from nbsafe.transport import saving
 
 _NOTEBOOK_NAME = re.compile(r'"(__main__|nbsafe\.cells\.\w+)\.([\w.]+)"')
@@ -44,25 +43,26 @@ def hook_predictors(hooks: Hooks, module: Any) -> None:
     def launch(folder: Path, tasks: object, results: Any, worker_id: int, **kwargs: object) -> Launch:
         objects: dict[str, object] = {"kwargs": kwargs}
         if worker_id == 0:
-            outfitters[results] = _notice_deaths(results, module.WorkerError)
+            results.get = _Receiver(results, module.WorkerError)
             for file in sorted(folder.glob("*.json")):
                 objects.update(_notebook_objects(file.read_text(encoding="utf-8", errors="replace")))
-        return Launch("ParallelizedPredictor.predict", objects, results, hangs=True, first=worker_id == 0)
+        name, equip = "ParallelizedPredictor.predict", results.get.workers.append
+        return Launch(name, objects, hangs=True, first=worker_id == 0, equip=equip)
 
     hooks.patches.set_item(launchers, module._worker_loop, launch)
 
 
-def _notice_deaths(results: Any, worker_error: Any) -> Callable[[Any], None]:
-    """The predictor would wait for ever for a dead worker's forecasts. Gives the function that adds a worker."""
-    workers: list[Any] = []
-    get = partial(type(results).get, weakref.proxy(results))
+class _Receiver:
+    """Stands in for `get` on the queue of forecasts, which would wait for ever for those of a dead worker."""
 
-    def get_unless_a_worker_died() -> Any:
+    def __init__(self, results: Any, worker_error: Any) -> None:
+        self.workers: list[Any] = []
+        self._get = partial(type(results).get, weakref.proxy(results))
+        self._worker_error = worker_error
+
+    def __call__(self) -> Any:
         while True:
             with contextlib.suppress(queue.Empty):
-                return get(timeout=1)
-            if code := next(filter(None, (worker.exitcode for worker in workers)), None):
-                return worker_error(f"a worker of this ParallelizedPredictor died, with exit code {code}"), None, None
-
-    results.get = get_unless_a_worker_died
-    return workers.append
+                return self._get(timeout=1)
+            if code := next(filter(None, (worker.exitcode for worker in self.workers)), None):
+                return self._worker_error(f"a worker of this predictor died, with exit code {code}"), None, None

@@ -9,8 +9,9 @@ from typing import Any
 
 from nbsafe.senders.calls import Call, Route, Task, TightLoop, take_batch, unpackers
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
+from nbsafe.senders.pool_crew import Crew
 from nbsafe.senders.pool_traffic import Traffic
-from nbsafe.senders.processes import launchers, outfitters, pickler_of, pool_launcher, start_method_named
+from nbsafe.senders.processes import Launch, launchers, pickler_of, pool_launcher, start_method_named
 from nbsafe.transport.registry import any_portable
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
@@ -20,7 +21,15 @@ _NO_KEYWORDS: dict[str, object] = {}
 
 
 def hook_pool(hooks: Hooks, module: Any) -> None:
-    hooks.patches.set_item(launchers, module.worker, pool_launcher("Pool", hangs=True))
+    # By the pool's queue of tasks. Weak at both ends: a crew's workers may refer to that queue.
+    crews: weakref.WeakKeyDictionary[Any, weakref.ref[Crew]] = weakref.WeakKeyDictionary()
+    read_arguments = pool_launcher("Pool", hangs=True)
+
+    def launch(tasks: Any, *rest: Any) -> Launch:
+        crew = crews[tasks]() if tasks in crews else None
+        return read_arguments(tasks, *rest)._replace(equip=crew.equip if crew else None)
+
+    hooks.patches.set_item(launchers, module.worker, launch)
 
     def route_of(pool: Any) -> Route | None:
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
@@ -99,9 +108,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def populate(proceed: Proceed, pool: Any) -> Any:
         route = route_of(pool)
         if route is not None and pool._state == module.INIT:
-            # Weakly: the crew's workers may refer to the queue, and the pool keeps both alive.
-            equip = weakref.WeakMethod(Traffic(hooks, module, route, pool).crew.equip)
-            outfitters[route.pool] = lambda worker: (method := equip()) and method(worker)
+            crews[route.pool] = weakref.ref(Traffic(hooks, module, route, pool).crew)
         return proceed(pool)
 
     def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:

@@ -34,20 +34,18 @@ class Launch(NamedTuple):
     first: bool = True  # False when these objects have already gone to a sibling
     reported: bool = False  # the guard has heard of them from another hook
     pickler: Pickler | None = None  # if not that of the process's own package
+    equip: Callable[[Any], object] | None = None  # given the process before it starts
 
 
 # By the function that a library's workers run: how to read the user's objects out of its arguments.
 launchers: dict[object, Callable[..., Launch]] = {}
-
-# By `Launch.pool`: what has to see each of that pool's workers before it starts.
-outfitters: weakref.WeakKeyDictionary[object, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 
 _started_pools: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def pool_launcher(
     call: str, *, hangs: bool = False, reported: bool = False, pickler: Callable[[], Pickler] | None = None
-) -> Any:
+) -> Callable[..., Launch]:
     """For the worker functions of `Pool` and of the executors, whose first four arguments are alike."""
 
     def launch(tasks: object, results: object, initializer: object, initargs: object, *_: object) -> Launch:
@@ -96,8 +94,8 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route.departure(launch.call, launch.objects))
 
-        if launch.pool in outfitters and _runs_this_python(module, method):
-            outfitters[launch.pool](process)
+        if launch.equip is not None and _runs_this_python(module, method):
+            launch.equip(process)
         if method == "fork":
             if launch.pool is not None:
                 prepare_fork(*launch.objects.values())

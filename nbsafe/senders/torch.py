@@ -8,6 +8,7 @@ from typing import Any
 
 from nbsafe.senders.calls import Route
 from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.senders.loader_worker import SENDING_BACK, Outbox
 from nbsafe.senders.processes import Launch, launchers, start_method_of
 from nbsafe.transport import arrival, by_value, registry
 from nbsafe.transport.parcel import POOL
@@ -20,9 +21,21 @@ def hook_loader_workers(hooks: Hooks, module: Any) -> None:
     def launch(*args: Any, **kwargs: Any) -> Launch:
         given = inspect.signature(module._worker_loop).bind(*args, **kwargs).arguments
         objects = {"dataset": given["dataset"], "collate_fn": given["collate_fn"], "worker_init_fn": given["init_fn"]}
-        return Launch(NAME, objects, hangs=True, first=given["worker_id"] == 0)
+
+        def equip(worker: Any) -> None:
+            worker._args = tuple(Outbox(each) if each is given["data_queue"] else each for each in worker._args)
+
+        return Launch(NAME, objects, hangs=True, first=given["worker_id"] == 0, equip=equip)
 
     hooks.patches.set_item(launchers, module._worker_loop, launch)
+
+
+def hook_worker_errors(hooks: Hooks, module: Any) -> None:
+    @hooks.around(module.ExceptionWrapper, "reraise")
+    def reraise(proceed: Proceed, wrapper: Any) -> Any:
+        if wrapper.where == SENDING_BACK:
+            hooks.cannot_return(Route("pickle", "spawn").departure(NAME, {}), Exception(wrapper.exc_msg), "result")
+        return proceed(wrapper)
 
 
 def hook_persistent_workers(hooks: Hooks, module: Any) -> None:

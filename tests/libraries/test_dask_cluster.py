@@ -55,7 +55,8 @@ class Cluster:
             self.processes[name] = psutil.Popen(command, cwd=home, env=variables, stdout=log, stderr=subprocess.STDOUT)
 
     def add_worker(self, name, prelude=""):
-        self.launch(name, ["worker", self.address, "--name", name, "--nthreads", "1", "--no-nanny"], prelude)
+        options = ["--name", name, "--resources", f"{name}=1", "--nthreads", "1", "--no-nanny"]
+        self.launch(name, ["worker", self.address, *options], prelude)
 
     def end(self, name):
         process = self.processes.pop(name)
@@ -138,7 +139,7 @@ def test_joblibs_dask_backend(kernel):
 
 @pytest.mark.slow
 def test_a_worker_that_joins_late_or_restarts(cluster, kernel):
-    kernel.run("waiting = client.submit(look_up, 9, workers='late')\nTABLE[9] = -1")
+    kernel.run("waiting = client.submit(look_up, 9, resources={'late': 1})\nTABLE[9] = -1")
     cluster.add_worker("late")
     assert kernel.value("waiting.result()") == (9, "late")
     cluster.end("late")
@@ -162,7 +163,7 @@ def test_a_late_worker_without_nbsafe_is_reported(cluster, kernel):
         assert kernel.value("client.submit(len, [[n] for n in range(1000)]).result()") == 1000
 
         assert kernel.attempt("client.submit(look_up, 3).result()", timeout=30).error.startswith("ParallelCallError")
-        chosen = kernel.attempt("client.submit(look_up, 3, workers='first').result()")
+        chosen = kernel.attempt("client.submit(look_up, 3, workers='first').result()", timeout=30)
         assert (chosen.value, len(chosen.warnings)) == ("(3.0, 'first')", 1)
     finally:
         cluster.end("bare")

@@ -92,6 +92,16 @@ def test_unmarked_code_is_an_error_not_a_hang(kernel, call, start):
     assert result.warnings[0]["path"].startswith(start)
 
 
+@pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.slow), *({"fork"} & set(METHODS))])
+def test_a_batch_that_cannot_come_back_is_an_error_not_a_hang(kernel, method):
+    kernel.portable("def lazily(rows):\n    return (row for row in rows)")
+    call = f"list(DataLoader([1], collate_fn=lazily, num_workers=1, multiprocessing_context={method!r}))"
+    result = kernel.attempt(call, timeout=90)
+    (warning,) = result.warnings
+    assert warning["code"] == "NB201" and "generator" in warning["notes"][0]
+    assert result.error.startswith("TypeError")
+
+
 def test_forked_workers_need_no_marker(kernel):
     kernel.run("""
         if "fork" in torch.multiprocessing.get_all_start_methods():

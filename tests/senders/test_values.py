@@ -32,6 +32,9 @@ def kernel(shared_kernel):
         def relay(inbox, pipe):
             pipe.send((inbox.get().value(), Reading()))
 
+        def hand_on(inbox, pipe):
+            pipe.send(inbox.get().value())
+
         def kind_of(array):
             return type(array).__name__, SCALE
 
@@ -123,6 +126,23 @@ def test_queues_and_pipes_carry_portable_objects(kernel):
         process.join()
     """)
     assert kernel.value("(value, type(reading) is Reading)") == (3, True)
+
+
+@pytest.mark.parametrize("kind", ["Queue", "JoinableQueue"])
+def test_a_queue_takes_values_at_the_put(kernel, kind):
+    kernel.run(f"""
+        context = multiprocessing.get_context("spawn")
+        inbox, (ours, theirs) = context.{kind}(), context.Pipe()
+        inbox.put(bytes(1_000_000))  # fills the pipe, so what follows is pickled late
+        SCALE = 3; inbox.put(Reading())
+        SCALE = 99
+        inbox.get()
+        process = context.Process(target=hand_on, args=(inbox, theirs))
+        process.start()
+        value = ours.recv()
+        process.join()
+    """)
+    assert kernel.value("value") == 3
 
 
 def test_an_unmarked_class_in_a_late_task_is_an_error_not_a_hang(kernel):

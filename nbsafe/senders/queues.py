@@ -1,0 +1,35 @@
+"""`Queue.put`, in multiprocessing and multiprocess. The queue pickles later, on its own thread."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.transport.registry import any_portable
+from nbsafe.transport.search import search
+
+
+class _Pickled:
+    def __init__(self, pickler: Any, obj: object) -> None:
+        self._reduced = pickler.loads, (bytes(pickler.dumps(obj)),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def hook_queue(hooks: Hooks, module: Any) -> None:
+    kinds = (module.Queue, module.JoinableQueue)  # not their subclasses, which belong to executors
+
+    def takes_no_values(given: tuple[Any, ...]) -> bool:
+        return not any_portable() or len(given) < 2 or type(given[0]) not in kinds
+
+    def put(proceed: Proceed, queue: Any, obj: object, *rest: Any, **named: Any) -> Any:
+        found = search([obj])
+        if found.definitions or found.functions:
+            with contextlib.suppress(Exception):  # the queue will fail too, and report that in its own way
+                obj = _Pickled(module._ForkingPickler, obj)
+        return proceed(queue, obj, *rest, **named)
+
+    for kind in kinds:
+        hooks.around(kind, "put", unless=takes_no_values)(put)
