@@ -5,13 +5,14 @@ from __future__ import annotations
 import dis
 import functools
 import re
+from collections.abc import Collection
 from types import CodeType
 from typing import NamedTuple
 
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ANY_NAME = frozenset({"eval", "exec", "globals"})
-_NAMES_IN_STRINGS = _ANY_NAME | {"query"}  # pandas: frame.query("height > @LIMIT")
+_LONGEST_EXPRESSION = 10_000
 
 
 class Usage(NamedTuple):
@@ -40,13 +41,16 @@ def usage_of(code: CodeType) -> Usage:
             elif step.opname != "LOAD_GLOBAL" and step.opname not in _CLASS_BODY_READS:
                 continue
             reads[step.argval] = None
-        if not _NAMES_IN_STRINGS.isdisjoint(current.co_names):
-            reads.update(dict.fromkeys(_names_in_strings(current)))
+        for text in [each for each in current.co_consts if isinstance(each, str)]:
+            reads.update(dict.fromkeys(names_in_text(text, current.co_names)))
     names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
     return Usage(names, frozenset(writes), frozenset(attributes), not _ANY_NAME.isdisjoint(reads))
 
 
-def _names_in_strings(code: CodeType) -> list[str]:
-    evaluates = not _ANY_NAME.isdisjoint(code.co_names)
-    pattern = r"[^\W\d]\w*" if evaluates else r"@([^\W\d]\w*)"
-    return [name for text in code.co_consts if isinstance(text, str) for name in re.findall(pattern, text)]
+def names_in_text(text: str, attributes: Collection[str]) -> list[str]:
+    """The globals that a string may name, in code that uses these attributes and builtins."""
+    if not _ANY_NAME.isdisjoint(attributes):
+        return re.findall(r"[^\W\d]\w*", text[:_LONGEST_EXPRESSION])
+    if "query" in attributes:  # pandas: frame.query("height > @LIMIT")
+        return re.findall(r"@([^\W\d]\w*)", text[:_LONGEST_EXPRESSION])
+    return []

@@ -15,6 +15,7 @@ class Site(NamedTuple):
     reads: list[str]
     is_lookup: bool  # nothing but a name and its attributes
     attribute: str  # the class attribute that it is assigned to, if any
+    expression: ast.expr
 
 
 class Candidate:
@@ -40,7 +41,7 @@ class Candidate:
         def note(number: int, role: str, value: ast.expr) -> ast.expr:
             name = names.get(id(value), "") if role == ATTRIBUTE else ""
             is_lookup = all(isinstance(node, ast.Name | ast.Attribute | ast.Load) for node in ast.walk(value))
-            sites[number] = Site(role, names_read_at_once([value]), is_lookup, name)
+            sites[number] = Site(role, names_read_at_once([value]), is_lookup, name, value)
             return value
 
         replace_sites(statement, note)

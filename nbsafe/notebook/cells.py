@@ -34,6 +34,7 @@ class Cells:
         self._unread: list[str] = []  # cells that ran before nbsafe was loaded
         self._parsed: tuple[weakref.ref[ast.AST], str, str] | None = None
         self._files: Any = None
+        self.origin.shell_values = shell.user_ns_hidden
         self.origin.before_capture = self._rebindings.catch_up
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._rebindings.catch_up)
@@ -77,6 +78,7 @@ class Cells:
         while is_portable and self._unread:
             note_imports(_parse_if_possible(self._unread.pop(0)), self.origin)
         note_imports(tree, self.origin)
+        self.origin.lists_subclasses |= "__subclasses__" in source
         self._rebindings.expect(filename, tree)
         for setup, cell_id in list(self.origin.setups.items()):
             if cell_id is not None and cell_id == run.cell_id and not run.setup:

@@ -8,6 +8,7 @@ import inspect
 import linecache
 import os
 import re
+import sys
 from pathlib import Path
 from types import FunctionType
 
@@ -15,9 +16,11 @@ from IPython.core.error import UsageError
 
 from nbsafe.analysis import statements
 from nbsafe.analysis.inputs import names_read_at_once
+from nbsafe.analysis.statements import split_lines
+from nbsafe.notebook.candidates import Candidate
 from nbsafe.notebook.imports import import_lines, in_order
 from nbsafe.notebook.listing import current_definitions
-from nbsafe.notebook.literals import literal
+from nbsafe.notebook.literals import expression, literal
 from nbsafe.transport import inspection, parts, registry
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Packed
@@ -41,6 +44,9 @@ def export(origin: Origin, arguments: str) -> str:
     if module.left_out:
         report += ["These could not be written as source. Add them to the file yourself:"]
         report += [f"  {name}: {what}" for name, what in module.left_out.items()]
+    if module.computed_again:
+        report += ["These are computed again on each import, and may then differ from the notebook's:"]
+        report += [f"  {text}" for text in module.computed_again]
     return "\n".join(report)
 
 
@@ -70,10 +76,14 @@ class _Module:
         self._changes: list[str] = []
         self.blocks: list[str] = []
         self.left_out: dict[str, str] = {}
+        self.computed_again: dict[str, None] = {}
+        self._written: list[Definition] = []
         self.count = 0
         self._definitions = _definitions_to_write(origin)
         for definition in self._definitions:
             self._add(definition)
+        for definition in self._written:
+            self._note_changes(definition)
         while unsettled := [name for name in self._read_later if not self._is_settled(name)]:
             for name in unsettled:
                 self._settle(name)
@@ -108,7 +118,7 @@ class _Module:
             assert each.record is not None
             self.count += bool(each.parts)
             self._note_reads(each.record.usage.reads, each.record.usage.attributes)
-            self._note_changes(each)
+            self._written.append(each)
 
     def _note_reads(self, names: tuple[str, ...], attributes: frozenset[str]) -> None:
         self._read_later.update({name: self._read_later.get(name, frozenset()) | attributes for name in names})
@@ -140,7 +150,7 @@ class _Module:
                 self._assign(name, text)
 
     def _is_settled(self, name: str) -> bool:
-        value = self._origin.namespace.get(name, ABSENT)
+        value = ABSENT if self._origin.is_own_in_workers(name) else self._origin.namespace.get(name, ABSENT)
         bound = self._bound.get(name, ABSENT)
         return (
             value is ABSENT
@@ -158,16 +168,15 @@ class _Module:
             self._bind(name, value, self._read_later[name], self._changes)
 
     def _bind(self, name: str, value: object, attributes: frozenset[str], place: list[str]) -> None:
-        if value is ABSENT:
+        if value is ABSENT or self._origin.is_own_in_workers(name):
             return
-        definition = registry.definition_of(value)
         if lines := import_lines(name, value, self._origin, attributes):
             self._imports += lines
         elif (text := literal(value)) is not None:
             place += filter(None, [self._assign(name, text)])
             return
-        elif definition and self._bound.get(definition.name) is value:
-            place.append(f"{name} = {definition.name}\n")
+        elif (text := expression(value, self._name_of)) is not None:
+            place.append(f"{name} = {text}\n")
         elif type(value) is object:
             self._assign(name, "object()")
         elif isinstance(value, FunctionType) and (source := _source_of_helper(name, value)):
@@ -178,20 +187,40 @@ class _Module:
             self.left_out[name] = _describe(value)
         self._bound[name] = value
 
+    def _name_of(self, value: object) -> str | None:
+        if definition := registry.definition_of(value):
+            return definition.name if self._bound.get(definition.name) is value else None
+        if not callable(value) or not (name := getattr(value, "__name__", None)):
+            return None
+        package = str(getattr(value, "__module__", "numpy")).partition(".")[0]  # older ufuncs name no module
+        is_taken = self._origin.namespace.get(package, sys.modules.get(package)) is not sys.modules.get(package)
+        if package in ("__main__", "nbsafe") or is_taken or getattr(sys.modules.get(package), name, None) is not value:
+            return None
+        self._imports += [f"import {package}"] if package != "builtins" else []
+        return f"{package}.{name}".removeprefix("builtins.")
+
     def _note_changes(self, definition: Definition) -> None:
-        """What the notebook did to a class or function afterwards."""
+        """What the notebook did to a class or function afterwards, and what it computed only once."""
         assert definition.record is not None
+        candidate = Candidate(statements.parse_statement(definition.source, 2), ["\n", *split_lines(definition.source)])
+        for number, site in candidate.sites.items():
+            if number in definition.record.inputs and any(
+                isinstance(node, ast.Call) for node in ast.walk(site.expression)
+            ):
+                self.computed_again[f"{definition.name}: {ast.unparse(site.expression)}"] = None
         for (path, step), value, is_original in definition.record.state():
             label = definition.name + parts.label_of(path, step)
-            is_filled_by_definitions = step[0] in (parts.DISPATCH, parts.CELL) or _holds_definitions(
-                value, self._origin
-            )
-            if is_original or is_filled_by_definitions:
+            if is_original or step[0] == parts.CELL or self._is_filled_by_definitions(value, definition):
                 continue
-            if step[0] == parts.VARIABLE and (text := literal(value)) is not None:
+            if step[0] == parts.VARIABLE and (text := expression(value, self._name_of)) is not None:
                 self._changes.append(f"{label} = {text}\n")
             else:
                 self.left_out[label] = "deleted" if value is ABSENT else f"changed to {_describe(value)}"
+
+    def _is_filled_by_definitions(self, value: object, owner: Definition) -> bool:
+        """A table of subclasses or of registered functions, which their own statements fill again."""
+        needs = Packed(value, self._origin).needs.values() if type(value) in (list, dict, tuple) else ()
+        return any(each.record and owner.name in each.record.inputs for each in needs)
 
 
 def _definitions_to_write(origin: Origin) -> list[Definition]:
@@ -208,10 +237,6 @@ def _definitions_to_write(origin: Origin) -> list[Definition]:
     return sorted((each for each in seen if each.recipe.serial not in in_setups), key=lambda each: each.recipe.serial)
 
 
-def _holds_definitions(value: object, origin: Origin) -> bool:
-    return type(value) in (list, dict) and bool(Packed(value, origin).needs)
-
-
 def _source_of_helper(name: str, function: FunctionType) -> str | None:
     """A plain function from an unmarked cell."""
     code = function.__code__
@@ -225,7 +250,7 @@ def _source_of_helper(name: str, function: FunctionType) -> str | None:
 
 def _dedented(source: str) -> str:
     """For a definition under an `if`. Lines inside a string keep their indent, or the string would change."""
-    lines = statements.split_lines(source.removesuffix("\n"))
+    lines = split_lines(source.removesuffix("\n"))
     indent = lines[0][: len(lines[0]) - len(lines[0].lstrip(" \t"))]
     texts = (
         node
@@ -244,4 +269,4 @@ def _describe(value: object) -> str:
     if isinstance(value, type):
         return "a class from a cell that is not portable"
     kind = type(value).__name__
-    return "a lambda, closure or decorated function" if isinstance(value, FunctionType) else f"a value of type {kind}"
+    return "a function that no portable `def` made" if isinstance(value, FunctionType) else f"a value of type {kind}"

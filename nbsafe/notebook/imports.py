@@ -18,6 +18,8 @@ def note_imports(tree: ast.Module, origin: Origin) -> None:
     for statement in [statement for block in blocks(tree.body) for statement in block]:
         if isinstance(statement, ast.Import):
             origin.submodules.update(alias.name for alias in statement.names if "." in alias.name)
+            for alias in [alias for alias in statement.names if alias.asname and "." in alias.name]:
+                origin.imported[str(alias.asname)] = alias.name.rpartition(".")[::2]
         elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
             for alias in statement.names:
                 if alias.name != "*":

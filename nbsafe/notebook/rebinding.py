@@ -1,6 +1,6 @@
-"""Notices when a cell binds a name again to the very same object, as `offset = 0` does each time that it runs.
+"""Notices statements that may leave a value as it was, such as `offset = 0` and `MEMO.clear()`.
 
-A worker keeps what its initializer put in a global until the kernel rebinds it, and nothing but the source shows this.
+A worker keeps what it put in a global until the kernel resets it, and nothing but the source shows this.
 """
 
 from __future__ import annotations
@@ -14,21 +14,22 @@ from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import TracebackType
 
-from nbsafe.analysis.statements import bound_names
+from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
 from nbsafe.transport.origin import Origin
-from nbsafe.transport.parcel import GLOBAL
+
+_IN_MAIN = "__name__ == '__main__'"
 
 
 class Rebindings:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._waiting: dict[str, list[tuple[int, list[str]]]] = {}  # by file: last line and names of each assignment
+        self._waiting: dict[str, list[tuple[int, tuple[str, ...]]]] = {}  # by file
         self._thread = threading.get_ident()
 
     def expect(self, filename: str, tree: ast.Module) -> None:
         self._thread = threading.get_ident()
-        if assignments := [(each.end_lineno or 0, bound_names(each)) for each in _assignments(tree.body)]:
-            self._waiting[filename] = assignments[::-1]
+        if resets := list(_resets(tree.body)):
+            self._waiting[filename] = resets[::-1]
 
     def catch_up(self) -> None:
         """Counts the assignments above the line that is running."""
@@ -51,14 +52,20 @@ class Rebindings:
     def _count(self, filename: str, line: int) -> None:
         waiting = self._waiting.get(filename, [])
         while waiting and waiting[-1][0] < line:
-            for name in waiting.pop()[1]:
-                self._origin.versions.count_rebinding(GLOBAL + name)
+            self._origin.count_reset(*waiting.pop()[1])
 
 
-def _assignments(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those that are sure to run."""
+def _resets(body: list[ast.stmt]) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The last line and the dotted name of each one that is sure to run."""
     for statement in body:
+        line = statement.end_lineno or 0
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-            yield statement
-        elif isinstance(statement, ast.With):
-            yield from _assignments(statement.body)
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            yield from ((line, (name,)) for name in bound_names(statement))
+            yield from ((line, name) for name in map(dotted_name, targets) if name and len(name) > 1)
+        elif isinstance(statement, ast.With) or (
+            isinstance(statement, ast.If) and ast.unparse(statement.test) == _IN_MAIN
+        ):
+            yield from _resets(statement.body)
+        elif (callee := callee_of(statement)) and callee[-1] in ("clear", "cache_clear"):
+            yield line, callee

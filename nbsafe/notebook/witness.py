@@ -70,7 +70,7 @@ class Witness:
         """Decides which sites a worker evaluates again, and so which names it needs."""
         given = Given()
         for number, seen in self._sites.items():
-            role, reads, is_lookup, attribute = candidate.sites[number]
+            role, reads, is_lookup, attribute, _ = candidate.sites[number]
             if not seen.can_travel or any(map(self._is_own_in_workers, reads)):
                 continue
             is_plain = is_plain_data(seen.value) and not seen.packed.needs and not seen.packed.usages

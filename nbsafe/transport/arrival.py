@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from nbsafe.transport.parcel import (
     EVERY_TASK,
     FORWARDED,
     GLOBAL,
+    PLAIN,
     POOL,
     Cargo,
     Recipe,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 origins: dict[str, Origin] = {}
 replicas: dict[str, Replica] = {}
+on_older_class: list[Callable[[str], None]] = []
 _locks: dict[int, threading.RLock] = {}
 _RESULT_SENDERS = frozenset({"worker", "_sendback_result"})
 _POOL_PACKAGES = frozenset({"multiprocessing", "multiprocess", "concurrent", "joblib", "loky"})
@@ -103,7 +105,7 @@ def begin_task() -> None:
 
 def _resolve(target: Reference, cargo: Cargo | None) -> object:
     """The definition, or else an object that stands in for it."""
-    own = _in_this_kernel(target)
+    own = _in_this_kernel(target, cargo)
     if own is None:
         try:
             return replicate(target, cargo)
@@ -120,16 +122,29 @@ def _resolve(target: Reference, cargo: Cargo | None) -> object:
     return broken_class(target.name, problem) if target.is_class else BrokenFunction(problem, target, cargo)
 
 
-def _in_this_kernel(target: Reference) -> Definition | None:
+def _in_this_kernel(target: Reference, cargo: Cargo | None) -> Definition | None:
     if not origins:
         return None
-    if (origin := kernel_of(target.session)) and (own := origin.definitions.get(target.serial)):
+    origin = kernel_of(target.session)
+    own = origin.definitions.get(target.serial) if origin else None
+    is_saved = cargo is not None and cargo.route == PLAIN and target.is_current
+    if own is not None and (not is_saved or own.namespace.get(own.name) is own.obj):
         return own
-    # Saved before a restart, and the same cell has run here since: it is the notebook's class, as it would be unmarked.
+    if own is None and target.session in replicas and target.serial in replicas[target.session].definitions:
+        return None  # another part of the file has needed its own copy, and the parts must agree
+    # The same cell has run again since, perhaps after a restart: it is the notebook's class, as it would be unmarked.
     found = modules.published(target.module, target.name)
-    if found and target.path in found[0].parts and kernel_of(found[0].owner.session) is found[0].owner:
-        return found[0]
-    return None
+    if found and target.path in found[0].parts and found[0].record is not None and found[0] is not own:
+        return found[0] if kernel_of(found[0].owner.session) else own
+    if cargo is not None and is_saved and target.is_class:
+        from nbsafe.transport.twins import twin_of
+
+        for kernel in filter(None, map(kernel_of, origins)):
+            if twin := twin_of(target, cargo, kernel):
+                return twin
+            for report in on_older_class if isinstance(kernel.namespace.get(target.name), type) else ():
+                report(target.name)
+    return own
 
 
 def replicate(target: Reference, cargo: Cargo | None) -> Definition:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import builtins
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.analysis.bytecode import Usage
+from nbsafe.analysis.bytecode import Usage, names_in_text
 from nbsafe.transport import parcel, parts, registry, unpacking
 from nbsafe.transport.packing import Call, Packed, is_bare_marker
 from nbsafe.transport.parcel import CONTEXT, DEFINITION, GLOBAL, INPUT, POOL, SLOT, Blob, Node, Value
@@ -98,12 +98,19 @@ class Capture:
         value = origin.namespace.get(name, ABSENT)
         if origin.is_own_in_workers(name):
             return
+        origin.setup_values.pop(name, None)  # for good: workers no longer have their own
         if value is ABSENT:
             if key in origin.versions.latest or not hasattr(builtins, name):
                 self._take_absence(key, origin.versions, Value(None))
             return
-        packed = self._pack_or_reuse(key, value, origin.versions)
-        if (packed.error or is_bare_marker(value)) and (source := origin.import_source(name, value)):
+        source = origin.import_source(name, value)
+        if source and _is_librarys_table(value):
+            packed = self._pack(
+                Call(unpacking.import_table, *source, _plain_entries(value) if self.route == POOL else {})
+            )
+        else:
+            packed = self._pack_or_reuse(key, value, origin.versions)
+        if source and (packed.error or is_bare_marker(value)):
             packed = self._pack(Call(unpacking.import_name, *source))
         if self._take(key, f"the global `{name}`", value, packed, origin.versions).is_large:
             origin.large_names.add(name)
@@ -113,7 +120,7 @@ class Capture:
         assert record is not None
         self.keeps.append(definition)
         needs = [self._meet(registrant) for registrant in record.registrants.values()]
-        version = " ".join(needs)
+        version = " ".join([*needs, str(record.clearings)])
         reaches = self.keys_read_by(record.usage)
         inputs: dict[str | int, Blob | str] = {}
         for name, given in record.inputs.items():
@@ -129,10 +136,12 @@ class Capture:
             if isinstance(name, str) and isinstance(module := self.origin.namespace.get(name), ModuleType):
                 reaches += self._submodule_keys(module, record.usage.attributes)
         reaches += self._take_state(definition)
-        reaches += map(self._meet, self._subclasses(definition))
+        reaches += self._subclass_keys(definition)
         reaches += [parcel.definition_key(serial) for serial in definition.recipe.inner.values()]
         recipe = definition.recipe._replace(inputs=inputs)
-        self.nodes[definition.key] = Node(version, len(record.registrants), _unique(needs), _unique(reaches), recipe)
+        self.nodes[definition.key] = Node(
+            version, len(record.registrants) + record.clearings, _unique(needs), _unique(reaches), recipe
+        )
 
     def _take_state(self, definition: Definition) -> Iterator[str]:
         assert definition.record is not None
@@ -149,13 +158,15 @@ class Capture:
                 continue  # a lock, say: the worker has made its own
             yield key
 
-    def _subclasses(self, definition: Definition) -> Iterator[Definition]:
+    def _subclass_keys(self, definition: Definition) -> Iterator[str]:
         """They go along for `__subclasses__()`. Those that were redefined stay behind."""
         subclasses: list[type] = type.__subclasses__(definition.obj) if isinstance(definition.obj, type) else []
         for subclass in subclasses:
             found = registry.definition_of(subclass)
             if found and found.owner is self.origin and self.origin.namespace.get(found.name) is subclass:
-                yield found
+                yield self._meet(found)
+            elif self.origin.lists_subclasses and self.origin.namespace.get(subclass.__name__) is subclass:
+                yield GLOBAL + subclass.__name__  # from an unmarked cell
 
     def keys_read_by(self, usage: Usage) -> list[str]:
         namespace = self.origin.namespace
@@ -163,10 +174,15 @@ class Capture:
         for name in usage.reads:
             if isinstance(module := namespace.get(name), ModuleType):
                 keys += self._submodule_keys(module, usage.attributes)
-        if usage.computes_names:
-            definitions = list(self.origin.definitions.values())
-            keys += [GLOBAL + each.name for each in definitions if namespace.get(each.name, ABSENT) is each.obj]
+            elif type(text := namespace.get(name)) is str:
+                keys += [GLOBAL + named for named in names_in_text(text, usage.attributes)]
+        if usage.computes_names:  # whatever is cheap to send, as there is no telling which name it will want
+            keys += [GLOBAL + name for name, value in list(namespace.items()) if self._may_be_wanted(name, value)]
         return keys
+
+    def _may_be_wanted(self, name: str, value: object) -> bool:
+        is_light = _cannot_change(value) and sys.getsizeof(value) < LARGE and not name.startswith("_")
+        return registry.is_portable(value) or (is_light and self.route != parcel.PLAIN)
 
     def _keys_read_by_functions_in(self, packed: Packed) -> list[str]:
         return [key for usage in packed.usages for key in self.keys_read_by(usage)]
@@ -187,7 +203,10 @@ class Capture:
         return definition.key
 
     def _pack(self, value: object) -> Packed:
-        return Packed(value, self.origin, local=self.route == POOL)
+        packed = Packed(value, self.origin, local=self.route == POOL)
+        if packed.error and (own := self.origin.made_by_setups()):
+            return Packed(value, self.origin, local=self.route == POOL, own=own)
+        return packed
 
     def _pack_or_reuse(self, key: str, value: object, versions: Versions) -> Packed:
         last = versions.latest.get(key)
@@ -258,6 +277,16 @@ def _unique(keys: Iterable[str]) -> tuple[str, ...]:
 def _cannot_change(value: object) -> bool:
     is_imported = isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
     return type(value) in parts.ATOMS or is_imported or registry.is_portable(value)
+
+
+def _is_librarys_table(value: object) -> bool:
+    """Such as `rcParams` or `environ`. The library would not see what a task wrote to a copy."""
+    return issubclass(type(value), MutableMapping) and type(value).__module__ not in ("builtins", "collections")
+
+
+def _plain_entries(table: Any) -> dict[object, object]:
+    entries = dict.items(table) if isinstance(table, dict) else table.items()  # reading `rcParams` has side effects
+    return {key: value for key, value in entries if parts.is_plain_data(value)}
 
 
 def _is_starting_a_process() -> bool:

@@ -12,6 +12,7 @@ from nbsafe.transport.registry import Definition
 
 __all__ = [
     "goes_by_value",
+    "is_made_by_setup",
     "method_goes_by_function",
     "reads_of",
     "setup_sources",
@@ -66,4 +67,10 @@ def why_not_sendable(value: object) -> BaseException | None:
 
     if type(value) in parts.ATOMS:
         return None
-    return Packed(value, next(reversed(arrival.origins.values())), local=True).error
+    origin = next(reversed(arrival.origins.values()))
+    return Packed(value, origin, local=True, own=origin.made_by_setups()).error
+
+
+def is_made_by_setup(value: object) -> bool:
+    """A global that holds it gets the worker's own instead."""
+    return any(id(value) in origin.made_by_setups() for origin in arrival.origins.values() if origin.setups)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import itertools
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -12,10 +14,12 @@ from typing import Any
 
 from nbsafe.transport import arrival, registry, saving, spool, submission
 from nbsafe.transport.capture import Capture
-from nbsafe.transport.parcel import GLOBAL, PLAIN, Node
-from nbsafe.transport.parts import ABSENT
+from nbsafe.transport.parcel import GLOBAL, PLAIN, SLOT, Node
+from nbsafe.transport.parts import ABSENT, is_code, is_plain_data
 from nbsafe.transport.registry import Definition
 from nbsafe.transport.versions import Versions
+
+_FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
 
 
 class Origin:
@@ -28,7 +32,9 @@ class Origin:
         self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
         self.setups: dict[Definition, str | None] = {}  # in the order in which they ran, with the id of each cell
         self.setup_values: dict[str, object] = {}  # what set-up cells bound
+        self.shell_values: dict[str, object] = {}  # what IPython bound
         self.portable_names: set[str] = set()  # last bound by a portable cell
+        self.lists_subclasses = False  # some cell mentions `__subclasses__`
         self.imported: dict[str, tuple[str, str]] = {}  # name: where `from ... import` took it from
         self.star_imports: list[str] = []
         self.submodules: set[str] = set()  # named by an `import a.b`
@@ -60,12 +66,14 @@ class Origin:
         return Capture(self, route)
 
     def add_setup(self, setup: Definition, cell_id: str | None) -> None:
-        """It replaces an earlier run of the same cell. Without ids, that is one whose names it all binds again."""
+        """It replaces an earlier run of its cell. Without ids that is a guess, and in doubt both run, as they did here."""
         for old, old_id in list(self.setups.items()):
-            names = set(old.recipe.binds)
-            is_same_cell = old_id == cell_id if cell_id and old_id else names and names <= set(setup.recipe.binds)
-            if is_same_cell or old.source == setup.source:
+            likeness = difflib.SequenceMatcher(None, _words(old), _words(setup), autojunk=False).ratio()
+            binds_the_same = set(old.recipe.binds) <= set(setup.recipe.binds)
+            if old_id == cell_id if cell_id and old_id else binds_the_same and likeness >= 0.75:
                 self.remove_setup(old)
+            elif not (cell_id and old_id) and (likeness >= 0.5 or (binds_the_same and old.recipe.binds)):
+                old.recipe = old.recipe._replace(may_fail=True)
         self.setups[setup] = cell_id
         self.setup_values.update({name: self.namespace[name] for name in setup.recipe.binds})
 
@@ -75,8 +83,28 @@ class Origin:
             self.setup_values.pop(name, None)
 
     def is_own_in_workers(self, name: str) -> bool:
-        """A set-up cell bound it, and the notebook has not bound it again since."""
-        return name in self.namespace and self.setup_values.get(name, ABSENT) is self.namespace[name]
+        """A set-up cell or IPython bound it, and the notebook has not bound it again since."""
+        given = self.shell_values if name in _FROM_THE_SHELL else self.setup_values
+        return name in self.namespace and given.get(name, ABSENT) is self.namespace[name]
+
+    def made_by_setups(self) -> dict[int, tuple[Definition, str]]:
+        """By id: the connections and the like that each worker has made for itself, and under which names."""
+        names = [(setup, name) for setup in self.setups for name in setup.recipe.binds if self.is_own_in_workers(name)]
+        return {
+            id(value): (setup, name)
+            for setup, name in names
+            if not is_code(value := self.namespace[name]) and not is_plain_data(value)
+        }
+
+    def count_reset(self, name: str, *attributes: str) -> None:
+        """The kernel rebound or emptied this. That may change nothing here, yet a worker must drop what it put there."""
+        definition = registry.definition_of(self.namespace.get(name))
+        if definition is None or definition.record is None or not attributes:
+            self.versions.count_rebinding(GLOBAL + name)
+        elif attributes[-1] == "cache_clear":
+            definition.record.clearings += 1
+        else:
+            definition.record.versions.count_rebinding(f"{SLOT}{definition.recipe.serial}.{attributes[0]}")
 
     def is_bound_by_portable_code(self, obj: object) -> bool:
         return any(self.namespace.get(name) is obj for name in list(self.portable_names))
@@ -109,3 +137,7 @@ class Origin:
         self.portable_names.clear()
         self.setup_values.clear()
         self.tidy()
+
+
+def _words(setup: Definition) -> list[str]:
+    return re.findall(r"\w+", re.sub(r"#.*", "", setup.source))

@@ -47,8 +47,16 @@ class Call:
 class Packed:
     """Large arrays are not copied until `blob` is called."""
 
-    def __init__(self, value: object, owner: Owner, *, local: bool = False, limit: float = float("inf")) -> None:
-        self.owner, self.local = owner, local
+    def __init__(
+        self,
+        value: object,
+        owner: Owner,
+        *,
+        local: bool = False,
+        limit: float = float("inf"),
+        own: dict[int, tuple[Definition, str]] | None = None,
+    ) -> None:
+        self.owner, self.local, self.own = owner, local, own or {}
         self.needs: dict[str, Definition] = {}
         self.usages: list[Usage] = []  # of the notebook's functions that it holds by value
         self.leaves: dict[int, object] = {}
@@ -141,7 +149,11 @@ class Packed:
 
 def _has_identity(kind: type) -> bool:
     """Whether sharing one could be noticed: it compares by identity, or it can change."""
-    if issubclass(kind, _NO_IDENTITY) or kind is object or kind.__module__.partition(".")[0] in ("numba", "logging"):
+    if (
+        issubclass(kind, _NO_IDENTITY)
+        or kind is object
+        or str(kind.__module__).partition(".")[0] in ("numba", "logging")
+    ):
         return False
     if kind.__module__ == "builtins":
         return kind in (list, dict, set, bytearray, CellType)
@@ -149,7 +161,7 @@ def _has_identity(kind: type) -> bool:
 
 
 def _is_tensor_type(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "torch" and hasattr(kind, "requires_grad")
+    return str(kind.__module__).partition(".")[0] == "torch" and hasattr(kind, "requires_grad")
 
 
 def _travels_only_at_startup(obj: object) -> bool:
@@ -199,6 +211,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is FunctionType and registry.namespace_owners.get(id(obj.__globals__)) is packed.owner:
             packed.usages.append(usage_of(obj.__code__))
             return reduce_function(obj, _NAMESPACE)
+        if id(obj) in packed.own:
+            setup, name = packed.own[id(obj)]
+            packed.needs[setup.key] = setup
+            return unpacking.find_made_by_setup, (setup.recipe.serial, name)
         if kind is CellType:
             return reduce_cell(obj)
         if kind is ModuleTag:

@@ -51,6 +51,7 @@ class Recipe(NamedTuple):
     freezes: bool  # its object may remember the globals it has read: a cache, or compiled code
     inner: dict[int, int]  # for a set-up cell: the serial of each definition in it, by position
     binds: tuple[str, ...]  # for a set-up cell: the names for which workers have their own values
+    may_fail: bool = False  # for a set-up cell: a later one may be its correction
 
 
 class Value(NamedTuple):
@@ -77,6 +78,7 @@ class Reference(NamedTuple):
     name: str
     is_class: bool
     depth: int  # the dots in the part's qualified name
+    is_current: bool  # as opposed to one that its name no longer means
 
 
 class Cargo(NamedTuple):

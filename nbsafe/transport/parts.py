@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -91,6 +92,9 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
     for kind, names in _WRAPPER_ATTRIBUTES.items():
         if isinstance(obj, kind):
             yield from (((ATTRIBUTE, name), getattr(obj, name)) for name in names)
+    if isinstance(obj, enum.EnumMeta):
+        members: Mapping[str, Any] = obj.__members__
+        yield from (((ATTRIBUTE, name), member) for name, member in members.items())
     for step, child in slots_of(obj):
         if isinstance(child, type):
             is_part = isinstance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{step[1]}"
@@ -153,7 +157,8 @@ def set_slot(part: Any, step: Step, value: Any) -> None:
     elif how == CELL:
         part.__closure__[which].cell_contents = value
     elif how == DEFAULT:
-        part.__defaults__ = (*part.__defaults__[:which], value, *part.__defaults__[which + 1 :])
+        defaults = part.__defaults__ or ()
+        part.__defaults__ = (*defaults[:which], value, *defaults[which + 1 :])
     else:
         for kind in value[1]:
             part.register(kind, value[0])

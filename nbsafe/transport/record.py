@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Collection, Iterator
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 from nbsafe.analysis.bytecode import Usage, usage_of
 from nbsafe.analysis.inputs import names_in_annotations
 from nbsafe.analysis.statements import parse_statement
-from nbsafe.transport import parts
+from nbsafe.transport import parts, registry
 from nbsafe.transport.packing import Packed
 from nbsafe.transport.parcel import Path, Recipe
 from nbsafe.transport.registry import Definition
@@ -20,6 +20,7 @@ from nbsafe.transport.versions import Versions
 
 Slot = tuple[Path, parts.Step]
 SNAPSHOT_LIMIT = 1024 * 1024
+_BOUND = (BuiltinMethodType, MethodType, MethodWrapperType)
 _CONTAINERS = (list, dict, set, bytearray)
 
 
@@ -47,6 +48,7 @@ class Record:
         self.inputs, self.constants = given.inputs, given.constants
         self.registrants: dict[str, Definition] = {}  # by their source
         self.versions = Versions()
+        self.clearings = 0  # calls to `cache_clear`, which workers follow
         self._remade: dict[Slot, object] = {}  # a worker gets these by running the statement
         self._digests: dict[Slot, str] = {}
         self._sent: dict[Slot, int] = {}  # with the id of the value that the slot began with
@@ -109,7 +111,9 @@ class Record:
             is_filled = type(value) not in _CONTAINERS or bool(value)  # a library may hold on to an empty one
             if parts.is_notebook_function(part) or type(value) in parts.ATOMS:
                 return True
-            if isinstance(part, type) and is_filled and parts.is_plain_data(value):
+            if isinstance(part, type) and (
+                registry.is_portable(type(value)) or (is_filled and parts.is_plain_data(value))
+            ):
                 return True
         return type(value) not in parts.ATOMS and id(value) in given
 
@@ -117,7 +121,10 @@ class Record:
         """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""
         part, (how, name) = self._definition.parts[slot[0]], slot[1]
         if how == parts.CELL:
-            return parts.is_notebook_function(part) and not _is_generated(part)
+            is_bound = isinstance(value, _BOUND) and not parts.is_code(
+                value.__self__
+            )  # as in `default_factory=rng.random`
+            return parts.is_notebook_function(part) and (is_bound or not _is_generated(part))
         if how != parts.VARIABLE:
             return True
         if name.startswith("__") and name.endswith("__"):
@@ -125,6 +132,8 @@ class Record:
             is_set_by_nbsafe = getattr(value, "__module__", "") == "nbsafe.transport.exceptions"
             is_bookkeeping = name in ("__annotate_func__", "__firstlineno__", "__wrapped__")
             return name == "__doc__" or (is_method and not is_set_by_nbsafe and not is_bookkeeping)
+        if isinstance(part, enum.Enum):
+            return not name.startswith("_")
         if isinstance(part, enum.EnumMeta):
             return name not in part.__members__ and not name.startswith("_")
         if isinstance(part, FunctionType | type) or not _is_from_library(part):

@@ -42,9 +42,8 @@ class Definition:
     def reference(self, path: Path = ()) -> Reference:
         part, recipe = self.parts[path], self.recipe
         depth = getattr(part, "__qualname__", "").count(".") if path else 0
-        return Reference(
-            self.owner.session, recipe.serial, path, recipe.module, self.name, isinstance(part, type), depth
-        )
+        is_class, is_current = isinstance(part, type), self.namespace.get(self.name) is self.obj
+        return Reference(self.owner.session, recipe.serial, path, recipe.module, self.name, is_class, depth, is_current)
 
     def module_of(self, path: Path) -> str:
         return self.homes.get(path, self.module)

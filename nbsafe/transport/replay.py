@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import linecache
+import os
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NoReturn
@@ -17,6 +18,21 @@ from nbsafe.transport.parts import ABSENT
 
 _KEPT, _MADE = "__nbsafe_kept__", "__nbsafe_made__"
 _CO_COROUTINE = 0x80
+_FOR_THE_KERNEL_ALONE = frozenset(
+    {
+        "aimport",
+        "autoreload",
+        "cd",
+        "conda",
+        "config",
+        "load_ext",
+        "matplotlib",
+        "pip",
+        "portable",
+        "reload_ext",
+        "xmode",
+    }
+)
 
 
 def compile_statement(recipe: Recipe) -> CodeType:
@@ -61,7 +77,7 @@ def run_setup(
     for namespace in namespaces:
         namespace.update({name: names[name] for name in recipe.binds if name in names})
     temporary = {name: value for name, value in names.items() if name not in recipe.binds}
-    with _overriding(namespaces, {**temporary, _MADE: made, "get_ipython": _no_ipython}):
+    with _overriding(namespaces, {**temporary, _MADE: made, "get_ipython": _NoShell}):
         for statement in tree.body:
             code = _compile(statement, recipe, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             result = eval(code, namespaces[0])
@@ -80,8 +96,18 @@ def _lookup(statement: ast.stmt, serial: int) -> ast.stmt:
     return ast.fix_missing_locations(ast.copy_location(lookup, statement))
 
 
-def _no_ipython() -> NoReturn:
-    raise NotPortableError("workers have no IPython, so a set-up cell cannot hold % magics or ! commands")
+class _NoShell:
+    """Stands in for IPython in a set-up cell, which is often the one with `%matplotlib inline`."""
+
+    def run_line_magic(self, magic: str, line: str) -> None:
+        name, _, value = line.partition("=" if "=" in line else " ")
+        if magic in ("env", "set_env") and value and not any(sign in line for sign in "${"):
+            os.environ[name.strip()] = value.strip()
+        elif magic not in _FOR_THE_KERNEL_ALONE:
+            raise NotPortableError(f"workers have no IPython, so move %{magic} out of the set-up cell")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotPortableError("workers have no IPython, so move ! commands and `get_ipython()` out of the set-up cell")
 
 
 @contextlib.contextmanager

@@ -11,11 +11,13 @@ import builtins
 import gc
 import weakref
 from collections import ChainMap
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.transport import arrival, parcel, registry
 from nbsafe.transport.holdings import Holdings, is_lasting
 from nbsafe.transport.parcel import FORWARDED, GLOBAL, Blob, Cargo, Node, Recipe, Value
+from nbsafe.transport.parts import ABSENT, is_code
 from nbsafe.transport.payload import LARGE
 from nbsafe.transport.registry import Definition
 from nbsafe.transport.restoration import Restoration
@@ -45,7 +47,7 @@ class Replica:
         self.view = self.home if in_place else self._new_namespace({})
         self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
         self.latest: dict[str, Definition] = {}  # the rest live only while something refers to them
-        self.latest_sent: dict[str, int] = {}  # the kernel's clock for what `home` holds
+        self.at_home: dict[str, Node] = {}  # where there are views: what `home` was built from
         self.inputs: dict[str, object] = {}
         self.loaded_with: dict[str, object] = {}  # equal for values that came out of one pickle
         self.lent: set[str] = set()  # globals that the last task also got as arguments, and may have changed
@@ -53,7 +55,7 @@ class Replica:
         self.sent_names: set[str] = set(inheritance.namespace if inheritance else ())  # as opposed to its own
         self._always: tuple[str, ...] = ()
         self._current: set[bytes] = set()  # manifests that would change nothing
-        self._cargoes: dict[tuple[str, ...], tuple[Any, ...]] = {}
+        self._cargoes: dict[tuple[object, ...], tuple[Any, ...]] = {}
         self._superseded_bytes = 0
 
     def receive(self, cargo: Cargo, *, keep_newer: bool) -> dict[str, str]:
@@ -68,11 +70,14 @@ class Replica:
             newer = {key: held for key, held in self.table.items() if key not in nodes or held.since > nodes[key].since}
             nodes = parcel.reachable(nodes, ChainMap(newer, nodes))
         refreshed = self._drop_stale(nodes)
-        failures = Restoration(self, nodes, cargo.leaves).run(refreshed)
+        failures = Restoration(self, nodes, cargo).run(refreshed)
         self._collect_if_heavy()
         self._cargoes.clear()
         if len(self._current) > 64:
             self._current.clear()
+        if len(self.at_home) > 2 * len(self.table) + 64:
+            roots = [key for key in self.at_home if key.startswith(GLOBAL) or key in self.table]
+            self.at_home = parcel.reachable(roots, self.at_home)
         if not failures and not keep_newer:
             self._current.add(cargo.manifest)
         return failures
@@ -90,7 +95,7 @@ class Replica:
             self._start_view(stale)
             stale += [key for key, node in table.items() if _is_bound_to_view(node)]
         self.drop(self.holdings.with_holders(stale))
-        return [key for key in affected if key in table and is_lasting(table[key])]
+        return [key for key in {*affected, *changed} if key in table and is_lasting(table[key])]
 
     def _shadows(self, node: Node) -> bool:
         """Whether replaying it puts an older value in a global for a while, which a running task must not see."""
@@ -100,11 +105,8 @@ class Replica:
 
     def _is_held(self, key: str, node: Node) -> bool:
         held = self.table[key]
-        if isinstance(node.body, Value):
-            if len({self.loaded_with.get(member) for member in node.body.group}) > 1:
-                return False
-            if node.body.is_shared_memory and key not in self.loaded_with:  # inherited, so it is the kernel's own
-                return same_object(held.version, node.version)
+        if isinstance(node.body, Value) and node.body.is_shared_memory and key not in self.loaded_with:
+            return same_object(held.version, node.version)  # inherited, so it is the kernel's own
         return held.version == node.version
 
     def drop(self, keys: set[str]) -> None:
@@ -157,18 +159,42 @@ class Replica:
             self._forget_dead()
 
     def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
-        """Passes on what the kernel sent, whatever this process has since done to its own copies."""
+        """Passes on what the kernel sent. A task that starts workers of its own gives them its present globals."""
+        is_result = arrival.is_sending_a_result()
         with arrival.lock():
-            table = namespace[_VIEW].table if _VIEW in namespace else self.table
-            cargo = self._cargoes.get(roots) if table is self.table else None
-            if cargo is None:
-                always = [key for key in self._always if not key.startswith(parcel.CONTEXT)]
-                manifest, payloads = parcel.encode(parcel.reachable([*roots, *always], table), always)
-                cargo = FORWARDED, manifest, tuple(payload.without_file() for payload in payloads), {}
-                if table is self.table:
-                    self._cargoes[roots] = cargo
+            is_home = namespace is self.home
+            table = (self.at_home or self.table) if is_home else namespace[_VIEW].table
+            if self.in_place and not is_result:
+                return self._encode(roots, _WithPresentGlobals(self))
+            if not is_home and table is not self.table:
+                cargo = self._encode(roots, table)
+            elif (cargo := self._cargoes.get((is_home, *roots), ())) == ():
+                cargo = self._cargoes[(is_home, *roots)] = self._encode(roots, table)
         is_heavy = cargo[2] or len(cargo[1]) > LARGE
-        return None if is_heavy and arrival.is_sending_a_result() else cargo
+        return None if is_heavy and is_result else cargo
+
+    def _encode(self, roots: tuple[str, ...], table: Mapping[str, Node]) -> tuple[Any, ...]:
+        always = [key for key in self._always if not key.startswith(parcel.CONTEXT)]
+        manifest, payloads = parcel.encode(parcel.reachable([*roots, *always], table), always)
+        return FORWARDED, manifest, tuple(payload.without_file() for payload in payloads), {}
+
+
+class _WithPresentGlobals(dict[str, Node]):
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica.table)
+        self._replica = replica
+
+    def get(self, key: str, default: Any = None) -> Any:
+        from nbsafe.transport.packing import Packed
+
+        node, value = super().get(key), self._replica.home.get(key[len(GLOBAL) :], ABSENT)
+        if node is None or not key.startswith(GLOBAL) or value is ABSENT or is_code(value):
+            return node
+        packed = Packed(value, self._replica)
+        is_tied = isinstance(node.body, Value) and node.body.group
+        if packed.error or packed.usages or is_tied or not packed.needs.keys() <= self.keys():
+            return node
+        return Node(packed.digest, node.since, tuple(packed.needs), (), Value(packed.blob(key)))
 
 
 def _freezes(node: Node) -> bool:

@@ -10,7 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 from nbsafe.transport import arrival, modules, parts, registry, replay, unpacking
 from nbsafe.transport.errors import NotPortableError
-from nbsafe.transport.parcel import CONTEXT, EVERY_TASK, GLOBAL, INPUT, Blob, Node, Path, Recipe, Value, definition_key
+from nbsafe.transport.parcel import (
+    CONTEXT,
+    EVERY_TASK,
+    GLOBAL,
+    INPUT,
+    PLAIN,
+    Blob,
+    Cargo,
+    Node,
+    Path,
+    Recipe,
+    Value,
+    definition_key,
+)
 from nbsafe.transport.parts import ABSENT
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.placeholder import Placeholder, describe_error
@@ -21,9 +34,9 @@ if TYPE_CHECKING:
 
 
 class Restoration:
-    def __init__(self, replica: Replica, nodes: dict[str, Node], leaves: dict[int, object]) -> None:
-        self._replica, self._nodes = replica, nodes
-        self._surroundings = unpacking.Surroundings(self._find_part, replica.view, leaves)
+    def __init__(self, replica: Replica, nodes: dict[str, Node], cargo: Cargo) -> None:
+        self._replica, self._nodes, self._route = replica, nodes, cargo.route
+        self._surroundings = unpacking.Surroundings(self._find_part, replica.view, cargo.leaves)
         self._recipes = {key: node.body for key, node in nodes.items() if isinstance(node.body, Recipe)}
         self._alive = [replica.definitions.get(recipe.serial) for recipe in self._recipes.values()]
         self._failures: dict[str, str] = {}
@@ -32,7 +45,7 @@ class Restoration:
     def run(self, refreshed: list[str]) -> dict[str, str]:
         replica, nodes = self._replica, self._nodes
         missing = [key for key, recipe in self._recipes.items() if recipe.serial not in replica.definitions]
-        values = [key for key in nodes if key not in self._recipes and key not in replica.table]
+        values = [key for key in nodes if key not in self._recipes and not self._is_loaded(key)]
         values.sort(key=lambda key: (not key.startswith(CONTEXT), key != CONTEXT + "cwd", key != CONTEXT + "path"))
         bound_by_setup = {GLOBAL + name for key in missing for name in self._recipes[key].binds}
         for key in values:
@@ -52,6 +65,8 @@ class Restoration:
         for key, node in self._nodes.items():
             if key in replica.table:
                 replica.holdings.put(key, node)
+                if not replica.in_place and self._is_latest(key):
+                    replica.at_home[key] = node
         for key, recipe in self._recipes.items():
             if (definition := replica.definitions.get(recipe.serial)) is not None:
                 node = self._nodes[key]
@@ -85,7 +100,7 @@ class Restoration:
     def _load(self, key: str) -> None:
         node, replica = self._nodes[key], self._replica
         assert isinstance(node.body, Value)
-        if key in replica.table:
+        if self._is_loaded(key) or key in self._failures:
             return
         blob, members = node.body.blob, node.body.group or (key,)
         try:
@@ -99,10 +114,28 @@ class Restoration:
         batch = object()
         for member, value in zip(members, values, strict=True):
             if member in self._nodes:
-                self._bind(member, value)
+                if member not in replica.table or not self._was_changed_here(member, value):
+                    self._bind(member, value)
                 if member not in self._failures:
                     replica.holdings.put(member, self._nodes[member])
                     replica.loaded_with[member] = batch
+
+    def _is_loaded(self, key: str) -> bool:
+        """Values that share an object, but arrived apart, are loaded again together."""
+        batches = {self._replica.loaded_with.get(member) for member in self._group(key)}
+        return len(batches) == 1 and all(member in self._replica.table for member in self._group(key))
+
+    def _was_changed_here(self, key: str, fresh: object) -> bool:
+        """What an initializer or a cache put in a value matters more than what that shares with another."""
+        from nbsafe.transport.packing import Packed
+
+        body = self._nodes[key].body
+        assert isinstance(body, Value)
+        if body.slot is None:
+            held = self._replica.view.get(key[len(GLOBAL) :], ABSENT)
+        else:
+            held = dict(parts.slots_of(self._find_part(*body.slot[:2]))).get(body.slot[2], ABSENT)
+        return Packed(held, self._replica).digest != Packed(fresh, self._replica).digest
 
     def _bind(self, key: str, value: object) -> None:
         replica, body = self._replica, self._nodes[key].body if key in self._nodes else Value(None)
@@ -133,12 +166,8 @@ class Restoration:
 
     def _is_latest(self, key: str) -> bool:
         """Dask delivers a task when its inputs are ready, which may be after one that was sent later."""
-        replica = self._replica
-        if replica.in_place or key not in self._nodes:
-            return True
-        since = self._nodes[key].since
-        replica.latest_sent[key] = max(since, replica.latest_sent.get(key, 0))
-        return since == replica.latest_sent[key]
+        at_home, node = self._replica.at_home.get(key), self._nodes.get(key)
+        return self._route == PLAIN or at_home is None or node is None or node.since >= at_home.since
 
     def _find_part(self, serial: int, path: Path) -> object:
         key = definition_key(serial)
@@ -177,7 +206,8 @@ class Restoration:
         namespaces = [replica.home, replica.view] if recipe.kind == "class" else [replica.view, replica.home]
         light = recipe._replace(inputs=dict.fromkeys(recipe.inputs, ""))
         if recipe.kind == "setup":
-            replay.run_setup(recipe, inputs, namespaces, lambda serial: self._find_part(serial, ()))
+            with contextlib.suppress(*[Exception] * recipe.may_fail):
+                replay.run_setup(recipe, inputs, namespaces, lambda serial: self._find_part(serial, ()))
             replica.sent_names.update(recipe.binds)
             return Definition(light, replica, namespaces[0], None, {})
         modules.module_named(recipe.module, replica.home)

@@ -18,7 +18,7 @@ from nbsafe.transport.registry import Definition
 
 _BUDGET = 400
 _ITEMS = 50  # of each container
-_DEAD_ENDS = ATOMS | {ModuleType, FrameType, GeneratorType, CodeType, BuiltinFunctionType, *weakref.ProxyTypes}
+_DEAD_ENDS = ATOMS | {ModuleType, FrameType, CodeType, BuiltinFunctionType, *weakref.ProxyTypes}
 _DATA_TYPES = frozenset({"ndarray", "memmap", "DataFrame", "Series", "Tensor", "Parameter", "Logger"})
 
 
@@ -59,6 +59,11 @@ def _look_into(obj: object, findings: Findings) -> Iterable[object]:
         return ()
     if type(obj) is FunctionType:
         return _look_into_function(obj, findings)
+    if type(obj) is GeneratorType:  # what its items will be made from
+        names = obj.gi_frame.f_globals if obj.gi_frame else {}
+        return (
+            [names.get(name) for name in usage_of(obj.gi_code).reads] if id(names) in registry.namespace_owners else ()
+        )
     if issubclass(kind, type):
         assert isinstance(obj, type)
         tag = own_variables(obj).get("__module__")

@@ -43,6 +43,11 @@ def find_part(serial: int, path: Path) -> object:
     return _local.surroundings.find_part(serial, path)
 
 
+def find_made_by_setup(serial: int, name: str) -> object:
+    find_part(serial, ())
+    return _local.surroundings.namespace[name]
+
+
 def find_namespace() -> object:
     return _local.surroundings.namespace
 
@@ -58,6 +63,12 @@ def find_leaf(token: int, kind: str) -> object:
 def import_name(module: str, name: str) -> object:
     found = importlib.import_module(module)
     return getattr(found, name) if hasattr(found, name) else importlib.import_module(f"{module}.{name}")
+
+
+def import_table(module: str, name: str, entries: dict[object, object]) -> object:
+    table: Any = import_name(module, name)
+    (dict.update if isinstance(table, dict) else type(table).update)(table, entries)  # the kernel has validated them
+    return table
 
 
 def global_generator(module: str) -> object:

@@ -126,6 +126,8 @@ CASES = {
         things = (*Colour, Mode.BOTH, Size.M, Pair(1), Renamed(2), Span(1))
         back = remote(echo, *things)
         assert back == things and list(map(type, back)) == list(map(type, things))
+        Colour.RED.shade, Renamed.__new__.__defaults__ = "dark", (8,)
+        assert (remote(getattr, Colour.RED, "shade"), remote(Renamed)) == ("dark", (8,))
         assert remote(Colour.RED.loud) == "REDRED" and remote(Span(1).width) == 4
     """,
     "ABCs, protocols, generics and metaclasses": """
@@ -188,6 +190,12 @@ CASES = {
         class Tsv(Reader, suffix="tsv"): pass
         # %%
         assert remote(read, "tsv") == ("Tsv", ["Csv", "Tsv"])
+        # %% portable
+        class Shape: pass
+        def shapes(): return [shape.__name__ for shape in Shape.__subclasses__()]
+        # %%
+        class UnmarkedShape(Shape): pass
+        assert remote(shapes) == ["UnmarkedShape"]
     """,
     "a decorator that fills a global": """
         # %% portable
@@ -321,6 +329,63 @@ CASES = {
         RATE = 3
         priced.cache_clear(), cached.cache_clear()
         assert remote(priced, 1) == remote(cached, 1) == 3
+    """,
+    "caches that the kernel empties, though its own are empty": """
+        # %% portable
+        import functools, pathlib
+        MEMO = {}
+        def source(): return pathlib.Path("source.txt").read_text()
+        @functools.cache
+        def cached(): return source()
+        class Store:
+            seen = {}
+            @staticmethod
+            @functools.cache
+            def method(): return source()
+        def read(): return MEMO.setdefault(0, source()), cached(), Store.seen.setdefault(0, source()), Store.method()
+        # %%
+        pathlib.Path("source.txt").write_text("old")
+        assert [remote(read) for _ in range(3)] == [("old",) * 4] * 3
+        pathlib.Path("source.txt").write_text("new")
+        MEMO.clear()
+        cached.cache_clear()
+        Store.seen.clear()
+        Store.method.cache_clear()
+        assert [remote(read) for _ in range(3)] == [("new",) * 4] * 3
+    """,
+    "a library's own table, imported by name": """
+        # %% portable
+        import os
+        from os import environ
+        def through_the_library():
+            environ["NBSAFE_SET_BY_TASK"] = "1"
+            return os.getenv("NBSAFE_SET_BY_TASK")
+        # %%
+        assert remote(through_the_library) == "1"
+    """,
+    "state inside fields and descriptors": """
+        # %% portable
+        import dataclasses, random
+        rng = random.Random(0)
+        class Bounded:
+            least = 1
+            def __get__(self, instance, owner): return self.least
+        @dataclasses.dataclass
+        class Draw:
+            value: float = dataclasses.field(default_factory=rng.random)
+            floor = Bounded()
+        # %%
+        Draw()
+        vars(Draw)["floor"].least = 5
+        assert remote(Draw) == Draw() and remote(getattr, Draw, "floor") == 5
+    """,
+    "names that are computed": """
+        # %% portable
+        import math
+        FORMULA, TERMS, size_2 = "sum(TERMS)", [1, 2], 5
+        def evaluate(text): return eval(text), eval(FORMULA), globals()["size_" + str(2)]
+        # %%
+        assert remote(evaluate, "math.floor(2.5)") == (2, 3, 5)
     """,
     "singledispatch": """
         # %% portable
@@ -522,6 +587,15 @@ WITH_LIBRARIES = {
             def grown(self): return attrs.evolve(self, size=str(self.size + 1))
         # %%
         assert remote(Sample(2).grown) == Sample(3)
+    """,
+    "sympy": """
+        # %% portable
+        import sympy
+        x = sympy.Symbol("x")
+        UNKNOWN, OTHERS = sympy.Function("g")(x) + 1, []
+        def at(value): return str(UNKNOWN.subs(x, value)), OTHERS
+        # %%
+        assert remote(at, 0) == ("g(0) + 1", [])
     """,
     "pandas": """
         # %% portable

@@ -81,7 +81,27 @@ def test_what_the_source_would_not_restore_is_named(kernel):
     """
     play(kernel, notebook)
     named = [line.split(":")[0].strip() for line in kernel.run("%portable export out.py").stdout.splitlines()[2:]]
-    assert sorted(named) == ["DATA", "Model.weights", "STEPS", "square"]
+    assert sorted(named) == ["DATA", "Model.weights", "square"]
+    assert "STEPS = [kept]" in (kernel.folder / "out.py").read_text(encoding="utf-8")
+
+
+def test_constants_beyond_literals_and_what_is_drawn_again(kernel):
+    cell = """
+        import enum, math, os.path as osp, pathlib, random, re
+        class Side(enum.Enum):
+            LEFT = 1
+        def half(x): return x / 2
+        SIDE, TABLE = Side.LEFT, {"f": (half, math.sin, len), "most": math.inf, pathlib.Path("a/b"): re.compile("a", re.I)}
+        def show(side=SIDE, salt=random.random()):
+            return side.name, [f(0.0) for f in TABLE["f"][:2]], str(list(TABLE.items())[1:]), osp.basename("a/b")
+    """
+    kernel.portable(cell)
+    assert kernel.run("%portable export out.py").stdout.splitlines()[1:] == [
+        "These are computed again on each import, and may then differ from the notebook's:",
+        "  show: random.random()",
+    ]
+    assert "posixpath" not in (kernel.folder / "out.py").read_text(encoding="utf-8")
+    assert run_script(kernel.folder, "import out; print(out.show())") == kernel.run("print(show())").stdout.strip()
 
 
 def test_it_overwrites_nothing_unasked(kernel):

@@ -134,3 +134,47 @@ def test_names_from_one_cell_open_when_another_name_has_brought_part_of_it(kerne
     kernel.portable("def third(): return first() + 2")
     data = kernel.value("__import__('pickle').dumps([third, second], 2)")
     assert run_script(kernel.folder, f"import pickle; print([each() for each in pickle.loads({data!r})])") == "[3, 2]"
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_file_opens_as_the_present_class_unless_that_or_what_it_reads_has_changed(start_kernel, restart):
+    cell = """
+        import dataclasses, enum, pickle
+        UNIT = "kg"
+        class Kind(enum.Enum):
+            NET = 1
+        @dataclasses.dataclass
+        class Mass:
+            kind: Kind = Kind.NET
+            def describe(self): return UNIT, self.kind is Kind.NET
+    """
+    kernel = start_kernel()
+    kernel.portable(cell)
+    data = kernel.value("pickle.dumps(Mass())")
+    kernel.run("first = Mass")
+    kernel = start_kernel() if restart else kernel
+    for edited in (cell, cell + "    def neighbour(): pass"):
+        kernel.portable(edited)
+        assert kernel.value(f"pickle.loads({data!r}) == Mass()") is True
+    kernel.portable(cell.replace("return UNIT", "return 2 * UNIT"))
+    result = kernel.run(f"old = pickle.loads({data!r})")
+    assert "NB405" in [note["code"] for note in result.diagnostics]
+    assert kernel.value("isinstance(old, Mass), old.describe()") == (False, ("kg", True))
+
+
+def test_a_file_from_a_notebook_with_other_values_keeps_its_own(start_kernel):
+    cell = "import pickle\nUNIT = {!r}\nclass Mass:\n    def unit(self): return UNIT"
+    first, second = start_kernel(), start_kernel()
+    first.portable(cell.format("kg"))
+    second.portable(cell.format("lb"))
+    assert second.value(f"pickle.loads({first.value('pickle.dumps(Mass())')!r}).unit()") == "kg"
+
+
+def test_the_file_opened_last_gives_its_values_here_and_in_workers(start_kernel):
+    kernel = start_kernel()
+    kernel.portable("import pickle\nclass Model:\n    def gain(self): return GAIN")
+    files = kernel.value("[pickle.dumps(Model()) for globals()['GAIN'] in (2, 5)]")
+    kernel = with_workers(start_kernel())
+    for index, gain in [(1, 5), (0, 2), (1, 5)]:
+        kernel.run(f"import pickle\nmodel = pickle.loads({files[index]!r})")
+        assert kernel.value("model.gain(), remote(model.gain)") == (gain, gain)

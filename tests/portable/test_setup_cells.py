@@ -69,3 +69,42 @@ def test_one_that_failed_in_the_kernel_is_not_sent(warm):
     warm.portable("def task(): return 1")
     assert warm.value("remote(task)") == 1
     assert (warm.folder / "half.txt").read_text() == "x"
+
+
+def test_its_names_can_be_swept_and_its_connections_held_by_other_globals(warm):
+    notebook = """
+        # %% setup
+        %config NBSafe.ignore = []
+        %env NBSAFE_FROM_SETUP=yes
+        import os, sqlite3, types
+        LEVEL, connection = 1, sqlite3.connect(":memory:")
+        # %% portable
+        repository = types.SimpleNamespace(connection=connection)
+        def level(): return LEVEL
+        def shared(): return repository.connection is connection, os.environ["NBSAFE_FROM_SETUP"]
+        # %%
+        assert remote(shared) == (True, "yes")
+        for LEVEL in (1, 2, 1):
+            assert remote(level) == LEVEL
+    """
+    play(warm, notebook)
+
+
+def test_without_cell_ids_different_cells_all_run_and_a_correction_mends_a_failure(fresh):
+    notebook = """
+        # %% setup
+        import os
+        os.environ["FIRST"] = "set by the first cell"
+        # %% setup
+        import decimal, multiprocessing, os
+        decimal.getcontext().prec = 2
+        assert not multiprocessing.parent_process(), "a slip that the next run of this cell mends"
+        # %% setup
+        import decimal, multiprocessing, os
+        decimal.getcontext().prec = 3
+        # %% portable
+        def look(): return os.environ.get("FIRST"), decimal.getcontext().prec
+    """
+    fresh.run("remote(abs, 1)")
+    play(fresh, notebook)
+    assert fresh.value("remote(look)") == ("set by the first cell", 3)

@@ -55,6 +55,45 @@ def test_a_worker_keeps_its_own_state_until_the_kernel_rebinds_it(warm, method):
     play(warm, notebook)
 
 
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_what_an_initializer_did_outlives_a_change_to_a_global_that_shares_an_object(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        config = {{"size": 1, "rows": []}}
+        state, untouched = {{"rows": config["rows"]}}, [config["rows"]]
+        def prepare(): state["model"] = len(untouched)
+        def use(): return state.get("model"), config["size"], untouched[0] is config["rows"]
+        # %%
+        with multiprocessing.get_context({method!r}).Pool(1, prepare) as pool:
+            assert pool.apply(use) == (1, 1, True)
+            config["size"] = 2
+            assert pool.apply(use) == (1, 2, True)
+    """
+    play(warm, notebook)
+
+
+def test_a_task_gives_its_own_workers_its_present_globals(warm):
+    notebook = """
+        # %% portable
+        FACTOR = 1
+        def inner(x): return x * FACTOR
+        def outer(factor):
+            global FACTOR
+            FACTOR = factor
+            with concurrent.futures.ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+                return pool.submit(inner, 2).result()
+        # %%
+        assert remote(outer, 60) == 120
+    """
+    play(warm, notebook)
+
+
+def test_a_task_sees_no_ipython(warm):
+    warm.portable("def shell():\n    try: return get_ipython()\n    except NameError: return open.__module__")
+    assert warm.value("remote(shell)") in ("io", "_io")
+
+
 def test_a_forked_worker_inherits_what_cannot_be_pickled(warm):
     require("fork")
     notebook = """
