@@ -25,7 +25,7 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
         if parallel.n_dispatched_batches == 0 or parallel not in calls:
             calls[parallel] = Call(NAME, local=not _is_dask(backend))
             if parallel.return_generator:  # the notebook goes on running while later tasks wait
-                calls[parallel].submission.capture(_listed_tasks(parallel._original_iterator))
+                calls[parallel].submission.capture(parallel._original_iterator)
         with setting(current_batch, Batch(calls[parallel], batch.items)):
             return proceed(parallel, batch)
 
@@ -43,11 +43,6 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
         return None
 
     hooks.patches.add(unpackers, unpack_batch)
-
-
-def _listed_tasks(iterator: Any) -> object:
-    """The list or tuple that `iterator` walks, if it is one. A generator of tasks is left alone."""
-    return iterator.__reduce__()[1] if type(iterator) in (type(iter([])), type(iter(()))) else ()
 
 
 def hook_pool_pickler(hooks: Hooks, module: Any) -> None:

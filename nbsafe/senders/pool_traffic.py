@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from nbsafe.senders import calls, pickles
@@ -52,24 +52,28 @@ class Traffic:
         """An error raised here becomes the task's result, where sending it would have killed a worker."""
         if (message := self._sending) is not None:
             _, _, function, args, kwargs = message
-            is_plain = not kwargs and type(args) is tuple and ATOMS.issuperset(map(type, args))
-            if not (is_plain and function is self._cleared_task) and pickles.mentions_main(data):
-                try:
-                    self._hooks.attempt(self._check, message, data)
-                except Exception:
-                    if isinstance(data, memoryview):
-                        data.release()  # the traceback holds it, and Python 3.14 complains when it collects that
-                    raise
+            is_cleared = function is self._cleared_task and not kwargs and type(args) is tuple
+            if not (is_cleared and ATOMS.issuperset(map(type, args))):
+                if pickles.mentions_main(data):
+                    self._check(message, data)
+                if type(function) in (FunctionType, BuiltinFunctionType):
+                    self._cleared_task = function
         self._send_bytes(data)
 
     def _check(self, message: Any, data: pickles.Data) -> None:
+        try:
+            self._hooks.attempt(self._refuse_if_unloadable, message, data)
+        except Exception:
+            if isinstance(data, memoryview):
+                data.release()  # the traceback holds it, and Python 3.14 complains when it collects that
+            raise
+
+    def _refuse_if_unloadable(self, message: Any, data: pickles.Data) -> None:
         named = pickles.notebook_objects(data)
         if named := {name: obj for name, obj in named.items() if self._cleared.get(name) is not obj}:
             name, tasks = unpack(self._name(message[0]), Task(*message[2:]))
             calls.refuse_if_unloadable(self._hooks, self._route, name, named, tasks)
             self._cleared.update(named)
-        if type(message[2]) is FunctionType:
-            self._cleared_task = message[2]
 
     def _name(self, job: int) -> str:
         lazy = isinstance(self._jobs.get(job), self._module.IMapIterator)

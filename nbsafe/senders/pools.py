@@ -44,7 +44,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             objects["args"] = first if star else (first,)
             break
         call.announce(hooks, route, objects)
-        call.submission.capture(function, items)
+        call.submission.capture(function, iterable)
         return call
 
     @hooks.around(module.Pool, "_map_async")

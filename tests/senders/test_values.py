@@ -86,11 +86,23 @@ def test_executors_take_values_at_the_call(kernel, make):
     assert kernel.value("seen") == [{2}, 3, [4]]
 
 
-def test_joblib_keeps_the_values_of_the_call_while_its_generator_waits(kernel):
+def test_imap_takes_the_values_that_its_generator_will_need(kernel):
     kernel.run("""
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            SCALE = 1
+            results = pool.imap(methodcaller("value"), (time.sleep(0.2) or Reading() for _ in range(1)))
+            SCALE = 99
+            seen = list(results)
+    """)
+    assert kernel.value("seen") == [1]
+
+
+@pytest.mark.parametrize("tasks", ["tasks", "(delayed(shifted if n > 8 else scaled)(1) for n in range(10))"])
+def test_joblib_keeps_the_values_of_the_call_while_its_generator_waits(kernel, tasks):
+    kernel.run(f"""
         SCALE, SHIFT = 2, 10
         tasks = [delayed(time.sleep)(0.05)] * 8 + [delayed(scaled)(1), delayed(shifted)(1)]
-        results = Parallel(n_jobs=2, batch_size=1, return_as="generator")(tasks)
+        results = Parallel(n_jobs=2, batch_size=1, return_as="generator")({tasks})
         SCALE = SHIFT = 99
     """)
     assert kernel.value("list(results)[-2:]") == [2, 11]
