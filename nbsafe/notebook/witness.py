@@ -14,7 +14,7 @@ from nbsafe.notebook.literals import literal
 from nbsafe.transport import inspection, registry, unpacking
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Call, Packed, TooLargeError
-from nbsafe.transport.parts import ABSENT, is_code, is_plain_data, own_variables
+from nbsafe.transport.parts import ABSENT, find_parts, is_code, is_plain_data, own_variables, slots_of
 from nbsafe.transport.placeholder import Placeholder
 from nbsafe.transport.record import SNAPSHOT_LIMIT, Given, Live
 
@@ -35,8 +35,13 @@ class _Seen(NamedTuple):
     def can_travel(self) -> bool:
         return self.packed.error is None or self.is_large
 
-    def as_input(self) -> Packed | Live:
-        return Live(self.value) if self.is_large or self.packed.holds_classes else self.packed
+    def as_input(self, *, is_held_by_definition: bool = False) -> Packed | Live:
+        """Once a default or attribute is replaced, its first value no longer matters and can be freed."""
+        return (
+            Live(self.value, weakly=is_held_by_definition and self.is_large)
+            if self.is_large or self.packed.holds_classes
+            else self.packed
+        )
 
 
 class Witness:
@@ -84,7 +89,12 @@ class Witness:
                 continue
             may_hold_the_class = candidate.kind == "class" and (seen.packed.holds_classes or seen.packed.usages)
             if not may_hold_the_class:
-                given.inputs[number] = seen.as_input()
+                is_held = (
+                    any(value is seen.value for part in find_parts(made, ()).values() for _, value in slots_of(part))
+                    if seen.is_large
+                    else False
+                )
+                given.inputs[number] = seen.as_input(is_held_by_definition=is_held)
             if not may_hold_the_class or not isinstance(seen.value, FunctionType | type):
                 given.identities.add(id(seen.value))  # either way its present value is sent
         reading = candidate.reading(frozenset(number for number in given.inputs if isinstance(number, int)))

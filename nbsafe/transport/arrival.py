@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.transport import lookups, modules
@@ -37,9 +35,6 @@ origins: dict[str, Origin] = {}
 replicas: dict[str, Replica] = {}
 on_older_class: list[Callable[[str], None]] = []
 _locks: dict[int, threading.RLock] = {}
-_RESULT_SENDERS = frozenset({"worker", "_sendback_result"})
-_POOL_PACKAGES = frozenset({"multiprocessing", "multiprocess", "concurrent", "joblib", "loky"})
-_PICKLING_PACKAGES = _POOL_PACKAGES | {"nbsafe", "pickle", "cloudpickle", "dill"}
 
 
 def lock() -> threading.RLock:
@@ -158,7 +153,9 @@ def replicate(target: Reference, cargo: Cargo | None) -> Definition:
     if definition is None and target.session in origins:
         definition = origins[target.session].definitions.get(target.serial)
     if definition is None:
-        raise NotPortableError(f"`{target.name}` has been redefined, and this process no longer has the old one")
+        raise NotPortableError(
+            f"this process does not have that `{target.name}`: it has been redefined since, or no task here has used it"
+        )
     return definition
 
 
@@ -210,16 +207,3 @@ def _prepare_process() -> None:
         patches.when_imported(name, lambda found: by_value.extend(patches, found.ForkingPickler))
     class_tracking.share_with_joblib(patches)
     saving.flush_at_exit()
-
-
-def is_sending_a_result() -> bool:
-    """Whether a pool's own code is pickling for the parent process, which has the definitions already."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _PICKLING_PACKAGES:
-            return False
-        if package in _POOL_PACKAGES and frame.f_code.co_name in _RESULT_SENDERS:
-            return True
-        frame = frame.f_back
-    return False

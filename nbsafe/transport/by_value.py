@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import importlib
 import io
 import pickle
@@ -37,6 +38,8 @@ def reduce_for_plain_pickler(obj: Any) -> Any:
     kind = type(obj)
     if kind is CellType:
         return reduce_cell(obj, _within_closure)
+    if issubclass(kind, enum.Enum) and registry.is_portable(obj):
+        return getattr, (kind, obj.name)  # pickle would look it up by its value, which may not equal its own copy
     if kind is MethodType:
         return _reduce_method(obj)
     if kind is not FunctionType and not issubclass(kind, type):

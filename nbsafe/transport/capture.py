@@ -35,6 +35,7 @@ class Taken:
 class Capture:
     def __init__(self, origin: Origin, route: str) -> None:
         self.origin, self.route = origin, route
+        self.is_local = route == POOL  # so that large values can go through temporary files
         self.nodes: dict[str, Node] = {}  # a value's blob is filled in when it goes into a cargo
         self.taken: dict[str, Taken] = {}
         self.keeps: list[object] = []  # what must outlive the tasks: temporary files, and definitions
@@ -77,6 +78,8 @@ class Capture:
     def _keys_for_every_task(self) -> list[str]:
         origin = self.origin
         keys = [definition.key for definition in [*origin.setups, *origin.everywhere.values()]]
+        residents = [each for route, found in list(origin.residents.values()) if route == self.route for each in found]
+        keys += sorted(map(self._meet, residents))
         keys += [GLOBAL + name for name in sorted(origin.large_names) if name not in origin.namespace]
         if self.route == POOL:
             keys.append(self._take_context(CONTEXT + "path", unpacking.follow_import_path, tuple(map(str, sys.path))))
@@ -127,7 +130,8 @@ class Capture:
             label = f"what `{definition.name}` was defined with"
             if isinstance(given, Live):
                 inputs[name] = key = f"{INPUT}{definition.recipe.serial}:{name}"
-                self._take(key, label, given.value, self._pack(given.value), record.versions)
+                value = given.get()
+                self._take(key, label, value, self._pack(value), record.versions)
                 needs.append(key)
             else:
                 inputs[name] = given.blob(label)
@@ -203,9 +207,9 @@ class Capture:
         return definition.key
 
     def _pack(self, value: object) -> Packed:
-        packed = Packed(value, self.origin, local=self.route == POOL)
+        packed = Packed(value, self.origin, local=self.is_local)
         if packed.error and (own := self.origin.made_by_setups()):
-            return Packed(value, self.origin, local=self.route == POOL, own=own)
+            return Packed(value, self.origin, local=self.is_local, own=own)
         return packed
 
     def _pack_or_reuse(self, key: str, value: object, versions: Versions) -> Packed:

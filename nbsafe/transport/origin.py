@@ -9,13 +9,16 @@ import os
 import re
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from nbsafe.transport import arrival, registry, saving, spool, submission
 from nbsafe.transport.capture import Capture
+from nbsafe.transport.channels import channel
 from nbsafe.transport.parcel import GLOBAL, PLAIN, SLOT, Node
 from nbsafe.transport.parts import ABSENT, is_code, is_plain_data
+from nbsafe.transport.payload import Payload
 from nbsafe.transport.registry import Definition
 from nbsafe.transport.versions import Versions
 
@@ -30,6 +33,10 @@ class Origin:
         self.serials = itertools.count(1)
         self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
         self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
+        # By pool: its route, and the definitions whose objects stay in its workers.
+        self.residents: weakref.WeakKeyDictionary[object, tuple[str, weakref.WeakSet[Definition]]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.setups: dict[Definition, str | None] = {}  # in the order in which they ran, with the id of each cell
         self.setup_values: dict[str, object] = {}  # what set-up cells bound
         self.shell_values: dict[str, object] = {}  # what IPython bound
@@ -43,6 +50,7 @@ class Origin:
         self.large_names: set[str] = set()  # that workers may hold a copy of
         self.before_capture: Callable[[], None] = lambda: None
         self.at_fork: dict[str, Node] = {}
+        self._on_queues: deque[Payload] = deque(maxlen=16)  # there is no telling when a message has been read
         self.note_directory()
         registry.namespace_owners[id(namespace)] = self
         arrival.origins[self.session] = self
@@ -52,12 +60,14 @@ class Origin:
             replica = arrival.replicas.get(self.session)
             if replica is not None and all(key in replica.table for key in roots):
                 return replica.cargo_for(roots, namespace)
-            if arrival.is_sending_a_result():
+            if channel() is not None:
                 return None
         elif (current := submission.current()) is not None:
             return current.cargo_for(self, roots)
         capture = self.capture(PLAIN)
+        capture.is_local = channel() == "message"
         cargo = capture.cargo(roots)
+        self._on_queues += [payload for payload in cargo[2] if payload.path and payload not in self._on_queues]
         saving.mention_if_saved(capture, roots)
         return cargo
 
@@ -66,7 +76,7 @@ class Origin:
         return Capture(self, route)
 
     def add_setup(self, setup: Definition, cell_id: str | None) -> None:
-        """It replaces an earlier run of its cell. Without ids that is a guess, and in doubt both run, as they did here."""
+        """It replaces an earlier run of its cell. Without ids that is a guess; in doubt both run, as they did here."""
         for old, old_id in list(self.setups.items()):
             likeness = difflib.SequenceMatcher(None, _words(old), _words(setup), autojunk=False).ratio()
             binds_the_same = set(old.recipe.binds) <= set(setup.recipe.binds)
@@ -97,7 +107,7 @@ class Origin:
         }
 
     def count_reset(self, name: str, *attributes: str) -> None:
-        """The kernel rebound or emptied this. That may change nothing here, yet a worker must drop what it put there."""
+        """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
         definition = registry.definition_of(self.namespace.get(name))
         if definition is None or definition.record is None or not attributes:
             self.versions.count_rebinding(GLOBAL + name)

@@ -6,7 +6,7 @@ Saved files hold this form, so a change to a record here needs a new FORMAT and 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nbsafe.transport.errors import NotPortableError
@@ -103,6 +103,31 @@ def reachable(roots: Iterable[str], nodes: Mapping[str, Node]) -> dict[str, Node
             found[key] = node
             pending += node.needs + node.reaches + (node.body.group if isinstance(node.body, Value) else ())
     return found
+
+
+def size_of(node: Node) -> int:
+    blobs = [node.body.blob] if isinstance(node.body, Value) else node.body.inputs.values()
+    return sum(sum(blob.sizes) for blob in blobs if isinstance(blob, Blob))
+
+
+def in_loading_order(keys: Collection[str], nodes: Mapping[str, Node]) -> list[str]:
+    """Each after the values that its class reads, since `__setstate__` or `__hash__` may use them."""
+    order: list[str] = []
+    waiting: dict[str, list[str]] = {}  # by a node that is being visited: values that hold its object
+    seen: set[str] = set()
+    pending = [(key, False) for key in keys]
+    while pending:
+        key, is_finished = pending.pop()
+        if is_finished:
+            ready = [key, *sorted(waiting.pop(key), key=lambda each: size_of(nodes[each]))]
+            open_need = next((need for need in nodes[key].needs if need in waiting), None)
+            (waiting[open_need] if open_need else order).extend(ready)
+        elif key in nodes and key not in seen:
+            seen.add(key)
+            waiting[key] = []
+            pending += [(key, True), *((other, False) for other in nodes[key].reaches + nodes[key].needs)]
+    wanted = set(keys)
+    return [key for key in order if key in wanted]
 
 
 def encode(nodes: Mapping[str, Node], always: Iterable[str]) -> tuple[bytes, tuple[Payload, ...]]:

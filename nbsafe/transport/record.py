@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Collection, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -27,8 +28,10 @@ _CONTAINERS = (list, dict, set, bytearray)
 class Live:
     """An input that is pickled afresh for each task: it is too large to copy, or holds an unmarked class."""
 
-    def __init__(self, value: object) -> None:
-        self.value = value
+    def __init__(self, value: object, *, weakly: bool = False) -> None:
+        self.get: Callable[[], object] = lambda: value
+        if weakly and type(value).__weakrefoffset__:
+            self.get = weakref.ref(value)
 
 
 class Given:
@@ -107,7 +110,7 @@ class Record:
             return True
         if how == parts.VARIABLE and not isinstance(part, FunctionType | type) and not _is_from_library(part):
             return True
-        if how == parts.VARIABLE and not name.startswith("_"):
+        if how == parts.VARIABLE and (not name.startswith("_") or self._is_assigned_in_source(name)):
             is_filled = type(value) not in _CONTAINERS or bool(value)  # a library may hold on to an empty one
             if parts.is_notebook_function(part) or type(value) in parts.ATOMS:
                 return True
@@ -116,6 +119,9 @@ class Record:
             ):
                 return True
         return type(value) not in parts.ATOMS and id(value) in given
+
+    def _is_assigned_in_source(self, name: str) -> bool:
+        return not name.endswith("__") and name in self._definition.source
 
     def _is_the_users(self, slot: Slot, value: object) -> bool:
         """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""

@@ -15,8 +15,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.transport import arrival, parcel, registry
+from nbsafe.transport.channels import channel
 from nbsafe.transport.holdings import Holdings, is_lasting
-from nbsafe.transport.parcel import FORWARDED, GLOBAL, Blob, Cargo, Node, Recipe, Value
+from nbsafe.transport.parcel import FORWARDED, GLOBAL, Cargo, Node, Recipe, Value
 from nbsafe.transport.parts import ABSENT, is_code
 from nbsafe.transport.payload import LARGE
 from nbsafe.transport.registry import Definition
@@ -143,12 +144,12 @@ class Replica:
     def _start_view(self, stale: list[str]) -> None:
         self.view[_VIEW].table = dict(self.table)
         self.view = self._new_namespace(self.view)
-        self._superseded_bytes += sum(_size(self.table[key]) for key in stale if key in self.table)
+        self._superseded_bytes += sum(parcel.size_of(self.table[key]) for key in stale if key in self.table)
 
     def keep_as_latest(self, name: str, definition: Definition) -> None:
         old = self.table.get(self.latest[name].key) if name in self.latest else None
         held = [old, *(self.table.get(key) for key in old.needs + old.reaches if key.startswith(_OWN))] if old else []
-        self._superseded_bytes += sum(_size(node) for node in held if node)
+        self._superseded_bytes += sum(parcel.size_of(node) for node in held if node)
         self.latest[name] = definition
 
     def _collect_if_heavy(self) -> None:
@@ -160,23 +161,26 @@ class Replica:
 
     def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
         """Passes on what the kernel sent. A task that starts workers of its own gives them its present globals."""
-        is_result = arrival.is_sending_a_result()
+        from nbsafe.transport.submission import current
+
+        is_result = channel() is not None  # or a message: either way it goes to a relative that has the definitions
+        route = submission.route if (submission := current()) else FORWARDED
         with arrival.lock():
             is_home = namespace is self.home
             table = (self.at_home or self.table) if is_home else namespace[_VIEW].table
             if self.in_place and not is_result:
-                return self._encode(roots, _WithPresentGlobals(self))
+                return self._encode(route, roots, _WithPresentGlobals(self))
             if not is_home and table is not self.table:
-                cargo = self._encode(roots, table)
-            elif (cargo := self._cargoes.get((is_home, *roots), ())) == ():
-                cargo = self._cargoes[(is_home, *roots)] = self._encode(roots, table)
+                cargo = self._encode(route, roots, table)
+            elif (cargo := self._cargoes.get((is_home, route, *roots), ())) == ():
+                cargo = self._cargoes[(is_home, route, *roots)] = self._encode(route, roots, table)
         is_heavy = cargo[2] or len(cargo[1]) > LARGE
         return None if is_heavy and is_result else cargo
 
-    def _encode(self, roots: tuple[str, ...], table: Mapping[str, Node]) -> tuple[Any, ...]:
+    def _encode(self, route: str, roots: tuple[str, ...], table: Mapping[str, Node]) -> tuple[Any, ...]:
         always = [key for key in self._always if not key.startswith(parcel.CONTEXT)]
         manifest, payloads = parcel.encode(parcel.reachable([*roots, *always], table), always)
-        return FORWARDED, manifest, tuple(payload.without_file() for payload in payloads), {}
+        return route, manifest, tuple(payload.without_file() for payload in payloads), {}
 
 
 class _WithPresentGlobals(dict[str, Node]):
@@ -203,8 +207,3 @@ def _freezes(node: Node) -> bool:
 
 def _is_bound_to_view(node: Node) -> bool:
     return not node.body.freezes if isinstance(node.body, Recipe) else node.body.holds_functions
-
-
-def _size(node: Node) -> int:
-    blobs = [node.body.blob] if isinstance(node.body, Value) else node.body.inputs.values()
-    return sum(sum(blob.sizes) for blob in blobs if isinstance(blob, Blob))

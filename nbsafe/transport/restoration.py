@@ -6,9 +6,10 @@ import contextlib
 import traceback
 import warnings
 import weakref
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.transport import arrival, modules, parts, registry, replay, unpacking
+from nbsafe.transport import arrival, modules, parcel, parts, registry, replay, unpacking
 from nbsafe.transport.errors import NotPortableError
 from nbsafe.transport.parcel import (
     CONTEXT,
@@ -46,6 +47,7 @@ class Restoration:
         replica, nodes = self._replica, self._nodes
         missing = [key for key, recipe in self._recipes.items() if recipe.serial not in replica.definitions]
         values = [key for key in nodes if key not in self._recipes and not self._is_loaded(key)]
+        values = parcel.in_loading_order(values, nodes)
         values.sort(key=lambda key: (not key.startswith(CONTEXT), key != CONTEXT + "cwd", key != CONTEXT + "path"))
         bound_by_setup = {GLOBAL + name for key in missing for name in self._recipes[key].binds}
         for key in values:
@@ -53,8 +55,7 @@ class Restoration:
                 self._load(key)
         for key in sorted(missing, key=lambda key: self._recipes[key].serial):
             self._make(key)
-        # Small ones first: those are the names of functions and classes, which loading an instance may use.
-        for key in sorted(values, key=self._size):
+        for key in values:
             self._load(key)
         for key in refreshed:
             self._clear_caches(key)
@@ -92,10 +93,6 @@ class Restoration:
             if isinstance(body, Value) and body.group
             else (key,)
         )
-
-    def _size(self, key: str) -> int:
-        body = self._nodes[key].body
-        return sum(body.blob.sizes) if isinstance(body, Value) and body.blob else 0
 
     def _load(self, key: str) -> None:
         node, replica = self._nodes[key], self._replica
@@ -187,7 +184,7 @@ class Restoration:
             definition = arrival.kernels_own(replica, recipe) or self._replay(recipe)
         except Exception as error:
             what = "the set-up cell" if recipe.kind == "setup" else f"`{recipe.name}` from"
-            details = "".join(traceback.format_exception(error)).rstrip()
+            details = "".join(traceback.format_exception(type(error), error, _from_the_notebook(error))).rstrip()
             self._failures[key] = f"{what} {recipe.cell} failed in this process:\n{details}"
             if recipe.kind == "setup":
                 self._failures.setdefault(EVERY_TASK, self._failures[key])
@@ -239,3 +236,11 @@ class Restoration:
 def _loading_problem(key: str, error: Exception) -> str:
     what = f"the global `{key[len(GLOBAL) :]}`" if key.startswith(GLOBAL) else "a value"
     return f"{what} from the notebook could not be loaded in this process ({describe_error(error)})"
+
+
+def _from_the_notebook(error: Exception) -> TracebackType | None:
+    """Its traceback, without the frames of nbsafe's that come first."""
+    rest = error.__traceback__
+    while rest and str(rest.tb_frame.f_globals.get("__name__")).startswith("nbsafe.transport."):
+        rest = rest.tb_next
+    return rest

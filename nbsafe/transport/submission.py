@@ -15,20 +15,21 @@ from nbsafe.transport.parcel import CLUSTER, POOL
 from nbsafe.transport.parts import ATOMS, is_notebook_function
 from nbsafe.transport.patches import log_fault
 from nbsafe.transport.payload import Payload
+from nbsafe.transport.registry import Definition
 from nbsafe.transport.search import Findings, search
 
 if TYPE_CHECKING:
     from nbsafe.transport.capture import Capture
     from nbsafe.transport.origin import Origin
 
-__all__ = ["Submission", "current", "extend_pickler", "prepare_fork"]
+__all__ = ["Submission", "current", "extend_pickler", "keep_current", "prepare_fork"]
 
 _local = threading.local()
 
 
 class Submission:
     def __init__(self, local: bool) -> None:
-        self._route = POOL if local else CLUSTER
+        self.route = POOL if local else CLUSTER
         self._pid = os.getpid()
         self._captures: dict[str, Capture] = {}
         self._conditions: list[Callable[[], bool]] = []
@@ -52,10 +53,10 @@ class Submission:
         for definition in findings.definitions:
             if origin := arrival.kernel_of(definition.owner.session):
                 self.cargo_for(origin, (definition.key,))
-        for function in findings.functions if self._route == POOL else ():
+        for function in findings.functions if self.route == POOL else ():
             if origin := arrival.kernel_of(registry.namespace_owners[id(function.__globals__)].session):
                 self.cargo_for(origin, by_value.globals_read_by(function))
-        if findings.instances and self._route == POOL:
+        if findings.instances and self.route == POOL:
             from nbsafe.transport.shared_arguments import SharedArguments
 
             self.shared = self.shared or SharedArguments()
@@ -66,7 +67,7 @@ class Submission:
     def cargo_for(self, origin: Origin, roots: tuple[str, ...]) -> tuple[Any, ...]:
         capture = self._captures.get(origin.session)
         if capture is None:
-            capture = self._captures.setdefault(origin.session, origin.capture(self._route))
+            capture = self._captures.setdefault(origin.session, origin.capture(self.route))
         cargo = capture.cargo(roots)
         if self._conditions and cargo[2]:
             self._keep_files()
@@ -147,3 +148,29 @@ def prepare_fork(*objects: object) -> None:
             origin.at_fork = origin.capture(POOL).reach(roots) if roots else {}
     except Exception:
         log_fault("preparing a fork")
+
+
+def keep_current(owner: object, *objects: object, initializer: object = None, local: bool = True) -> None:
+    """These objects, and those that the initializer makes, stay in `owner`'s workers, where no later task need name them.
+
+    So for as long as `owner` lives, what they read goes with every task.
+    """
+    try:
+        staying = search(objects).definitions
+        for origin in filter(None, map(arrival.kernel_of, arrival.origins)):
+            classes = [each for each in _reached_by(initializer) if each.kind == "class"]
+            found = origin.residents.setdefault(owner, (POOL if local else CLUSTER, weakref.WeakSet()))[1]
+            found.update(each for each in [*staying, *classes] if each.owner is origin)
+    except Exception:
+        log_fault("noting what stays in workers")
+
+
+def _reached_by(function: object) -> list[Definition]:
+    from nbsafe.transport.inspection import reads_of
+
+    found = search([function]).definitions
+    for definition in found:
+        found += [
+            each for each in dict.fromkeys(search(reads_of(definition).values()).definitions) if each not in found
+        ]
+    return found

@@ -379,6 +379,21 @@ CASES = {
         vars(Draw)["floor"].least = 5
         assert remote(Draw) == Draw() and remote(getattr, Draw, "floor") == 5
     """,
+    "values that read other globals while they load": """
+        # %% portable
+        class Entry:
+            def __init__(self, value): self.value = value
+        class Handle:
+            def __init__(self, key): self.key, self.entry = key, INDEX[key]
+            def __reduce__(self): return Handle, (self.key,)
+            def values(self): return self.entry.value, FIRST.entry.value, SECOND.entry.value
+        def handles(): return FIRST.values()
+        # %%
+        for start in (0, 50):
+            INDEX = {key: Entry(start + key) for key in range(100)}
+            FIRST, SECOND = Handle(1), Handle(2)
+            assert remote(handles) == (start + 1, start + 1, start + 2)
+    """,
     "names that are computed": """
         # %% portable
         import math
@@ -529,7 +544,8 @@ CASES = {
         class Drawn:
             for name in "ab": locals()[name] = random.random()
             first, second = [random.random()], {"k": random.random()}
-            grown = []
+            grown, _total = [], 0
+            _total += random.random()
             grown.append(random.random())
             def __init_subclass__(cls): cls.salt = [random.random()]
         class Salted(Drawn): pass
@@ -538,7 +554,7 @@ CASES = {
             return lambda: (function.noise, function.noise is shared)
         @noisy
         def noise(): pass
-        def drawn(): return Drawn.a, Drawn.b, Drawn.first, Drawn.second, Drawn.grown, Salted.salt, noise()
+        def drawn(): return Drawn.a, Drawn.b, Drawn.first, Drawn.second, Drawn.grown, Drawn._total, Salted.salt, noise()
         # %%
         assert remote(drawn) == drawn()
     """,

@@ -89,6 +89,61 @@ def test_a_task_gives_its_own_workers_its_present_globals(warm):
     play(warm, notebook)
 
 
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_objects_that_stay_in_workers_follow_the_globals(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        class Given:
+            def read(self): return FIRST
+        class Made:
+            def read(self): return SECOND
+        def prepare(given):
+            global STAYING
+            STAYING = given, Made()
+        def use(): return [each.read() for each in STAYING]
+        # %%
+        FIRST = SECOND = 0
+        with multiprocessing.get_context({method!r}).Pool(1, prepare, (Given(),)) as pool:
+            for FIRST, SECOND in [(0, 0), (1, 2)]:
+                assert pool.apply(use) == [FIRST, SECOND]
+    """
+    play(warm, notebook)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_small_object_does_not_fill_a_pipe_with_the_globals_of_its_class(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        DATA = bytes(1_000_000)
+        class Message:
+            def size(self): return len(DATA)
+        def answer(inbox, outbox): outbox.put((inbox.recv().size(), Message()))
+        # %%
+        context = multiprocessing.get_context({method!r})
+        (ours, theirs), outbox = context.Pipe(), context.Queue()
+        ours.send(Message())
+        process = context.Process(target=answer, args=(theirs, outbox), daemon=True)
+        process.start()
+        process.join(60)
+        size, message = outbox.get(timeout=1)
+        assert (process.exitcode, size, type(message)) == (0, 1_000_000, Message)
+    """
+    play(warm, notebook)
+
+
+def test_an_enum_whose_values_do_not_equal_their_copies(warm):
+    warm.portable("import enum, types\nclass Step(enum.Enum):\n    FIRST = types.new_class('Payload')()")
+    assert warm.value("remote(getattr, Step.FIRST, 'name')") == "FIRST"
+
+
+def test_a_deleted_class_attribute_is_freed(warm):
+    warm.portable("import gc, numpy, weakref\nclass Holder:\n    data = numpy.zeros(1_000_000)")
+    warm.run("assert remote(getattr, Holder, 'data').size\nreference = weakref.ref(Holder.data)\ndel Holder.data")
+    assert warm.value("gc.collect() >= 0, reference(), remote(hasattr, Holder, 'data')") == (True, None, False)
+
+
 def test_a_task_sees_no_ipython(warm):
     warm.portable("def shell():\n    try: return get_ipython()\n    except NameError: return open.__module__")
     assert warm.value("remote(shell)") in ("io", "_io")
