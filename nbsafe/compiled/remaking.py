@@ -17,6 +17,8 @@ from nbsafe.compiled import inspection, kinds
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import registry
 
+_EXPECTED_OF_A_CLASS = ("__firstlineno__", "__static_attributes__")  # by numba, from Python 3.13
+
 _identities: dict[int, str] = {}
 _received: dict[int, str] = {}  # these go back under the identity that they came with
 _made: dict[str, Any] = {}  # by identity and version; numba never frees what it has compiled for them either
@@ -118,7 +120,11 @@ def _ufunc(states: dict[str, object], cls: Any) -> Any:
 def _members(cls: type) -> dict[str, object]:
     """Given the class, numba's pickler would reuse the receiver's earlier copy, with the globals that it had then."""
     inherited = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
-    return {name: each for name, each in inherited.items() if isinstance(each, FunctionType | property | staticmethod)}
+    return {
+        name: member
+        for name, member in inherited.items()
+        if isinstance(member, FunctionType | property | staticmethod) or name in _EXPECTED_OF_A_CLASS
+    }
 
 
 def _jitclass(members: dict[str, object], name: str, fields: list[tuple[str, object]]) -> Any:

@@ -342,6 +342,7 @@ def test_a_structref_goes_and_comes_back(notebook):
     assert compiled.in_workers == []
 
 
+@pytest.mark.core
 def test_a_jitclass_from_a_factory(notebook):
     notebook.portable("""
         def cell_of(typ):
