@@ -123,14 +123,14 @@ def _in_this_kernel(target: Reference, cargo: Cargo | None) -> Definition | None
     origin = kernel_of(target.session)
     own = origin.definitions.get(target.serial) if origin else None
     is_saved = cargo is not None and cargo.route == PLAIN and target.is_current
-    if own is not None and (not is_saved or own.namespace.get(own.name) is own.obj):
+    if own is not None and (not is_saved or own.is_current):
         return own
     if own is None and target.session in replicas and target.serial in replicas[target.session].definitions:
         return None  # another part of the file has needed its own copy, and the parts must agree
     # The same cell has run again since, perhaps after a restart: it is the notebook's class, as it would be unmarked.
     found = modules.published(target.module, target.name)
-    if found and target.path in found[0].parts and found[0].record is not None and found[0] is not own:
-        return found[0] if kernel_of(found[0].owner.session) else own
+    if found and target.path in found[0].parts and found[0].is_current and kernel_of(found[0].owner.session):
+        return found[0]
     if cargo is not None and is_saved and target.is_class:
         from nbsafe.transport.twins import twin_of
 

@@ -167,7 +167,7 @@ class Capture:
         subclasses: list[type] = type.__subclasses__(definition.obj) if isinstance(definition.obj, type) else []
         for subclass in subclasses:
             found = registry.definition_of(subclass)
-            if found and found.owner is self.origin and self.origin.namespace.get(found.name) is subclass:
+            if found and found.owner is self.origin and found.is_current:
                 yield self._meet(found)
             elif self.origin.lists_subclasses and self.origin.namespace.get(subclass.__name__) is subclass:
                 yield GLOBAL + subclass.__name__  # from an unmarked cell

@@ -39,10 +39,15 @@ class Definition:
         self.record: Record | None = None  # in the kernel alone
         self.keeps: list[object] = []  # lives as long as this does
 
+    @property
+    def is_current(self) -> bool:
+        """Whether its name still means it."""
+        return self.namespace.get(self.name) is self.obj
+
     def reference(self, path: Path = ()) -> Reference:
         part, recipe = self.parts[path], self.recipe
         depth = getattr(part, "__qualname__", "").count(".") if path else 0
-        is_class, is_current = isinstance(part, type), self.namespace.get(self.name) is self.obj
+        is_class, is_current = isinstance(part, type), self.is_current
         return Reference(self.owner.session, recipe.serial, path, recipe.module, self.name, is_class, depth, is_current)
 
     def module_of(self, path: Path) -> str:

@@ -151,7 +151,7 @@ def prepare_fork(*objects: object) -> None:
 
 
 def keep_current(owner: object, *objects: object, initializer: object = None, local: bool = True) -> None:
-    """These objects, and those that the initializer makes, stay in `owner`'s workers, where no later task need name them.
+    """These objects, and those that the initializer makes, stay in `owner`'s workers, though no task may name them.
 
     So for as long as `owner` lives, what they read goes with every task.
     """
