@@ -12,7 +12,9 @@ from nbsafe.senders.calls import Call, Route, Task, current_batch, refuse_if_unl
 from nbsafe.senders.cluster import ClusterWatch
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.senders.processes import start_method_named
+from nbsafe.transport.registry import any_portable
 from nbsafe.transport.search import search
+from nbsafe.transport.submission import keep_current
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
 _restricted: ContextVar[bool] = ContextVar("nbsafe_dask_restricted", default=False)  # to some of the workers
@@ -60,6 +62,12 @@ def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: dict[str, obj
         _watches[client].check(may_go_to_any_worker=False)
 
 
+def _note_resident(client: Any, obj: object) -> None:
+    """It stays in the workers, where later tasks use it without naming its class."""
+    if any_portable():
+        keep_current(client, obj, local=False)
+
+
 def _task(function: object, args: object, named: dict[str, Any]) -> dict[str, object]:
     return Task(function, args, {name: value for name, value in named.items() if name not in _OPTIONS}).objects()
 
@@ -90,6 +98,8 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         def go() -> Any:
             return proceed(client, func, *args, **named)
 
+        if named.get("actor") or named.get("actors"):
+            _note_resident(client, func)
         batch = current_batch.get()
         if batch is None:
             return send(Call("Client.submit", local=False), client, _task(func, args, named), (), go)
@@ -136,6 +146,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
         if current_batch.get() is None:
             _prepare_direct(hooks, client, "Client.scatter", {"data": data}, hangs=True)
+            _note_resident(client, data)
         return proceed(client, data, *rest, **named)
 
     def hook_run(name: str) -> None:
@@ -150,6 +161,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.Client, "register_plugin")
     def register(proceed: Proceed, client: Any, /, plugin: Any, *rest: Any, **named: Any) -> Any:
         _prepare_direct(hooks, client, "Client.register_plugin", {"plugin": plugin})
+        _note_resident(client, plugin)
         return proceed(client, plugin, *rest, **named)
 
     def fetch(proceed: Proceed, owner: Any, /, *args: Any, **named: Any) -> Any:

@@ -15,7 +15,8 @@ from nbsafe.senders import by_name, pickles
 from nbsafe.senders.calls import Route, refuse_if_unloadable
 from nbsafe.senders.departure import Pickler, StartMethod
 from nbsafe.senders.hooks import Hooks, Proceed, setting
-from nbsafe.transport.submission import Submission, extend_pickler, prepare_fork
+from nbsafe.transport.registry import any_portable
+from nbsafe.transport.submission import Submission, extend_pickler, keep_current, prepare_fork
 
 _PIPE_SIZE = 65536
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
@@ -94,6 +95,8 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route.departure(launch.call, launch.objects))
 
+        if launch.first and "initializer" in launch.objects and any_portable():
+            keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
         if launch.equip is not None and _runs_this_python(module, method):
             launch.equip(process)
         if method == "fork":

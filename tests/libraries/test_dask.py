@@ -55,6 +55,19 @@ def test_a_scattered_instance_is_not_taken_back_in_time(kernel):
     assert kernel.value("client.gather([earlier, later])") == [3, 5]
 
 
+def test_a_scattered_instance_follows_the_globals(kernel):
+    kernel.portable("""
+        class Meter:
+            def read(self):
+                return OFFSET
+
+        def read(meter):
+            return meter.read()
+    """)
+    kernel.run("OFFSET = 1\nmeter = client.scatter(Meter())\nOFFSET = 2")
+    assert kernel.value("client.submit(read, meter).result()") == 2
+
+
 def test_actors_plugins_and_tasks_that_submit_tasks(kernel):
     kernel.portable("""
         from distributed import WorkerPlugin, get_worker, worker_client
