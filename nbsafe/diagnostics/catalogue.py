@@ -129,4 +129,10 @@ CODES: dict[str, Rule] = {
         "nbsafe keeps generated modules and compiled code in a folder of its own. Workers do not need it, but files "
         "saved with torch.save, and the compile cache, do. Set NBSAFE_DIR to a folder that only you can write to.",
     ),
+    "NB405": Rule(
+        "note",
+        "A saved file holds an older class",
+        "The class was edited after these objects were saved. They keep the class that they were saved with, so they "
+        "are not instances of the notebook's class of that name. Make them again, or copy their fields into it.",
+    ),
 }

@@ -47,6 +47,12 @@ def saved_globals(names: Iterable[str], definition: str | None = None) -> None:
     _show(Diagnostic("NB403", message, " → ".join(filter(None, [definition, ", ".join(names)])), advice, (note,)))
 
 
+def older_class(name: str) -> None:
+    note = f"its objects behave as when they were saved, so `isinstance` and `==` do not match the notebook's `{name}`"
+    advice = f"make the objects again, or copy their fields into the present class, as in `{name}(**vars(old))`"
+    _show(Diagnostic("NB405", f"the file holds an older `{name}`", name, advice, (note,)))
+
+
 def store_unusable(error: BaseException) -> None:
     if str(error) in _store_problems_shown:
         return

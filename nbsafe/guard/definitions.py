@@ -24,6 +24,7 @@ from nbsafe.guard.objects import (
     notebook,
     own_name,
 )
+from nbsafe.guard.sources import CellLog
 from nbsafe.guard.survey import Read, Visit, Way
 from nbsafe.guard.trail import Trail
 from nbsafe.transport import inspection, registry
@@ -34,6 +35,16 @@ _NOT_FOR_WORKERS = ("__repr__", "__str__", "__getstate__", "__reduce__", "__redu
 
 def _home_of(function: FunctionType) -> object:
     return sys.modules.get(str(function.__globals__.get("__name__")))
+
+
+def _is_in_main_file(obj: object, name: str) -> bool:
+    """`%run -i` leaves its file as the notebook's main file, which workers run; it lacks what the cells define."""
+    log = CellLog.active if "get_ipython" in notebook() else None
+    if not main_is_importable() or log is None:
+        return main_is_importable()
+    if type(obj) is FunctionType:
+        return log.place_of_code(obj.__code__) is None
+    return log.binding_of(name.partition(".")[0]) is None
 
 
 def _is_constructed(trail: Trail) -> bool:
@@ -70,7 +81,7 @@ class DefinitionWalk(Frontier):
         elif self.departure.start_method == "fork":
             self.found.reads.append(Read(name.partition(".")[0], trail, Way.INHERITED, None))
             return self.add(visit.to(trail, Way.INHERITED))
-        elif main_is_importable() and (self.departure.pickler == "pickle" or self.departure.starts_process):
+        elif _is_in_main_file(obj, name) and (self.departure.pickler == "pickle" or self.departure.starts_process):
             return None
         elif self.sends_wrapper_by_value(visit):
             return self.follow(visit, parts.wrapped_functions(trail))

@@ -53,6 +53,11 @@ FILE = Kind(
     "send the file's name instead, and open it inside the task",
     "keep the file's name on the object instead, and open the file in the method that uses it",
 )
+ARCHIVE = Kind(
+    "an open `.npz` file",
+    "`np.load` keeps the file open, and reads each array only when it is asked for",
+    "read it whole, with `dict(np.load(...))`",
+)
 DATABASE = Kind(
     "a database connection",
     "a connection belongs to the process that opened it",
@@ -125,6 +130,7 @@ _PATTERNS = [
     (r"h5py\.|netCDF4\.|tables\.file\.|zipfile\.ZipFile|tarfile\.|mmap\.|tempfile\._Temp|rasterio\.io|pysam\.", FILE),
     (r"threading\.Thread$|subprocess\.Popen$|concurrent\.futures\._base\.|distributed\.client\.Client$", WORKERS),
     (r"multiprocess(ing)?\.(pool\.Pool|process\.BaseProcess|managers\.BaseManager)$", WORKERS),
+    (r"numpy\..*NpzFile$", ARCHIVE),
     (r"_csv\.|pandas\.io\.parsers\.readers\.TextFileReader", FILE),
     (r"ipykernel\.iostream\.OutStream$", CONSOLE),
     (r"tqdm\.std\.tqdm$|rich\.progress\.Progress$", PROGRESS_BAR),

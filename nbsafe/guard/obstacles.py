@@ -210,8 +210,10 @@ def _nameless(case: Case, obstacle: Obstacle) -> Problem:
     if "<locals>" in name and module_name(obj) == "__main__":
         place = place or case.log.binding_of(outer.partition(".")[0])
     place = place or (case.log.binding_of(variable) if variable else None)
-    if place is None or place.cell.is_portable:
+    if place is None or place.cell.is_portable or not (kind == "class" or type(obj) is FunctionType):
         advice = f"define it with `{'class' if kind == 'class' else 'def'}` at the top level of a `%%portable` cell"
+        if kind != "class" and type(obj) is not FunctionType:  # such as what `np.frompyfunc` gives
+            advice = "make it inside the task"
         return Problem("NB102", (name,), f"{case.departure.call} cannot send {what}", path, (note,), advice)
     places = {case.namer.name(obj): place}
     remake = made_from(case, [trail], [obj], places.values())

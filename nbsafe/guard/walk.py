@@ -26,7 +26,7 @@ from nbsafe.guard.objects import (
 from nbsafe.guard.survey import Survey, Visit, Way
 from nbsafe.guard.trail import Trail
 from nbsafe.senders.departure import Departure
-from nbsafe.transport import registry
+from nbsafe.transport import inspection, registry
 from nbsafe.transport.patches import log_fault
 
 BEFORE_A_CALL = Limits(objects=5_000, items=1_000, all_items=100_000, depth=60)
@@ -66,6 +66,8 @@ class _Walk(DefinitionWalk):
                 self.follow(visit, parts.of_container(trail, self.limits.items))
             self.weigh(visit, sys.getsizeof(obj))
             return
+        if visit.way is Way.CARRIED and inspection.is_made_by_setup(obj):
+            return  # the worker has its own
         if self.any_portable and visit.way.is_pickled and cls is not MethodType and registry.is_portable(obj):
             self.found.has_portable = True
             self.add(visit.to(trail, Way.REPLAYED))

@@ -32,7 +32,7 @@ class Story:
                     pytest.skip(f"needs {library}")
         if "fork" not in multiprocessing.get_all_start_methods() and any("fork" in text for _, text in self.steps):
             pytest.skip("needs fork")
-        leaves_traces = re.search(r"needs=|--setup|%portable auto|sys\.path", repr((self.options, self.steps)))
+        leaves_traces = re.search(r"needs=|--setup|%run -i|%portable auto|sys\.path", repr((self.options, self.steps)))
         return request.getfixturevalue("new_notebook" if leaves_traces else "notebook")
 
     def rewrite(self, shown):

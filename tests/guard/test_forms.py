@@ -96,6 +96,7 @@ def test_notices_go_to_stderr_when_there_is_no_shell(capsys):
     notices.cluster_differs(versions={"numba": ("0.61", "0.60")})
     notices.saved_globals(["TOKEN"], "Client")
     notices.store_unusable(OSError("the folder is read-only"))
+    notices.older_class("Cfg")
     assert capsys.readouterr().err.splitlines() == [
         "warning[NB106]: a worker of this cluster has another version of numba",
         "   = note: the kernel has numba 0.61; a worker has 0.60",
@@ -110,6 +111,11 @@ def test_notices_go_to_stderr_when_there_is_no_shell(capsys):
         "   = note: workers do not need it, but the compile cache and files saved by `torch.save` do",
         "   = help: set the environment variable `NBSAFE_DIR` to a folder that only you can write to, "
         "then restart the kernel",
+        "note[NB405]: the file holds an older `Cfg`",
+        "   = path: Cfg",
+        "   = note: its objects behave as when they were saved, "
+        "so `isinstance` and `==` do not match the notebook's `Cfg`",
+        "   = help: make the objects again, or copy their fields into the present class, as in `Cfg(**vars(old))`",
     ]
 
 

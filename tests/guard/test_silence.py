@@ -11,7 +11,7 @@ STORIES = list(stories_in(Path(__file__).with_name("silent.txt")))
 
 def tell(story, notebook, marker):
     for _, source in story.steps:
-        assert not notebook.run(marker + source.removeprefix(marker)).diagnostics
+        assert not notebook.run(source if source.startswith("%%portable") else marker + source).diagnostics
 
 
 @pytest.mark.parametrize("story", parameters(STORIES))
