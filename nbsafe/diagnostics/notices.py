@@ -53,6 +53,13 @@ def older_class(name: str) -> None:
     _show(Diagnostic("NB405", f"the file holds an older `{name}`", name, advice, (note,)))
 
 
+def slow_global(name: str) -> None:
+    message = f"`{name}` is checked for changes at every call, and that is slow"
+    note = "each `submit` or `apply_async` pickles the globals that its task reads; a `map` does so once"
+    advice = "send all the tasks with one `map`, or make the value in a cell that starts with `%%portable --setup`"
+    _show(Diagnostic("NB402", message, name, advice, (note,)))
+
+
 def store_unusable(error: BaseException) -> None:
     if str(error) in _store_problems_shown:
         return
