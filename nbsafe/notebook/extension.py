@@ -10,7 +10,7 @@ from nbsafe.notebook import frontend, guarding, magics
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.transport import arrival, class_tracking, saving, sentinels, spool
+from nbsafe.transport import arrival, class_tracking, costs, saving, sentinels, spool
 from nbsafe.transport.patches import Patches
 
 _loaded: dict[Any, Patches] = {}
@@ -33,6 +33,7 @@ def load(shell: Any) -> None:
     patches.add(saving.on_globals_saved, lambda names, definition: _notices().saved_globals(names, definition))
     patches.add(saving.on_store_error, lambda error: _notices().store_unusable(error))
     patches.add(arrival.on_older_class, lambda name: _notices().older_class(name))
+    patches.add(costs.on_slow_global, lambda name: _notices().slow_global(name))
     patches.on_undo(sentinels.patches.undo)
     class_tracking.share_with_joblib(patches)
     saving.flush_at_exit()

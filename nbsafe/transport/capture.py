@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator, MutableMapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -66,7 +67,10 @@ class Capture:
     def node(self, key: str) -> Node | None:
         if key not in self.nodes:
             if key.startswith(GLOBAL):
+                started = time.perf_counter()
                 self._take_global(key, key[len(GLOBAL) :])
+                if self.route != parcel.PLAIN:
+                    self.origin.costs.add(key[len(GLOBAL) :], time.perf_counter() - started)
             elif key.startswith(DEFINITION):
                 definition = self._definitions.get(key) or self.origin.definitions.get(int(key[len(DEFINITION) :]))
                 if definition is not None:

@@ -16,6 +16,7 @@ from typing import Any
 from nbsafe.transport import arrival, registry, saving, spool, submission
 from nbsafe.transport.capture import Capture
 from nbsafe.transport.channels import channel
+from nbsafe.transport.costs import Costs
 from nbsafe.transport.parcel import GLOBAL, PLAIN, SLOT, Node
 from nbsafe.transport.parts import ABSENT, is_code, is_plain_data
 from nbsafe.transport.payload import Payload
@@ -47,6 +48,7 @@ class Origin:
         self.submodules: set[str] = set()  # named by an `import a.b`
         self.directories: dict[str, None] = {}  # that the kernel has been in
         self.versions = Versions()
+        self.costs = Costs()
         self.large_names: set[str] = set()  # that workers may hold a copy of
         self.before_capture: Callable[[], None] = lambda: None
         self.at_fork: dict[str, Node] = {}
@@ -140,6 +142,7 @@ class Origin:
             if key.startswith(GLOBAL) and not version.is_of(self.namespace.get(key[len(GLOBAL) :], ABSENT)):
                 self.versions.latest[key] = self.versions.observe(key, ABSENT, None)
         self.setup_values = {name: value for name, value in self.setup_values.items() if self.is_own_in_workers(name)}
+        self.costs.start_cell()
         spool.sweep()
 
     def forget_cells(self) -> None:

@@ -128,3 +128,13 @@ def test_without_a_temporary_folder_the_value_goes_in_the_task(kernel):
     kernel.run(WORKERS["executor"] + "remote(abs, 1)\nimport tempfile\ntempfile.tempdir = 'no such folder'")
     kernel.portable("BIG = bytes(1_000_000)\ndef length(): return len(BIG)")
     assert kernel.value("remote(length)") == 1_000_000
+
+
+@pytest.mark.slow
+def test_a_note_names_a_global_that_slows_a_loop_of_submissions(fresh):
+    fresh.portable(
+        "import time\nclass Slow:\n    def __getstate__(self): time.sleep(0.5)\nINDEX = Slow()\ndef look(i): return INDEX and i"
+    )
+    [note] = fresh.run("assert [remote(look, i) for i in range(12)] == list(range(12))").diagnostics
+    assert (note["code"], note["severity"], note["path"]) == ("NB402", "note", "INDEX") and "`map`" in note["help"]
+    assert not fresh.run("assert list(_pool.map(look, range(12))) == list(range(12))").diagnostics
