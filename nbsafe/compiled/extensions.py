@@ -20,7 +20,8 @@ from numba.core.datamodel import default_manager
 from numba.core.typing import templates
 from numba.core.typing.typeof import typeof_impl
 
-from nbsafe.compiled.kinds import Kind, is_importable, kind_of
+from nbsafe.compiled.kinds import Kind, kind_of
+from nbsafe.transport.parts import is_importable
 
 # What these do is settled by the versions of Python, NumPy and numba.
 CORE_PACKAGES = {

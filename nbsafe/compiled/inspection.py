@@ -10,6 +10,7 @@ from typing import Any
 from nbsafe.compiled import kinds
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import registry
+from nbsafe.transport.parts import is_importable
 
 
 def describe(obj: object) -> str | None:
@@ -87,13 +88,13 @@ def frozen_changes(obj: object) -> list[str]:
 def _class_problem(instance: Any) -> str | None:
     cls: Any = defining_object(instance)
     is_portable = kinds.is_portable_jitclass(cls.class_type) if kinds.kind_of(cls) else registry.is_portable(cls)
-    if is_portable or (registry.any_portable() and kinds.is_importable(cls)):
+    if is_portable or (registry.any_portable() and is_importable(cls)):
         return None
     return "its fields live in this process's memory, which pickle cannot read"
 
 
 def _jitclass_problem(cls: Any) -> str | None:
-    if kinds.is_portable_jitclass(cls.class_type) or kinds.is_importable(cls):
+    if kinds.is_portable_jitclass(cls.class_type) or is_importable(cls):
         return None
     return "numba makes it in this process, and it cannot be pickled"
 

@@ -127,16 +127,3 @@ def is_portable_jitclass(class_type: Any) -> bool:
     if any(has_portable_code(method.py_func) for method in methods_of(class_type).values()):
         return True
     return registry.is_portable(jitclass_of(class_type))
-
-
-def is_importable(obj: Any) -> bool:
-    """Whether every process finds `obj` under its name, in a module that is not the notebook or made from it."""
-    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", getattr(obj, "__name__", None))
-    if not isinstance(module, str) or not isinstance(name, str) or registry.is_portable(obj):
-        return False
-    if module in ("__main__", "__mp_main__") or module.startswith("nbsafe.cells."):
-        return False
-    found: object = sys.modules.get(module)
-    for step in name.split("."):
-        found = getattr(found, step, None)
-    return found is obj

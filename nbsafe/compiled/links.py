@@ -25,6 +25,7 @@ from nbsafe.compiled.bytecode import digest
 from nbsafe.compiled.extensions import is_core
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import registry
+from nbsafe.transport.parts import is_importable
 from nbsafe.transport.patches import Patches, log_fault
 
 # With this prefix numba's own cache refuses the code, which it could not link in another process.
@@ -52,7 +53,7 @@ class Unlinkable(Exception):
 def needs_token(obj: object) -> bool:
     if isinstance(obj, types.ClassType | types.DeferredType):
         return True
-    return isinstance(obj, type) and not is_core(obj) and not kinds.is_importable(obj)
+    return isinstance(obj, type) and not is_core(obj) and not is_importable(obj)
 
 
 def token_of(obj: Any) -> str:
@@ -97,7 +98,7 @@ class _LinkingPickler(serialize.NumbaPickler):  # type: ignore[misc]
             return type_pickles.reduce_structref_type(obj)
         if isinstance(obj, types.Type) and isinstance(obj.key, str) and re.search("#[0-9a-f]{6}", obj.key):
             raise Unlinkable(obj)  # it is known by a name that holds an address
-        is_local_function = isinstance(obj, FunctionType) and not kinds.is_importable(obj)
+        is_local_function = isinstance(obj, FunctionType) and not is_importable(obj)
         if is_local_function or isinstance(obj, serialize.ReduceMixin | types.BaseFunction):
             raise Unlinkable(obj)
         return super().reducer_override(obj)

@@ -15,6 +15,7 @@ from numba.np.ufunc import parallel
 from nbsafe.compiled import kinds, remaking, type_pickles
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import registry
+from nbsafe.transport.parts import is_importable
 from nbsafe.transport.patches import Patches, log_fault
 from nbsafe.transport.references import reduce_reference
 
@@ -36,7 +37,7 @@ def _reduce_function(before: Callable[[Any], Any], obj: Any) -> Any:
         return reference
     if kind not in (Kind.FUNCTION, Kind.INTRINSIC) and kinds.has_portable_code(kinds.function_of(obj)):
         return remaking.reduce_by_value(obj)
-    if kind is Kind.FUNCTION and not kinds.is_importable(obj):
+    if kind is Kind.FUNCTION and not is_importable(obj):
         return remaking.reduce_dispatcher(obj)
     return before(obj)
 
@@ -80,7 +81,7 @@ def _reduce_native(obj: Any) -> Any:
 def _reduce_structref(obj: Any, protocol: int) -> Any:
     cls = type(obj)
     has_own_way = any("__reduce__" in vars(base) for base in cls.__mro__[:-1]) or hasattr(cls, "__setstate__")
-    if has_own_way or not (type_pickles.is_active() and (registry.is_portable(cls) or kinds.is_importable(cls))):
+    if has_own_way or not (type_pickles.is_active() and (registry.is_portable(cls) or is_importable(cls))):
         return object.__reduce_ex__(obj, protocol)
     return (*_reduce_native(obj), getattr(obj, "__dict__", None) or None)
 

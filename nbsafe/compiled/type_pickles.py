@@ -13,6 +13,7 @@ from numba.experimental.jitclass.base import JitClassType
 from nbsafe.compiled import kinds, remaking
 from nbsafe.compiled.kinds import Kind
 from nbsafe.transport import references, registry
+from nbsafe.transport.parts import is_importable
 from nbsafe.transport.patches import Patches
 
 
@@ -22,7 +23,7 @@ def is_active() -> bool:
 
 
 def can_travel(class_type: Any) -> bool:
-    return kinds.is_portable_jitclass(class_type) or kinds.is_importable(kinds.jitclass_of(class_type))
+    return kinds.is_portable_jitclass(class_type) or is_importable(kinds.jitclass_of(class_type))
 
 
 def parts_of(typ: Any) -> Iterator[Any]:
@@ -47,7 +48,7 @@ def _reduce_class_type(class_type: Any) -> Any:
     if not (is_active() and can_travel(class_type)):
         return class_type.__reduce__()
     jitclass = kinds.jitclass_of(class_type)
-    goes_as_itself = references.is_packing() or kinds.is_importable(jitclass)
+    goes_as_itself = references.is_packing() or is_importable(jitclass)
     return getattr, (jitclass if goes_as_itself else _Class(jitclass), "class_type")
 
 
@@ -86,7 +87,7 @@ def _structref_type(cls: Any, state: dict[str, Any]) -> Any:
 
 
 def _reduce_jitclass(cls: Any) -> Any:
-    has_name = registry.is_portable(cls) or kinds.is_importable(cls)
+    has_name = registry.is_portable(cls) or is_importable(cls)
     if has_name or not (is_active() and can_travel(cls.class_type)):
         return cls.__qualname__
     return remaking.reduce_by_value(cls)

@@ -21,6 +21,7 @@ from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispat
 from nbsafe.compiled import kinds
 from nbsafe.compiled.extensions import CORE_PACKAGES, is_core
 from nbsafe.compiled.kinds import Kind
+from nbsafe.transport.parts import is_importable
 
 _LARGEST_FROZEN_ARRAY = 10**6  # bytes; numba compiles in the address of a larger one, not its content
 _MOST_ITEMS = 100_000
@@ -145,6 +146,6 @@ def core_name(value: Any) -> tuple[str, ...] | None:
         return type(owner).__name__, str(getattr(value, "__name__", ""))
     if not is_core(value):
         return None
-    if kinds.is_importable(value) or (issubclass(cls, type) and "<locals>" not in value.__qualname__):
+    if is_importable(value) or (issubclass(cls, type) and "<locals>" not in value.__qualname__):
         return value.__module__, getattr(value, "__qualname__", value.__name__)
     return None

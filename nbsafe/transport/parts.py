@@ -41,12 +41,14 @@ def own_variables(obj: object) -> Mapping[str, Any]:
 
 def is_importable(obj: Any) -> bool:
     """Whether any process can find this function or class under its own name, without the notebook."""
-    module = getattr(obj, "__module__", None)
-    if not isinstance(module, str) or module in ("__main__", "__mp_main__") or module.startswith("nbsafe.cells."):
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", getattr(obj, "__name__", None))
+    if not isinstance(module, str) or not isinstance(name, str):
         return False
-    found: Any = sys.modules.get(module)
-    for name in obj.__qualname__.split("."):
-        found = getattr(found, name, None)
+    if module in ("__main__", "__mp_main__") or module.startswith("nbsafe.cells."):
+        return False
+    found: object = sys.modules.get(module)
+    for step in name.split("."):
+        found = getattr(found, step, None)
     return found is obj
 
 
