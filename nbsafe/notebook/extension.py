@@ -38,12 +38,21 @@ def load(shell: Any) -> None:
     class_tracking.share_with_joblib(patches)
     saving.flush_at_exit()
     spool.remove_abandoned()
+    if hasattr(shell, "kernel"):
+        shell.observe(_remove_temporary_files, "exit_now")
+        patches.on_undo(lambda: shell.unobserve(_remove_temporary_files, "exit_now"))
 
 
 def unload(shell: Any) -> None:
     if shell in _loaded:
         saving.flush()
         _loaded.pop(shell).undo()
+
+
+def _remove_temporary_files(change: Any) -> None:
+    """At the request to shut down: a kernel that has workers is usually killed before `atexit` gets its turn."""
+    if change["new"]:
+        spool.close()
 
 
 def _notices() -> Any:

@@ -105,6 +105,10 @@ def sweep() -> None:
             spool.delete(path)
 
 
+def close() -> None:
+    _current().close()
+
+
 def remove_abandoned() -> None:
     """Deletes the folders of kernels that were killed. The system releases a dead process's lock."""
     for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "*"):

@@ -3,7 +3,6 @@
 import os
 import stat
 import sys
-import time
 
 import pytest
 
@@ -106,10 +105,7 @@ def test_files_are_private_and_go_with_their_value(sending, tmp_path):
 @pytest.mark.core
 def test_files_go_when_the_kernel_ends(sending, tmp_path):
     kernel, _ = sending
-    kernel.client.shutdown()
-    deadline = time.monotonic() + 60
-    while list((tmp_path / "tmp").glob("nbsafe-values-*")) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    kernel.client.shutdown(reply=True, timeout=60)  # a server kills the kernel a few seconds after this
     assert not list((tmp_path / "tmp").glob("nbsafe-values-*"))
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 LEVELS = 4  # a name reads only names of lower levels, so every call ends
-SEEDS = range(3)
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
 STEPS = 45
 
 COMPARE = """
