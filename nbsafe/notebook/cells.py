@@ -80,9 +80,8 @@ class Cells:
         note_imports(tree, self.origin)
         self.origin.lists_subclasses |= "__subclasses__" in source
         self._rebindings.expect(filename, tree)
-        for setup, cell_id in list(self.origin.setups.items()):
-            if cell_id is not None and cell_id == run.cell_id and not run.setup:
-                self.origin.remove_setup(setup)
+        if not run.setup:
+            self.origin.setups.remove_cell(run.cell_id)
         if self.origin.portable_names and not is_portable:
             self.origin.portable_names -= _names_bound_by(tree)
         if is_portable and tree.body and not source.startswith("get_ipython().run_cell_magic("):

@@ -156,7 +156,7 @@ class PortableCell:
         recipe = recipe._replace(inner={index: each.recipe.serial for index, each in inner.items()}, binds=binds)
         definition = self._enter(recipe, None, {}, setup.given)
         definition.keeps += inner.values()
-        origin.add_setup(definition, self._run.cell_id)
+        origin.setups.add(definition, self._run.cell_id)
 
 
 class _Setup:

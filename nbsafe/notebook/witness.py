@@ -35,13 +35,12 @@ class _Seen(NamedTuple):
     def can_travel(self) -> bool:
         return self.packed.error is None or self.is_large
 
-    def as_input(self, *, is_held_by_definition: bool = False) -> Packed | Live:
-        """Once a default or attribute is replaced, its first value no longer matters and can be freed."""
-        return (
-            Live(self.value, weakly=is_held_by_definition and self.is_large)
-            if self.is_large or self.packed.holds_classes
-            else self.packed
-        )
+    def as_input(self, made: object = None) -> Packed | Live:
+        if not self.is_large:
+            return Live(self.value) if self.packed.holds_classes else self.packed
+        # Once a default or an attribute is replaced, its first value no longer matters and can be freed.
+        slots = (value for part in find_parts(made, ()).values() for _, value in slots_of(part))
+        return Live(self.value, weakly=any(value is self.value for value in slots))
 
 
 class Witness:
@@ -89,12 +88,7 @@ class Witness:
                 continue
             may_hold_the_class = candidate.kind == "class" and (seen.packed.holds_classes or seen.packed.usages)
             if not may_hold_the_class:
-                is_held = (
-                    any(value is seen.value for part in find_parts(made, ()).values() for _, value in slots_of(part))
-                    if seen.is_large
-                    else False
-                )
-                given.inputs[number] = seen.as_input(is_held_by_definition=is_held)
+                given.inputs[number] = seen.as_input(made)
             if not may_hold_the_class or not isinstance(seen.value, FunctionType | type):
                 given.identities.add(id(seen.value))  # either way its present value is sent
         reading = candidate.reading(frozenset(number for number in given.inputs if isinstance(number, int)))

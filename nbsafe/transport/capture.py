@@ -105,7 +105,7 @@ class Capture:
         value = origin.namespace.get(name, ABSENT)
         if origin.is_own_in_workers(name):
             return
-        origin.setup_values.pop(name, None)  # for good: workers no longer have their own
+        origin.setups.release(name)
         if value is ABSENT:
             if key in origin.versions.latest or not hasattr(builtins, name):
                 self._take_absence(key, origin.versions, Value(None))
@@ -212,7 +212,7 @@ class Capture:
 
     def _pack(self, value: object) -> Packed:
         packed = Packed(value, self.origin, local=self.is_local)
-        if packed.error and (own := self.origin.made_by_setups()):
+        if packed.error and (own := self.origin.setups.resources()):
             return Packed(value, self.origin, local=self.is_local, own=own)
         return packed
 

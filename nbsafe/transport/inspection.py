@@ -68,9 +68,9 @@ def why_not_sendable(value: object) -> BaseException | None:
     if type(value) in parts.ATOMS:
         return None
     origin = next(reversed(arrival.origins.values()))
-    return Packed(value, origin, local=True, own=origin.made_by_setups()).error
+    return Packed(value, origin, local=True, own=origin.setups.resources()).error
 
 
 def is_made_by_setup(value: object) -> bool:
     """A global that holds it gets the worker's own instead."""
-    return any(id(value) in origin.made_by_setups() for origin in arrival.origins.values() if origin.setups)
+    return any(id(value) in origin.setups.resources() for origin in arrival.origins.values())

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import itertools
 import os
-import re
 import sys
 import weakref
 from collections import deque
@@ -18,9 +16,10 @@ from nbsafe.transport.capture import Capture
 from nbsafe.transport.channels import channel
 from nbsafe.transport.costs import Costs
 from nbsafe.transport.parcel import GLOBAL, PLAIN, SLOT, Node
-from nbsafe.transport.parts import ABSENT, is_code, is_plain_data
+from nbsafe.transport.parts import ABSENT
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.registry import Definition
+from nbsafe.transport.setups import Setups
 from nbsafe.transport.versions import Versions
 
 _FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
@@ -38,8 +37,7 @@ class Origin:
         self.residents: weakref.WeakKeyDictionary[object, tuple[str, weakref.WeakSet[Definition]]] = (
             weakref.WeakKeyDictionary()
         )
-        self.setups: dict[Definition, str | None] = {}  # in the order in which they ran, with the id of each cell
-        self.setup_values: dict[str, object] = {}  # what set-up cells bound
+        self.setups = Setups(namespace)
         self.shell_values: dict[str, object] = {}  # what IPython bound
         self.portable_names: set[str] = set()  # last bound by a portable cell
         self.lists_subclasses = False  # some cell mentions `__subclasses__`
@@ -77,36 +75,10 @@ class Origin:
         self.before_capture()
         return Capture(self, route)
 
-    def add_setup(self, setup: Definition, cell_id: str | None) -> None:
-        """It replaces an earlier run of its cell. Without ids that is a guess; in doubt both run, as they did here."""
-        for old, old_id in list(self.setups.items()):
-            likeness = difflib.SequenceMatcher(None, _words(old), _words(setup), autojunk=False).ratio()
-            binds_the_same = set(old.recipe.binds) <= set(setup.recipe.binds)
-            if old_id == cell_id if cell_id and old_id else binds_the_same and likeness >= 0.75:
-                self.remove_setup(old)
-            elif not (cell_id and old_id) and (likeness >= 0.5 or (binds_the_same and old.recipe.binds)):
-                old.recipe = old.recipe._replace(may_fail=True)
-        self.setups[setup] = cell_id
-        self.setup_values.update({name: self.namespace[name] for name in setup.recipe.binds})
-
-    def remove_setup(self, setup: Definition) -> None:
-        del self.setups[setup]
-        for name in set(setup.recipe.binds).difference(*(other.recipe.binds for other in self.setups)):
-            self.setup_values.pop(name, None)
-
     def is_own_in_workers(self, name: str) -> bool:
-        """A set-up cell or IPython bound it, and the notebook has not bound it again since."""
-        given = self.shell_values if name in _FROM_THE_SHELL else self.setup_values
-        return name in self.namespace and given.get(name, ABSENT) is self.namespace[name]
-
-    def made_by_setups(self) -> dict[int, tuple[Definition, str]]:
-        """By id: the connections and the like that each worker has made for itself, and under which names."""
-        names = [(setup, name) for setup in self.setups for name in setup.recipe.binds if self.is_own_in_workers(name)]
-        return {
-            id(value): (setup, name)
-            for setup, name in names
-            if not is_code(value := self.namespace[name]) and not is_plain_data(value)
-        }
+        """A set-up cell or IPython bound it, so it is not sent."""
+        is_shells = name in _FROM_THE_SHELL and self.shell_values.get(name) is self.namespace.get(name, ABSENT)
+        return is_shells or self.setups.owns(name)
 
     def count_reset(self, name: str, *attributes: str) -> None:
         """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
@@ -141,16 +113,11 @@ class Origin:
         for key, version in list(self.versions.latest.items()):
             if key.startswith(GLOBAL) and not version.is_of(self.namespace.get(key[len(GLOBAL) :], ABSENT)):
                 self.versions.latest[key] = self.versions.observe(key, ABSENT, None)
-        self.setup_values = {name: value for name, value in self.setup_values.items() if self.is_own_in_workers(name)}
+        self.setups.release_rebound()
         self.costs.start_cell()
         spool.sweep()
 
     def forget_cells(self) -> None:
         self.setups.clear()
         self.portable_names.clear()
-        self.setup_values.clear()
         self.tidy()
-
-
-def _words(setup: Definition) -> list[str]:
-    return re.findall(r"\w+", re.sub(r"#.*", "", setup.source))

@@ -169,7 +169,11 @@ class Replica:
             is_home = namespace is self.home
             table = (self.at_home or self.table) if is_home else namespace[_VIEW].table
             if self.in_place and not is_result:
-                return self._encode(route, roots, _WithPresentGlobals(self))
+                reached = parcel.reachable(roots, table)
+                present = {
+                    key: self._as_it_is_here(key, node) for key, node in reached.items() if key.startswith(GLOBAL)
+                }
+                return self._encode(route, roots, ChainMap(present, table))
             if not is_home and table is not self.table:
                 cargo = self._encode(route, roots, table)
             elif (cargo := self._cargoes.get((is_home, route, *roots), ())) == ():
@@ -177,28 +181,21 @@ class Replica:
         is_heavy = cargo[2] or len(cargo[1]) > LARGE
         return None if is_heavy and is_result else cargo
 
+    def _as_it_is_here(self, key: str, node: Node) -> Node:
+        from nbsafe.transport.packing import Packed
+
+        value = self.home.get(key[len(GLOBAL) :], ABSENT)
+        if value is ABSENT or is_code(value) or (isinstance(node.body, Value) and node.body.group):
+            return node
+        packed = Packed(value, self)
+        if packed.error or packed.usages or not packed.needs.keys() <= self.table.keys():
+            return node
+        return Node(packed.digest, node.since, tuple(packed.needs), (), Value(packed.blob(key)))
+
     def _encode(self, route: str, roots: tuple[str, ...], table: Mapping[str, Node]) -> tuple[Any, ...]:
         always = [key for key in self._always if not key.startswith(parcel.CONTEXT)]
         manifest, payloads = parcel.encode(parcel.reachable([*roots, *always], table), always)
         return route, manifest, tuple(payload.without_file() for payload in payloads), {}
-
-
-class _WithPresentGlobals(dict[str, Node]):
-    def __init__(self, replica: Replica) -> None:
-        super().__init__(replica.table)
-        self._replica = replica
-
-    def get(self, key: str, default: Any = None) -> Any:
-        from nbsafe.transport.packing import Packed
-
-        node, value = super().get(key), self._replica.home.get(key[len(GLOBAL) :], ABSENT)
-        if node is None or not key.startswith(GLOBAL) or value is ABSENT or is_code(value):
-            return node
-        packed = Packed(value, self._replica)
-        is_tied = isinstance(node.body, Value) and node.body.group
-        if packed.error or packed.usages or is_tied or not packed.needs.keys() <= self.keys():
-            return node
-        return Node(packed.digest, node.since, tuple(packed.needs), (), Value(packed.blob(key)))
 
 
 def _freezes(node: Node) -> bool:
