@@ -67,11 +67,22 @@ def run_script(folder, source, **extra):
 class Kernel:
     def __init__(self, folder, **extra_environment):
         self.folder = folder
+        self.closed = False
+        try:
+            self._start(extra_environment)
+        except RuntimeError:  # another process took one of its ports between their choice and its start
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=True)
+            self._start(extra_environment)
+        if version("ipython").startswith("8.0."):  # it crashes on showing a worker's exception in any other mode
+            self.client.execute_interactive("%xmode Plain", silent=True, output_hook=lambda message: None)
+
+    def _start(self, extra_environment):
         self.manager = KernelManager(ip="127.0.0.1")
         self.manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager.start_kernel(
-            cwd=str(folder),
-            env=environment(folder, **extra_environment),
+            cwd=str(self.folder),
+            env=environment(self.folder, **extra_environment),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
@@ -79,9 +90,6 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(timeout=120)
-        self.closed = False
-        if version("ipython").startswith("8.0."):  # it crashes on showing a worker's exception in any other mode
-            self.client.execute_interactive("%xmode Plain", silent=True, output_hook=lambda message: None)
 
     def send(self, source, cell_id=None):
         """Starts a cell without waiting for it; `collect` gives its result."""

@@ -145,6 +145,7 @@ def test_a_worker_that_joins_late_or_restarts(cluster, kernel):
     cluster.end("late")
     kernel.run("wait_for('first', 'second')")
     cluster.add_worker("late")
+    kernel.run("wait_for('first', 'second', 'late')")  # or Dask takes the name for that of a host
     assert kernel.value("work_on('late')") == ((7, "late"), 3, 2)
     assert kernel.value("waiting.result()") == (9, "late")  # computed again, since its worker died
     cluster.end("late")
