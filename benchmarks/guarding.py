@@ -71,7 +71,11 @@ def measure(folder: Path) -> list[dict]:
     rows = []
     for name, (workers, call) in CALLS.items():
         cell = TASKS.format(workers=workers, call=call)
-        ours, theirs = medians(folder, {"ours": ["%load_ext nbsafe", cell], "theirs": [cell]}, rounds=15)
+        ours, theirs = medians(
+            folder,
+            {"ours": ["%load_ext nbsafe", cell], "theirs": [cell]},
+            rounds=101 if name != "ProcessPoolExecutor.submit" else 21,
+        )
         work = f"10,000 tiny tasks, {name}"
         rows.append(row(work, "without nbsafe", ours, theirs, "at most 5% more", ours <= 1.05 * theirs))
     for name, cell in KINDS_OF_CELL.items():

@@ -92,6 +92,7 @@ def memory():
     return sum(getattr(usage := each.memory_full_info(), "pss", usage.uss) for each in processes)
 
 executor.submit(square, 1).result()
+np.ones(400_000_000)  # a virtual machine is many times slower with memory that it has not used lately
 before, start = memory(), time.perf_counter()
 {work}
 print(time.perf_counter() - start, memory() - before)

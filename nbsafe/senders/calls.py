@@ -8,11 +8,14 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbsafe.senders import pickles
 from nbsafe.senders.departure import Departure, Pickler, Returned, StartMethod
 from nbsafe.senders.hooks import Hooks, Stop
+from nbsafe.transport import registry
+from nbsafe.transport.parcel import POOL
 from nbsafe.transport.parts import ATOMS
 from nbsafe.transport.registry import any_portable
 from nbsafe.transport.submission import Submission
@@ -56,6 +59,7 @@ class Call:
         self.submission = Submission(local=local)
         self.announced = False
         self._function: tuple[object, bool] = (None, False)  # the latest, and whether it holds anything portable
+        self._sealed: tuple[object, object] = (None, None)  # what is sent again and again, and its carrier
 
     def announce(self, hooks: Hooks, route: Route, objects: dict[str, object]) -> None:
         if not self.announced:
@@ -74,6 +78,11 @@ class Call:
             self._function = function, is_portable
         if others := [argument for argument in arguments if type(argument) not in ATOMS]:
             is_portable |= self.submission.capture(*others)
+        elif function is latest and type(function) is FunctionType and self.submission.route == POOL:
+            if self._sealed[0] is not sent and registry.is_portable(function):
+                self._sealed = sent, self.submission.wrap_once(sent)
+            if self._sealed[0] is sent:
+                return self._sealed[1]
         return self.submission.wrap(sent) if is_portable else sent
 
 

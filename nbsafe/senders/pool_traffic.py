@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafe.senders import calls, pickles
@@ -12,7 +13,9 @@ from nbsafe.senders.departure import Returned
 from nbsafe.senders.hooks import Hooks
 from nbsafe.senders.pool_crew import Crew
 from nbsafe.senders.pool_worker import could_not_load
+from nbsafe.transport.by_value import goes_by_value
 from nbsafe.transport.parts import ATOMS
+from nbsafe.transport.registry import is_portable
 
 _NO_JOB = -1  # the pool passes over an answer for a job that it does not have
 
@@ -36,9 +39,19 @@ class Traffic:
         if message is None:
             self._send(None)
             return
-        self._sending = self._unanswered[message[:2]] = message
+        job, index, function, args, kwargs = message
+        self._unanswered[job, index] = message
         try:
-            self._send(message)
+            if (
+                function is self._cleared_task
+                and not kwargs
+                and type(args) is tuple
+                and ATOMS.issuperset(map(type, args))
+            ):
+                self._send_bytes(pickle.dumps(message))  # the same bytes; the time saved pays for the watching
+            else:
+                self._sending = message
+                self._send(message)
         except Exception as error:
             self._hooks.attempt(self._explain, self._unanswered.pop(message[:2]), error)
             raise
@@ -51,14 +64,16 @@ class Traffic:
     def _write(self, data: pickles.Data) -> None:
         """An error raised here becomes the task's result, where sending it would have killed a worker."""
         if (message := self._sending) is not None:
-            _, _, function, args, kwargs = message
-            is_cleared = function is self._cleared_task and not kwargs and type(args) is tuple
-            if not (is_cleared and ATOMS.issuperset(map(type, args))):
-                if pickles.mentions_main(data):
-                    self._check(message, data)
-                if type(function) in (FunctionType, BuiltinFunctionType):
-                    self._cleared_task = function
+            if pickles.mentions_main(data):
+                self._check(message, data)
+            if message[2] is not self._cleared_task and self._goes_by_name_alone(message[2]):
+                self._cleared_task = message[2]
         self._send_bytes(data)
+
+    def _goes_by_name_alone(self, task: object) -> bool:
+        is_plain = type(task) is FunctionType and not is_portable(task) and not goes_by_value(task)
+        is_builtin = type(task) is BuiltinFunctionType and type(task.__self__) is ModuleType
+        return self._route.pickler == "pickle" and (is_plain or is_builtin)
 
     def _check(self, message: Any, data: pickles.Data) -> None:
         try:

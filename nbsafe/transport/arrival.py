@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 origins: dict[str, Origin] = {}
 replicas: dict[str, Replica] = {}
 on_older_class: list[Callable[[str], None]] = []
+_last_task: dict[bytes, object] = {}
 _locks: dict[int, threading.RLock] = {}
 
 
@@ -90,6 +92,17 @@ def restore_global(version: int, session: str, cargo: tuple[Any, ...], name: str
 
 def members_of(value: Any) -> Sequence[object]:
     return [*value, *value.values()] if type(value) is dict else value if type(value) in (list, tuple) else ()
+
+
+def load_task(data: bytes) -> object:
+    """The task of a `map`, which need not be loaded again unless something else has arrived in between."""
+    task = _last_task.get(data)
+    if task is None:
+        begin_task()
+        task = pickle.loads(data)[0]
+        _last_task.clear()
+        _last_task[data] = task
+    return task
 
 
 def begin_task() -> None:
@@ -184,6 +197,7 @@ def kernels_own(replica: Replica, recipe: Recipe) -> Definition | None:
 
 
 def _replica_of(session: str, cargo: Cargo | None) -> Replica:
+    _last_task.clear()
     if session not in replicas:
         from nbsafe.transport.inheritance import Inheritance
         from nbsafe.transport.replica import Replica

@@ -45,6 +45,11 @@ class Capture:
         self._lock = threading.RLock()
         self._always = self._keys_for_every_task()
 
+    @property
+    def has_leaves(self) -> bool:
+        """Whether it holds objects that only the library's own pickler can send."""
+        return any(each.packed.leaves or each.packed.startup_leaves for each in list(self.taken.values()))
+
     def cargo(self, roots: tuple[str, ...]) -> tuple[Any, ...]:
         if roots not in self._cargoes:
             with self._lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import pickle
 import threading
 import weakref
 from collections.abc import Callable
@@ -76,6 +77,17 @@ class Submission:
     def wrap(self, task: Any) -> Any:
         return Envelope(task, self)
 
+    def wrap_once(self, task: Any) -> Any:
+        """For a task that goes many times, with nothing portable in its arguments: it is pickled and loaded once."""
+        try:
+            with self:
+                data = pickle.dumps((task, os.urandom(8)))
+            if not any(capture.has_leaves for capture in self._captures.values()):
+                return Sealed(task, self, data)
+        except Exception:
+            log_fault("pickling a task ahead")
+        return self.wrap(task)
+
     def keep_until(self, done: Callable[[], bool]) -> None:
         """A worker opens a temporary file some time after the library has pickled, and dropped, the task."""
         self._conditions.append(done)
@@ -113,6 +125,17 @@ class Envelope:
 
     def __repr__(self) -> str:
         return repr(self.task)
+
+
+class Sealed(Envelope):
+    __slots__ = ("_reduced",)
+
+    def __init__(self, task: Any, submission: Submission, data: bytes) -> None:
+        super().__init__(task, submission)
+        self._reduced = arrival.load_task, (data,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
 
 
 class _Pin:

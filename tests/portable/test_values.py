@@ -25,6 +25,24 @@ def test_values_are_those_at_submit(warm):
     play(warm, notebook)
 
 
+def test_two_maps_that_take_turns_in_one_worker_keep_their_values(warm):
+    notebook = """
+        # %% portable
+        def scaled(x): return x * SCALE
+        def items():
+            global SCALE
+            for x in range(6):
+                if x == 3:
+                    SCALE = 100
+                    assert list(_pool.map(scaled, range(3))) == [0, 100, 200]
+                yield x
+        # %%
+        SCALE = 2
+        assert list(_pool.map(scaled, items())) == [0, 2, 4, 6, 8, 10]
+    """
+    play(warm, notebook)
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_worker_keeps_its_own_state_until_the_kernel_rebinds_it(warm, method):
     require(method)
