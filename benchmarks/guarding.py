@@ -3,29 +3,40 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.timing import medians, row
+from benchmarks.timing import row, side_by_side
 from tests.kernel import run_script
 
+# Both sides run in one kernel, since two kernels that are alike can differ by more than the target.
 TASKS = """
-import multiprocessing, time
+import multiprocessing, statistics, time
 from concurrent.futures import ProcessPoolExecutor
 from operator import neg
 from joblib import Parallel, delayed
+from joblib.externals.loky import get_reusable_executor
 
 def negate(x):
     return -x
 
 numbers, spawn = range(10_000), multiprocessing.get_context("spawn")
-workers = {workers}
 
-def timed():
+def once(workers):
     started = time.perf_counter()
     results = {call}
     seconds = time.perf_counter() - started
     assert results == [-x for x in numbers]
     return seconds
 
-timed()
+def with_new_workers():
+    with {workers} as workers:
+        seconds = [once(workers) for _ in range(1 + {repeats})]
+    get_reusable_executor().shutdown(wait=True)
+    return statistics.median(seconds[1:])
+
+def timed():
+    get_ipython().run_line_magic("load_ext", "nbsafe")
+    ours = with_new_workers()
+    get_ipython().run_line_magic("unload_ext", "nbsafe")
+    return ours, with_new_workers()
 """
 CALLS = {
     "joblib.Parallel": ("Parallel(n_jobs=2)", "workers(delayed(negate)(x) for x in numbers)"),
@@ -70,12 +81,9 @@ KINDS_OF_CELL = {
 def measure(folder: Path) -> list[dict]:
     rows = []
     for name, (workers, call) in CALLS.items():
-        cell = TASKS.format(workers=workers, call=call)
-        ours, theirs = medians(
-            folder,
-            {"ours": ["%load_ext nbsafe", cell], "theirs": [cell]},
-            rounds=101 if name != "ProcessPoolExecutor.submit" else 21,
-        )
+        cell = TASKS.format(workers=workers, call=call, repeats=1 if "submit" in name else 7)
+        [rounds] = side_by_side(folder, {"both": [cell]}, rounds=11).values()
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         work = f"10,000 tiny tasks, {name}"
         rows.append(row(work, "without nbsafe", ours, theirs, "at most 5% more", ours <= 1.05 * theirs))
     for name, cell in KINDS_OF_CELL.items():
