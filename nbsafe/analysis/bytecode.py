@@ -10,6 +10,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
+_GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ANY_NAME = frozenset({"eval", "exec", "globals"})
 _LONGEST_EXPRESSION = 10_000
@@ -17,7 +18,6 @@ _LONGEST_EXPRESSION = 10_000
 
 class Usage(NamedTuple):
     reads: tuple[str, ...]  # includes the writes
-    writes: frozenset[str]
     attributes: frozenset[str]
     computes_names: bool  # through `globals()` or `eval`
 
@@ -25,7 +25,6 @@ class Usage(NamedTuple):
 @functools.lru_cache(maxsize=512)
 def usage_of(code: CodeType) -> Usage:
     reads: dict[str, None] = {}
-    writes: set[str] = set()
     attributes: set[str] = set()
     pending = [(code, False)]
     while pending:
@@ -36,15 +35,12 @@ def usage_of(code: CodeType) -> Usage:
         if not in_function:
             continue
         for step in dis.get_instructions(current):
-            if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                writes.add(step.argval)
-            elif step.opname != "LOAD_GLOBAL" and step.opname not in _CLASS_BODY_READS:
-                continue
-            reads[step.argval] = None
+            if step.opname in _GLOBAL_USES or step.opname in _CLASS_BODY_READS:
+                reads[step.argval] = None
         for text in [each for each in current.co_consts if isinstance(each, str)]:
             reads.update(dict.fromkeys(names_in_text(text, current.co_names)))
     names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
-    return Usage(names, frozenset(writes), frozenset(attributes), not _ANY_NAME.isdisjoint(reads))
+    return Usage(names, frozenset(attributes), not _ANY_NAME.isdisjoint(reads))
 
 
 def names_in_text(text: str, attributes: Collection[str]) -> list[str]:

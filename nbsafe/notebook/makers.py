@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 from nbsafe.analysis.statements import appliers_of, callee_of, dotted_name, kind_of
@@ -76,7 +76,7 @@ def registered_on(statement: ast.stmt, origin: Origin) -> list[Definition | None
         is_numbas = _package(resolve(name, origin.namespace)) == "numba"
         if owner := registry.definition_of(root):
             targets.append(owner)
-        elif not _is_librarys(name[0], root, origin) or (is_call and not any(arguments) and not is_numbas):
+        elif not origin.is_imported(name[0], root) or (is_call and not any(arguments) and not is_numbas):
             continue  # notebook data travels as a value, and a call that involves no definition is never run again
         elif arguments and arguments[0] and (is_numbas or isinstance(arguments[0].obj, type)):
             targets += filter(None, arguments) if is_numbas else arguments[:1]
@@ -93,10 +93,6 @@ def _is_registering(name: tuple[str, ...], origin: Origin, *, is_call: bool) -> 
     if callee is None or is_notebook_function(function) or (len(name) == 1 and registry.is_portable(callee)):
         return False  # whatever the notebook's own code fills in is a global or an attribute, and travels as one
     return bool(_REGISTERS.search(own_name) or (is_call and _REGISTERS_IF_CALLED.search(own_name)))
-
-
-def _is_librarys(name: str, value: object, origin: Origin) -> bool:
-    return isinstance(value, ModuleType) or origin.import_source(name, value) is not None
 
 
 def _named_arguments(call: ast.expr) -> list[tuple[str, ...]]:

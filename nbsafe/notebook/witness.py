@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Collection, Iterable
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE
@@ -117,8 +117,7 @@ class Witness:
         return ABSENT if is_left_out else self._origin.namespace.get(name, ABSENT)
 
     def _is_imported(self, name: str) -> bool:
-        value = self._origin.namespace.get(name)
-        return isinstance(value, ModuleType) or self._origin.import_source(name, value) is not None
+        return self._origin.is_imported(name, self._origin.namespace.get(name))
 
     def _is_own_in_workers(self, name: str) -> bool:
         is_setups = name in self._bound_by_setup or self._origin.is_own_in_workers(name)

@@ -16,9 +16,7 @@ __all__ = [
     "method_goes_by_function",
     "reads_of",
     "setup_sources",
-    "state_of",
     "why_not_sendable",
-    "writes_of",
 ]
 
 
@@ -34,11 +32,6 @@ def reads_of(obj: object) -> dict[str, object]:
     return {name: namespace[name] for name in names if name in namespace}
 
 
-def writes_of(obj: object) -> set[str]:
-    found = _usage(obj)
-    return set(found[0].writes) if found else set()
-
-
 def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
     definition = obj if isinstance(obj, Definition) else registry.definition_of(obj)
     if definition is not None and definition.record is not None:
@@ -46,16 +39,6 @@ def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
     if type(obj) is FunctionType and (parts.is_notebook_function(obj) or obj.__globals__.get("__name__") == "__main__"):
         return usage_of(obj.__code__), obj.__globals__
     return None
-
-
-def state_of(definition: Definition) -> dict[str, object]:
-    """Its attributes and defaults that go as values. A lock that a worker makes for itself is not among them."""
-    state = definition.record.state() if definition.record else ()
-    return {
-        parts.label_of(*slot): value
-        for slot, value, is_original in state
-        if value is not parts.ABSENT and not (is_original and why_not_sendable(value))
-    }
 
 
 def setup_sources() -> list[str]:

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from nbsafe.transport import arrival, registry, saving, spool, submission
@@ -99,6 +100,9 @@ class Origin:
             if getattr(sys.modules.get(module), "__dict__", {}).get(attribute, ABSENT) is value:
                 return module, attribute
         return None
+
+    def is_imported(self, name: str, value: object) -> bool:
+        return isinstance(value, ModuleType) or self.import_source(name, value) is not None
 
     def note_directory(self) -> str | None:
         with contextlib.suppress(OSError):

@@ -150,7 +150,7 @@ class Record:
 
 def usage_of_statement(recipe: Recipe) -> Usage:
     if recipe.kind == "setup":
-        return Usage((), frozenset(), frozenset(), False)
+        return Usage((), frozenset(), False)
     usage = usage_of(compile_statement(recipe))
     annotations = names_in_annotations(parse_statement(recipe.source, recipe.line))
     return usage._replace(reads=tuple(dict.fromkeys([*usage.reads, *annotations])))
