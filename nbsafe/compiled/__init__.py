@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 
-from nbsafe.transport.patches import Patches, log_fault
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 
 _PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache", "signatures", "forks")
 

@@ -14,8 +14,8 @@ from nbsafe.compiled.entries import Entry
 from nbsafe.compiled.extensions import is_nbsafes, is_numbas
 from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.snapshot import Snapshot
+from nbsafe.runtime.faults import log_fault
 from nbsafe.transport import registry
-from nbsafe.transport.patches import log_fault
 
 _log = logging.getLogger("nbsafe")
 

@@ -15,7 +15,8 @@ from numba.np.ufunc import ufuncbuilder
 
 from nbsafe.compiled import links, machine_code, tracebacks
 from nbsafe.compiled.extensions import is_numbas
-from nbsafe.transport.patches import Patches, log_fault
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.compiled.attempts import Attempt

@@ -10,7 +10,7 @@ import threading
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 
 _installed: list[Patches] = []  # a fork hook cannot be removed
 _forking = threading.local()

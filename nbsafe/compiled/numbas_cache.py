@@ -12,8 +12,8 @@ from typing import Any
 from numba.core import caching
 
 from nbsafe.compiled import kinds
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import registry
-from nbsafe.transport.patches import Patches
 
 
 def _is_portable(function: Any) -> bool:

@@ -14,9 +14,10 @@ from numba.np.ufunc import parallel
 
 from nbsafe.compiled import kinds, remaking, type_pickles
 from nbsafe.compiled.kinds import Kind
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import registry
 from nbsafe.transport.parts import is_importable
-from nbsafe.transport.patches import Patches, log_fault
 from nbsafe.transport.references import reduce_reference
 
 _FUNCTIONS = (Kind.FUNCTION, Kind.UFUNC, Kind.GUFUNC, Kind.CFUNC, Kind.STENCIL, Kind.INTRINSIC)

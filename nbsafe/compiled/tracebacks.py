@@ -11,7 +11,7 @@ from numba.core import callconv
 from nbsafe.compiled import links
 from nbsafe.compiled.bytecode import read_code
 from nbsafe.compiled.extensions import is_numbas
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 
 Place = tuple[str, str, int]  # function, file and line
 

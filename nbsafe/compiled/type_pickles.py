@@ -12,9 +12,9 @@ from numba.experimental.jitclass.base import JitClassType
 
 from nbsafe.compiled import kinds, remaking
 from nbsafe.compiled.kinds import Kind
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import references, registry
 from nbsafe.transport.parts import is_importable
-from nbsafe.transport.patches import Patches
 
 
 def is_active() -> bool:

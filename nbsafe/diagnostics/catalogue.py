@@ -105,6 +105,19 @@ CODES: dict[str, Rule] = {
         "Each worker imports libraries for itself and starts with their default options. Set the option in a cell "
         "that starts with %%portable --setup, which also runs in each worker.",
     ),
+    "NB307": Rule(
+        "warning",
+        "A registration does not reach workers",
+        "A portable cell handed a definition to a library, which kept it where nbsafe cannot see. Workers import the "
+        "library afresh and do not have that entry. Move the call, and only the call, to a cell that starts with "
+        "%%portable --setup, which every worker runs.",
+    ),
+    "NB308": Rule(
+        "warning",
+        "nbsafe failed, and a result may differ",
+        "A fault inside nbsafe kept it from doing part of its work. The call went on, but workers may not have the "
+        "kernel's code or values. Check the result against a serial call, and report the fault.",
+    ),
     "NB401": Rule(
         "note",
         "A task writes to a global",
@@ -134,5 +147,17 @@ CODES: dict[str, Rule] = {
         "A saved file holds an older class",
         "The class was edited after these objects were saved. They keep the class that they were saved with, so they "
         "are not instances of the notebook's class of that name. Make them again, or copy their fields into it.",
+    ),
+    "NB406": Rule(
+        "note",
+        "A saved file was made with other values",
+        "The file's classes are the notebook's own, so its objects read the notebook's present globals. Some of those "
+        "differ from what they were when it was saved. Set them as they were, or open the file in another process.",
+    ),
+    "NB407": Rule(
+        "note",
+        "Workers run the whole of a set-up cell",
+        "Every worker runs every line of a set-up cell, once. Keep to lines that are safe to repeat, such as opening a "
+        "connection, and move those that write, delete or take long to another cell.",
     ),
 }

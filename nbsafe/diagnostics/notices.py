@@ -69,6 +69,11 @@ def store_unusable(error: BaseException) -> None:
     _show(Diagnostic("NB404", "nbsafe cannot use its folder", "", advice, notes))
 
 
+def fault(doing: str, risk: str, error: BaseException) -> None:
+    advice = "check the result against a serial call, and report this fault to nbsafe"
+    _show(Diagnostic("NB308", f"nbsafe failed while {doing}", "", advice, (risk, f"{type(error).__name__}: {error}")))
+
+
 def _show(diagnostic: Diagnostic) -> None:
     with contextlib.suppress(Exception):  # a closed stream must not break the call that is being described
         show(diagnostic)

@@ -11,8 +11,8 @@ from nbsafe.guard import advisories, module_state, modules, obstacles, options, 
 from nbsafe.guard.locating import Site, locate
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import CellLog
+from nbsafe.runtime.faults import log_fault
 from nbsafe.senders.departure import Departure
-from nbsafe.transport.patches import log_fault
 
 Check = Callable[[Case], Iterable[Problem]]
 

@@ -25,9 +25,9 @@ from nbsafe.guard.objects import (
 )
 from nbsafe.guard.survey import Survey, Visit, Way
 from nbsafe.guard.trail import Trail
+from nbsafe.runtime.faults import log_fault
 from nbsafe.senders.departure import Departure
 from nbsafe.transport import inspection, registry
-from nbsafe.transport.patches import log_fault
 
 BEFORE_A_CALL = Limits(objects=5_000, items=1_000, all_items=100_000, depth=60)
 AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, all_items=5_000_000, depth=1_000)

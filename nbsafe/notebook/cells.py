@@ -16,9 +16,10 @@ from nbsafe.analysis.marker import SETUP, find_marker, remove_marker
 from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.imports import note_imports
 from nbsafe.notebook.rebinding import Rebindings
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import modules, registry, saving
 from nbsafe.transport.origin import Origin
-from nbsafe.transport.patches import Patches, log_fault
 
 _TIMED = "<timed exec>"  # the file name under which `%%time` compiles its body
 _numbers = itertools.count()

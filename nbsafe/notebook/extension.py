@@ -10,8 +10,8 @@ from nbsafe.notebook import frontend, guarding, magics
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
 from nbsafe.notebook.settings import NBSafe
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import arrival, class_tracking, costs, saving, sentinels, spool
-from nbsafe.transport.patches import Patches
 
 _loaded: dict[Any, Patches] = {}
 _cells: dict[Any, Cells] = {}

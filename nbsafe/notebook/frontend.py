@@ -11,7 +11,8 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.transport.patches import Patches, log_fault
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.notebook.history import History

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from nbsafe.diagnostics.output import policy, publish
 from nbsafe.guard.sources import Cell, CellLog
 from nbsafe.notebook.history import CellRun, history_of
-from nbsafe.transport.patches import Patches, log_fault
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import ParallelCallError

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbsafe.analysis.marker import SETUP, find_marker
 from nbsafe.analysis.statements import split_lines
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport.registry import Definition
 
 

@@ -8,8 +8,8 @@ from IPython.core.error import UsageError
 
 from nbsafe.analysis.marker import SETUP
 from nbsafe.notebook.history import History
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport.origin import Origin
-from nbsafe.transport.patches import Patches
 
 _COMMANDS = "auto, auto off, check EXPR, export FILE.py [--force], clean [--dry-run] [--all]"
 

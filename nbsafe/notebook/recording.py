@@ -18,11 +18,11 @@ from nbsafe.notebook.candidates import Candidate, Reading
 from nbsafe.notebook.history import CellRun, cells_running
 from nbsafe.notebook.module_files import ModuleFile
 from nbsafe.notebook.witness import Witness
+from nbsafe.runtime.faults import log_fault
 from nbsafe.transport import modules, parts, registry
 from nbsafe.transport.origin import Origin
 from nbsafe.transport.packing import Packed
 from nbsafe.transport.parcel import Recipe
-from nbsafe.transport.patches import log_fault
 from nbsafe.transport.record import Given, Record
 from nbsafe.transport.registry import Definition
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from nbsafe.senders.hooks import Hooks, unwatched
 
 if TYPE_CHECKING:
+    from nbsafe.runtime.patches import Patches
     from nbsafe.senders.departure import Listener
-    from nbsafe.transport.patches import Patches
 
 __all__ = ["install", "unwatched"]
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from nbsafe.diagnostics import notices
 from nbsafe.diagnostics.model import Diagnostic, ParallelCallError
+from nbsafe.runtime.faults import log_fault
 from nbsafe.senders.hooks import Hooks, Stop, unwatched
-from nbsafe.transport.patches import log_fault
 
 _PATIENCE = 5  # seconds; a worker that is busy in compiled code does not answer
 _INTERVAL = 2  # seconds between looks for new workers

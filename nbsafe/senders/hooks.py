@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nbsafe.transport.patches import Patches, log_fault
+from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.senders.departure import Departure, Listener, Returned, StartMethod

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import lookups, modules
 from nbsafe.transport.errors import NotPortableError
 from nbsafe.transport.parcel import (
@@ -24,7 +25,6 @@ from nbsafe.transport.parcel import (
     definition_key,
     require_known_format,
 )
-from nbsafe.transport.patches import Patches
 from nbsafe.transport.placeholder import BrokenNamespace, Placeholder, broken_class
 from nbsafe.transport.registry import Definition
 

@@ -10,11 +10,11 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.analysis.bytecode import usage_of
+from nbsafe.runtime.patches import Patches
 from nbsafe.transport import arrival, modules, references, registry
 from nbsafe.transport.functions import reduce_cell, reduce_function
 from nbsafe.transport.parcel import FORMAT, GLOBAL
 from nbsafe.transport.parts import is_importable, is_notebook_function, own_variables
-from nbsafe.transport.patches import Patches
 
 
 def extend(patches: Patches, pickler_class: type) -> None:

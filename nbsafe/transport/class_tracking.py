@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 
 TABLES = ("_DYNAMIC_CLASS_TRACKER_BY_CLASS", "_DYNAMIC_CLASS_TRACKER_BY_ID")
 

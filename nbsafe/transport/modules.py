@@ -12,11 +12,11 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from nbsafe.runtime.faults import log_fault
 from nbsafe.transport import lookups, registry
 from nbsafe.transport.exceptions import make_round_trip
 from nbsafe.transport.parcel import Path
 from nbsafe.transport.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
-from nbsafe.transport.patches import log_fault
 from nbsafe.transport.registry import Definition
 
 PACKAGE = "nbsafe.cells"

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from nbsafe.runtime.faults import log_fault
 from nbsafe.transport import arrival, lookups, modules, registry
 from nbsafe.transport.parcel import FORMAT, GLOBAL, PLAIN
 from nbsafe.transport.parts import is_code
-from nbsafe.transport.patches import log_fault
 from nbsafe.transport.registry import Definition
 
 if TYPE_CHECKING:

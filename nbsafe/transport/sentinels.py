@@ -6,7 +6,7 @@ import copyreg
 import sys
 from typing import Any
 
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 
 patches = Patches()
 _by_token: dict[str, object] = {}

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from nbsafe.transport.patches import log_fault
+from nbsafe.runtime.faults import log_fault
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.store import require_private
 

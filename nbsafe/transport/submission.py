@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from nbsafe.runtime.faults import log_fault
 from nbsafe.transport import arrival, by_value, registry
 from nbsafe.transport.by_value import extend as extend_pickler
 from nbsafe.transport.parcel import CLUSTER, POOL
 from nbsafe.transport.parts import ATOMS, is_notebook_function
-from nbsafe.transport.patches import log_fault
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.registry import Definition
 from nbsafe.transport.search import Findings, search

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from nbsafe import senders
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 
 
 class Recorder:

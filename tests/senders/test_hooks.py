@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from nbsafe import senders
+from nbsafe.runtime.patches import Patches
 from nbsafe.senders.hooks import Hooks, Stop
-from nbsafe.transport.patches import Patches
 from tests.kernel import run_script
 from tests.senders.conftest import Recorder
 
@@ -128,7 +128,7 @@ def test_installing_imports_no_library(tmp_path):
         """
         import sys
         from nbsafe import senders
-        from nbsafe.transport.patches import Patches
+        from nbsafe.runtime.patches import Patches
 
         before = set(sys.modules)
         senders.install(Patches(), None)

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from nbsafe.transport.patches import Patches
+from nbsafe.runtime.patches import Patches
 
 FOLDER = os.environ["COMPILATION_LOGS"]
 

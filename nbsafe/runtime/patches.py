@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.state import PROCESS, ForkHook, InheritedState
+
 _UNSET: Any = object()
-
-
-def log_fault(doing: str) -> None:
-    """Records the exception being handled. A fault inside nbsafe must not break the user's call."""
-    import logging
-
-    logging.getLogger("nbsafe").debug("nbsafe failed while %s", doing, exc_info=True)
+Action = Callable[[], object]
 
 
 class Patches:
     def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
+        self._undo: list[Action] = []
 
-    def on_undo(self, action: Callable[[], object]) -> None:
+    def on_undo(self, action: Action) -> None:
         self._undo.append(action)
 
     def set_attribute(self, owner: Any, name: str, value: object) -> None:
@@ -57,15 +55,25 @@ class Patches:
         items.insert(0 if first else len(items), item)
         self.on_undo(lambda: items.remove(item) if item in items else None)
 
+    def at_fork(
+        self, before: Action | None = None, in_parent: Action | None = None, in_child: Action | None = None
+    ) -> None:
+        self.add(PROCESS.fork_hooks, ForkHook(before, in_parent, in_child))
+
+    def at_exit(self, action: Action) -> None:
+        atexit.register(action)
+        self.on_undo(lambda: atexit.unregister(action))
+
     def when_imported(self, name: str, hook: Callable[[Any], object]) -> None:
         """Calls `hook(module)` now if the module is loaded, or else right after its import. Never imports it."""
         if sys.modules.get(name) is not None:
             _run_hook(hook, sys.modules[name])
             return
-        if _WATCHER not in sys.meta_path:
-            sys.meta_path.insert(0, _WATCHER)
-        _WATCHER.hooks.setdefault(name, []).append(hook)
-        self.on_undo(lambda: _WATCHER.forget(name, hook))
+        watcher = _ImportWatcher.here()
+        if watcher not in sys.meta_path:
+            sys.meta_path.insert(0, watcher)
+        watcher.hooks.setdefault(name, []).append(hook)
+        self.on_undo(lambda: watcher.forget(name, hook))
 
     def undo(self) -> None:
         while self._undo:
@@ -73,13 +81,11 @@ class Patches:
 
 
 def _run_hook(hook: Callable[[Any], object], module: ModuleType) -> None:
-    try:
+    with surviving(f"hooking {module.__name__}"):
         hook(module)
-    except Exception:
-        log_fault(f"hooking {module.__name__}")
 
 
-class _ImportWatcher:
+class _ImportWatcher(InheritedState):
     def __init__(self) -> None:
         self.hooks: dict[str, list[Callable[[Any], object]]] = {}
 
@@ -112,8 +118,5 @@ class _WatchedLoader:
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        for hook in _WATCHER.hooks.pop(self._spec.name, []):
+        for hook in _ImportWatcher.here().hooks.pop(self._spec.name, []):
             _run_hook(hook, module)
-
-
-_WATCHER = _ImportWatcher()

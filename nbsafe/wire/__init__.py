@@ -1,0 +1,1 @@
+"""The records that travel, how they travel, and the format's version."""

@@ -1,0 +1,27 @@
+"""How something travels. An adapter makes a `Route` for each call, and passes it to the guard and to the snapshot."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+# "pickle" is multiprocessing's ForkingPickler. "dask" tries pickle, then cloudpickle if that fails or names `__main__`.
+Pickler = Literal["pickle", "cloudpickle", "dill", "dask"]
+StartMethod = Literal["spawn", "forkserver", "fork", "cluster"]
+# A task is run once by a worker of the call. A message goes down the user's own queue or pipe, to any relative.
+Purpose = Literal["task", "message", "result", "file"]
+
+
+class Route(NamedTuple):
+    call: str  # as users know it: "joblib.Parallel", "Pool.map", "DataLoader"
+    pickler: Pickler = "pickle"
+    start_method: StartMethod = "spawn"
+    pool: object | None = None  # whatever owns the workers and lives as long as they do; None for a single process
+    starts_process: bool = False  # the objects go while a process starts, so locks, queues and pipes may travel
+    hangs: bool = False  # the library waits for ever if a worker cannot load the objects
+    inherited: bool = False  # by a forked process; `pickler` is then the one that Windows and macOS would use
+    purpose: Purpose = "task"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its readers are on this machine, and so can open temporary files."""
+        return self.start_method != "cluster" and self.purpose != "file"
