@@ -9,12 +9,12 @@ if TYPE_CHECKING:
 
     from nbsafe.diagnostics.model import ParallelCallError
     from nbsafe.guard.probe import check
-    from nbsafe.transport.errors import NotPortableError
+    from nbsafe.wire.errors import NotPortableError
 
 __version__ = "0.1.0"
 __all__ = ["NotPortableError", "ParallelCallError", "check"]
 
-_HOMES = {"NotPortableError": "transport.errors", "ParallelCallError": "diagnostics.model", "check": "guard.probe"}
+_HOMES = {"NotPortableError": "wire.errors", "ParallelCallError": "diagnostics.model", "check": "guard.probe"}
 
 
 def __getattr__(name: str) -> Any:

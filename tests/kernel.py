@@ -43,11 +43,26 @@ def environment(folder, **extra):
         **os.environ,
         "NBSAFE_DIR": str(folder / "store"),
         "IPYTHONDIR": str(folder / "ipython"),
+        "NBSAFE_FAULT_LOG": str(folder / "faults.log"),
         "JOBLIB_TEMP_FOLDER": str(temporary),
         **extra,
     }
     variables.pop("PYTEST_CURRENT_TEST", None)  # ipykernel stops capturing output when it sees this
     return variables
+
+
+def take_faults(folder):
+    """What nbsafe has logged, in any process that was started for `folder`, since this was last asked."""
+    log = folder / "faults.log"
+    faults = log.read_text(encoding="utf-8") if log.exists() else ""
+    log.unlink(missing_ok=True)
+    return faults
+
+
+def assert_no_faults(folder):
+    """nbsafe survives its own faults in silence. The tests must not."""
+    faults = take_faults(folder)
+    assert not faults, faults
 
 
 def run_script(folder, source, **extra):
@@ -61,6 +76,7 @@ def run_script(folder, source, **extra):
         timeout=120,
     )
     assert done.returncode == 0, done.stderr
+    assert_no_faults(folder)
     return done.stdout.strip()
 
 
@@ -68,6 +84,7 @@ class Kernel:
     def __init__(self, folder, **extra_environment):
         self.folder = folder
         self.closed = False
+        self.expects_faults = False  # a test that sets this must look at `take_faults` itself
         try:
             self._start(extra_environment)
         except RuntimeError:  # another process took one of its ports between their choice and its start
@@ -121,6 +138,8 @@ class Kernel:
                 result.error = f"{content['ename']}: {content['evalue']}"
                 result.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
             elif content.get("execution_state") == "idle" and message["parent_header"].get("msg_id") == request:
+                if not self.expects_faults:
+                    assert_no_faults(self.folder)
                 return result
 
     def attempt(self, source, cell_id=None, timeout=180):
@@ -162,6 +181,8 @@ class Kernel:
         for process in survivors:
             process.kill()
         assert not survivors, f"processes outlived the kernel: {survivors}"
+        if not self.expects_faults:
+            assert_no_faults(self.folder)
 
 
 def is_running(process):

@@ -33,7 +33,7 @@ def test_links(page):
 
 def test_the_reference_lists_every_setting_name_and_maker():
     import nbsafe
-    from nbsafe.notebook.makers import MAKERS
+    from nbsafe.notebook.recording.makers import MAKERS
     from nbsafe.notebook.settings import NBSafe
 
     text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from nbsafe.transport import modules, store
+from nbsafe.definitions import modules
+from nbsafe.storage import store
 
 
 class StorePath:

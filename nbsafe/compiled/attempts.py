@@ -14,8 +14,8 @@ from nbsafe.compiled.entries import Entry
 from nbsafe.compiled.extensions import is_nbsafes, is_numbas
 from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.snapshot import Snapshot
+from nbsafe.definitions import registry
 from nbsafe.runtime.faults import log_fault
-from nbsafe.transport import registry
 
 _log = logging.getLogger("nbsafe")
 

@@ -8,9 +8,9 @@ from typing import Any
 from numba.experimental.jitclass import boxing
 
 from nbsafe.compiled import kinds, reducers
+from nbsafe.definitions import registry
 from nbsafe.runtime.faults import log_fault
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import registry
 
 _boxes: dict[type, type] = {}  # what stands in for each of numba's own
 

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from nbsafe.compiled import settings
-from nbsafe.transport import store
+from nbsafe.storage import store
 
 PATIENCE = 120.0  # seconds to wait for a process that is alive, but may be stopped or stuck
 _ABANDONED = 24 * 3600  # seconds after which a lock or a half-written file is litter

@@ -21,7 +21,7 @@ from numba.core.typing import templates
 from numba.core.typing.typeof import typeof_impl
 
 from nbsafe.compiled.kinds import Kind, kind_of
-from nbsafe.transport.parts import is_importable
+from nbsafe.definitions.parts import is_importable
 
 # What these do is settled by the versions of Python, NumPy and numba.
 CORE_PACKAGES = {

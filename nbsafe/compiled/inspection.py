@@ -9,8 +9,8 @@ from typing import Any
 
 from nbsafe.compiled import kinds
 from nbsafe.compiled.kinds import Kind
-from nbsafe.transport import registry
-from nbsafe.transport.parts import is_importable
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_importable
 
 
 def describe(obj: object) -> str | None:

@@ -8,7 +8,7 @@ import weakref
 from types import FunctionType
 from typing import Any
 
-from nbsafe.transport import registry
+from nbsafe.definitions import registry
 
 
 class Kind(enum.Enum):

@@ -24,10 +24,10 @@ from nbsafe.compiled import kinds, type_pickles
 from nbsafe.compiled.bytecode import digest
 from nbsafe.compiled.extensions import is_core
 from nbsafe.compiled.kinds import Kind
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_importable
 from nbsafe.runtime.faults import log_fault
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import registry
-from nbsafe.transport.parts import is_importable
 
 # With this prefix numba's own cache refuses the code, which it could not link in another process.
 BOX_SYMBOL = "numba.dynamic.globals.nbsafe.box."

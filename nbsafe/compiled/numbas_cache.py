@@ -12,8 +12,8 @@ from typing import Any
 from numba.core import caching
 
 from nbsafe.compiled import kinds
+from nbsafe.definitions import registry
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import registry
 
 
 def _is_portable(function: Any) -> bool:

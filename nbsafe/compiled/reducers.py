@@ -14,11 +14,11 @@ from numba.np.ufunc import parallel
 
 from nbsafe.compiled import kinds, remaking, type_pickles
 from nbsafe.compiled.kinds import Kind
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_importable
+from nbsafe.pickling.references import reduce_reference
 from nbsafe.runtime.faults import log_fault
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import registry
-from nbsafe.transport.parts import is_importable
-from nbsafe.transport.references import reduce_reference
 
 _FUNCTIONS = (Kind.FUNCTION, Kind.UFUNC, Kind.GUFUNC, Kind.CFUNC, Kind.STENCIL, Kind.INTRINSIC)
 

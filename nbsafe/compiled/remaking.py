@@ -15,7 +15,7 @@ from numba.np.ufunc import ufuncbuilder
 from nbsafe import compiled
 from nbsafe.compiled import inspection, kinds
 from nbsafe.compiled.kinds import Kind
-from nbsafe.transport import registry
+from nbsafe.definitions import registry
 
 _EXPECTED_OF_A_CLASS = ("__firstlineno__", "__static_attributes__")  # by numba, from Python 3.13
 

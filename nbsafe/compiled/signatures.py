@@ -15,8 +15,8 @@ from numba.core.registry import CPUDispatcher
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 
+from nbsafe.definitions import registry
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import registry
 
 _ATTRIBUTE = "nbsafe_signatures"  # it travels as any attribute does that the notebook sets on a definition
 _METHODS = {

@@ -12,9 +12,10 @@ from numba.experimental.jitclass.base import JitClassType
 
 from nbsafe.compiled import kinds, remaking
 from nbsafe.compiled.kinds import Kind
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_importable
+from nbsafe.pickling import references
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import references, registry
-from nbsafe.transport.parts import is_importable
 
 
 def is_active() -> bool:

@@ -21,7 +21,7 @@ from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispat
 from nbsafe.compiled import kinds
 from nbsafe.compiled.extensions import CORE_PACKAGES, is_core
 from nbsafe.compiled.kinds import Kind
-from nbsafe.transport.parts import is_importable
+from nbsafe.definitions.parts import is_importable
 
 _LARGEST_FROZEN_ARRAY = 10**6  # bytes; numba compiles in the address of a larger one, not its content
 _MOST_ITEMS = 100_000

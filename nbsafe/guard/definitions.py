@@ -7,6 +7,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.compiled import inspection as compiled
+from nbsafe.definitions import registry
 from nbsafe.guard import parts, picklers
 from nbsafe.guard.code import global_use, mentioned_names, only_tested_for
 from nbsafe.guard.frontier import Frontier
@@ -27,7 +28,7 @@ from nbsafe.guard.objects import (
 from nbsafe.guard.sources import CellLog
 from nbsafe.guard.survey import Read, Visit, Way
 from nbsafe.guard.trail import Trail
-from nbsafe.transport import inspection, registry
+from nbsafe.sending import inspection
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NOT_FOR_WORKERS = ("__repr__", "__str__", "__getstate__", "__reduce__", "__reduce_ex__", "__init_subclass__")

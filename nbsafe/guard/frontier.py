@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from nbsafe.definitions import registry
 from nbsafe.guard import rebuilding
 from nbsafe.guard.survey import Cause, Obstacle, Survey, Visit, Way
 from nbsafe.guard.trail import Trail
 from nbsafe.senders.departure import Departure
-from nbsafe.transport import registry
 
 
 class Limits(NamedTuple):

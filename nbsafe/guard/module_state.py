@@ -17,7 +17,7 @@ from nbsafe.guard.objects import MISSING, is_user_module
 from nbsafe.guard.problem import Case, Problem, line_name
 from nbsafe.guard.sources import CellLog
 from nbsafe.guard.trail import Trail
-from nbsafe.transport import inspection
+from nbsafe.sending import inspection
 
 
 def assigned_state(log: CellLog) -> dict[object, int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 
 from nbsafe.compiled import inspection as compiled
+from nbsafe.definitions import registry
 from nbsafe.diagnostics.wording import listed, quoted, with_article
 from nbsafe.guard import kinds, parts, picklers
 from nbsafe.guard.code import global_use
@@ -26,7 +27,7 @@ from nbsafe.guard.problem import Case, Problem, cell_name
 from nbsafe.guard.survey import Obstacle, Way
 from nbsafe.guard.trail import Trail
 from nbsafe.senders.departure import Departure
-from nbsafe.transport import inspection, registry
+from nbsafe.sending import inspection
 
 MOST_WORDED = 50
 

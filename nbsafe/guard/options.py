@@ -13,7 +13,7 @@ from nbsafe.guard.marking import advice_for_new_pool, advice_for_setup
 from nbsafe.guard.problem import Case, Problem, line_name
 from nbsafe.guard.sources import Cell, Place
 from nbsafe.runtime.faults import log_fault
-from nbsafe.transport import inspection
+from nbsafe.sending import inspection
 
 
 class Setter(NamedTuple):

@@ -17,7 +17,7 @@ import cloudpickle
 from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
 from nbsafe.guard.survey import Way
 from nbsafe.senders.departure import Departure
-from nbsafe.transport import inspection
+from nbsafe.sending import inspection
 
 # Protocol 5 lets arrays hand over their memory without a copy.
 _PROTOCOL = 5

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.compiled import inspection as compiled
+from nbsafe.definitions import registry
 from nbsafe.guard import parts, picklers, rebuilding
 from nbsafe.guard.definitions import DefinitionWalk
 from nbsafe.guard.frontier import Limits
@@ -27,7 +28,7 @@ from nbsafe.guard.survey import Survey, Visit, Way
 from nbsafe.guard.trail import Trail
 from nbsafe.runtime.faults import log_fault
 from nbsafe.senders.departure import Departure
-from nbsafe.transport import inspection, registry
+from nbsafe.sending import inspection
 
 BEFORE_A_CALL = Limits(objects=5_000, items=1_000, all_items=100_000, depth=60)
 AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, all_items=5_000_000, depth=1_000)

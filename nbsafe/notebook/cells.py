@@ -13,13 +13,14 @@ from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.analysis import statements
 from nbsafe.analysis.marker import SETUP, find_marker, remove_marker
+from nbsafe.definitions import modules, registry
 from nbsafe.notebook.history import CellRun, History
-from nbsafe.notebook.imports import note_imports
-from nbsafe.notebook.rebinding import Rebindings
+from nbsafe.notebook.recording.imports import note_imports
+from nbsafe.notebook.recording.rebinding import Rebindings
 from nbsafe.runtime.faults import log_fault
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import modules, registry, saving
-from nbsafe.transport.origin import Origin
+from nbsafe.sending import saving
+from nbsafe.sending.origin import Origin
 
 _TIMED = "<timed exec>"  # the file name under which `%%time` compiles its body
 _numbers = itertools.count()
@@ -91,9 +92,9 @@ class Cells:
             self._make_portable(tree, source, filename, run, is_setup=is_setup)
 
     def _make_portable(self, tree: ast.Module, source: str, filename: str, run: CellRun, *, is_setup: bool) -> None:
-        from nbsafe.notebook import makers, recording
-        from nbsafe.notebook.candidates import Candidate, instrument
-        from nbsafe.notebook.module_files import ModuleFile, ModuleFiles
+        from nbsafe.notebook.recording import makers, recorder
+        from nbsafe.notebook.recording.candidates import Candidate, instrument
+        from nbsafe.notebook.recording.module_files import ModuleFile, ModuleFiles
 
         if self._files is None:
             importlib.import_module(modules.PACKAGE)
@@ -110,7 +111,7 @@ class Cells:
         file = ModuleFile(self._files, source, found.values(), binds)
         number = next(_numbers)
         filename = f"<timed cell {number}>" if filename == _TIMED else filename
-        cell = recording.running[number] = recording.PortableCell(self.origin, run, file, source, filename, found)
+        cell = recorder.running[number] = recorder.PortableCell(self.origin, run, file, source, filename, found)
         if is_setup:
             cell.begin_setup(tree)
         instrument(tree, chosen, number, is_setup=is_setup)
@@ -119,9 +120,9 @@ class Cells:
         try:
             self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
             if registry.any_portable():
-                from nbsafe.notebook import recording
+                from nbsafe.notebook.recording import recorder
 
-                recording.forget_finished()
+                recorder.forget_finished()
                 saving.flush()
                 self.origin.tidy()
         except Exception:

@@ -6,12 +6,15 @@ import importlib
 from typing import Any
 
 from nbsafe import senders
-from nbsafe.notebook import frontend, guarding, magics
+from nbsafe.notebook import frontend, guarding
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
+from nbsafe.notebook.magics import commands
 from nbsafe.notebook.settings import NBSafe
+from nbsafe.pickling import class_tracking, entry_points, sentinels
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport import arrival, class_tracking, costs, saving, sentinels, spool
+from nbsafe.sending import costs, saving
+from nbsafe.storage import spool
 
 _loaded: dict[Any, Patches] = {}
 _cells: dict[Any, Cells] = {}
@@ -26,13 +29,13 @@ def load(shell: Any) -> None:
     patches.add(shell.configurables, settings)
     history.install(patches)
     cells.install(patches)
-    magics.install(patches, shell, cells.origin, history)
+    commands.install(patches, shell, cells.origin, history)
     senders.install(patches, guarding.install(patches, shell, settings))
     frontend.install(patches, shell, history)
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
     patches.add(saving.on_globals_saved, lambda names, definition: _notices().saved_globals(names, definition))
     patches.add(saving.on_store_error, lambda error: _notices().store_unusable(error))
-    patches.add(arrival.on_older_class, lambda name: _notices().older_class(name))
+    patches.add(entry_points.on_older_class, lambda name: _notices().older_class(name))
     patches.add(costs.on_slow_global, lambda name: _notices().slow_global(name))
     patches.on_undo(sentinels.patches.undo)
     class_tracking.share_with_joblib(patches)

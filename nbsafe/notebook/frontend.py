@@ -84,7 +84,7 @@ def _mention_missing_extension(patches: Patches, shell: Any) -> None:
 def _first_time_in_this_environment() -> bool:
     import xxhash
 
-    from nbsafe.transport.store import private_folder
+    from nbsafe.storage.store import private_folder
 
     try:
         name = xxhash.xxh64_hexdigest(os.fsencode(sys.prefix))

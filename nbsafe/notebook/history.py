@@ -9,8 +9,8 @@ from typing import Any
 
 from nbsafe.analysis.marker import SETUP, find_marker
 from nbsafe.analysis.statements import split_lines
+from nbsafe.definitions.registry import Definition
 from nbsafe.runtime.patches import Patches
-from nbsafe.transport.registry import Definition
 
 
 class CellRun:
@@ -23,7 +23,7 @@ class CellRun:
         self.definitions: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
 
     def summary(self) -> dict[str, Any]:
-        from nbsafe.notebook.listing import summarize
+        from nbsafe.notebook.magics.listing import summarize
 
         return summarize(list(self.definitions.values()))
 

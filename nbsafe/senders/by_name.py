@@ -9,7 +9,7 @@ from nbsafe.senders.hooks import Hooks, Proceed
 
 def flush() -> None:
     """Stores the values for names that old pickle protocols have looked up, without waiting for the cell to end."""
-    from nbsafe.transport import saving
+    from nbsafe.sending import saving
 
     saving.flush()
 
@@ -42,7 +42,7 @@ def hook_shell_escape(hooks: Hooks, module: Any) -> None:
 
 def hook_yaml(hooks: Hooks, module: Any) -> None:
     """PyYAML looks a string's exact type up, and would refuse a portable object's `__module__`, or dump its insides."""
-    from nbsafe.transport.tag import ModuleTag
+    from nbsafe.definitions.tag import ModuleTag
 
     def represent(dumper: Any, tag: str) -> Any:
         return dumper.represent_data(str(tag))

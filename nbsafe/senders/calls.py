@@ -11,14 +11,15 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import ATOMS
+from nbsafe.definitions.registry import any_portable
 from nbsafe.senders import pickles
 from nbsafe.senders.departure import Departure, Pickler, Returned, StartMethod
 from nbsafe.senders.hooks import Hooks, Stop
-from nbsafe.transport import registry
-from nbsafe.transport.parcel import POOL
-from nbsafe.transport.parts import ATOMS
-from nbsafe.transport.registry import any_portable
-from nbsafe.transport.submission import Submission
+from nbsafe.sending.submission import Submission
+from nbsafe.wire.records import POOL
+from nbsafe.wire.route import Route as WireRoute
 
 
 class Task(NamedTuple):
@@ -56,7 +57,7 @@ class Call:
 
     def __init__(self, name: str, *, local: bool = True) -> None:
         self.name = name
-        self.submission = Submission(local=local)
+        self.submission = Submission(WireRoute(name, start_method="spawn" if local else "cluster"))
         self.announced = False
         self._function: tuple[object, bool] = (None, False)  # the latest, and whether it holds anything portable
         self._sealed: tuple[object, object] = (None, None)  # what is sent again and again, and its carrier
@@ -145,7 +146,7 @@ def unpack(name: str, sent: Task) -> tuple[str, Iterable[Task]]:
 
 def unwrap(function: Any) -> Any:
     """The task behind a stand-in from `Submission.wrap`."""
-    return function.task if type(function).__module__ == "nbsafe.transport.submission" else function
+    return function.task if type(function).__module__ == "nbsafe.sending.submission" else function
 
 
 def find_culprit(tasks: Iterable[Task], pickler: Pickler) -> Task | None:

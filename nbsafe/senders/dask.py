@@ -7,14 +7,14 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
+from nbsafe.definitions.registry import any_portable
 from nbsafe.senders import pickles
 from nbsafe.senders.calls import Call, Route, Task, current_batch, refuse_if_unloadable
 from nbsafe.senders.cluster import ClusterWatch
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.senders.processes import start_method_named
-from nbsafe.transport.registry import any_portable
-from nbsafe.transport.search import search
-from nbsafe.transport.submission import keep_current
+from nbsafe.sending.search import search
+from nbsafe.sending.submission import keep_current
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
 _restricted: ContextVar[bool] = ContextVar("nbsafe_dask_restricted", default=False)  # to some of the workers

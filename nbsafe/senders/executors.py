@@ -11,6 +11,7 @@ from itertools import chain
 from types import MethodType
 from typing import Any
 
+from nbsafe.pickling import by_value
 from nbsafe.senders import calls
 from nbsafe.senders.calls import (
     Call,
@@ -26,7 +27,6 @@ from nbsafe.senders.calls import (
 from nbsafe.senders.departure import Pickler
 from nbsafe.senders.hooks import Hooks, Proceed
 from nbsafe.senders.processes import launchers, pool_launcher, start_method_named
-from nbsafe.transport import by_value
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:

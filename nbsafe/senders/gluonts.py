@@ -17,7 +17,7 @@ from typing import Any
 
 from nbsafe.senders.hooks import Hooks, Proceed
 from nbsafe.senders.processes import Launch, launchers
-from nbsafe.transport import saving
+from nbsafe.sending import saving
 
 _NOTEBOOK_NAME = re.compile(r'"(__main__|nbsafe\.cells\.\w+)\.([\w.]+)"')
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbsafe.senders.calls import Batch, Call, Task, current_batch, unpackers
 from nbsafe.senders.hooks import Hooks, Proceed, setting
-from nbsafe.transport.submission import extend_pickler
+from nbsafe.sending.submission import extend_pickler
 
 NAME = "joblib.Parallel"
 

@@ -19,7 +19,7 @@ Data = bytes | bytearray | memoryview
 
 # Both are written for protocol 4 and up, which every hooked library uses.
 _MAIN = re.compile(rb"\x8c(?:\x08__main__|\x0b__mp_main__)")
-_NBSAFE = re.compile(rb"\x8c.nbsafe\.transport", re.DOTALL)
+_NBSAFE = re.compile(rb"\x8c.nbsafe\.(?!cells)", re.DOTALL)
 _FRAME_SIZE = 64 * 1024
 _LENGTH_WIDTHS = {pickle.MEMOIZE[0]: 0, pickle.BINBYTES[0]: 4, pickle.BINUNICODE[0]: 4}
 _LENGTH_WIDTHS |= {code[0]: 8 for code in (pickle.FRAME, pickle.BINBYTES8, pickle.BINUNICODE8, pickle.BYTEARRAY8)}

@@ -7,15 +7,15 @@ import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from nbsafe.definitions.parts import ATOMS
+from nbsafe.definitions.registry import is_portable
+from nbsafe.pickling.by_value import goes_by_value
 from nbsafe.senders import calls, pickles
 from nbsafe.senders.calls import Route, Task, unpack
 from nbsafe.senders.departure import Returned
 from nbsafe.senders.hooks import Hooks
 from nbsafe.senders.pool_crew import Crew
 from nbsafe.senders.pool_worker import could_not_load
-from nbsafe.transport.by_value import goes_by_value
-from nbsafe.transport.parts import ATOMS
-from nbsafe.transport.registry import is_portable
 
 _NO_JOB = -1  # the pool passes over an answer for a job that it does not have
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.calls import Call, Route, Task, TightLoop, take_batch, unpackers
 from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.senders.pool_crew import Crew
 from nbsafe.senders.pool_traffic import Traffic
 from nbsafe.senders.processes import Launch, launchers, pickler_of, pool_launcher, start_method_named
-from nbsafe.transport.registry import any_portable
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.

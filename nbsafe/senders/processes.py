@@ -11,12 +11,13 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from nbsafe.definitions.registry import any_portable
 from nbsafe.senders import by_name, pickles
 from nbsafe.senders.calls import Route, refuse_if_unloadable
 from nbsafe.senders.departure import Pickler, StartMethod
 from nbsafe.senders.hooks import Hooks, Proceed, setting
-from nbsafe.transport.registry import any_portable
-from nbsafe.transport.submission import Submission, extend_pickler, keep_current, prepare_fork
+from nbsafe.sending.submission import Submission, extend_pickler, keep_current, prepare_fork
+from nbsafe.wire.route import Route as WireRoute
 
 _PIPE_SIZE = 65536
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
@@ -104,7 +105,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
                 prepare_fork(*launch.objects.values())
             proceed(process)
         else:
-            submission = Submission(local=True)
+            submission = Submission(WireRoute(launch.call))
             submission.capture(*launch.objects.values())
             try:
                 # Later workers of a pool may start on a thread that an exception would end.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.hooks import Hooks, Proceed
-from nbsafe.transport.registry import any_portable
-from nbsafe.transport.search import search
+from nbsafe.sending.search import search
 
 
 class _Pickled:

@@ -6,13 +6,14 @@ import inspect
 import weakref
 from typing import Any
 
+from nbsafe.definitions import registry
+from nbsafe.pickling import by_value, entry_points
 from nbsafe.senders.calls import Route
 from nbsafe.senders.hooks import Hooks, Proceed
 from nbsafe.senders.loader_worker import SENDING_BACK, Outbox
 from nbsafe.senders.processes import Launch, launchers, start_method_of
-from nbsafe.transport import arrival, by_value, registry
-from nbsafe.transport.parcel import POOL
-from nbsafe.transport.search import search
+from nbsafe.sending.search import search
+from nbsafe.wire.records import POOL
 
 NAME = "DataLoader"
 
@@ -66,7 +67,7 @@ def _versions_read_by(objects: dict[str, object]) -> dict[str, str]:
         return {}
     found = search(objects.values())
     versions = {}
-    for origin in filter(None, map(arrival.kernel_of, list(arrival.origins))):
+    for origin in filter(None, map(entry_points.kernel_of, list(entry_points.origins))):
         roots = [definition.key for definition in found.definitions if definition.owner is origin]
         roots += [key for function in found.functions for key in by_value.globals_read_by(function)]
         versions.update({key: node.version for key, node in origin.capture(POOL).reach(roots).items()})

@@ -1,1 +1,44 @@
-"""Definitions, capturing a task, restoring it, and the store. Workers import this, so it stays light."""
+"""Only a table: the dotted names that format 1 wrote into saved files, and where they live now."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+
+# By the module that a file names: each name in it, and the present `module:name`, or `module` if the name is the same.
+MOVED: dict[str, dict[str, str]] = {
+    "nbsafe.transport.arrays": {"open_mapped_file": "nbsafe.pickling.arrays"},
+    "nbsafe.transport.arrival": dict.fromkeys(
+        ["restore_name", "restore_object", "restore_namespace", "restore_global", "load_task", "begin_task"],
+        "nbsafe.pickling.entry_points",
+    ),
+    "nbsafe.transport.by_value": {"bind": "nbsafe.pickling.by_value"},
+    "nbsafe.transport.errors": dict.fromkeys(["NotPortableError", "StoreError"], "nbsafe.wire.errors"),
+    "nbsafe.transport.exceptions": dict.fromkeys(["rebuild", "_reduce"], "nbsafe.definitions.exceptions"),
+    "nbsafe.transport.functions": dict.fromkeys(
+        ["make_function", "set_attributes", "make_cell", "fill_cell"], "nbsafe.pickling.functions"
+    ),
+    "nbsafe.transport.payload": {"Payload": "nbsafe.wire.payload"},
+    "nbsafe.transport.placeholder": {"Placeholder": "nbsafe.wire.placeholder"},
+    "nbsafe.transport.sentinels": {"find": "nbsafe.pickling.sentinels"},
+    "nbsafe.transport.unpacking": dict.fromkeys(
+        [
+            *("find_part", "find_made_by_setup", "find_namespace", "find_leaf", "import_name", "import_table"),
+            *("global_generator", "import_if_possible", "follow_directory", "follow_import_path"),
+        ],
+        "nbsafe.pickling.loading",
+    ),
+}
+
+
+class _FormerModule(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name not in MOVED[self.__name__]:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        module, _, present = MOVED[self.__name__][name].partition(":")
+        return getattr(importlib.import_module(module), present or name)
+
+
+# Python imports a package first, and then looks in `sys.modules` again for the module that was asked for.
+sys.modules.update({name: _FormerModule(name) for name in MOVED})

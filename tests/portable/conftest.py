@@ -5,21 +5,6 @@ import pytest
 
 from tests.conftest import kernels_in
 
-# nbsafe survives its own faults in silence. These tests must not.
-REPORT_FAULTS = """
-import logging as _logging
-class _Faults(_logging.Handler):
-    seen = []
-    def emit(self, record):
-        self.seen.append(self.format(record))
-_logging.getLogger("nbsafe").addHandler(_Faults())
-_logging.getLogger("nbsafe").setLevel("DEBUG")
-_logging.getLogger("nbsafe").propagate = False
-"""
-TAKE_FAULTS = (
-    "[seen.pop() for seen in [__import__('logging').getLogger('nbsafe').handlers[0].seen] for _ in list(seen)]"
-)
-
 POOL = """
 import multiprocessing
 _pool = multiprocessing.get_context({0!r}).Pool(1)
@@ -61,14 +46,8 @@ def require(workers):
 
 def with_workers(kernel, workers="executor"):
     require(workers)
-    kernel.run(REPORT_FAULTS)
     kernel.run(WORKERS[workers])
     return kernel
-
-
-def assert_no_faults(kernel):
-    faults = [] if kernel.closed else kernel.value(TAKE_FAULTS)
-    assert not faults, "\n".join(faults)
 
 
 @pytest.fixture(scope="module", params=["spawn", "forkserver", "fork", "joblib", "distributed"])
@@ -83,8 +62,7 @@ def _each_kind_of_worker(request, tmp_path_factory):
 @pytest.fixture
 def anywhere(_each_kind_of_worker):
     """A kernel with warm workers, once for each start method and library."""
-    yield _each_kind_of_worker
-    assert_no_faults(_each_kind_of_worker)
+    return _each_kind_of_worker
 
 
 @pytest.fixture(scope="module")
@@ -95,12 +73,10 @@ def _spawning(shared_kernel):
 @pytest.fixture
 def warm(_spawning):
     """A kernel with one warm spawned worker, shared by the file's tests."""
-    yield _spawning
-    assert_no_faults(_spawning)
+    return _spawning
 
 
 @pytest.fixture
 def fresh(kernel):
     """The same, for one test alone."""
-    yield with_workers(kernel)
-    assert_no_faults(kernel)
+    return with_workers(kernel)

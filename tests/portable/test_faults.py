@@ -102,7 +102,7 @@ def test_eight_kernels_share_one_store(start_kernel, tmp_path):
         kernels = list(threads.map(lambda _: start_kernel(), range(8)))
     source = """%%portable
 import pickle, sys
-from nbsafe.transport import saving
+from nbsafe.sending import saving
 def version(): return NUMBER
 for NUMBER in range(40):
     name = pickle.dumps(version, 2)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from nbsafe.transport.parcel import FORMAT
+from nbsafe.wire.records import FORMAT
 from tests.kernel import run_script
 
 pytestmark = pytest.mark.core
@@ -129,7 +129,7 @@ def test_a_saved_lambda_opens_on_its_own_python_and_says_so_on_another(folder):
 
 def test_a_newer_format_is_refused_by_name():
     from nbsafe import NotPortableError
-    from nbsafe.transport.arrival import restore_object
+    from nbsafe.pickling.entry_points import restore_object
 
     with pytest.raises(NotPortableError, match="pickled by a newer nbsafe"):
         restore_object(FORMAT + 1, (), None)

@@ -320,6 +320,6 @@ def test_joblib_memory_is_shared_with_workers_and_follows_edits(warm):
 def test_cloudpickle_still_has_the_tables_that_are_shared_with_joblib():
     from cloudpickle import cloudpickle
 
-    from nbsafe.transport.class_tracking import TABLES
+    from nbsafe.pickling.class_tracking import TABLES
 
     assert all(hasattr(cloudpickle, name) for name in TABLES)

@@ -8,8 +8,8 @@ from multiprocessing.pool import MaybeEncodingError, ThreadPool
 
 import pytest
 
+from nbsafe.definitions import registry
 from nbsafe.senders.calls import TightLoop
-from nbsafe.transport import registry
 from tests.senders import work
 
 pytestmark = pytest.mark.core

@@ -1,0 +1,1 @@
+"""A definition, its parts, its module and its tag."""

@@ -1,0 +1,39 @@
+"""Lets a portable exception come back from a worker whatever its constructor takes.
+
+Pickle calls `cls(*error.args)`. For `OverLimit(value, limit)`, which hands one message to `Exception`, that raises in
+the pool's result thread, and the pool then waits for ever.
+"""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from nbsafe.definitions.parts import force_attribute
+
+_HEAP_TYPE = 1 << 9
+
+
+def make_round_trip(cls: Any) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, BaseException)):
+        return
+    has_own_constructor = isinstance(cls.__init__, FunctionType) or isinstance(cls.__new__, FunctionType)
+    has_own_reducer = isinstance(cls.__reduce__, FunctionType) or isinstance(cls.__reduce_ex__, FunctionType)
+    if has_own_constructor and not has_own_reducer:
+        force_attribute(cls, "__reduce__", _reduce)
+
+
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if issubclass(base, BaseException) and not base.__flags__ & _HEAP_TYPE)
+
+
+def _reduce(error: BaseException) -> tuple[Any, ...]:
+    _, arguments, *state = _builtin_base(type(error)).__reduce__(error)
+    return rebuild, (type(error), arguments), *state
+
+
+def rebuild(cls: type, arguments: tuple[object, ...]) -> Any:
+    base = _builtin_base(cls)
+    error = base.__new__(cls, *arguments)
+    base.__init__(error, *arguments)
+    return error

@@ -1,0 +1,209 @@
+"""The module objects through which pickle, `inspect` and `typing` find portable definitions."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from nbsafe.definitions import lookups, registry
+from nbsafe.definitions.exceptions import make_round_trip
+from nbsafe.definitions.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
+from nbsafe.definitions.registry import Definition
+from nbsafe.runtime.faults import log_fault
+from nbsafe.wire.records import Path
+
+PACKAGE = "nbsafe.cells"
+_untagged: list[Definition] = []  # their objects cannot keep them alive
+_maybe_empty: list[str] = []
+file_writers: list[Callable[[], None]] = []  # a module's file is written only when something may read it
+
+
+class GeneratedModule(ModuleType):
+    """Its attributes are definitions, held weakly. Its `__dict__` is the notebook's, where libraries look names up."""
+
+    __slots__ = ("_entries", "_is_imported", "_namespace", "_path")
+
+    def __init__(self, name: str, *, is_imported: bool = False) -> None:
+        super().__init__(name)
+        self.__package__ = PACKAGE
+        self.__spec__ = ModuleSpec(name, None)
+        self._entries: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+        self._namespace: dict[str, Any] = {}
+        self._path: Path = ()  # the part of its definitions that it shows
+        self._is_imported = is_imported  # from the store, rather than made for a definition
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._namespace
+
+    def __dir__(self) -> list[str]:
+        return list(self._entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle saves a TypeVar as an attribute of its module's object."""
+        from nbsafe.pickling.references import reduce_reference
+        from nbsafe.pickling.values import Call
+
+        reduced = {name: reduce_reference(each.parts[self._path]) for name, each in self._entries.items()}
+        return SimpleNamespace, (), {name: Call(each[0], *each[1]) for name, each in reduced.items() if each}
+
+    def __getattr__(self, name: str) -> Any:
+        definition = self._entries.get(name)
+        if definition is not None:
+            lookups.note(definition, self.__name__, name)
+            return definition.parts[self._path]
+        if name == "__file__":
+            from nbsafe.storage import store
+
+            write_files()
+            return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
+        if type(value := self._namespace.get(name)).__module__ == self.__name__:
+            return value  # a singleton whose `__reduce__` gives its name
+        if not name.startswith("__"):
+            from nbsafe.receiving.from_store import load
+
+            return load(self.__name__, name, is_imported=self._is_imported)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+
+def write_files() -> None:
+    try:
+        for write in file_writers:
+            write()
+    except Exception:
+        log_fault("writing a generated module")
+
+
+def module_filename(module: str) -> str:
+    """An alias shares the file of the module that it stands in for."""
+    return module.rpartition(".")[2].partition("__")[0] + ".py"
+
+
+def module_named(name: str, namespace: dict[str, Any]) -> GeneratedModule:
+    module = sys.modules.get(name)
+    if not isinstance(module, GeneratedModule):
+        module = sys.modules[name] = GeneratedModule(name)
+    module._namespace = namespace
+    return module
+
+
+def published(module: str, name: str) -> tuple[Definition, Path] | None:
+    found = sys.modules.get(module)
+    if isinstance(found, GeneratedModule) and (definition := found._entries.get(name)) is not None:
+        return definition, found._path
+    return None
+
+
+def publish(definition: Definition, *, take_over: bool) -> None:
+    """Gives a new definition its module. Two objects cannot share a name there, so one of them gets an alias."""
+    registry.register(definition)
+    if not definition.parts:
+        return
+    module = module_named(definition.recipe.module, definition.namespace)
+    names = {definition.name, _pickled_name(definition)}
+    if take_over and (rival := module._entries.pop(definition.name, None)) and rival.module == module.__name__:
+        _settle(rival, _new_alias(rival))
+    if any(name in module._entries for name in names):
+        module._entries.setdefault(definition.name, definition)
+        module = _new_alias(definition)
+    _name_wrapped_functions(definition, take_over=take_over)
+    _settle(definition, module)
+    for part in definition.parts.values():
+        make_round_trip(part)
+    _remove_empty_modules()
+
+
+def _pickled_name(definition: Definition) -> str:
+    return _qualified_name(definition.obj).partition(".")[0] or definition.name
+
+
+def _qualified_name(obj: Any) -> str:
+    with contextlib.suppress(Exception):
+        name = getattr(obj, "__qualname__", None) or obj.__name__
+        if isinstance(name, str) and "<" not in name:
+            return name
+    return ""
+
+
+def _new_alias(definition: Definition) -> GeneratedModule:
+    return module_named(f"{definition.recipe.module}__{os.urandom(4).hex()}", definition.namespace)
+
+
+def _enter(definition: Definition, module: GeneratedModule, name: str) -> None:
+    module._entries[name] = definition
+    weakref.finalize(definition, _maybe_empty.append, module.__name__).atexit = False
+
+
+def _settle(definition: Definition, module: GeneratedModule) -> None:
+    definition.module = module.__name__
+    for name in {definition.name, _pickled_name(definition)}:
+        _enter(definition, module, name)
+    tagged = [_tag(definition, path) for path in definition.parts if _is_named_by_path(definition, path)]
+    if not any(tagged) and not definition.homes:
+        _untagged.append(definition)
+    for observer in registry.observers:
+        try:
+            observer(definition)
+        except Exception:
+            log_fault(f"announcing {definition.name}")
+
+
+def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
+    """A wrapper that pickle cannot name goes by value; the function inside it can still go by name."""
+    if _goes_by_name(definition.obj):
+        return
+    for path, part in definition.parts.items():
+        if path and type(part) is FunctionType and _qualified_name(part).isidentifier():
+            # The same name in every process and after every run of the cell, since `joblib.Memory` keys on it.
+            name = f"{definition.recipe.module}__in{binascii.crc32(repr(path).encode()):x}"
+            module = module_named(name, definition.namespace)
+            if (rival := module._entries.get(part.__qualname__)) and take_over:
+                _house(rival, path, _new_alias(rival))
+            _house(definition, path, module if take_over or not rival else _new_alias(definition))
+
+
+def _house(definition: Definition, path: Path, module: GeneratedModule) -> None:
+    module._path = path
+    definition.homes[path] = module.__name__
+    _enter(definition, module, definition.parts[path].__qualname__)
+    _tag(definition, path)
+
+
+def _goes_by_name(obj: object) -> bool:
+    is_plain_instance = type(obj).__reduce__ is object.__reduce__ and not isinstance(obj, FunctionType | type)
+    return bool(_qualified_name(obj)) and not is_plain_instance
+
+
+def _is_named_by_path(definition: Definition, path: Path) -> bool:
+    """Whether pickle, following the part's `__qualname__`, arrives at the part."""
+    if not _goes_by_name(definition.obj) or isinstance(definition.parts[path], staticmethod | classmethod):
+        return False
+    if any(step[0] != VARIABLE and step != (ATTRIBUTE, "__func__") for step in path):
+        return False
+    names = [_pickled_name(definition), *(which for how, which in path if how == VARIABLE)]
+    return _qualified_name(definition.parts[path]) == ".".join(names)
+
+
+def _tag(definition: Definition, path: Path) -> bool:
+    """The tag also keeps the definition alive for as long as its object lives."""
+    part, tag = definition.parts[path], definition.module_tag(path)
+    first_line = own_variables(part).get("__firstlineno__")
+    is_tagged = force_attribute(part, "__module__", tag)
+    if first_line is not None and definition.record is not None:
+        force_attribute(part, "__firstlineno__", first_line)  # Python drops it when the module changes
+    return is_tagged
+
+
+def _remove_empty_modules() -> None:
+    """Not done by the garbage collector, which may run while someone is looping over `sys.modules`."""
+    while _maybe_empty:
+        module = sys.modules.get(_maybe_empty.pop())
+        if isinstance(module, GeneratedModule) and not module._is_imported and not list(module._entries.values()):
+            sys.modules.pop(module.__name__, None)

@@ -1,0 +1,192 @@
+"""The pieces that one statement makes, and the slots in them that the notebook can change afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.wire.records import Path
+
+Step = tuple[str, Any]
+ABSENT: Any = object()
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+
+VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = (
+    "variable",
+    "attribute",
+    "cell",
+    "default",
+    "keyword",
+    "dispatch",
+)
+_DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
+
+
+def own_variables(obj: object) -> Mapping[str, Any]:
+    """`vars`, without running any `__getattr__` of the user's."""
+    try:
+        variables = (type if isinstance(obj, type) else object).__getattribute__(obj, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return variables if isinstance(variables, Mapping) else {}
+
+
+def is_importable(obj: Any) -> bool:
+    """Whether any process can find this function or class under its own name, without the notebook."""
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", getattr(obj, "__name__", None))
+    if not isinstance(module, str) or not isinstance(name, str):
+        return False
+    if module in ("__main__", "__mp_main__") or module.startswith("nbsafe.cells."):
+        return False
+    found: object = sys.modules.get(module)
+    for step in name.split("."):
+        found = getattr(found, step, None)
+    return found is obj
+
+
+def is_notebook_function(obj: object) -> bool:
+    return type(obj) is FunctionType and id(obj.__globals__) in registry.namespace_owners
+
+
+def is_code(obj: object) -> bool:
+    """As opposed to data: a module, function or class, or a portable definition of any type."""
+    is_routine = type(obj).__name__ in ("function", "builtin_function_or_method", "ufunc", "_ArrayFunctionDispatcher")
+    return is_routine or issubclass(type(obj), ModuleType | type) or registry.is_portable(obj)
+
+
+def is_plain_data(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind in _CONTAINERS:
+        items = itertools.chain.from_iterable(value.items()) if kind is dict else value
+        return depth < 6 and all(is_plain_data(item, depth + 1) for item in itertools.islice(items, 200))
+    is_library_data = str(kind.__module__).partition(".")[0] in _DATA_PACKAGES and not callable(value)
+    return kind in ATOMS or kind is bytearray or is_library_data
+
+
+def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
+    """`given` holds the ids of the objects that the statement was handed, and so did not make."""
+
+    def is_foreign(obj: Any) -> bool:
+        if type(obj) in ATOMS or id(obj) in given or registry.is_portable(obj):
+            return True
+        return (isinstance(obj, FunctionType | type) or "__qualname__" in own_variables(obj)) and is_importable(obj)
+
+    parts: dict[Path, Any] = {}
+    seen = set()
+    pending: list[tuple[Path, Any]] = [((), root)]
+    for path, obj in pending:
+        if id(obj) not in seen and not is_foreign(obj):
+            seen.add(id(obj))
+            parts[path] = obj
+            pending += [((*path, step), child) for step, child in _children(obj)]
+    return parts
+
+
+def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
+    for kind, names in _WRAPPER_ATTRIBUTES.items():
+        if isinstance(obj, kind):
+            yield from (((ATTRIBUTE, name), getattr(obj, name)) for name in names)
+    if isinstance(obj, enum.EnumMeta):
+        members: Mapping[str, Any] = obj.__members__
+        yield from (((ATTRIBUTE, name), member) for name, member in members.items())
+    for step, child in slots_of(obj):
+        if isinstance(child, type):
+            is_part = isinstance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{step[1]}"
+        elif step[0] == VARIABLE and (isinstance(obj, type) or step[1] == "__wrapped__"):
+            is_part = isinstance(child, (FunctionType, *_WRAPPER_ATTRIBUTES)) or _wraps_function(child)
+        else:
+            is_part = is_notebook_function(child) or "__wrapped__" in own_variables(child)
+        if is_part:
+            yield step, child
+
+
+def _wraps_function(obj: object) -> bool:
+    variables = own_variables(obj)
+    return "__wrapped__" in variables or is_notebook_function(variables.get("func"))  # cached_property
+
+
+def slots_of(part: Any) -> Iterator[tuple[Step, Any]]:
+    variables = own_variables(part)
+    for name, value in list(variables.items()):
+        yield (VARIABLE, name), value
+    if type(part) is not FunctionType:
+        return
+    for name in ("__defaults__", "__doc__", "__name__"):
+        yield (ATTRIBUTE, name), getattr(part, name)
+    for index, value in enumerate(part.__defaults__ or ()):
+        yield (DEFAULT, index), value
+    for name, value in (part.__kwdefaults__ or {}).items():
+        yield (KEYWORD, name), value
+    for index, (name, cell) in enumerate(zip(part.__code__.co_freevars, part.__closure__ or (), strict=True)):
+        with contextlib.suppress(ValueError):  # an empty cell
+            if name != "__class__":
+                yield (CELL, index), cell.cell_contents
+    if "register" in variables and "dispatch" in variables:  # functools.singledispatch
+        for kind, implementation in list(variables.get("registry", {}).items()):
+            yield (DISPATCH, f"{kind.__module__}.{kind.__qualname__}"), implementation
+
+
+def value_to_send(part: Any, step: Step, value: object) -> object:
+    if step[0] != DISPATCH:
+        return value
+    return value, [kind for kind, implementation in part.registry.items() if implementation is value]
+
+
+def set_slot(part: Any, step: Step, value: Any) -> None:
+    how, which = step
+    if how == ATTRIBUTE:
+        setattr(part, which, value)
+    elif how == VARIABLE and isinstance(part, type):
+        _set_class_variable(part, which, value)
+    elif how in (VARIABLE, KEYWORD):
+        if how == KEYWORD and part.__kwdefaults__ is None:
+            part.__kwdefaults__ = {}
+        table = vars(part) if how == VARIABLE else part.__kwdefaults__
+        if value is ABSENT:
+            table.pop(which, None)
+        else:
+            table[which] = value
+    elif value is ABSENT:
+        return
+    elif how == CELL:
+        part.__closure__[which].cell_contents = value
+    elif how == DEFAULT:
+        defaults = part.__defaults__ or ()
+        part.__defaults__ = (*defaults[:which], value, *defaults[which + 1 :])
+    else:
+        for kind in value[1]:
+            part.register(kind, value[0])
+
+
+def _set_class_variable(cls: type, name: str, value: object) -> None:
+    present = vars(cls).get(name, ABSENT)
+    if present is value or (type(value) in ATOMS and type(present) is type(value) and repr(present) == repr(value)):
+        return
+    if value is ABSENT:
+        delattr(cls, name)
+        return
+    if not force_attribute(cls, name, value) and present != value:  # it is final, like a ctypes structure's `_fields_`
+        raise AttributeError(f"{cls.__qualname__}.{name} cannot be given the notebook's value")
+
+
+def force_attribute(obj: Any, name: str, value: object) -> bool:
+    """Passes by a metaclass that forbids or watches changes, where it can. False if nothing works."""
+    for assign in (type.__setattr__, setattr):
+        with contextlib.suppress(Exception):
+            assign(obj, name, value)
+            return True
+    return False
+
+
+def label_of(path: Path, step: Step) -> str:
+    """The way to a slot as Python would spell it."""
+    spellings = {CELL: ".__closure__[{}]", DEFAULT: ".__defaults__[{}]", KEYWORD: ".__kwdefaults__[{!r}]"}
+    return "".join(spellings.get(how, ".{}").format(which) for how, which in (*path, step))

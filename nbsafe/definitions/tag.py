@@ -1,0 +1,36 @@
+"""The trick that lets any pickler carry a definition: a `__module__` that pickles as a call.
+
+Pickle saves a function or class as its module and name, and from protocol 4 it saves the module's name as an object.
+This one unpickles to a call that makes the definition again and returns the name of a module that has it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from nbsafe.pickling.references import reduce_name
+
+if TYPE_CHECKING:
+    from nbsafe.definitions.registry import Definition
+    from nbsafe.wire.records import Path
+
+
+class ModuleTag(str):
+    definition: Definition
+    path: Path
+
+    def __new__(cls, definition: Definition | str, path: Path = ()) -> ModuleTag:
+        if isinstance(definition, str):  # code that rebuilds a string as `type(text)(other)`
+            return str(definition)  # type: ignore[return-value]
+        tag = super().__new__(cls, definition.module_of(path))
+        tag.definition, tag.path = definition, path
+        return tag
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return reduce_name(self.definition, self.path) if int(protocol) >= 4 else (str, (str(self),))
+
+    def __copy__(self) -> str:
+        return str(self)
+
+    def __deepcopy__(self, memo: object) -> str:
+        return str(self)

@@ -1,0 +1,1 @@
+"""`%%portable`, and `%portable` with its commands."""

@@ -1,0 +1,1 @@
+"""Turns the statements of a portable cell into definitions as they run."""

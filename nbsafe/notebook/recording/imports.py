@@ -1,0 +1,68 @@
+"""The notebook's imports: noted as cells run, and written out again for a module."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+
+from nbsafe.analysis.statements import blocks
+from nbsafe.definitions.parts import is_importable
+from nbsafe.sending.origin import Origin
+
+_WIDTH = 88
+
+
+def note_imports(tree: ast.Module, origin: Origin) -> None:
+    for statement in [statement for block in blocks(tree.body) for statement in block]:
+        if isinstance(statement, ast.Import):
+            origin.submodules.update(alias.name for alias in statement.names if "." in alias.name)
+            for alias in [alias for alias in statement.names if alias.asname and "." in alias.name]:
+                origin.imported[str(alias.asname)] = alias.name.rpartition(".")[::2]
+        elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            for alias in statement.names:
+                if alias.name != "*":
+                    origin.imported[alias.asname or alias.name] = (statement.module, alias.name)
+                elif statement.module not in origin.star_imports:
+                    origin.star_imports.insert(0, statement.module)
+
+
+def import_lines(name: str, value: object, origin: Origin, attributes: Iterable[str]) -> list[str]:
+    """Statements that bind `name` to `value` in another process; none if it is the notebook's own."""
+    source = origin.import_source(name, value)
+    if source is None and isinstance(value, FunctionType | type) and is_importable(value):
+        source = (value.__module__, value.__qualname__)
+    if source is not None and "." not in source[1]:
+        return [f"from {source[0]} import {source[1]}" + (f" as {name}" if source[1] != name else "")]
+    if not isinstance(value, ModuleType) or sys.modules.get(module := value.__name__) is not value:
+        return []
+    if not all(part.isidentifier() for part in module.split(".")):
+        return []
+    if module != name:
+        return [f"import {module} as {name}"]
+    named = {each for each in origin.submodules if each.startswith(module + ".")}
+    named.update(f"{module}.{attribute}" for attribute in attributes if _is_submodule(value, attribute))
+    return [f"import {each}" for each in sorted(named & sys.modules.keys()) or [module]]
+
+
+def _is_submodule(package: ModuleType, attribute: str) -> bool:
+    name = f"{package.__name__}.{attribute}"
+    return "__path__" in vars(package) and name in sys.modules and vars(package).get(attribute) is sys.modules[name]
+
+
+def in_order(lines: Iterable[str]) -> list[str]:
+    """As isort would have them, near enough: `__future__`, the standard library, then the rest."""
+
+    def rank(line: str) -> tuple[bool, bool, bool, str]:
+        package = line.split()[1].partition(".")[0]
+        return package != "__future__", package not in sys.stdlib_module_names, line.startswith("from"), line
+
+    merged: list[str] = []
+    for line in sorted(set(lines), key=rank):
+        start, _, names = line.partition(" import ")
+        if names and merged and merged[-1].startswith(start + " import ") and len(merged[-1] + names) < _WIDTH - 2:
+            merged[-1] += f", {names}"
+        else:
+            merged.append(line)
+    return merged

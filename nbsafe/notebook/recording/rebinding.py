@@ -1,0 +1,71 @@
+"""Notices statements that may leave a value as it was, such as `offset = 0` and `MEMO.clear()`.
+
+A worker keeps what it put in a global until the kernel resets it, and nothing but the source shows this.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
+from types import TracebackType
+
+from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
+from nbsafe.sending.origin import Origin
+
+_IN_MAIN = "__name__ == '__main__'"
+
+
+class Rebindings:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._waiting: dict[str, list[tuple[int, tuple[str, ...]]]] = {}  # by file
+        self._thread = threading.get_ident()
+
+    def expect(self, filename: str, tree: ast.Module) -> None:
+        self._thread = threading.get_ident()
+        if resets := list(_resets(tree.body)):
+            self._waiting[filename] = resets[::-1]
+
+    def catch_up(self) -> None:
+        """Counts the assignments above the line that is running."""
+        if self._waiting and os.getpid() == self._origin.pid:
+            for filename, line in self._running().items():
+                self._count(filename, line)
+
+    def finish(self, error: TracebackType | None) -> None:
+        """A cell has ended, perhaps inside another."""
+        stops = {frame.f_code.co_filename: line for frame, line in reversed(list(traceback.walk_tb(error)))}
+        for filename in self._waiting.keys() - self._running().keys():
+            self._count(filename, stops.get(filename, sys.maxsize))
+            del self._waiting[filename]
+
+    def _running(self) -> dict[str, int]:
+        frame = sys._current_frames().get(self._thread)
+        stack = traceback.walk_stack(frame) if frame else ()
+        return {each.f_code.co_filename: line for each, line in stack if not each.f_code.co_flags & CO_OPTIMIZED}
+
+    def _count(self, filename: str, line: int) -> None:
+        waiting = self._waiting.get(filename, [])
+        while waiting and waiting[-1][0] < line:
+            self._origin.count_reset(*waiting.pop()[1])
+
+
+def _resets(body: list[ast.stmt]) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The last line and the dotted name of each one that is sure to run."""
+    for statement in body:
+        line = statement.end_lineno or 0
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            yield from ((line, (name,)) for name in bound_names(statement))
+            yield from ((line, name) for name in map(dotted_name, targets) if name and len(name) > 1)
+        elif isinstance(statement, ast.With) or (
+            isinstance(statement, ast.If) and ast.unparse(statement.test) == _IN_MAIN
+        ):
+            yield from _resets(statement.body)
+        elif (callee := callee_of(statement)) and callee[-1] in ("clear", "cache_clear"):
+            yield line, callee

@@ -1,0 +1,214 @@
+"""Turns the statements of a portable cell into definitions as they run. The rewritten cell calls these functions."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import sys
+from collections import Counter
+from collections.abc import Callable
+from inspect import CO_OPTIMIZED
+from types import FrameType, FunctionType
+from typing import Any, TypeVar
+
+from nbsafe.analysis import statements
+from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once
+from nbsafe.definitions import modules, parts, registry
+from nbsafe.definitions.registry import Definition
+from nbsafe.notebook.history import CellRun, cells_running
+from nbsafe.notebook.recording import makers
+from nbsafe.notebook.recording.candidates import Candidate, Reading
+from nbsafe.notebook.recording.module_files import ModuleFile
+from nbsafe.notebook.recording.witness import Witness
+from nbsafe.pickling.values import Packed
+from nbsafe.runtime.faults import log_fault
+from nbsafe.sending.origin import Origin
+from nbsafe.sending.record import Given, Record
+from nbsafe.wire.records import Recipe
+
+T = TypeVar("T")
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+
+running: dict[int, PortableCell] = {}
+
+
+def define(cell: int, index: int) -> Callable[[T], T]:
+    """Called before the statement's decorators are evaluated. What it returns gets the finished object."""
+    try:
+        frame = sys._getframe(1)
+        if cell in running and running[cell].is_at_top_level(frame):
+            return running[cell].begin(index, frame)
+    except Exception:
+        log_fault("starting to record a definition")
+    return lambda made: made
+
+
+def keep(cell: int, site: int, value: T) -> T:
+    try:
+        if cell in running and (witness := running[cell].witness):
+            witness.see_site(site, value)
+    except Exception:
+        log_fault("keeping a default or class attribute")
+    return value
+
+
+def finish_setup(cell: int, last_value: object = None) -> object:
+    try:
+        if cell in running and running[cell].is_at_top_level(sys._getframe(1)):
+            running[cell].finish_setup(sys._getframe(1))
+    except Exception:
+        log_fault("recording a set-up cell")
+    return last_value
+
+
+def forget_finished() -> None:
+    depth = cells_running()
+    for number in [number for number, cell in running.items() if cell.depth > depth or not depth]:
+        del running[number]
+
+
+class PortableCell:
+    def __init__(
+        self, origin: Origin, run: CellRun, file: ModuleFile, source: str, filename: str, found: dict[int, Candidate]
+    ) -> None:
+        self._origin, self._run, self._file = origin, run, file
+        self._source, self._filename, self._candidates = source, filename, found
+        self.depth = cells_running()
+        self.witness: Witness | None = None  # of the statement that is running
+        self._setup: _Setup | None = None
+
+    def begin_setup(self, tree: ast.Module) -> None:
+        self._setup = _Setup(self._origin, tree)
+
+    def is_at_top_level(self, frame: FrameType) -> bool:
+        """`%%timeit` runs its body inside a function."""
+        return not frame.f_code.co_flags & CO_OPTIMIZED and frame.f_locals is self._origin.namespace
+
+    def begin(self, index: int, frame: FrameType) -> Callable[[T], T]:
+        candidate, origin, self.witness = self._candidates[index], self._origin, None
+        targets = makers.registered_on(candidate.statement, origin)
+        is_made = candidate.kind not in ("call", "assignment") or makers.is_maker_call(candidate.statement, origin)
+        if not is_made and not targets and candidate.kind != "call":
+            return lambda made: made
+        self.witness = witness = Witness(origin, self._setup.binds if self._setup else ())
+        witness.see_names(candidate.essentials)
+        flags = frame.f_code.co_flags & _FUTURE_FLAGS
+
+        def finish(made: T) -> T:
+            self.witness = None
+            try:
+                self._record(index, witness, made, targets, flags)
+            except Exception:
+                log_fault(f"recording {candidate.name}")
+            return made
+
+        return finish if candidate.kind != "call" or targets or is_made else lambda made: made
+
+    def _record(self, index: int, witness: Witness, made: Any, targets: list[Definition | None], flags: int) -> None:
+        candidate, origin = self._candidates[index], self._origin
+        uses_numba = makers.uses_numba(candidate.statement, origin)
+        if uses_numba and (function := _compiled_at_once(made)):
+            witness.see_reads_of([function])
+        given, reading = witness.conclude(candidate, made)
+        if (same := registry.definition_of(made)) and same not in targets:
+            targets.append(same)  # as in `Point = dataclass(Point)`: the statement changed an older definition
+        made_parts = parts.find_parts(made, given.identities) if candidate.name and _is_code(made, candidate) else {}
+        if not made_parts and not targets:
+            return
+        if reading.awaits or (given.unsendable and made_parts and Packed(made, origin).error is None):
+            return  # no worker could run the statement, so the object goes by value
+        kind = "call" if not made_parts else "class" if isinstance(made, type) else "function"
+        freezes = uses_numba or (
+            kind == "function" and candidate.kind != "alias" and not _is_as_written(made, candidate)
+        )
+        recipe = self._recipe(next(origin.serials), candidate.name, kind, flags, given)
+        recipe = recipe._replace(line=candidate.line, source=candidate.source, freezes=freezes)
+        definition = self._enter(recipe, made if candidate.name else None, made_parts, given)
+        modules.publish(definition, take_over=True)
+        for target in targets:
+            _register(definition, target, origin, _registration_key(candidate, uses_numba))
+        if made_parts:
+            self._run.definitions[candidate.name] = definition
+        if self._setup:
+            self._setup.note(index, definition)
+        self._file.add(definition, candidate)
+
+    def _recipe(self, serial: int, name: str, kind: str, flags: int, given: Given) -> Recipe:
+        cell = "a cell" if self._run.count is None else f"In [{self._run.count}]"
+        inputs = dict.fromkeys(given.inputs, "")
+        return Recipe(
+            serial, name, kind, self._file.name, cell, self._filename, 1, self._source, flags, {**inputs}, False, {}, ()
+        )
+
+    def _enter(self, recipe: Recipe, made: object, made_parts: dict[Any, Any], given: Given) -> Definition:
+        definition = Definition(recipe, self._origin, self._origin.namespace, made, made_parts)
+        definition.record = Record(definition, given)
+        self._origin.definitions[recipe.serial] = definition
+        return definition
+
+    def finish_setup(self, frame: FrameType) -> None:
+        setup, origin = self._setup, self._origin
+        assert setup is not None
+        flags = frame.f_code.co_flags & _FUTURE_FLAGS
+        inner = {index: definition for index, definition in setup.inner.items() if setup.runs[index] == 1}
+        binds = tuple(name for name in setup.binds if name in origin.namespace)
+        recipe = self._recipe(setup.serial, "", "setup", flags, setup.given)
+        recipe = recipe._replace(inner={index: each.recipe.serial for index, each in inner.items()}, binds=binds)
+        definition = self._enter(recipe, None, {}, setup.given)
+        definition.keeps += inner.values()
+        origin.setups.add(definition, self._run.cell_id)
+
+
+class _Setup:
+    """A set-up cell that is still running. It takes its serial first, so that a worker starts it before its parts."""
+
+    def __init__(self, origin: Origin, tree: ast.Module) -> None:
+        self.serial = next(origin.serials)
+        self.binds = dict.fromkeys(name for statement in tree.body for name in statements.bound_names(statement))
+        self.inner: dict[int, Definition] = {}
+        self.runs: Counter[int] = Counter()
+        self.given = Given()
+        called = {name for statement in tree.body for name in names_called_at_once(statement)}
+        reading = Reading(names_read_at_once(tree.body), called, False)
+        witness = Witness(origin)
+        witness.see_names(reading)
+        witness.add_names(self.given, reading.names)
+
+    def note(self, index: int, definition: Definition) -> None:
+        self.inner[index] = definition
+        self.runs[index] += 1
+
+
+def _is_code(made: object, candidate: Candidate) -> bool:
+    """A decorator may run its function and return data, which must never be computed again."""
+    return candidate.kind in ("alias", "assignment") or callable(made) or hasattr(type(made), "__get__")
+
+
+def _is_as_written(made: object, candidate: Candidate) -> bool:
+    """As opposed to a wrapper, which may remember results."""
+    if candidate.kind != "function":
+        return not callable(made)
+    return type(made) is FunctionType and made.__code__.co_name == candidate.name and not made.__closure__
+
+
+def _compiled_at_once(made: Any) -> object:
+    """The function behind a numba object that was given signatures, and so has read its globals already."""
+    from nbsafe.compiled import kinds
+
+    is_compiled = any(getattr(made, evidence, None) for evidence in ("signatures", "types", "address"))
+    return kinds.function_of(made) if is_compiled else None
+
+
+def _registration_key(candidate: Candidate, uses_numba: bool) -> str:
+    """An edited registration replaces the old one. numba keeps both, so there they must both go."""
+    statement = candidate.statement
+    if uses_numba or not isinstance(statement, statements.SCOPES):
+        return candidate.source
+    heading = [*statement.decorator_list, *([statement.args] if not isinstance(statement, ast.ClassDef) else [])]
+    return " ".join([candidate.name, *map(ast.dump, heading)])
+
+
+def _register(definition: Definition, target: Definition | None, origin: Origin, key: str) -> None:
+    table = target.record.registrants if target and target.record else origin.everywhere
+    table.pop(key, None)
+    table[key] = definition

@@ -1,0 +1,1 @@
+"""The picklers, and the entry points that pickles name."""

@@ -1,0 +1,1 @@
+"""In the kernel: the snapshot of a call, change detection and set-up cells."""

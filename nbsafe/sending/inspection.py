@@ -1,0 +1,60 @@
+"""Questions about what would travel, for the guard and for `%portable`. Nothing is sent."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from nbsafe.analysis.bytecode import Usage, usage_of
+from nbsafe.definitions import parts, registry
+from nbsafe.definitions.registry import Definition
+from nbsafe.pickling import entry_points
+from nbsafe.pickling.by_value import goes_by_value, method_goes_by_function
+
+__all__ = [
+    "goes_by_value",
+    "is_made_by_setup",
+    "method_goes_by_function",
+    "reads_of",
+    "setup_sources",
+    "why_not_sendable",
+]
+
+
+def reads_of(obj: object) -> dict[str, object]:
+    """The globals that a definition or a notebook function reads directly, and that would be sent with it."""
+    found = _usage(obj)
+    if found is None:
+        return {}
+    usage, namespace = found
+    owner = registry.namespace_owners.get(id(namespace))
+    origin = entry_points.origins.get(owner.session) if owner else None
+    names = [name for name in usage.reads if not (origin and origin.is_own_in_workers(name))]
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
+    definition = obj if isinstance(obj, Definition) else registry.definition_of(obj)
+    if definition is not None and definition.record is not None:
+        return definition.record.usage, definition.namespace
+    if type(obj) is FunctionType and (parts.is_notebook_function(obj) or obj.__globals__.get("__name__") == "__main__"):
+        return usage_of(obj.__code__), obj.__globals__
+    return None
+
+
+def setup_sources() -> list[str]:
+    return [setup.source for origin in entry_points.origins.values() for setup in origin.setups]
+
+
+def why_not_sendable(value: object) -> BaseException | None:
+    from nbsafe.pickling.values import Packed
+
+    if type(value) in parts.ATOMS:
+        return None
+    origin = next(reversed(entry_points.origins.values()))
+    return Packed(value, origin, local=True, own=origin.setups.resources()).error
+
+
+def is_made_by_setup(value: object) -> bool:
+    """A global that holds it gets the worker's own instead."""
+    return any(id(value) in origin.setups.resources() for origin in entry_points.origins.values())

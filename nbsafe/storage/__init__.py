@@ -1,0 +1,1 @@
+"""The store, temporary files and file locks."""
