@@ -1,88 +1,19 @@
 """What earlier releases stored must go on opening.
 
 `formats/N` holds a store and pickles of format N. They are never written again: a new format gets a new folder, from
-`python -m tests.portable.test_formats`.
+`python tests/portable/write_formats.py N`.
 """
 
-import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from nbsafe.wire.records import FORMAT
 from tests.kernel import run_script
+from tests.portable.write_formats import FORMATS
 
 pytestmark = pytest.mark.core
-
-FORMATS = Path(__file__).with_name("formats")
-CELLS = [
-    """%%portable --setup
-import decimal
-decimal.getcontext().prec = 3
-""",
-    """%%portable
-import dataclasses, enum, functools, random
-from math import floor
-UNIT, UNSET, PADDING = "kg", object(), bytes(70_000)
-
-class Kind(enum.Enum):
-    NET = 1
-
-class TooHeavy(ValueError):
-    def __init__(self, amount, limit):
-        super().__init__(f"{amount} > {limit}")
-
-@functools.singledispatch
-def shown(value): return str(value)
-
-@shown.register
-def _(value: float): return str(floor(value))
-
-@dataclasses.dataclass
-class Mass:
-    amount: float
-    kind: Kind = Kind.NET
-    scale = 1
-
-    def describe(self, note=UNSET, salt=random.Random(1).randrange(100)):
-        third = decimal.Decimal(1) / 3
-        return f"{shown(self.amount * self.scale)} {UNIT} {self.kind.name} {note is UNSET} {salt} {len(PADDING)} {third}"
-
-def halved(x): return x / 2
-""",
-    """%%portable
-import numba, numpy as np
-from numba.experimental import jitclass
-
-@numba.vectorize(["f8(f8)"], target="parallel")
-def doubled(x): return 2 * x
-
-@jitclass([("values", numba.float64[:]), ("names", numba.types.DictType(numba.types.unicode_type, numba.int64))])
-class Sample:
-    def __init__(self, values):
-        self.values, self.names = values, {"first": 1}
-
-    def total(self): return self.values.sum() + self.names["first"]
-""",
-    """%%portable
-import joblib, pickle
-Mass.scale = 2
-for protocol in (2, 4, 5):
-    with open(f"protocol{protocol}.pickle", "wb") as file:
-        pickle.dump((Mass(1.75), TooHeavy(5, 3)), file, protocol)
-joblib.dump((Mass(1.75), TooHeavy(5, 3)), "saved.joblib", compress=True)
-with open("numba.pickle", "wb") as file:
-    pickle.dump((doubled, Sample(np.ones(3))), file)
-step = lambda x: x + 1
-def stepped(x): return step(x)
-with open("lambda.pickle", "wb") as file:
-    pickle.dump(stepped, file)
-with open("names.txt", "w") as file:
-    file.write(f"{halved.__module__} {'%d.%d' % __import__('sys').version_info[:2]}")
-""",
-]
 
 
 @pytest.fixture(params=sorted(path.name for path in FORMATS.glob("*")))
@@ -127,21 +58,75 @@ def test_a_saved_lambda_opens_on_its_own_python_and_says_so_on_another(folder):
     assert answer == "2" if python == "{}.{}".format(*sys.version_info) else f"pickled by Python {python}" in answer
 
 
+def needs_its_own_python(folder):
+    python = (folder / "names.txt").read_text(encoding="utf-8").split()[1]
+    if python != "{}.{}".format(*sys.version_info):
+        pytest.skip(f"it holds bytecode of Python {python}")
+
+
+def answers(folder, **expressions):
+    """What each expression gives in a plain interpreter, where `f` is the content of the file of that name."""
+    script = f"""
+        import dataclasses, pickle, nbsafe, numpy as np
+        for name, expression in {expressions!r}.items():
+            with open(name + ".pickle", "rb") as file:
+                f = pickle.load(file)
+            try:
+                print(eval(expression))
+            except nbsafe.NotPortableError as error:
+                print("refused:", str(error).splitlines()[0])
+    """
+    return dict(zip(expressions, run_script(folder, script, PINNED="here").splitlines(), strict=True))
+
+
+def test_saved_values_that_belong_to_the_process_that_opens_them(folder):
+    found = answers(
+        folder,
+        holds_the_gate="f()",
+        has_the_marker="f(dataclasses.MISSING)",
+        reads_the_environment="f()",
+        parses="f('<pinned/>')",
+        error_class="f() is nbsafe.NotPortableError",
+        draws="f()",
+        uses_a_shared_lock="f()",
+        uses_a_default="f()",
+    )
+    assert found.pop("uses_a_shared_lock").startswith("refused: a multiprocessing Lock from the notebook")
+    assert found.pop("uses_a_default").startswith("refused: `uses_a_default.__defaults__[0]` could not be sent")
+    assert list(found.values()) == ["True", "True", "here", "pinned", "True", "0.13436424411240122"]
+
+
+def test_a_file_that_a_worker_saved(folder):
+    assert answers(folder, from_a_worker="f()") == {"from_a_worker": "6.0"}
+
+
+def test_saved_closures_and_methods(folder):
+    needs_its_own_python(folder)
+    found = answers(folder, closure="f(1)", local_function="f(1)", method="f(2)")
+    assert found == {"closure": "13", "local_function": "16", "method": "6"}
+
+
+def test_saved_boxes_and_loops(folder):
+    found = answers(folder, numba_named="type(f[1]) is f[0], f[1].n, f[2](np.arange(2)).tolist()")
+    assert found["numba_named"] == "(True, 7, [1.0, 2.0])"
+
+
+def test_a_saved_structref(folder):
+    needs_its_own_python(folder)
+    assert answers(folder, numba_structref="f[1](f[0])") == {"numba_structref": "5.0"}
+
+
+def test_saved_numba_objects_from_a_factory(folder):
+    needs_its_own_python(folder)
+    scalars = "[float(f[kind](2.0)) for kind in ('function', 'cfunc', 'ufunc', 'parallel')]"
+    arrays = "[f[kind](np.arange(3.0)).tolist() for kind in ('stencil', 'gufunc')]"
+    found = answers(folder, numba_made=f"{scalars}, {arrays}, f['links'].next.scaled()")
+    assert found["numba_made"] == "([6.0, 6.0, 6.0, 6.0], [[0.0, 2.0, 0.0], 9.0], 6)"
+
+
 def test_a_newer_format_is_refused_by_name():
     from nbsafe import NotPortableError
     from nbsafe.pickling.entry_points import restore_object
 
     with pytest.raises(NotPortableError, match="pickled by a newer nbsafe"):
         restore_object(FORMAT + 1, (), None)
-
-
-if __name__ == "__main__":
-    from IPython.core.interactiveshell import InteractiveShell
-
-    target = FORMATS / str(FORMAT)
-    target.mkdir(parents=True)
-    os.chdir(target)
-    os.environ["NBSAFE_DIR"] = str(target / "store")
-    shell = InteractiveShell.instance()
-    for cell in ["%load_ext nbsafe\n%config NBSafe.compile_cache = False", *CELLS]:
-        shell.run_cell(cell, store_history=True).raise_error()
