@@ -4,34 +4,47 @@ from __future__ import annotations
 
 import importlib
 
-from nbsafe.runtime.faults import log_fault
+import nbsafe.transport  # noqa: F401  (saved files name modules that were once in this package)
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import InheritedState
 
-_PARTS = ("type_pickles", "reducers", "boxes", "numbas_cache", "cache", "signatures", "forks")
+# Imported late, as they import numba. With each, what the user risks if it does not fit the installed numba.
+_UNSENDABLE = "numba's objects may fail to reach workers"
+_PARTS = {
+    "pickling.type_reducers": _UNSENDABLE,
+    "pickling.reducers": _UNSENDABLE,
+    "pickling.box_classes": _UNSENDABLE,
+    "cache.numbas_cache": "a portable function with `cache=True` may fail in workers",
+    "cache.hooks": "",  # before the next, which wraps the same methods in a subclass
+    "pickling.added_signatures": "a numba function may choose other types in a worker than it does here",
+    "forks": "a worker that is forked while numba compiles may hang",
+}
 
-_installed: list[Patches] = []
-_was_installed = False
+
+class _Installation(InheritedState):
+    def __init__(self) -> None:
+        self.present: list[Patches] = []
+        self.has_been_made = False
 
 
 def install_for_good() -> None:
     """For a process that is sent something of numba's before, or without, any definition."""
-    if not _was_installed:
+    if not _Installation.here().has_been_made:
         install(Patches())
 
 
 def install(patches: Patches) -> None:
     """Call once numba has been imported. A part that does not fit this numba is left out whole."""
-    global _was_installed
-    if _installed:
+    installation = _Installation.here()
+    if installation.present:
         return
-    _was_installed = True
-    patches.add(_installed, patches)
-    for name in _PARTS:
+    installation.has_been_made = True
+    patches.add(installation.present, patches)
+    for name, risk in _PARTS.items():
         hooks = Patches()
-        try:
+        with surviving(f"installing {__name__}.{name}", risk):
             importlib.import_module(f"{__name__}.{name}").install(hooks)
-        except Exception:
-            log_fault(f"installing {__name__}.{name}")
-            hooks.undo()
-        else:
             patches.on_undo(hooks.undo)
+            continue
+        hooks.undo()

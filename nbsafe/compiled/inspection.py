@@ -80,7 +80,7 @@ def frozen_changes(obj: object) -> list[str]:
     source = defining_object(obj)
     if not (kinds.kind_of(source) is Kind.JITCLASS or kinds.function_of(source)):
         return []
-    from nbsafe.compiled import history
+    from nbsafe.compiled.cache import history
 
     return history.frozen_changes(source)
 
@@ -108,8 +108,9 @@ def _overload_problem(obj: object) -> str | None:
 def _extending(obj: object) -> list[FunctionType]:
     if "numba" not in sys.modules or not callable(obj):
         return []
-    from nbsafe.compiled.extensions import extensions
+    from nbsafe.compiled.cache.extensions import Extensions
 
+    extensions = Extensions.here()
     extensions.update()
     return list(dict.fromkeys(function for extension in extensions.of(obj) for function in extension.functions))
 

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
+from nbsafe.runtime.state import InheritedState
 
 
 class Kind(enum.Enum):
@@ -39,7 +40,7 @@ CLASSES = {
     ("numba.stencils.stencil", "StencilFunc"): Kind.STENCIL,
     ("numba.core.extending", "_Intrinsic"): Kind.INTRINSIC,
     ("numba.experimental.jitclass.base", "JitClassType"): Kind.JITCLASS,
-    (f"{__package__}.boxes", "BoxType"): Kind.BOX,
+    (f"{__package__}.pickling.box_classes", "BoxType"): Kind.BOX,
     ("numba.experimental.jitclass._box", "Box"): Kind.INSTANCE,
     ("numba.experimental.structref", "StructRefProxy"): Kind.STRUCTREF,
     ("numba.typed.typedlist", "List"): Kind.LIST,
@@ -49,29 +50,33 @@ CLASSES = {
 }
 _BY_NAME = {name: (module, kind) for (module, name), kind in CLASSES.items()}
 
-# Neither a bare ufunc nor a C function pointer leads back to its source, or can be referenced weakly.
-ufunc_builders: dict[int, tuple[object, Any]] = {}  # by the id of the ufunc, which the entry keeps alive
-cfuncs: dict[int, Any] = {}  # by address
-wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # portable ufuncs and gufuncs, each of which holds a bare one
+
+class Sources(InheritedState):
+    """What made each bare ufunc and C function pointer. Neither leads back to it, or can be referenced weakly."""
+
+    def __init__(self) -> None:
+        self.ufunc_builders: dict[int, tuple[object, Any]] = {}  # by the id of the ufunc, which the entry keeps alive
+        self.cfuncs: dict[int, Any] = {}  # by address
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # portable ufuncs and gufuncs; each holds a bare one
 
 
 def kind_of(obj: object) -> Kind | None:
     for base in type(obj).__mro__:
         module, kind = _BY_NAME.get(base.__name__, ("", None))
         if kind is not None and getattr(sys.modules.get(module), base.__name__, None) is base:
-            return kind if kind is not Kind.PARALLEL_UFUNC or id(obj) in ufunc_builders else None
+            return kind if kind is not Kind.PARALLEL_UFUNC or id(obj) in Sources.here().ufunc_builders else None
     return None
 
 
 def builder_of(ufunc: Any) -> Any:
     """What compiles the loops of a gufunc or a parallel ufunc."""
-    return ufunc.gufunc_builder if kind_of(ufunc) is Kind.GUFUNC else ufunc_builders[id(ufunc)][1]
+    return ufunc.gufunc_builder if kind_of(ufunc) is Kind.GUFUNC else Sources.here().ufunc_builders[id(ufunc)][1]
 
 
 def wrapper_of(obj: object) -> Any:
     """The portable ufunc or gufunc around a bare one. NumPy hands the bare one to Dask's `__array_ufunc__`."""
     is_bare = type(obj).__name__ == "ufunc"
-    return next((each for each in list(wrappers) if each.ufunc is obj), None) if is_bare else None
+    return next((each for each in list(Sources.here().wrappers) if each.ufunc is obj), None) if is_bare else None
 
 
 def function_of(obj: Any) -> Any:
@@ -107,6 +112,7 @@ def jitclass_of(class_type: Any) -> Any:
 
 def cfunc_behind(obj: Any) -> Any:
     """The cfunc that a ctypes function pointer or a SciPy `LowLevelCallable` calls, or None."""
+    cfuncs = Sources.here().cfuncs
     if not cfuncs:
         return None
     import ctypes

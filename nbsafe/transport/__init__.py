@@ -8,6 +8,20 @@ from types import ModuleType
 
 # By the module that a file names: each name in it, and the present `module:name`, or `module` if the name is the same.
 MOVED: dict[str, dict[str, str]] = {
+    "nbsafe.compiled.boxes": {"_box_of": "nbsafe.compiled.pickling.box_classes"},
+    "nbsafe.compiled.instances": dict.fromkeys(
+        ["_allocate", "_finish", "_writable"], "nbsafe.compiled.pickling.instances"
+    ),
+    "nbsafe.compiled.remaking": dict.fromkeys(
+        [
+            *("_arrive", "_remake", "_cfunc", "_jitclass", "_stencil", "_ufunc", "_parallel_ufunc"),
+            *("_deferred_type", "_define"),
+        ],
+        "nbsafe.compiled.pickling.by_value",
+    ),
+    "nbsafe.compiled.signatures": {"_catch_up": "nbsafe.compiled.pickling.added_signatures"},
+    "nbsafe.compiled.tracebacks": {"_place_now": "nbsafe.compiled.cache.tracebacks"},  # in numba's own cache
+    "nbsafe.compiled.type_pickles": {"_structref_type": "nbsafe.compiled.numba_types"},
     "nbsafe.transport.arrays": {"open_mapped_file": "nbsafe.pickling.arrays"},
     "nbsafe.transport.arrival": dict.fromkeys(
         ["restore_name", "restore_object", "restore_namespace", "restore_global", "load_task", "begin_task"],

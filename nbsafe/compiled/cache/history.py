@@ -16,8 +16,9 @@ from numba.core import ir
 from numba.core.cpu_options import FastMathOptions
 
 from nbsafe.compiled import kinds
+from nbsafe.compiled.cache.inputs import Inputs, Node, Value, is_compiler, taken_by_stencil
 from nbsafe.compiled.kinds import Kind
-from nbsafe.compiled.snapshot import Node, Snapshot, Value, is_compiler, taken_by_stencil
+from nbsafe.runtime.state import InheritedState
 
 
 @dataclass(frozen=True)
@@ -28,44 +29,48 @@ class Compilation:
     error_model: str
 
 
-_compilations: weakref.WeakKeyDictionary[Any, list[Compilation]] = weakref.WeakKeyDictionary()
-_first_reads: weakref.WeakKeyDictionary[Any, dict[str, Value]] = weakref.WeakKeyDictionary()
-_altered: weakref.WeakSet[Any] = weakref.WeakSet()
+class _History(InheritedState):
+    def __init__(self) -> None:
+        self.compilations: weakref.WeakKeyDictionary[Any, list[Compilation]] = weakref.WeakKeyDictionary()
+        self.first_reads: weakref.WeakKeyDictionary[Any, dict[str, Value]] = weakref.WeakKeyDictionary()
+        self.altered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def note_reads(snapshot: Snapshot) -> None:
+def note_reads(inputs: Inputs) -> None:
     """Called before each compilation. Overloads and inlined functions keep what they read too, out of our sight."""
-    for obj, node in zip(snapshot.objects, snapshot.nodes.values(), strict=True):
-        reads = {"(its code)": node.own, "(numba's extensions)": snapshot.overrides, **node.reads}
-        first = _first_reads.setdefault(obj, {})
+    for obj, node in zip(inputs.objects, inputs.nodes.values(), strict=True):
+        reads = {"(its code)": node.own, "(numba's extensions)": inputs.overrides, **node.reads}
+        first = _History.here().first_reads.setdefault(obj, {})
         for name, value in reads.items():
             first.setdefault(name, value)
         if not all(_is_identical(value, reads.get(name)) for name, value in first.items()):
-            _altered.add(obj)
+            _History.here().altered.add(obj)
 
 
-def note_compilation(compiler: Any, snapshot: Snapshot, flags: Any, *, freezes: bool) -> None:
-    inherited = tuple(_changes(snapshot, excluding=compiler))
-    saw = snapshot.nodes[id(compiler)] if freezes else None
-    _compilations.setdefault(compiler, []).append(Compilation(saw, inherited, _fastmath(flags), flags.error_model))
+def note_compilation(compiler: Any, inputs: Inputs, flags: Any, *, freezes: bool) -> None:
+    inherited = tuple(_changes(inputs, excluding=compiler))
+    saw = inputs.nodes[id(compiler)] if freezes else None
+    _History.here().compilations.setdefault(compiler, []).append(
+        Compilation(saw, inherited, _fastmath(flags), flags.error_model)
+    )
 
 
 def forget_compilations(compiler: Any) -> None:
-    _compilations.pop(compiler, None)
+    _History.here().compilations.pop(compiler, None)
 
 
-def was_altered(snapshot: Snapshot) -> bool:
-    return any(obj in _altered for obj in snapshot.objects)
+def was_altered(inputs: Inputs) -> bool:
+    return any(obj in _History.here().altered for obj in inputs.objects)
 
 
-def doubt_about(snapshot: Snapshot, flags: Any) -> str | None:
-    """Why compiling now, with these flags, may not give what a new process would get from the same snapshot."""
-    if was_altered(snapshot):
+def doubt_about(inputs: Inputs, flags: Any) -> str | None:
+    """Why compiling now, with these flags, may not give what a new process would get from the same inputs."""
+    if was_altered(inputs):
         return "something it reads has changed since it was first compiled"
-    compilers = [obj for obj in snapshot.compilers() if kinds.kind_of(obj) is not Kind.CFUNC]
-    if any(len(each.overloads) > len(_compilations.get(each, ())) for each in compilers):
+    compilers = [obj for obj in inputs.compilers() if kinds.kind_of(obj) is not Kind.CFUNC]
+    if any(len(each.overloads) > len(_History.here().compilations.get(each, ())) for each in compilers):
         return "a callee was compiled before nbsafe was loaded"
-    # A function takes these flags from whichever caller comes first, and that caller may be outside the snapshot.
+    # A function takes these flags from whichever caller comes first, and that caller may be outside the inputs.
     fastmath, error_models = {_fastmath(flags)}, {flags.error_model}
     for each in compilers:
         options = each.targetoptions
@@ -73,7 +78,10 @@ def doubt_about(snapshot: Snapshot, flags: Any) -> str | None:
             fastmath.add(frozenset(FastMathOptions(options["fastmath"]).flags))
         error_models.add(options.get("error_model", flags.error_model if kinds.kind_of(each) else "numpy"))
     for each in compilers[1:]:
-        if any(c.fastmath not in fastmath or c.error_model not in error_models for c in _compilations.get(each, ())):
+        if any(
+            c.fastmath not in fastmath or c.error_model not in error_models
+            for c in _History.here().compilations.get(each, ())
+        ):
             return "a callee took its flags from another caller"
     return None
 
@@ -83,14 +91,14 @@ def _fastmath(flags: Any) -> frozenset[str]:
 
 
 def frozen_changes(obj: object) -> list[str]:
-    return _changes(Snapshot(obj))
+    return _changes(Inputs(obj))
 
 
-def _changes(snapshot: Snapshot, excluding: object = None) -> list[str]:
+def _changes(inputs: Inputs, excluding: object = None) -> list[str]:
     names: list[str] = []
-    for obj, node in zip(snapshot.objects, snapshot.nodes.values(), strict=True):
+    for obj, node in zip(inputs.objects, inputs.nodes.values(), strict=True):
         if obj is not excluding and is_compiler(obj):
-            for compilation in _compilations.get(obj, ()):
+            for compilation in _History.here().compilations.get(obj, ()):
                 names += compilation.inherited
                 if compilation.saw is not None:
                     names += _differences(compilation.saw, node)
@@ -103,7 +111,7 @@ def _rebound_since_decoration(stencil: Any) -> list[str]:
     present = kinds.function_of(stencil).__globals__
     taken = {each.name: each.value for each in taken_by_stencil(stencil) if isinstance(each, ir.Global)}
     rebound = [name for name, value in taken.items() if present.get(name, value) is not value]
-    return [name for name in rebound if Snapshot(taken[name]).digest() != Snapshot(present[name]).digest()]
+    return [name for name in rebound if Inputs(taken[name]).digest() != Inputs(present[name]).digest()]
 
 
 def _differences(old_root: Node, new_root: Node) -> list[str]:

@@ -16,23 +16,27 @@ from nbsafe import compiled
 from nbsafe.compiled import inspection, kinds
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions import registry
+from nbsafe.runtime.state import InheritedState
 
 _EXPECTED_OF_A_CLASS = ("__firstlineno__", "__static_attributes__")  # by numba, from Python 3.13
 
-_identities: dict[int, str] = {}
-_received: dict[int, str] = {}  # these go back under the identity that they came with
-_made: dict[str, Any] = {}  # by identity and version; numba never frees what it has compiled for them either
+
+class _Identities(InheritedState):
+    def __init__(self) -> None:
+        self.given: dict[int, str] = {}  # by the id of the object
+        self.received: dict[int, str] = {}  # these go back under the identity that they came with
+        self.objects: dict[str, Any] = {}  # by identity and version; numba never frees their code either
 
 
 def version_of(obj: object) -> str:
     """Changes with anything that `obj` would freeze, so that a warm worker lets go of the copy it has compiled."""
     import xxhash
 
-    from nbsafe.compiled.snapshot import Snapshot
+    from nbsafe.compiled.cache.inputs import Inputs
 
-    snapshot = Snapshot(obj)
-    version = xxhash.xxh3_64(snapshot.digest().encode())
-    for node in snapshot.nodes.values():
+    inputs = Inputs(obj)
+    version = xxhash.xxh3_64(inputs.digest().encode())
+    for node in inputs.nodes.values():
         for value in (node.own, node.overloads, *node.reads.values()):
             for array in (reference() for reference in value.live_arrays):
                 version.update(b"" if array is None else array.tobytes("A"))
@@ -49,7 +53,7 @@ def reduce_dispatcher(dispatcher: Any) -> Any:
 def reduce_by_value(obj: Any) -> tuple[Any, ...]:
     make, source, *details = _recipe(obj)
     loops = str(getattr(obj, "types", "")) if kinds.kind_of(obj) in (Kind.UFUNC, Kind.GUFUNC) else ""
-    identity = _received.get(id(obj)) or _identity(obj, version_of(obj) + loops)
+    identity = _Identities.here().received.get(id(obj)) or _identity(obj, version_of(obj) + loops)
     return _arrive, (_portable_files(obj), _remake, (identity, make, serialize.dumps(source), *details))
 
 
@@ -66,15 +70,17 @@ def _arrive(portable_files: list[str], make: Callable[..., Any], arguments: tupl
 
 
 def _identity(obj: object, version: str = "") -> str:
-    identity = _identities.setdefault(id(obj), os.urandom(12).hex()) + ":" + version
-    _made[identity] = obj
+    known = _Identities.here()
+    identity = known.given.setdefault(id(obj), os.urandom(12).hex()) + ":" + version
+    known.objects[identity] = obj
     return identity
 
 
 def _once(identity: str, make: Callable[[], Any]) -> Any:
-    if identity not in _made:
-        _received[id(_made.setdefault(identity, make()))] = identity
-    return _made[identity]
+    known = _Identities.here()
+    if identity not in known.objects:
+        known.received[id(known.objects.setdefault(identity, make()))] = identity
+    return known.objects[identity]
 
 
 def _remake(identity: str, make: Callable[..., Any], source: bytes, *details: object) -> Any:
@@ -108,9 +114,9 @@ def _recipe(obj: Any) -> tuple[Any, ...]:
 
 def _as_written(signatures: Iterable[Any], compiler: object) -> list[Any]:
     """With or without a return type, so that the receiver finds them in the compile cache."""
-    from nbsafe.compiled.snapshot import declared
+    from nbsafe.compiled.cache.inputs import Declared
 
-    return [each if each in declared.get(compiler, ()) else each.args for each in signatures]
+    return [each if each in Declared.here().signatures.get(compiler, ()) else each.args for each in signatures]
 
 
 def _ufunc(states: dict[str, object], cls: Any) -> Any:
@@ -146,7 +152,14 @@ def _parallel_ufunc(function: object, arguments: tuple[object, ...], options: di
 
 def reduce_deferred_type(typ: Any) -> tuple[Any, ...]:
     """What it stands for comes afterwards, as that refers back to it."""
-    return _deferred_type, (_received.get(id(typ)) or _identity(typ),), typ._define, None, None, _define
+    return (
+        _deferred_type,
+        (_Identities.here().received.get(id(typ)) or _identity(typ),),
+        typ._define,
+        None,
+        None,
+        _define,
+    )
 
 
 def _deferred_type(identity: str) -> Any:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copyreg
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from numba.core import serialize, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.experimental.jitclass.base import JitClassType
 
-from nbsafe.compiled import kinds, remaking
+from nbsafe.compiled import kinds, numba_types
 from nbsafe.compiled.kinds import Kind
+from nbsafe.compiled.pickling import by_value
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
 from nbsafe.pickling import references
@@ -25,24 +26,6 @@ def is_active() -> bool:
 
 def can_travel(class_type: Any) -> bool:
     return kinds.is_portable_jitclass(class_type) or is_importable(kinds.jitclass_of(class_type))
-
-
-def parts_of(typ: Any) -> Iterator[Any]:
-    """`typ` and every type inside it."""
-    pending, seen = [typ], set()
-    while pending:
-        part = pending.pop()
-        if isinstance(part, tuple):
-            pending += part
-        elif isinstance(part, types.Type) and part not in seen:
-            seen.add(part)
-            yield part
-            if isinstance(part, types.ClassInstanceType):
-                pending += part.struct.values()
-            elif isinstance(part, types.DeferredType):
-                pending.append(part._define)
-            else:
-                pending.append(part._fields if isinstance(part, types.StructRef) else part.key)
 
 
 def _reduce_class_type(class_type: Any) -> Any:
@@ -60,7 +43,7 @@ class _Class:
         self._jitclass = jitclass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return references.reduce_reference(self._jitclass) or remaking.reduce_by_value(self._jitclass)
+        return references.reduce_reference(self._jitclass) or by_value.reduce_by_value(self._jitclass)
 
 
 def _reduce_instance_type(typ: Any) -> Any:
@@ -72,26 +55,14 @@ def _reduce_instance_type(typ: Any) -> Any:
 def _reduce_deferred_type(typ: Any) -> Any:
     if not is_active():
         return typ.__reduce__()
-    return references.reduce_reference(typ) or remaking.reduce_deferred_type(typ)
-
-
-def reduce_structref_type(typ: Any) -> tuple[Any, ...]:
-    state = {name: value for name, value in vars(typ).items() if name not in ("name", "_code")}
-    return _structref_type, (type(typ), state)
-
-
-def _structref_type(cls: Any, state: dict[str, Any]) -> Any:
-    """It is compared by its name, which holds the address of any jitclass among its fields."""
-    typ = object.__new__(cls)
-    vars(typ).update(state, name=f"numba.{state['_typename']}{state['_fields']}")
-    return cls._intern(typ)
+    return references.reduce_reference(typ) or by_value.reduce_deferred_type(typ)
 
 
 def _reduce_jitclass(cls: Any) -> Any:
     has_name = registry.is_portable(cls) or is_importable(cls)
     if has_name or not (is_active() and can_travel(cls.class_type)):
         return cls.__qualname__
-    return remaking.reduce_by_value(cls)
+    return by_value.reduce_by_value(cls)
 
 
 def _has_reducer(cls: Any) -> bool:
@@ -123,7 +94,7 @@ def install(patches: Patches) -> None:
     patches.set_item(copyreg.dispatch_table, types.DeferredType, _reduce_deferred_type)
 
     def reduce_structref(typ: Any) -> Any:
-        return reduce_structref_type(typ) if is_active() else types.Type.__reduce__(typ)
+        return numba_types.reduce_structref_type(typ) if is_active() else types.Type.__reduce__(typ)
 
     patches.set_attribute(types.StructRef, "__reduce__", reduce_structref)
     _hook_class_pickling(patches)

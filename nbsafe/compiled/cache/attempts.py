@@ -9,18 +9,19 @@ from typing import Any
 from numba.core import caching, entrypoints, sigutils, types
 from numba.core.datamodel import default_manager
 
-from nbsafe.compiled import history, keys, kinds, links, machine_code, settings, snapshot, tracebacks
-from nbsafe.compiled.entries import Entry
-from nbsafe.compiled.extensions import is_nbsafes, is_numbas
+from nbsafe.compiled import kinds, settings
+from nbsafe.compiled.cache import class_tokens, history, keys, machine_code, tracebacks
+from nbsafe.compiled.cache.entries import Entry
+from nbsafe.compiled.cache.extensions import is_nbsafes, is_numbas
+from nbsafe.compiled.cache.inputs import Declared, Inputs
 from nbsafe.compiled.kinds import Kind
-from nbsafe.compiled.snapshot import Snapshot
 from nbsafe.definitions import registry
 from nbsafe.runtime.faults import log_fault
 
 _log = logging.getLogger("nbsafe")
 
 
-def _lay_out_deferred_types(taken: Snapshot) -> None:
+def _lay_out_deferred_types(taken: Inputs) -> None:
     """numba does this as it compiles `__init__`. If that was loaded instead, LLVM aborts on asking the class's size."""
     for obj in taken.objects:
         if isinstance(obj, types.DeferredType) and obj._define is not None:
@@ -40,16 +41,16 @@ class Attempt:
         self._entry: Entry | None = None
         keys.note_settings()
         entrypoints.init_all()  # loads the extensions that libraries have declared
-        self._snapshot = self._take_snapshot()
-        history.note_reads(self._snapshot)
-        _lay_out_deferred_types(self._snapshot)
+        self._inputs = self._take_inputs()
+        history.note_reads(self._inputs)
+        _lay_out_deferred_types(self._inputs)
         self.uses_numbas_cache = isinstance(numbas_cache, caching.Cache)
         self.is_portable = not self.uses_numbas_cache and self._is_portable()
         if self.is_portable:
-            tracebacks.note_functions(self._snapshot.objects)
+            tracebacks.note_functions(self._inputs.objects)
 
-    def _take_snapshot(self) -> Snapshot:
-        return Snapshot(self.compiler, tuple(self.arguments), self.return_type, self.flags.values())
+    def _take_inputs(self) -> Inputs:
+        return Inputs(self.compiler, tuple(self.arguments), self.return_type, self.flags.values())
 
     def _is_portable(self) -> bool:
         if is_nbsafes(self.function):
@@ -57,7 +58,7 @@ class Attempt:
         if not registry.any_portable():
             return False
         if is_numbas(self.function):  # such as a jitclass's constructor and accessors
-            return any(map(links.is_portable, self._snapshot.objects))
+            return any(map(class_tokens.is_portable, self._inputs.objects))
         return kinds.has_portable_code(self.function) or registry.is_portable(self.compiler)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -72,11 +73,11 @@ class Attempt:
         return result
 
     def _load(self, context: Any) -> Any:
-        doubt = self._doubt(self._snapshot)
+        doubt = self._doubt(self._inputs)
         if doubt is not None:
             _log.debug("%s is not cached: %s", self.function.__qualname__, doubt)
             return None
-        self._key = keys.key_of(self._snapshot, context)
+        self._key = keys.key_of(self._inputs, context)
         entry = self._entry = Entry(self._key)
         if not self.may_load:
             return None
@@ -95,9 +96,9 @@ class Attempt:
         if not data:
             return data
         borrowed, _, code = data.partition(b"\n")
-        return code if borrowed.decode() == keys.borrowed_code(self._snapshot) else None
+        return code if borrowed.decode() == keys.borrowed_code(self._inputs) else None
 
-    def _doubt(self, taken: Snapshot) -> str | None:
+    def _doubt(self, taken: Inputs) -> str | None:
         return taken.doubt or keys.doubt_about_settings(self.flags) or history.doubt_about(taken, self.flags)
 
     def save_overload(self, signature: Any, result: Any) -> None:
@@ -111,7 +112,7 @@ class Attempt:
 
     def _dump(self, result: Any) -> bytes:
         try:
-            now = self._take_snapshot()
+            now = self._take_inputs()
             history.note_reads(now)
             if keys.key_of(now, result.target_context) != self._key or now.doubt or history.was_altered(now):
                 raise machine_code.Unsafe("something it reads changed while it compiled")
@@ -126,9 +127,9 @@ class Attempt:
             self._entry.release()
         if self._result is not None:
             freezes = not (self._result.objectmode or self._result.lifted)
-            history.note_compilation(self.compiler, self._snapshot, self.flags, freezes=freezes)
+            history.note_compilation(self.compiler, self._inputs, self.flags, freezes=freezes)
             if self.return_type is not None:
-                snapshot.declared.setdefault(self.compiler, []).append(self._result.signature)
+                Declared.here().signatures.setdefault(self.compiler, []).append(self._result.signature)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.numbas_cache, name)

@@ -12,12 +12,13 @@ import numpy as np
 from numba.core import ccallback
 from numba.np.ufunc import parallel
 
-from nbsafe.compiled import kinds, remaking, type_pickles
+from nbsafe.compiled import kinds
 from nbsafe.compiled.kinds import Kind
+from nbsafe.compiled.pickling import by_value, type_reducers
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
 from nbsafe.pickling.references import reduce_reference
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 
 _FUNCTIONS = (Kind.FUNCTION, Kind.UFUNC, Kind.GUFUNC, Kind.CFUNC, Kind.STENCIL, Kind.INTRINSIC)
@@ -29,7 +30,7 @@ def _as_before(obj: Any) -> Any:
 
 def _reduce_function(before: Callable[[Any], Any], obj: Any) -> Any:
     kind = kinds.kind_of(obj)
-    if not type_pickles.is_active():
+    if not type_reducers.is_active():
         return before(obj)
     if kind is None:
         wrapper = kinds.wrapper_of(obj)
@@ -37,14 +38,14 @@ def _reduce_function(before: Callable[[Any], Any], obj: Any) -> Any:
     if (reference := reduce_reference(obj)) is not None:
         return reference
     if kind not in (Kind.FUNCTION, Kind.INTRINSIC) and kinds.has_portable_code(kinds.function_of(obj)):
-        return remaking.reduce_by_value(obj)
+        return by_value.reduce_by_value(obj)
     if kind is Kind.FUNCTION and not is_importable(obj):
-        return remaking.reduce_dispatcher(obj)
+        return by_value.reduce_dispatcher(obj)
     return before(obj)
 
 
 def _travelling_cfunc(pointer: object) -> Any:
-    cfunc = kinds.cfunc_behind(pointer) if type_pickles.is_active() else None
+    cfunc = kinds.cfunc_behind(pointer) if type_reducers.is_active() else None
     if cfunc is not None and (registry.is_portable(cfunc) or kinds.has_portable_code(cfunc._pyfunc)):
         return cfunc
     return None
@@ -64,17 +65,17 @@ def _reduce_low_level_callable(callback: Any) -> Any:
 
 
 def reduce_instance(obj: Any) -> Any:
-    if not (type_pickles.is_active() and type_pickles.can_travel(obj._numba_type_.class_type)):
+    if not (type_reducers.is_active() and type_reducers.can_travel(obj._numba_type_.class_type)):
         return _as_before(obj)
     return _reduce_native(obj)
 
 
 def _reduce_container(obj: Any) -> Any:
-    return _reduce_native(obj) if type_pickles.is_active() and obj._typed else _as_before(obj)
+    return _reduce_native(obj) if type_reducers.is_active() and obj._typed else _as_before(obj)
 
 
 def _reduce_native(obj: Any) -> Any:
-    from nbsafe.compiled import instances
+    from nbsafe.compiled.pickling import instances
 
     return instances.reduce_native(obj)
 
@@ -82,14 +83,14 @@ def _reduce_native(obj: Any) -> Any:
 def _reduce_structref(obj: Any, protocol: int) -> Any:
     cls = type(obj)
     has_own_way = any("__reduce__" in vars(base) for base in cls.__mro__[:-1]) or hasattr(cls, "__setstate__")
-    if has_own_way or not (type_pickles.is_active() and (registry.is_portable(cls) or is_importable(cls))):
+    if has_own_way or not (type_reducers.is_active() and (registry.is_portable(cls) or is_importable(cls))):
         return object.__reduce_ex__(obj, protocol)
     return (*_reduce_native(obj), getattr(obj, "__dict__", None) or None)
 
 
 def _track_wrapper(definition: registry.Definition) -> None:
     if kinds.kind_of(definition.obj) in (Kind.UFUNC, Kind.GUFUNC):
-        kinds.wrappers.add(definition.obj)
+        kinds.Sources.here().wrappers.add(definition.obj)
 
 
 def _track_ufuncs(patches: Patches, builder_class: Any) -> None:
@@ -98,7 +99,7 @@ def _track_ufuncs(patches: Patches, builder_class: Any) -> None:
     @functools.wraps(build)
     def build_ufunc(builder: Any) -> Any:
         ufunc = build(builder)
-        kinds.ufunc_builders[id(ufunc)] = (ufunc, builder)
+        kinds.Sources.here().ufunc_builders[id(ufunc)] = (ufunc, builder)
         return ufunc
 
     patches.set_attribute(builder_class, "build_ufunc", build_ufunc)
@@ -115,13 +116,11 @@ def _track_cfuncs(patches: Patches) -> None:
     @functools.wraps(compile_cfunc)
     def compile_and_track(cfunc: Any) -> None:
         compile_cfunc(cfunc)
-        try:
-            kinds.cfuncs[cfunc.address] = cfunc
+        with surviving("tracking a cfunc"):
+            kinds.Sources.here().cfuncs[cfunc.address] = cfunc
             register_pointer(cfunc)
-        except Exception:
-            log_fault("tracking a cfunc")
 
-    for cfunc in kinds.cfuncs.values():
+    for cfunc in kinds.Sources.here().cfuncs.values():
         register_pointer(cfunc)
     patches.set_attribute(ccallback.CFunc, "compile", compile_and_track)
 

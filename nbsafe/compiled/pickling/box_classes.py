@@ -7,12 +7,17 @@ from typing import Any
 
 from numba.experimental.jitclass import boxing
 
-from nbsafe.compiled import kinds, reducers
+from nbsafe.compiled import kinds
+from nbsafe.compiled.pickling import reducers
 from nbsafe.definitions import registry
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import InheritedState
 
-_boxes: dict[type, type] = {}  # what stands in for each of numba's own
+
+class _Boxes(InheritedState):
+    def __init__(self) -> None:
+        self.by_plain: dict[type, type] = {}  # what stands in for each of numba's own
 
 
 class BoxType(type):
@@ -46,20 +51,18 @@ def _box_of(jitclass: Any) -> Any:
 
 
 def install(patches: Patches) -> None:
-    specialize = boxing._specialize_box
+    specialize, boxes = boxing._specialize_box, _Boxes.here().by_plain
 
     def specialize_box(typ: Any) -> Any:
         plain = specialize(typ)
-        if plain not in _boxes:
-            try:
-                _boxes[plain] = _portable_box(plain)
-            except Exception:
-                log_fault(f"naming the instances of {plain.__name__}")
-                _boxes[plain] = plain
-            patches.set_item(copyreg.dispatch_table, _boxes[plain], reducers.reduce_instance)
-        return _boxes[plain]
+        if plain not in boxes:
+            boxes[plain] = plain
+            with surviving(f"naming the instances of {plain.__name__}"):
+                boxes[plain] = _portable_box(plain)
+            patches.set_item(copyreg.dispatch_table, boxes[plain], reducers.reduce_instance)
+        return boxes[plain]
 
-    for box in {*boxing._cache_specialized_box.values(), *_boxes.values()}:
+    for box in {*boxing._cache_specialized_box.values(), *boxes.values()}:
         patches.set_item(copyreg.dispatch_table, box, reducers.reduce_instance)
     patches.set_attribute(boxing, "_specialize_box", specialize_box)
     patches.set_item(copyreg.dispatch_table, BoxType, lambda box: (_box_of, (box._jitclass_,)))

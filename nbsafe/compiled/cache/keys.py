@@ -14,22 +14,26 @@ import numba
 import numpy as np
 from numba.core import caching, config
 
-from nbsafe.compiled import links
-from nbsafe.compiled.bytecode import digest
-from nbsafe.compiled.snapshot import Snapshot
+from nbsafe.compiled.cache import class_tokens
+from nbsafe.compiled.cache.bytecode import digest
+from nbsafe.compiled.cache.inputs import Inputs
+from nbsafe.runtime.state import InheritedState
 
 # These are read when the code runs, or concern other things. joblib gives its workers fewer threads than the kernel.
 _IRRELEVANT = ("CACHE_", "COLOR_SCHEME", "CUDA", "DEBUG_CACHE", "NUM_THREADS", "THREADING_LAYER")
 # These make the compiler print or record something, which loading would not.
 _REPORTING = ("ANNOTATE", "DEBUG_ARRAY_OPT", "DUMP_", "HTML", "JIT_COVERAGE", "LLVM_PASS_T", "PARALLEL_DIAGNOSTICS")
 
-_settings_seen: set[str] = set()
+
+class _Settings(InheritedState):
+    def __init__(self) -> None:
+        self.seen: set[str] = set()  # digests
 
 
 def note_settings() -> None:
     """Called before each compilation, as numba keeps using the parts it compiled under earlier settings."""
     config.reload_config()
-    _settings_seen.add(digest(sorted(_settings().items())))
+    _Settings.here().seen.add(digest(sorted(_settings().items())))
 
 
 def _settings() -> dict[str, object]:
@@ -42,20 +46,20 @@ def _is_relevant(name: str) -> bool:
 
 
 def doubt_about_settings(flags: Any) -> str | None:
-    if len(_settings_seen) > 1:
+    if len(_Settings.here().seen) > 1:
         return "numba's settings have changed since it first compiled"
     if flags.debuginfo or any(value for name, value in _settings().items() if name.startswith(_REPORTING)):
         return "it is being debugged"
     return None
 
 
-def tokens_in(snapshot: Snapshot) -> list[str]:
-    return [links.token_of(obj) for obj in snapshot.objects if links.needs_token(obj)]
+def tokens_in(inputs: Inputs) -> list[str]:
+    return [class_tokens.token_of(obj) for obj in inputs.objects if class_tokens.needs_token(obj)]
 
 
-def key_of(snapshot: Snapshot, context: Any) -> str:
+def key_of(inputs: Inputs, context: Any) -> str:
     processor = context.codegen().magic_tuple()
-    return digest(_versions(), processor, list(_settings_seen), snapshot.digest(), tokens_in(snapshot))
+    return digest(_versions(), processor, list(_Settings.here().seen), inputs.digest(), tokens_in(inputs))
 
 
 @functools.cache
@@ -63,15 +67,20 @@ def _versions() -> object:
     """The files tell two builds of one version apart. Our own decide the entry's format, and some are compiled."""
     libraries = [(each.__version__, _stamp(each.__file__)) for each in (numba, llvmlite, np)]
     has_blas = importlib.util.find_spec("scipy") is not None  # numba calls it if it is there, and else does without
-    return sys.version, libraries, has_blas, [_stamp(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return (
+        sys.version,
+        libraries,
+        has_blas,
+        [_stamp(str(path)) for path in sorted(Path(__file__).parents[1].rglob("*.py"))],
+    )
 
 
-def borrowed_code(snapshot: Snapshot) -> str:
+def borrowed_code(inputs: Inputs) -> str:
     """The state of numba's own cache, for the callees that use it.
 
     That cache misses changes in other files. When the user clears it to mend that, what was built on it must go too.
     """
-    caches = [getattr(obj, "_cache", None) or getattr(obj, "cache", None) for obj in snapshot.compilers()]
+    caches = [getattr(obj, "_cache", None) or getattr(obj, "cache", None) for obj in inputs.compilers()]
     return digest([_stamp(cache._cache_file._index_path) for cache in caches if isinstance(cache, caching.Cache)])
 
 

@@ -13,22 +13,35 @@ import re
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numba.core import types
 from numba.experimental.jitclass import _box
 
 from nbsafe import compiled
-from nbsafe.compiled import containers, fields, kinds, settings, type_pickles
+from nbsafe.compiled import kinds, numba_types, settings
 from nbsafe.compiled.kinds import Kind
+from nbsafe.compiled.pickling import struct_fields, type_reducers, typed_containers
+from nbsafe.runtime.state import InheritedState
 
+T = TypeVar("T")
 _NATIVE = (Kind.INSTANCE, Kind.STRUCTREF, *kinds.CONTAINERS)
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_stand_ins: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-_saving = threading.local()  # .queue is that of the step which this thread's pickler has just saved
-_callbacks: dict[int, object] = {}  # a field that holds a function does not keep it alive
+
+class _Instances(InheritedState):
+    def __init__(self) -> None:
+        self.stand_ins: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.saving = threading.local()  # .queue is that of the step which this thread's pickler has just saved
+        self.callbacks: dict[int, object] = {}  # a field that holds a function does not keep it alive
+
+
+def _stand_in(key: object, make: Callable[[Any], T], obj: object) -> T:
+    stand_ins = _Instances.here().stand_ins
+    found: T = stand_ins.get(key) or stand_ins.setdefault(key, make(obj))
+    return found
 
 
 def reduce_native(obj: Any) -> tuple[Any, ...]:
@@ -42,7 +55,7 @@ class _Queue:
         self._seen: set[_Shell] = set()
 
     def add(self, obj: Any) -> _Shell:
-        shell: _Shell = _stand_ins.get(key := _address(obj)) or _stand_ins.setdefault(key, _Shell(obj))
+        shell = _stand_in(_address(obj), _Shell, obj)
         if shell not in self._seen:
             self._seen.add(shell)
             self.waiting.append(shell)
@@ -54,7 +67,7 @@ class _Queue:
             return value
         if isinstance(value, np.ndarray):
             key = (value.ctypes.data, value.shape, value.strides, value.dtype)
-            return _stand_ins.get(key) or _stand_ins.setdefault(key, _Array(value))
+            return _stand_in(key, _Array, value)
         if isinstance(value, tuple | list):
             return getattr(value, "_make", type(value))([self.replace(item) for item in value])
         return self.add(value) if kinds.kind_of(value) in _NATIVE else value
@@ -70,7 +83,7 @@ def _address(obj: Any) -> int:
 
 
 def _access(typ: Any) -> Any:
-    return fields if isinstance(typ, types.ClassInstanceType | types.StructRef) else containers
+    return struct_fields if isinstance(typ, types.ClassInstanceType | types.StructRef) else typed_containers
 
 
 class _Shell:
@@ -93,7 +106,7 @@ class _Contents:
         self.obj = obj
 
     def __reduce__(self) -> tuple[Any, ...]:
-        queue = _saving.queue()
+        queue = _Instances.here().saving.queue()
         return list, ([queue.replace(_access(self.obj._numba_type_).read(self.obj))],)
 
 
@@ -117,7 +130,7 @@ class _Resume:
         self._queue = queue
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _saving.queue = weakref.ref(self._queue)
+        _Instances.here().saving.queue = weakref.ref(self._queue)
         return tuple, ()
 
 
@@ -148,10 +161,10 @@ def _writable(array: Any) -> Any:
 
 @functools.cache
 def _plan(typ: Any, proxy_class: type | None) -> tuple[object, ...]:
-    for part in type_pickles.parts_of(typ):
+    for part in numba_types.parts_of(typ):
         if isinstance(part, types.RawPointer | types.CPointer | types.MemInfoPointer) or part == types.pyobject:
             raise pickle.PicklingError(f"cannot pickle {_title(typ)}: it holds a {part}, an address in this process")
-    if isinstance(typ, types.ClassInstanceType) and not type_pickles.can_travel(typ.class_type):
+    if isinstance(typ, types.ClassInstanceType) and not type_reducers.can_travel(typ.class_type):
         raise pickle.PicklingError(f"cannot pickle {_title(typ)}: its class is not from a %%portable cell or a module")
     if settings.limit_bytes():
         _access(typ).compile_ahead(typ)
@@ -191,7 +204,7 @@ def _finish(root: Any, steps: Any) -> Any:
 
 @functools.cache
 def _holds_functions(typ: Any) -> bool:
-    return any(isinstance(part, types.FunctionType | types.Dispatcher) for part in type_pickles.parts_of(typ))
+    return any(isinstance(part, types.FunctionType | types.Dispatcher) for part in numba_types.parts_of(typ))
 
 
 def _keep_functions(value: object) -> None:
@@ -199,7 +212,7 @@ def _keep_functions(value: object) -> None:
         for item in value:
             _keep_functions(item)
     elif callable(value):
-        _callbacks[id(value)] = value
+        _Instances.here().callbacks[id(value)] = value
 
 
 def _shallow_copy(obj: Any) -> Any:
@@ -207,6 +220,6 @@ def _shallow_copy(obj: Any) -> Any:
         twin = object.__new__(type(obj))
         vars(twin).update(vars(obj))
         return twin
-    twin = fields.allocate(obj._numba_type_)
-    fields.write(twin, fields.read(obj))
+    twin = struct_fields.allocate(obj._numba_type_)
+    struct_fields.write(twin, struct_fields.read(obj))
     return twin

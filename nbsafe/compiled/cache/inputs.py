@@ -1,6 +1,6 @@
 """Everything that compiling a function would read, as it is now: its code, its globals, and the same for its callees.
 
-A snapshot holds digests and weak references alone, so it can be kept for as long as the compiled code is.
+It is held as digests and weak references alone, so it can be kept for as long as the compiled code is.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ from numba.experimental.structref import StructRefProxy
 from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 
 from nbsafe.compiled import kinds
-from nbsafe.compiled.bytecode import Lookup, digest, read_code
-from nbsafe.compiled.extensions import CORE_PACKAGES, Extension, extensions, is_core, is_nbsafes
+from nbsafe.compiled.cache.bytecode import Lookup, digest, read_code
+from nbsafe.compiled.cache.descriptions import Describer
+from nbsafe.compiled.cache.extensions import CORE_PACKAGES, Extension, Extensions, is_core, is_nbsafes
 from nbsafe.compiled.kinds import Kind
-from nbsafe.compiled.values import Describer
+from nbsafe.runtime.state import InheritedState
 
 _UNBOUND: Any = object()
 _CLASS_BOOKKEEPING = {
@@ -55,10 +56,11 @@ class Node:
     available: Value = NOTHING  # what a caller may or may not have compiled in: methods, declared signatures
 
 
-class Snapshot:
+class Inputs:
     def __init__(self, *roots: object) -> None:
+        extensions = Extensions.here()
         extensions.update()
-        self.doubt: str | None = None  # set if the snapshot may have missed something
+        self.doubt: str | None = None  # set if something may have been missed
         self.objects: list[Any] = []
         self.nodes: dict[int, Node] = {}  # by the id of the object, in the order of `objects`
         self.roots = self._value(roots)
@@ -116,7 +118,7 @@ class Snapshot:
         else:
             own = self._wrapper(obj)
             node.available = self._value(_declared_signatures(obj))
-        extending = extensions.of(obj)
+        extending = Extensions.here().of(obj)
         node.own = self._value((type(obj).__name__, own, [each.content for each in extending if each.overrides]))
         if extending:
             node.overloads = self._value([each.content for each in extending if not each.overrides])
@@ -175,11 +177,15 @@ def is_compiler(obj: object) -> bool:
     return isinstance(obj, UFuncDispatcher) or kinds.kind_of(obj) in (Kind.FUNCTION, Kind.CFUNC)
 
 
-# The signatures for which a dispatcher was told its return type.
-declared: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+class Declared(InheritedState):
+    """The signatures for which each dispatcher was told its return type."""
+
+    def __init__(self) -> None:
+        self.signatures: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
 
 
 def _declared_signatures(obj: Any) -> object:
+    declared = Declared.here().signatures
     match kinds.kind_of(obj):
         case Kind.FUNCTION:
             return declared.get(obj, []), None if obj._can_compile else obj.nopython_signatures

@@ -6,24 +6,30 @@ import contextlib
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from nbsafe.compiled import settings
+from nbsafe.runtime.state import ProcessState
 from nbsafe.storage import store
+from nbsafe.storage.locks import FileLock
 
 PATIENCE = 120.0  # seconds to wait for a process that is alive, but may be stopped or stuck
 _ABANDONED = 24 * 3600  # seconds after which a lock or a half-written file is litter
 
-_held: list[Entry] = []  # guarded by numba's compiler lock
-_unchecked_bytes = float("inf")  # written since this process last measured the cache
+
+class _Writing(ProcessState):
+    """Guarded by numba's compiler lock."""
+
+    def __init__(self) -> None:
+        self.claims: set[Entry] = set()
+        self.unchecked_bytes = float("inf")  # written since this process last measured the cache
 
 
 class Entry:
     def __init__(self, key: str) -> None:
         self.path = store.private_folder(store.COMPILED) / f"{key}.code"
-        self._lock: Any = None
+        self._lock = FileLock(self.path.with_suffix(".lock"))
 
     def read(self) -> bytes | None:
         """None if there is no sound entry. Empty if the function turned out to be one that cannot be cached."""
@@ -39,13 +45,12 @@ class Entry:
         return data[16:]
 
     def write(self, content: bytes) -> None:
-        global _unchecked_bytes
-        limit = settings.limit_bytes()
+        writing, limit = _Writing.here(), settings.limit_bytes()
         content = content if len(content) < limit else b""
         store.write_atomically(self.path, self._checksum(content) + content)
-        _unchecked_bytes += len(content)
-        if _unchecked_bytes > limit / 100:
-            _unchecked_bytes = 0
+        writing.unchecked_bytes += len(content)
+        if writing.unchecked_bytes > limit / 100:
+            writing.unchecked_bytes = 0
             prune(self.path.parent, limit)
 
     def _checksum(self, content: bytes) -> bytes:
@@ -57,30 +62,21 @@ class Entry:
         A process that holds one lock never waits for another, so two that need each other's functions cannot deadlock.
         Nor does one that has waited keep the lock: if the compilation failed, all the others would fail in single file.
         """
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.path.with_suffix(".lock"), mode=0o600)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            if not _held:
-                with contextlib.suppress(Timeout):
-                    lock.acquire(timeout=PATIENCE, poll_interval=0.02)
-                    self._unlock(lock)
-        else:
-            self._lock = lock
-            _held.append(self)
+        claims = _Writing.here().claims
+        if self._lock.acquire():
+            claims.add(self)
+        elif not claims and self._lock.acquire(PATIENCE):
+            self._unlock()
 
     def release(self) -> None:
-        if self._lock is not None:
-            lock, self._lock = self._lock, None
-            _held.remove(self)
-            self._unlock(lock)
+        if self in (claims := _Writing.here().claims):
+            claims.remove(self)
+            self._unlock()
 
-    def _unlock(self, lock: Any) -> None:
+    def _unlock(self) -> None:
+        self._lock.release()
         with contextlib.suppress(OSError):
-            lock.release()
-            os.unlink(lock.lock_file)  # at worst, a race here has two processes compile the same thing
+            os.unlink(self._lock.path)  # at worst, a race here has two processes compile the same thing
 
 
 def prune(folder: Path, limit: int) -> None:

@@ -19,7 +19,7 @@ from numba.core.typing import Signature
 from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispatcher
 
 from nbsafe.compiled import kinds
-from nbsafe.compiled.extensions import CORE_PACKAGES, is_core
+from nbsafe.compiled.cache.extensions import CORE_PACKAGES, is_core
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions.parts import is_importable
 

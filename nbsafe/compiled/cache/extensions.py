@@ -22,6 +22,7 @@ from numba.core.typing.typeof import typeof_impl
 
 from nbsafe.compiled.kinds import Kind, kind_of
 from nbsafe.definitions.parts import is_importable
+from nbsafe.runtime.state import InheritedState
 
 # What these do is settled by the versions of Python, NumPy and numba.
 CORE_PACKAGES = {
@@ -29,7 +30,7 @@ CORE_PACKAGES = {
     *("heapq", "_heapq", "collections", "functools", "_functools", "itertools", "enum", "typing", "abc", "contextlib"),
 }
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TEMPLATES = {templates.FunctionTemplate, templates.AttributeTemplate}
 _TEMPLATE_CACHES = ("_impl_cache", "_compiled_overloads", "_inline_overloads", "_overload_cache")
 
@@ -63,7 +64,7 @@ def is_nbsafes(function: FunctionType) -> bool:
     return function.__code__.co_filename.startswith(_OWN_FOLDER)
 
 
-class Extensions:
+class Extensions(InheritedState):
     def __init__(self) -> None:
         self.general: list[Extension] = []
         self._by_target: dict[int, list[Extension]] = {}  # numba keeps the targets alive
@@ -164,6 +165,3 @@ def _functions_in(content: list[object]) -> Iterator[FunctionType]:
                     with contextlib.suppress(ValueError):
                         if isinstance(cell.cell_contents, FunctionType):
                             yield cell.cell_contents
-
-
-extensions = Extensions()

@@ -8,6 +8,7 @@ for.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import pickle
@@ -20,22 +21,20 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core import base, pythonapi, serialize, types
 
-from nbsafe.compiled import kinds, type_pickles
-from nbsafe.compiled.bytecode import digest
-from nbsafe.compiled.extensions import is_core
+from nbsafe.compiled import kinds, numba_types
+from nbsafe.compiled.cache.bytecode import digest
+from nbsafe.compiled.cache.extensions import is_core
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import InheritedState
 
 # With this prefix numba's own cache refuses the code, which it could not link in another process.
 BOX_SYMBOL = "numba.dynamic.globals.nbsafe.box."
 TOKEN_SYMBOL = "numba.dynamic.globals.nbsafe.token."
 UNLINKED_SYMBOL = "nbsafe.unlinked"  # marks code that holds a notebook's object in numba's own way
-
-_linked: dict[str, Any] = {}  # machine code is never freed, so neither are these
-_tokens: dict[int, str] = {}
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,13 @@ class Compiling:
     for_numba: bool  # its result may go into numba's
 
 
-in_progress: list[Compiling] = []  # guarded by numba's compiler lock
+class Linking(InheritedState):
+    """Guarded by numba's compiler lock."""
+
+    def __init__(self) -> None:
+        self.objects: dict[str, Any] = {}  # by token; machine code is never freed, so neither are these
+        self.tokens: dict[int, str] = {}
+        self.in_progress: list[Compiling] = []
 
 
 class Unlinkable(Exception):
@@ -59,15 +64,16 @@ def needs_token(obj: object) -> bool:
 
 def token_of(obj: Any) -> str:
     """Unique in this process. Another process that runs the same cell is likely to choose the same."""
-    if id(obj) not in _tokens:
+    known = Linking.here()
+    if id(obj) not in known.tokens:
         stem = digest(_origin(obj))[:16]
-        token = next(token for count in itertools.count() if (token := f"{stem}.{count}") not in _linked)
-        _linked[token], _tokens[id(obj)] = obj, token
-    return _tokens[id(obj)]
+        token = next(token for count in itertools.count() if (token := f"{stem}.{count}") not in known.objects)
+        known.objects[token], known.tokens[id(obj)] = obj, token
+    return known.tokens[id(obj)]
 
 
 def resolve(token: str) -> Any:
-    return _linked[token]
+    return Linking.here().objects[token]
 
 
 def _origin(obj: Any) -> object:
@@ -96,7 +102,7 @@ class _LinkingPickler(serialize.NumbaPickler):  # type: ignore[misc]
         if isinstance(obj, types.UnionType):  # every mixed tuple has one
             return types.UnionType, (obj.types,)
         if isinstance(obj, types.StructRef):
-            return type_pickles.reduce_structref_type(obj)
+            return numba_types.reduce_structref_type(obj)
         if isinstance(obj, types.Type) and isinstance(obj.key, str) and re.search("#[0-9a-f]{6}", obj.key):
             raise Unlinkable(obj)  # it is known by a name that holds an address
         is_local_function = isinstance(obj, FunctionType) and not is_importable(obj)
@@ -131,11 +137,12 @@ class _Constant:
 
 
 def is_compiling_for_us() -> bool:
+    in_progress = Linking.here().in_progress
     return any(each.for_us for each in in_progress) and not in_progress[-1].for_numba
 
 
 def _may_link(objects: list[Any]) -> bool:
-    is_for_numba = any(each.for_numba for each in in_progress)
+    is_for_numba = any(each.for_numba for each in Linking.here().in_progress)
     return is_compiling_for_us() or (not is_for_numba and any(map(is_portable, objects)))
 
 
@@ -153,7 +160,7 @@ def _mark(module: Any, name: str) -> None:
 
 
 def _as_constant(obj: object, module: Any) -> object:
-    try:
+    with surviving("linking a constant"), contextlib.suppress(Unlinkable):
         objects = [] if isinstance(obj, _Constant) else linked_objects(obj)
         if not objects:
             return obj
@@ -161,10 +168,6 @@ def _as_constant(obj: object, module: Any) -> object:
             for each in objects:
                 _mark(module, TOKEN_SYMBOL + token_of(each))
             return _Constant(dumps(obj))
-    except Unlinkable:
-        pass
-    except Exception:
-        log_fault("linking a constant")
     _mark(module, UNLINKED_SYMBOL)
     return obj
 
@@ -180,7 +183,7 @@ def _box_symbol(address: int) -> str | None:
     import ctypes
 
     class_type = ctypes.cast(address, ctypes.py_object).value._numba_type_.class_type
-    if not (is_portable(class_type) or any(each.for_us for each in in_progress)):
+    if not (is_portable(class_type) or any(each.for_us for each in Linking.here().in_progress)):
         return None
     binding.add_symbol(symbol := BOX_SYMBOL + token_of(class_type), address)
     return symbol

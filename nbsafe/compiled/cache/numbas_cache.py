@@ -21,7 +21,7 @@ def _is_portable(function: Any) -> bool:
         return True
     # As in `fast = njit(cache=True)(slow)`, where `slow` is from a cell that is not marked.
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("numba.", __package__)):
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("numba.", "nbsafe.compiled.")):
         frame = frame.f_back
     return frame is not None and registry.is_portable_code(frame.f_code) and not _is_from_a_module(function)
 

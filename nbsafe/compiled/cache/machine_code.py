@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import os
 import pickle
-import re
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from llvmlite import binding
-from numba.core import bytecode, compiler, environment, utils
+from numba.core import compiler, environment, utils
 from numba.core.runtime import rtsys
 from numba.np.ufunc import parallel
 
-from nbsafe.compiled import links
+from nbsafe.compiled.cache import class_tokens, symbols
+from nbsafe.runtime.state import InheritedState
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # every function has one such symbol, which stays even when it is inlined
-_LOW_SERIAL = re.compile(r"B\dv\d{1,8}B")
 _THREAD_SYMBOLS = {"numba_parallel_for", "get_num_threads", "get_thread_id", "get_parallel_chunksize"}
-_compiled_before_install = False
+
+
+class _Loaded(InheritedState):
+    def __init__(self) -> None:
+        self.environments: list[object] = []  # machine code points at them, and several dispatchers may load it
 
 
 class Unsafe(Exception):
@@ -46,7 +47,7 @@ def dump(result: Any, tokens: set[str]) -> bytes:
         _check_symbol(name, tokens)
 
     def link(obj: object) -> str:
-        if (token := links.token_of(obj)) not in tokens:
+        if (token := class_tokens.token_of(obj)) not in tokens:
             raise Unsafe("its signature holds a class that the key does not cover")
         return token
 
@@ -59,24 +60,24 @@ def dump(result: Any, tokens: set[str]) -> bytes:
         descriptor,
         result.signature.replace(pysig=None),
         {each.env_name: each.consts for each in (result.environment, *found) if each is not None},
-        [name.removeprefix(links.BOX_SYMBOL) for name in variables if name.startswith(links.BOX_SYMBOL)],
+        [name.removeprefix(class_tokens.BOX_SYMBOL) for name in variables if name.startswith(class_tokens.BOX_SYMBOL)],
         [name for name in declared if binding.address_of_symbol(name)],
     )
     try:
-        return links.dumps(saved, link)
-    except links.Unlinkable as held:
+        return class_tokens.dumps(saved, link)
+    except class_tokens.Unlinkable as held:
         raise Unsafe(f"its signature holds {held}, an object of this process") from None
 
 
 def _check_symbol(name: str, tokens: set[str]) -> None:
-    if name.startswith((links.BOX_SYMBOL, links.TOKEN_SYMBOL)):
-        if name.removeprefix(links.BOX_SYMBOL).removeprefix(links.TOKEN_SYMBOL) not in tokens:
+    if name.startswith((class_tokens.BOX_SYMBOL, class_tokens.TOKEN_SYMBOL)):
+        if name.removeprefix(class_tokens.BOX_SYMBOL).removeprefix(class_tokens.TOKEN_SYMBOL) not in tokens:
             raise Unsafe("it holds a class that the key does not cover")
-    elif name.startswith(("numba.dynamic.globals", links.UNLINKED_SYMBOL)):
+    elif name.startswith(("numba.dynamic.globals", class_tokens.UNLINKED_SYMBOL)):
         raise Unsafe("it holds an object of this process")
     elif name.startswith(".numba.unresolved$"):
         raise Unsafe("it is mutually recursive, and numba links that only as it compiles")
-    elif _compiled_before_install and name.startswith(_ENVIRONMENT) and _LOW_SERIAL.search(name):
+    elif name.startswith(_ENVIRONMENT) and symbols.may_clash(name):
         raise Unsafe("it holds code that was compiled before nbsafe was loaded")
 
 
@@ -85,7 +86,7 @@ def load(data: bytes, function: FunctionType, context: Any) -> Any:
     rtsys.initialize(context)
     saved: _Saved = pickle.loads(data)
     for token in saved.boxes:
-        links.bind_box(token)
+        class_tokens.bind_box(token)
     _require(saved.external_symbols, context)
     descriptor = saved.descriptor
     descriptor.modname = utils._dynamic_modname if function.__module__ is None else str(function.__module__)
@@ -110,17 +111,14 @@ def load(data: bytes, function: FunctionType, context: Any) -> Any:
     )
 
 
-def _require(symbols: list[str], context: Any) -> None:
+def _require(names: list[str], context: Any) -> None:
     """LLVM ends the process if it loads code that needs a symbol it cannot find."""
-    if _THREAD_SYMBOLS.intersection(symbols):
+    if _THREAD_SYMBOLS.intersection(names):
         parallel._launch_threads()
-    if not all(map(binding.address_of_symbol, symbols)):
+    if not all(map(binding.address_of_symbol, names)):
         context.refresh()
-        if not all(map(binding.address_of_symbol, symbols)):
+        if not all(map(binding.address_of_symbol, names)):
             raise Unsafe("it calls a C function that this process has not loaded")
-
-
-_loaded_environments: list[object] = []  # machine code points at them, and may be loaded by several dispatchers
 
 
 def _environment(name: str, constants: list[object], function: FunctionType) -> Any:
@@ -129,23 +127,5 @@ def _environment(name: str, constants: list[object], function: FunctionType) -> 
         found = environment.Environment({"__name__": str(function.__module__)})  # only object mode reads its globals
         found.consts[:], found.env_name = constants, name
         environment.Environment._memo[name] = found
-        _loaded_environments.append(found)
+        _Loaded.here().environments.append(found)
     return found
-
-
-def randomise_symbols() -> None:
-    """numba numbers functions from 1, so two processes would give different closures the same symbol.
-
-    This must cover all code: numba's own functions are compiled once in a process, and linked into every caller.
-    """
-    global _compiled_before_install
-    _compiled_before_install = _compiled_before_install or 1 < next(bytecode.FunctionIdentity._unique_ids) < 2**32
-    _number_from_anywhere()  # never undone: counting on from the old number would be no different for numba
-
-
-def _number_from_anywhere() -> None:
-    bytecode.FunctionIdentity._unique_ids = itertools.count(2**62 + int.from_bytes(os.urandom(7), "big"))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_number_from_anywhere)

@@ -13,17 +13,22 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.np.ufunc import ufuncbuilder
 
-from nbsafe.compiled import links, machine_code, tracebacks
-from nbsafe.compiled.extensions import is_numbas
+from nbsafe.compiled.cache import class_tokens, symbols, tracebacks
+from nbsafe.compiled.cache.extensions import is_numbas
 from nbsafe.runtime.faults import log_fault
 from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import InheritedState
 
 if TYPE_CHECKING:
-    from nbsafe.compiled.attempts import Attempt
+    from nbsafe.compiled.cache.attempts import Attempt
 
 _INSPECTORS = "get_annotation_info get_metadata inspect_asm inspect_cfg inspect_disasm_cfg inspect_llvm inspect_types"
-_loaded: weakref.WeakKeyDictionary[Any, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()  # signatures, by dispatcher
-_recompiling: list[Any] = []
+
+
+class _Dispatchers(InheritedState):
+    def __init__(self) -> None:
+        self.loaded: weakref.WeakKeyDictionary[Any, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
+        self.recompiling: list[Any] = []
 
 
 @contextlib.contextmanager
@@ -36,14 +41,16 @@ def _attempting(owner: Any, slot: str, function: Any, signature: Any, flags: Cal
             yield
             return
         setattr(owner, slot, attempt)
-        links.in_progress.append(links.Compiling(attempt.is_portable, attempt.uses_numbas_cache))
+        class_tokens.Linking.here().in_progress.append(
+            class_tokens.Compiling(attempt.is_portable, attempt.uses_numbas_cache)
+        )
         try:
             yield
         finally:
-            links.in_progress.pop()
+            class_tokens.Linking.here().in_progress.pop()
             setattr(owner, slot, before)
             if attempt.loaded:
-                _loaded.setdefault(owner, set()).add(tuple(attempt.arguments))
+                _Dispatchers.here().loaded.setdefault(owner, set()).add(tuple(attempt.arguments))
             try:
                 attempt.finish()
             except Exception:
@@ -52,13 +59,13 @@ def _attempting(owner: Any, slot: str, function: Any, signature: Any, flags: Cal
 
 def _start(owner: Any, function: Any, signature: Any, flags: Callable[[], Any], numbas_cache: Any) -> Attempt | None:
     try:
-        from nbsafe.compiled.attempts import Attempt
+        from nbsafe.compiled.cache.attempts import Attempt
 
         attempt = Attempt(owner, function, signature, flags(), numbas_cache)
     except Exception:
         log_fault("preparing a compilation")
         return None
-    attempt.may_load = not any(each is owner for each in _recompiling)
+    attempt.may_load = not any(each is owner for each in _Dispatchers.here().recompiling)
     return attempt
 
 
@@ -73,7 +80,9 @@ def _needs_no_attempt(dispatcher: Any, signature: Any) -> bool:
     if type(dispatcher) is not registry.CPUDispatcher or not dispatcher._can_compile:
         return True
     # An overload's implementation is part of its caller, which has been seen already.
-    if dispatcher.targetoptions.get("no_cpython_wrapper") and (links.in_progress or is_numbas(dispatcher.py_func)):
+    if dispatcher.targetoptions.get("no_cpython_wrapper") and (
+        class_tokens.Linking.here().in_progress or is_numbas(dispatcher.py_func)
+    ):
         return True
     return tuple(sigutils.normalize_signature(signature)[0]) in dispatcher.overloads
 
@@ -101,16 +110,16 @@ def _hook_compilers(patches: Patches) -> None:
 
     @functools.wraps(recompile)
     def again(self: Any) -> None:
-        from nbsafe.compiled import history
+        from nbsafe.compiled.cache import history
 
         with global_compiler_lock:
             history.forget_compilations(self)
-            _loaded.pop(self, None)
-            _recompiling.append(self)
+            _Dispatchers.here().loaded.pop(self, None)
+            _Dispatchers.here().recompiling.append(self)
             try:
                 recompile(self)
             finally:
-                _recompiling.pop()
+                _Dispatchers.here().recompiling.pop()
 
     patches.set_attribute(Dispatcher, "compile", function)
     patches.set_attribute(Dispatcher, "recompile", again)
@@ -124,7 +133,7 @@ def _hook_inspection(patches: Patches) -> None:
     def compiling_first(inspect: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(inspect)
         def inspecting(self: Any, *args: Any, **kwargs: Any) -> Any:
-            loaded = _loaded.get(self)
+            loaded = _Dispatchers.here().loaded.get(self)
             if not loaded:
                 return inspect(self, *args, **kwargs)
             with global_compiler_lock:
@@ -145,14 +154,16 @@ def _hook_inspection(patches: Patches) -> None:
 
     @functools.wraps(show_cfunc)
     def inspect_llvm(self: Any) -> Any:
-        return self._compile_uncached().library.get_llvm_str() if self in _loaded else show_cfunc(self)
+        return (
+            self._compile_uncached().library.get_llvm_str() if self in _Dispatchers.here().loaded else show_cfunc(self)
+        )
 
     patches.set_attribute(ccallback.CFunc, "inspect_llvm", inspect_llvm)
 
 
 def install(patches: Patches) -> None:
-    machine_code.randomise_symbols()
-    links.install(patches)
+    symbols.install(patches)
+    class_tokens.install(patches)
     tracebacks.install(patches)
     _hook_inspection(patches)
     _hook_compilers(patches)

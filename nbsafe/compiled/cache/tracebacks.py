@@ -8,20 +8,24 @@ from typing import Any
 
 from numba.core import callconv
 
-from nbsafe.compiled import links
-from nbsafe.compiled.bytecode import read_code
-from nbsafe.compiled.extensions import is_numbas
+from nbsafe.compiled.cache import class_tokens
+from nbsafe.compiled.cache.bytecode import read_code
+from nbsafe.compiled.cache.extensions import is_numbas
 from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import InheritedState
 
 Place = tuple[str, str, int]  # function, file and line
 
-_latest: dict[str, CodeType] = {}  # by digest
+
+class _Functions(InheritedState):
+    def __init__(self) -> None:
+        self.latest: dict[str, CodeType] = {}  # by digest
 
 
 def note_functions(objects: list[object]) -> None:
     for obj in objects:
         if isinstance(obj, FunctionType) and not is_numbas(obj):
-            _latest[read_code(obj.__code__).digest] = obj.__code__
+            _Functions.here().latest[read_code(obj.__code__).digest] = obj.__code__
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,13 @@ class _Relative:
 
 
 def _place_now(digest: str, offset: int, original: Place) -> Place:
-    code = _latest.get(digest)
+    code = _Functions.here().latest.get(digest)
     return (original[0], code.co_filename, code.co_firstlineno + offset) if code else original
 
 
 def _relative(place: Place) -> object:
     _, filename, line = place
-    for digest, code in _latest.items():
+    for digest, code in _Functions.here().latest.items():
         if code.co_filename == filename and any(each == line for _, _, each in code.co_lines()):
             return _Relative(digest, line - code.co_firstlineno, place)
     return place
@@ -52,6 +56,6 @@ def install(patches: Patches) -> None:
 
     def build_excinfo_struct(*args: Any, **kwargs: Any) -> Any:
         cls, arguments, place = describe(*args, **kwargs)
-        return cls, arguments, _relative(place) if place and links.is_compiling_for_us() else place
+        return cls, arguments, _relative(place) if place and class_tokens.is_compiling_for_us() else place
 
     patches.set_attribute(callconv.CPUCallConv, "build_excinfo_struct", build_excinfo_struct)

@@ -1,0 +1,1 @@
+"""The compile cache: what one process has compiled, the others load."""

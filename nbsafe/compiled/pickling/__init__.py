@@ -1,0 +1,1 @@
+"""Pickling what numba has made: functions, types, jitclass instances and typed containers."""
