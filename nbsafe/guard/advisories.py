@@ -47,7 +47,7 @@ def _is_private_to_process(value: Any) -> bool:
 
 
 def large_globals(case: Case) -> Iterator[Problem]:
-    if case.departure.starts_process:  # then it goes once
+    if case.route.starts_process:  # then it goes once
         return
     sizes: Counter[str] = Counter()
     trails: dict[str, Trail] = {}
@@ -57,7 +57,7 @@ def large_globals(case: Case) -> Iterator[Problem]:
             trails[str(trail.key)] = trail
     for name, size in sizes.items():
         if size >= LARGE_GLOBAL_BYTES:
-            if case.departure.pickler == "dask":
+            if case.route.pickler == "dask":
                 advice = f"send it once with `client.scatter({name})`, and pass what that returns as an argument"
             else:
                 advice = "put `%%portable` at the top of the task's cell, so that each worker gets it once"
@@ -68,9 +68,9 @@ def large_globals(case: Case) -> Iterator[Problem]:
 
 def _is_copied_each_time(case: Case, visit: Visit) -> bool:
     if visit.way is Way.CARRIED:  # local workers read it from one temporary file
-        return case.departure.pickler == "dask" and not visit.if_marked
-    is_memory_mapped = case.departure.call.startswith("joblib") and type(visit.trail.obj).__module__ == "numpy"
-    return visit.way is Way.CLOUDPICKLE and (case.departure.pickler == "dask" or not is_memory_mapped)
+        return case.route.pickler == "dask" and not visit.if_marked
+    is_memory_mapped = case.route.call.startswith("joblib") and type(visit.trail.obj).__module__ == "numpy"
+    return visit.way is Way.CLOUDPICKLE and (case.route.pickler == "dask" or not is_memory_mapped)
 
 
 def _global_that_holds(trail: Trail) -> Trail | None:

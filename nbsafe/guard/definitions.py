@@ -79,10 +79,10 @@ class DefinitionWalk(Frontier):
         elif module not in ("__main__", "__mp_main__"):
             self.needs_import(visit, module)
             return self.add(visit.to(trail, Way.IMPORTED))
-        elif self.departure.start_method == "fork":
+        elif self.route.start_method == "fork":
             self.found.reads.append(Read(name.partition(".")[0], trail, Way.INHERITED, None))
             return self.add(visit.to(trail, Way.INHERITED))
-        elif _is_in_main_file(obj, name) and (self.departure.pickler == "pickle" or self.departure.starts_process):
+        elif _is_in_main_file(obj, name) and (self.route.pickler == "pickle" or self.route.starts_process):
             return None
         elif self.sends_wrapper_by_value(visit):
             return self.follow(visit, parts.wrapped_functions(trail))
@@ -149,7 +149,7 @@ class DefinitionWalk(Frontier):
         name = function.__name__ if type(function) is FunctionType else (own_name(function) or "").rpartition(".")[2]
         self.call([name])
         self.follow(visit, [visit.trail.to(method.__self__, "hidden")])
-        goes_by_name = name and picklers.sends_method_by_name(self.departure, visit.way)
+        goes_by_name = name and picklers.sends_method_by_name(self.route, visit.way)
         if goes_by_name and not picklers.has_method(method, name) and not inspection.method_goes_by_function(method):
             self.obstruct("method", visit, when_loading=True, detail=name)
 
@@ -189,7 +189,7 @@ class DefinitionWalk(Frontier):
 
     def visit_notebook_globals(self, visit: Visit, function: FunctionType) -> None:
         use, way, home = global_use(function.__code__), visit.way, function.__globals__
-        if way is Way.DILL and self.departure.start_method == "fork" and not picklers.dill_sends_globals():
+        if way is Way.DILL and self.route.start_method == "fork" and not picklers.dill_sends_globals():
             way = Way.INHERITED
         carried = way in (Way.REPLAYED, Way.CARRIED)
         is_compiled = self.has_numba and visit.trail.parent is not None and compiled.describe(visit.trail.parent.obj)
@@ -214,7 +214,7 @@ class DefinitionWalk(Frontier):
 
     def check_overloads(self, visit: Visit) -> None:
         """A plain function that compiled code calls needs what was registered for it with `@overload`."""
-        if self.departure.start_method != "fork" and compiled.unmarked_problem(visit.trail.obj):
+        if self.route.start_method != "fork" and compiled.unmarked_problem(visit.trail.obj):
             for overload in filter(is_notebook_function, compiled.python_functions(visit.trail.obj)):
                 self.obstruct("overload", visit.to(visit.trail.to(overload, "hidden")))
 
@@ -227,7 +227,7 @@ class DefinitionWalk(Frontier):
             self.found.has_portable, way = True, Way.REPLAYED
         elif way.is_pickled and (problem := compiled.unmarked_problem(obj)):
             refused = picklers.refuses(obj, "pickle" if way is Way.PICKLE else "cloudpickle")
-            if refused or self.departure.start_method != "fork":
+            if refused or self.route.start_method != "fork":
                 self.obstruct("numba", visit, when_loading=not refused, detail=problem)
                 visit, way = visit._replace(if_marked=True), Way.REPLAYED
             else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
-from dataclasses import replace
 from multiprocessing.context import BaseContext
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import cast
@@ -19,17 +18,17 @@ from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import Cell, Place
 from nbsafe.guard.survey import Survey
 from nbsafe.guard.watch import Guard
-from nbsafe.senders.departure import Departure, StartMethod
+from nbsafe.wire.route import Route, StartMethod
 
 
 def look_ahead(guard: Guard, cell: Cell) -> ParallelCallError | None:
     """Warns; and gives an error only if the user has asked for warnings to be errors."""
     error = None
     for planned in planned_calls(cell.tree, _meaning):
-        if departure := _departure(planned):
+        if route := _route(planned):
             sites = [Site(cell, planned.task.lineno)]
             find = _defined_here if planned.definition else _defined_earlier
-            error = guard.report(find(guard, planned, departure, sites), sites, hangs=False) or error
+            error = guard.report(find(guard, planned, route, sites), sites, hangs=False) or error
     return error
 
 
@@ -60,16 +59,16 @@ def _running_pool(pool: object) -> Workers | None:
     return Workers(type(pool).__name__, context.get_start_method())
 
 
-def _departure(planned: PlannedCall) -> Departure | None:
+def _route(planned: PlannedCall) -> Route | None:
     if planned.call == "joblib.Parallel":
-        return Departure(planned.call, "cloudpickle", "spawn", {}) if _joblib_uses_loky() else None
+        return Route(planned.call, "cloudpickle", "spawn") if _joblib_uses_loky() else None
     # Asking for the default without `allow_none` would fix it, and a later `set_start_method` would fail.
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     method = planned.start_method or default
     if method not in ("spawn", "forkserver") or main_is_importable():
         return None
     starts_process = planned.call == "Process.start"
-    return Departure(planned.call, "pickle", cast(StartMethod, method), {}, starts_process=starts_process)
+    return Route(planned.call, "pickle", cast(StartMethod, method), starts_process=starts_process)
 
 
 def _joblib_uses_loky() -> bool:
@@ -79,22 +78,22 @@ def _joblib_uses_loky() -> bool:
     return type(joblib.parallel.get_active_backend()[0]).__name__ == "LokyBackend" and joblib.cpu_count() > 1
 
 
-def _defined_here(guard: Guard, planned: PlannedCall, departure: Departure, sites: list[Site]) -> list[Problem]:
+def _defined_here(guard: Guard, planned: PlannedCall, route: Route, sites: list[Site]) -> list[Problem]:
     cell, name = sites[0].cell, planned.task.id
-    if cell.is_portable or departure.pickler != "pickle" or planned.definition is None:
+    if cell.is_portable or route.pickler != "pickle" or planned.definition is None:
         return []
     place = Place(cell, planned.definition.lineno)
-    case = Case(departure, Survey(), guard.log, sites, guard.pools.of(None))
-    note = unloadable_note(name, "function", place, obstacles.by_name_only(departure))
+    case = Case(route, {}, Survey(), guard.log, sites, guard.pools.of(None))
+    note = unloadable_note(name, "function", place, obstacles.by_name_only(route))
     advice = advice_to_mark(case, [place])
     message = f"workers cannot load `{name}`"
     return [Problem("NB101", (name,), message, ["task", name], (note,), advice, {name: place}, marking_fixes=True)]
 
 
-def _defined_earlier(guard: Guard, planned: PlannedCall, departure: Departure, sites: list[Site]) -> list[Problem]:
+def _defined_earlier(guard: Guard, planned: PlannedCall, route: Route, sites: list[Site]) -> list[Problem]:
     if planned.task.id not in notebook():
         return []
-    case = guard.case(replace(departure, objects={"task": notebook()[planned.task.id]}), sites)
+    case = guard.case(route, {"task": notebook()[planned.task.id]}, sites)
     # The cell may yet change any data, so only what is wrong with the definitions themselves is certain.
     case.survey.obstacles = [
         obstacle

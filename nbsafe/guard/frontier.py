@@ -11,7 +11,8 @@ from nbsafe.definitions import registry
 from nbsafe.guard import rebuilding
 from nbsafe.guard.survey import Cause, Obstacle, Survey, Visit, Way
 from nbsafe.guard.trail import Trail
-from nbsafe.senders.departure import Departure
+from nbsafe.senders.listener import Objects
+from nbsafe.wire.route import Route
 
 
 class Limits(NamedTuple):
@@ -22,8 +23,8 @@ class Limits(NamedTuple):
 
 
 class Frontier:
-    def __init__(self, departure: Departure, limits: Limits) -> None:
-        self.departure = departure
+    def __init__(self, route: Route, objects: Objects, limits: Limits) -> None:
+        self.route, self.objects = route, objects
         self.limits = limits
         self.found = Survey()
         self.queue: deque[tuple[Visit, int]] = deque()

@@ -12,7 +12,7 @@ from nbsafe.guard.locating import Site, locate
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import CellLog
 from nbsafe.runtime.faults import log_fault
-from nbsafe.senders.departure import Departure
+from nbsafe.wire.route import Route
 
 Check = Callable[[Case], Iterable[Problem]]
 
@@ -44,13 +44,12 @@ def run(checks: Iterable[Check], case: Case) -> list[Problem]:
         try:
             problems.extend(check(case))
         except Exception:
-            log_fault(f"checking {case.departure.call}")
+            log_fault(f"checking {case.route.call}")
     return problems
 
 
-def as_if_spawned(departure: Departure) -> Departure:
-    pickler = departure.pickler_if_spawned if departure.pickler == "none" else departure.pickler
-    return replace(departure, pickler=pickler, start_method="spawn", hangs=False)
+def as_if_spawned(route: Route) -> Route:
+    return route._replace(start_method="spawn", inherited=False, hangs=False)
 
 
 def only_if_spawned(problem: Problem) -> Problem:

@@ -104,7 +104,7 @@ def advice_to_mark(case: Case, places: Iterable[Place], remake: Sequence[str] = 
 
 
 def advice_for_new_pool(case: Case) -> str:
-    return "make a new DataLoader" if case.departure.call == "DataLoader" else "make a new pool"
+    return "make a new DataLoader" if case.route.call == "DataLoader" else "make a new pool"
 
 
 def advice_for_setup(case: Case) -> str:

@@ -36,7 +36,7 @@ def assigned(case: Case) -> Iterator[Problem]:
         trail = _trail_to(case, target)
         if trail and _workers_differ(case, change) and not _workers_assign(case, change, relevant):
             name = f"{target.module}.{target.attribute}"
-            forked = case.departure.start_method == "fork"
+            forked = case.route.start_method == "fork"
             why = (
                 "after these workers had started" if forked else f"but each worker imports `{target.module}` for itself"
             )
@@ -69,7 +69,7 @@ def _workers_differ(case: Case, change: Change) -> bool:
     target = change.target
     if (value := target.value()) is MISSING:
         return False
-    if case.departure.start_method == "fork":
+    if case.route.start_method == "fork":
         workers = case.pool.oldest()
         if not workers or workers.inherited is None:
             return False
@@ -104,7 +104,7 @@ def _workers_assign(case: Case, change: Change, others: list[Change]) -> bool:
 
 def environment_changed(case: Case) -> Iterator[Problem]:
     workers = case.pool.oldest()
-    if workers is None or case.departure.start_method == "cluster" or not case.survey.names & ENVIRONMENT:
+    if workers is None or case.route.start_method == "cluster" or not case.survey.names & ENVIRONMENT:
         return
     setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
     for function, visit in case.survey.functions:

@@ -19,7 +19,7 @@ from nbsafe.guard.trail import Trail
 
 
 def not_importable(case: Case) -> Iterator[Problem]:
-    if case.departure.start_method in ("fork", "cluster"):  # these workers have other ways to get a module
+    if case.route.start_method in ("fork", "cluster"):  # these workers have other ways to get a module
         return
     # A portable task takes the kernel's path along, and the workers keep it.
     taken_along = [os.path.abspath(entry) for entry in map(str, sys.path)] if case.survey.has_portable else []
@@ -58,7 +58,7 @@ def _is_found(module: str, path: list[str]) -> bool:
 
 def other_version(case: Case) -> Iterator[Problem]:
     workers = case.pool.oldest()
-    if workers is None and case.departure.start_method == "cluster":  # its workers were there before the first call
+    if workers is None and case.route.start_method == "cluster":  # its workers were there before the first call
         case.pool.add_worker(None, None)
         workers = case.pool.oldest()
     for name, trail in case.survey.modules.items():
@@ -82,7 +82,7 @@ def other_version(case: Case) -> Iterator[Problem]:
 def _file_has_moved_on(case: Case, module: ModuleType) -> bool:
     """Whether a function or constant that the task uses is no longer what the module's file says."""
     contents = attributes(module)
-    if case.departure.start_method in ("fork", "cluster") or type(contents.get("__loader__")) is not SourceFileLoader:
+    if case.route.start_method in ("fork", "cluster") or type(contents.get("__loader__")) is not SourceFileLoader:
         return False
     file = module_files.read(module)
     if file is None:
@@ -105,8 +105,8 @@ def path_to(case: Case, trail: Trail, module: str) -> list[str]:
 
 
 def restart_advice(case: Case) -> str:
-    if case.departure.start_method == "cluster":
+    if case.route.start_method == "cluster":
         return "restart the workers with `client.restart()`"
-    if case.departure.call.startswith(("joblib", "loky")) and case.departure.start_method == "spawn":
+    if case.route.call.startswith(("joblib", "loky")) and case.route.start_method == "spawn":
         return "stop the old workers with `from joblib.externals import loky; loky.get_reusable_executor().shutdown()`"
     return advice_for_new_pool(case)

@@ -26,8 +26,8 @@ from nbsafe.guard.objects import (
 from nbsafe.guard.problem import Case, Problem, cell_name
 from nbsafe.guard.survey import Obstacle, Way
 from nbsafe.guard.trail import Trail
-from nbsafe.senders.departure import Departure
 from nbsafe.sending import inspection
+from nbsafe.wire.route import Route
 
 MOST_WORDED = 50
 
@@ -48,8 +48,8 @@ def problems(case: Case) -> Iterator[Problem]:
     yield from others
 
 
-def by_name_only(departure: Departure) -> str:
-    return f"{departure.call} sends only its name, and workers do not have that cell"
+def by_name_only(route: Route) -> str:
+    return f"{route.call} sends only its name, and workers do not have that cell"
 
 
 def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
@@ -65,7 +65,7 @@ def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
         name in case.pool.initializer_reads and picklers.travels_only_at_start(culprit)
     ):
         return obstacle.cause != "fork_lock"
-    if case.departure.start_method == "fork":
+    if case.route.start_method == "fork":
         workers = case.pool.oldest()
         if not workers or not workers.inherited or workers.inherited.get(name) == fingerprint(notebook().get(name)):
             return True
@@ -75,12 +75,12 @@ def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
 
 def _judge(case: Case, obstacle: Obstacle) -> Unloadable | Problem:
     trail, obj = obstacle.visit.trail, obstacle.visit.trail.obj
-    call = case.departure.call
+    call = case.route.call
     if obstacle.cause != "notebook" and (known := _outermost_known(trail)) and known is not trail:
         return _unsendable(case, obstacle)
     match obstacle.cause:
         case "notebook":
-            return _unloadable(case, obstacle, obj, by_name_only(case.departure))
+            return _unloadable(case, obstacle, obj, by_name_only(case.route))
         case "left_behind":
             reader = trail.parent or trail
             reason = f"{call} sends it without `{trail.key}`, which it reads from the notebook"
@@ -94,7 +94,7 @@ def _judge(case: Case, obstacle: Obstacle) -> Unloadable | Problem:
                 return _unloadable(case, obstacle, definition, obstacle.detail)
             return _numba_data(case, obstacle)
         case "superseded" if _can_mark_instead(case, obstacle):
-            return _unloadable(case, obstacle, obj, by_name_only(case.departure))
+            return _unloadable(case, obstacle, obj, by_name_only(case.route))
         case "superseded":
             return _superseded(case, trail, obj)
         case "method":
@@ -118,7 +118,7 @@ def _unloadable(case: Case, obstacle: Obstacle, definition: object, reason: str)
 
 def _can_mark_instead(case: Case, obstacle: Obstacle) -> bool:
     """Making the object again would only lead to NB101."""
-    return module_name(obstacle.visit.trail.obj) == "__main__" and case.departure.start_method != "fork"
+    return module_name(obstacle.visit.trail.obj) == "__main__" and case.route.start_method != "fork"
 
 
 def _owner_that_marking_frees(obstacle: Obstacle) -> object | None:
@@ -206,7 +206,7 @@ def _nameless(case: Case, obstacle: Obstacle) -> Problem:
         what, why = f"the local {kind} `{case.namer.name(obj)}`", f"this one exists only inside `{outer}`"
     else:
         what, why = f"`{case.namer.name(obj)}`", f"this one's own name, `{name}`, does not lead to it"
-    note = f"{case.departure.call} sends a {kind} by its name, and {why}"
+    note = f"{case.route.call} sends a {kind} by its name, and {why}"
     place = case.log.place_of_code(obj.__code__) if type(obj) is FunctionType else None
     if "<locals>" in name and module_name(obj) == "__main__":
         place = place or case.log.binding_of(outer.partition(".")[0])
@@ -215,17 +215,17 @@ def _nameless(case: Case, obstacle: Obstacle) -> Problem:
         advice = f"define it with `{'class' if kind == 'class' else 'def'}` at the top level of a `%%portable` cell"
         if kind != "class" and type(obj) is not FunctionType:  # such as what `np.frompyfunc` gives
             advice = "make it inside the task"
-        return Problem("NB102", (name,), f"{case.departure.call} cannot send {what}", path, (note,), advice)
+        return Problem("NB102", (name,), f"{case.route.call} cannot send {what}", path, (note,), advice)
     places = {case.namer.name(obj): place}
     remake = made_from(case, [trail], [obj], places.values())
     advice = advice_to_mark(case, places.values(), remake)
-    message = f"{case.departure.call} cannot send {what}"
+    message = f"{case.route.call} cannot send {what}"
     return Problem("NB102", (name,), message, path, (note,), advice, places, marking_fixes=True, remake=remake)
 
 
 def _misnamed_method(case: Case, obstacle: Obstacle) -> Problem:
     trail, name = obstacle.visit.trail, obstacle.detail
-    message = f"{case.departure.call} cannot send the method `{name}`"
+    message = f"{case.route.call} cannot send the method `{name}`"
     note = f"a method is sent by its name, and the object has nothing called `{name}`"
     advice = "give it a name with one leading underscore instead of two"
     if not name.startswith("__"):
@@ -285,7 +285,7 @@ def _not_rebuilt(case: Case, obstacle: Obstacle) -> Problem:
 
 def too_deep(case: Case) -> Problem:
     """For a library whose pickler ran out of stack."""
-    roots = [Trail(obj, "root", label) for label, obj in case.departure.objects.items()]
+    roots = [Trail(obj, "root", label) for label, obj in case.objects.items()]
     arguments = [part for root in roots if type(root.obj) in CONTAINERS for part in parts.of_container(root, 20)]
     culprit = next((each for each in [*arguments, *roots] if picklers.refuses(each.obj, "cloudpickle")), roots[0])
     path = case.namer.parts(culprit)

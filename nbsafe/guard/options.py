@@ -106,7 +106,7 @@ def set_in_kernel_alone(case: Case) -> Iterator[Problem]:
         if not uses or _workers_set(case, setter, uses[-1][0]):
             continue
         name, place = uses[-1]
-        forked = case.departure.start_method == "fork"
+        forked = case.route.start_method == "fork"
         why = (
             "after these workers had started"
             if forked
@@ -124,7 +124,7 @@ def set_in_kernel_alone(case: Case) -> Iterator[Problem]:
 
 
 def _workers_differ(case: Case, setter: Setter) -> bool:
-    if case.departure.start_method != "fork":
+    if case.route.start_method != "fork":
         return bool(_changes(setter))
     workers = case.pool.oldest()
     inherited = workers and workers.inherited and workers.inherited["options", setter.library]

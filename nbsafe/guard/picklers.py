@@ -16,8 +16,8 @@ import cloudpickle
 
 from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
 from nbsafe.guard.survey import Way
-from nbsafe.senders.departure import Departure
 from nbsafe.sending import inspection
+from nbsafe.wire.route import Route
 
 # Protocol 5 lets arrays hand over their memory without a copy.
 _PROTOCOL = 5
@@ -118,10 +118,10 @@ def portable_code_carries(obj: object) -> bool:
     return (type(obj) is FunctionType or is_a(obj, type)) and inspection.goes_by_value(obj)
 
 
-def sends_method_by_name(departure: Departure, way: Way) -> bool:
+def sends_method_by_name(route: Route, way: Way) -> bool:
     """As `getattr(obj, name)`. loky does so too, although it uses cloudpickle."""
     return way is Way.PICKLE or (
-        way is Way.CLOUDPICKLE and departure.pickler == "cloudpickle" and departure.call.startswith(("joblib", "loky"))
+        way is Way.CLOUDPICKLE and route.pickler == "cloudpickle" and route.call.startswith(("joblib", "loky"))
     )
 
 

@@ -19,8 +19,8 @@ from nbsafe.guard.pools import PoolMemory
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import CellLog
 from nbsafe.guard.trail import Trail
-from nbsafe.senders import unwatched
-from nbsafe.senders.departure import Departure
+from nbsafe.senders.hooks import unwatched
+from nbsafe.wire.route import Route
 
 _ROOT = "object"
 
@@ -49,8 +49,9 @@ def check(obj: object, *, timeout: float = 60.0) -> Report:
 def examine(obj: object, timeout: float, log: CellLog, sites: Sequence[Site]) -> Report:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    departure = Departure("multiprocessing", "pickle", "spawn", {_ROOT: obj}, starts_process=True)
-    case = Case(departure, walk.survey(departure, walk.AFTER_A_FAILURE), log, sites, PoolMemory())
+    route = Route("multiprocessing", "pickle", "spawn", starts_process=True)
+    objects = {_ROOT: obj}
+    case = Case(route, objects, walk.survey(route, objects, walk.AFTER_A_FAILURE), log, sites, PoolMemory())
     failure = _load_in_new_process(obj, timeout)
     if failure is None:  # the worker has the last word on loading; what is left are failures that come with use
         case.survey.obstacles = [

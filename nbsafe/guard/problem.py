@@ -12,7 +12,8 @@ from nbsafe.guard.pools import PoolMemory
 from nbsafe.guard.sources import CellLog, Place
 from nbsafe.guard.survey import Survey
 from nbsafe.guard.trail import Namer
-from nbsafe.senders.departure import Departure
+from nbsafe.senders.listener import Objects
+from nbsafe.wire.route import Route
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Problem:
 class Case:
     """One call, and all that is known about it."""
 
-    departure: Departure
+    route: Route
+    objects: Objects
     survey: Survey
     log: CellLog
     sites: Sequence[Site]

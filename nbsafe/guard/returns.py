@@ -13,7 +13,7 @@ from nbsafe.guard.marking import advice_to_mark, place_of
 from nbsafe.guard.objects import class_attribute, is_a, is_notebook_function, module_name, notebook, own_name
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.trail import Trail
-from nbsafe.senders.departure import Returned
+from nbsafe.senders.listener import Returned
 
 _PLAIN_DATA = "return plain data, such as numbers, lists, arrays or tables"
 # The worker's error arrives as text, which may hold values. Only these names are taken from it.
@@ -23,13 +23,9 @@ _LOCAL_OBJECT = re.compile(r"local object (?:\\*'|<(?:function|class) \\*'?)([\w
 
 def certain_to_fail(case: Case) -> Iterator[Problem]:
     """A task that is a generator function, or an `async` one, can only give a result that cannot be pickled."""
-    if (
-        case.departure.starts_process
-        or case.departure.pickler in ("none", "dask")
-        or "task" not in case.departure.objects
-    ):
+    if case.route.starts_process or case.route.inherited or case.route.pickler == "dask" or "task" not in case.objects:
         return  # a process has no result, and Dask keeps results on its workers
-    task = function = case.departure.objects["task"]
+    task = function = case.objects["task"]
     while type(function) is functools.partial or type(function) is MethodType:
         function = function.func if is_a(function, functools.partial) else function.__func__  # type: ignore[union-attr]
     if type(function) is not FunctionType:

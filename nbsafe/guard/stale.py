@@ -34,7 +34,7 @@ def remember_initializer(case: Case) -> None:
                 case.pool.initialized[changed] = Initialized(name, place_of(case, function), own_copy)
             case.pool.initializer_assigns |= global_use(function.__code__).assigned
             case.pool.initializer_reads |= set(global_use(function.__code__).names)
-    if INITIALIZERS.issuperset(case.departure.objects):
+    if INITIALIZERS.issuperset(case.objects):
         case.pool.initializer_mentions |= case.survey.names
 
 
@@ -98,7 +98,7 @@ def frozen_globals(case: Case) -> Iterator[Problem]:
     holders: dict[str, list[Visit]] = {}  # callers first, and last the function that reads the global
     for visit in case.survey.compiled:
         # A forked worker has the kernel's machine code, unless portable code makes it compile anew.
-        if case.departure.start_method != "fork" or visit.way is Way.REPLAYED:
+        if case.route.start_method != "fork" or visit.way is Way.REPLAYED:
             for name in compiled.frozen_changes(visit.trail.obj):
                 holders.setdefault(name, []).append(visit)
     for name, visits in holders.items():
@@ -134,7 +134,7 @@ def overwritten_by_tasks(case: Case) -> Iterator[Problem]:
             (read.name,),
             f"`{reader}` will not see the `{read.name}` that `{setter.name}` sets",
             case.namer.parts(read.trail),
-            (f"{case.departure.call} sends each function with globals of its own, so `{reader}` finds {instead}",),
+            (f"{case.route.call} sends each function with globals of its own, so `{reader}` finds {instead}",),
             advice_to_mark(case, places.values()) + ", then make a new pool",
             places,
             marking_fixes=True,

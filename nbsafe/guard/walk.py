@@ -27,23 +27,24 @@ from nbsafe.guard.objects import (
 from nbsafe.guard.survey import Survey, Visit, Way
 from nbsafe.guard.trail import Trail
 from nbsafe.runtime.faults import log_fault
-from nbsafe.senders.departure import Departure
+from nbsafe.senders.listener import Objects
 from nbsafe.sending import inspection
+from nbsafe.wire.route import Route
 
 BEFORE_A_CALL = Limits(objects=5_000, items=1_000, all_items=100_000, depth=60)
 AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, all_items=5_000_000, depth=1_000)
 
-_WAYS = {"pickle": Way.PICKLE, "dill": Way.DILL, "none": Way.INHERITED}
+_WAYS = {"pickle": Way.PICKLE, "dill": Way.DILL}
 
 
-def survey(departure: Departure, limits: Limits = BEFORE_A_CALL) -> Survey:
-    return _Walk(departure, limits).run()
+def survey(route: Route, objects: Objects, limits: Limits = BEFORE_A_CALL) -> Survey:
+    return _Walk(route, objects, limits).run()
 
 
 class _Walk(DefinitionWalk):
     def run(self) -> Survey:
-        way = _WAYS.get(self.departure.pickler, Way.CLOUDPICKLE)
-        for label, obj in self.departure.objects.items():
+        way = Way.INHERITED if self.route.inherited else _WAYS.get(self.route.pickler, Way.CLOUDPICKLE)
+        for label, obj in self.objects.items():
             self.add(Visit(Trail(obj, "root", label), way))
         while self.queue or self.add_unused_members():
             visit, self.depth = self.queue.popleft()
@@ -114,7 +115,7 @@ class _Walk(DefinitionWalk):
         elif picklers.is_bulk(type(obj)):
             self.follow(visit, [trail.to(type(obj), "hidden")])
         elif picklers.travels_only_at_start(obj):
-            if not self.departure.starts_process:
+            if not self.route.starts_process:
                 self.obstruct("unpicklable", visit)
             elif picklers.was_made_for_fork(obj):
                 self.obstruct("fork_lock", visit)
@@ -133,10 +134,10 @@ class _Walk(DefinitionWalk):
             return True
         if visit.way is not Way.PICKLE and (type(obj) is CodeType or picklers.is_readable_text_file(obj)):
             return True
-        if self.departure.pickler == "dask":
+        if self.route.pickler == "dask":
             return picklers.has_dask_serializer(obj)
         if visit.way is Way.CARRIED and picklers.is_handed_over(obj):
-            return self.departure.starts_process
+            return self.route.starts_process
         return picklers.is_handed_over(obj) or (visit.way is Way.PICKLE and type(obj) in self.forking_reducers)
 
     def visit_reduced(self, visit: Visit) -> None:

@@ -24,7 +24,8 @@ from nbsafe.guard.pools import Pools
 from nbsafe.guard.problem import Case, Problem
 from nbsafe.guard.sources import CellLog
 from nbsafe.guard.survey import Survey
-from nbsafe.senders.departure import Departure, Returned, StartMethod
+from nbsafe.senders.listener import Objects, Returned
+from nbsafe.wire.route import Route, StartMethod
 
 # A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
 ALWAYS_CHECKED = 8
@@ -53,50 +54,50 @@ class Guard:
         # For failures that a pool's own thread reports: where the pool was last called, and with which task.
         self._latest: weakref.WeakKeyDictionary[object, tuple[list[Site], str | None]] = weakref.WeakKeyDictionary()
 
-    def departing(self, departure: Departure) -> ParallelCallError | None:
+    def departing(self, route: Route, objects: Objects) -> ParallelCallError | None:
         if self._repeats_cell is not self.log.current:
             self._repeats, self._repeats_cell = {}, self.log.current
-        likeness = _likeness(departure)
+        likeness = _likeness(route, objects)
         repeats = self._repeats.get(likeness) or self._repeats.setdefault(likeness, _Repeats())
         started = time.perf_counter()
         if started < repeats.rest_until:
             return None
-        error = self._check(departure)
+        error = self._check(route, objects)
         repeats.count += 1
         if error is None and repeats.count >= ALWAYS_CHECKED:
             now = time.perf_counter()
             repeats.rest_until = now + _REST * (now - started)
         return error
 
-    def _check(self, departure: Departure) -> ParallelCallError | None:
-        sites = self._sites(departure)
-        if departure.pool is not None and "initializer" not in departure.objects:
-            self._latest[departure.pool] = (sites, own_name(departure.objects.get("task")))
-        case = self.case(departure, sites)
+    def _check(self, route: Route, objects: Objects) -> ParallelCallError | None:
+        sites = self._sites(route)
+        if route.pool is not None and "initializer" not in objects:
+            self._latest[route.pool] = (sites, own_name(objects.get("task")))
+        case = self.case(route, objects, sites)
         stale.remember_initializer(case)
         problems = judging.run(judging.FAILURES + judging.DIFFERENCES, case) or judging.run(judging.ADVISORIES, case)
-        if self.settings.assume_spawn and departure.start_method == "fork":
-            imagined = self.case(judging.as_if_spawned(departure), sites)
+        if self.settings.assume_spawn and route.start_method == "fork":
+            imagined = self.case(judging.as_if_spawned(route), objects, sites)
             # There, locks would have been made for spawned workers too.
             imagined.survey.obstacles = [each for each in imagined.survey.obstacles if each.cause != "fork_lock"]
             problems += map(judging.only_if_spawned, judging.run(judging.IN_A_NEW_PROCESS, imagined))
-        return self.report(problems, sites, departure.hangs)
+        return self.report(problems, sites, route.hangs)
 
-    def failed(self, departure: Departure, error: BaseException) -> ParallelCallError | None:
-        sites = self._sites(departure)
-        case = self.case(departure, sites, walk.AFTER_A_FAILURE)
+    def failed(self, route: Route, objects: Objects, error: BaseException) -> ParallelCallError | None:
+        sites = self._sites(route)
+        case = self.case(route, objects, sites, walk.AFTER_A_FAILURE)
         problems = judging.run(judging.FAILURES, case)
         if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
             problems = [obstacles.too_deep(case)]
-        return self.report(problems, sites, departure.hangs)
+        return self.report(problems, sites, route.hangs)
 
     def cannot_return(
-        self, departure: Departure, error: BaseException, kind: Returned, culprit: type | None
+        self, route: Route, error: BaseException, kind: Returned, culprit: type | None
     ) -> ParallelCallError | None:
-        sites = self._sites(departure)
-        task = self._latest.get(departure.pool, ([], None))[1] if departure.pool is not None else None
-        case = Case(departure, Survey(), self.log, sites, self.pools.of(departure.pool))
-        return self.report([returns.explain(case, task, error, kind, culprit)], sites, departure.hangs)
+        sites = self._sites(route)
+        task = self._latest.get(route.pool, ([], None))[1] if route.pool is not None else None
+        case = Case(route, {}, Survey(), self.log, sites, self.pools.of(route.pool))
+        return self.report([returns.explain(case, task, error, kind, culprit)], sites, route.hangs)
 
     def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
         if start_method == "cluster":
@@ -105,13 +106,13 @@ class Guard:
             inherits = (lambda: judging.kernel_state(self.log)) if start_method == "fork" else None
             self.pools.of(pool).add_worker(has_ended, inherits)
 
-    def case(self, departure: Departure, sites: Sequence[Site], limits: Limits = walk.BEFORE_A_CALL) -> Case:
-        return Case(departure, walk.survey(departure, limits), self.log, sites, self.pools.of(departure.pool))
+    def case(self, route: Route, objects: Objects, sites: Sequence[Site], limits: Limits = walk.BEFORE_A_CALL) -> Case:
+        return Case(route, objects, walk.survey(route, objects, limits), self.log, sites, self.pools.of(route.pool))
 
-    def _sites(self, departure: Departure) -> list[Site]:
+    def _sites(self, route: Route) -> list[Site]:
         sites = sites_of(sys._getframe(), self.log)
-        if not sites and departure.pool is not None:
-            sites = self._latest.get(departure.pool, ([], None))[0]
+        if not sites and route.pool is not None:
+            sites = self._latest.get(route.pool, ([], None))[0]
         return sites or sites_of(sys._current_frames().get(self.shell_thread), self.log)
 
     def report(self, problems: Sequence[Problem], sites: Sequence[Site], hangs: bool) -> ParallelCallError | None:
@@ -134,9 +135,8 @@ class Guard:
         return error
 
 
-def _likeness(departure: Departure) -> Hashable:
+def _likeness(route: Route, objects: Objects) -> Hashable:
     """Equal for the calls of one loop: the same code, for the same workers, with arguments of the same classes."""
-    objects = departure.objects
     task: Any = objects.get("task")
     args = objects.get("args")
     cls = type(task)
@@ -144,4 +144,4 @@ def _likeness(departure: Departure) -> Hashable:
         task = task.__func__ if cls is MethodType else task.func
     identity = id(task.__code__) if type(task) is FunctionType else own_name(task) or id(type(task))
     kinds = tuple(map(id, map(type, args if type(args) is tuple else objects.values())))
-    return departure.call, id(departure.pool), identity, kinds
+    return route.call, id(route.pool), identity, kinds

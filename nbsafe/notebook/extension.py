@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from nbsafe import senders
 from nbsafe.notebook import frontend, guarding
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
@@ -13,6 +12,7 @@ from nbsafe.notebook.magics import commands
 from nbsafe.notebook.settings import NBSafe
 from nbsafe.pickling import class_tracking, entry_points, sentinels
 from nbsafe.runtime.patches import Patches
+from nbsafe.senders import adapters
 from nbsafe.sending import costs, saving
 from nbsafe.storage import spool
 
@@ -30,7 +30,7 @@ def load(shell: Any) -> None:
     history.install(patches)
     cells.install(patches)
     commands.install(patches, shell, cells.origin, history)
-    senders.install(patches, guarding.install(patches, shell, settings))
+    adapters.install(patches, guarding.install(patches, shell, settings))
     frontend.install(patches, shell, history)
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
     patches.add(saving.on_globals_saved, lambda names, definition: _notices().saved_globals(names, definition))

@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import linecache
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.diagnostics.output import policy, publish
 from nbsafe.guard.sources import Cell, CellLog
 from nbsafe.notebook.history import CellRun, history_of
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import ParallelCallError
     from nbsafe.guard.watch import Guard
     from nbsafe.notebook.settings import NBSafe
-    from nbsafe.senders.departure import Departure, Listener, Returned, StartMethod
 
 _MAY_USE_WORKERS = re.compile(r"(?:Parallel|Process|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(")
 _listeners: dict[Any, _Listener] = {}
 
 
-def install(patches: Patches, shell: Any, settings: NBSafe) -> Listener:
+def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guard | None]:
     listener = _Listener(settings)
     patches.set_item(_listeners, shell, listener)
     patches.set_attribute(CellLog, "active", listener.log)
     patches.set_attribute(policy, "shell_process", os.getpid())
     patches.set_attribute(policy, "silences", lambda code: settings.guard == "off" or code in settings.ignore)
     _Cells(shell, listener).follow(patches)
-    return listener
+    return listener.guard
 
 
 def check_expression(shell: Any, expr: str) -> None:
@@ -55,16 +53,8 @@ def check_expression(shell: Any, expr: str) -> None:
         print(report)
 
 
-@contextlib.contextmanager
-def _surviving(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        log_fault(doing)
-
-
 class _Listener:
-    """Stands between the adapters and the guard, so that only a verdict, and never a fault, reaches the user's call."""
+    """Makes the guard when a call first needs it."""
 
     def __init__(self, settings: NBSafe) -> None:
         self.settings = settings
@@ -76,29 +66,8 @@ class _Listener:
 
         return Guard(self.log, self.settings)
 
-    def ask(self, question: Callable[[Guard], ParallelCallError | None]) -> ParallelCallError | None:
-        try:
-            return None if self.settings.guard == "off" else question(self._guard)
-        except Exception:
-            log_fault("checking a parallel call")
-            return None
-
-    def departing(self, departure: Departure) -> None:
-        if error := self.ask(lambda guard: guard.departing(departure)):
-            raise error
-
-    def failed(self, departure: Departure, error: BaseException) -> BaseException | None:
-        return self.ask(lambda guard: guard.failed(departure, error))
-
-    def cannot_return(
-        self, departure: Departure, error: BaseException, kind: Returned, culprit: type | None = None
-    ) -> BaseException | None:
-        return self.ask(lambda guard: guard.cannot_return(departure, error, kind, culprit))
-
-    def workers_started(
-        self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None = None
-    ) -> None:
-        self.ask(lambda guard: guard.workers_started(pool, start_method, has_ended))
+    def guard(self) -> Guard | None:
+        return None if self.settings.guard == "off" else self._guard
 
 
 class _Cells:
@@ -112,13 +81,13 @@ class _Cells:
         self._for_this_cell = Patches()
 
     def follow(self, patches: Patches) -> None:
-        with _surviving("reading the cells that ran before nbsafe was loaded"):
+        with surviving("reading the cells that ran before nbsafe was loaded"):
             self._catch_up()
         cache = self._shell.compile.cache
 
         def name_code(python: str, number: int = 0, raw_code: str | None = None) -> Any:
             filename = cache(python, number, raw_code=raw_code)
-            with _surviving("reading a cell"):
+            with surviving("reading a cell"):
                 self._compiling(filename, python, raw_code or python)
             return filename
 
@@ -160,7 +129,7 @@ class _Cells:
     def _look_ahead(self, cell: Cell) -> None:
         from nbsafe.guard.foresight import look_ahead
 
-        if error := self._listener.ask(lambda guard: look_ahead(guard, cell)):
+        if (guard := self._listener.guard()) and (error := look_ahead(guard, cell)):
             self._for_this_cell.add(self._shell.ast_transformers, _Refusal(error, self._for_this_cell), first=True)
 
     def _finish(self, result: Any) -> None:
@@ -171,7 +140,7 @@ class _Cells:
         self._log.current = None
         if result is None:  # the cell was cancelled
             return
-        with _surviving("noting where a cell stopped"):
+        with surviving("noting where a cell stopped"):
             if result.error_before_exec is not None:
                 cell.stopped_at = 0
             elif result.error_in_exec is not None:

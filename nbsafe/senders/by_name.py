@@ -6,6 +6,8 @@ from typing import Any
 
 from nbsafe.senders.hooks import Hooks, Proceed
 
+UNSAVED_VALUES = "another process that opens what was just saved may not get the notebook's values"
+
 
 def flush() -> None:
     """Stores the values for names that old pickle protocols have looked up, without waiting for the cell to end."""
@@ -27,17 +29,17 @@ def _flush_after(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
 
 def hook_torch_save(hooks: Hooks, module: Any) -> None:
     # Not `torch.save` itself, which has other names by now.
-    hooks.around(module, "_save")(_flush_after)
-    hooks.around(module, "_legacy_save")(_flush_after)
+    hooks.around(module, "_save", risk=UNSAVED_VALUES)(_flush_after)
+    hooks.around(module, "_legacy_save", risk=UNSAVED_VALUES)(_flush_after)
 
 
 def hook_subprocess(hooks: Hooks, module: Any) -> None:
-    hooks.around(module.Popen, "_execute_child")(_flush_first)
+    hooks.around(module.Popen, "_execute_child", risk=UNSAVED_VALUES)(_flush_first)
 
 
 def hook_shell_escape(hooks: Hooks, module: Any) -> None:
     """IPython runs `!command` through pexpect, except on Windows."""
-    hooks.around(module.spawn, "_spawn")(_flush_first)
+    hooks.around(module.spawn, "_spawn", risk=UNSAVED_VALUES)(_flush_first)
 
 
 def hook_yaml(hooks: Hooks, module: Any) -> None:

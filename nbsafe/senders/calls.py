@@ -2,89 +2,79 @@
 
 from __future__ import annotations
 
-import pickle
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ATOMS
 from nbsafe.definitions.registry import any_portable
-from nbsafe.senders import pickles
-from nbsafe.senders.departure import Departure, Pickler, Returned, StartMethod
-from nbsafe.senders.hooks import Hooks, Stop
+from nbsafe.runtime.faults import surviving
+from nbsafe.senders.hooks import STALE_VALUES, Hooks
+from nbsafe.senders.listener import Objects
 from nbsafe.sending.submission import Submission
-from nbsafe.wire.records import POOL
-from nbsafe.wire.route import Route as WireRoute
+from nbsafe.wire.route import Route
 
-
-class Task(NamedTuple):
-    function: Any
-    args: Any
-    kwargs: Any
-
-    def objects(self) -> dict[str, object]:
-        return {"task": self.function, "args": self.args, "kwargs": self.kwargs}
-
-
-@dataclass(frozen=True)
-class Route:
-    """How objects get to the workers."""
-
-    pickler: Pickler
-    start_method: StartMethod
-    pool: object | None = None
-    starts_process: bool = False
-    hangs: bool = False
-    inherited: bool = False  # by a forked process, so `pickler` is not used
-
-    def departure(self, call: str, objects: dict[str, object]) -> Departure:
-        pickler: Pickler = "none" if self.inherited else self.pickler
-        return Departure(
-            call, pickler, self.start_method, objects, self.pool, self.starts_process, self.hangs, self.pickler
-        )
-
-
-_latest_calls: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+_TAKING_VALUES = surviving("taking a task's values", STALE_VALUES)
 
 
 class Call:
     """Shared by all the tasks of one `map` or `Parallel` call: they see the same values, and the guard looks once."""
 
-    def __init__(self, name: str, *, local: bool = True) -> None:
-        self.name = name
-        self.submission = Submission(WireRoute(name, start_method="spawn" if local else "cluster"))
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.submission = Submission(route)
         self.announced = False
         self._function: tuple[object, bool] = (None, False)  # the latest, and whether it holds anything portable
         self._sealed: tuple[object, object] = (None, None)  # what is sent again and again, and its carrier
 
-    def announce(self, hooks: Hooks, route: Route, objects: dict[str, object]) -> None:
+    def announce(self, hooks: Hooks, objects: Objects) -> None:
         if not self.announced:
             self.announced = True
-            if route.pool is not None:
-                _latest_calls[route.pool] = self.name
-            hooks.departing(route.departure(self.name, objects))
+            hooks.departing(self.route, objects)
+
+    def take_values(self, *objects: object) -> bool:
+        """Takes now what these objects read. False if they hold nothing portable."""
+        with _TAKING_VALUES:
+            return self.submission.capture(*objects)
+        return True
 
     def carrier(self, sent: Any, function: object, arguments: Iterable[object]) -> Any:
         """What to give the library for `sent`, so that the `function` and `arguments` in it have this call's values."""
-        if not any_portable():
-            return sent
+        with _TAKING_VALUES:  # this may run on the pool's own thread, which an exception would end
+            return self._carrier(sent, function, arguments) if any_portable() else sent
+        return sent
+
+    def _carrier(self, sent: Any, function: object, arguments: Iterable[object]) -> Any:
         latest, is_portable = self._function
         if function is not latest:
             is_portable = self.submission.capture(function)
             self._function = function, is_portable
         if others := [argument for argument in arguments if type(argument) not in ATOMS]:
             is_portable |= self.submission.capture(*others)
-        elif function is latest and type(function) is FunctionType and self.submission.route == POOL:
+        elif function is latest and type(function) is FunctionType and self.route.is_local:
             if self._sealed[0] is not sent and registry.is_portable(function):
                 self._sealed = sent, self.submission.wrap_once(sent)
             if self._sealed[0] is sent:
                 return self._sealed[1]
         return self.submission.wrap(sent) if is_portable else sent
+
+
+class OuterCall:
+    """A call that a library such as joblib makes through another's pool, whose adapter alone knows the route."""
+
+    def __init__(self, name: str, later_tasks: object = None) -> None:
+        self._name, self._later_tasks = name, later_tasks
+        self._call: Call | None = None
+
+    def through(self, route: Route) -> Call:
+        if self._call is None:
+            self._call = Call(route._replace(call=self._name))
+            later_tasks, self._later_tasks = self._later_tasks, None
+            self._call.take_values(later_tasks)
+        return self._call
 
 
 class TightLoop:
@@ -114,7 +104,7 @@ class TightLoop:
 class Batch(NamedTuple):
     """The user's tasks inside what a library such as joblib is handing to a pool."""
 
-    call: Call
+    call: OuterCall
     tasks: Sequence[tuple[Any, Any, Any]]
     # For pools that are called where nobody would see an exception.
     fail: Callable[[BaseException], object] | None = None
@@ -129,80 +119,3 @@ def take_batch() -> Batch | None:
     if batch is not None:
         current_batch.set(None)
     return batch
-
-
-# Each looks inside one library's wrappers, and gives the name of the call and the user's tasks, or None.
-Unpacker = Callable[[Task], "tuple[str, Iterable[Task]] | None"]
-unpackers: list[Unpacker] = []
-
-
-def unpack(name: str, sent: Task) -> tuple[str, Iterable[Task]]:
-    sent = sent._replace(function=unwrap(sent.function))
-    for unpacker in unpackers:
-        if found := unpacker(sent):
-            return found
-    return name, [sent]
-
-
-def unwrap(function: Any) -> Any:
-    """The task behind a stand-in from `Submission.wrap`."""
-    return function.task if type(function).__module__ == "nbsafe.sending.submission" else function
-
-
-def find_culprit(tasks: Iterable[Task], pickler: Pickler) -> Task | None:
-    """The first task that cannot be pickled, or else the first that names the notebook's `__main__`."""
-    suspect = None
-    for task in tasks:
-        try:
-            data = pickles.trial(tuple(task), pickler)
-        except Exception:
-            return task
-        if suspect is None and pickles.main_references(data):
-            suspect = task
-    return suspect
-
-
-def report_failure(hooks: Hooks, route: Route, name: str, sent: Task, error: BaseException) -> BaseException | None:
-    """Tells the guard which of the user's tasks in `sent` could not be pickled, or loaded."""
-    name, unpacked = unpack(name, sent)
-    tasks = list(unpacked)
-    culprit = find_culprit(tasks, route.pickler) if len(tasks) > 1 else None
-    objects = (culprit or tasks[0]).objects()
-    if culprit is None and len(tasks) > 1:
-        objects["tasks"] = [task.args for task in tasks]
-    return hooks.failed(route.departure(name, objects), error)
-
-
-def refuse_if_unloadable(
-    hooks: Hooks, route: Route, name: str, named: dict[str, object], tasks: Iterable[Task]
-) -> None:
-    """Asks the guard about the `named` notebook objects, which the library's pickle of `tasks` refers to by name."""
-    error = pickle.UnpicklingError(f"workers must find {', '.join(named)} in `__main__`")
-    culprit = find_culprit(tasks, route.pickler)
-    # The task gives the better path, but the objects may lie deeper in it than the guard's walk goes.
-    for objects in ([culprit.objects()] if culprit else []) + [named]:
-        if refusal := hooks.failed(route.departure(name, objects), error):
-            raise Stop(refusal)
-
-
-def report_unloadable_result(hooks: Hooks, route: Route, data: pickles.Data, error: Exception) -> BaseException | None:
-    """The kernel could not load `data`, a worker's answer."""
-    culprit = pickles.class_that_fails(data)
-    kind: Returned = "exception" if culprit is not None and issubclass(culprit, BaseException) else "result"
-    return hooks.cannot_return(_latest_departure(route), error, kind, culprit)
-
-
-def report_unsent_result(hooks: Hooks, route: Route, error: BaseException, kind: Returned) -> None:
-    """A worker could not pickle its answer, and sent `error` instead."""
-    hooks.cannot_return(replace(_latest_departure(route), hangs=False), error, kind)
-
-
-def remote_traceback(error: BaseException) -> str:
-    """The text that a pool attaches to an exception from a worker."""
-    text = getattr(getattr(error, "__cause__", None), "tb", None)
-    return text if isinstance(text, str) else ""
-
-
-def _latest_departure(route: Route) -> Departure:
-    # Without its objects: remembering them would keep the user's data alive as long as the pool.
-    return route.departure(_latest_calls.get(route.pool, "the pool"), {})

@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nbsafe.senders.by_name import UNSAVED_VALUES
 from nbsafe.senders.hooks import Hooks, Proceed
-from nbsafe.senders.processes import Launch, launchers
+from nbsafe.senders.tasks import Launch
 from nbsafe.sending import saving
 
 _NOTEBOOK_NAME = re.compile(r'"(__main__|nbsafe\.cells\.\w+)\.([\w.]+)"')
@@ -31,7 +32,7 @@ def _notebook_objects(json: str) -> dict[str, object]:
 
 
 def hook_names(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module, "fqname_for")
+    @hooks.around(module, "fqname_for", risk=UNSAVED_VALUES)
     def write_name(proceed: Proceed, obj: object) -> Any:
         saving.save_values(obj)
         return proceed(obj)
@@ -49,7 +50,7 @@ def hook_predictors(hooks: Hooks, module: Any) -> None:
         name, equip = "ParallelizedPredictor.predict", results.get.workers.append
         return Launch(name, objects, hangs=True, first=worker_id == 0, equip=equip)
 
-    hooks.patches.set_item(launchers, module._worker_loop, launch)
+    hooks.launchers[module._worker_loop] = launch
 
 
 class _Receiver:

@@ -6,20 +6,24 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from nbsafe.runtime.faults import log_fault
+from nbsafe.definitions.registry import any_portable
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-
-if TYPE_CHECKING:
-    from nbsafe.senders.departure import Departure, Listener, Returned, StartMethod
+from nbsafe.senders.listener import Listener, Objects, Returned
+from nbsafe.senders.tasks import Launcher, Unpacker
+from nbsafe.wire.route import Route, StartMethod
 
 T = TypeVar("T")
 Proceed = Callable[..., Any]
 # Given a call's positional arguments, whether it can skip its handler. It must not raise.
 Shortcut = Callable[[tuple[Any, ...]], bool]
+
+STALE_VALUES = "workers may get the values of a later moment than the call's, or older ones"
 
 _unwatched: ContextVar[bool] = ContextVar("nbsafe_unwatched", default=False)
 
@@ -46,10 +50,13 @@ class Stop(Exception):
 
 
 class Hooks:
-    """What the adapters of one `%load_ext` share."""
+    """What the adapters of one `%load_ext` share. `listener` gives the guard, or None while that is turned off."""
 
-    def __init__(self, patches: Patches, listener: Listener) -> None:
+    def __init__(self, patches: Patches, listener: Callable[[], Listener | None]) -> None:
         self.patches = patches
+        self.launchers: dict[object, Launcher] = {}  # by the function that a library's workers run
+        self.unpackers: list[Unpacker] = []
+        self.started_pools: weakref.WeakSet[object] = weakref.WeakSet()
         self._listener = listener
         self._pid: int | None = os.getpid()
         # Hooks on a live pool, or under someone else's wrapper, cannot be taken out. They stand down instead.
@@ -59,25 +66,31 @@ class Hooks:
     def active(self) -> bool:
         return self._pid == os.getpid() and not _unwatched.get()
 
-    def around(self, owner: Any, name: str, unless: Shortcut | None = None) -> Callable[[Callable[..., Any]], None]:
-        """Decorates `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed` once."""
+    def around(
+        self, owner: Any, name: str, unless: Shortcut | None = None, risk: str = ""
+    ) -> Callable[[Callable[..., Any]], None]:
+        """Decorates `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed` once.
+
+        If it fails before that, the library gets the same arguments, so it must not have used any of them up.
+        `risk` says how such a fault may change the result of portable code, and the user is then told.
+        """
 
         def install(handler: Callable[..., Any]) -> None:
-            try:
-                self.patches.set_attribute(owner, name, self._intercept(getattr(owner, name), handler, unless))
-            except AttributeError:
-                log_fault(f"hooking {name}, which this version of the library does not have")
+            with surviving(f"hooking {name}, which this version of the library may not have"):
+                self.patches.set_attribute(owner, name, self._intercept(getattr(owner, name), handler, unless, risk))
 
         return install
 
-    def _intercept(self, original: Proceed, handler: Callable[..., Any], unless: Shortcut | None) -> Proceed:
+    def _intercept(self, original: Proceed, handler: Callable[..., Any], unless: Shortcut | None, risk: str) -> Proceed:
+        doing = f"watching `{getattr(original, '__qualname__', original)}`"
+
         @functools.wraps(original)
         def hook(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             try:
                 if (unless is not None and unless(args)) or not self.active:
                     return original(*args, **kwargs)
-                return _run(original, handler, args, kwargs)
+                return _run(original, handler, args, kwargs, doing, risk)
             except BaseException as error:
                 _drop_own_frames(error)
                 if sys.version_info < (3, 11):
@@ -88,51 +101,43 @@ class Hooks:
 
     def attempt(self, action: Callable[..., T], *args: Any) -> T | None:
         """The same protection, for the rare branch of a hook that runs too often to afford `around`."""
-        try:
+        with surviving(f"running {action.__qualname__}"):
             return action(*args) if self.active else None
-        except Stop as stop:
-            raise stop.error from None
-        except Exception:
-            log_fault(f"running {action.__qualname__}")
-            return None
+        return None
 
-    def departing(self, departure: Departure) -> None:
-        try:
-            self._listener.departing(departure)
-        except Exception as error:
-            raise Stop(error.with_traceback(None)) from None
+    def _ask(self, question: Callable[[Listener], T]) -> T | None:
+        with surviving("checking a parallel call"):
+            listener = self._listener()
+            return None if listener is None else question(listener)
+        return None
 
-    def failed(self, departure: Departure, error: BaseException) -> BaseException | None:
-        if getattr(error, "_from_guard", False):
+    def departing(self, route: Route, objects: Objects) -> None:
+        if refusal := self._ask(lambda guard: guard.departing(route, objects)):
+            raise Stop(_from_guard(refusal))
+
+    def failed(self, route: Route, objects: Objects, error: BaseException) -> BaseException | None:
+        if isinstance(error, Stop) or getattr(error, "_from_guard", False):
             return None
-        try:
-            refusal = self._listener.failed(departure, error)
-            if refusal is not None:
-                vars(refusal)["_from_guard"] = True  # hooks further out will see it, and need not explain it again
-            return refusal
-        except Exception:
-            log_fault(f"explaining why {departure.call} failed")
-            return None
+        refusal = self._ask(lambda guard: guard.failed(route, objects, error))
+        return refusal and _from_guard(refusal)
 
     def cannot_return(
-        self, departure: Departure, error: BaseException, kind: Returned, culprit: type | None = None
+        self, route: Route, error: BaseException, kind: Returned, culprit: type | None = None
     ) -> BaseException | None:
-        try:
-            return self._listener.cannot_return(departure, error, kind, culprit)
-        except Exception:
-            log_fault(f"explaining why {departure.call} got no result")
-            return None
+        return self._ask(lambda guard: guard.cannot_return(route, error, kind, culprit))
 
     def workers_started(
         self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None = None
     ) -> None:
-        try:
-            self._listener.workers_started(pool, start_method, has_ended)
-        except Exception:
-            log_fault("noting that workers started")
+        self._ask(lambda guard: guard.workers_started(pool, start_method, has_ended))
 
 
-def _run(original: Callable[..., Any], handler: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _from_guard(refusal: BaseException) -> BaseException:
+    vars(refusal)["_from_guard"] = True  # hooks further out will see it, and need not explain it again
+    return refusal
+
+
+def _run(original: Proceed, handler: Callable[..., Any], args: Any, kwargs: Any, doing: str, risk: str) -> Any:
     __tracebackhide__ = True
     results: list[Any] = []
     errors: list[BaseException] = []
@@ -141,30 +146,30 @@ def _run(original: Callable[..., Any], handler: Callable[..., Any], args: Any, k
         __tracebackhide__ = True
         try:
             results.append(original(*args, **kwargs))
-        except Exception as error:
+        except BaseException as error:
             errors.append(error)
             raise
         return results[0]
 
     try:
-        return handler(proceed, *args, **kwargs)
-    except Stop as stop:
-        errors.append(stop.error)
-    except Exception as error:
-        if errors and errors[0] is error:
-            errors.clear()
-            raise
-        log_fault(f"watching {getattr(original, '__qualname__', original)}")
-    if errors:
         try:
+            return handler(proceed, *args, **kwargs)
+        except Stop as stop:
+            errors.append(stop.error)
+        except Exception as error:
+            if errors and errors[0] is error:
+                raise
+            with surviving(doing, risk if any_portable() and not errors else ""):
+                raise
+        if errors:  # the library's error, or an interrupt, outlasts a fault in tidying up after it
             raise errors[-1]
-        finally:
-            errors.clear()  # or the error, its traceback and the task's data would wait for the cycle collector
+    finally:
+        errors.clear()  # or the error, its traceback and the task's data would wait for the cycle collector
     return results[0] if results else original(*args, **kwargs)
 
 
 def _drop_own_frames(error: BaseException) -> None:
     traceback = error.__traceback__
-    while traceback is not None and traceback.tb_frame.f_globals.get("__package__") == __package__:
+    while traceback is not None and str(traceback.tb_frame.f_globals.get("__name__")).startswith(f"{__package__}."):
         traceback = traceback.tb_next
     error.__traceback__ = traceback

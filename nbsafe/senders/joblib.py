@@ -6,26 +6,26 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.senders.calls import Batch, Call, Task, current_batch, unpackers
-from nbsafe.senders.hooks import Hooks, Proceed, setting
+from nbsafe.senders.calls import Batch, OuterCall, current_batch
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.senders.tasks import Task
 from nbsafe.sending.submission import extend_pickler
 
 NAME = "joblib.Parallel"
 
 
 def hook_parallel(hooks: Hooks, module: Any) -> None:
-    calls: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+    calls: weakref.WeakKeyDictionary[Any, OuterCall] = weakref.WeakKeyDictionary()
 
     # Not `__call__`: by now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
-    @hooks.around(module.Parallel, "_dispatch")
+    @hooks.around(module.Parallel, "_dispatch", risk=STALE_VALUES)
     def dispatch(proceed: Proceed, parallel: Any, batch: Any) -> Any:
         backend = parallel._backend
         if getattr(backend, "uses_threads", False):
             return proceed(parallel, batch)
         if parallel.n_dispatched_batches == 0 or parallel not in calls:
-            calls[parallel] = Call(NAME, local=not _is_dask(backend))
-            if parallel.return_generator:  # the notebook goes on running while later tasks wait
-                calls[parallel].submission.capture(parallel._original_iterator)
+            # If it gives a generator, the notebook goes on running while later tasks wait.
+            calls[parallel] = OuterCall(NAME, parallel._original_iterator if parallel.return_generator else None)
         with setting(current_batch, Batch(calls[parallel], batch.items)):
             return proceed(parallel, batch)
 
@@ -42,19 +42,15 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
                 return NAME, [Task(*item) for item in batch.items]
         return None
 
-    hooks.patches.add(unpackers, unpack_batch)
+    hooks.unpackers.append(unpack_batch)
 
 
 def hook_pool_pickler(hooks: Hooks, module: Any) -> None:
     extend_pickler(hooks.patches, module.CustomizablePickler)
 
 
-def _is_dask(backend: object) -> bool:
-    return any(cls.__module__ == "joblib._dask" for cls in type(backend).__mro__)
-
-
 def hook_dask_backend(hooks: Hooks, module: Any) -> None:
-    from nbsafe.senders.dask import prepare, route_to
+    from nbsafe.senders.dask.client import prepare, route_to
 
     backend_class = module.DaskDistributedBackend
 
@@ -64,7 +60,8 @@ def hook_dask_backend(hooks: Hooks, module: Any) -> None:
         batch = current_batch.get()
         if batch is None:
             return proceed(backend, func, callback)
-        prepare(hooks, backend.client, batch.call, Task(*batch.tasks[0]).objects(), batch.tasks)
+        call = batch.call.through(route_to(backend.client, NAME))
+        prepare(hooks, backend.client, call, Task(*batch.tasks[0]).objects(), batch.tasks)
         with setting(current_batch, batch._replace(fail=callback)):  # asyncio passes the context on
             return proceed(backend, func, callback)
 
@@ -74,6 +71,6 @@ def hook_dask_backend(hooks: Hooks, module: Any) -> None:
             return await proceed(*args)
         except Exception as error:
             if (batch := current_batch.get()) is not None and batch.fail is not None:
-                hooks.failed(route_to(args[0].client).departure(NAME, {"tasks": batch.tasks}), error)
+                hooks.failed(route_to(args[0].client, NAME), {"tasks": batch.tasks}, error)
                 batch.fail(error)
             raise

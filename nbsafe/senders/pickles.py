@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe.senders.departure import Pickler
+from nbsafe.wire.route import Pickler
 
 Data = bytes | bytearray | memoryview
 

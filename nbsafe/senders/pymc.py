@@ -6,9 +6,9 @@ import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.senders.calls import Route
 from nbsafe.senders.hooks import Hooks, Proceed, unwatched
-from nbsafe.senders.processes import start_method_named
+from nbsafe.senders.multiprocessing.processes import start_method_named
+from nbsafe.wire.route import Route
 
 
 def _start(
@@ -18,13 +18,13 @@ def _start(
     if context is None or isinstance(context, str):
         context = multiprocessing.get_context(context)
     method = start_method_named(context.get_start_method())
-    departure = Route("cloudpickle", method, inherited=inherits and method == "fork").departure(name, {"step": step})
-    hooks.departing(departure)
+    route = Route(name, "cloudpickle", method, inherited=inherits and method == "fork")
+    hooks.departing(route, {"step": step})
     try:
         with unwatched():  # the processes' own arguments are PyMC's
             return go()
     except Exception as error:
-        hooks.failed(departure, error)
+        hooks.failed(route, {"step": step}, error)
         raise
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.pickling import by_value, entry_points
-from nbsafe.senders.calls import Route
-from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.senders.loader_worker import SENDING_BACK, Outbox
-from nbsafe.senders.processes import Launch, launchers, start_method_of
+from nbsafe.senders.multiprocessing.processes import start_method_of
+from nbsafe.senders.tasks import Launch
 from nbsafe.sending.search import search
 from nbsafe.wire.records import POOL
+from nbsafe.wire.route import Route
 
 NAME = "DataLoader"
 
@@ -28,21 +29,21 @@ def hook_loader_workers(hooks: Hooks, module: Any) -> None:
 
         return Launch(NAME, objects, hangs=True, first=given["worker_id"] == 0, equip=equip)
 
-    hooks.patches.set_item(launchers, module._worker_loop, launch)
+    hooks.launchers[module._worker_loop] = launch
 
 
 def hook_worker_errors(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.ExceptionWrapper, "reraise")
     def reraise(proceed: Proceed, wrapper: Any) -> Any:
         if wrapper.where == SENDING_BACK:
-            hooks.cannot_return(Route("pickle", "spawn").departure(NAME, {}), Exception(wrapper.exc_msg), "result")
+            hooks.cannot_return(Route(NAME), Exception(wrapper.exc_msg), "result")
         return proceed(wrapper)
 
 
 def hook_persistent_workers(hooks: Hooks, module: Any) -> None:
     started_with: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 
-    @hooks.around(module.DataLoader, "__iter__")
+    @hooks.around(module.DataLoader, "__iter__", risk=STALE_VALUES)
     def start_epoch(proceed: Proceed, loader: Any) -> Any:
         """Such workers get code and values only as they start, so they are replaced when those have changed."""
         if not (loader.persistent_workers and loader.num_workers):
@@ -54,7 +55,7 @@ def hook_persistent_workers(hooks: Hooks, module: Any) -> None:
                 running._shutdown_workers()
                 loader._iterator = None
             elif start_method_of(running._workers[0]) == "fork":
-                hooks.departing(Route("pickle", "fork", running, inherited=True).departure(NAME, objects))
+                hooks.departing(Route(NAME, "pickle", "fork", running, inherited=True), objects)
         epoch = proceed(loader)
         if epoch is not running:
             started_with[epoch] = _versions_read_by(objects)  # not before: sending a tensor moves it to shared memory
@@ -78,4 +79,4 @@ def hook_spawn(hooks: Hooks, module: Any) -> None:
     def launch(function: object, rank: int, args: object, *_: object) -> Launch:
         return Launch("torch.multiprocessing.spawn", {"task": function, "args": args}, first=rank == 0)
 
-    hooks.patches.set_item(launchers, module._wrap, launch)
+    hooks.launchers[module._wrap] = launch

@@ -22,7 +22,7 @@ from nbsafe.guard import judging, walk
 from nbsafe.guard.pools import PoolMemory
 from nbsafe.guard.problem import Case
 from nbsafe.guard.sources import CellLog
-from nbsafe.senders.departure import Departure
+from nbsafe.wire.route import Route
 
 LOCK = threading.Lock()
 Pair = collections.namedtuple("Pair", "left right")
@@ -157,11 +157,12 @@ def graph(rng, depth):
 
 
 def guard_warns(obj, pickler):
-    departure = Departure("joblib.Parallel" if pickler == "cloudpickle" else "Pool", pickler, "spawn", {"args": (obj,)})
-    survey = walk.survey(departure)
+    route = Route("joblib.Parallel" if pickler == "cloudpickle" else "Pool", pickler, "spawn")
+    objects = {"args": (obj,)}
+    survey = walk.survey(route, objects)
     # A bad global of portable code fails only when the task uses it, and these graphs are loaded but not run.
     survey.obstacles = [obstacle for obstacle in survey.obstacles if not obstacle.visit.carried_as]
-    return bool(judging.run(judging.FAILURES, Case(departure, survey, CellLog(), [], PoolMemory())))
+    return bool(judging.run(judging.FAILURES, Case(route, objects, survey, CellLog(), [], PoolMemory())))
 
 
 def worker_fails(worker, obj, pickler):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.kernel import take_faults
+
 pytestmark = pytest.mark.core
 
 PREPARE = """
@@ -120,14 +122,15 @@ def test_assume_spawn_judges_forked_calls_and_lets_them_run(notebook):
 
 
 def test_a_fault_in_the_guard_lets_the_call_go_on(notebook):
+    notebook.expects_faults = True
     notebook.run("""
         from unittest import mock
         for broken in ("walk.survey", "walk._Walk.visit", "obstacles.problems", "judging.run"):
             with mock.patch(f"nbsafe.guard.{broken}", side_effect=ZeroDivisionError):
                 assert Parallel(n_jobs=2)([delayed(abs)(-1)]) == [1]
-        assert sys.faults.buffer
-        sys.faults.flush()
     """)
+    notebook.expects_faults = False
+    assert "ZeroDivisionError" in take_faults(notebook.folder)
 
 
 def test_loading_imports_no_checks_and_unloading_leaves_nothing(start_kernel):

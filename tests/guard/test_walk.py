@@ -8,13 +8,13 @@ import pytest
 
 from nbsafe.guard import walk
 from nbsafe.guard.trail import Namer
-from nbsafe.senders.departure import Departure
+from nbsafe.wire.route import Route
 
 pytestmark = pytest.mark.core
 
 
 def paths(obj, limits=walk.BEFORE_A_CALL):
-    found = walk.survey(Departure("test", "pickle", "spawn", {"args": (obj,)}), limits)
+    found = walk.survey(Route("test", "pickle", "spawn"), {"args": (obj,)}, limits)
     return [" → ".join(Namer().parts(obstacle.visit.trail)) for obstacle in found.obstacles]
 
 

@@ -1,10 +1,11 @@
 import logging
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from nbsafe import senders
 from nbsafe.runtime.patches import Patches
+from nbsafe.senders import adapters
 
 
 class Recorder:
@@ -15,15 +16,15 @@ class Recorder:
         self.refusal = None
         self.patches = Patches()
 
-    def departing(self, departure):
-        self.departures.append(departure)
+    def departing(self, route, objects):
+        self.departures.append(SimpleNamespace(**route._asdict(), objects=objects))
 
-    def failed(self, departure, error):
-        self.failures.append((departure, error))
+    def failed(self, route, objects, error):
+        self.failures.append((SimpleNamespace(**route._asdict(), objects=objects), error))
         return self.refusal
 
-    def cannot_return(self, departure, error, kind, culprit=None):
-        self.lost.append((departure.call, kind, culprit, departure.hangs))
+    def cannot_return(self, route, error, kind, culprit=None):
+        self.lost.append((kind, culprit, route.hangs))
         return self.refusal
 
     def workers_started(self, pool, start_method, has_ended=None):
@@ -50,7 +51,7 @@ def faults(caplog):
 def heard(faults):
     """The adapters, installed in this process with a `Recorder`."""
     recorder = Recorder()
-    senders.install(recorder.patches, recorder)
+    adapters.install(recorder.patches, lambda: recorder)
     yield recorder
     recorder.patches.undo()
     if (loky := sys.modules.get("joblib.externals.loky.reusable_executor")) and loky._executor is not None:

@@ -48,15 +48,15 @@ def test_failures_are_reported_before_the_caller_hears_of_them(heard, executor):
         executor.submit(work.count_to, 1).result()
     with pytest.raises(ZeroDivisionError):
         executor.submit(divmod, 1, 0).result()
-    assert [kind for _, kind, _, _ in heard.lost] == ["result"]
+    assert [kind for kind, _, _ in heard.lost] == ["result"]
     if isinstance(executor, ProcessPoolExecutor):  # loky's worker dies of this
         with pytest.raises(TypeError, match="lock"):
             executor.submit(work.raise_holding_a_lock).result()
-        assert heard.lost[-1][1] == "exception"
+        assert heard.lost[-1][0] == "exception"
 
     with pytest.raises(BrokenExecutor):
         executor.submit(work.raise_picky, 2).result()
-    assert heard.lost[-1][1:] == ("exception", work.Picky, False)
+    assert heard.lost[-1] == ("exception", work.Picky, False)
 
 
 def test_the_task_that_broke_the_pool_is_found(heard, stranded):

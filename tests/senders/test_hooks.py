@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbsafe import senders
 from nbsafe.runtime.patches import Patches
-from nbsafe.senders.hooks import Hooks, Stop
+from nbsafe.senders import adapters
+from nbsafe.senders.hooks import Hooks, Stop, unwatched
 from tests.kernel import run_script
 from tests.senders.conftest import Recorder
 
@@ -26,7 +26,7 @@ def hooked(handler):
         return 1 / number
 
     library = SimpleNamespace(invert=invert)
-    Hooks(Patches(), Recorder()).around(library, "invert")(handler)
+    Hooks(Patches(), Recorder).around(library, "invert")(handler)
     return library.invert, calls
 
 
@@ -65,7 +65,7 @@ def test_stop_raises_its_error_instead_of_calling():
 
 
 def test_a_moved_name_is_logged_and_skipped(faults):
-    Hooks(Patches(), Recorder()).around(SimpleNamespace(), "gone")(lambda proceed: None)
+    Hooks(Patches(), Recorder).around(SimpleNamespace(), "gone")(lambda proceed: None)
     assert "gone" in faults()[0]
 
 
@@ -85,7 +85,7 @@ def test_signatures_stay_and_undo_restores_everything():
     before = [dict(vars(owner)) for owner in owners]
     signature = inspect.signature(ProcessPoolExecutor.submit)
     recorder = Recorder()
-    senders.install(recorder.patches, recorder)
+    adapters.install(recorder.patches, lambda: recorder)
     try:
         assert ProcessPoolExecutor.submit is not before[2]["submit"]
         assert inspect.signature(ProcessPoolExecutor.submit) == signature
@@ -102,7 +102,7 @@ def test_a_pool_outlives_the_hooks_that_watched_it(heard):
 
 
 def test_unwatched_calls_are_not_reported(heard):
-    with senders.unwatched(), ProcessPoolExecutor(1) as executor:
+    with unwatched(), ProcessPoolExecutor(1) as executor:
         assert executor.submit(abs, -1).result() == 1
     assert not heard.departures and not heard.started
 
@@ -127,12 +127,12 @@ def test_installing_imports_no_library(tmp_path):
         tmp_path,
         """
         import sys
-        from nbsafe import senders
+        from nbsafe.senders import adapters
         from nbsafe.runtime.patches import Patches
 
         before = set(sys.modules)
-        senders.install(Patches(), None)
-        print(sorted(set(senders.ADAPTERS) & set(sys.modules) - before - {"subprocess"}))
+        adapters.install(Patches(), lambda: None)
+        print(sorted(set(adapters.ADAPTERS) & set(sys.modules) - before - {"subprocess"}))
         """,
     )
     assert imported == "[]"

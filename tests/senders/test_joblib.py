@@ -43,7 +43,7 @@ def test_threads_and_single_jobs_are_not_reported(heard, options):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_generator_of_tasks_is_drawn_only_by_joblib(heard):
     drawn_when_reported = []
-    heard.departing = lambda departure: drawn_when_reported.append(len(drawn))
+    heard.departing = lambda route, objects: drawn_when_reported.append(len(drawn))
     drawn = []
 
     def tasks():
@@ -58,11 +58,8 @@ def test_a_generator_of_tasks_is_drawn_only_by_joblib(heard):
 
 
 def test_the_guard_can_stop_a_call_and_the_next_one_works(heard):
-    def refuse(departure):
-        raise KeyError("stopped")
-
     parallel = Parallel(n_jobs=2)
-    heard.departing = refuse
+    heard.departing = lambda route, objects: KeyError("stopped")
     with pytest.raises(KeyError, match="stopped"):
         parallel([delayed(abs)(-1)])
     del heard.departing

@@ -153,7 +153,7 @@ def test_an_answer_that_the_kernel_cannot_load_fails_only_its_own_task(heard, po
     with pytest.raises(TypeError, match="limit"):
         bad.get()
     assert good.get() == 1
-    assert heard.lost == [("Pool.apply_async", "exception", work.Picky, True)]
+    assert heard.lost == [("exception", work.Picky, True)]
     heard.refusal = RuntimeError("explained")
     with pytest.raises(RuntimeError, match="explained"):
         pool.starmap(work.Picky, [(2, 1)])
@@ -162,7 +162,7 @@ def test_an_answer_that_the_kernel_cannot_load_fails_only_its_own_task(heard, po
 def test_a_result_that_the_worker_cannot_pickle_is_reported(heard, pool):
     with pytest.raises(MaybeEncodingError):
         pool.map(work.count_to, [1])
-    assert heard.lost == [("Pool.map", "result", None, False)]
+    assert heard.lost == [("result", None, False)]
 
 
 @pytest.mark.parametrize("method", work.METHODS)
@@ -171,7 +171,7 @@ def test_the_initializer_is_reported_once_however_many_workers_start(heard, meth
         assert pool.map(abs, [-1, -2], chunksize=1) == [1, 2]
     start, task = heard.departures
     assert start.objects == {"initializer": work.remember, "initargs": (7,)}
-    assert (start.pickler, start.start_method) == ("none" if method == "fork" else "pickle", method)
+    assert (start.inherited, start.start_method) == (method == "fork", method)
     assert start.starts_process and start.pool is task.pool
     assert set(heard.started) == {(task.pool, method)}
 

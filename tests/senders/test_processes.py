@@ -17,7 +17,7 @@ def test_a_process_is_reported_with_its_start_method(heard, method):
     process.join()
     seen = heard.only_departure()
     assert seen.objects == {"task": work.remember, "args": (1,), "kwargs": {}}
-    assert (seen.pickler, seen.start_method) == ("none" if method == "fork" else "pickle", method)
+    assert (seen.inherited, seen.start_method) == (method == "fork", method)
     assert (seen.starts_process, seen.pool, seen.hangs, process.exitcode) == (True, None, False, 0)
 
 

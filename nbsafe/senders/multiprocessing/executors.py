@@ -2,54 +2,44 @@
 
 from __future__ import annotations
 
-import pickle
+import sys
 import weakref
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any
 
 from nbsafe.pickling import by_value
-from nbsafe.senders import calls
-from nbsafe.senders.calls import (
-    Call,
-    Route,
-    Task,
-    TightLoop,
-    find_culprit,
-    report_failure,
-    take_batch,
-    unpack,
-    unpackers,
-)
-from nbsafe.senders.departure import Pickler
-from nbsafe.senders.hooks import Hooks, Proceed
-from nbsafe.senders.processes import launchers, pool_launcher, start_method_named
+from nbsafe.senders import failures
+from nbsafe.senders.calls import Call, TightLoop, take_batch
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.senders.multiprocessing.processes import pool_launcher, start_method_named
+from nbsafe.senders.tasks import Task
+from nbsafe.wire.route import Pickler, Route, StartMethod
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
     loky = hasattr(module, "get_loky_pickler_name")
     library = "loky" if loky else "ProcessPoolExecutor"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
-    maps: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
-    start_methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+    maps: weakref.WeakKeyDictionary[Any, tuple[Call, Any]] = weakref.WeakKeyDictionary()
+    start_methods: weakref.WeakKeyDictionary[Any, StartMethod] = weakref.WeakKeyDictionary()
 
     def pickler() -> Pickler:
         name = module.get_loky_pickler_name() if loky else "pickle"
         return "cloudpickle" if name == "cloudpickle" else "dill" if name == "dill" else "pickle"
 
-    def route_through(call_queue: Any) -> Route:
-        return Route(pickler(), start_method_named(start_methods.get(call_queue, "spawn")), call_queue)
+    def route_through(call_queue: Any, call: str = f"{library}.submit") -> Route:
+        return Route(call, pickler(), start_methods.get(call_queue, "spawn"), call_queue)
 
     def meet(executor: Any) -> None:
         """Before its first task, and so before it has workers: the guard needs the initializer to judge the task."""
         method = start_method_named((executor._context if loky else executor._mp_context).get_start_method())
-        route = Route(pickler(), method, executor._call_queue)
+        route = Route(library, pickler(), method, executor._call_queue)
         if executor._initializer is not None:
             objects = {"initializer": executor._initializer, "initargs": executor._initargs}
-            hooks.departing(replace(route, starts_process=True, inherited=method == "fork").departure(library, objects))
+            hooks.departing(route._replace(starts_process=True, inherited=method == "fork"), objects)
         start_methods[executor._call_queue] = method
         _watch_results(hooks, executor, route)
 
@@ -61,29 +51,33 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             return None
         return f"{library}.map", [Task(sent.function.args[0], args, {}) for args in sent.args[0]]
 
-    hooks.patches.add(unpackers, unpack_chunk)
-    hooks.patches.set_item(launchers, module._process_worker, pool_launcher(library, reported=True, pickler=pickler))
+    hooks.unpackers.append(unpack_chunk)
+    hooks.launchers[module._process_worker] = pool_launcher(hooks, library, reported=True, pickler=pickler)
 
     loop = TightLoop()
 
     def is_routine(given: tuple[Any, ...]) -> bool:
         return len(given) > 1 and loop.goes_on(given[0], given[1], given[2:])
 
-    @hooks.around(module.ProcessPoolExecutor, "submit", unless=is_routine)
+    @hooks.around(module.ProcessPoolExecutor, "submit", unless=is_routine, risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        batch = take_batch()
+        batch, queue = take_batch(), executor._call_queue
+        if queue is None:  # it has been shut down
+            return proceed(executor, function, *args, **kwargs)
+        if queue not in start_methods:
+            meet(executor)
         arguments: Iterable[object]
         if batch is not None:
-            call, first, arguments = batch.call, batch.tasks[0], [batch.tasks]
+            call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], [batch.tasks]
         elif is_chunk(function):
-            call = maps.get(function) or maps.setdefault(function, Call(f"{library}.map"))
+            if function not in maps:  # the call keeps what it sends, so it gets a copy, and the key can go
+                maps[function] = Call(route_through(queue, f"{library}.map")), partial(function)
+            call, function = maps[function]
             first, arguments = (function.args[0], args[0][0], {}), chain.from_iterable(args[0])
         else:
-            call, first, arguments = Call(f"{library}.submit"), (function, args, kwargs), (*args, *kwargs.values())
-        if not call.announced and executor._call_queue is not None:
-            if executor._call_queue not in start_methods:
-                meet(executor)
-            call.announce(hooks, route_through(executor._call_queue), Task(*first).objects())
+            call, first, arguments = Call(route_through(queue)), (function, args, kwargs), (*args, *kwargs.values())
+        if not call.announced:
+            call.announce(hooks, Task(*first).objects())
         # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
         return proceed(executor, call.carrier(function, first[0], arguments), *args, **kwargs)
 
@@ -91,19 +85,20 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     def could_not_pickle(proceed: Proceed, queue: Any, error: BaseException, item: Any) -> Any:
         if isinstance(item, module._CallItem):
             sent = Task(item.fn, item.args, item.kwargs)
-            report_failure(hooks, route_through(queue), f"{library}.submit", sent, error)
+            failures.report_failure(hooks, route_through(queue), sent, error)
         return proceed(queue, error, item)
 
     @hooks.around(module._ExecutorManagerThread, "terminate_broken")
     def broken(proceed: Proceed, manager: Any, cause: Any, *rest: Any, **named: Any) -> Any:
         """A worker that cannot load its task breaks the pool, and nothing says which task it was."""
-        route = route_through(manager.call_queue)
         error = cause if isinstance(cause, BaseException) else module.BrokenProcessPool("a worker ended abruptly")
         for item in list(manager.pending_work_items.values()):
             if item.future.running():
-                name, tasks = unpack(f"{library}.submit", Task(item.fn, item.args, item.kwargs))
-                if culprit := find_culprit(tasks, route.pickler):
-                    hooks.failed(route.departure(name, culprit.objects()), error)
+                route, tasks = failures.unpack(
+                    hooks, route_through(manager.call_queue), Task(item.fn, item.args, item.kwargs)
+                )
+                if culprit := failures.find_culprit(tasks, route):
+                    hooks.failed(route, culprit.objects(), error)
         return proceed(manager, cause, *rest, **named)
 
 
@@ -122,13 +117,14 @@ def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
 def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
     # The reader will hold `receive`, so that must not hold the reader: its pipe would stay open until a collection.
     reader: Any = weakref.proxy(executor._result_queue._reader)
+    connection = sys.modules[type(executor._result_queue._reader).__module__]
 
     def receive() -> Any:
         data = reader.recv_bytes()
         try:
-            item = pickle.loads(data)
+            item = connection._ForkingPickler.loads(data)
         except Exception as error:
-            hooks.attempt(calls.report_unloadable_result, hooks, route, data, error)
+            hooks.attempt(failures.report_unloadable_result, hooks, route, data, error)
             raise
         if (raised := getattr(item, "exception", None)) is not None:
             hooks.attempt(_explain_if_unsent, hooks, route, raised)
@@ -138,7 +134,7 @@ def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
 
 
 def _explain_if_unsent(hooks: Hooks, route: Route, error: BaseException) -> None:
-    traceback = calls.remote_traceback(error)
+    traceback = failures.remote_traceback(error)
     if ", in _sendback_result\n" in traceback:
         raised = "During handling of the above exception" in traceback  # the task's own, that is
-        calls.report_unsent_result(hooks, route, error, "exception" if raised else "result")
+        failures.report_unsent_result(hooks, route, error, "exception" if raised else "result")

@@ -8,11 +8,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.senders.calls import Call, Route, Task, TightLoop, take_batch, unpackers
-from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
-from nbsafe.senders.pool_crew import Crew
-from nbsafe.senders.pool_traffic import Traffic
-from nbsafe.senders.processes import Launch, launchers, pickler_of, pool_launcher, start_method_named
+from nbsafe.senders.calls import Call, TightLoop, take_batch
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.senders.multiprocessing.pool_crew import Crew
+from nbsafe.senders.multiprocessing.pool_traffic import Traffic
+from nbsafe.senders.multiprocessing.processes import pickler_of, pool_launcher, start_method_named
+from nbsafe.senders.tasks import Launch, Task
+from nbsafe.wire.route import Route
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
@@ -23,58 +25,62 @@ _NO_KEYWORDS: dict[str, object] = {}
 def hook_pool(hooks: Hooks, module: Any) -> None:
     # By the pool's queue of tasks. Weak at both ends: a crew's workers may refer to that queue.
     crews: weakref.WeakKeyDictionary[Any, weakref.ref[Crew]] = weakref.WeakKeyDictionary()
-    read_arguments = pool_launcher("Pool", hangs=True)
+    read_arguments = pool_launcher(hooks, "Pool", hangs=True)
 
     def launch(tasks: Any, *rest: Any) -> Launch:
         crew = crews[tasks]() if tasks in crews else None
         return read_arguments(tasks, *rest)._replace(equip=crew.equip if crew else None)
 
-    hooks.patches.set_item(launchers, module.worker, launch)
+    hooks.launchers[module.worker] = launch
 
-    def route_of(pool: Any) -> Route | None:
+    def route_of(pool: Any, call: str) -> Route | None:
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
             return None
-        return Route(pickler_of(module), start_method_named(pool._ctx.get_start_method()), pool._inqueue, hangs=True)
+        return Route(
+            call, pickler_of(module), start_method_named(pool._ctx.get_start_method()), pool._inqueue, hangs=True
+        )
 
-    def begin(name: str, route: Route, function: Any, iterable: Any, *, star: bool = False) -> Call:
-        call = Call(name)
+    def begin(route: Route | None, function: Any, iterable: Any, *, star: bool = False) -> Call | None:
+        if route is None or (type(iterable) in _CONTAINERS and not iterable):
+            return None
+        call = Call(route)
         items = iterable if type(iterable) in _CONTAINERS else ()
         objects: dict[str, object] = {"task": function}
         for first in items:
             objects["args"] = first if star else (first,)
             break
-        call.announce(hooks, route, objects)
-        call.submission.capture(function, iterable)
+        call.announce(hooks, objects)
+        call.take_values(function, iterable)
         return call
 
-    @hooks.around(module.Pool, "_map_async")
+    @hooks.around(module.Pool, "_map_async", risk=STALE_VALUES)
     def map_async(proceed: Proceed, pool: Any, func: Any, iterable: Any, mapper: Any, *rest: Any, **named: Any) -> Any:
-        route = route_of(pool)
-        if route is None:
+        star = mapper is module.starmapstar
+        with setting(
+            _mapping, begin(route_of(pool, "Pool.starmap" if star else "Pool.map"), func, iterable, star=star)
+        ):
             return proceed(pool, func, iterable, mapper, *rest, **named)
-        if not hasattr(iterable, "__len__"):
+
+    # A hook of its own, around that one: after a fault there, the pool gets the list and not a spent generator.
+    @hooks.around(module.Pool, "_map_async")
+    def draw_items(proceed: Proceed, pool: Any, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
+        if pool._state == module.RUN and not hasattr(iterable, "__len__"):
             try:
                 iterable = list(iterable)  # as the pool is about to
             except Exception as error:
                 raise Stop(error) from None
-        star = mapper is module.starmapstar
-        empty = type(iterable) in _CONTAINERS and not iterable
-        call = None if empty else begin("Pool.starmap" if star else "Pool.map", route, func, iterable, star=star)
-        with setting(_mapping, call):
-            return proceed(pool, func, iterable, mapper, *rest, **named)
+        return proceed(pool, func, iterable, *rest, **named)
 
     def hook_lazy_map(name: str) -> None:
-        @hooks.around(module.Pool, name)
+        @hooks.around(module.Pool, name, risk=STALE_VALUES)
         def lazy_map(proceed: Proceed, pool: Any, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
-            route = route_of(pool)
-            empty = type(iterable) in _CONTAINERS and not iterable
-            with setting(_mapping, None if route is None or empty else begin(f"Pool.{name}", route, func, iterable)):
+            with setting(_mapping, begin(route_of(pool, f"Pool.{name}"), func, iterable)):
                 return proceed(pool, func, iterable, *rest, **named)
 
     hook_lazy_map("imap")
     hook_lazy_map("imap_unordered")
 
-    @hooks.around(module.Pool, "_guarded_task_generation")
+    @hooks.around(module.Pool, "_guarded_task_generation", risk=STALE_VALUES)
     def generate(proceed: Proceed, pool: Any, job: int, *rest: Any) -> Any:
         tasks = proceed(pool, job, *rest)
         call = _mapping.get()
@@ -88,15 +94,15 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def is_routine(given: tuple[Any, ...]) -> bool:
         return len(given) > 2 and type(given[2]) in (tuple, list) and loop.goes_on(given[0], given[1], given[2])
 
-    @hooks.around(module.Pool, "apply_async", unless=is_routine)
+    @hooks.around(module.Pool, "apply_async", unless=is_routine, risk=STALE_VALUES)
     def apply_async(
         proceed: Proceed, pool: Any, func: Any, args: Any = (), kwds: Any = _NO_KEYWORDS, *rest: Any, **named: Any
     ) -> Any:
-        batch, route = take_batch(), route_of(pool)
+        batch, route = take_batch(), route_of(pool, "Pool.apply_async")
         if route is None:
             return proceed(pool, func, args, kwds, *rest, **named)
-        call, tasks = (batch.call, batch.tasks) if batch else (Call("Pool.apply_async"), [(func, args, kwds)])
-        call.announce(hooks, route, Task(*tasks[0]).objects())
+        call, tasks = (batch.call.through(route), batch.tasks) if batch else (Call(route), [(func, args, kwds)])
+        call.announce(hooks, Task(*tasks[0]).objects())
         carrier = call.carrier(func, tasks[0][0], [tasks])
         result = proceed(pool, carrier, args, kwds, *rest, **named)
         if carrier is not func:
@@ -106,7 +112,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     # The constructor calls this after the queues exist, and before it hands their ends to the pool's threads.
     @hooks.around(module.Pool, "_repopulate_pool")
     def populate(proceed: Proceed, pool: Any) -> Any:
-        route = route_of(pool)
+        route = route_of(pool, "Pool")
         if route is not None and pool._state == module.INIT:
             crews[route.pool] = weakref.ref(Traffic(hooks, module, route, pool).crew)
         return proceed(pool)
@@ -119,7 +125,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             return "Pool.starmap", [Task(function, item, {}) for item in items]
         return "Pool.map", [Task(function, (item,), {}) for item in items]
 
-    hooks.patches.add(unpackers, unpack_chunk)
+    hooks.unpackers.append(unpack_chunk)
 
 
 def _carried(call: Call, tasks: Iterable[Any]) -> Iterator[Any]:

@@ -6,7 +6,7 @@ import contextlib
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.sending.search import search
 
 
@@ -32,4 +32,4 @@ def hook_queue(hooks: Hooks, module: Any) -> None:
         return proceed(queue, obj, *rest, **named)
 
     for kind in kinds:
-        hooks.around(kind, "put", unless=takes_no_values)(put)
+        hooks.around(kind, "put", unless=takes_no_values, risk=STALE_VALUES)(put)

@@ -8,51 +8,37 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.senders import by_name, pickles
-from nbsafe.senders.calls import Route, refuse_if_unloadable
-from nbsafe.senders.departure import Pickler, StartMethod
-from nbsafe.senders.hooks import Hooks, Proceed, setting
-from nbsafe.sending.submission import Submission, extend_pickler, keep_current, prepare_fork
-from nbsafe.wire.route import Route as WireRoute
+from nbsafe.senders.calls import Call
+from nbsafe.senders.failures import refuse_if_unloadable
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.senders.tasks import Launch, Launcher
+from nbsafe.sending.submission import extend_pickler, keep_current, prepare_fork
+from nbsafe.wire.route import Pickler, Route, StartMethod
 
 _PIPE_SIZE = 65536
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
 _BOOKKEEPING |= {"_target", "_args", "_kwargs"}
 _SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
-_starting: ContextVar[tuple[str, Route] | None] = ContextVar("nbsafe_starting", default=None)
-
-
-class Launch(NamedTuple):
-    """What a process is started for."""
-
-    call: str
-    objects: dict[str, object]
-    pool: object | None = None
-    hangs: bool = False
-    first: bool = True  # False when these objects have already gone to a sibling
-    reported: bool = False  # the guard has heard of them from another hook
-    pickler: Pickler | None = None  # if not that of the process's own package
-    equip: Callable[[Any], object] | None = None  # given the process before it starts
-
-
-# By the function that a library's workers run: how to read the user's objects out of its arguments.
-launchers: dict[object, Callable[..., Launch]] = {}
-
-_started_pools: weakref.WeakSet[object] = weakref.WeakSet()
+_starting: ContextVar[Route | None] = ContextVar("nbsafe_starting", default=None)
 
 
 def pool_launcher(
-    call: str, *, hangs: bool = False, reported: bool = False, pickler: Callable[[], Pickler] | None = None
-) -> Callable[..., Launch]:
+    hooks: Hooks,
+    call: str,
+    *,
+    hangs: bool = False,
+    reported: bool = False,
+    pickler: Callable[[], Pickler] | None = None,
+) -> Launcher:
     """For the worker functions of `Pool` and of the executors, whose first four arguments are alike."""
 
     def launch(tasks: object, results: object, initializer: object, initargs: object, *_: object) -> Launch:
         objects = {} if initializer is None else {"initializer": initializer, "initargs": initargs}
-        first = tasks not in _started_pools
+        first = tasks not in hooks.started_pools
         return Launch(call, objects, tasks, hangs, first, reported, pickler() if pickler else None)
 
     return launch
@@ -73,28 +59,35 @@ def hook_reduction(hooks: Hooks, reduction: Any) -> None:
     @hooks.around(reduction, "dump")
     def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> None:
         """`start` blocks for good if the child dies before it has read more than the pipe holds."""
-        starting = _starting.get()
+        route = _starting.get()
         offset = file.tell() if isinstance(file, io.BytesIO) else None
         proceed(obj, file, *rest, **named)
-        if starting is None or offset is None:
+        if route is None or offset is None:
             return
-        name, route = starting
         if route.hangs or (route.start_method == "spawn" and file.tell() > _PIPE_SIZE):
             objects = pickles.notebook_objects(memoryview(file.getvalue())[offset:])
             if objects:
-                refuse_if_unloadable(hooks, replace(route, hangs=True), name, objects, [])
+                refuse_if_unloadable(hooks, route._replace(hangs=True), objects)
 
 
 def hook_process(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module.BaseProcess, "start")
+    @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
     def start(proceed: Proceed, process: Any) -> None:
         by_name.flush()
         method = start_method_of(process)
-        launch = _launch_of(process)
+        launch = _launch_of(hooks, process)
         pickler = launch.pickler or ("cloudpickle" if _is_lokys(process) else pickler_of(module))
-        route = Route(pickler, method, launch.pool, starts_process=True, hangs=launch.hangs, inherited=method == "fork")
+        route = Route(
+            launch.call,
+            pickler,
+            method,
+            launch.pool,
+            starts_process=True,
+            hangs=launch.hangs,
+            inherited=method == "fork",
+        )
         if launch.first and launch.objects and not launch.reported:
-            hooks.departing(route.departure(launch.call, launch.objects))
+            hooks.departing(route, launch.objects)
 
         if launch.first and "initializer" in launch.objects and any_portable():
             keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
@@ -105,19 +98,19 @@ def hook_process(hooks: Hooks, module: Any) -> None:
                 prepare_fork(*launch.objects.values())
             proceed(process)
         else:
-            submission = Submission(WireRoute(launch.call))
-            submission.capture(*launch.objects.values())
+            call = Call(route)
+            call.take_values(*launch.objects.values())
             try:
                 # Later workers of a pool may start on a thread that an exception would end.
-                with submission, setting(_starting, (launch.call, route) if launch.first else None):
+                with call.submission, setting(_starting, route if launch.first else None):
                     proceed(process)
             except Exception as error:
-                hooks.failed(route.departure(launch.call, launch.objects), error)
+                hooks.failed(route, launch.objects, error)
                 raise
-            submission.keep_until(_has_ended(process))
+            call.submission.keep_until(_has_ended(process))
 
         if launch.pool is not None:
-            _started_pools.add(launch.pool)
+            hooks.started_pools.add(launch.pool)
             hooks.workers_started(launch.pool, method, _has_ended(process))
 
 
@@ -140,9 +133,9 @@ def _is_lokys(process: Any) -> bool:
     return str(getattr(process, "_start_method", "")).startswith("loky")
 
 
-def _launch_of(process: Any) -> Launch:
+def _launch_of(hooks: Hooks, process: Any) -> Launch:
     target = process._target
-    for worker_function, launcher in launchers.items():
+    for worker_function, launcher in hooks.launchers.items():
         if target is worker_function:
             return launcher(*process._args, **process._kwargs)
     objects: dict[str, object] = {}

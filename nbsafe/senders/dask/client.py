@@ -1,4 +1,4 @@
-"""Dask: a `Client`, and the local "processes" scheduler."""
+"""Dask's `Client`."""
 
 from __future__ import annotations
 
@@ -8,23 +8,31 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
+from nbsafe.runtime.state import ProcessState
 from nbsafe.senders import pickles
-from nbsafe.senders.calls import Call, Route, Task, current_batch, refuse_if_unloadable
-from nbsafe.senders.cluster import ClusterWatch
-from nbsafe.senders.hooks import Hooks, Proceed, Stop, setting
-from nbsafe.senders.processes import start_method_named
+from nbsafe.senders.calls import Call, current_batch
+from nbsafe.senders.dask.cluster import ClusterWatch
+from nbsafe.senders.failures import refuse_if_unloadable
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.senders.listener import Objects
+from nbsafe.senders.tasks import Task
 from nbsafe.sending.search import search
 from nbsafe.sending.submission import keep_current
+from nbsafe.wire.route import Route
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
 _restricted: ContextVar[bool] = ContextVar("nbsafe_dask_restricted", default=False)  # to some of the workers
-_watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()
 _OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
 _OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
 
 
-def route_to(client: Any, *, hangs: bool = True) -> Route:
-    return Route("dask", "cluster", client, hangs=hangs)
+class _Clusters(ProcessState):
+    def __init__(self) -> None:
+        self.watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()  # by client
+
+
+def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
+    return Route(call, "dask", "cluster", client, hangs=hangs)
 
 
 def _is_local(client: Any) -> bool:
@@ -39,27 +47,26 @@ def _has_remote_workers(client: Any) -> bool:
 
 
 def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
-    if client not in _watches and not _is_local(client):
-        _watches[client] = ClusterWatch(hooks, client)
-        hooks.patches.on_undo(_watches.clear)
-    return _watches.get(client)
+    watches = _Clusters.here().watches
+    if client not in watches and not _is_local(client):
+        watches[client] = ClusterWatch(hooks, client)
+        hooks.patches.on_undo(watches.clear)
+    return watches.get(client)
 
 
-def prepare(
-    hooks: Hooks, client: Any, call: Call, first: dict[str, object], rest: object = (), hangs: bool = True
-) -> None:
+def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = ()) -> None:
     """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
     if _has_remote_workers(client):
-        call.announce(hooks, route_to(client, hangs=hangs), first)
-        if call.submission.capture(*first.values(), rest) and (watch := _watch(hooks, client)):
+        call.announce(hooks, first)
+        if call.take_values(*first.values(), rest) and (watch := _watch(hooks, client)):
             watch.start(wait=True)
 
 
-def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: dict[str, object], hangs: bool = False) -> None:
+def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
     """For what is not a graph. It is pickled on the client's event loop while the caller waits, so values stay."""
-    prepare(hooks, client, Call(name, local=False), objects, hangs=hangs)
-    if client in _watches and search(objects.values()).definitions:
-        _watches[client].check(may_go_to_any_worker=False)
+    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)), objects)
+    if (watch := _Clusters.here().watches.get(client)) and search(objects.values()).definitions:
+        watch.check(may_go_to_any_worker=False)
 
 
 def _note_resident(client: Any, obj: object) -> None:
@@ -68,7 +75,7 @@ def _note_resident(client: Any, obj: object) -> None:
         keep_current(client, obj, local=False)
 
 
-def _task(function: object, args: object, named: dict[str, Any]) -> dict[str, object]:
+def _task(function: object, args: object, named: dict[str, Any]) -> Objects:
     return Task(function, args, {name: value for name, value in named.items() if name not in _OPTIONS}).objects()
 
 
@@ -78,7 +85,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     if isinstance(skipped, list):
         hooks.patches.add(skipped, "nbsafe.senders")
 
-    def send(call: Call, client: Any, first: dict[str, object], rest: object, go: Any) -> Any:
+    def send(call: Call, client: Any, first: Objects, rest: object, go: Any) -> Any:
         """`go` pickles the graph on this thread."""
         if _sending.get() is not None or not _has_remote_workers(client):
             return go()
@@ -90,10 +97,10 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             # Dask pickles a task twice: to make its key, and to send it.
             if type(error).__name__ == "TokenizationError" or "Could not serialize" in str(error):
                 objects = {**first, "args": rest} if rest else first
-                hooks.failed(route_to(client, hangs=False).departure(call.name, objects), error.__cause__ or error)
+                hooks.failed(call.route._replace(hangs=False), objects, error.__cause__ or error)
             raise
 
-    @hooks.around(module.Client, "submit")
+    @hooks.around(module.Client, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, client: Any, /, func: Any, *args: Any, **named: Any) -> Any:
         def go() -> Any:
             return proceed(client, func, *args, **named)
@@ -102,24 +109,24 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             _note_resident(client, func)
         batch = current_batch.get()
         if batch is None:
-            return send(Call("Client.submit", local=False), client, _task(func, args, named), (), go)
+            return send(Call(route_to(client, "Client.submit")), client, _task(func, args, named), (), go)
         try:
-            return send(batch.call, client, {"tasks": batch.tasks}, (), go)
+            return send(batch.call.through(route_to(client, "Client.submit")), client, {"tasks": batch.tasks}, (), go)
         except Exception as error:
             if batch.fail is not None:
                 batch.fail(error.error if isinstance(error, Stop) else error)
             raise
 
-    @hooks.around(module.Client, "map")
+    @hooks.around(module.Client, "map", risk=STALE_VALUES)
     def map_(proceed: Proceed, client: Any, /, func: Any, *iterables: Any, **named: Any) -> Any:
         args = tuple(items[0] if type(items) in (list, tuple, range) and items else None for items in iterables)
-        call, first = Call("Client.map", local=False), _task(func, args, named)
+        call, first = Call(route_to(client, "Client.map")), _task(func, args, named)
         return send(call, client, first, iterables, lambda: proceed(client, func, *iterables, **named))
 
-    @hooks.around(module.Client, "_graph_to_futures")
+    @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args else named.get("expr", named.get("dsk"))
-        call = Call("Client.compute", local=False)
+        call = Call(route_to(client, "Client.compute"))
         new_keys = [key for key in (args[1] if len(args) > 1 else named["keys"]) if key not in client.futures]
         try:
             with setting(_restricted, bool(named.get("workers") or named.get("resources"))):
@@ -137,12 +144,12 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         if call is not None and message.get("op") == "update-graph":
             data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
             if named := pickles.notebook_objects(data):
-                refuse_if_unloadable(hooks, route_to(client), call.name, named, [])
+                refuse_if_unloadable(hooks, call.route, named)
             if pickles.needs_nbsafe(data) and (watch := _watch(hooks, client)):
                 watch.check(may_go_to_any_worker=not _restricted.get())
         return proceed(client, message)
 
-    @hooks.around(module.Client, "scatter")
+    @hooks.around(module.Client, "scatter", risk=STALE_VALUES)
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
         if current_batch.get() is None:
             _prepare_direct(hooks, client, "Client.scatter", {"data": data}, hangs=True)
@@ -158,7 +165,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     hook_run("run")
     hook_run("run_on_scheduler")
 
-    @hooks.around(module.Client, "register_plugin")
+    @hooks.around(module.Client, "register_plugin", risk=STALE_VALUES)
     def register(proceed: Proceed, client: Any, /, plugin: Any, *rest: Any, **named: Any) -> Any:
         _prepare_direct(hooks, client, "Client.register_plugin", {"plugin": plugin})
         _note_resident(client, plugin)
@@ -170,7 +177,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         except TypeError as error:
             if str(error).startswith("Could not serialize object"):
                 client = owner if isinstance(owner, module.Client) else owner.client
-                hooks.cannot_return(route_to(client, hangs=False).departure("Client.gather", {}), error, "result")
+                hooks.cannot_return(route_to(client, "Client.gather", hangs=False), error, "result")
             raise
 
     hooks.around(module.Client, "gather")(fetch)
@@ -181,14 +188,3 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         result = proceed(client, *args, **named)
         hooks.workers_started(client, "cluster")
         return result
-
-
-def hook_local_scheduler(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module, "get_async")
-    def compute(proceed: Proceed, submit: Any, workers: int, graph: Any, *rest: Any, **named: Any) -> Any:
-        call = Call("dask.compute")
-        route = Route("cloudpickle", start_method_named(module.get_context().get_start_method()))
-        call.announce(hooks, route, {"graph": graph})
-        call.submission.capture(graph)
-        with call.submission:
-            return proceed(submit, workers, graph, *rest, **named)

@@ -1,0 +1,58 @@
+"""Which adapter hooks which library. Neither is imported until the user imports the library."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+from nbsafe.runtime.patches import Patches
+from nbsafe.senders.hooks import Hooks
+from nbsafe.senders.listener import Listener
+
+# A library's module, and the `file.function` here that hooks it once the user has imported it.
+ADAPTERS = {
+    "multiprocessing.process": "multiprocessing.processes.hook_process",
+    "multiprocessing.reduction": "multiprocessing.processes.hook_reduction",
+    "multiprocessing.pool": "multiprocessing.pools.hook_pool",
+    "multiprocessing.queues": "multiprocessing.queues.hook_queue",
+    "multiprocess.process": "multiprocessing.processes.hook_process",
+    "multiprocess.reduction": "multiprocessing.processes.hook_reduction",
+    "multiprocess.pool": "multiprocessing.pools.hook_pool",
+    "multiprocess.queues": "multiprocessing.queues.hook_queue",
+    "concurrent.futures.process": "multiprocessing.executors.hook_executor",
+    "loky.process_executor": "multiprocessing.executors.hook_executor",
+    "joblib.externals.loky.process_executor": "multiprocessing.executors.hook_executor",
+    "loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
+    "joblib.externals.loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
+    "joblib.parallel": "joblib.hook_parallel",
+    "joblib.pool": "joblib.hook_pool_pickler",
+    "joblib._dask": "joblib.hook_dask_backend",
+    "distributed.client": "dask.client.hook_client",
+    "dask.multiprocessing": "dask.local_scheduler.hook_scheduler",
+    "torch.utils.data._utils.worker": "torch.hook_loader_workers",
+    "torch.utils.data.dataloader": "torch.hook_persistent_workers",
+    "torch._utils": "torch.hook_worker_errors",
+    "torch.multiprocessing.spawn": "torch.hook_spawn",
+    "pymc.sampling.parallel": "pymc.hook_sampler",
+    "pymc.sampling.population": "pymc.hook_population_sampler",
+    "pymc.smc.parallel": "pymc.hook_smc_sampler",
+    "gluonts.core.serde._base": "gluonts.hook_names",
+    "gluonts.model.predictor": "gluonts.hook_predictors",
+    "torch.serialization": "by_name.hook_torch_save",
+    "subprocess": "by_name.hook_subprocess",
+    "pexpect.pty_spawn": "by_name.hook_shell_escape",
+    "yaml": "by_name.hook_yaml",
+}
+
+
+def install(patches: Patches, listener: Callable[[], Listener | None]) -> None:
+    hooks = Hooks(patches, listener)
+    for library, adapter in ADAPTERS.items():
+        patches.when_imported(library, partial(_adapt, hooks, adapter))
+
+
+def _adapt(hooks: Hooks, adapter: str, module: ModuleType) -> None:
+    file, _, function = adapter.rpartition(".")
+    getattr(importlib.import_module(f"{__package__}.{file}"), function)(hooks, module)

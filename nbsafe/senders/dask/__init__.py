@@ -1,0 +1,1 @@
+"""Dask: a `Client` and its cluster, and the local "processes" scheduler."""

@@ -1,0 +1,36 @@
+"""What every adapter reports: these objects are about to go by this route, or have failed to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from nbsafe.wire.route import Route, StartMethod
+
+# The user's objects in a call, by the first step of their path: "task", "args", "kwargs", "initializer", "dataset".
+Objects = dict[str, object]
+Returned = Literal["result", "exception"]
+
+
+class Listener(Protocol):
+    """The guard, as adapters see it. It gives its verdict as a result; an exception from it is a fault."""
+
+    def departing(self, route: Route, objects: Objects) -> BaseException | None:
+        """Called before the first task of a call goes. An exception that it returns stops the call."""
+
+    def failed(self, route: Route, objects: Objects, error: BaseException) -> BaseException | None:
+        """Called, on any thread, for a later task that the library could not pickle or that names `__main__`.
+
+        It comes ahead of the library's own traceback. An exception that it returns takes the place of sending the task.
+        """
+
+    def cannot_return(
+        self, route: Route, error: BaseException, kind: Returned, culprit: type | None
+    ) -> BaseException | None:
+        """Called, on any thread, when a worker could not pickle what a task gave or the kernel could not load it.
+
+        If the library would hang, the task fails with the exception that this returns, or else with `error`.
+        """
+
+    def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
+        """Called when `pool` starts a worker, which holds modules (and, if forked, the notebook) as they are now."""

@@ -1,0 +1,80 @@
+"""What goes through one `Pool`'s pipes. The pool would wait for ever for any task or result that cannot be loaded."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbsafe.senders import failures, pickles
+from nbsafe.senders.hooks import Hooks
+from nbsafe.senders.listener import Returned
+from nbsafe.senders.multiprocessing.pool_crew import Crew
+from nbsafe.senders.multiprocessing.pool_worker import could_not_load
+from nbsafe.senders.tasks import Task
+from nbsafe.wire.route import Route
+
+_NO_JOB = -1  # the pool passes over an answer for a job that it does not have
+
+
+class Traffic:
+    """Runs on the pool's own threads.
+
+    Only the pool refers to it, and it does not refer to the pool. A cycle would keep the pipes open until a collection.
+    """
+
+    def __init__(self, hooks: Hooks, module: Any, route: Route, pool: Any) -> None:
+        self._hooks, self._module, self._route, self._jobs = hooks, module, route, pool._cache
+        reader = pool._outqueue._reader
+        self._send, self._receive_bytes = pool._quick_put, reader.recv_bytes
+        self._connection = sys.modules[type(reader).__module__]
+        self._unanswered: dict[tuple[int, int], Any] = {}
+        self.crew = Crew(module.__package__, pool._processes, self._unanswered)
+        pool._quick_put, pool._quick_get = self._put, self._get
+
+    def _put(self, message: Any) -> None:
+        if message is None:  # the pool is ending
+            self.crew.disband()
+            self._send(None)
+            return
+        self._unanswered[message[:2]] = message
+        try:
+            self._send(message)
+        except Exception as error:
+            self._hooks.attempt(self._explain, self._unanswered.pop(message[:2]), error)
+            raise
+
+    def _explain(self, message: Any, error: Exception) -> BaseException | None:
+        return failures.report_failure(self._hooks, self._route_of(message[0]), Task(*message[2:]), error)
+
+    def _route_of(self, job: int) -> Route:
+        is_lazy = isinstance(self._jobs.get(job), self._module.IMapIterator)
+        return self._route._replace(call="Pool.imap" if is_lazy else "Pool.apply_async")
+
+    def _get(self) -> Any:
+        data = self._receive_bytes()
+        try:
+            message = self._connection._ForkingPickler.loads(data)
+        except Exception as error:
+            if (message := self._hooks.attempt(self._as_failure, data, error)) is None:
+                raise
+        if message is None:
+            return None
+        job, index, (succeeded, outcome) = message
+        sent = self._unanswered.pop((job, index), None)
+        if sent is None:
+            return _NO_JOB, index, None  # the worker died just after it had answered
+        if not succeeded and (explained := self._hooks.attempt(self._explain_answer, sent, outcome)):
+            return job, index, (False, explained)
+        return message
+
+    def _as_failure(self, data: pickles.Data, error: Exception) -> Any:
+        job, index = pickles.leading_integers(data, 2)
+        return job, index, (False, failures.report_unloadable_result(self._hooks, self._route, data, error) or error)
+
+    def _explain_answer(self, sent: Any, error: Any) -> BaseException | None:
+        if type(error) is self._module.MaybeEncodingError:
+            kind: Returned = "exception" if "ExceptionWithTraceback" in error.value else "result"
+            failures.report_unsent_result(self._hooks, self._route, error, kind)
+        elif f", in {could_not_load.__name__}\n" in failures.remote_traceback(error):
+            return self._explain(sent, error)
+        return None
