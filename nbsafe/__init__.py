@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from typing import Any
 
     from nbsafe.diagnostics.model import ParallelCallError
-    from nbsafe.guard.probe import check
+    from nbsafe.guard.check import check
     from nbsafe.wire.errors import NotPortableError
 
 __version__ = "0.1.0"
 __all__ = ["NotPortableError", "ParallelCallError", "check"]
 
-_HOMES = {"NotPortableError": "wire.errors", "ParallelCallError": "diagnostics.model", "check": "guard.probe"}
+_HOMES = {"NotPortableError": "wire.errors", "ParallelCallError": "diagnostics.model", "check": "guard.check"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,19 +1,54 @@
-"""Which globals a piece of compiled code uses when its functions are called."""
+"""Which names a piece of compiled code uses. Every question is answered from one pass over its instructions."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
 
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_LOOKUPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+_NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
 _ANY_NAME = frozenset({"eval", "exec", "globals"})
 _LONGEST_EXPRESSION = 10_000
+
+
+class _Step(NamedTuple):
+    operation: str
+    path: list[str]  # its name, and the attributes that are then taken from it
+
+
+@functools.lru_cache(maxsize=4096)
+def _steps(code: CodeType) -> list[_Step]:
+    steps: list[_Step] = []
+    is_chained = False
+    for instruction in dis.get_instructions(code):
+        operation = instruction.opname
+        is_chained = is_chained and not instruction.is_jump_target
+        if is_chained and operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps[-1].path.append(instruction.argval)
+        elif operation != "EXTENDED_ARG":
+            is_chained = operation in _LOOKUPS
+            if operation in _NOTED:
+                steps.append(_Step(operation, [instruction.argval]))
+    return steps
+
+
+def _inner_code(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, then that of every function, class and comprehension in it."""
+    yield code
+    for inner in _inner_code(code):
+        yield from nested_code(inner)
 
 
 class Usage(NamedTuple):
@@ -24,19 +59,20 @@ class Usage(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def usage_of(code: CodeType) -> Usage:
+    """Every global that the functions in `code` may need when they are called, even one named only in a string."""
     reads: dict[str, None] = {}
     attributes: set[str] = set()
     pending = [(code, False)]
     while pending:
         current, in_function = pending.pop()
         in_function = in_function or bool(current.co_flags & _CO_OPTIMIZED)
-        pending += [(inner, in_function) for inner in current.co_consts if isinstance(inner, CodeType)]
+        pending += [(inner, in_function) for inner in _inner_code(current)]
         attributes.update(current.co_names)
         if not in_function:
             continue
-        for step in dis.get_instructions(current):
-            if step.opname in _GLOBAL_USES or step.opname in _CLASS_BODY_READS:
-                reads[step.argval] = None
+        for operation, path in _steps(current):
+            if operation in _GLOBAL_USES or operation in _CLASS_BODY_READS:
+                reads[path[0]] = None
         for text in [each for each in current.co_consts if isinstance(each, str)]:
             reads.update(dict.fromkeys(names_in_text(text, current.co_names)))
     names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
@@ -50,3 +86,53 @@ def names_in_text(text: str, attributes: Collection[str]) -> list[str]:
     if "query" in attributes:  # pandas: frame.query("height > @LIMIT")
         return re.findall(r"@([^\W\d]\w*)", text[:_LONGEST_EXPRESSION])
     return []
+
+
+@functools.lru_cache(maxsize=4096)
+def mentioned_names(code: CodeType) -> frozenset[str]:
+    """Every name or attribute in the code, and the strings that it might give to `getattr`."""
+    names: set[str] = set()
+    for part in nested_code(code):
+        names.update(part.co_names)
+        names.update(text for text in part.co_consts if isinstance(text, str) and text.isidentifier())
+    return frozenset(names)
+
+
+class GlobalUse(NamedTuple):
+    names: tuple[str, ...]  # every global that it reads or writes, in order of appearance
+    assigned: frozenset[str]
+    assigned_first: frozenset[str]  # assigned before any read, so their earlier value does not matter
+    imports: tuple[str, ...]
+    stores: bool  # into a global, an attribute or an item
+
+
+@functools.lru_cache(maxsize=4096)
+def global_use(code: CodeType) -> GlobalUse:
+    """What a function's own instructions do with globals. These are the names that cloudpickle would send."""
+    steps = [(operation, path[0]) for part in nested_code(code) for operation, path in _steps(part)]
+    first_operation: dict[str, str] = {}
+    for operation, name in steps:
+        if operation in _GLOBAL_USES:
+            first_operation.setdefault(name, operation)
+    return GlobalUse(
+        tuple(first_operation),
+        frozenset(name for operation, name in steps if operation == "STORE_GLOBAL"),
+        frozenset(name for name, operation in first_operation.items() if operation == "STORE_GLOBAL"),
+        tuple(name for operation, name in steps if operation == "IMPORT_NAME"),
+        any(operation in _STORES for operation, _ in steps),
+    )
+
+
+class Lookup(NamedTuple):
+    path: tuple[str, ...]  # ("config", "GAIN") for `config.GAIN`
+    in_closure: bool
+
+
+@functools.lru_cache(maxsize=2048)
+def lookups_of(code: CodeType) -> tuple[Lookup, ...]:
+    """The dotted names that a function reads from its globals and its closure."""
+    found = [
+        Lookup(tuple(path), operation == "LOAD_DEREF") for operation, path in _steps(code) if operation in _LOOKUPS
+    ]
+    found += [lookup for inner in _inner_code(code) for lookup in lookups_of(inner)]
+    return tuple(dict.fromkeys(each for each in found if not each.in_closure or each.path[0] in code.co_freevars))

@@ -1,14 +1,14 @@
-"""A diagnostic as text, as script-free HTML, and as JSON for the JupyterLab extension."""
+"""A diagnostic as one output: its text, script-free HTML, and JSON for the JupyterLab extension."""
 
 from __future__ import annotations
 
 import html
-import unicodedata
 from dataclasses import asdict
 from typing import Any
 
 from nbsafe.diagnostics.catalogue import CODES
-from nbsafe.diagnostics.model import Diagnostic, Location, cell_label
+from nbsafe.diagnostics.model import Diagnostic
+from nbsafe.diagnostics.wording import printable
 
 MIME_TYPE = "application/vnd.nbsafe.diagnostic+json"
 FORMAT = 1
@@ -19,33 +19,20 @@ _CODE_STYLE = "color: inherit; background: rgba(128, 128, 128, 0.16); font-famil
 
 
 def as_bundle(diagnostic: Diagnostic) -> dict[str, Any]:
-    return {"text/plain": as_text(diagnostic), "text/html": as_html(diagnostic), MIME_TYPE: as_json(diagnostic)}
-
-
-def as_text(diagnostic: Diagnostic) -> str:
-    lines = [f"{diagnostic.severity}[{diagnostic.code}]: {diagnostic.message}"]
-    if location := diagnostic.location:
-        before, marked, after = _split_line(location)
-        lines += [
-            f"  --> {_place(location)}",
-            f"   |  {before}{marked}{after}",
-            f"   |  {' ' * _width(before)}{'^' * max(_width(marked), 1)}",
-        ]
-    lines += [f"   = {label}: {text}" for label, text in _remarks(diagnostic)]
-    return "\n".join(map(_printable, lines))
+    return {"text/plain": str(diagnostic), "text/html": as_html(diagnostic), MIME_TYPE: as_json(diagnostic)}
 
 
 def as_html(diagnostic: Diagnostic) -> str:
     accent = _ACCENTS[diagnostic.severity]
     parts = [f"<div><strong>{diagnostic.severity}[{diagnostic.code}]: {_prose(diagnostic.message)}</strong></div>"]
     if location := diagnostic.location:
-        before, marked, after = map(_escape, _split_line(location))
+        before, marked, after = map(_escape, location.split_line())
         parts += [
-            f"<div>{_place(location)}</div>",
+            f"<div>{location}</div>",
             f'<pre style="{_CODE_STYLE}; margin: 4px 0; padding: 4px 8px; white-space: pre-wrap">{before}'
             f'<u style="background: rgba({accent}, 0.3)">{marked}</u>{after}</pre>',
         ]
-    for label, text in _remarks(diagnostic):
+    for label, text in diagnostic.remarks():
         parts.append(f"<div><strong>{label}:</strong> {_code(text) if label == 'path' else _prose(text)}</div>")
     style = f"border-left: 4px solid rgb({accent}); background: rgba({accent}, 0.1); padding: 6px 10px"
     # The two `ignore` classes stop MathJax 2 and 3 from reading a `$` in the user's source as mathematics.
@@ -60,12 +47,12 @@ def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
         "id": diagnostic.id,
         "severity": diagnostic.severity,
         "code": diagnostic.code,
-        "message": _printable(diagnostic.message),
-        "path": _printable(diagnostic.path),
-        "notes": [_printable(note) for note in diagnostic.notes],
-        "help": _printable(diagnostic.help),
+        "message": printable(diagnostic.message),
+        "path": printable(diagnostic.path),
+        "notes": [printable(note) for note in diagnostic.notes],
+        "help": printable(diagnostic.help),
         "explanation": CODES[diagnostic.code].explanation,
-        "text": as_text(diagnostic),
+        "text": str(diagnostic),
         "location": asdict(diagnostic.location) if diagnostic.location else None,
         "defined_in": [asdict(place) for place in diagnostic.defined_in],
         "fix": fix
@@ -73,37 +60,14 @@ def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
             "mark": [asdict(cell) for cell in fix.mark],
             "rerun": asdict(fix.rerun) if fix.rerun else None,
             "remake": list(fix.remake),
+            "add": list(fix.add),
+            "new_pool": fix.new_pool,
         },
     }
 
 
-def _remarks(diagnostic: Diagnostic) -> list[tuple[str, str]]:
-    path = [("path", diagnostic.path)] if diagnostic.path else []
-    return [*path, *(("note", note) for note in diagnostic.notes), ("help", diagnostic.help)]
-
-
-def _place(location: Location) -> str:
-    return f"{cell_label(location.execution_count)}, line {location.line}"
-
-
-def _split_line(location: Location) -> tuple[str, str, str]:
-    line = location.source_line.replace("\t", " ")
-    end = location.end_column if location.end_line == location.line else len(line)
-    return line[: location.column].lstrip(), line[location.column : end], line[end:].rstrip()
-
-
-def _width(text: str) -> int:
-    """Columns on a terminal."""
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
-def _printable(text: str) -> str:
-    """Without the control characters by which a name or a line of source could drive a terminal."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
-
-
 def _escape(text: str) -> str:
-    return html.escape(_printable(text))
+    return html.escape(printable(text))
 
 
 def _code(text: str) -> str:

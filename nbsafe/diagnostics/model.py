@@ -6,23 +6,8 @@ import os
 from dataclasses import dataclass, field
 
 from nbsafe.diagnostics.catalogue import CODES, Severity
-
-
-def cell_label(execution_count: int | None) -> str:
-    return "a cell" if execution_count is None else f"In [{execution_count}]"
-
-
-@dataclass(frozen=True)
-class Location:
-    """Lines start at 1 in the editor's text. Columns start at 0 and count code points."""
-
-    cell_id: str | None
-    execution_count: int | None
-    line: int
-    column: int
-    end_line: int
-    end_column: int
-    source_line: str
+from nbsafe.diagnostics.location import Location
+from nbsafe.diagnostics.wording import printable
 
 
 @dataclass(frozen=True)
@@ -49,6 +34,8 @@ class Fix:
     mark: tuple[CellToMark, ...]  # in the order in which they ran
     rerun: CellToRun | None = None
     remake: tuple[str, ...] = ()  # variables that hold objects made from the old class or function
+    add: tuple[str, ...] = ()  # the names to give to `%portable add`
+    new_pool: bool = False  # the pool's workers must be replaced as well
 
 
 @dataclass(frozen=True)
@@ -68,10 +55,17 @@ class Diagnostic:
     def severity(self) -> Severity:
         return "error" if self.stops_call else CODES[self.code].severity
 
-    def __str__(self) -> str:
-        from nbsafe.diagnostics.forms import as_text
+    def remarks(self) -> list[tuple[str, str]]:
+        path = [("path", self.path)] if self.path else []
+        return [*path, *(("note", note) for note in self.notes), ("help", self.help)]
 
-        return as_text(self)
+    def __str__(self) -> str:
+        """The text form."""
+        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        if self.location:
+            lines += [f"  --> {self.location}", *(f"   |  {line}" for line in self.location.underlined())]
+        lines += [f"   = {label}: {text}" for label, text in self.remarks()]
+        return "\n".join(map(printable, lines))
 
 
 class ParallelCallError(RuntimeError):

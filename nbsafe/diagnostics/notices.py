@@ -6,10 +6,8 @@ import contextlib
 from collections.abc import Iterable, Mapping
 
 from nbsafe.diagnostics.model import Diagnostic
-from nbsafe.diagnostics.output import policy, show
+from nbsafe.diagnostics.output import Policy, show
 from nbsafe.diagnostics.wording import listed
-
-_store_problems_shown: set[str] = set()
 
 
 def cluster_differs(
@@ -31,7 +29,7 @@ def cluster_differs(
     advice = f"install {listed(wanted)} on every machine of the cluster, then restart its workers"
     diagnostic = Diagnostic("NB106", message, "", advice, tuple(notes))
     _show(diagnostic)
-    return None if policy.silences(diagnostic.code) else diagnostic
+    return None if Policy.here().silences(diagnostic.code) else diagnostic
 
 
 def saved_globals(names: Iterable[str], definition: str | None = None) -> None:
@@ -56,14 +54,14 @@ def older_class(name: str) -> None:
 def slow_global(name: str) -> None:
     message = f"`{name}` is checked for changes at every call, and that is slow"
     note = "each `submit` or `apply_async` pickles the globals that its task reads; a `map` does so once"
-    advice = "send all the tasks with one `map`, or make the value in a cell that starts with `%%portable --setup`"
+    advice = "send all the tasks with one `map`, or pass each task only the part that it needs as an argument"
     _show(Diagnostic("NB402", message, name, advice, (note,)))
 
 
 def store_unusable(error: BaseException) -> None:
-    if str(error) in _store_problems_shown:
+    if str(error) in Policy.here().store_problems_shown:
         return
-    _store_problems_shown.add(str(error))
+    Policy.here().store_problems_shown.add(str(error))
     notes = (str(error), "workers do not need it, but the compile cache and files saved by `torch.save` do")
     advice = "set the environment variable `NBSAFE_DIR` to a folder that only you can write to, then restart the kernel"
     _show(Diagnostic("NB404", "nbsafe cannot use its folder", "", advice, notes))

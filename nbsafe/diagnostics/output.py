@@ -7,16 +7,19 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
+from nbsafe.runtime.state import InheritedState
+
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import Diagnostic
 
 
-class Policy:
+class Policy(InheritedState):
     """What the user wants to see. The notebook layer connects this to `%config`."""
 
     def __init__(self) -> None:
         self.silences: Callable[[str], bool] = lambda code: False
         self.shell_process = os.getpid()
+        self.store_problems_shown: set[str] = set()  # each is shown once for the whole session
         self._shown: dict[Hashable, object] = {}
 
     def is_new(self, key: Hashable) -> bool:
@@ -31,11 +34,9 @@ class Policy:
         self._shown.clear()
 
 
-policy = Policy()
-
-
 def show(diagnostic: Diagnostic) -> None:
     """Shows it, unless the user has silenced its code or the running cell has shown it already."""
+    policy = Policy.here()
     if not policy.silences(diagnostic.code) and policy.is_new((diagnostic.code, diagnostic.message, diagnostic.path)):
         publish(diagnostic)
 
@@ -47,7 +48,7 @@ def publish(diagnostic: Diagnostic) -> None:
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = get_shell() if get_shell else None
     # A forked child has a copy of the shell, but must not use its sockets.
-    if shell is not None and os.getpid() == policy.shell_process:
+    if shell is not None and os.getpid() == Policy.here().shell_process:
         shell.display_pub.publish(data=forms.as_bundle(diagnostic), metadata={})
     elif sys.stderr is not None:
-        print(forms.as_text(diagnostic), file=sys.stderr, flush=True)
+        print(diagnostic, file=sys.stderr, flush=True)

@@ -21,3 +21,16 @@ def quoted(names: Iterable[str]) -> str:
 
 def with_article(noun: str) -> str:
     return f"{'an' if noun.lstrip('`')[:1].lower() in 'aeio' else 'a'} {noun}"
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a name or a line of source could drive a terminal."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+def move_to_setup(line: str) -> str:
+    """Never "mark this cell": its other lines, which may write or delete, would then run in every worker too."""
+    return (
+        f"move only {line}, with its `import`, to a new cell that starts with `%%portable --setup` "
+        "(every worker runs all of that cell)"
+    )

@@ -9,11 +9,13 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from nbsafe.diagnostics.model import Location
-from nbsafe.guard.sources import Cell, CellLog, Place
+from nbsafe.analysis.cell import Cell
+from nbsafe.diagnostics.location import Location
+from nbsafe.guard.sources import Place, Sources
 
 _IGNORE = re.compile(r"#\s*nbsafe:\s*ignore\b(?:\s*\[([^\]]*)\]?)?")
 _MAGIC_BODIES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
+_Extent = tuple[tuple[int, int], tuple[int, int]]  # the first and the last line, each with a column in UTF-8 bytes
 
 
 class Site(NamedTuple):
@@ -23,17 +25,18 @@ class Site(NamedTuple):
     line: int
     code: CodeType | None = None
     instruction: int = 0
+    expression: ast.expr | None = None  # for code that has not run yet
 
 
-def sites_of(frame: FrameType | None, log: CellLog) -> list[Site]:
+def sites_of(frame: FrameType | None, sources: Sources) -> list[Site]:
     """The notebook's frames on a stack, innermost first."""
     sites = []
     while frame is not None:
         code, line = frame.f_code, frame.f_lineno or 1
-        if place := log.place_of(code.co_filename, line):
+        if place := sources.place_of(code.co_filename, line):
             sites.append(Site(*place, code, frame.f_lasti))
-        elif code.co_filename in _MAGIC_BODIES and log.current and _is_in_timed_cell(log.current, code):
-            sites.append(Site(log.current, _line_in_timed_cell(log.current, line)))
+        elif code.co_filename in _MAGIC_BODIES and sources.current and _is_in_timed_cell(sources.current, code):
+            sites.append(Site(sources.current, _line_in_timed_cell(sources.current, line)))
         frame = frame.f_back
     return sites
 
@@ -77,7 +80,7 @@ def _statement_lines(place: Place) -> tuple[int, int]:
 
 
 def locate(sites: Sequence[Site], names: Sequence[str]) -> Location:
-    """Marks one of `names` in the innermost statement that mentions any, or else the call that is running."""
+    """Marks one of `names` in the innermost running call that mentions any, or else the call that is running."""
     found = next(filter(None, (_mention(site, names) for site in sites)), None)
     return found or _running_call(sites[0]) or _whole_line(sites[0].cell, sites[0].line)
 
@@ -86,16 +89,41 @@ def _mention(site: Site, names: Sequence[str]) -> Location | None:
     cell = site.cell
     first, last = _statement_lines(Place(cell, site.line))
     nodes = [node for node in ast.walk(cell.tree) if isinstance(node, ast.expr) and first <= node.lineno <= last]
-    nodes.sort(key=lambda node: (node.lineno, node.col_offset))
+    extent = _extent(site)
     for name in names:
-        for node in nodes:
-            if _text_of(node) == name and (found := _span(cell, node.lineno, node.col_offset, name)):
-                return found
+        mentions = [node for node in nodes if _text_of(node) == name and (not extent or _is_within(node, extent))]
+        # `square(2)` beside `pool.map(square, ...)` is a serial call. Alone, it may make the task: `Model()`.
+        called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+        mentions = [node for node in mentions if id(node) not in called] or mentions
+        if extent or len(mentions) == 1:  # otherwise nothing tells which of them is sent
+            for node in sorted(mentions, key=lambda node: (node.lineno, node.col_offset)):
+                if found := _span(cell, node.lineno, node.col_offset, name):
+                    return found
     is_magic = cell.lines[site.line - 1].lstrip().startswith("%") or "= %" in cell.lines[site.line - 1]
     for name in names if is_magic or not nodes else ():
         if found := _span(cell, site.line, 0, name):
             return found
     return None
+
+
+def _extent(site: Site) -> _Extent | None:
+    """Of the call that is running, or about to."""
+    if (node := site.expression) is not None:
+        return (node.lineno, node.col_offset), (node.end_lineno or node.lineno, node.end_col_offset or 0)
+    positions = getattr(site.code, "co_positions", None)  # from Python 3.11
+    first, last, start, end = next(islice(positions(), site.instruction // 2, None)) if positions else [None] * 4
+    if first is None or last is None or start is None or end is None:
+        return None
+    ends_at = (site.line + last - first, int(end))
+    # By its end alone: Python says that a method call on several lines starts at the method's name.
+    for call in ast.walk(site.cell.tree):
+        if isinstance(call, ast.Call) and (call.end_lineno or 0, call.end_col_offset or 0) == ends_at:
+            return (call.lineno, call.col_offset), ends_at
+    return None
+
+
+def _is_within(node: ast.expr, extent: _Extent) -> bool:
+    return extent[0] <= (node.lineno, node.col_offset) < extent[1]
 
 
 def _text_of(node: ast.expr) -> str | None:
@@ -119,16 +147,14 @@ def _span(cell: Cell, line: int, utf8_offset: int, name: str) -> Location | None
 
 
 def _running_call(site: Site) -> Location | None:
-    positions = getattr(site.code, "co_positions", None)  # from Python 3.11
-    first, last, start, end = next(islice(positions(), site.instruction // 2, None)) if positions else [None] * 4
-    if first is None or last is None or start is None or end is None:
+    if (extent := _extent(site)) is None:
         return None
-    cell, end_line = site.cell, site.line + last - first
-    text = cell.lines[site.line - 1]
+    cell, ((line, start), (end_line, end)) = site.cell, extent
+    text = cell.lines[line - 1]
     if end_line > len(cell.lines) or "%" in text[: start + 1] or text[start : start + 1].isspace():
         return None
     end_column = _characters(cell.lines[end_line - 1], end)
-    return Location(cell.cell_id, cell.count, site.line, _characters(text, start), end_line, end_column, text)
+    return Location(cell.cell_id, cell.count, line, _characters(text, start), end_line, end_column, text)
 
 
 def _whole_line(cell: Cell, line: int) -> Location:

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from nbsafe.diagnostics.catalogue import CODES
 from nbsafe.diagnostics.model import ParallelCallError
-from nbsafe.diagnostics.output import policy, publish
-from nbsafe.guard import judging, obstacles, returns, stale, walk
-from nbsafe.guard.frontier import Limits
-from nbsafe.guard.locating import Site, is_ignored, sites_of
+from nbsafe.guard import reporting
+from nbsafe.guard.case import Case
+from nbsafe.guard.locating import Site, sites_of
 from nbsafe.guard.objects import own_name
-from nbsafe.guard.pools import Pools
-from nbsafe.guard.problem import Case, Problem
-from nbsafe.guard.sources import CellLog
-from nbsafe.guard.survey import Survey
+from nbsafe.guard.rules import checks, nb103_unsendable_object, nb201_result, nb202_exception
+from nbsafe.guard.rules.problem import Problem
+from nbsafe.guard.sources import Sources
+from nbsafe.guard.walk import traversal
+from nbsafe.guard.walk.frontier import Limits
+from nbsafe.guard.walk.survey import Survey
+from nbsafe.guard.workers.inheritance import kernel_state
+from nbsafe.guard.workers.pools import Pools
 from nbsafe.senders.listener import Objects, Returned
 from nbsafe.wire.route import Route, StartMethod
 
 # A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
 ALWAYS_CHECKED = 8
 _REST = 100
-MOST_OF_ONE_CODE = 3
+_IF_SPAWNED = "this is how the call would go on Windows and macOS; here its workers are forked"
 
 
 class GuardSettings(Protocol):
@@ -45,18 +45,17 @@ class _Repeats:
 
 
 class Guard:
-    def __init__(self, log: CellLog, settings: GuardSettings) -> None:
-        self.log, self.settings = log, settings
+    def __init__(self, sources: Sources, settings: GuardSettings) -> None:
+        self.sources, self.settings = sources, settings
         self.pools = Pools()
-        self.shell_thread = threading.main_thread().ident or 0
         self._repeats: dict[Hashable, _Repeats] = {}
-        self._repeats_cell = log.current
+        self._repeats_cell = sources.current
         # For failures that a pool's own thread reports: where the pool was last called, and with which task.
         self._latest: weakref.WeakKeyDictionary[object, tuple[list[Site], str | None]] = weakref.WeakKeyDictionary()
 
     def departing(self, route: Route, objects: Objects) -> ParallelCallError | None:
-        if self._repeats_cell is not self.log.current:
-            self._repeats, self._repeats_cell = {}, self.log.current
+        if self._repeats_cell is not self.sources.current:
+            self._repeats, self._repeats_cell = {}, self.sources.current
         likeness = _likeness(route, objects)
         repeats = self._repeats.get(likeness) or self._repeats.setdefault(likeness, _Repeats())
         started = time.perf_counter()
@@ -74,65 +73,56 @@ class Guard:
         if route.pool is not None and "initializer" not in objects:
             self._latest[route.pool] = (sites, own_name(objects.get("task")))
         case = self.case(route, objects, sites)
-        stale.remember_initializer(case)
-        problems = judging.run(judging.FAILURES + judging.DIFFERENCES, case) or judging.run(judging.ADVISORIES, case)
+        case.pool.note_initializer(case.survey, objects)
+        problems = checks.run(checks.FAILURES + checks.DIFFERENCES, case) or checks.run(checks.ADVISORIES, case)
         if self.settings.assume_spawn and route.start_method == "fork":
-            imagined = self.case(judging.as_if_spawned(route), objects, sites)
+            imagined = self.case(route._replace(start_method="spawn", inherited=False, hangs=False), objects, sites)
             # There, locks would have been made for spawned workers too.
             imagined.survey.obstacles = [each for each in imagined.survey.obstacles if each.cause != "fork_lock"]
-            problems += map(judging.only_if_spawned, judging.run(judging.IN_A_NEW_PROCESS, imagined))
-        return self.report(problems, sites, route.hangs)
+            found = checks.run(checks.IN_A_NEW_PROCESS, imagined)
+            problems += [replace(each, notes=(*each.notes, _IF_SPAWNED), when_loading=False) for each in found]
+        return self.report(case, problems)
 
     def failed(self, route: Route, objects: Objects, error: BaseException) -> ParallelCallError | None:
         sites = self._sites(route)
-        case = self.case(route, objects, sites, walk.AFTER_A_FAILURE)
-        problems = judging.run(judging.FAILURES, case)
+        case = self.case(route, objects, sites, traversal.AFTER_A_FAILURE)
+        problems = checks.run(checks.FAILURES, case)
         if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
-            problems = [obstacles.too_deep(case)]
-        return self.report(problems, sites, route.hangs)
+            problems = [nb103_unsendable_object.too_deep(case)]
+        return self.report(case, problems)
 
     def cannot_return(
         self, route: Route, error: BaseException, kind: Returned, culprit: type | None
     ) -> ParallelCallError | None:
         sites = self._sites(route)
         task = self._latest.get(route.pool, ([], None))[1] if route.pool is not None else None
-        case = Case(route, {}, Survey(), self.log, sites, self.pools.of(route.pool))
-        return self.report([returns.explain(case, task, error, kind, culprit)], sites, route.hangs)
+        case = Case(route, {}, Survey(), self.sources, sites, self.pools.of(route.pool))
+        explain = nb202_exception.explain if kind == "exception" else nb201_result.explain
+        return self.report(case, [explain(case, task, error, culprit)])
 
     def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
         if start_method == "cluster":
             self.pools.forget(pool)
         else:
-            inherits = (lambda: judging.kernel_state(self.log)) if start_method == "fork" else None
+            inherits = (lambda: kernel_state(self.sources)) if start_method == "fork" else None
             self.pools.of(pool).add_worker(has_ended, inherits)
 
-    def case(self, route: Route, objects: Objects, sites: Sequence[Site], limits: Limits = walk.BEFORE_A_CALL) -> Case:
-        return Case(route, objects, walk.survey(route, objects, limits), self.log, sites, self.pools.of(route.pool))
+    def case(
+        self, route: Route, objects: Objects, sites: Sequence[Site], limits: Limits = traversal.BEFORE_A_CALL
+    ) -> Case:
+        return Case(
+            route, objects, traversal.survey(route, objects, limits), self.sources, sites, self.pools.of(route.pool)
+        )
 
     def _sites(self, route: Route) -> list[Site]:
-        sites = sites_of(sys._getframe(), self.log)
+        sites = sites_of(sys._getframe(), self.sources)
         if not sites and route.pool is not None:
             sites = self._latest.get(route.pool, ([], None))[0]
-        return sites or sites_of(sys._current_frames().get(self.shell_thread), self.log)
+        cell = self.sources.current
+        return sites or sites_of(sys._current_frames().get(cell.thread) if cell else None, self.sources)
 
-    def report(self, problems: Sequence[Problem], sites: Sequence[Site], hangs: bool) -> ParallelCallError | None:
-        """Shows what the running cell has not shown yet. Gives the error that should stop the call, if any."""
-        error = None
-        shown: Counter[str] = Counter()
-        for problem in problems:
-            if policy.silences(problem.code) or is_ignored(sites, problem.code):
-                continue
-            is_warning = CODES[problem.code].severity != "note"
-            stops = (hangs and problem.when_loading) or (is_warning and self.settings.guard == "raise")
-            new = [subject for subject in problem.subjects if policy.is_new((problem.code, subject))]
-            if new or (stops and error is None):
-                diagnostic = judging.diagnose(problem, sites, self.log, stops)
-                shown[problem.code] += bool(new)
-                if new and shown[problem.code] <= MOST_OF_ONE_CODE:
-                    publish(diagnostic)
-                if stops and error is None:
-                    error = ParallelCallError(diagnostic)
-        return error
+    def report(self, case: Case, problems: Sequence[Problem]) -> ParallelCallError | None:
+        return reporting.report(case, problems, strict=self.settings.guard == "raise")
 
 
 def _likeness(route: Route, objects: Objects) -> Hashable:

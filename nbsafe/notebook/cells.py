@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import importlib
 import itertools
-import os
 import weakref
 from typing import Any
 
@@ -17,13 +16,14 @@ from nbsafe.definitions import modules, registry
 from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.recording.imports import note_imports
 from nbsafe.notebook.recording.rebinding import Rebindings
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.sending import saving
 from nbsafe.sending.origin import Origin
 
 _TIMED = "<timed exec>"  # the file name under which `%%time` compiles its body
-_numbers = itertools.count()
+_NOT_PORTABLE = "what this cell defines may not be portable"
+_NOT_CURRENT = "workers and saved files may miss what this cell changed"
 
 
 class Cells:
@@ -34,12 +34,11 @@ class Cells:
         self._shell, self._history = shell, history
         self._rebindings = Rebindings(self.origin)
         self._unread: list[str] = []  # cells that ran before nbsafe was loaded
-        self._parsed: tuple[weakref.ref[ast.AST], str, str] | None = None
+        self._parsed: weakref.WeakKeyDictionary[ast.AST, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._files: Any = None
+        self._numbers = itertools.count()
         self.origin.shell_values = shell.user_ns_hidden
         self.origin.before_capture = self._rebindings.catch_up
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._rebindings.catch_up)
 
     def install(self, patches: Patches) -> None:
         shell, parse, reset = self._shell, CachingCompiler.ast_parse, self._shell.reset
@@ -47,7 +46,7 @@ class Cells:
 
         def ast_parse(compiler: Any, source: str, filename: str = "<unknown>", *rest: Any, **named: Any) -> Any:
             tree = parse(compiler, source, filename, *rest, **named)  # AST transformers are not told the source
-            self._parsed = weakref.ref(tree), source, filename
+            self._parsed[tree] = source, filename
             return tree
 
         def reset_and_keep_spawning(*args: Any, **named: Any) -> None:
@@ -60,16 +59,15 @@ class Cells:
         patches.add(shell.ast_transformers, self, first=True)
         patches.add(shell.events.callbacks["post_run_cell"], self._after_run)
         patches.add(shell.events.callbacks["post_execute"], self._after_silent_run)
+        patches.at_fork(before=self._rebindings.catch_up)
         patches.set_attribute(shell, "reset", reset_and_keep_spawning)
 
     def visit(self, tree: ast.Module) -> ast.Module:
         """IPython calls this on each cell, and on the body of magics such as `%%time`."""
-        parsed, self._parsed = self._parsed, None
-        try:
-            if parsed is not None and parsed[0]() is tree and isinstance(tree, ast.Module):
-                self._prepare(tree, parsed[1], _TIMED if parsed[2] == "<unknown>" else parsed[2])
-        except Exception:
-            log_fault("preparing a cell")
+        run = self._history.current
+        with surviving("preparing a cell", _NOT_PORTABLE if run is not None and run.portable else ""):
+            if isinstance(tree, ast.Module) and (parsed := self._parsed.pop(tree, None)):
+                self._prepare(tree, parsed[0], _TIMED if parsed[1] == "<unknown>" else parsed[1])
         return tree
 
     def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
@@ -109,7 +107,7 @@ class Cells:
             return
         found = {index: Candidate(statement, lines) for index, statement in chosen.items()}
         file = ModuleFile(self._files, source, found.values(), binds)
-        number = next(_numbers)
+        number = next(self._numbers)
         filename = f"<timed cell {number}>" if filename == _TIMED else filename
         cell = recorder.running[number] = recorder.PortableCell(self.origin, run, file, source, filename, found)
         if is_setup:
@@ -117,7 +115,7 @@ class Cells:
         instrument(tree, chosen, number, is_setup=is_setup)
 
     def _after_run(self, result: Any) -> None:
-        try:
+        with surviving("finishing a cell", _NOT_CURRENT if registry.any_portable() else ""):
             self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
             if registry.any_portable():
                 from nbsafe.notebook.recording import recorder
@@ -125,8 +123,6 @@ class Cells:
                 recorder.forget_finished()
                 saving.flush()
                 self.origin.tidy()
-        except Exception:
-            log_fault("finishing a cell")
 
     def _after_silent_run(self) -> None:
         if self._history.current is None:

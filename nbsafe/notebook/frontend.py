@@ -51,7 +51,10 @@ def _answer(question: dict[str, Any], history: History) -> dict[str, Any] | None
         return lookup(question["id"])
     if question["about"] == "cell":
         run = history.runs_by_id.get(question["id"])
-        return {"source": run.raw, **run.summary()} if run is not None and run.portable else None
+        if run is not None and run.portable:
+            from nbsafe.notebook.magics.listing import summarize
+
+            return {"source": run.raw, **summarize(list(run.definitions.values()))}
     return None
 
 

@@ -11,13 +11,13 @@ fork = multiprocessing.get_context("fork") if "fork" in multiprocessing.get_all_
 """
 
 START_AGAIN = """
-import os, nbsafe.guard.sources
+import os, nbsafe.notebook.history
 os.chdir({folder!r})
 %config NBSafe.guard = "warn"
 %config NBSafe.ignore = []
 %config NBSafe.assume_spawn = False
 %config NBSafe.check_timeout = 60
-nbsafe.guard.sources.CellLog.active.cells.clear()
+nbsafe.notebook.history.history_of(get_ipython()).cells.clear()
 get_ipython().reset(new_session=True)
 """
 

@@ -18,10 +18,11 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 from joblib.externals.loky.backend import reduction as loky
 
-from nbsafe.guard import judging, walk
-from nbsafe.guard.pools import PoolMemory
-from nbsafe.guard.problem import Case
-from nbsafe.guard.sources import CellLog
+from nbsafe.guard.case import Case
+from nbsafe.guard.rules import checks
+from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.walk import traversal
+from nbsafe.guard.workers.pools import PoolMemory
 from nbsafe.wire.route import Route
 
 LOCK = threading.Lock()
@@ -159,10 +160,12 @@ def graph(rng, depth):
 def guard_warns(obj, pickler):
     route = Route("joblib.Parallel" if pickler == "cloudpickle" else "Pool", pickler, "spawn")
     objects = {"args": (obj,)}
-    survey = walk.survey(route, objects)
+    survey = traversal.survey(route, objects)
     # A bad global of portable code fails only when the task uses it, and these graphs are loaded but not run.
     survey.obstacles = [obstacle for obstacle in survey.obstacles if not obstacle.visit.carried_as]
-    return bool(judging.run(judging.FAILURES, Case(route, objects, survey, CellLog(), [], PoolMemory())))
+    return bool(
+        checks.run(checks.FAILURES, Case(route, objects, survey, Sources(ShellLog.here().log), [], PoolMemory()))
+    )
 
 
 def worker_fails(worker, obj, pickler):

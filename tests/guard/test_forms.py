@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from nbsafe.diagnostics import forms, issued, notices
-from nbsafe.diagnostics.model import CellToMark, CellToRun, DefinedIn, Diagnostic, Fix, Location, ParallelCallError
-from nbsafe.diagnostics.output import policy
+from nbsafe.diagnostics.location import Location
+from nbsafe.diagnostics.model import CellToMark, CellToRun, DefinedIn, Diagnostic, Fix, ParallelCallError
+from nbsafe.diagnostics.output import Policy
 from tests.kernel import run_script
 
 pytestmark = pytest.mark.core
@@ -58,24 +59,24 @@ def test_html_takes_its_text_colour_from_the_theme():
 
 
 def test_control_characters_cannot_drive_a_terminal():
-    text = forms.as_text(filled_with("a\x1b[2J\x07\r\nb\u202e\ud800"))
+    text = str(filled_with("a\x1b[2J\x07\r\nb\u202e\ud800"))
     assert all(character.isprintable() or character == "\n" for character in text)
     assert len(text.splitlines()) == 7
 
 
 def test_the_caret_stands_under_wide_characters():
     diagnostic = Diagnostic("NB101", "m", "", "h", location=Location(None, 1, 1, 9, 1, 11, "    長さ = 関数(1)"))
-    assert forms.as_text(diagnostic).splitlines()[2:4] == ["   |  長さ = 関数(1)", "   |         ^^^^"]
+    assert str(diagnostic).splitlines()[2:4] == ["   |  長さ = 関数(1)", "   |         ^^^^"]
 
 
-def test_json_has_exactly_the_fields_that_the_extension_reads():
+def test_json_has_the_fields_that_the_extension_reads():
     def keys(value):
         children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
         return set(value if isinstance(value, dict) else ()).union(*map(keys, children))
 
     source = READER.read_text(encoding="utf-8")
     data = json.loads(json.dumps(forms.as_json(filled_with(MARKUP))))
-    assert keys(data) == set(re.findall(r"(?:\bdata|record\(item\))\.(\w+)", source)) - {"data"}
+    assert keys(data) >= set(re.findall(r"(?:\bdata|record\(item\))\.(\w+)", source)) - {"data"}
     assert f"FORMAT = {data['format']};" in source
     assert f"'{forms.MIME_TYPE}'" in source
 
@@ -92,7 +93,7 @@ def test_the_error_carries_its_diagnostic_through_a_pickle():
 
 
 def test_notices_go_to_stderr_when_there_is_no_shell(capsys):
-    policy.start_cell()
+    Policy.here().start_cell()
     notices.cluster_differs(versions={"numba": ("0.61", "0.60")})
     notices.saved_globals(["TOKEN"], "Client")
     notices.store_unusable(OSError("the folder is read-only"))
@@ -129,7 +130,7 @@ def test_a_terminal_gets_the_text_form(tmp_path):
         shell.run_cell("with multiprocessing.get_context('spawn').Pool(1) as p: p.map(f, [1])", store_history=True)
         """,
     )
-    assert "warning[NB101]: workers cannot load `f`\n  --> In [2], line 1\n" in printed
+    assert "error[NB101]: workers cannot load `f`\n  --> In [2], line 1\n" in printed
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nbsafe.guard.options import SETTERS
+from nbsafe.guard.workers.options import SETTERS
 
 DOCS = Path(__file__).parents[2] / "docs" / "diagnostics.md"
 EXAMPLES = {

@@ -6,15 +6,15 @@ import weakref
 
 import pytest
 
-from nbsafe.guard import walk
-from nbsafe.guard.trail import Namer
+from nbsafe.guard.walk import traversal
+from nbsafe.guard.walk.trail import Namer
 from nbsafe.wire.route import Route
 
 pytestmark = pytest.mark.core
 
 
-def paths(obj, limits=walk.BEFORE_A_CALL):
-    found = walk.survey(Route("test", "pickle", "spawn"), {"args": (obj,)}, limits)
+def paths(obj, limits=traversal.BEFORE_A_CALL):
+    found = traversal.survey(Route("test", "pickle", "spawn"), {"args": (obj,)}, limits)
     return [" → ".join(Namer().parts(obstacle.visit.trail)) for obstacle in found.obstacles]
 
 
@@ -55,14 +55,14 @@ def test_a_cycle_is_walked_once_and_the_shortest_path_is_given():
 def test_depth_limit():
     assert len(paths(nested(threading.Lock(), 55))) == 1
     assert paths(nested(threading.Lock(), 65)) == []
-    [path] = paths(nested(threading.Lock(), 500), walk.AFTER_A_FAILURE)
+    [path] = paths(nested(threading.Lock(), 500), traversal.AFTER_A_FAILURE)
     assert len(path) < 200
 
 
 def test_size_limit():
     assert paths([0] * 999 + [threading.Lock()]) == ["args[0][999]"]
     assert paths([0] * 1000 + [threading.Lock()]) == []
-    assert paths([0] * 50_000 + [threading.Lock()], walk.AFTER_A_FAILURE) == ["args[0][50000]"]
+    assert paths([0] * 50_000 + [threading.Lock()], traversal.AFTER_A_FAILURE) == ["args[0][50000]"]
     rows = [[0] * 1000 for _ in range(110)]
     assert (paths([*rows[:90], [threading.Lock()]]), paths([*rows, [threading.Lock()]])) == (["args[0][90][0]"], [])
 

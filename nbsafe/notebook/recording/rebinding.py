@@ -24,11 +24,11 @@ class Rebindings:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._waiting: dict[str, list[tuple[int, tuple[str, ...]]]] = {}  # by file
-        self._thread = threading.get_ident()
+        self._threads: dict[str, int] = {}  # by file; each subshell has its own
 
     def expect(self, filename: str, tree: ast.Module) -> None:
-        self._thread = threading.get_ident()
         if resets := list(_resets(tree.body)):
+            self._threads[filename] = threading.get_ident()
             self._waiting[filename] = resets[::-1]
 
     def catch_up(self) -> None:
@@ -40,13 +40,14 @@ class Rebindings:
     def finish(self, error: TracebackType | None) -> None:
         """A cell has ended, perhaps inside another."""
         stops = {frame.f_code.co_filename: line for frame, line in reversed(list(traceback.walk_tb(error)))}
-        for filename in self._waiting.keys() - self._running().keys():
+        own = {filename for filename, thread in list(self._threads.items()) if thread == threading.get_ident()}
+        for filename in own - self._running().keys():
             self._count(filename, stops.get(filename, sys.maxsize))
-            del self._waiting[filename]
+            del self._waiting[filename], self._threads[filename]
 
     def _running(self) -> dict[str, int]:
-        frame = sys._current_frames().get(self._thread)
-        stack = traceback.walk_stack(frame) if frame else ()
+        frames = filter(None, map(sys._current_frames().get, set(self._threads.values())))
+        stack = [step for frame in frames for step in traceback.walk_stack(frame)]
         return {each.f_code.co_filename: line for each, line in stack if not each.f_code.co_flags & CO_OPTIMIZED}
 
     def _count(self, filename: str, line: int) -> None:

@@ -15,7 +15,7 @@ from nbsafe.analysis import statements
 from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once
 from nbsafe.definitions import modules, parts, registry
 from nbsafe.definitions.registry import Definition
-from nbsafe.notebook.history import CellRun, cells_running
+from nbsafe.notebook.history import CellRun, Nesting
 from nbsafe.notebook.recording import makers
 from nbsafe.notebook.recording.candidates import Candidate, Reading
 from nbsafe.notebook.recording.module_files import ModuleFile
@@ -62,8 +62,8 @@ def finish_setup(cell: int, last_value: object = None) -> object:
 
 
 def forget_finished() -> None:
-    depth = cells_running()
-    for number in [number for number, cell in running.items() if cell.depth > depth or not depth]:
+    now = Nesting.here()
+    for number in [number for number, cell in list(running.items()) if cell.nesting.has_ended_by(now)]:
         del running[number]
 
 
@@ -73,7 +73,7 @@ class PortableCell:
     ) -> None:
         self._origin, self._run, self._file = origin, run, file
         self._source, self._filename, self._candidates = source, filename, found
-        self.depth = cells_running()
+        self.nesting = Nesting.here()
         self.witness: Witness | None = None  # of the statement that is running
         self._setup: _Setup | None = None
 

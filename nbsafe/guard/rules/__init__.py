@@ -1,0 +1,1 @@
+"""One file for each code. `checks.py` says which of them run when."""

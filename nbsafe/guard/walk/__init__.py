@@ -1,0 +1,1 @@
+"""Finding the culprit: a walk through a call's objects, and through the code and globals that they lead to."""

@@ -1,0 +1,68 @@
+"""The common ways in which an object pickles well and then cannot be rebuilt.
+
+Nothing is really unpickled: that would run the user's `__init__` and `__setstate__` in the kernel.
+"""
+
+from __future__ import annotations
+
+import inspect
+from types import FunctionType
+from typing import Any
+
+from nbsafe.guard.objects import class_attribute, is_a
+from nbsafe.guard.walk.trail import Trail
+
+
+def refusing_constructor(obj: object, reduction: tuple[Any, ...]) -> str | None:
+    """The method, `__new__` or `__init__`, that does not take what pickle will give it.
+
+    An exception is rebuilt as `cls(*error.args)`, a `defaultdict` as `cls(factory)`, most others as `cls.__new__(cls)`.
+    """
+    cls, (maker, arguments, *_) = type(obj), reduction
+    if _starts_empty(reduction):
+        names, arguments = ["__new__"], arguments[1:]
+    elif maker is cls and class_attribute(type(cls), "__call__") is vars(type)["__call__"]:
+        names = ["__new__", "__init__"]
+    else:
+        return None
+    for name in names:
+        method = class_attribute(cls, name)
+        method = method.__func__ if type(method) is staticmethod else method
+        if type(method) is FunctionType:
+            try:
+                inspect.signature(method, follow_wrapped=False).bind(None, *arguments)
+            except TypeError:
+                return name
+    return None
+
+
+def getattr_breaks_loading(obj: object, reduction: tuple[Any, ...]) -> bool:
+    """pickle asks an empty instance for `__setstate__`. A `__getattr__` that reads `self.inner` then recurses."""
+    cls = type(obj)
+    if type(class_attribute(cls, "__getattr__")) is not FunctionType or class_attribute(cls, "__setstate__"):
+        return False
+    if len(reduction) < 3 or reduction[2] is None or any(reduction[3:]):
+        return False
+    return _fails_when_empty(obj, reduction, lambda empty: getattr(empty, "__setstate__", None))
+
+
+def hash_breaks_loading(trail: Trail, reduction: tuple[Any, ...]) -> bool:
+    """`trail` ends in a set or at a dict's key. If it began at the same object, that is hashed while still empty."""
+    obj = trail.obj
+    is_inside_itself = sum(step.obj is obj for step in trail.upwards()) > 1
+    return is_inside_itself and _fails_when_empty(obj, reduction, hash)
+
+
+def _starts_empty(reduction: tuple[Any, ...]) -> bool:
+    return getattr(reduction[0], "__name__", None) == "__newobj__"
+
+
+def _fails_when_empty(obj: object, reduction: tuple[Any, ...], action: Any) -> bool:
+    maker = class_attribute(type(obj), "__new__")
+    if not _starts_empty(reduction) or is_a(maker, staticmethod) or class_attribute(type(obj), "__del__"):
+        return False  # making an empty one would run more of the class's own code
+    try:
+        action(maker(*reduction[1]))
+    except Exception:
+        return True
+    return False
