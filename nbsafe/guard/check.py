@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -93,7 +95,7 @@ def _load_in_new_process(obj: object, timeout: float) -> Problem | None:
         luggage = _Luggage(obj, os.path.join(folder, "object.pickle"))
         process = context.Process(target=probe_worker.load, args=(luggage, theirs), daemon=True)
         try:
-            with unwatched():
+            with unwatched(), _without_debugger():
                 process.start()
         except Exception as error:
             if not os.path.exists(luggage.path):
@@ -123,6 +125,12 @@ def _load_in_new_process(obj: object, timeout: float) -> Problem | None:
             process.kill()
             process.join()
             process.close()
+
+
+def _without_debugger() -> contextlib.AbstractContextManager[object]:
+    """JupyterLab's debugger would rewrite the child's command line, and the child would wait for it to attach."""
+    skip: Any = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
+    return skip()  # type: ignore[no-any-return]
 
 
 def _failure(code: str, message: str, note: str, advice: str) -> Problem:

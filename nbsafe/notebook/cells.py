@@ -6,7 +6,7 @@ import ast
 import importlib
 import itertools
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.compilerop import CachingCompiler
 
@@ -20,6 +20,9 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.sending import saving
 from nbsafe.sending.origin import Origin
+
+if TYPE_CHECKING:
+    from nbsafe.notebook.recording.module_files import ModuleFiles
 
 _TIMED = "<timed exec>"  # the file name under which `%%time` compiles its body
 _NOT_PORTABLE = "what this cell defines may not be portable"
@@ -35,7 +38,7 @@ class Cells:
         self._rebindings = Rebindings(self.origin)
         self._unread: list[str] = []  # cells that ran before nbsafe was loaded
         self._parsed: weakref.WeakKeyDictionary[ast.AST, tuple[str, str]] = weakref.WeakKeyDictionary()
-        self._files: Any = None
+        self._files: ModuleFiles | None = None
         self._numbers = itertools.count()
         self.origin.shell_values = shell.user_ns_hidden
         self.origin.before_capture = self._rebindings.catch_up
@@ -71,7 +74,7 @@ class Cells:
         return tree
 
     def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
-        run = self._history.current or CellRun("", None, None, auto=self._history.auto)
+        run = self._current_run()
         lines = statements.split_lines(source)
         marker = find_marker(lines)
         is_portable = run.portable or marker is not None
@@ -87,17 +90,27 @@ class Cells:
         if is_portable and tree.body and not source.startswith("get_ipython().run_cell_magic("):
             is_setup = SETUP in marker.options if marker else run.setup and not run.has_begun_setup
             run.has_begun_setup |= is_setup
-            self._make_portable(tree, source, filename, run, is_setup=is_setup)
+            self.make_portable(tree, source, filename, is_setup=is_setup)
 
-    def _make_portable(self, tree: ast.Module, source: str, filename: str, run: CellRun, *, is_setup: bool) -> None:
-        from nbsafe.notebook.recording import makers, recorder
-        from nbsafe.notebook.recording.candidates import Candidate, instrument
-        from nbsafe.notebook.recording.module_files import ModuleFile, ModuleFiles
+    def _current_run(self) -> CellRun:
+        return self._history.current or CellRun("", None, None, auto=self._history.auto)
 
+    def module_files(self) -> ModuleFiles:
         if self._files is None:
+            from nbsafe.notebook.recording.module_files import ModuleFiles
+
             importlib.import_module(modules.PACKAGE)
             self._files = ModuleFiles(self.origin)
             modules.file_writers.append(self._files.write)
+        return self._files
+
+    def make_portable(self, tree: ast.Module, source: str, filename: str, *, is_setup: bool = False) -> None:
+        """Rewrites `tree`, which is about to run as part of the current cell, so that its definitions are recorded."""
+        from nbsafe.notebook.recording import makers, recorder
+        from nbsafe.notebook.recording.candidates import Candidate, instrument
+        from nbsafe.notebook.recording.module_files import ModuleFile
+
+        files, run = self.module_files(), self._current_run()
         registry.add_portable_file(filename)
         binds = _names_bound_by(tree)
         self.origin.portable_names |= binds
@@ -106,7 +119,7 @@ class Cells:
         if not chosen and not is_setup:
             return
         found = {index: Candidate(statement, lines) for index, statement in chosen.items()}
-        file = ModuleFile(self._files, source, found.values(), binds)
+        file = ModuleFile(files, source, found.values(), binds)
         number = next(self._numbers)
         filename = f"<timed cell {number}>" if filename == _TIMED else filename
         cell = recorder.running[number] = recorder.PortableCell(self.origin, run, file, source, filename, found)

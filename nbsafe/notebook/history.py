@@ -26,6 +26,7 @@ class CellRun(Cell):
         super().__init__(raw, count, cell_id, auto or (marker is not None and marker.is_valid))
         self.setup = marker is not None and marker.options == (SETUP,)
         self.has_begun_setup = False
+        self.was_watched = False  # else it ended while nbsafe was not loaded, and `stopped_at` is unknown
         self.definitions: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
 
 
@@ -98,7 +99,7 @@ class History:
         self.files[filename] = run
 
     def _enter(self, run: CellRun) -> None:
-        run.thread = get_ident()
+        run.thread, run.was_watched = get_ident(), True
         self._running[run.thread] = run
         if run.cell_id:
             self.runs_by_id[run.cell_id] = run

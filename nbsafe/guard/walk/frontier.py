@@ -44,7 +44,7 @@ class Frontier:
             self.check_hash(visit)
 
     def is_new(self, visit: Visit) -> bool:
-        """True once for each object and means, and never past the limits."""
+        """True once for each object and each means of travel, and never past the limits."""
         key = (id(visit.trail.obj), visit.means, visit.if_marked)
         if key in self.seen or len(self.seen) >= self.limits.objects or self.depth >= self.limits.depth:
             return False
