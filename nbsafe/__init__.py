@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nbsafe.wire.errors import NotPortableError
 
 __version__ = "0.1.0"
-__all__ = ["NotPortableError", "ParallelCallError", "check"]
+__all__ = ["NotPortableError", "ParallelCallError", "check", "load"]
 
 _HOMES = {"NotPortableError": "wire.errors", "ParallelCallError": "diagnostics.model", "check": "guard.check"}
 
@@ -25,13 +25,29 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
-def load_ipython_extension(shell: Any) -> None:
-    from nbsafe.notebook.extension import load
+def load(*, auto: bool = False) -> None:
+    """Does what `%load_ext nbsafe` does, and with `auto=True` what `%portable auto` does. Outside IPython, nothing.
 
-    load(shell)
+    Unlike the magics it is plain Python, so a notebook that starts with it also runs as a script.
+    """
+    import contextlib
+    import sys
+
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if shell := get_shell and get_shell():
+        shell.extension_manager.load_extension(__name__)
+        if auto:
+            with contextlib.redirect_stdout(None):  # the magic confirms in words, which a script must not print
+                shell.run_line_magic("portable", "auto")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from nbsafe.notebook import extension
+
+    extension.load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from nbsafe.notebook.extension import unload
+    from nbsafe.notebook import extension
 
-    unload(shell)
+    extension.unload(shell)
