@@ -16,6 +16,7 @@ _PARTS = {
     "pickling.reducers": _UNSENDABLE,
     "pickling.box_classes": _UNSENDABLE,
     "cache.numbas_cache": "a portable function with `cache=True` may fail in workers",
+    "cache.threads": "",
     "cache.hooks": "",  # before the next, which wraps the same methods in a subclass
     "pickling.added_signatures": "a numba function may choose other types in a worker than it does here",
     "forks": "a worker that is forked while numba compiles may hang",

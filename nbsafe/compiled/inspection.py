@@ -80,9 +80,9 @@ def frozen_changes(obj: object) -> list[str]:
     source = defining_object(obj)
     if not (kinds.kind_of(source) is Kind.JITCLASS or kinds.function_of(source)):
         return []
-    from nbsafe.compiled.cache import history
+    from nbsafe.compiled.cache import frozen_values
 
-    return history.frozen_changes(source)
+    return frozen_values.frozen_changes(source)
 
 
 def _class_problem(instance: Any) -> str | None:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.kernel import run_script
+from tests.kernel import run_script, take_faults
 
 SOURCE = "@njit\ndef f(x): return x + 1"
 
@@ -50,13 +50,14 @@ MOVED = [
 
 def test_code_compiles_as_usual_where_a_private_name_has_moved(open_notebook):
     notebook = open_notebook()
+    notebook.expects_faults = True
     for moved in MOVED:
         notebook.run(f"moving = pytest.MonkeyPatch(); moving.delattr({moved})\n%reload_ext nbsafe")
         notebook.portable(SOURCE)
         with notebook.compilations() as compiled:
             assert notebook.value("f(1)") == 2
         assert compiled.in_kernel == ["f"] and notebook.entries() == [], moved
-        assert "nbsafe failed" in notebook.take_remarks()
+        assert "nbsafe failed" in take_faults(notebook.folder)
         notebook.run("moving.undo()")
     assert notebook.value("in_new_worker(f, 1)") == 2
 

@@ -17,6 +17,7 @@ FORMAT_1 = {
     "nbsafe.compiled.instances": "_allocate _finish _writable",
     "nbsafe.compiled.remaking": "_arrive _cfunc _deferred_type _define _jitclass _parallel_ufunc _remake _stencil _ufunc",
     "nbsafe.compiled.signatures": "_catch_up",
+    "nbsafe.compiled.tracebacks": "_place_now",
     "nbsafe.compiled.type_pickles": "_structref_type",
     "nbsafe.transport.arrays": "open_mapped_file",
     "nbsafe.transport.arrival": "restore_name restore_namespace restore_object",

@@ -124,6 +124,11 @@ def test_saved_numba_objects_from_a_factory(folder):
     assert found["numba_made"] == "([6.0, 6.0, 6.0, 6.0], [[0.0, 2.0, 0.0], 9.0], 6)"
 
 
+def test_an_exception_in_machine_code(folder):
+    found = answers(folder, raised_in_machine_code="f[0](*f[1]), f[2][0]")
+    assert found["raised_in_machine_code"] == "(ValueError('no'), 'refuses')"
+
+
 def test_a_newer_format_is_refused_by_name():
     from nbsafe import NotPortableError
     from nbsafe.pickling.entry_points import restore_object

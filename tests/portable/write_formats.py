@@ -211,7 +211,37 @@ save("numba_structref", (Point(3.0, 4.0), length))
 save("numba_made", made(3))
 """,
 ]
-NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA]
+COMPILED = [
+    "%config NBSafe.compile_cache = True",
+    """%%portable
+import numba
+
+@numba.njit
+def released(): return 1
+
+@numba.njit
+def refuses(): raise ValueError("no")
+""",
+    r"""import os, pathlib, re
+def take_entry():
+    (entry,) = pathlib.Path(os.environ["NBSAFE_DIR"]).glob("*/compiled/*.code")
+    data = entry.read_bytes()
+    entry.unlink()
+    return data
+
+released()
+pathlib.Path("returns_one.code").write_bytes(take_entry())
+
+# numba's own cache keeps this pickle, which machine code holds, for an unmarked caller with `cache=True`.
+refuses.compile(())
+take_entry()
+constants = refuses.overloads[()].library._final_module.global_variables
+text = next(str(each) for each in constants if "_place_now" in str(each)).partition(' c"')[2].rpartition('"')[0]
+escape = lambda found: b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
+save("raised_in_machine_code", re.sub(rb"\\(\\|..)", escape, text.encode()), bytes)
+""",
+]
+NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA, COMPILED]
 
 
 def run_notebook(cells):

@@ -22,6 +22,7 @@ from llvmlite import binding, ir
 from numba.core import base, pythonapi, serialize, types
 
 from nbsafe.compiled import kinds, numba_types
+from nbsafe.compiled.cache import compilations
 from nbsafe.compiled.cache.bytecode import digest
 from nbsafe.compiled.cache.extensions import is_core
 from nbsafe.compiled.kinds import Kind
@@ -37,19 +38,12 @@ TOKEN_SYMBOL = "numba.dynamic.globals.nbsafe.token."
 UNLINKED_SYMBOL = "nbsafe.unlinked"  # marks code that holds a notebook's object in numba's own way
 
 
-@dataclass(frozen=True)
-class Compiling:
-    for_us: bool  # its result may go into nbsafe's cache
-    for_numba: bool  # its result may go into numba's
-
-
-class Linking(InheritedState):
+class _Tokens(InheritedState):
     """Guarded by numba's compiler lock."""
 
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}  # by token; machine code is never freed, so neither are these
         self.tokens: dict[int, str] = {}
-        self.in_progress: list[Compiling] = []
 
 
 class Unlinkable(Exception):
@@ -64,7 +58,7 @@ def needs_token(obj: object) -> bool:
 
 def token_of(obj: Any) -> str:
     """Unique in this process. Another process that runs the same cell is likely to choose the same."""
-    known = Linking.here()
+    known = _Tokens.here()
     if id(obj) not in known.tokens:
         stem = digest(_origin(obj))[:16]
         token = next(token for count in itertools.count() if (token := f"{stem}.{count}") not in known.objects)
@@ -73,7 +67,7 @@ def token_of(obj: Any) -> str:
 
 
 def resolve(token: str) -> Any:
-    return Linking.here().objects[token]
+    return _Tokens.here().objects[token]
 
 
 def _origin(obj: Any) -> object:
@@ -137,12 +131,12 @@ class _Constant:
 
 
 def is_compiling_for_us() -> bool:
-    in_progress = Linking.here().in_progress
+    in_progress = compilations.in_progress()
     return any(each.for_us for each in in_progress) and not in_progress[-1].for_numba
 
 
 def _may_link(objects: list[Any]) -> bool:
-    is_for_numba = any(each.for_numba for each in Linking.here().in_progress)
+    is_for_numba = any(each.for_numba for each in compilations.in_progress())
     return is_compiling_for_us() or (not is_for_numba and any(map(is_portable, objects)))
 
 
@@ -183,7 +177,7 @@ def _box_symbol(address: int) -> str | None:
     import ctypes
 
     class_type = ctypes.cast(address, ctypes.py_object).value._numba_type_.class_type
-    if not (is_portable(class_type) or any(each.for_us for each in Linking.here().in_progress)):
+    if not (is_portable(class_type) or any(each.for_us for each in compilations.in_progress())):
         return None
     binding.add_symbol(symbol := BOX_SYMBOL + token_of(class_type), address)
     return symbol

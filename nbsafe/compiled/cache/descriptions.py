@@ -99,6 +99,10 @@ class Describer:
             identity = typ._fields
         elif isinstance(typ, types.Omitted):
             identity = typ.value
+        elif isinstance(typ, types.Dispatcher):
+            identity = typ.dispatcher
+        elif isinstance(typ, types.Function):
+            identity = typ.typing_key
         elif isinstance(typ, types.FunctionType):
             identity = typ.signature
         elif is_core(type(typ)):

@@ -15,6 +15,7 @@ from nbsafe.storage import store
 from nbsafe.storage.locks import FileLock
 
 PATIENCE = 120.0  # seconds to wait for a process that is alive, but may be stopped or stuck
+_FORMAT = b"2:"  # in the checksum, so that an entry of another format counts as damaged
 _ABANDONED = 24 * 3600  # seconds after which a lock or a half-written file is litter
 
 
@@ -28,6 +29,7 @@ class _Writing(ProcessState):
 
 class Entry:
     def __init__(self, key: str) -> None:
+        self.key = key
         self.path = store.private_folder(store.COMPILED) / f"{key}.code"
         self._lock = FileLock(self.path.with_suffix(".lock"))
 
@@ -54,7 +56,7 @@ class Entry:
             prune(self.path.parent, limit)
 
     def _checksum(self, content: bytes) -> bytes:
-        return xxhash.xxh3_128_digest(self.path.name.encode() + content)
+        return xxhash.xxh3_128_digest(_FORMAT + self.path.name.encode() + content)
 
     def claim(self) -> None:
         """Takes the right to compile this entry, or else waits until the process that has it is done.

@@ -1,4 +1,4 @@
-"""What has been added to numba from outside it: overloads, lowerings, boxing and data models.
+"""What has been added to numba from outside it: overloads, lowerings, boxing, data models and rewrites.
 
 A compiled function never names these, yet they decide what it does. Each is filed under the function or class that it
 extends. One that extends only numba, NumPy or Python could affect any function at all.
@@ -14,9 +14,10 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import numba
-from numba.core import imputils, pythonapi, types
+from numba.core import compiler, imputils, pythonapi, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import default_manager
+from numba.core.rewrites import rewrite_registry
 from numba.core.typing import templates
 from numba.core.typing.typeof import typeof_impl
 
@@ -125,6 +126,27 @@ class Extensions(InheritedState):
             self.general.append(extension)
         for owner in owners or targets[:1]:
             self._by_target.setdefault(id(owner), []).append(extension)
+
+
+def compiler_changes() -> list[Extension]:
+    """The rewrites that every function goes through, and the methods of the usual pipeline that have been replaced.
+
+    These are read afresh each time, as they can be taken away again.
+    """
+    changes = [
+        (kind, cls) for kind, classes in rewrite_registry.rewrites.items() for cls in classes if not is_core(cls)
+    ]
+    for owner in (compiler.CompilerBase, compiler.Compiler, compiler.DefaultPassBuilder):
+        members = {name: getattr(member, "__func__", member) for name, member in vars(owner).items()}
+        changes += [
+            (name, each) for name, each in members.items() if type(each) is FunctionType and not is_numbas(each)
+        ]
+    return [Extension((place, each), _functions_of(each), overrides=True) for place, each in changes]
+
+
+def _functions_of(obj: object) -> tuple[FunctionType, ...]:
+    members = [each for base in obj.__mro__ for each in vars(base).values()] if isinstance(obj, type) else [obj]
+    return tuple(each for each in members if isinstance(each, FunctionType) and not is_numbas(each))
 
 
 def _is_numpys(function: FunctionType) -> bool:

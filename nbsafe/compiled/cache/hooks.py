@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from numba.core import ccallback, compiler, registry, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
-from numba.np.ufunc import ufuncbuilder
+from numba.core.targetconfig import ConfigStack
+from numba.np.ufunc import dufunc, gufunc, ufuncbuilder
 
-from nbsafe.compiled.cache import class_tokens, symbols, tracebacks
+from nbsafe.compiled.cache import class_tokens, compilations, recursion, symbols, tracebacks
+from nbsafe.compiled.cache.compilations import Compilation
 from nbsafe.compiled.cache.extensions import is_numbas
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState
 
@@ -25,10 +27,9 @@ if TYPE_CHECKING:
 _INSPECTORS = "get_annotation_info get_metadata inspect_asm inspect_cfg inspect_disasm_cfg inspect_llvm inspect_types"
 
 
-class _Dispatchers(InheritedState):
+class _Recompiling(InheritedState):
     def __init__(self) -> None:
-        self.loaded: weakref.WeakKeyDictionary[Any, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
-        self.recompiling: list[Any] = []
+        self.dispatchers: list[Any] = []
 
 
 @contextlib.contextmanager
@@ -41,32 +42,26 @@ def _attempting(owner: Any, slot: str, function: Any, signature: Any, flags: Cal
             yield
             return
         setattr(owner, slot, attempt)
-        class_tokens.Linking.here().in_progress.append(
-            class_tokens.Compiling(attempt.is_portable, attempt.uses_numbas_cache)
-        )
         try:
-            yield
+            with compilations.recording(attempt.compilation):
+                yield
         finally:
-            class_tokens.Linking.here().in_progress.pop()
             setattr(owner, slot, before)
-            if attempt.loaded:
-                _Dispatchers.here().loaded.setdefault(owner, set()).add(tuple(attempt.arguments))
-            try:
+            with surviving("recording a compilation"):
                 attempt.finish()
-            except Exception:
-                log_fault("recording a compilation")
 
 
 def _start(owner: Any, function: Any, signature: Any, flags: Callable[[], Any], numbas_cache: Any) -> Attempt | None:
-    try:
+    with surviving("preparing a compilation"):
         from nbsafe.compiled.cache.attempts import Attempt
 
-        attempt = Attempt(owner, function, signature, flags(), numbas_cache)
-    except Exception:
-        log_fault("preparing a compilation")
-        return None
-    attempt.may_load = not any(each is owner for each in _Dispatchers.here().recompiling)
-    return attempt
+        try:
+            parsed = flags()
+        except (KeyError, ValueError):  # an option is wrong, and numba is about to say so
+            return None
+        may_load = not any(each is owner for each in _Recompiling.here().dispatchers)
+        return Attempt(owner, function, signature, parsed, numbas_cache, may_load=may_load)
+    return None
 
 
 def _flags_of(function_compiler: Any) -> Any:
@@ -76,15 +71,33 @@ def _flags_of(function_compiler: Any) -> Any:
     return function_compiler._customize_flags(flags)
 
 
-def _needs_no_attempt(dispatcher: Any, signature: Any) -> bool:
+def _watching(dispatcher: Any, signature: Any) -> contextlib.AbstractContextManager[None]:
     if type(dispatcher) is not registry.CPUDispatcher or not dispatcher._can_compile:
-        return True
+        return contextlib.nullcontext()
+    arguments, callers = tuple(sigutils.normalize_signature(signature)[0]), compilations.in_progress()
+    if arguments in dispatcher.overloads:
+        compilations.note_request(dispatcher, arguments)
+        return contextlib.nullcontext()
     # An overload's implementation is part of its caller, which has been seen already.
-    if dispatcher.targetoptions.get("no_cpython_wrapper") and (
-        class_tokens.Linking.here().in_progress or is_numbas(dispatcher.py_func)
-    ):
-        return True
-    return tuple(sigutils.normalize_signature(signature)[0]) in dispatcher.overloads
+    is_part = dispatcher.targetoptions.get("no_cpython_wrapper") and not compilations.is_awaited(dispatcher)
+    if is_part and (callers or is_numbas(dispatcher.py_func)):
+        for_numba = bool(callers) and callers[-1].for_numba
+        return compilations.recording(Compilation(weakref.ref(dispatcher), arguments, for_numba=for_numba))
+    return _attempting(dispatcher, "_cache", dispatcher.py_func, signature, lambda: _flags_of(dispatcher._compiler))
+
+
+def _hook_loop_lookup(patches: Patches, ufunc_class: Any) -> None:
+    """A caller that finds a ufunc's loop already there does not ask to compile it."""
+    find = ufunc_class.find_ewise_function
+
+    @functools.wraps(find)
+    def find_ewise_function(self: Any, ewise_types: Any) -> Any:
+        signature, result = find(self, ewise_types)
+        if signature is not None and global_compiler_lock.is_locked():
+            compilations.note_request(self._dispatcher, tuple(signature.args))
+        return signature, result
+
+    patches.set_attribute(ufunc_class, "find_ewise_function", find_ewise_function)
 
 
 def _hook_compilers(patches: Patches) -> None:
@@ -93,9 +106,7 @@ def _hook_compilers(patches: Patches) -> None:
 
     @functools.wraps(compile_function)
     def function(self: Any, sig: Any) -> Any:
-        if _needs_no_attempt(self, sig):
-            return compile_function(self, sig)
-        with _attempting(self, "_cache", self.py_func, sig, lambda: _flags_of(self._compiler)):
+        with global_compiler_lock, _watching(self, sig):
             return compile_function(self, sig)
 
     @functools.wraps(compile_kernel)
@@ -110,21 +121,22 @@ def _hook_compilers(patches: Patches) -> None:
 
     @functools.wraps(recompile)
     def again(self: Any) -> None:
-        from nbsafe.compiled.cache import history
-
         with global_compiler_lock:
-            history.forget_compilations(self)
-            _Dispatchers.here().loaded.pop(self, None)
-            _Dispatchers.here().recompiling.append(self)
+            compilations.forget(self)
+            _Recompiling.here().dispatchers.append(self)
             try:
                 recompile(self)
             finally:
-                _Dispatchers.here().recompiling.pop()
+                _Recompiling.here().dispatchers.pop()
 
     patches.set_attribute(Dispatcher, "compile", function)
     patches.set_attribute(Dispatcher, "recompile", again)
     patches.set_attribute(ufuncbuilder.UFuncDispatcher, "_compile_core", kernel)
     patches.set_attribute(ccallback.CFunc, "compile", cfunc)
+
+
+def _loaded(compiler: Any) -> list[Compilation]:
+    return [each for each in compilations.of(compiler).values() if each.is_loaded]
 
 
 def _hook_inspection(patches: Patches) -> None:
@@ -133,14 +145,15 @@ def _hook_inspection(patches: Patches) -> None:
     def compiling_first(inspect: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(inspect)
         def inspecting(self: Any, *args: Any, **kwargs: Any) -> Any:
-            loaded = _Dispatchers.here().loaded.get(self)
-            if not loaded:
+            if not _loaded(self):
                 return inspect(self, *args, **kwargs)
             with global_compiler_lock:
-                running = {arguments: self.overloads[arguments] for arguments in loaded}
+                running = dict(self.overloads)
                 try:
-                    for arguments, result in running.items():
-                        self.overloads[arguments] = self._compiler.compile(arguments, result.signature.return_type)
+                    for each in _loaded(self):
+                        with ConfigStack().enter(each.flags):  # so that it inherits what it did then
+                            return_type = running[each.arguments].signature.return_type
+                            self.overloads[each.arguments] = self._compiler.compile(each.arguments, return_type)
                     return inspect(self, *args, **kwargs)
                 finally:
                     self.overloads.update(running)
@@ -154,9 +167,7 @@ def _hook_inspection(patches: Patches) -> None:
 
     @functools.wraps(show_cfunc)
     def inspect_llvm(self: Any) -> Any:
-        return (
-            self._compile_uncached().library.get_llvm_str() if self in _Dispatchers.here().loaded else show_cfunc(self)
-        )
+        return self._compile_uncached().library.get_llvm_str() if _loaded(self) else show_cfunc(self)
 
     patches.set_attribute(ccallback.CFunc, "inspect_llvm", inspect_llvm)
 
@@ -165,5 +176,8 @@ def install(patches: Patches) -> None:
     symbols.install(patches)
     class_tokens.install(patches)
     tracebacks.install(patches)
+    recursion.install(patches)
+    _hook_loop_lookup(patches, dufunc.DUFunc)
+    _hook_loop_lookup(patches, gufunc.GUFunc)
     _hook_inspection(patches)
     _hook_compilers(patches)

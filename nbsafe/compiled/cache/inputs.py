@@ -17,13 +17,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from numba.core import compiler, ir, types
+from numba.core.compiler_machinery import CompilerPass
+from numba.core.rewrites import Rewrite
 from numba.experimental.structref import StructRefProxy
 from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 
 from nbsafe.compiled import kinds
 from nbsafe.compiled.cache.bytecode import Lookup, digest, read_code
 from nbsafe.compiled.cache.descriptions import Describer
-from nbsafe.compiled.cache.extensions import CORE_PACKAGES, Extension, Extensions, is_core, is_nbsafes
+from nbsafe.compiled.cache.extensions import CORE_PACKAGES, Extension, Extensions, compiler_changes, is_core, is_nbsafes
 from nbsafe.compiled.kinds import Kind
 from nbsafe.runtime.state import InheritedState
 
@@ -64,7 +66,8 @@ class Inputs:
         self.objects: list[Any] = []
         self.nodes: dict[int, Node] = {}  # by the id of the object, in the order of `objects`
         self.roots = self._value(roots)
-        self.overrides = self._value([_general(each) for each in extensions.general if each.overrides])
+        overriding = [*(each for each in extensions.general if each.overrides), *compiler_changes()]
+        self.overrides = self._value([_general(each) for each in overriding])
         self.overloads = self._value([_general(each) for each in extensions.general if not each.overrides])
         for obj in self.objects:  # it grows
             self._fill(self.nodes[id(obj)], obj)
@@ -83,6 +86,9 @@ class Inputs:
 
     def compilers(self) -> list[Any]:
         return [obj for obj in self.objects if is_compiler(obj)]
+
+    def position_of(self, obj: object) -> int:
+        return list(self.nodes).index(id(obj))
 
     def _refer(self, obj: Any) -> Node:
         if id(obj) not in self.nodes:
@@ -108,6 +114,8 @@ class Inputs:
             own, reads = self._function(obj)
         elif isinstance(obj, type):
             own, reads = _class(obj)
+            if _reports_on_compiling(obj):
+                self.doubt = f"{obj.__name__} prints while it compiles"
         elif isinstance(obj, types.ClassType):
             methods = kinds.methods_of(obj)
             code = [read_code(method.py_func.__code__).digest for method in methods.values()]
@@ -160,10 +168,9 @@ class Inputs:
     def _pipeline(self, obj: Any) -> object:
         if isinstance(obj, UFuncDispatcher):
             return None
-        if obj._compiler.pipeline_class is not compiler.Compiler:
-            self.doubt = "it has its own compiler pipeline"
         # Callers are given the defaults as they were when the function was decorated.
-        return [each.default for each in obj._compiler.pysig.parameters.values() if each.default is not each.empty]
+        parameters = obj._compiler.pysig.parameters.values()
+        return obj._compiler.pipeline_class, [each.default for each in parameters if each.default is not each.empty]
 
 
 def taken_by_stencil(stencil: Any) -> list[Any]:
@@ -221,6 +228,14 @@ def _class(cls: type) -> tuple[object, dict[str, object]]:
         return own, {}
     members = {name: _unwrapped(value) for name, value in vars(cls).items() if name not in _CLASS_BOOKKEEPING}
     return own, {f"{cls.__name__}.{name}": members[name] for name in sorted(members)}
+
+
+def _reports_on_compiling(cls: type) -> bool:
+    """Many passes and rewrites are there to show the compiler's work, which loading would not do."""
+    if not {compiler.CompilerBase, CompilerPass, Rewrite}.intersection(cls.__mro__):
+        return False
+    methods = [each for each in vars(cls).values() if isinstance(each, FunctionType)]
+    return any(not {"print", "dump"}.isdisjoint(method.__code__.co_names) for method in methods)
 
 
 def _unwrapped(member: Any) -> object:

@@ -16,6 +16,7 @@ from numba.core import caching, config
 
 from nbsafe.compiled.cache import class_tokens
 from nbsafe.compiled.cache.bytecode import digest
+from nbsafe.compiled.cache.extensions import compiler_changes
 from nbsafe.compiled.cache.inputs import Inputs
 from nbsafe.runtime.state import InheritedState
 
@@ -28,11 +29,13 @@ _REPORTING = ("ANNOTATE", "DEBUG_ARRAY_OPT", "DUMP_", "HTML", "JIT_COVERAGE", "L
 class _Settings(InheritedState):
     def __init__(self) -> None:
         self.seen: set[str] = set()  # digests
+        self.compilers: set[tuple[object, ...]] = set()  # each as its rewrites and other changes
 
 
 def note_settings() -> None:
     """Called before each compilation, as numba keeps using the parts it compiled under earlier settings."""
     config.reload_config()
+    _Settings.here().compilers.add(tuple(each.content for each in compiler_changes()))
     _Settings.here().seen.add(digest(sorted(_settings().items())))
 
 
@@ -48,6 +51,8 @@ def _is_relevant(name: str) -> bool:
 def doubt_about_settings(flags: Any) -> str | None:
     if len(_Settings.here().seen) > 1:
         return "numba's settings have changed since it first compiled"
+    if len(_Settings.here().compilers) > 1:
+        return "numba's rewrites or pipeline have changed since it first compiled"
     if flags.debuginfo or any(value for name, value in _settings().items() if name.startswith(_REPORTING)):
         return "it is being debugged"
     return None

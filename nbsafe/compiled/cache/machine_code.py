@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import copy
 import pickle
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from llvmlite import binding
-from numba.core import compiler, environment, utils
+from numba.core import compiler, environment, typing, utils
 from numba.core.runtime import rtsys
-from numba.np.ufunc import parallel
 
-from nbsafe.compiled.cache import class_tokens, symbols
+from nbsafe.compiled.cache import class_tokens, recursion, symbols, threads
 from nbsafe.runtime.state import InheritedState
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # every function has one such symbol, which stays even when it is inlined
-_THREAD_SYMBOLS = {"numba_parallel_for", "get_num_threads", "get_thread_id", "get_parallel_chunksize"}
 
 
 class _Loaded(InheritedState):
@@ -31,40 +30,52 @@ class Unsafe(Exception):
 class _Saved(NamedTuple):
     library: tuple[Any, ...]
     descriptor: Any
-    signature: Any
+    return_type: Any
+    starters: list[Callable[[], object]]  # what numba runs before it loads code, such as to start its threads
     environments: dict[str, list[object]]  # the constants of each
     boxes: list[str]
     external_symbols: list[str]
 
 
-def dump(result: Any, tokens: set[str]) -> bytes:
-    """`tokens` are those that the cache key vouches for."""
-    if result.objectmode or result.lifted or result.type_annotation.func_id.is_generator:
-        raise Unsafe("it needs Python objects that only compiling makes")
-    module = result.library._final_module
-    variables = [variable.name for variable in module.global_variables]
-    for name in variables:
-        _check_symbol(name, tokens)
+def linker(tokens: set[str]) -> Callable[[Any], str]:
+    """Gives the token of a class, provided that it is one of those that the cache key vouches for."""
 
     def link(obj: object) -> str:
         if (token := class_tokens.token_of(obj)) not in tokens:
-            raise Unsafe("its signature holds a class that the key does not cover")
+            raise Unsafe("a signature holds a class that the key does not cover")
         return token
 
+    return link
+
+
+def variables_of(result: Any) -> set[str]:
+    return {variable.name for variable in result.library._final_module.global_variables}
+
+
+def dump(result: Any, arguments: tuple[Any, ...], tokens: set[str]) -> bytes:
+    """The argument types are left out: whoever loads it has them, and a copy of a default's type would be another."""
+    if result.objectmode or result.lifted or result.type_annotation.func_id.is_generator:
+        raise Unsafe("it needs Python objects that only compiling makes")
+    if not tuple(result.signature.args) == tuple(result.fndesc.argtypes) == arguments:
+        raise Unsafe("numba compiled it for other types than were asked for")
+    module, variables = result.library._final_module, sorted(variables_of(result))
+    for name in variables:
+        _check_symbol(name, tokens)
     descriptor = copy.copy(result.fndesc)
-    descriptor.typemap = descriptor.calltypes = descriptor.global_dict = descriptor.modname = None
+    descriptor.typemap = descriptor.calltypes = descriptor.global_dict = descriptor.modname = descriptor.argtypes = None
     found = [environment.lookup_environment(name) for name in variables if name.startswith(_ENVIRONMENT)]
     declared = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
     saved = _Saved(
         result.library.serialize_using_object_code(),
         descriptor,
-        result.signature.replace(pysig=None),
+        result.signature.return_type,
+        list(dict.fromkeys([*result.reload_init, *getattr(result.library, "_reload_init", ())])),
         {each.env_name: each.consts for each in (result.environment, *found) if each is not None},
         [name.removeprefix(class_tokens.BOX_SYMBOL) for name in variables if name.startswith(class_tokens.BOX_SYMBOL)],
         [name for name in declared if binding.address_of_symbol(name)],
     )
     try:
-        return class_tokens.dumps(saved, link)
+        return class_tokens.dumps(saved, linker(tokens))
     except class_tokens.Unlinkable as held:
         raise Unsafe(f"its signature holds {held}, an object of this process") from None
 
@@ -76,45 +87,49 @@ def _check_symbol(name: str, tokens: set[str]) -> None:
     elif name.startswith(("numba.dynamic.globals", class_tokens.UNLINKED_SYMBOL)):
         raise Unsafe("it holds an object of this process")
     elif name.startswith(".numba.unresolved$"):
-        raise Unsafe("it is mutually recursive, and numba links that only as it compiles")
+        raise Unsafe("it calls itself through another function or with other types, which only compiling links")
     elif name.startswith(_ENVIRONMENT) and symbols.may_clash(name):
         raise Unsafe("it holds code that was compiled before nbsafe was loaded")
 
 
-def load(data: bytes, function: FunctionType, context: Any) -> Any:
+def load(data: bytes, function: FunctionType, arguments: tuple[Any, ...], context: Any) -> Any:
     """Unlike numba's own cache, this does not start the compiler, which takes longer than importing numba."""
     rtsys.initialize(context)
     saved: _Saved = pickle.loads(data)
     for token in saved.boxes:
         class_tokens.bind_box(token)
+    threads.start_for(saved.external_symbols, saved.starters)
     _require(saved.external_symbols, context)
     descriptor = saved.descriptor
+    descriptor.argtypes = arguments
     descriptor.modname = utils._dynamic_modname if function.__module__ is None else str(function.__module__)
     environments = {name: _environment(name, constants, function) for name, constants in saved.environments.items()}
     library = context.codegen().unserialize_library(saved.library)
+    if hasattr(library, "_reload_init"):  # newer releases of numba pass these on to its callers
+        library._reload_init.update(saved.starters)
     own = environments[descriptor.env_name]
     entry_point = context.get_executable(library, descriptor, own)
     for name, each in environments.items():
         library.codegen.set_env(name, each)
-    return compiler.compile_result(
+    result = compiler.compile_result(
         typing_context=context.typing_context,
         target_context=context,
         entry_point=entry_point,
-        signature=saved.signature,
+        signature=typing.signature(saved.return_type, *arguments),
         objectmode=False,
         lifted=(),
         fndesc=descriptor,
         library=library,
         environment=own,
         referenced_envs=tuple(environments.values()),
-        reload_init=[],
+        reload_init=saved.starters,
     )
+    recursion.announce(result)
+    return result
 
 
 def _require(names: list[str], context: Any) -> None:
     """LLVM ends the process if it loads code that needs a symbol it cannot find."""
-    if _THREAD_SYMBOLS.intersection(names):
-        parallel._launch_threads()
     if not all(map(binding.address_of_symbol, names)):
         context.refresh()
         if not all(map(binding.address_of_symbol, names)):

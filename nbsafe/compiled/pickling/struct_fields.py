@@ -17,6 +17,8 @@ from numba.core.extending import intrinsic
 from numba.experimental import structref
 from numba.experimental.jitclass import base
 
+from nbsafe.compiled import numba_types
+
 
 def fields_of(typ: Any) -> dict[str, Any]:
     return dict(typ.field_dict if isinstance(typ, types.StructRef) else typ.struct)
@@ -44,6 +46,7 @@ def compile_ahead(typ: Any) -> None:
 # These are called by their entry points: choosing by the arguments would give Python's types, not the fields'.
 @functools.cache
 def _allocator(typ: Any) -> Callable[..., Any]:
+    numba_types.lay_out_deferred(numba_types.parts_of(typ))
     return _allocate.compile((types.TypeRef(typ),))  # type: ignore[no-any-return]
 
 

@@ -8,30 +8,27 @@ and nothing built on it may be cached.
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import ir
-from numba.core.cpu_options import FastMathOptions
 
 from nbsafe.compiled import kinds
+from nbsafe.compiled.cache import compilations
+from nbsafe.compiled.cache.compilations import Compilation
 from nbsafe.compiled.cache.inputs import Inputs, Node, Value, is_compiler, taken_by_stencil
 from nbsafe.compiled.kinds import Kind
 from nbsafe.runtime.state import InheritedState
 
 
-@dataclass(frozen=True)
-class Compilation:
+class _Frozen(NamedTuple):
     saw: Node | None  # None in object mode, which freezes nothing
     inherited: tuple[str, ...]  # changes that were frozen into its callees already
-    fastmath: frozenset[str]
-    error_model: str
 
 
 class _History(InheritedState):
     def __init__(self) -> None:
-        self.compilations: weakref.WeakKeyDictionary[Any, list[Compilation]] = weakref.WeakKeyDictionary()
+        self.frozen: weakref.WeakKeyDictionary[Compilation, _Frozen] = weakref.WeakKeyDictionary()
         self.first_reads: weakref.WeakKeyDictionary[Any, dict[str, Value]] = weakref.WeakKeyDictionary()
         self.altered: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -47,47 +44,14 @@ def note_reads(inputs: Inputs) -> None:
             _History.here().altered.add(obj)
 
 
-def note_compilation(compiler: Any, inputs: Inputs, flags: Any, *, freezes: bool) -> None:
+def note_compilation(compilation: Compilation, inputs: Inputs, *, freezes: bool) -> None:
+    compiler = compilation.compiler()
     inherited = tuple(_changes(inputs, excluding=compiler))
-    saw = inputs.nodes[id(compiler)] if freezes else None
-    _History.here().compilations.setdefault(compiler, []).append(
-        Compilation(saw, inherited, _fastmath(flags), flags.error_model)
-    )
-
-
-def forget_compilations(compiler: Any) -> None:
-    _History.here().compilations.pop(compiler, None)
+    _History.here().frozen[compilation] = _Frozen(inputs.nodes[id(compiler)] if freezes else None, inherited)
 
 
 def was_altered(inputs: Inputs) -> bool:
     return any(obj in _History.here().altered for obj in inputs.objects)
-
-
-def doubt_about(inputs: Inputs, flags: Any) -> str | None:
-    """Why compiling now, with these flags, may not give what a new process would get from the same inputs."""
-    if was_altered(inputs):
-        return "something it reads has changed since it was first compiled"
-    compilers = [obj for obj in inputs.compilers() if kinds.kind_of(obj) is not Kind.CFUNC]
-    if any(len(each.overloads) > len(_History.here().compilations.get(each, ())) for each in compilers):
-        return "a callee was compiled before nbsafe was loaded"
-    # A function takes these flags from whichever caller comes first, and that caller may be outside the inputs.
-    fastmath, error_models = {_fastmath(flags)}, {flags.error_model}
-    for each in compilers:
-        options = each.targetoptions
-        if "fastmath" in options:
-            fastmath.add(frozenset(FastMathOptions(options["fastmath"]).flags))
-        error_models.add(options.get("error_model", flags.error_model if kinds.kind_of(each) else "numpy"))
-    for each in compilers[1:]:
-        if any(
-            c.fastmath not in fastmath or c.error_model not in error_models
-            for c in _History.here().compilations.get(each, ())
-        ):
-            return "a callee took its flags from another caller"
-    return None
-
-
-def _fastmath(flags: Any) -> frozenset[str]:
-    return frozenset(flags.fastmath.flags if flags.fastmath else ())
 
 
 def frozen_changes(obj: object) -> list[str]:
@@ -98,10 +62,10 @@ def _changes(inputs: Inputs, excluding: object = None) -> list[str]:
     names: list[str] = []
     for obj, node in zip(inputs.objects, inputs.nodes.values(), strict=True):
         if obj is not excluding and is_compiler(obj):
-            for compilation in _History.here().compilations.get(obj, ()):
-                names += compilation.inherited
-                if compilation.saw is not None:
-                    names += _differences(compilation.saw, node)
+            for frozen in filter(None, map(_History.here().frozen.get, compilations.of(obj).values())):
+                names += frozen.inherited
+                if frozen.saw is not None:
+                    names += _differences(frozen.saw, node)
         elif kinds.kind_of(obj) is Kind.STENCIL:
             names += _rebound_since_decoration(obj)
     return list(dict.fromkeys(names))
