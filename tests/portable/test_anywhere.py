@@ -61,7 +61,8 @@ def test_a_configuration_file_turns_it_on_for_every_notebook(start_kernel, tmp_p
 
     def is_on():
         kernel.run("def probe(): pass")
-        assert kernel.run("%config NBSafe.auto").value == str(on := kernel.value("probe.__module__ != '__main__'"))
+        on = kernel.value("probe.__module__ != '__main__'")
+        assert kernel.run("%config NBSafe.auto").value == str(on)
         return on
 
     for line, expected in [
