@@ -10,9 +10,10 @@ _POOL_METHODS = frozenset(
     {"map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered", "apply", "apply_async"}
 )
 _EXECUTOR_METHODS = frozenset({"map", "submit"})
-# Any of these may change which workers a later call gets.
+# Any of these may change which workers a later call gets, or how it pickles.
 _RECONFIGURING = frozenset(
     {"parallel_config", "parallel_backend", "register_parallel_backend", "exec", "run_line_magic"}
+    | {"ForkingPickler", "_ForkingPickler", "reduction", "reducer", "copyreg", "set_loky_pickler", "__file__"}
 )
 _NOT_SURE_TO_RUN = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 
@@ -172,7 +173,10 @@ class _Reader:
             case "multiprocessing.Pool" if len(node.args) < 2 and "initializer" not in keywords:
                 return Workers("Pool", method)
             case "multiprocessing.Process":
-                return Workers("Process", method, keywords.get("target"))
+                # Its arguments decide whether it is stopped: a queue is waited on, and much data fills the pipe.
+                given = [*node.args, *(value for name, value in keywords.items() if name != "target")]
+                is_plain = not any(isinstance(part, ast.Name) for each in given for part in ast.walk(each))
+                return Workers("Process", method, keywords.get("target") if is_plain else None)
             case "concurrent.futures.ProcessPoolExecutor" | "concurrent.futures.process.ProcessPoolExecutor":
                 if len(node.args) > 1 or not keywords.keys() <= {"max_workers", "mp_context"}:
                     return None

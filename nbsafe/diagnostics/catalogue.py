@@ -18,28 +18,28 @@ CODES: dict[str, Rule] = {
         "warning",
         "Workers cannot load a notebook definition",
         "A worker is a separate Python process that has not run your cells. It cannot find a function or class that "
-        "exists only in the notebook. Put %%portable on the first line of the cell that defines it, run that cell "
-        "again, and make again any object that was made from it.",
+        "exists only in the notebook. %portable add NAME makes it portable as it stands, and runs nothing again. "
+        "To keep that after a restart, put %%portable on the first line of the cell that defines it.",
     ),
     "NB102": Rule(
         "warning",
         "A lambda or local definition cannot be sent",
         "This library sends a function or class by its name. A lambda, or something defined inside a function, has no "
-        "name that a worker can look up. Put %%portable on the first line of the cell that makes it, or define it at "
-        "the top level of a portable cell.",
+        "name that a worker can look up. Give %portable add the variable that holds it, or define it at the top level "
+        "of a portable cell.",
     ),
     "NB103": Rule(
         "warning",
         "An object cannot be sent",
         "Everything that a task uses is copied to the worker. Running generators, locks, open files and connections "
         "belong to one process and cannot be copied. Send what is needed to make one, such as a file name, and make "
-        "it in the worker.",
+        "it in the worker. That is not safe for a file that is being written, or for a database in memory.",
     ),
     "NB104": Rule(
         "warning",
         "An object comes from an older definition",
         "The function or class was defined again after this object was made. It is sent by name, and the name now "
-        "means the new one. Run the code that makes the object again.",
+        "means the new one. Run only the line that makes the object again. It loses any later change.",
     ),
     "NB105": Rule(
         "warning",
@@ -64,13 +64,13 @@ CODES: dict[str, Rule] = {
         "warning",
         "An exception cannot come back",
         "A task raised an exception that cannot be copied back to the kernel, most often because its __init__ takes "
-        "other arguments than it gives to Exception. Define it in a portable cell, or give it a __reduce__ method.",
+        "other arguments than it gives to Exception. Make it portable with %portable add, or give it a __reduce__.",
     ),
     "NB301": Rule(
         "warning",
         "A pool was started before an edit",
         "Forked workers hold a copy of the notebook from the moment when they started, and do not see later changes. "
-        "Put %%portable on the first line of the cell that defines the task, or make a new pool.",
+        "Make the task portable with %portable add, or make a new pool.",
     ),
     "NB302": Rule(
         "warning",
@@ -82,35 +82,35 @@ CODES: dict[str, Rule] = {
     "NB303": Rule(
         "warning",
         "A module's attribute was changed in the kernel alone",
-        "Each worker imports modules for itself, so it does not see what the notebook assigned to one. Put the "
-        "assignment in a cell that starts with %%portable --setup, which also runs in each worker. Workers also keep "
-        "the environment variables that they started with; after changing one, start new workers.",
+        "Each worker imports modules for itself, so it does not see what the notebook assigned to one. Move only "
+        "the assignment to a new cell that starts with %%portable --setup: every worker runs all of that cell. Workers "
+        "also keep the environment variables that they started with; after changing one, start new workers.",
     ),
     "NB304": Rule(
         "warning",
         "A global changed after numba compiled it in",
         "numba copies the value of a global into a function when it compiles it. The kernel goes on using the old "
-        "value, while a worker may compile with the new one. Define the function again after changing the global, or "
-        "pass the value as an argument.",
+        "value, while a worker may compile with the new one. Pass the value as an argument, or run only the "
+        "function's definition again after changing the global.",
     ),
     "NB305": Rule(
         "warning",
         "Tasks will not see what the initializer set",
         "This library sends each function with its own copy of the globals that it reads, so the initializer and the "
-        "tasks do not share them. Put %%portable on the first line of the cells that define both.",
+        "tasks do not share them. Make both portable with %portable add, and make a new pool.",
     ),
     "NB306": Rule(
         "warning",
         "A library option was set in the kernel alone",
-        "Each worker imports libraries for itself and starts with their default options. Set the option in a cell "
-        "that starts with %%portable --setup, which also runs in each worker.",
+        "Each worker imports libraries for itself and starts with their default options. Move only the line that "
+        "sets the option to a new cell that starts with %%portable --setup: every worker runs all of that cell.",
     ),
     "NB307": Rule(
         "warning",
         "A registration does not reach workers",
         "A portable cell handed a definition to a library, which kept it where nbsafe cannot see. Workers import the "
-        "library afresh and do not have that entry. Move the call, and only the call, to a cell that starts with "
-        "%%portable --setup, which every worker runs.",
+        "library afresh and do not have that entry. Move only the call to a new cell that starts with "
+        "%%portable --setup: every worker runs all of that cell.",
     ),
     "NB308": Rule(
         "warning",

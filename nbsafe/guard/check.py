@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import multiprocessing
-import os
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
 
 from nbsafe.diagnostics.model import Diagnostic
-from nbsafe.guard import probe_worker, reporting
+from nbsafe.guard import probe, reporting
 from nbsafe.guard.case import Case
 from nbsafe.guard.locating import Site
 from nbsafe.guard.rules import checks
@@ -24,7 +17,6 @@ from nbsafe.guard.sources import ShellLog, Sources
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.pools import PoolMemory
-from nbsafe.senders.hooks import unwatched
 from nbsafe.wire.route import Route
 
 _ROOT = "object"
@@ -59,7 +51,7 @@ def examine(obj: object, timeout: float, sources: Sources, sites: Sequence[Site]
     case = Case(
         route, objects, traversal.survey(route, objects, traversal.AFTER_A_FAILURE), sources, sites, PoolMemory()
     )
-    failure = _load_in_new_process(obj, timeout)
+    failure = _send_to_new_process(obj, timeout)
     if failure is None:  # the worker has the last word on loading; what is left are failures that come with use
         case.survey.obstacles = [
             each for each in case.survey.obstacles if each.visit.carried_as and not each.visit.if_marked
@@ -73,64 +65,21 @@ def examine(obj: object, timeout: float, sources: Sources, sites: Sequence[Site]
     return Report(tuple(reporting.diagnose(case, problem) for problem in problems))
 
 
-class _Luggage:
-    """Pickles the object while the process starts, when locks and queues may travel.
-
-    The bytes go through a file: `start` would block for good if the child died with a large pickle left to read.
-    """
-
-    def __init__(self, obj: object, path: str) -> None:
-        self.obj, self.path = obj, path
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        with open(self.path, "wb") as file:
-            ForkingPickler(file).dump(self.obj)
-        return str, (self.path,)
-
-
-def _load_in_new_process(obj: object, timeout: float) -> Problem | None:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="nbsafe-check-") as folder, ours, theirs:
-        luggage = _Luggage(obj, os.path.join(folder, "object.pickle"))
-        process = context.Process(target=probe_worker.load, args=(luggage, theirs), daemon=True)
-        try:
-            with unwatched(), _without_debugger():
-                process.start()
-        except Exception as error:
-            if not os.path.exists(luggage.path):
-                raise  # no process can be started here, whatever the object
-            note = f"pickling it raised `{type(error).__name__}`"
-            return _failure(
-                "NB103", "it cannot be sent to workers", note, "run `pickle.dumps` on it to see the traceback"
-            )
-        try:
-            if not wait([ours, process.sentinel], timeout):
-                advice = "look for slow work in `__setstate__` or at the top of a module, or allow more time"
-                return _failure(
-                    "NB105", "a worker did not finish loading it", f"it was ended after {timeout:g} s", advice
-                )
-            if not ours.poll():
-                process.join()
-                advice = (
-                    'look at what `__setstate__` does; in a script, put the call under `if __name__ == "__main__":`'
-                )
-                return _failure(
-                    "NB105", "a worker ended while loading it", f"its exit code was {process.exitcode}", advice
-                )
-            if (note := ours.recv()) is not None:
-                return _failure("NB105", "a worker cannot load it", note, "fix that error, or send plain data instead")
-            return None
-        finally:
-            process.kill()
-            process.join()
-            process.close()
-
-
-def _without_debugger() -> contextlib.AbstractContextManager[object]:
-    """JupyterLab's debugger would rewrite the child's command line, and the child would wait for it to attach."""
-    skip: Any = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
-    return skip()  # type: ignore[no-any-return]
+def _send_to_new_process(obj: object, timeout: float) -> Problem | None:
+    outcome = probe.load(lambda file: ForkingPickler(file).dump(obj), timeout)
+    match outcome:
+        case probe.Outcome("unsent", raised):
+            advice = "run `pickle.dumps` on it to see the traceback"
+            return _failure("NB103", "it cannot be sent to workers", f"pickling it raised `{raised}`", advice)
+        case probe.Outcome("slow", _):
+            advice = "look for slow work in `__setstate__` or at the top of a module, or allow more time"
+            return _failure("NB105", "a worker did not finish loading it", f"it was ended after {timeout:g} s", advice)
+        case probe.Outcome("died", code):
+            advice = 'look at what `__setstate__` does; in a script, put the call under `if __name__ == "__main__":`'
+            return _failure("NB105", "a worker ended while loading it", f"its exit code was {code}", advice)
+        case probe.Outcome("raised", note):
+            return _failure("NB105", "a worker cannot load it", note, "fix that error, or send plain data instead")
+    return None
 
 
 def _failure(code: str, message: str, note: str, advice: str) -> Problem:

@@ -1,17 +1,17 @@
-"""The other side of `check`. It imports little, so that the process is like any new worker."""
+"""The other side of `probe`. It imports little, so that the process is like any new worker."""
 
 from __future__ import annotations
 
+import importlib
 import os
-import pickle
 import traceback
 from typing import Any
 
 
-def load(path: str, answer: Any) -> None:
+def load(path: str, unpickler: str, answer: Any) -> None:
     try:
         with open(path, "rb") as file:
-            pickle.load(file)
+            importlib.import_module(unpickler).load(file)
     except BaseException as error:
         answer.send(_describe(error))
     else:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
+from multiprocessing import connection, queues
 from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import cast
 
 from nbsafe.analysis.calls import PlannedCall, Workers, planned_calls
 from nbsafe.analysis.cell import Cell
 from nbsafe.diagnostics.model import ParallelCallError
+from nbsafe.guard import evidence
 from nbsafe.guard.case import Case
 from nbsafe.guard.locating import Site
 from nbsafe.guard.objects import attributes, class_attribute, is_a, main_is_importable, module_name, notebook, own_name
@@ -22,7 +25,11 @@ from nbsafe.guard.sources import Place
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.walk.survey import Survey
 from nbsafe.guard.watch import Guard
+from nbsafe.senders import trials
+from nbsafe.senders.multiprocessing import picklers
 from nbsafe.wire.route import Route, StartMethod
+
+_DEFAULT_OF_LOKY = picklers.Pickling("cloudpickle", trials.with_cloudpickle)
 
 
 def check(guard: Guard, cell: Cell) -> ParallelCallError | None:
@@ -32,9 +39,11 @@ def check(guard: Guard, cell: Cell) -> ParallelCallError | None:
         if route := _route(planned):
             sites = [Site(cell, planned.task.lineno, expression=planned.task)]
             case = Case(route, {}, Survey(), guard.sources, sites, guard.pools.of(None))
-            problems = _defined_here(case, planned) if planned.definition else _defined_earlier(case, planned)
+            problems = (
+                _defined_here(case, planned) if planned.definition else _defined_earlier(case, planned, guard.is_strict)
+            )
             error = guard.report(case, problems) or error
-    return error if guard.settings.guard == "raise" else None
+    return error if guard.is_strict else None
 
 
 def _meaning(name: str) -> str | int | Workers | None:
@@ -65,21 +74,22 @@ def _running_pool(pool: object) -> Workers | None:
 
 
 def _route(planned: PlannedCall) -> Route | None:
+    """It says that workers report, so that whatever only a worker could confirm is left to the call."""
     if planned.call == "joblib.Parallel":
-        return Route(planned.call, "cloudpickle", "spawn") if _joblib_uses_loky() else None
+        is_imported = "joblib.externals.loky.backend.reduction" in sys.modules
+        pickler, trial = picklers.of_loky("joblib.externals.loky") if is_imported else _DEFAULT_OF_LOKY
+        return Route(planned.call, pickler, "spawn", reports=True, trial=trial) if _joblib_uses_loky() else None
     # Asking for the default without `allow_none` would fix it, and a later `set_start_method` would fail.
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     method = planned.start_method or default
     if method not in ("spawn", "forkserver") or main_is_importable():
         return None
-    starts_process = planned.call == "Process.start"
-    return Route(
-        planned.call,
-        "pickle",
-        cast(StartMethod, method),
-        starts_process=starts_process,
-        hangs=planned.call.startswith("Pool."),
+    is_start, is_pool = planned.call == "Process.start", planned.call.startswith("Pool.")
+    pickler, trial = (
+        picklers.of_start(BaseProcess) if is_start else picklers.of_messages(connection if is_pool else queues)
     )
+    route = Route(planned.call, pickler, cast(StartMethod, method), starts_process=is_start, hangs=is_pool)
+    return route._replace(reports=True, trial=trial) if trial else None
 
 
 def _joblib_uses_loky() -> bool:
@@ -100,7 +110,7 @@ def _defined_here(case: Case, planned: PlannedCall) -> list[Problem]:
     return [Problem("NB101", (name,), message, ["task", name], (note,), remedy.help, remedy.places, remedy, True)]
 
 
-def _defined_earlier(case: Case, planned: PlannedCall) -> list[Problem]:
+def _defined_earlier(case: Case, planned: PlannedCall, trusts_model: bool) -> list[Problem]:
     if planned.task.id not in notebook():
         return []
     case.objects = {"task": notebook()[planned.task.id]}
@@ -114,4 +124,4 @@ def _defined_earlier(case: Case, planned: PlannedCall) -> list[Problem]:
         and planned.rebound.isdisjoint(str(step.key) for step in obstacle.visit.trail.upwards() if step.step == "name")
     ]
     # A portable cell may bind the task anew, or make it portable by reaching it.
-    return [] if case.sites[0].cell.portable else checks.run(checks.OBSTACLES, case)
+    return [] if case.sites[0].cell.portable else evidence.confirmed(case, checks.OBSTACLES, trusts_model=trusts_model)

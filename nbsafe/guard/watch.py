@@ -12,11 +12,11 @@ from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 from nbsafe.diagnostics.model import ParallelCallError
-from nbsafe.guard import reporting
+from nbsafe.guard import evidence, reporting
 from nbsafe.guard.case import Case
 from nbsafe.guard.locating import Site, sites_of
 from nbsafe.guard.objects import own_name
-from nbsafe.guard.rules import checks, nb103_unsendable_object, nb201_result, nb202_exception
+from nbsafe.guard.rules import checks, nb103_unsendable_object, nb105_cannot_rebuild, nb201_result, nb202_exception
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import traversal
@@ -53,6 +53,10 @@ class Guard:
         # For failures that a pool's own thread reports: where the pool was last called, and with which task.
         self._latest: weakref.WeakKeyDictionary[object, tuple[list[Site], str | None]] = weakref.WeakKeyDictionary()
 
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.settings.guard == "raise")
+
     def departing(self, route: Route, objects: Objects) -> ParallelCallError | None:
         if self._repeats_cell is not self.sources.current:
             self._repeats, self._repeats_cell = {}, self.sources.current
@@ -74,22 +78,38 @@ class Guard:
             self._latest[route.pool] = (sites, own_name(objects.get("task")))
         case = self.case(route, objects, sites)
         case.pool.note_initializer(case.survey, objects)
-        problems = checks.run(checks.FAILURES + checks.DIFFERENCES, case) or checks.run(checks.ADVISORIES, case)
+        problems = evidence.confirmed(case, checks.FAILURES + checks.DIFFERENCES, trusts_model=self.is_strict)
+        if not any(problem.when_loading for problem in problems):  # else workers will not get to run it
+            case.pool.has_initializer |= "initializer" in objects
+            case.pool.has_had_tasks |= "initializer" not in objects
+        problems = problems or checks.run(checks.ADVISORIES, case)
         if self.settings.assume_spawn and route.start_method == "fork":
             imagined = self.case(route._replace(start_method="spawn", inherited=False, hangs=False), objects, sites)
             # There, locks would have been made for spawned workers too.
             imagined.survey.obstacles = [each for each in imagined.survey.obstacles if each.cause != "fork_lock"]
-            found = checks.run(checks.IN_A_NEW_PROCESS, imagined)
+            found = evidence.confirmed(imagined, checks.IN_A_NEW_PROCESS, trusts_model=True)
             problems += [replace(each, notes=(*each.notes, _IF_SPAWNED), when_loading=False) for each in found]
         return self.report(case, problems)
 
-    def failed(self, route: Route, objects: Objects, error: BaseException) -> ParallelCallError | None:
-        sites = self._sites(route)
-        case = self.case(route, objects, sites, traversal.AFTER_A_FAILURE)
+    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
+        case = self.case(route._replace(hangs=False), objects, self._sites(route), traversal.AFTER_A_FAILURE)
         problems = checks.run(checks.FAILURES, case)
+        if route.trial is None:  # the walk only resembles this pickler, which may well send what the walk would not
+            problems = [problem for problem in problems if not problem.when_loading]
         if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
             problems = [nb103_unsendable_object.too_deep(case)]
-        return self.report(case, problems)
+        self.report(case, problems)
+
+    def cannot_load(self, route: Route, objects: Objects, raised: str) -> ParallelCallError | None:
+        case = self.case(route, objects, self._sites(route), traversal.AFTER_A_FAILURE)
+        problems = [problem for problem in checks.run(checks.FAILURES, case) if problem.when_loading]
+        return self.report(case, problems or [nb105_cannot_rebuild.unforeseen(case, raised)])
+
+    def sending_names(self, route: Route, named: Objects) -> ParallelCallError | None:
+        case = self.case(route, named, self._sites(route), traversal.AFTER_A_FAILURE)
+        if not any(evidence.workers_lack(case, name) for name in named):
+            return None
+        return self.report(case, [problem for problem in checks.run(checks.FAILURES, case) if problem.when_loading])
 
     def cannot_return(
         self, route: Route, error: BaseException, kind: Returned, culprit: type | None
@@ -110,9 +130,10 @@ class Guard:
     def case(
         self, route: Route, objects: Objects, sites: Sequence[Site], limits: Limits = traversal.BEFORE_A_CALL
     ) -> Case:
-        return Case(
-            route, objects, traversal.survey(route, objects, limits), self.sources, sites, self.pools.of(route.pool)
-        )
+        pool = self.pools.of(route.pool)
+        if route.start_method == "cluster" and pool.was_forked:
+            route = route._replace(start_method="fork")
+        return Case(route, objects, traversal.survey(route, objects, limits), self.sources, sites, pool)
 
     def _sites(self, route: Route) -> list[Site]:
         sites = sites_of(sys._getframe(), self.sources)
@@ -122,7 +143,7 @@ class Guard:
         return sites or sites_of(sys._current_frames().get(cell.thread) if cell else None, self.sources)
 
     def report(self, case: Case, problems: Sequence[Problem]) -> ParallelCallError | None:
-        return reporting.report(case, problems, strict=self.settings.guard == "raise")
+        return reporting.report(case, problems, strict=self.is_strict)
 
 
 def _likeness(route: Route, objects: Objects) -> Hashable:

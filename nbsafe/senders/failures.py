@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nbsafe.senders import pickles
-from nbsafe.senders.hooks import Hooks, Stop
+from nbsafe.senders import pickles, trials
+from nbsafe.senders.hooks import Hooks
 from nbsafe.senders.listener import Objects, Returned
 from nbsafe.senders.tasks import Task
 from nbsafe.wire.route import Route
 
 
-def unpack(hooks: Hooks, route: Route, sent: Task) -> tuple[Route, list[Task]]:
+def _unpack(hooks: Hooks, route: Route, sent: Task) -> tuple[Route, list[Task]]:
     """The user's tasks inside what a pool sends, and the route under the name of the user's call."""
     sent = sent._replace(function=_unwrap(sent.function))
     for unpacker in hooks.unpackers:
@@ -27,34 +27,39 @@ def _unwrap(function: Any) -> Any:
     return function.task if type(function).__module__ == "nbsafe.sending.submission" else function
 
 
-def find_culprit(tasks: Iterable[Task], route: Route) -> Task | None:
+def _find_culprit(tasks: Iterable[Task], route: Route) -> Task | None:
     """The first task that cannot be pickled, or else the first that names the notebook's `__main__`."""
     suspect = None
-    for task in tasks:
-        try:
-            data = pickles.trial(tuple(task), route.pickler)
-        except Exception:
-            return task
-        if suspect is None and pickles.main_references(data):
-            suspect = task
+    for task in tasks if route.trial else ():
+        with trials.pickled(route, tuple(task)) as data:
+            if data is None:
+                return task
+            if suspect is None and pickles.main_references(data):
+                suspect = task
     return suspect
 
 
-def report_failure(hooks: Hooks, route: Route, sent: Task, error: BaseException) -> BaseException | None:
-    """Tells the guard which of the user's tasks in `sent` could not be pickled, or loaded."""
-    route, tasks = unpack(hooks, route, sent)
-    culprit = find_culprit(tasks, route) if len(tasks) > 1 else None
+def _suspects(hooks: Hooks, route: Route, sent: Sequence[Task]) -> tuple[Route, Objects]:
+    unpacked = [_unpack(hooks, route, each) for each in sent]
+    tasks = [task for _, tasks in unpacked for task in tasks]
+    if not tasks:
+        return route, {}
+    culprit = _find_culprit(tasks, route) if len(tasks) > 1 else tasks[0]
     objects = (culprit or tasks[0]).objects()
-    if culprit is None and len(tasks) > 1:
+    if culprit is None:
         objects["tasks"] = [task.args for task in tasks]
-    return hooks.failed(route, objects, error)
+        objects["functions"] = [(task.function, task.kwargs) for task in tasks]
+    return unpacked[0][0], objects
 
 
-def refuse_if_unloadable(hooks: Hooks, route: Route, named: Objects) -> None:
-    """Asks the guard about the `named` notebook objects, which the library's own pickle refers to by name."""
-    error = pickle.UnpicklingError(f"workers must find {', '.join(named)} in `__main__`")
-    if refusal := hooks.failed(route, named, error):
-        raise Stop(refusal)
+def report_unpicklable(hooks: Hooks, route: Route, sent: Task, error: BaseException) -> None:
+    hooks.cannot_pickle(*_suspects(hooks, route, [sent]), error)
+
+
+def report_unloadable(hooks: Hooks, route: Route, sent: Sequence[Task], traceback: str) -> BaseException | None:
+    """A worker could not load one of `sent`."""
+    raised = re.findall(r'(?m)^ +(?:File ".*\n)(?: .*\n)*([\w.]+)', traceback)
+    return hooks.cannot_load(*_suspects(hooks, route, sent), raised[-1].rpartition(".")[2] if raised else "Exception")
 
 
 def report_unloadable_result(hooks: Hooks, route: Route, data: pickles.Data, error: Exception) -> BaseException | None:

@@ -115,11 +115,16 @@ class Hooks:
         if refusal := self._ask(lambda guard: guard.departing(route, objects)):
             raise Stop(_from_guard(refusal))
 
-    def failed(self, route: Route, objects: Objects, error: BaseException) -> BaseException | None:
-        if isinstance(error, Stop) or getattr(error, "_from_guard", False):
-            return None
-        refusal = self._ask(lambda guard: guard.failed(route, objects, error))
-        return refusal and _from_guard(refusal)
+    def sending_names(self, route: Route, named: Objects) -> None:
+        if named and (refusal := self._ask(lambda guard: guard.sending_names(route, named))):
+            raise Stop(_from_guard(refusal))
+
+    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
+        if not isinstance(error, Stop) and not getattr(error, "_from_guard", False):
+            self._ask(lambda guard: guard.cannot_pickle(route, objects, error))
+
+    def cannot_load(self, route: Route, objects: Objects, raised: str) -> BaseException | None:
+        return self._ask(lambda guard: guard.cannot_load(route, objects, raised))
 
     def cannot_return(
         self, route: Route, error: BaseException, kind: Returned, culprit: type | None = None

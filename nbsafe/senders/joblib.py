@@ -71,6 +71,6 @@ def hook_dask_backend(hooks: Hooks, module: Any) -> None:
             return await proceed(*args)
         except Exception as error:
             if (batch := current_batch.get()) is not None and batch.fail is not None:
-                hooks.failed(route_to(args[0].client, NAME), {"tasks": batch.tasks}, error)
+                hooks.cannot_pickle(route_to(args[0].client, NAME), {"tasks": batch.tasks}, error)
                 batch.fail(error)
             raise

@@ -18,11 +18,17 @@ class Listener(Protocol):
     def departing(self, route: Route, objects: Objects) -> BaseException | None:
         """Called before the first task of a call goes. An exception that it returns stops the call."""
 
-    def failed(self, route: Route, objects: Objects, error: BaseException) -> BaseException | None:
-        """Called, on any thread, for a later task that the library could not pickle or that names `__main__`.
+    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
+        """Called, on any thread, when the library could not pickle a task. It comes ahead of the library's error."""
 
-        It comes ahead of the library's own traceback. An exception that it returns takes the place of sending the task.
+    def cannot_load(self, route: Route, objects: Objects, raised: str) -> BaseException | None:
+        """Called, on any thread, when a worker could not load a task. `raised` is the name of the exception's class.
+
+        If the library would hang, the task fails with the exception that this returns, or else with the worker's.
         """
+
+    def sending_names(self, route: Route, named: Objects) -> BaseException | None:
+        """Called when the library's own pickle refers to these objects as names in `__main__`. It may stop the call."""
 
     def cannot_return(
         self, route: Route, error: BaseException, kind: Returned, culprit: type | None

@@ -13,8 +13,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe.wire.route import Pickler
-
 Data = bytes | bytearray | memoryview
 
 # Both are written for protocol 4 and up, which every hooked library uses.
@@ -43,21 +41,6 @@ def _holds(pattern: re.Pattern[bytes], data: Data) -> bool:
             return True
         start = end
     return pattern.search(data, start) is not None
-
-
-def trial(obj: object, pickler: Pickler) -> bytes:
-    """Pickles as the library would, but without copying the contents of arrays."""
-    if pickler == "pickle":
-        from multiprocessing.reduction import ForkingPickler
-
-        file = io.BytesIO()
-        ForkingPickler(file, 5, True, lambda buffer: None).dump(obj)
-        return file.getvalue()
-    if pickler == "dill":
-        return bytes(sys.modules["dill"].dumps(obj))
-    import cloudpickle
-
-    return bytes(cloudpickle.dumps(obj, protocol=5, buffer_callback=lambda buffer: None))
 
 
 def main_references(data: Data) -> list[str]:

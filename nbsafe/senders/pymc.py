@@ -6,6 +6,7 @@ import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
+from nbsafe.senders import trials
 from nbsafe.senders.hooks import Hooks, Proceed, unwatched
 from nbsafe.senders.multiprocessing.processes import start_method_named
 from nbsafe.wire.route import Route
@@ -18,13 +19,13 @@ def _start(
     if context is None or isinstance(context, str):
         context = multiprocessing.get_context(context)
     method = start_method_named(context.get_start_method())
-    route = Route(name, "cloudpickle", method, inherited=inherits and method == "fork")
+    route = Route(name, "cloudpickle", method, inherited=inherits and method == "fork", trial=trials.with_cloudpickle)
     hooks.departing(route, {"step": step})
     try:
         with unwatched():  # the processes' own arguments are PyMC's
             return go()
     except Exception as error:
-        hooks.failed(route, {"step": step}, error)
+        hooks.cannot_pickle(route, {"step": step}, error)
         raise
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from nbsafe.senders.listener import Objects
-from nbsafe.wire.route import Pickler
 
 
 class Task(NamedTuple):
@@ -27,7 +26,6 @@ class Launch(NamedTuple):
     hangs: bool = False
     first: bool = True  # False when these objects have already gone to a sibling
     reported: bool = False  # the guard has heard of them from another hook
-    pickler: Pickler | None = None  # if not that of the process's own package
     equip: Callable[[Any], object] | None = None  # given the process before it starts
 
 

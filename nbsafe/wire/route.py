@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 # "pickle" is multiprocessing's ForkingPickler. "dask" tries pickle, then cloudpickle if that fails or names `__main__`.
@@ -9,6 +10,8 @@ Pickler = Literal["pickle", "cloudpickle", "dill", "dask"]
 StartMethod = Literal["spawn", "forkserver", "fork", "cluster"]
 # A task is run once by a worker of the call. A message goes down the user's own queue or pipe, to any relative.
 Purpose = Literal["task", "message", "result", "file"]
+# Pickles with the library's own pickler, and has no other effect.
+Trial = Callable[[object], bytes]
 
 
 class Route(NamedTuple):
@@ -20,6 +23,8 @@ class Route(NamedTuple):
     hangs: bool = False  # the library waits for ever if a worker cannot load the objects
     inherited: bool = False  # by a forked process; `pickler` is then the one that Windows and macOS would use
     purpose: Purpose = "task"
+    reports: bool = False  # the adapter hears of it when a worker cannot load the objects
+    trial: Trial | None = None  # None if the user has replaced the pickler, which `pickler` then only resembles
 
     @property
     def is_local(self) -> bool:

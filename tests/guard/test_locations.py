@@ -1,5 +1,7 @@
 """A diagnostic points at the user's own expression, as the editor shows it."""
 
+import sys
+
 import pytest
 
 pytestmark = pytest.mark.core
@@ -65,3 +67,20 @@ def test_cells_from_before_the_extension_was_loaded_are_known(start_kernel):
     result = kernel.attempt("%load_ext nbsafe\nmultiprocessing.get_context('spawn').Pool(1).map(steps[0], [1])")
     assert "In [1]" in result.diagnostics[0]["help"]
     assert marked(result) == (2, "steps")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "[square(x) for x in [1]] == spawn.Pool(1).map(square, [1])",
+        "for pool in [spawn.Pool(1)]: [square(1)] == pool.map(square, [square(1)])",
+        pytest.param(
+            "for pool in [spawn.Pool(1)]: list(map(square, [1])) == pool.map(square, [1])",
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="Python does not say which call is running"),
+        ),
+    ],
+)
+def test_a_serial_call_of_the_same_name_is_not_marked(notebook, source):
+    notebook.run("def square(x):\n    return x * x")
+    location = notebook.attempt(source).diagnostics[0]["location"]
+    assert location["column"] == source.index(".map(square") + len(".map(")

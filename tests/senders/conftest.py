@@ -19,9 +19,15 @@ class Recorder:
     def departing(self, route, objects):
         self.departures.append(SimpleNamespace(**route._asdict(), objects=objects))
 
-    def failed(self, route, objects, error):
+    def cannot_pickle(self, route, objects, error):
         self.failures.append((SimpleNamespace(**route._asdict(), objects=objects), error))
+
+    def cannot_load(self, route, objects, raised):
+        self.cannot_pickle(route, objects, raised)
         return self.refusal
+
+    def sending_names(self, route, named):
+        return self.cannot_load(route, named, None)
 
     def cannot_return(self, route, error, kind, culprit=None):
         self.lost.append((kind, culprit, route.hangs))

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 
-from nbsafe.diagnostics.wording import with_article
+from nbsafe.diagnostics.wording import quoted, with_article
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import (
     attributes,
@@ -28,6 +28,7 @@ from nbsafe.guard.rules.advice import restart_advice
 from nbsafe.guard.rules.blame import blamed_for
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.walk.survey import Obstacle
+from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.pools import path_of_new_worker
 
 
@@ -99,3 +100,15 @@ def _is_found(module: str, path: list[str]) -> bool:
     package = module.partition(".")[0]
     finders = [finder for finder in list(sys.meta_path) if hasattr(finder, "find_spec")]
     return any(finder.find_spec(package, path if finder is PathFinder else None) for finder in finders)
+
+
+def unforeseen(case: Case, raised: str) -> Problem:
+    """For a task that a real worker could not load, though the walk finds nothing wrong with it."""
+    path = case.namer.parts(Trail(case.objects["task"], "root", "task")) if "task" in case.objects else ["task"]
+    notes = [f"loading it raised `{raised}`, before the task began"]
+    advice = "see the worker's traceback below; `%portable check NAME` tries the task or one argument by itself"
+    if suspects := case.survey.own_loading:
+        names = [f"{type(each.obj).__name__}.{method}" for each, method in suspects]
+        path = case.namer.parts(suspects[0][0])
+        notes.append(f"a worker rebuilds objects with your own code in {quoted(names)}")
+    return Problem("NB105", (("unforeseen", raised),), "a worker could not load this task", path, tuple(notes), advice)

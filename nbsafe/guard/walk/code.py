@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import sys
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -73,7 +74,7 @@ class CodeWalk(Frontier):
         elif self.route.start_method == "fork":
             self.found.reads.append(Read(name.partition(".")[0], trail, "inherited", None))
             return self.add(visit.to(trail, "inherited"))
-        elif main_file.may_define(name) and (self.route.pickler == "pickle" or self.route.starts_process):
+        elif main_file.is_run_by_workers(self.route) and main_file.may_define(name):
             return self.found.from_main_file.append(trail)
         elif self.sends_wrapper_by_value(visit):
             return self.follow(visit, parts.wrapped_functions(trail))
@@ -113,7 +114,9 @@ class CodeWalk(Frontier):
             self.add_when_named(visit, parts.of_attributes(visit.trail, attributes(module)), "imported")
 
     def visit_class(self, visit: Visit, cls: type) -> None:
-        if picklers.is_singleton(cls) or self.goes_by_name(visit, cls):
+        if picklers.is_singleton(cls) or (visit.means in PICKLED and type(cls) in copyreg.dispatch_table):
+            return  # a reducer for its metaclass decides how it goes
+        if self.goes_by_name(visit, cls):
             return
         trail, module = visit.trail, module_name(cls)
         self.use_module(visit, module)

@@ -16,6 +16,7 @@ import cloudpickle
 
 from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
 from nbsafe.guard.walk.survey import Means
+from nbsafe.senders.trials import PROCESS_PACKAGES
 from nbsafe.sending import inspection
 from nbsafe.wire.route import Route
 
@@ -38,7 +39,6 @@ _BULK = frozenset(
         ("jax", "Array"),
     }
 )
-_PROCESS_PACKAGES = ("multiprocessing.", "multiprocess.", "loky.backend.", "joblib.externals.loky.backend.")
 # Pickling these hands a descriptor to a server that waits for the worker, so a trial would leak it.
 _HANDED_OVER = frozenset({"socket", "Connection", "PipeConnection"})
 
@@ -55,7 +55,7 @@ def is_bulk(cls: type) -> bool:
 def _process_module(cls: type) -> str | None:
     """ "queues" for a class that descends from one in `multiprocessing.queues`, or in a copy of that module."""
     modules = (str(base.__module__) for base in cls.__mro__)
-    return next((name.rpartition(".")[2] for name in modules if name.startswith(_PROCESS_PACKAGES)), None)
+    return next((name.rpartition(".")[2] for name in modules if name.startswith(PROCESS_PACKAGES)), None)
 
 
 def travels_only_at_start(obj: object) -> bool:

@@ -28,12 +28,23 @@ def refusing_constructor(obj: object, reduction: tuple[Any, ...]) -> str | None:
     for name in names:
         method = class_attribute(cls, name)
         method = method.__func__ if type(method) is staticmethod else method
-        if type(method) is FunctionType:
-            try:
-                inspect.signature(method, follow_wrapped=False).bind(None, *arguments)
-            except TypeError:
-                return name
+        if type(method) is FunctionType and not _takes(method, 1 + len(arguments)):
+            return name
     return None
+
+
+def _takes(function: FunctionType, count: int) -> bool:
+    """Not by `inspect.signature`, which takes a default of `Parameter.empty` for none, and trusts `__signature__`."""
+    code = function.__code__
+    fewest = code.co_argcount - len(function.__defaults__ or ())
+    has_room = count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
+    return fewest <= count and has_room and code.co_kwonlyargcount == len(function.__kwdefaults__ or ())
+
+
+def own_loader(cls: type) -> str | None:
+    """The method by which the class takes charge of its loading. What that will do cannot be foreseen."""
+    methods = ("__setstate__", "__reduce__", "__reduce_ex__")
+    return next((name for name in methods if type(class_attribute(cls, name)) is FunctionType), None)
 
 
 def getattr_breaks_loading(obj: object, reduction: tuple[Any, ...]) -> bool:

@@ -78,4 +78,5 @@ class Survey:
     compiled: list[Visit] = field(default_factory=list)  # numba objects
     sizes: list[tuple[Visit, int]] = field(default_factory=list)  # large blocks of data, in bytes
     from_main_file: list[Trail] = field(default_factory=list)  # definitions that workers take from the saved script
+    own_loading: list[tuple[Trail, str]] = field(default_factory=list)  # objects, and the method that loads each
     has_portable: bool = False

@@ -158,6 +158,8 @@ class _Walk(CodeWalk):
             return
         if type(class_attribute(type(obj), "__hash__")) is FunctionType:
             self.hashed_by_user[id(obj)] = reduction
+        if is_users_own(obj) and (loader := rebuilding.own_loader(type(obj))):
+            self.found.own_loading.append((trail, loader))
         if method := rebuilding.refusing_constructor(obj, reduction):
             self.obstruct("constructor", visit, when_loading=True, detail=method)
         elif rebuilding.getattr_breaks_loading(obj, reduction):

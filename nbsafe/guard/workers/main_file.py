@@ -12,6 +12,12 @@ import os
 from nbsafe.analysis.cell import outside_functions
 from nbsafe.analysis.statements import quietly
 from nbsafe.guard.objects import main_is_importable, notebook
+from nbsafe.wire.route import Route
+
+
+def is_run_by_workers(route: Route) -> bool:
+    """multiprocessing's workers run it. loky's and Dask's do not."""
+    return route.pickler in ("pickle", "dill") or route.starts_process
 
 
 def may_define(qualified_name: str) -> bool:

@@ -92,6 +92,8 @@ class Initialized(NamedTuple):
 class PoolMemory:
     groups: list[Workers] = field(default_factory=list)
     latest_modules: dict[str, ModuleVersion] = field(default_factory=dict)  # for workers that are about to start
+    has_had_tasks: bool = False
+    has_initializer: bool = False
     # What the initializer does:
     initialized: dict[str, Initialized] = field(default_factory=dict)  # globals that it assigns or changes in place
     initializer_assigns: set[str] = field(default_factory=set)
@@ -107,6 +109,10 @@ class PoolMemory:
                 self.initializer_reads |= set(global_use(function.__code__).names)
         if INITIALIZERS.issuperset(objects):
             self.initializer_mentions |= survey.names
+
+    @property
+    def was_forked(self) -> bool:
+        return any(group.inherited is not None for group in self.groups)
 
     def oldest(self) -> Workers | None:
         self.groups = [group for group in self.groups if group.are_running]

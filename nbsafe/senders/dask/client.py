@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.runtime.state import ProcessState
-from nbsafe.senders import pickles
+from nbsafe.senders import pickles, trials
 from nbsafe.senders.calls import Call, current_batch
 from nbsafe.senders.dask.cluster import ClusterWatch
-from nbsafe.senders.failures import refuse_if_unloadable
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
+from nbsafe.senders.multiprocessing.processes import start_method_of
 from nbsafe.senders.tasks import Task
 from nbsafe.sending.search import search
 from nbsafe.sending.submission import keep_current
 from nbsafe.wire.route import Route
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
-_restricted: ContextVar[bool] = ContextVar("nbsafe_dask_restricted", default=False)  # to some of the workers
+_confined: ContextVar[Callable[[], bool]] = ContextVar("nbsafe_dask_confined", default=bool)
 _OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
 _OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
 
@@ -29,10 +30,11 @@ _OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error
 class _Clusters(ProcessState):
     def __init__(self) -> None:
         self.watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()  # by client
+        self.met: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
-    return Route(call, "dask", "cluster", client, hangs=hangs)
+    return Route(call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask)
 
 
 def _is_local(client: Any) -> bool:
@@ -46,6 +48,24 @@ def _has_remote_workers(client: Any) -> bool:
     return not str(client.scheduler.address).startswith("inproc://")
 
 
+def _meet(hooks: Hooks, client: Any) -> None:
+    """Local workers can be forked (`distributed.worker.multiprocessing-method`), and then hold the notebook."""
+    _Clusters.here().met.add(client)
+    for nanny in list(client.cluster.workers.values()) if _is_local(client) else ():
+        process = getattr(getattr(getattr(nanny, "process", None), "process", None), "_process", None)
+        if process is not None and start_method_of(process) == "fork":
+            hooks.workers_started(client, "fork")
+            return
+
+
+def _is_confined(graph: Any, named: dict[str, Any]) -> bool:
+    """Whether some of its tasks may go only to certain workers, by an argument or by `dask.annotate`."""
+    layers = getattr(graph, "layers", {}).values()
+    of_graph = graph.__dask_annotations__() if hasattr(graph, "__dask_annotations__") else {}
+    tables = [named, sys.modules["dask"].get_annotations(), of_graph, *(layer.annotations or {} for layer in layers)]
+    return any(table.get("workers") or table.get("resources") for table in tables)
+
+
 def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
     watches = _Clusters.here().watches
     if client not in watches and not _is_local(client):
@@ -57,6 +77,8 @@ def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
 def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = ()) -> None:
     """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
     if _has_remote_workers(client):
+        if client not in _Clusters.here().met:
+            _meet(hooks, client)
         call.announce(hooks, first)
         if call.take_values(*first.values(), rest) and (watch := _watch(hooks, client)):
             watch.start(wait=True)
@@ -97,7 +119,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             # Dask pickles a task twice: to make its key, and to send it.
             if type(error).__name__ == "TokenizationError" or "Could not serialize" in str(error):
                 objects = {**first, "args": rest} if rest else first
-                hooks.failed(call.route._replace(hangs=False), objects, error.__cause__ or error)
+                hooks.cannot_pickle(call.route._replace(hangs=False), objects, error.__cause__ or error)
             raise
 
     @hooks.around(module.Client, "submit", risk=STALE_VALUES)
@@ -129,7 +151,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         call = Call(route_to(client, "Client.compute"))
         new_keys = [key for key in (args[1] if len(args) > 1 else named["keys"]) if key not in client.futures]
         try:
-            with setting(_restricted, bool(named.get("workers") or named.get("resources"))):
+            with setting(_confined, lambda: _is_confined(graph, named)):
                 return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
         except Exception:
             # The traceback keeps their futures alive, and a second try would wait for those instead of sending.
@@ -143,10 +165,9 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         call = _sending.get()
         if call is not None and message.get("op") == "update-graph":
             data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
-            if named := pickles.notebook_objects(data):
-                refuse_if_unloadable(hooks, call.route, named)
+            hooks.sending_names(call.route, pickles.notebook_objects(data))
             if pickles.needs_nbsafe(data) and (watch := _watch(hooks, client)):
-                watch.check(may_go_to_any_worker=not _restricted.get())
+                watch.check(may_go_to_any_worker=not _confined.get()())
         return proceed(client, message)
 
     @hooks.around(module.Client, "scatter", risk=STALE_VALUES)
@@ -174,10 +195,13 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def fetch(proceed: Proceed, owner: Any, /, *args: Any, **named: Any) -> Any:
         try:
             return proceed(owner, *args, **named)
-        except TypeError as error:
-            if str(error).startswith("Could not serialize object"):
-                client = owner if isinstance(owner, module.Client) else owner.client
-                hooks.cannot_return(route_to(client, "Client.gather", hangs=False), error, "result")
+        except (TypeError, RuntimeError) as error:
+            route = route_to(owner if isinstance(owner, module.Client) else owner.client, "Client.gather", hangs=False)
+            text = error.args[0] if error.args and type(error.args[0]) is str else ""
+            if text.startswith("Could not serialize object"):
+                hooks.cannot_return(route, error, "result")
+            elif text.startswith("Error during deserialization of the task graph"):
+                hooks.cannot_load(route, {}, type(error.__cause__ or error).__name__)
             raise
 
     hooks.around(module.Client, "gather")(fetch)
@@ -187,4 +211,12 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         result = proceed(client, *args, **named)
         hooks.workers_started(client, "cluster")
+        _meet(hooks, client)
+        return result
+
+    @hooks.around(module.Client, "start")
+    def start(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
+        result = proceed(client, *args, **named)
+        if client.status == "running":
+            _meet(hooks, client)
         return result

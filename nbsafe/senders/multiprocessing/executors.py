@@ -14,9 +14,11 @@ from nbsafe.pickling import by_value
 from nbsafe.senders import failures
 from nbsafe.senders.calls import Call, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
-from nbsafe.senders.multiprocessing.processes import pool_launcher, start_method_named
-from nbsafe.senders.tasks import Task
-from nbsafe.wire.route import Pickler, Route, StartMethod
+from nbsafe.senders.multiprocessing import picklers
+from nbsafe.senders.multiprocessing.executor_worker import CouldNotLoad, Inbox
+from nbsafe.senders.multiprocessing.processes import pool_launcher, route_of_start, runs_this_python, start_method_named
+from nbsafe.senders.tasks import Launch, Task
+from nbsafe.wire.route import Route, StartMethod
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
@@ -24,24 +26,33 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     library = "loky" if loky else "ProcessPoolExecutor"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
     maps: weakref.WeakKeyDictionary[Any, tuple[Call, Any]] = weakref.WeakKeyDictionary()
+    queues, read_arguments = sys.modules["multiprocessing.queues"], pool_launcher(hooks, library, reported=True)
     start_methods: weakref.WeakKeyDictionary[Any, StartMethod] = weakref.WeakKeyDictionary()
 
-    def pickler() -> Pickler:
-        name = module.get_loky_pickler_name() if loky else "pickle"
-        return "cloudpickle" if name == "cloudpickle" else "dill" if name == "dill" else "pickle"
-
     def route_through(call_queue: Any, call: str = f"{library}.submit") -> Route:
-        return Route(call, pickler(), start_methods.get(call_queue, "spawn"), call_queue)
+        method = start_methods.get(call_queue, "spawn")
+        pickler, trial = (
+            picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
+        )
+        reports = loky or runs_this_python(queues, method)
+        return Route(call, pickler, method, call_queue, reports=reports, trial=trial)
 
     def meet(executor: Any) -> None:
         """Before its first task, and so before it has workers: the guard needs the initializer to judge the task."""
-        method = start_method_named((executor._context if loky else executor._mp_context).get_start_method())
-        route = Route(library, pickler(), method, executor._call_queue)
+        context, call_queue = executor._context if loky else executor._mp_context, executor._call_queue
+        method = start_method_named(context.get_start_method())
         if executor._initializer is not None:
             objects = {"initializer": executor._initializer, "initargs": executor._initargs}
-            hooks.departing(route._replace(starts_process=True, inherited=method == "fork"), objects)
-        start_methods[executor._call_queue] = method
-        _watch_results(hooks, executor, route)
+            hooks.departing(route_of_start(library, context.Process, method, call_queue), objects)
+        start_methods[call_queue] = method
+        _watch_results(hooks, module, executor, route_through(call_queue))
+
+    def launch(calls: Any, results: Any, *rest: Any) -> Launch:
+        def equip(worker: Any) -> None:
+            worker._args = (Inbox(calls, results), *worker._args[1:])
+
+        # loky's own workers say when they cannot load a task.
+        return read_arguments(calls, results, *rest)._replace(equip=None if loky else equip)
 
     def is_chunk(function: Any) -> bool:
         return type(function) is partial and function.func is module._process_chunk
@@ -52,7 +63,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         return f"{library}.map", [Task(sent.function.args[0], args, {}) for args in sent.args[0]]
 
     hooks.unpackers.append(unpack_chunk)
-    hooks.launchers[module._process_worker] = pool_launcher(hooks, library, reported=True, pickler=pickler)
+    hooks.launchers[module._process_worker] = launch
 
     loop = TightLoop()
 
@@ -85,21 +96,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     def could_not_pickle(proceed: Proceed, queue: Any, error: BaseException, item: Any) -> Any:
         if isinstance(item, module._CallItem):
             sent = Task(item.fn, item.args, item.kwargs)
-            failures.report_failure(hooks, route_through(queue), sent, error)
+            failures.report_unpicklable(hooks, route_through(queue), sent, error)
         return proceed(queue, error, item)
-
-    @hooks.around(module._ExecutorManagerThread, "terminate_broken")
-    def broken(proceed: Proceed, manager: Any, cause: Any, *rest: Any, **named: Any) -> Any:
-        """A worker that cannot load its task breaks the pool, and nothing says which task it was."""
-        error = cause if isinstance(cause, BaseException) else module.BrokenProcessPool("a worker ended abruptly")
-        for item in list(manager.pending_work_items.values()):
-            if item.future.running():
-                route, tasks = failures.unpack(
-                    hooks, route_through(manager.call_queue), Task(item.fn, item.args, item.kwargs)
-                )
-                if culprit := failures.find_culprit(tasks, route):
-                    hooks.failed(route, culprit.objects(), error)
-        return proceed(manager, cause, *rest, **named)
 
 
 def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
@@ -114,18 +112,29 @@ def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
     hooks.patches.set_item(reduction._dispatch_table, MethodType, reduce)
 
 
-def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
+def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> None:
     # The reader will hold `receive`, so that must not hold the reader: its pipe would stay open until a collection.
     reader: Any = weakref.proxy(executor._result_queue._reader)
-    connection = sys.modules[type(executor._result_queue._reader).__module__]
+    connection, pending = sys.modules[type(executor._result_queue._reader).__module__], executor._pending_work_items
+    remote_traceback = getattr(module, "_RemoteTraceback", None)  # what a worker of loky's sends as it dies
+
+    def explain_unloadable(traceback: str) -> None:
+        """Nothing says which task it was."""
+        running = [Task(item.fn, item.args, item.kwargs) for item in list(pending.values()) if item.future.running()]
+        failures.report_unloadable(hooks, route, running, traceback)
 
     def receive() -> Any:
         data = reader.recv_bytes()
         try:
             item = connection._ForkingPickler.loads(data)
+        except CouldNotLoad as error:
+            hooks.attempt(explain_unloadable, *error.args)
+            raise
         except Exception as error:
             hooks.attempt(failures.report_unloadable_result, hooks, route, data, error)
             raise
+        if type(item) is remote_traceback:
+            hooks.attempt(explain_unloadable, item.tb)
         if (raised := getattr(item, "exception", None)) is not None:
             hooks.attempt(_explain_if_unsent, hooks, route, raised)
         return item

@@ -6,13 +6,13 @@ import importlib
 from collections.abc import Container
 from typing import Any
 
-from nbsafe.senders.multiprocessing.pool_worker import PLACE, Inbox
+from nbsafe.senders.multiprocessing.pool_worker import PLACE, Inbox, Start
 
 
 class Crew:
     def __init__(self, package: str, size: int, unanswered: Container[tuple[int, int]]) -> None:
         self._arena: Any = importlib.import_module(f"{package}.heap").Arena(size * PLACE.size)
-        self._size, self._unanswered = size, unanswered
+        self._package, self._size, self._unanswered = package, size, unanswered
         self._workers: dict[int, Any] = {}  # by offset in the arena
         self._early_deaths: dict[int, int] | None = {}  # None once some worker has taken a task
 
@@ -39,7 +39,7 @@ class Crew:
         self._workers[offset] = worker
         inbox = Inbox(tasks, arena, offset)
         if initializer is not None and self._none_can_start():
-            initializer, initargs = inbox.initialize, (initializer, initargs)
+            initializer, initargs = inbox.initialize, (Start(self._package, initializer, initargs),)
         worker._args = (inbox, results, initializer, initargs, task_limit, *rest)
 
     def disband(self) -> None:

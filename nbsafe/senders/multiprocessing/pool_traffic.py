@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -28,6 +29,7 @@ class Traffic:
         self._send, self._receive_bytes = pool._quick_put, reader.recv_bytes
         self._connection = sys.modules[type(reader).__module__]
         self._unanswered: dict[tuple[int, int], Any] = {}
+        self._explained: tuple[object, BaseException | None] = (None, None)
         self.crew = Crew(module.__package__, pool._processes, self._unanswered)
         pool._quick_put, pool._quick_get = self._put, self._get
 
@@ -40,11 +42,19 @@ class Traffic:
         try:
             self._send(message)
         except Exception as error:
-            self._hooks.attempt(self._explain, self._unanswered.pop(message[:2]), error)
+            del self._unanswered[message[:2]]
+            self._hooks.attempt(self._explain_unpicklable, message, error)
             raise
 
-    def _explain(self, message: Any, error: Exception) -> BaseException | None:
-        return failures.report_failure(self._hooks, self._route_of(message[0]), Task(*message[2:]), error)
+    def _explain_unpicklable(self, message: Any, error: Exception) -> None:
+        failures.report_unpicklable(self._hooks, self._route_of(message[0]), Task(*message[2:]), error)
+
+    def _explain_unloadable(self, message: Any, error: Exception, traceback: str) -> BaseException | None:
+        likeness = message[0], type(error), str(error)
+        if self._explained[0] != likeness:  # every task of a long `imap` may fail in the same way
+            route, sent = self._route_of(message[0]), [Task(*message[2:])]
+            self._explained = likeness, failures.report_unloadable(self._hooks, route, sent, traceback)
+        return copy.copy(self._explained[1])  # the one that is raised will refer to the pool, through its traceback
 
     def _route_of(self, job: int) -> Route:
         is_lazy = isinstance(self._jobs.get(job), self._module.IMapIterator)
@@ -75,6 +85,6 @@ class Traffic:
         if type(error) is self._module.MaybeEncodingError:
             kind: Returned = "exception" if "ExceptionWithTraceback" in error.value else "result"
             failures.report_unsent_result(self._hooks, self._route, error, kind)
-        elif f", in {could_not_load.__name__}\n" in failures.remote_traceback(error):
-            return self._explain(sent, error)
+        elif f", in {could_not_load.__name__}\n" in (traceback := failures.remote_traceback(error)):
+            return self._explain_unloadable(sent, error, traceback)
         return None

@@ -11,6 +11,16 @@ from typing import Any, NoReturn
 PLACE = struct.Struct("qq")
 
 
+class Start:
+    """The pool's initializer and its arguments. It unpickles to their pickle, so that the worker lives to load that."""
+
+    def __init__(self, package: str, initializer: Callable[..., object], arguments: Any) -> None:
+        self._package, self.call = package, (initializer, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(sys.modules[f"{self._package}.reduction"].ForkingPickler.dumps(self.call)),)
+
+
 class Inbox:
     """Stands in for the pool's queue of tasks."""
 
@@ -19,11 +29,14 @@ class Inbox:
         self._arena, self._offset = arena, offset
         self._start_error: Exception | None = None
 
+    def _loads(self, data: bytes) -> Any:
+        return sys.modules[type(self._reader).__module__]._ForkingPickler.loads(data)
+
     def get(self) -> Any:
         with self._lock:
             data = self._reader.recv_bytes()
         try:
-            task = sys.modules[type(self._reader).__module__]._ForkingPickler.loads(data)
+            task = self._loads(data)
         except Exception as error:
             from nbsafe.senders.pickles import leading_integers
 
@@ -35,8 +48,9 @@ class Inbox:
             return task
         return *task[:2], could_not_start, (self._start_error,), {}
 
-    def initialize(self, initializer: Callable[..., object], arguments: Any) -> None:
+    def initialize(self, start: Start | bytes) -> None:
         try:
+            initializer, arguments = start.call if isinstance(start, Start) else self._loads(start)
             initializer(*arguments)
         except Exception as error:
             self._start_error = error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -10,9 +11,10 @@ from typing import Any
 from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.calls import Call, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
 from nbsafe.senders.multiprocessing.pool_traffic import Traffic
-from nbsafe.senders.multiprocessing.processes import pickler_of, pool_launcher, start_method_named
+from nbsafe.senders.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
 from nbsafe.senders.tasks import Launch, Task
 from nbsafe.wire.route import Route
 
@@ -25,6 +27,7 @@ _NO_KEYWORDS: dict[str, object] = {}
 def hook_pool(hooks: Hooks, module: Any) -> None:
     # By the pool's queue of tasks. Weak at both ends: a crew's workers may refer to that queue.
     crews: weakref.WeakKeyDictionary[Any, weakref.ref[Crew]] = weakref.WeakKeyDictionary()
+    connection = sys.modules[f"{module.__package__}.connection"]
     read_arguments = pool_launcher(hooks, "Pool", hangs=True)
 
     def launch(tasks: Any, *rest: Any) -> Launch:
@@ -36,9 +39,11 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def route_of(pool: Any, call: str) -> Route | None:
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
             return None
-        return Route(
-            call, pickler_of(module), start_method_named(pool._ctx.get_start_method()), pool._inqueue, hangs=True
-        )
+        method = start_method_named(pool._ctx.get_start_method())
+        is_stock = type(pool._inqueue).__name__ == "SimpleQueue"  # joblib's has a pickler of its own
+        pickler, trial = picklers.of_messages(connection) if is_stock else picklers.Pickling("pickle", None)
+        reports = (pool._state == module.INIT or pool._inqueue in crews) and runs_this_python(module, method)
+        return Route(call, pickler, method, pool._inqueue, hangs=True, reports=reports, trial=trial)
 
     def begin(route: Route | None, function: Any, iterable: Any, *, star: bool = False) -> Call | None:
         if route is None or (type(iterable) in _CONTAINERS and not iterable):

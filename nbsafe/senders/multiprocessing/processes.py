@@ -11,35 +11,31 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
+from nbsafe.runtime.faults import surviving
 from nbsafe.senders import by_name, pickles
 from nbsafe.senders.calls import Call
-from nbsafe.senders.failures import refuse_if_unloadable
-from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.senders.listener import Objects
+from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.tasks import Launch, Launcher
 from nbsafe.sending.submission import extend_pickler, keep_current, prepare_fork
-from nbsafe.wire.route import Pickler, Route, StartMethod
+from nbsafe.wire.route import Route, StartMethod
 
 _PIPE_SIZE = 65536
+_WINDOWS_PIPE_SIZE = 4096
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
 _BOOKKEEPING |= {"_target", "_args", "_kwargs"}
 _SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
 _starting: ContextVar[Route | None] = ContextVar("nbsafe_starting", default=None)
 
 
-def pool_launcher(
-    hooks: Hooks,
-    call: str,
-    *,
-    hangs: bool = False,
-    reported: bool = False,
-    pickler: Callable[[], Pickler] | None = None,
-) -> Launcher:
+def pool_launcher(hooks: Hooks, call: str, *, hangs: bool = False, reported: bool = False) -> Launcher:
     """For the worker functions of `Pool` and of the executors, whose first four arguments are alike."""
 
     def launch(tasks: object, results: object, initializer: object, initargs: object, *_: object) -> Launch:
         objects = {} if initializer is None else {"initializer": initializer, "initargs": initargs}
         first = tasks not in hooks.started_pools
-        return Launch(call, objects, tasks, hangs, first, reported, pickler() if pickler else None)
+        return Launch(call, objects, tasks, hangs, first, reported)
 
     return launch
 
@@ -49,25 +45,31 @@ def start_method_named(name: str) -> StartMethod:
     return "fork" if name == "fork" else "forkserver" if name == "forkserver" else "spawn"
 
 
-def pickler_of(module: Any) -> Pickler:
-    return "dill" if module.__name__.startswith("multiprocess.") else "pickle"
-
-
 def hook_reduction(hooks: Hooks, reduction: Any) -> None:
     extend_pickler(hooks.patches, reduction.ForkingPickler)
 
     @hooks.around(reduction, "dump")
-    def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> None:
+    def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
         """`start` blocks for good if the child dies before it has read more than the pipe holds."""
         route = _starting.get()
-        offset = file.tell() if isinstance(file, io.BytesIO) else None
-        proceed(obj, file, *rest, **named)
-        if route is None or offset is None:
-            return
-        if route.hangs or (route.start_method == "spawn" and file.tell() > _PIPE_SIZE):
-            objects = pickles.notebook_objects(memoryview(file.getvalue())[offset:])
-            if objects:
-                refuse_if_unloadable(hooks, route._replace(hangs=True), objects)
+        if route is None:
+            return proceed(obj, file, *rest, **named)
+        is_buffer = isinstance(file, io.BytesIO)  # on Windows it is the pipe itself, and the child has started
+        buffer = file if is_buffer else io.BytesIO()
+        offset = buffer.tell()
+        proceed(obj, buffer, *rest, **named)
+        names: Objects = {}
+        with surviving("reading a new process's pickle"):
+            is_large = buffer.tell() > (_PIPE_SIZE if is_buffer else _WINDOWS_PIPE_SIZE)
+            would_hang = route.hangs or (route.start_method == "spawn" and is_large)
+            names = pickles.notebook_objects(memoryview(buffer.getvalue())[offset:]) if would_hang else {}
+        hooks.sending_names(route._replace(hangs=True), names)
+        if not is_buffer:
+            try:
+                file.write(buffer.getvalue())
+            except OSError as error:
+                raise Stop(error) from None
+        return None
 
 
 def hook_process(hooks: Hooks, module: Any) -> None:
@@ -76,22 +78,13 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         by_name.flush()
         method = start_method_of(process)
         launch = _launch_of(hooks, process)
-        pickler = launch.pickler or ("cloudpickle" if _is_lokys(process) else pickler_of(module))
-        route = Route(
-            launch.call,
-            pickler,
-            method,
-            launch.pool,
-            starts_process=True,
-            hangs=launch.hangs,
-            inherited=method == "fork",
-        )
+        route = route_of_start(launch.call, type(process), method, launch.pool)._replace(hangs=launch.hangs)
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route, launch.objects)
 
         if launch.first and "initializer" in launch.objects and any_portable():
             keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
-        if launch.equip is not None and _runs_this_python(module, method):
+        if launch.equip is not None and runs_this_python(module, method):
             launch.equip(process)
         if method == "fork":
             if launch.pool is not None:
@@ -105,13 +98,18 @@ def hook_process(hooks: Hooks, module: Any) -> None:
                 with call.submission, setting(_starting, route if launch.first else None):
                     proceed(process)
             except Exception as error:
-                hooks.failed(route, launch.objects, error)
+                hooks.cannot_pickle(route, launch.objects, error)
                 raise
             call.submission.keep_until(_has_ended(process))
 
         if launch.pool is not None:
             hooks.started_pools.add(launch.pool)
             hooks.workers_started(launch.pool, method, _has_ended(process))
+
+
+def route_of_start(call: str, process_class: type, method: StartMethod, pool: object | None) -> Route:
+    pickler, trial = picklers.of_start(process_class)
+    return Route(call, pickler, method, pool, starts_process=True, inherited=method == "fork", trial=trial)
 
 
 def start_method_of(process: Any) -> StartMethod:
@@ -123,14 +121,10 @@ def start_method_of(process: Any) -> StartMethod:
     return start_method_named(name)
 
 
-def _runs_this_python(module: Any, method: StartMethod) -> bool:
+def runs_this_python(module: Any, method: StartMethod) -> bool:
     """Another interpreter, chosen with `set_executable`, may not have nbsafe."""
     spawn = sys.modules.get(f"{module.__package__}.spawn")
     return method == "fork" or spawn is None or os.fsdecode(spawn.get_executable()) == sys.executable
-
-
-def _is_lokys(process: Any) -> bool:
-    return str(getattr(process, "_start_method", "")).startswith("loky")
 
 
 def _launch_of(hooks: Hooks, process: Any) -> Launch:

@@ -1,0 +1,85 @@
+"""Loads a pickle in a real new process, to learn whether a worker could."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from nbsafe.guard import probe_worker
+from nbsafe.senders.hooks import unwatched
+
+
+class Outcome(NamedTuple):
+    kind: Literal["loaded", "unsent", "raised", "died", "slow"]
+    detail: str = ""
+
+
+class _Luggage:
+    """Is written while a spawned process starts, when locks and queues may travel.
+
+    The bytes go through a file: `start` would block for good if the child died with a large pickle left to read.
+    """
+
+    def __init__(self, write: Callable[[BinaryIO], object], path: str) -> None:
+        self._write, self.path = write, path
+
+    def pack(self) -> str:
+        with open(self.path, "wb") as file:
+            self._write(file)
+        return self.path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.pack(),)
+
+
+def load(
+    write: Callable[[BinaryIO], object], timeout: float, *, fork: bool = False, unpickler: str = "pickle"
+) -> Outcome:
+    """`write` gives the pickle, and `unpickler` names the module whose `load` reads it."""
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="nbsafe-check-") as folder, ours, theirs:
+        luggage = _Luggage(write, os.path.join(folder, "object.pickle"))
+        arguments = (luggage.pack() if fork else luggage, unpickler, theirs)
+        process = context.Process(target=probe_worker.load, args=arguments, daemon=True)
+        try:
+            with unwatched(), _without_debugger(), _leaving_the_default_method():
+                process.start()
+        except Exception as error:
+            if not os.path.exists(luggage.path):
+                raise  # no process can be started here, whatever the object
+            return Outcome("unsent", type(error).__name__)
+        try:
+            if not wait([ours, process.sentinel], timeout):
+                return Outcome("slow")
+            if not ours.poll():
+                process.join()
+                return Outcome("died", str(process.exitcode))
+            note = ours.recv()
+            return Outcome("loaded") if note is None else Outcome("raised", note)
+        finally:
+            process.kill()
+            process.join()
+            process.close()
+
+
+@contextlib.contextmanager
+def _leaving_the_default_method() -> Iterator[None]:
+    """Spawning fixes the default start method, and the user's later `set_start_method` would fail."""
+    was_unset = multiprocessing.get_start_method(allow_none=True) is None
+    try:
+        yield
+    finally:
+        if was_unset:
+            multiprocessing.set_start_method(None, force=True)
+
+
+def _without_debugger() -> Any:
+    """JupyterLab's debugger would rewrite the child's command line, and the child would wait for it to attach."""
+    return getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)()

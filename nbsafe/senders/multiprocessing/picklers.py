@@ -1,0 +1,64 @@
+"""Which pickler a pipe, a queue or a new process really uses. Users replace multiprocessing's, and choose loky's."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from functools import partial
+from typing import Any, NamedTuple
+
+from nbsafe.senders import trials
+from nbsafe.wire.route import Pickler, Trial
+
+
+class Pickling(NamedTuple):
+    pickler: Pickler
+    trial: Trial | None
+
+
+def of_messages(module: Any) -> Pickling:
+    """For `multiprocessing.connection` or `.queues`, each of which has its own name for the pickler."""
+    cls, package = module._ForkingPickler, module.__package__
+    if _is_stock(cls, package) and _is_from(cls.dumps, f"{package}.reduction"):
+        return Pickling(_stock_pickler(package), partial(trials.with_class, cls))
+    return Pickling(_resembled_by(cls.dumps), None)
+
+
+def of_start(process_class: type) -> Pickling:
+    modules = [str(base.__module__) for base in process_class.__mro__]
+    if loky := next((name for name in modules if name.endswith("loky.backend.process")), None):
+        return of_loky(loky.removesuffix(".backend.process"), at_start=True)
+    package = "multiprocess" if "multiprocess.process" in modules else "multiprocessing"
+    reduction = sys.modules[f"{package}.reduction"]
+    cls = reduction.ForkingPickler
+    if _is_stock(cls, package) and _is_from(reduction.dump, reduction.__name__):
+        return Pickling(_stock_pickler(package), partial(trials.with_class, cls, at_start=True))
+    return Pickling(_stock_pickler(package), None)
+
+
+def of_loky(package: str, reducers: object = None, *, at_start: bool = False) -> Pickling:
+    reduction = sys.modules[f"{package}.backend.reduction"]
+    name = reduction.get_loky_pickler_name()
+    trial = partial(trials.with_class, reduction.get_loky_pickler(), at_start=at_start, reducers=reducers)
+    return Pickling("cloudpickle" if name == "cloudpickle" else "dill" if name == "dill" else "pickle", trial)
+
+
+def _stock_pickler(package: str) -> Pickler:
+    return "dill" if package == "multiprocess" else "pickle"
+
+
+def _is_stock(cls: Any, package: str) -> bool:
+    override = getattr(cls, "reducer_override", None)
+    is_extended = override is not None and not str(override.__module__).startswith(("nbsafe.", "dill."))
+    return _is_from(cls, f"{package}.reduction") and "dump" not in vars(cls) and not is_extended
+
+
+def _is_from(obj: object, module: str) -> bool:
+    return getattr(obj, "__module__", None) == module
+
+
+def _resembled_by(dumps: Any) -> Pickler:
+    """Only the picklers that send code by value can send a module."""
+    with contextlib.suppress(Exception):
+        return "dill" if b"dill" in bytes(dumps(sys)) else "cloudpickle"
+    return "pickle"
