@@ -116,7 +116,7 @@ def _extending(obj: object) -> list[FunctionType]:
 
 
 def _is_unmarked(function: Any) -> bool:
-    return function.__globals__.get("__name__") == "__main__" and not kinds.has_portable_code(function)
+    return kinds.is_from_the_notebook(function) and not kinds.has_portable_code(function)
 
 
 def _pickled_module(ufunc: Any) -> str:

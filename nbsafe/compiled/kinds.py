@@ -129,6 +129,11 @@ def has_portable_code(function: object) -> bool:
     return isinstance(function, FunctionType) and registry.is_portable_code(function.__code__)
 
 
+def is_from_the_notebook(function: Any) -> bool:
+    """Marked or not."""
+    return has_portable_code(function) or getattr(function, "__globals__", {}).get("__name__") == "__main__"
+
+
 def is_portable_jitclass(class_type: Any) -> bool:
     if any(has_portable_code(method.py_func) for method in methods_of(class_type).values()):
         return True

@@ -12,7 +12,7 @@ def observe(calls):
         try:
             with np.errstate(all="ignore"):
                 seen.append(repr(eval(call)))
-        except (ZeroDivisionError, numba.TypingError) as error:
+        except (ZeroDivisionError, numba.TypingError, RuntimeError) as error:  # numba cannot link some recursion
             seen.append(type(error).__name__)
     for name in NAMES:
         compiler = getattr(globals()[name], "_dispatcher", globals()[name])

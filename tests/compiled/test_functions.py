@@ -385,3 +385,19 @@ def test_a_global_that_changed_after_compiling_is_reported(notebook, reader):
     notebook.run("task(); LEVEL = 2")
     [warning] = notebook.attempt("in_pool(task)").warnings
     assert "LEVEL" in warning["path"]
+
+
+@pytest.mark.parametrize(("first", "expected"), [("lenient(1.0)", "inf"), ("inverse(1.0); lenient(1.0)", "raised")])
+def test_a_worker_has_the_flags_that_a_function_took_from_its_first_caller(notebook, first, expected):
+    notebook.portable("""
+        @njit
+        def inverse(x, top=1.5): return top / x
+        @njit(error_model="numpy")
+        def lenient(x): return inverse(x)
+        def outcome(function):
+            try: return str(function(0.0))
+            except ZeroDivisionError: return "raised"
+    """)
+    notebook.run(first)
+    order = "(inverse, lenient)" if expected == "inf" else "(lenient, inverse)"  # the other way round
+    assert notebook.value(f"[in_pool(outcome, each) for each in {order}] + [outcome(inverse)]") == [expected] * 3

@@ -449,3 +449,23 @@ def test_dask_uses_a_serializer_registered_for_the_class(notebook):
         def receive(header, frames): return deserialize(header, frames).level
     """)
     assert notebook.value("in_pool(receive, *serialize(Gauge(2.5)))") == 3.5
+
+
+def test_a_linked_jitclass_from_a_factory(notebook):
+    notebook.portable("""
+        def two_links():
+            link = numba.deferred_type()
+            @jitclass([("value", int64), ("next", numba.optional(link))])
+            class Link:
+                def __init__(self, value, next): self.value, self.next = value, next
+            link.define(Link.class_type.instance_type)
+            return Link(1, Link(2, None))
+        def second(links): return links.next.value
+    """)
+    assert notebook.value("in_pool(second, two_links())") == 2
+
+
+def test_a_saved_structref_holds_no_bytecode(notebook):
+    """So that it opens on another version of Python."""
+    notebook.portable(STRUCTREF + "def started(): return added(Tally(2, np.zeros(1)), 1)[1]")
+    assert notebook.value("started(), b'CodeType' in pickle.dumps(started), in_pool(started)") == (3, False, 3)

@@ -81,6 +81,21 @@ def test_callees_get_the_types_and_flags_that_compiling_gives_them(notebook):
     assert run_twice(notebook, source, expression) == (("inf", 1, pytest.approx(1e30), "inf"), [])
 
 
+def test_an_overload_keeps_the_globals_that_it_had_for_its_first_caller(notebook):
+    source = """
+        GAIN = 1
+        @register_jitable
+        def amplified(x, offset=0): return GAIN * x + offset
+        @njit
+        def early(x): return amplified(x, offset=x)
+        @njit
+        def late(x): return amplified(x, offset=x) + 0
+        early(1)
+        GAIN = 5
+    """
+    assert run_twice(notebook, source, "late(1)") == (2, ["late"])
+
+
 def test_an_entry_is_not_used_where_a_callee_has_other_flags(notebook):
     source = """
         @njit

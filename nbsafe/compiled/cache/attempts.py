@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 from numba.core import caching, entrypoints, sigutils
 
 from nbsafe.compiled import kinds, numba_types, settings
-from nbsafe.compiled.cache import callees, class_tokens, compilations, frozen_values, keys, machine_code, tracebacks
+from nbsafe.compiled.cache import (
+    callees,
+    class_tokens,
+    compilations,
+    frozen_values,
+    keys,
+    machine_code,
+    overloads,
+    tracebacks,
+)
 from nbsafe.compiled.cache.compilations import Compilation
 from nbsafe.compiled.cache.entries import Entry
 from nbsafe.compiled.cache.extensions import is_nbsafes, is_numbas
@@ -29,6 +38,7 @@ class _Content(NamedTuple):
 
     borrowed_code: str
     callees: list[callees.Callee]
+    overloads: list[overloads.Overload]
     code: bytes
 
 
@@ -49,6 +59,7 @@ class Attempt:
         inputs = self._inputs = _inputs_of(compilation)
         numba_types.lay_out_deferred(inputs.objects)
         compilation.reaches = frozenset(inputs.nodes)
+        compilation.is_overload = compilations.is_implementation(compiler)
         compilation.for_numba = isinstance(numbas_cache, caching.Cache)
         compilation.for_us = not compilation.for_numba and self._is_for_portable_code()
         if compilation.for_us:
@@ -59,8 +70,9 @@ class Attempt:
             return True
         if not registry.any_portable():
             return False
-        if class_tokens.is_compiling_for_us() and compilations.is_awaited(self._compiler):
-            return True  # a callee, which loading its caller will ask for
+        is_callee = compilations.is_awaited(self._compiler) or self.compilation.is_overload
+        if is_callee and class_tokens.is_compiling_for_us():
+            return True  # loading its caller will ask for it
         if is_numbas(self._function):  # such as a jitclass's constructor and accessors
             return any(map(class_tokens.is_portable, self._inputs.objects))
         return kinds.has_portable_code(self._function) or registry.is_portable(self._compiler)
@@ -85,6 +97,8 @@ class Attempt:
             return None
         if not callees.request_again(content.callees, self.compilation, self._inputs):
             raise Unsafe("a callee has other flags here than in the process that compiled it")
+        if not overloads.request_again(content.overloads, self._inputs):
+            raise Unsafe("an overload that it uses no longer compiles")
         if kinds.kind_of(self._compiler) is not Kind.FUNCTION:
             context.refresh()  # numba goes on to generate a loop around a ufunc's kernel
         return machine_code.load(content.code, self._function, self.compilation.arguments, context)
@@ -140,7 +154,7 @@ def _require_no_doubt(compilation: Compilation, inputs: Inputs) -> None:
 def _read(entry: Entry, inputs: Inputs) -> _Content | None:
     """One without code tells processes that it cannot be cached, so that they do not wait for one another."""
     if not (data := entry.read()):
-        return None if data is None else _Content("", [], b"")
+        return None if data is None else _Content("", [], [], b"")
     content: _Content = pickle.loads(data)
     return content if content.borrowed_code == keys.borrowed_code(inputs) else None
 
@@ -153,12 +167,14 @@ def _save(entry: Entry, compilation: Compilation, function: FunctionType, result
         link = machine_code.linker(tokens := set(keys.tokens_in(inputs)))
         code = machine_code.dump(result, compilation.arguments, tokens)
         callees.note_linked(compilation, inputs, machine_code.variables_of(result))
-        content = _Content(keys.borrowed_code(inputs), list(callees.listed(compilation, inputs, link)), code)
+        called = list(callees.listed(compilation, inputs, link))
+        parts = callees.with_its_overloads(compilation, inputs)
+        content = _Content(keys.borrowed_code(inputs), called, list(overloads.listed(parts, inputs, link)), code)
     except Unsafe as reason:
         _explain(function, reason)
         entry.write(b"")
         return
-    for callee in callees.direct(compilation, inputs):
+    for callee in [*callees.direct(compilation, inputs), *(each for each in parts[1:] if each.is_overload)]:
         _save_earlier(callee)
     entry.write(pickle.dumps(content))
 

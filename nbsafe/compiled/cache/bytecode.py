@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 from types import CodeType
@@ -10,12 +9,9 @@ from typing import NamedTuple
 
 import xxhash
 
+from nbsafe.analysis.bytecode import Lookup, global_use, lookups_of
+
 _MEANINGFUL_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
-
-
-class Lookup(NamedTuple):
-    path: tuple[str, ...]  # ("config", "GAIN") for `config.GAIN`
-    in_closure: bool
 
 
 class Code(NamedTuple):
@@ -31,25 +27,8 @@ def digest(*parts: object) -> str:
 
 @functools.lru_cache(maxsize=2048)
 def read_code(code: CodeType) -> Code:
-    inner = [read_code(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    lookups: list[Lookup] = []
-    imports: set[str] = set()
-    chained = False
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
-            lookups.append(Lookup((step.argval,), step.opname == "LOAD_DEREF"))
-            chained = True
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and chained and not step.is_jump_target:
-            lookups[-1] = Lookup((*lookups[-1].path, step.argval), lookups[-1].in_closure)
-        elif step.opname != "EXTENDED_ARG" or step.is_jump_target:
-            chained = False
-            if step.opname == "IMPORT_NAME":
-                imports.add(step.argval.partition(".")[0])
-    for nested in inner:
-        lookups += nested.lookups
-        imports |= nested.imports
-    outside = (lookup for lookup in lookups if not lookup.in_closure or lookup.path[0] in code.co_freevars)
-    return Code(_digest_of(code), tuple(dict.fromkeys(outside)), frozenset(imports))
+    imports = frozenset(name.partition(".")[0] for name in global_use(code).imports)
+    return Code(_digest_of(code), lookups_of(code), imports)
 
 
 def _digest_of(code: CodeType) -> str:

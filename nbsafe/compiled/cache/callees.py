@@ -12,16 +12,14 @@ The entry holds copies of its callees' code, so it is used only if this process'
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from numba.core import compiler as pipelines
 from numba.core import errors, types
 from numba.core.targetconfig import ConfigStack
 
 from nbsafe.compiled import kinds
-from nbsafe.compiled.cache import class_tokens, compilations
+from nbsafe.compiled.cache import argument_types, compilations
 from nbsafe.compiled.cache.bytecode import digest
 from nbsafe.compiled.cache.compilations import Arguments, Compilation
 from nbsafe.compiled.cache.descriptions import Describer
@@ -37,21 +35,28 @@ class Callee(NamedTuple):
     lineage: str  # a digest of its flags, and of the signatures and flags of all that it calls
 
 
+def _walk(caller: Compilation, inputs: Inputs, passed: dict[Compilation, None]) -> Iterator[tuple[Compilation, Any]]:
+    passed[caller] = None
+    for callee, flags in caller.requests.items():
+        if id(callee.compiler()) in inputs.nodes:
+            yield callee, flags
+        elif callee not in passed:
+            yield from _walk(callee, inputs, passed)
+
+
 def direct(compilation: Compilation, inputs: Inputs) -> dict[Compilation, Any]:
     """Its requests for the functions among `inputs`, including those that it made through an overload."""
     found: dict[Compilation, Any] = {}
-    passed = {compilation}
-
-    def visit(caller: Compilation) -> None:
-        for callee, flags in caller.requests.items():
-            if id(callee.compiler()) in inputs.nodes:
-                found.setdefault(callee, flags)
-            elif callee not in passed:
-                passed.add(callee)
-                visit(callee)
-
-    visit(compilation)
+    for callee, flags in _walk(compilation, inputs, {}):
+        found.setdefault(callee, flags)
     return found
+
+
+def with_its_overloads(compilation: Compilation, inputs: Inputs) -> list[Compilation]:
+    """Itself, and those of the implementations that stand between it and its callees."""
+    passed: dict[Compilation, None] = {}
+    list(_walk(compilation, inputs, passed))
+    return list(passed)
 
 
 def _beneath(root: Compilation, inputs: Inputs, stops: Callable[[Compilation], bool]) -> list[Compilation]:
@@ -76,21 +81,17 @@ def listed(compilation: Compilation, inputs: Inputs, link: Callable[[Any], str])
         if any(each.compiler() is compilation.compiler() for each in _beneath(callee, inputs, lambda _: False)):
             raise Unsafe("it calls itself through another function, or with other types")
         compiler = callee.compiler()
-        try:
-            arguments = class_tokens.dumps([_flattened(each, inputs) for each in callee.arguments], link)
-        except class_tokens.Unlinkable as held:
-            raise Unsafe(f"it passes {held}, an object of this process") from None
-        if _restored(arguments, compiler, inputs) != callee.arguments:
-            raise Unsafe("it passes a type that would not be the same in another process")
-        yield Callee(inputs.position_of(compiler), arguments, flags and plain_flags(flags), _lineage(callee, inputs))
+        arguments = argument_types.dumps(callee.arguments, compiler, inputs, link)
+        plain = None if flags is None else compilations.plain_flags(flags)
+        yield Callee(inputs.position_of(compiler), arguments, plain, _lineage(callee, inputs))
 
 
 def request_again(callees: list[Callee], caller: Compilation, inputs: Inputs) -> bool:
     """False at the first one that differs. Compiling the caller would have asked for all those before it too."""
     for callee in callees:
         compiler = inputs.objects[callee.position]
-        arguments = _restored(callee.arguments, compiler, inputs)
-        flags = None if callee.flags is None else flags_from(callee.flags)
+        arguments = argument_types.loads(callee.arguments, compiler, inputs)
+        flags = None if callee.flags is None else compilations.flags_from(callee.flags)
         if flags is not None and arguments not in compilations.of(compiler):
             try:
                 with ConfigStack().enter(flags):
@@ -122,43 +123,3 @@ def _lineage(root: Compilation, inputs: Inputs) -> str:
         for each in _beneath(root, inputs, lambda each: each.for_numba)
     }
     return digest(sorted(outlines))
-
-
-def plain_flags(flags: Any) -> dict[str, object]:
-    """All that a callee can inherit, in Python's own types."""
-    plain = {name: value for name, value in flags.values().items() if isinstance(value, int | str)}
-    return plain | {"fastmath": set(flags.fastmath.flags if flags.fastmath else ())}
-
-
-def flags_from(plain: dict[str, object]) -> Any:
-    flags = pipelines.Flags()
-    for name, value in plain.items():
-        setattr(flags, name, value)
-    return flags
-
-
-def _flattened(typ: Any, inputs: Inputs) -> tuple[str, object]:
-    """The type of a default or of a function goes by that object's identity, which a pickle would lose."""
-    if isinstance(typ, types.Omitted):
-        return "default", None
-    if isinstance(typ, types.Dispatcher | types.Function):
-        function = typ.dispatcher if isinstance(typ, types.Dispatcher) else typ.typing_key
-        return ("input", inputs.position_of(function)) if id(function) in inputs.nodes else ("function", function)
-    return "type", typ
-
-
-def _restored(pickled: bytes, compiler: Any, inputs: Inputs) -> Arguments:
-    def restore(index: int, form: str, content: Any) -> Any:
-        if form == "type":
-            return content
-        if form == "default":
-            return types.Omitted(list(compiler._compiler.pysig.parameters.values())[index].default)
-        function = inputs.objects[content] if form == "input" else content
-        if kinds.kind_of(function) is Kind.FUNCTION:
-            return types.Dispatcher(function)
-        context = compiler.targetdescr.typing_context
-        compiler.targetdescr.target_context.refresh()
-        context.refresh()
-        return context._get_global_type(function)
-
-    return tuple(restore(index, *each) for index, each in enumerate(pickle.loads(pickled)))

@@ -10,13 +10,21 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from numba.core.compiler import Flags
 from numba.core.targetconfig import ConfigStack
 
 from nbsafe.runtime.state import InheritedState
 
 Arguments = tuple[Any, ...]  # numba's types
+
+
+class OverloadUse(NamedTuple):
+    template: Any
+    arguments: Arguments
+    keywords: tuple[str, ...]  # the names of the last arguments
+    flags: Any
 
 
 @dataclass(eq=False)
@@ -26,14 +34,16 @@ class Compilation:
     compiler: weakref.ref[Any]  # a dispatcher, a ufunc's dispatcher or a cfunc
     arguments: Arguments
     return_type: Any = None  # if it was declared
-    flags: Any = None  # None for an overload's implementation, which counts as part of its callers
+    flags: Any = None  # None for the implementation of a library's overload, which counts as part of its callers
     reaches: frozenset[int] = frozenset()  # the ids of its inputs
     for_us: bool = False  # its result may go into nbsafe's cache
     for_numba: bool = False  # its result may go into numba's
+    is_overload: bool = False  # the implementation of one that the notebook wrote
     is_loaded: bool = False  # from nbsafe's cache
     is_in_a_cycle: bool = False  # it was typed together with another that was still in progress
     # In order, each with the flags that were there to inherit. None if only its code was used, without asking.
     requests: dict[Compilation, Any] = field(default_factory=dict)
+    overloads: list[OverloadUse] = field(default_factory=list)  # those that the notebook wrote
 
     def result(self) -> Any:
         """What numba made, if it still has that."""
@@ -70,12 +80,13 @@ def recording(compilation: Compilation) -> Iterator[None]:
         yield
     except BaseException:
         for caller in state.in_progress[-2:-1]:  # it may go on with other types, and what was compiled so far stays
+            caller.overloads += compilation.overloads
             for callee, flags in compilation.requests.items():
                 caller.requests.setdefault(callee, flags)
         raise
     finally:
         state.in_progress.pop()
-    if compilation.flags is not None or compilation.requests:  # most are numba's own, and lead nowhere
+    if compilation.flags is not None or compilation.requests or compilation.overloads:  # most lead nowhere
         compiler = compilation.compiler()
         state.finished.setdefault(compiler, {}).setdefault(compilation.arguments, compilation)
         note_request(compiler, compilation.arguments)
@@ -87,9 +98,27 @@ def note_request(compiler: Any, arguments: Arguments) -> None:
         in_progress()[-1].requests.setdefault(callee, ConfigStack.top_or_none())
 
 
+def plain_flags(flags: Any) -> dict[str, object]:
+    """All that a callee can inherit, in Python's own types."""
+    plain = {name: value for name, value in flags.values().items() if isinstance(value, int | str)}
+    return plain | {"fastmath": sorted(flags.fastmath.flags if flags.fastmath else ())}
+
+
+def flags_from(plain: dict[str, Any]) -> Any:
+    flags = Flags()
+    for name, value in plain.items():
+        setattr(flags, name, set(value) if name == "fastmath" else value)
+    return flags
+
+
 def is_awaited(compiler: Any) -> bool:
     """Whether it is among the inputs of a compilation in progress."""
     return any(id(compiler) in each.reaches for each in in_progress())
+
+
+def is_implementation(compiler: Any) -> bool:
+    """Whether numba made this dispatcher for an overload, as opposed to a function that someone names."""
+    return bool(getattr(compiler, "targetoptions", {}).get("no_cpython_wrapper")) and not is_awaited(compiler)
 
 
 def has_unrecorded_code(compiler: Any, *, but: Compilation) -> bool:

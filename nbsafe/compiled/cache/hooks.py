@@ -12,10 +12,12 @@ from numba.core import ccallback, compiler, registry, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.core.targetconfig import ConfigStack
+from numba.core.typing import templates
 from numba.np.ufunc import dufunc, gufunc, ufuncbuilder
 
+from nbsafe.compiled import kinds
 from nbsafe.compiled.cache import class_tokens, compilations, recursion, symbols, tracebacks
-from nbsafe.compiled.cache.compilations import Compilation
+from nbsafe.compiled.cache.compilations import Compilation, OverloadUse
 from nbsafe.compiled.cache.extensions import is_numbas
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
@@ -78,12 +80,28 @@ def _watching(dispatcher: Any, signature: Any) -> contextlib.AbstractContextMana
     if arguments in dispatcher.overloads:
         compilations.note_request(dispatcher, arguments)
         return contextlib.nullcontext()
-    # An overload's implementation is part of its caller, which has been seen already.
-    is_part = dispatcher.targetoptions.get("no_cpython_wrapper") and not compilations.is_awaited(dispatcher)
-    if is_part and (callers or is_numbas(dispatcher.py_func)):
-        for_numba = bool(callers) and callers[-1].for_numba
+    # The implementation of a library's overload is part of its caller, which has been seen already.
+    for_numba = bool(callers) and callers[-1].for_numba
+    is_part = compilations.is_implementation(dispatcher) and (callers or is_numbas(dispatcher.py_func))
+    if is_part and (for_numba or not kinds.is_from_the_notebook(dispatcher.py_func)):
         return compilations.recording(Compilation(weakref.ref(dispatcher), arguments, for_numba=for_numba))
     return _attempting(dispatcher, "_cache", dispatcher.py_func, signature, lambda: _flags_of(dispatcher._compiler))
+
+
+def _hook_overloads(patches: Patches) -> None:
+    get = templates._OverloadFunctionTemplate._get_impl
+
+    @functools.wraps(get)
+    def get_impl(self: Any, args: Any, kws: Any) -> Any:
+        found = get(self, args, kws)
+        if found[0] is not None and compilations.in_progress():
+            with surviving("recording an overload"):
+                if kinds.is_from_the_notebook(found[0].py_func) or kinds.is_from_the_notebook(self._overload_func):
+                    use = OverloadUse(type(self), (*args, *kws.values()), tuple(kws), ConfigStack.top_or_none())
+                    compilations.in_progress()[-1].overloads.append(use)
+        return found
+
+    patches.set_attribute(templates._OverloadFunctionTemplate, "_get_impl", get_impl)
 
 
 def _hook_loop_lookup(patches: Patches, ufunc_class: Any) -> None:
@@ -179,5 +197,6 @@ def install(patches: Patches) -> None:
     recursion.install(patches)
     _hook_loop_lookup(patches, dufunc.DUFunc)
     _hook_loop_lookup(patches, gufunc.GUFunc)
+    _hook_overloads(patches)
     _hook_inspection(patches)
     _hook_compilers(patches)

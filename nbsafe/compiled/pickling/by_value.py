@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions import registry
 from nbsafe.runtime.state import InheritedState
 
+_CONSTRUCTOR = "_StructRefProxy__numba_ctor"
 _EXPECTED_OF_A_CLASS = ("__firstlineno__", "__static_attributes__")  # by numba, from Python 3.13
 
 
@@ -44,10 +46,26 @@ def version_of(obj: object) -> str:
 
 
 def reduce_dispatcher(dispatcher: Any) -> Any:
+    if (proxy_class := _constructed_by(dispatcher)) is not None:
+        return _structref_constructor, (proxy_class,)
     states = dispatcher._reduce_states()
     states["uuid"] = f"{states['uuid'].partition(':')[0]}:{version_of(dispatcher)}"
     dispatcher._memo[states["uuid"]] = dispatcher
     return _arrive, (_portable_files(dispatcher), *serialize.custom_reduce(type(dispatcher), states))
+
+
+def _constructed_by(dispatcher: Any) -> type | None:
+    """numba gives a structref's class this function at its first use. As bytecode, it would suit one Python alone."""
+    for cell in dispatcher.py_func.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            if isinstance(cls := cell.cell_contents, type) and vars(cls).get(_CONSTRUCTOR) is dispatcher:
+                return cls
+    return None
+
+
+def _structref_constructor(cls: Any) -> Any:
+    compiled.install_for_good()
+    return vars(cls).get(_CONSTRUCTOR) or numba.njit(lambda *fields: cls(*fields))
 
 
 def reduce_by_value(obj: Any) -> tuple[Any, ...]:

@@ -93,8 +93,16 @@ def install(patches: Patches) -> None:
     patches.set_item(copyreg.dispatch_table, types.ClassInstanceType, _reduce_instance_type)
     patches.set_item(copyreg.dispatch_table, types.DeferredType, _reduce_deferred_type)
 
+    reduce_type = types.Type.__reduce__
+
+    def reduce_with_own_state(typ: Any) -> Any:
+        """A type that holds itself through a deferred one is met twice, and its first state is still empty then."""
+        rebuild, (reconstructor, arguments, state) = reduce_type(typ)
+        return rebuild, (reconstructor, arguments, dict(state) if type(state) is dict and is_active() else state)
+
     def reduce_structref(typ: Any) -> Any:
         return numba_types.reduce_structref_type(typ) if is_active() else types.Type.__reduce__(typ)
 
+    patches.set_attribute(types.Type, "__reduce__", reduce_with_own_state)
     patches.set_attribute(types.StructRef, "__reduce__", reduce_structref)
     _hook_class_pickling(patches)
