@@ -125,8 +125,8 @@ def test_saved_numba_objects_from_a_factory(folder):
 
 
 def test_an_exception_in_machine_code(folder):
-    found = answers(folder, raised_in_machine_code="f[0](*f[1]), f[2][0]")
-    assert found["raised_in_machine_code"] == "(ValueError('no'), 'refuses')"
+    found = answers(folder, raised_in_machine_code="f[0](*f[1]), f[2][2]")
+    assert found["raised_in_machine_code"] == "(ValueError('no'), 8)"
 
 
 def test_a_newer_format_is_refused_by_name():
