@@ -54,6 +54,26 @@ def test_a_fault_while_explaining_an_error_keeps_the_error():
     assert calls == [0]
 
 
+@pytest.mark.parametrize("where", ["before", "in the library", "after"])
+def test_an_interrupt_stays_an_interrupt_even_if_tidying_up_then_fails(where):
+    def interrupt(number):
+        if number == where:
+            raise KeyboardInterrupt
+
+    def handler(proceed, number):
+        interrupt("before")
+        try:
+            proceed(number)
+        except KeyboardInterrupt:
+            return number.missing
+        interrupt("after")
+
+    library = SimpleNamespace(call=interrupt)
+    Hooks(Patches(), Recorder).around(library, "call")(handler)
+    with pytest.raises(KeyboardInterrupt):
+        library.call("in the library")
+
+
 def test_stop_raises_its_error_instead_of_calling():
     def handler(proceed, number):
         raise Stop(KeyError("no"))

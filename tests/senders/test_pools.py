@@ -4,12 +4,16 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing.pool import MaybeEncodingError, ThreadPool
 
+import psutil
 import pytest
 
 from nbsafe.definitions import registry
 from nbsafe.senders.calls import TightLoop
+from nbsafe.senders.hooks import unwatched
 from tests.senders import work
 
 pytestmark = pytest.mark.core
@@ -190,3 +194,34 @@ def test_a_forgotten_pool_is_freed_at_once(heard):
     finally:
         gc.enable()
         terminate()
+
+
+def test_an_initializer_that_no_worker_can_load_is_an_error_not_a_hang(heard):
+    with SPAWN.Pool(1, id, (work.Brittle(),)) as pool, pytest.raises(RuntimeError, match=r"initializer.*FileNotFound"):
+        pool.map(abs, [-1])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="counts descriptors")
+@pytest.mark.parametrize("keeps_pool", [False, True])
+@pytest.mark.parametrize("kind", ["Pool", "executor"])
+def test_a_closed_pool_holds_no_more_descriptors_than_without_the_hooks(heard, kind, keeps_pool):
+    context = multiprocessing.get_context(work.METHODS[-1])
+    make = context.Pool if kind == "Pool" else partial(ProcessPoolExecutor, mp_context=context)
+
+    def leaked():
+        before, kept = psutil.Process().num_fds(), []
+        with make(1) as pool:
+            assert list(pool.map(abs, [-1, -2])) == [1, 2]
+        kept += [pool] * keeps_pool
+        del pool
+        return psutil.Process().num_fds() - before
+
+    leaked()  # the first starts helper processes
+    gc.collect()
+    gc.disable()
+    try:
+        with unwatched():
+            plain = leaked()
+        assert leaked() <= plain
+    finally:
+        gc.enable()

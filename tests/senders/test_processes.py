@@ -1,8 +1,13 @@
 import multiprocessing
+import pickle
 import threading
+from multiprocessing import reduction
 
 import pytest
 
+from nbsafe.senders.hooks import setting
+from nbsafe.senders.multiprocessing import processes
+from nbsafe.wire.route import Route
 from tests.senders import work
 
 pytestmark = pytest.mark.core
@@ -51,3 +56,15 @@ def test_a_start_that_would_block_on_a_full_pipe_is_an_error(heard, stranded):
         SPAWN.Process(target=stranded, args=(bytes(1_000_000),)).start()
     ((departure, _),) = heard.failures
     assert (departure.objects, departure.hangs) == ({"stranded": stranded}, True)
+
+
+def test_a_pickle_that_goes_straight_into_the_pipe_is_read_before_it_is_written(heard, stranded, tmp_path):
+    """Windows gives `dump` the pipe itself, where other systems give it a buffer."""
+    heard.refusal = RuntimeError("it would hang")
+    with setting(processes._starting, Route("Process.start")), open(tmp_path / "pipe", "wb") as pipe:
+        reduction.dump([stranded], pipe)
+        with pytest.raises(RuntimeError, match="it would hang"):
+            reduction.dump([stranded, bytes(5000)], pipe)
+        reduction.dump(bytes(100_000), pipe)
+    with open(tmp_path / "pipe", "rb") as pipe:
+        assert (pickle.load(pipe), pickle.load(pipe), pipe.read()) == ([stranded], bytes(100_000), b"")

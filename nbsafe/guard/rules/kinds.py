@@ -84,6 +84,9 @@ MEMORY_DATABASE = Kind(
 UNCOMMITTED_DATABASE = DATABASE._replace(
     reason=f"{DATABASE.reason}; commit this one first, as a new connection will not have its latest changes"
 )
+UNKNOWN_DATABASE = DATABASE._replace(
+    reason=f"{DATABASE.reason}; if this database is in memory, copy it to a file first, or workers will find it empty"
+)
 NETWORK = Kind(
     "a network connection",
     "a connection belongs to the process that opened it",
@@ -195,7 +198,7 @@ def of_database(connection: Any, connecting_line: str) -> Kind:
             if not cursor.execute("pragma database_list").fetchall()[0][2]:
                 return MEMORY_DATABASE
             return UNCOMMITTED_DATABASE if connection.in_transaction else DATABASE
-    return MEMORY_DATABASE if _IN_MEMORY.search(connecting_line) else DATABASE
+    return MEMORY_DATABASE if _IN_MEMORY.search(connecting_line) else UNKNOWN_DATABASE
 
 
 def unknown_kind(obj: object) -> Kind:

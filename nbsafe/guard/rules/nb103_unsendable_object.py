@@ -46,14 +46,18 @@ def _unsendable(case: Case, obstacle: Obstacle) -> Problem:
     is_global = owner.step == "name" and notebook().get(str(owner.key)) is owner.obj
     variable = str(owner.key) if is_global else case.namer.variable(blamed.obj)
     place = case.sources.binding_of(variable) if variable else None
+    making_line = place.cell.lines[place.line - 1] if place else ""
+    general_noun = kind.noun  # a pool's thread may know less of it, and must not report it a second time
     if kind is kinds.DATABASE:
-        kind = kinds.of_database(blamed.obj, place.cell.lines[place.line - 1] if place else "")
+        kind = kinds.of_database(blamed.obj, making_line)
     note, advice, places = kind.reason, kind.advice, {}
     if owner.step == "attribute" and owner.parent and is_users_own(owner.parent.obj):
         advice = kind.advice_for_attribute or advice
     elif is_global and kind.making:
         line = f"the line that {kind.making.does}" + (f" ({line_name(place)})" if place else "")
         advice = f"{kind.making.do} inside the task, or {advice_for_setup(case, line)}"
+        if helper := _own_function_in(making_line):
+            note += f"; it comes from `{helper}`, so first take out of that whatever must not run in every worker"
         places = {str(owner.key): place} if place else {}
     if obstacle.cause == "fork_lock":
         note = "it was made for forked workers, and these workers are spawned"
@@ -63,9 +67,15 @@ def _unsendable(case: Case, obstacle: Obstacle) -> Problem:
         note = f"it holds {held.noun}; {held.reason}"
     name = case.namer.parts(blamed)[-1]
     message = f"`{name}` is {kind.noun}, which cannot be sent to workers"
-    subject = (kind.noun, re.sub(r"\[[\d…]+\]", "", name))
+    subject = (general_noun, re.sub(r"\[[\d…]+\]", "", name))
     path = case.namer.parts(known or culprit)
     return Problem("NB103", (subject,), message, path, (note,), advice, places, when_loading=obstacle.when_loading)
+
+
+def _own_function_in(line: str) -> str | None:
+    """A helper that opens a database often creates or empties its tables too."""
+    called = re.findall(r"(?<![.\w])(\w+)\(", line)
+    return next((name for name in called if name in notebook() and is_users_own(notebook()[name])), None)
 
 
 def _library_object_around(culprit: Trail) -> Trail | None:

@@ -1,0 +1,76 @@
+"""Advice is safe to follow, whatever else the cell does."""
+
+from pathlib import Path
+
+import pytest
+
+from nbsafe.diagnostics.catalogue import CODES
+
+pytestmark = pytest.mark.core
+
+TASK = "def count():\n    return DB.execute('select count(*) from runs').fetchone()[0]"
+CALL = "Parallel(n_jobs=2)([delayed(count)()])"
+FILL = "DB.executescript('drop table if exists runs; create table runs (n)')\nDB.execute('insert into runs values (1)')"
+
+
+def test_only_the_connecting_line_is_to_be_moved(new_notebook):
+    new_notebook.run(f"NAME = 'runs.db'\nDB = sqlite3.connect(NAME)\n{FILL}", cell_id="fills")
+    new_notebook.run(TASK)
+    assert "commit this one first" in new_notebook.attempt(CALL).diagnostics[0]["notes"][0]
+    [warning] = new_notebook.attempt(f"DB.commit()\n{CALL}").diagnostics
+    assert "only the line that connects (In [2], line 2)" in warning["help"]
+    assert "every worker runs all of that cell" in warning["help"]
+    assert warning["defined_in"] == [{"name": "DB", "cell_id": "fills", "execution_count": 2, "line": 2}]
+    assert warning["fix"] is None  # a button must not mark that cell
+
+    new_notebook.run("%%portable --setup\nimport sqlite3\nDB = sqlite3.connect(NAME)")
+    new_notebook.portable(TASK)
+    assert new_notebook.value(f"{CALL}, count()") == ([1], 1)
+
+
+def test_a_helper_that_also_fills_the_database_is_pointed_out(notebook):
+    notebook.run(f"def open_runs():\n    return sqlite3.connect('helped.db')\nDB = open_runs()\n{TASK}")
+    [warning] = notebook.attempt(f"with __import__('contextlib').closing(DB):\n    {CALL}").diagnostics
+    assert "it comes from `open_runs`" in warning["notes"][0]
+
+
+@pytest.mark.parametrize("address", ["':memory:'", "''", "'file:x?mode=' + 'memory', uri=True"])
+def test_a_database_in_memory_is_not_to_be_connected_again(notebook, address):
+    notebook.run(f"def connect():\n    return sqlite3.connect({address})\nDB = connect()\n{FILL}\n{TASK}")
+    [warning] = notebook.attempt(CALL).diagnostics
+    assert "in memory" in warning["message"] and "--setup" not in warning["help"]
+    assert notebook.value("DB.in_transaction, count(), DB.close()") == (True, 1, None)
+
+
+@pytest.mark.parametrize(("mode", "is_opened_again"), [("rb", True), ("wb", False), ("a", False), ("rb+", False)])
+def test_only_a_file_that_is_read_is_to_be_opened_in_the_task(notebook, mode, is_opened_again):
+    notebook.run(f"Path('data').touch()\nfile = open('data', {mode!r})")
+    [warning] = notebook.attempt("with file:\n    Parallel(n_jobs=2)([delayed(bool)(file)])").diagnostics
+    assert ("open it inside the task" in warning["help"]) == is_opened_again
+
+
+def test_no_text_mentions_a_set_up_cell_without_saying_that_all_of_it_runs():
+    messages = "".join(file.read_text(encoding="utf-8") for file in Path(__file__).with_name("messages").glob("*.txt"))
+    texts = [line for line in messages.splitlines() if "= help:" in line] + [
+        rule.explanation for rule in CODES.values()
+    ]
+    advice = [text for text in texts if "--setup" in text]
+    assert len(advice) > 5
+    assert [text for text in advice if "only" not in text or "worker runs all" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("cell", "task", "names"),
+    [
+        ("class Model:\n    def fit(self, x): pass\nmodel = Model()", "model.fit", ["Model"]),
+        ("steps = [lambda x: x]", "steps[0]", ["steps"]),
+        ("def make():\n    def inner(x): pass\n    return inner\ntask = make()", "task", ["task"]),
+        ("def helper(): pass\ndef task(x):\n    helper()", "task", ["task"]),
+    ],
+)
+def test_help_gives_the_magic_and_the_kernel_keeps_its_names(notebook, cell, task, names):
+    notebook.run(cell)
+    [warning] = notebook.attempt(f"with spawn.Pool(1) as pool:\n    pool.map({task}, [1])").diagnostics
+    assert warning["help"].startswith(f"run `%portable add {' '.join(names)}`") and "again" not in warning["help"]
+    assert (warning["fix"]["add"], warning["fix"]["new_pool"]) == (names, False)
+    assert notebook.value("list(sys.modules['nbsafe.diagnostics.issued'].latest_fix().fix.add)") == names
