@@ -166,6 +166,13 @@ def test_a_late_worker_without_nbsafe_is_reported(cluster, kernel):
         assert kernel.attempt("client.submit(look_up, 3).result()", timeout=30).error.startswith("ParallelCallError")
         chosen = kernel.attempt("client.submit(look_up, 3, workers='first').result()", timeout=30)
         assert (chosen.value, len(chosen.warnings)) == ("(3.0, 'first')", 1)
+        kernel.run("import dask")
+        for confined in (
+            "with dask.annotate(workers=['first']):\n    future = client.submit(look_up, 4)",
+            "with dask.annotate(workers=['first']):\n    task = dask.delayed(look_up)(5)\n"
+            "future = client.compute(task, optimize_graph=False)",
+        ):
+            assert kernel.attempt(f"{confined}\nfuture.result()[1]", timeout=30).value == "'first'"
     finally:
         cluster.end("bare")
         kernel.run("wait_for('first', 'second')")

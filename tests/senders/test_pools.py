@@ -213,7 +213,7 @@ def test_a_closed_pool_holds_no_more_descriptors_than_without_the_hooks(heard, k
         with make(1) as pool:
             assert list(pool.map(abs, [-1, -2])) == [1, 2]
         kept += [pool] * keeps_pool
-        del pool
+        del pool, heard.departures[:], heard.started[:]
         return psutil.Process().num_fds() - before
 
     leaked()  # the first starts helper processes
