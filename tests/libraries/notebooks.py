@@ -19,10 +19,11 @@ def needs(*names):
 
 
 class Executed:
-    """An example notebook, run as `jupyter execute` would."""
+    """An example notebook, run as `jupyter execute` would, and `then` some more cells."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, then=()):
         notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
+        notebook.cells += map(nbformat.v4.new_code_cell, then)
         NotebookClient(notebook, timeout=200).execute(cwd=str(folder), env=environment(folder))
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         bundles = [output.data for output in outputs if "data" in output]

@@ -1,0 +1,81 @@
+"""Functions that are copied into an exported module, each only if it is needed.
+
+They share a namespace with the user's code, so each imports what it uses for itself.
+"""
+
+
+def _open_values(version):
+    """Gives a function that reads, in order, the values that could not be written as source."""
+    import pathlib
+    import pickle
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, expression):
+            return eval(expression, globals())  # something that this module has defined by now
+
+    def read():
+        with path.open("rb") as file:
+            if file.readline().strip() != version.encode():
+                raise ImportError(f"{path} was not exported together with {__file__}")
+            unpickler = Unpickler(file)
+            while True:
+                yield unpickler.load()
+
+    def take(wanted):
+        name, value = next(values)
+        if name != wanted:
+            raise ImportError(f"{path} holds {name} next, and not {wanted}; keep these lines in their order")
+        return value
+
+    path = pathlib.Path(__file__).with_suffix(".values.pickle")
+    values = read()
+    return take
+
+
+def _new_cell():
+    import types
+
+    return types.CellType()
+
+
+def _closure(maker, cells):
+    """The function that `maker` returns, over these variables."""
+    import types
+
+    return types.FunctionType(maker(*cells).__code__, globals(), closure=cells)
+
+
+def _cached(function, options):
+    import functools
+
+    return functools.lru_cache(**options)(function)
+
+
+def _set_attributes(target, attributes):
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def _append_each(target, items):
+    for item in items:
+        target.append(item)
+
+
+def _jitted(function, signatures, options):
+    import numba
+
+    return numba.jit(signatures, **options)(function)
+
+
+def _empty_instance(jitclass):
+    """An instance whose `__init__` has not run. numba cannot pickle one, and has no `__new__`."""
+    import numba
+
+    methods = jitclass.class_type.jit_methods
+    if "_allocate" not in vars(jitclass):
+        jitclass._allocate = numba.njit(lambda: jitclass())
+    own, methods["__init__"] = methods["__init__"], numba.njit(lambda self: None)
+    try:
+        return jitclass._allocate()
+    finally:
+        methods["__init__"] = own
