@@ -80,6 +80,9 @@ def test_the_result_ships_without_nbsafe(tmp_path, name):
     show = f"print('result', ({use}))"
     printed = Executed(name, tmp_path, then=[f"%portable export shipped.py {names}", show]).printed
     report, _, expected = printed.partition("Wrote ")[2].partition("result ")
-    assert report.endswith("It imports without nbsafe.\n") and "missing" not in report, report
+    assert report.endswith("It imports without nbsafe.\n"), report
+    # GluonTS adds these two to a class whenever an instance is made.
+    missing = ["__getnewargs_ex__", "__repr__"] if name == "gluonts_forecasting" else []
+    assert re.findall(r"(?m)^  (?:\w+\.)?(\w+):", report) == missing, report
     script = f"import sys; sys.modules['nbsafe'] = None; from shipped import *; {show}"
     assert run_script(tmp_path, script) == f"result {expected}".strip()

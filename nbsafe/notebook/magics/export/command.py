@@ -105,7 +105,7 @@ def _report(needs: Needs, module: Module, path: Path, beside: Path) -> list[str]
     if packages := sorted(module.packages - sys.stdlib_module_names):
         lines.append(f"It needs {', '.join(packages)}.")
     if module.missing:
-        lines += ["These are missing from it, and code that uses them will fail:", *_missing(module)]
+        lines += ["These are missing from it:", *_missing(module)]
     if needs.magics:
         lines += ["Only IPython can run these lines of a set-up cell, so they are left out:"]
         lines += [f"  {magic}" for magic in needs.magics]

@@ -165,6 +165,8 @@ class Pickler(pickle.Pickler):
             raise NotExportable(f"`{name}` is not portable; run `%portable add {name}`, and export again")
         if package == "nbsafe":
             raise NotExportable(f"it holds `{name}`, which needs nbsafe")
+        if "<locals>" in name:
+            raise NotExportable(f"it holds `{name.rpartition('.')[2]}`, which {package} made as it ran")
         self.packages.add(package)
 
 
