@@ -74,3 +74,15 @@ def test_help_gives_the_magic_and_the_kernel_keeps_its_names(notebook, cell, tas
     assert warning["help"].startswith(f"run `%portable add {' '.join(names)}`") and "again" not in warning["help"]
     assert (warning["fix"]["add"], warning["fix"]["new_pool"]) == (names, False)
     assert notebook.value("list(sys.modules['nbsafe.diagnostics.issued'].latest_fix().fix.add)") == names
+
+
+@pytest.mark.parametrize(
+    ("change", "caution"),
+    [("STAGES = ['b']", None), ("STAGES.append('b')", "repeat the change"), ("start_over()", "would run all of")],
+)
+def test_a_change_that_is_not_safe_to_repeat_is_pointed_out(notebook, change, caution):
+    module = "STAGES = []\ndef start_over():\n    global STAGES\n    STAGES = ['b']\ndef read():\n    return STAGES"
+    notebook.run(f"Path('stages.py').write_text({module!r})\n__import__('importlib').invalidate_caches()")
+    notebook.run(f"sys.modules.pop('stages', None)\nimport stages\nstages.{change}")
+    [warning] = notebook.attempt("with spawn.Pool(1) as pool:\n    pool.apply(stages.read)").diagnostics
+    assert [caution in note for note in warning["notes"][1:]] == ([True] if caution else [])

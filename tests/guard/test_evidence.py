@@ -71,6 +71,7 @@ def test_a_replaced_pickler_is_used_once_for_every_task(notebook):
         import cloudpickle
         from multiprocessing.reduction import ForkingPickler
         stock, sent = vars(ForkingPickler)["dumps"], []
+        @functools.wraps(ForkingPickler.dumps)
         def dumps(obj, protocol=None):
             sent.append(obj)
             return cloudpickle.dumps(obj)

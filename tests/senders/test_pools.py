@@ -225,3 +225,18 @@ def test_a_closed_pool_holds_no_more_descriptors_than_without_the_hooks(heard, k
         assert leaked() <= plain
     finally:
         gc.enable()
+
+
+def test_each_task_of_a_map_is_pickled_afresh_even_after_one_has_failed(pool):
+    shared = [1]
+
+    def items():
+        for item in (shared, shared, [shared, bytes(200_000), threading.Lock()], shared, shared):
+            shared[0] += 1
+            yield item
+
+    results = pool.imap(list, items())
+    assert [next(results), next(results)] == [[2], [3]]
+    with pytest.raises(TypeError, match="lock"):
+        next(results)
+    assert list(results) == [[5], [6]]

@@ -28,6 +28,8 @@ from nbsafe.guard.workers.assignments import PASSED_ON, Change, Target, changes_
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.sending import inspection
 
+_ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")
+
 
 def check(case: Case) -> Iterator[Problem]:
     if not case.survey.functions or PASSED_ON.issuperset(case.survey.modules):
@@ -48,10 +50,20 @@ def check(case: Case) -> Iterator[Problem]:
                 (name,),
                 f"workers will not see the change to `{name}`",
                 [*(part for part in path[:-1] if part != target.attribute), name],
-                (f"it was changed in {line_name(change.place)}, {why}",),
+                (f"it was changed in {line_name(change.place)}, {why}", *([] if forked else _cautions(change))),
                 advice_for_new_pool(case) if forked else advice_for_setup(case),
                 {name: change.place},
             )
+
+
+def _cautions(change: Change) -> list[str]:
+    """About a line that does more than assign, before the user moves it to a set-up cell."""
+    if change.assignment.how == "call":
+        name = ".".join(change.assignment.names)
+        return [f"every worker would run all of `{name}`; if that also writes or deletes, assign the value instead"]
+    if _ACCUMULATES.search(change.place.cell.lines[change.place.line - 1]):
+        return ["running that line again would repeat the change in the kernel, so assign the whole value instead"]
+    return []
 
 
 def _trail_to(case: Case, target: Target) -> Trail | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.diagnostics import notices
 from nbsafe.diagnostics.model import Diagnostic, ParallelCallError
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
 from nbsafe.senders.hooks import Hooks, Stop, unwatched
 
 _PATIENCE = 5  # seconds; a worker that is busy in compiled code does not answer
@@ -56,12 +56,10 @@ class ClusterWatch:
 
     async def _follow(self) -> None:
         while self._hooks.active and (client := self._client()) is not None and client.status == "running":
-            try:
+            with surviving("asking a cluster for its versions"):
                 for machine in await self._survey(client):
                     if self._is_needed:
                         _report(machine)
-            except Exception:
-                log_fault("asking a cluster for its versions")
             del client
             await asyncio.sleep(_INTERVAL)
 

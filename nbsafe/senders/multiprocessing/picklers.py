@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from typing import Any, NamedTuple
 
-from nbsafe.senders import trials
+from nbsafe.senders import hooks, trials
 from nbsafe.wire.route import Pickler, Trial
 
 
@@ -19,7 +19,7 @@ class Pickling(NamedTuple):
 def of_messages(module: Any) -> Pickling:
     """For `multiprocessing.connection` or `.queues`, each of which has its own name for the pickler."""
     cls, package = module._ForkingPickler, module.__package__
-    if _is_stock(cls, package) and _is_from(cls.dumps, f"{package}.reduction"):
+    if _is_stock(cls, package) and is_written_in(cls.dumps, f"{package}.reduction"):
         return Pickling(_stock_pickler(package), partial(trials.with_class, cls))
     return Pickling(_resembled_by(cls.dumps), None)
 
@@ -31,7 +31,7 @@ def of_start(process_class: type) -> Pickling:
     package = "multiprocess" if "multiprocess.process" in modules else "multiprocessing"
     reduction = sys.modules[f"{package}.reduction"]
     cls = reduction.ForkingPickler
-    if _is_stock(cls, package) and _is_from(reduction.dump, reduction.__name__):
+    if _is_stock(cls, package) and is_written_in(reduction.dump, reduction.__name__):
         return Pickling(_stock_pickler(package), partial(trials.with_class, cls, at_start=True))
     return Pickling(_stock_pickler(package), None)
 
@@ -50,11 +50,13 @@ def _stock_pickler(package: str) -> Pickler:
 def _is_stock(cls: Any, package: str) -> bool:
     override = getattr(cls, "reducer_override", None)
     is_extended = override is not None and not str(override.__module__).startswith(("nbsafe.", "dill."))
-    return _is_from(cls, f"{package}.reduction") and "dump" not in vars(cls) and not is_extended
+    return cls.__module__ == f"{package}.reduction" and "dump" not in vars(cls) and not is_extended
 
 
-def _is_from(obj: object, module: str) -> bool:
-    return getattr(obj, "__module__", None) == module
+def is_written_in(function: Any, module: str) -> bool:
+    """By its globals, since `functools.wraps` gives the user's wrapper the library's `__module__`."""
+    home = getattr(function, "__globals__", {}).get("__name__")
+    return is_written_in(function.__wrapped__, module) if home == hooks.__name__ else home == module
 
 
 def _resembled_by(dumps: Any) -> Pickler:

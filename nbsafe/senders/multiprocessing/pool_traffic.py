@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import io
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from nbsafe.senders import failures, pickles
 from nbsafe.senders.hooks import Hooks
 from nbsafe.senders.listener import Returned
+from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
 from nbsafe.senders.multiprocessing.pool_worker import could_not_load
 from nbsafe.senders.tasks import Task
@@ -27,6 +30,7 @@ class Traffic:
         self._hooks, self._module, self._route, self._jobs = hooks, module, route, pool._cache
         reader = pool._outqueue._reader
         self._send, self._receive_bytes = pool._quick_put, reader.recv_bytes
+        self._writer, self._job, self._send_in_job = pool._inqueue._writer, _NO_JOB, self._send
         self._connection = sys.modules[type(reader).__module__]
         self._unanswered: dict[tuple[int, int], Any] = {}
         self._explained: tuple[object, BaseException | None] = (None, None)
@@ -39,12 +43,37 @@ class Traffic:
             self._send(None)
             return
         self._unanswered[message[:2]] = message
+        if message[0] != self._job and message[1]:  # the second task of a map
+            self._job, self._send_in_job = message[0], self._hooks.attempt(self._sender_for_a_map) or self._send
         try:
-            self._send(message)
+            (self._send_in_job if message[0] == self._job else self._send)(message)
         except Exception as error:
             del self._unanswered[message[:2]]
             self._hooks.attempt(self._explain_unpicklable, message, error)
             raise
+
+    def _sender_for_a_map(self) -> Callable[[object], None] | None:
+        """Pays for the watching: `Connection.send` spends most of a tiny task's time on making a new pickler.
+
+        This makes one of the same class for the whole map, unless the user has replaced any part of the way.
+        """
+        pickler, trial = picklers.of_messages(self._connection)
+        if not picklers.is_written_in(self._send, self._connection.__name__) or pickler != "pickle" or trial is None:
+            return None
+        buffer, write = io.BytesIO(), self._writer._send_bytes
+        shared = self._connection._ForkingPickler(buffer)
+
+        def send(message: object) -> None:
+            try:
+                shared.dump(message)
+                data = buffer.getvalue()
+            finally:
+                shared.clear_memo()
+                buffer.seek(0)
+                buffer.truncate()
+            write(data)
+
+        return send
 
     def _explain_unpicklable(self, message: Any, error: Exception) -> None:
         failures.report_unpicklable(self._hooks, self._route_of(message[0]), Task(*message[2:]), error)
