@@ -55,6 +55,7 @@ class Usage(NamedTuple):
     reads: tuple[str, ...]  # includes the writes
     attributes: frozenset[str]
     computes_names: bool  # through `globals()` or `eval`
+    texts: frozenset[str] = frozenset()  # the strings in it that could be names
 
 
 @functools.lru_cache(maxsize=512)
@@ -76,7 +77,7 @@ def usage_of(code: CodeType) -> Usage:
         for text in [each for each in current.co_consts if isinstance(each, str)]:
             reads.update(dict.fromkeys(names_in_text(text, current.co_names)))
     names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
-    return Usage(names, frozenset(attributes), not _ANY_NAME.isdisjoint(reads))
+    return Usage(names, frozenset(attributes), not _ANY_NAME.isdisjoint(reads), mentioned_names(code) - attributes)
 
 
 def names_in_text(text: str, attributes: Collection[str]) -> list[str]:

@@ -6,60 +6,57 @@ below that it does not, and the values that the definition reads have to go to t
 
 from __future__ import annotations
 
-import sys
 import threading
-from collections.abc import Callable
-from types import FrameType
+from _thread import get_ident
 
 from nbsafe.definitions.registry import Definition
+from nbsafe.runtime import stack
+from nbsafe.runtime.state import ProcessState
+from nbsafe.wire import current
 
 Entry = tuple[str, str]  # a module and a name in it
 
-# These ask whether an object is importable, or hash it; none of them writes a name that will be read back.
-_PROBING_FUNCTIONS = frozenset({"_lookup_module_and_qualname", "_locate_function", "_import_module", "_findclass"})
-_PROBING_MODULES = ("nbsafe.", "joblib.hashing", "inspect", "IPython.", "jedi.", "numba.", "dill.detect")
 
-_last = threading.local()
-_unanswered: dict[Entry, tuple[Definition, int]] = {}
-on_named_alone: list[Callable[[], None]] = []
+class _Thread(threading.local):
+    restored = 0  # the id of a definition that an unpickler is about to look up
+
+
+class _Lookups(ProcessState):
+    def __init__(self) -> None:
+        self.thread = _Thread()
+        self.latest: dict[int, tuple[Entry, Definition]] = {}  # by thread: its tag may yet be reduced
+        self.unanswered: dict[Entry, Definition] = {}
+
+
+_state = _Lookups.here()
 
 
 def note(definition: Definition, module: str, name: str) -> None:
-    if getattr(_last, "restored", None) == id(definition):
-        _last.restored = None
-        return
-    from nbsafe.sending.submission import current
-
-    if current() is not None:
-        return  # a task, which goes whole
-    caller: FrameType | None = sys._getframe(2)
-    while caller and (caller.f_globals.get("__name__") == "pickle" or caller.f_code.co_name == "_getattribute"):
-        caller = caller.f_back
-    source = str(caller.f_globals.get("__name__")) if caller else ""
-    if caller is not None and (source.startswith(_PROBING_MODULES) or caller.f_code.co_name in _PROBING_FUNCTIONS):
-        return
-    entry = _last.entry = (module, name)
-    _unanswered[entry] = (definition, _unanswered.get(entry, (definition, 0))[1] + 1)
-    if caller is not None and source == "torch.serialization" and "save" in caller.f_code.co_name:
-        for action in on_named_alone:  # at once: a checkpoint must outlive a kernel that dies in this cell
-            action()
+    """Called by a generated module's `__getattr__`."""
+    thread = _state.thread
+    if thread.restored == id(definition):
+        thread.restored = 0
+    elif not current.is_announced() and stack.may_be_saving(2):
+        if earlier := _state.latest.pop(get_ident(), None):
+            _state.unanswered[earlier[0]] = earlier[1]
+        _state.latest[get_ident()] = (module, name), definition
 
 
 def answered(definition: Definition) -> None:
     """The pickler went on to reduce the tag, so the pickle holds everything."""
-    entry: Entry = getattr(_last, "entry", ("", ""))
-    _last.entry = ("", "")
-    looked_up, count = _unanswered.get(entry, (None, 0))
-    if looked_up is definition and count > 1:
-        _unanswered[entry] = (definition, count - 1)
-    elif looked_up is definition:
-        _unanswered.pop(entry, None)
+    if _state.latest.get(get_ident(), (None, None))[1] is definition:
+        _state.latest.pop(get_ident(), None)
 
 
 def expect_lookup_by_unpickler(definition: Definition) -> None:
-    _last.restored = id(definition)
+    _state.thread.restored = id(definition)
+
+
+def has_unanswered() -> bool:
+    return bool(_state.unanswered or _state.latest)
 
 
 def take_unanswered() -> dict[Entry, Definition]:
-    taken = {entry: _unanswered.pop(entry, None) for entry in list(_unanswered)}
-    return {entry: found[0] for entry, found in taken.items() if found}
+    taken, _state.unanswered = _state.unanswered, {}
+    taken.update(filter(None, (_state.latest.pop(thread, None) for thread in list(_state.latest))))
+    return taken

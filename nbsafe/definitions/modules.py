@@ -6,7 +6,6 @@ import binascii
 import contextlib
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -16,13 +15,23 @@ from nbsafe.definitions import lookups, registry
 from nbsafe.definitions.exceptions import make_round_trip
 from nbsafe.definitions.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.runtime.faults import log_fault
+from nbsafe.definitions.tag import ModuleTag
+from nbsafe.runtime import upcalls
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.state import InheritedState
+from nbsafe.runtime.weak import WeakValues
+from nbsafe.wire.call import Call
 from nbsafe.wire.records import Path
 
 PACKAGE = "nbsafe.cells"
-_untagged: list[Definition] = []  # their objects cannot keep them alive
-_maybe_empty: list[str] = []
-file_writers: list[Callable[[], None]] = []  # a module's file is written only when something may read it
+
+
+class Modules(InheritedState):
+    def __init__(self) -> None:
+        self.untagged: list[Definition] = []  # their objects cannot keep them alive
+        self.generated: dict[str, GeneratedModule] = {}
+        self.next_purge = 16
+        self.file_writers: list[Callable[[], None]] = []  # a module's file is written only when something may read it
 
 
 class GeneratedModule(ModuleType):
@@ -34,7 +43,7 @@ class GeneratedModule(ModuleType):
         super().__init__(name)
         self.__package__ = PACKAGE
         self.__spec__ = ModuleSpec(name, None)
-        self._entries: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+        self._entries: WeakValues[str, Definition] = WeakValues()
         self._namespace: dict[str, Any] = {}
         self._path: Path = ()  # the part of its definitions that it shows
         self._is_imported = is_imported  # from the store, rather than made for a definition
@@ -44,14 +53,12 @@ class GeneratedModule(ModuleType):
         return self._namespace
 
     def __dir__(self) -> list[str]:
-        return list(self._entries)
+        return [name for name, _ in self._entries.items()]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle saves a TypeVar as an attribute of its module's object."""
-        from nbsafe.pickling.references import reduce_reference
-        from nbsafe.pickling.values import Call
-
-        reduced = {name: reduce_reference(each.parts[self._path]) for name, each in self._entries.items()}
+        parts = {name: definition.parts[self._path] for name, definition in self._entries.items()}
+        reduced = {name: upcalls.reduce_reference(part) for name, part in parts.items()}
         return SimpleNamespace, (), {name: Call(each[0], *each[1]) for name, each in reduced.items() if each}
 
     def __getattr__(self, name: str) -> Any:
@@ -67,18 +74,14 @@ class GeneratedModule(ModuleType):
         if type(value := self._namespace.get(name)).__module__ == self.__name__:
             return value  # a singleton whose `__reduce__` gives its name
         if not name.startswith("__"):
-            from nbsafe.receiving.from_store import load
-
-            return load(self.__name__, name, is_imported=self._is_imported)
+            return upcalls.load_from_store(self.__name__, name, is_imported=self._is_imported)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 
 def write_files() -> None:
-    try:
-        for write in file_writers:
+    with surviving("writing a generated module"):
+        for write in Modules.here().file_writers:
             write()
-    except Exception:
-        log_fault("writing a generated module")
 
 
 def module_filename(module: str) -> str:
@@ -86,11 +89,12 @@ def module_filename(module: str) -> str:
     return module.rpartition(".")[2].partition("__")[0] + ".py"
 
 
-def module_named(name: str, namespace: dict[str, Any]) -> GeneratedModule:
+def module_named(name: str, namespace: dict[str, Any], *, take_over: bool = True) -> GeneratedModule:
     module = sys.modules.get(name)
     if not isinstance(module, GeneratedModule):
-        module = sys.modules[name] = GeneratedModule(name)
-    module._namespace = namespace
+        module = sys.modules[name] = Modules.here().generated[name] = GeneratedModule(name)
+    if take_over or not any(each.owner.session in registry.origins for each in module._entries.values()):
+        module._namespace = namespace
     return module
 
 
@@ -106,18 +110,19 @@ def publish(definition: Definition, *, take_over: bool) -> None:
     registry.register(definition)
     if not definition.parts:
         return
-    module = module_named(definition.recipe.module, definition.namespace)
+    module = module_named(definition.recipe.module, definition.namespace, take_over=take_over)
     names = {definition.name, _pickled_name(definition)}
-    if take_over and (rival := module._entries.pop(definition.name, None)) and rival.module == module.__name__:
+    if take_over and (rival := module._entries.pop(definition.name)) and rival.module == module.__name__:
         _settle(rival, _new_alias(rival))
     if any(name in module._entries for name in names):
-        module._entries.setdefault(definition.name, definition)
+        module._entries[definition.name] = module._entries.get(definition.name) or definition
         module = _new_alias(definition)
     _name_wrapped_functions(definition, take_over=take_over)
     _settle(definition, module)
     for part in definition.parts.values():
         make_round_trip(part)
-    _remove_empty_modules()
+    if len(Modules.here().generated) > Modules.here().next_purge:
+        _remove_empty_modules()
 
 
 def _pickled_name(definition: Definition) -> str:
@@ -136,23 +141,16 @@ def _new_alias(definition: Definition) -> GeneratedModule:
     return module_named(f"{definition.recipe.module}__{os.urandom(4).hex()}", definition.namespace)
 
 
-def _enter(definition: Definition, module: GeneratedModule, name: str) -> None:
-    module._entries[name] = definition
-    weakref.finalize(definition, _maybe_empty.append, module.__name__).atexit = False
-
-
 def _settle(definition: Definition, module: GeneratedModule) -> None:
     definition.module = module.__name__
     for name in {definition.name, _pickled_name(definition)}:
-        _enter(definition, module, name)
+        module._entries[name] = definition
     tagged = [_tag(definition, path) for path in definition.parts if _is_named_by_path(definition, path)]
     if not any(tagged) and not definition.homes:
-        _untagged.append(definition)
+        Modules.here().untagged.append(definition)
     for observer in registry.observers:
-        try:
+        with surviving(f"announcing {definition.name}"):
             observer(definition)
-        except Exception:
-            log_fault(f"announcing {definition.name}")
 
 
 def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
@@ -172,7 +170,7 @@ def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
 def _house(definition: Definition, path: Path, module: GeneratedModule) -> None:
     module._path = path
     definition.homes[path] = module.__name__
-    _enter(definition, module, definition.parts[path].__qualname__)
+    module._entries[definition.parts[path].__qualname__] = definition
     _tag(definition, path)
 
 
@@ -193,7 +191,7 @@ def _is_named_by_path(definition: Definition, path: Path) -> bool:
 
 def _tag(definition: Definition, path: Path) -> bool:
     """The tag also keeps the definition alive for as long as its object lives."""
-    part, tag = definition.parts[path], definition.module_tag(path)
+    part, tag = definition.parts[path], ModuleTag(definition, path)
     first_line = own_variables(part).get("__firstlineno__")
     is_tagged = force_attribute(part, "__module__", tag)
     if first_line is not None and definition.record is not None:
@@ -203,7 +201,10 @@ def _tag(definition: Definition, path: Path) -> bool:
 
 def _remove_empty_modules() -> None:
     """Not done by the garbage collector, which may run while someone is looping over `sys.modules`."""
-    while _maybe_empty:
-        module = sys.modules.get(_maybe_empty.pop())
-        if isinstance(module, GeneratedModule) and not module._is_imported and not list(module._entries.values()):
-            sys.modules.pop(module.__name__, None)
+    state = Modules.here()
+    for name, module in list(state.generated.items()):
+        if not module._entries.values():
+            state.generated.pop(name, None)
+            if sys.modules.get(name) is module:
+                sys.modules.pop(name, None)
+    state.next_purge = 16 + len(state.generated) * 5 // 4

@@ -11,9 +11,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.wire.records import Path
+from nbsafe.wire.records import Path, Step
 
-Step = tuple[str, Any]
 ABSENT: Any = object()
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 
@@ -53,7 +52,7 @@ def is_importable(obj: Any) -> bool:
 
 
 def is_notebook_function(obj: object) -> bool:
-    return type(obj) is FunctionType and id(obj.__globals__) in registry.namespace_owners
+    return type(obj) is FunctionType and registry.owner_of(obj.__globals__) is not None
 
 
 def is_code(obj: object) -> bool:

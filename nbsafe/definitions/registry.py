@@ -3,22 +3,56 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-from nbsafe.wire.records import Path, Recipe, Reference, definition_key
+from nbsafe.runtime.state import PROCESS, InheritedState
+from nbsafe.runtime.weak import WeakValues
+from nbsafe.wire.records import Node, Path, Recipe, Reference, Snapshot, definition_key
 
-if TYPE_CHECKING:
-    from nbsafe.sending.record import Record
+OWNER = "__nbsafe_view__"  # in a replica's namespace: an object with the `owner` and the namespace's `identity`
 
 
-class Owner(Protocol):
-    """The notebook in its kernel, or its replica in another process."""
+class Owner:
+    """A notebook's definitions and namespace in one process: the origin in its kernel, or a replica of it elsewhere."""
 
-    session: str
+    def __init__(self, session: str, namespace: dict[str, Any]) -> None:
+        self.session, self.namespace = session, namespace
+        self.notebook = ""  # names the notebook in a way that outlasts its kernel
+        self.pid = PROCESS.pid
+        self.portable_names: set[str] = set()  # last bound by a portable cell
+        self.definitions: WeakValues[int, Definition] = WeakValues()
+        self.latest_runs: dict[int, tuple[int, int]] = {}  # by a recipe's digest: an order and a serial
 
-    def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None: ...
+    def add(self, definition: Definition, known_as: Recipe | None = None) -> None:
+        recipe = known_as or definition.recipe
+        self.definitions[recipe.serial] = definition
+        self.latest_runs[recipe.digest] = max(
+            (recipe.order, recipe.serial), self.latest_runs.get(recipe.digest, (0, 0))
+        )
+
+    def latest_run(self, digest: int) -> Definition | None:
+        return self.definitions.get(self.latest_runs[digest][1]) if digest in self.latest_runs else None
+
+
+class Receiver(Owner, ABC):
+    """What sending must know of a replica."""
+
+    is_on_cluster = False
+    always: tuple[str, ...] = ()  # the keys of the nodes that came with every task
+    origin: Any = None  # the `sending.origin.Origin` of what this process sends onward
+
+    @abstractmethod
+    def has_received(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def input_value(self, key: str) -> object: ...
+
+    @abstractmethod
+    def forward(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> Snapshot | None:
+        """What these keys reach, as it was received."""
 
 
 class Definition:
@@ -36,7 +70,9 @@ class Definition:
         self.name, self.kind, self.cell, self.source = recipe.name, recipe.kind, recipe.cell, recipe.source
         self.module = recipe.module  # changes to an alias when a newer object takes its name
         self.homes: dict[Path, str] = {}  # parts that have a module to themselves
-        self.record: Record | None = None  # in the kernel alone
+        self.record: Any = None  # a `sending.record.Record`, in the kernel alone
+        self.received: dict[str, Node] = {}  # elsewhere: its node, and those of its inputs and slots
+        self.seen: dict[str, object] = {}  # and the small inputs that are members of groups
         self.keeps: list[object] = []  # lives as long as this does
 
     @property
@@ -53,39 +89,43 @@ class Definition:
     def module_of(self, path: Path) -> str:
         return self.homes.get(path, self.module)
 
-    def module_tag(self, path: Path = ()) -> str:
-        from nbsafe.definitions.tag import ModuleTag
 
-        return ModuleTag(self, path)
+class Registry(InheritedState):
+    def __init__(self) -> None:
+        self.origins: dict[str, Owner] = {}  # by session; a forked process has its parent's
+        self.replicas: dict[str, Receiver] = {}  # by session, for tasks and messages
+        self.parts: dict[int, tuple[weakref.ref[Definition], Path]] = {}
+        self.next_purge = 256
+        self.files: dict[str, list[range] | None] = {}  # that hold portable code, and on which lines if not on all
+        self.observers: list[Callable[[Definition], None]] = []
+        self.first_portable_hooks: list[Callable[[], None]] = []
 
 
-observers: list[Callable[[Definition], None]] = []
-first_portable_hooks: list[Callable[[], None]] = []
-# Each namespace that notebook functions run in, by id. A replica adds and removes its own.
-namespace_owners: dict[int, Owner] = {}
-
-_parts: dict[int, tuple[weakref.ref[Definition], Path]] = {}
-_filenames: set[str] = set()
+_state = Registry.here()
+origins, replicas, observers = _state.origins, _state.replicas, _state.observers
 
 
 def register(definition: Definition) -> None:
-    reference = weakref.ref(definition)
+    reference, parts = weakref.ref(definition), _state.parts
     for path, part in definition.parts.items():
-        _parts[id(part)] = (reference, path)
-    weakref.finalize(definition, _forget, [id(part) for part in definition.parts.values()], reference).atexit = False
-
-
-def _forget(identities: Iterable[int], reference: weakref.ref[Definition]) -> None:
-    for identity in identities:
-        if identity in _parts and _parts[identity][0] is reference:
-            del _parts[identity]
+        parts[id(part)] = (reference, path)
+    if len(parts) > _state.next_purge:
+        for identity, entry in list(parts.items()):
+            if entry[0]() is None and parts.get(identity) is entry:
+                parts.pop(identity, None)
+        _state.next_purge = 256 + 2 * len(parts)
 
 
 def locate(obj: object) -> tuple[Definition, Path] | None:
-    entry = _parts.get(id(obj))
+    entry = _state.parts.get(id(obj))
     if entry is None or (definition := entry[0]()) is None:
         return None
     return definition, entry[1]
+
+
+def portable_among(objects: dict[int, Any]) -> dict[int, Definition]:
+    """Both tables are by id."""
+    return {key: found[0] for key in objects.keys() & _state.parts.keys() if (found := locate(objects[key]))}
 
 
 def definition_of(obj: object) -> Definition | None:
@@ -97,15 +137,36 @@ def is_portable(obj: object) -> bool:
     return locate(obj) is not None
 
 
-def add_portable_file(filename: str) -> None:
-    _filenames.add(filename)
-    while first_portable_hooks:
-        first_portable_hooks.pop()()
+def kernel_of(session: str) -> Owner | None:
+    """That notebook, if this process is its kernel."""
+    origin = origins.get(session)
+    return origin if origin is not None and origin.pid == PROCESS.pid else None
+
+
+def kernels() -> list[Owner]:
+    return [origin for origin in origins.values() if origin.pid == PROCESS.pid]
+
+
+def owner_of(namespace: dict[str, Any]) -> Owner | None:
+    """The notebook whose functions run in this namespace."""
+    for origin in origins.values():
+        if origin.namespace is namespace:
+            return origin
+    view = dict.get(namespace, OWNER)
+    return view.owner if view is not None and view.identity == id(namespace) else None
+
+
+def add_portable_file(filename: str, lines: range | None = None) -> None:
+    known = _state.files.get(filename, [])
+    _state.files[filename] = None if lines is None or known is None else [*known, lines]
+    while _state.first_portable_hooks:
+        _state.first_portable_hooks.pop()()
 
 
 def is_portable_code(code: CodeType) -> bool:
-    return code.co_filename in _filenames
+    spans = _state.files.get(code.co_filename, [])
+    return spans is None or any(code.co_firstlineno in lines for lines in spans)
 
 
 def any_portable() -> bool:
-    return bool(_filenames)
+    return bool(_state.files)

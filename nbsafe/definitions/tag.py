@@ -6,13 +6,11 @@ This one unpickles to a call that makes the definition again and returns the nam
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import Any, SupportsIndex
 
-from nbsafe.pickling.references import reduce_name
-
-if TYPE_CHECKING:
-    from nbsafe.definitions.registry import Definition
-    from nbsafe.wire.records import Path
+from nbsafe.definitions.registry import Definition
+from nbsafe.runtime import upcalls
+from nbsafe.wire.records import Path
 
 
 class ModuleTag(str):
@@ -27,7 +25,10 @@ class ModuleTag(str):
         return tag
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return reduce_name(self.definition, self.path) if int(protocol) >= 4 else (str, (str(self),))
+        if int(protocol) < 4:
+            return str, (str(self),)
+        reduced: tuple[Any, ...] = upcalls.reduce_name(self.definition, self.path)
+        return reduced
 
     def __copy__(self) -> str:
         return str(self)

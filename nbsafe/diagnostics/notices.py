@@ -51,9 +51,28 @@ def older_class(name: str) -> None:
     _show(Diagnostic("NB405", f"the file holds an older `{name}`", name, advice, (note,)))
 
 
+def other_values(definition: str, names: list[str]) -> None:
+    message = f"the file was saved with another {listed(f'`{name}`' for name in names)}"
+    note = f"it has opened as the notebook's own `{definition}`, which reads the notebook's present values"
+    advice = "set those as they were, or open the file in another process, where it keeps its own"
+    _show(Diagnostic("NB406", message, f"{definition} → {', '.join(names)}", advice, (note,)))
+
+
+def registration_not_sent(call: str, definition: str) -> None:
+    message = f"workers will not have what `{call}` registered"
+    note = f"it was handed `{definition}`, and nbsafe cannot see where the library keeps that"
+    advice = "if tasks need it, move this call, and only this call, to a cell that starts with `%%portable --setup`"
+    _show(Diagnostic("NB307", message, f"{call} → {definition}", advice, (note,)))
+
+
+def setup_runs_in_workers() -> None:
+    advice = "keep to lines that are safe to repeat, and move any that write, delete or take long to another cell"
+    _show(Diagnostic("NB407", "every worker will run all of this cell, once", "", advice))
+
+
 def slow_global(name: str) -> None:
     message = f"`{name}` is checked for changes at every call, and that is slow"
-    note = "each `submit` or `apply_async` pickles the globals that its task reads; a `map` does so once"
+    note = "each `submit` or `apply_async` looks for changes in the globals that its task reads; a `map` does so once"
     advice = "send all the tasks with one `map`, or pass each task only the part that it needs as an argument"
     _show(Diagnostic("NB402", message, name, advice, (note,)))
 

@@ -34,6 +34,7 @@ class Cells:
 
     def __init__(self, shell: Any, history: History) -> None:
         self.origin = Origin(shell.user_global_ns)
+        registry.origins[self.origin.session] = self.origin
         self._shell, self._history = shell, history
         self._rebindings = Rebindings(self.origin)
         self._unread: list[str] = []  # cells that ran before nbsafe was loaded
@@ -41,7 +42,7 @@ class Cells:
         self._files: ModuleFiles | None = None
         self._numbers = itertools.count()
         self.origin.shell_values = shell.user_ns_hidden
-        self.origin.before_capture = self._rebindings.catch_up
+        self.origin.before_snapshot = self._rebindings.catch_up
 
     def install(self, patches: Patches) -> None:
         shell, parse, reset = self._shell, CachingCompiler.ast_parse, self._shell.reset
@@ -56,12 +57,14 @@ class Cells:
             reset(*args, **named)
             self.origin.namespace.setdefault("__spec__", None)  # multiprocessing reads it to start any process
             self.origin.forget_cells()
+            _tidy(self.origin)
 
         patches.add(shell.input_transformer_manager.cleanup_transforms, remove_marker, first=True)
         patches.set_attribute(CachingCompiler, "ast_parse", ast_parse)
         patches.add(shell.ast_transformers, self, first=True)
         patches.add(shell.events.callbacks["post_run_cell"], self._after_run)
         patches.add(shell.events.callbacks["post_execute"], self._after_silent_run)
+        patches.on_undo(self.origin.imports.patches.undo)
         patches.at_fork(before=self._rebindings.catch_up)
         patches.set_attribute(shell, "reset", reset_and_keep_spawning)
 
@@ -83,6 +86,8 @@ class Cells:
         note_imports(tree, self.origin)
         self.origin.lists_subclasses |= "__subclasses__" in source
         self._rebindings.expect(filename, tree)
+        self.origin.running_cell = tree
+        self.origin.revision += 1
         if not run.setup:
             self.origin.setups.remove_cell(run.cell_id)
         if self.origin.portable_names and not is_portable:
@@ -101,12 +106,12 @@ class Cells:
 
             importlib.import_module(modules.PACKAGE)
             self._files = ModuleFiles(self.origin)
-            modules.file_writers.append(self._files.write)
+            modules.Modules.here().file_writers.append(self._files.write)
         return self._files
 
     def make_portable(self, tree: ast.Module, source: str, filename: str, *, is_setup: bool = False) -> None:
         """Rewrites `tree`, which is about to run as part of the current cell, so that its definitions are recorded."""
-        from nbsafe.notebook.recording import makers, recorder
+        from nbsafe.notebook.recording import recorder, registrars
         from nbsafe.notebook.recording.candidates import Candidate, instrument
         from nbsafe.notebook.recording.module_files import ModuleFile
 
@@ -115,11 +120,16 @@ class Cells:
         binds = _names_bound_by(tree)
         self.origin.portable_names |= binds
         lines = statements.split_lines(source)
-        chosen = {i: each for i, each in enumerate(statements.candidates(tree)) if makers.may_define(each, self.origin)}
+        shaped = dict(enumerate(statements.candidates(tree)))
+        naming = {i for i, each in shaped.items() if registrars.names_module(each, self.origin)}
+        defined = {statements.name_of(shaped[i]) for i in naming} - {""}
+        chosen = {
+            i: each for i, each in shaped.items() if i in naming or registrars.may_hand_over(each, self.origin, defined)
+        }
         if not chosen and not is_setup:
             return
         found = {index: Candidate(statement, lines) for index, statement in chosen.items()}
-        file = ModuleFile(files, source, found.values(), binds)
+        file = ModuleFile(files, source, [found[index] for index in found if index in naming], binds)
         number = next(self._numbers)
         filename = f"<timed cell {number}>" if filename == _TIMED else filename
         cell = recorder.running[number] = recorder.PortableCell(self.origin, run, file, source, filename, found)
@@ -135,11 +145,18 @@ class Cells:
 
                 recorder.forget_finished()
                 saving.flush()
-                self.origin.tidy()
+                _tidy(self.origin)
 
     def _after_silent_run(self) -> None:
         if self._history.current is None:
             self._after_run(None)
+
+
+def _tidy(origin: Origin) -> None:
+    from nbsafe.sending import forks, snapshots
+
+    snapshots.tidy(origin)
+    forks.release()
 
 
 def _names_bound_by(tree: ast.Module) -> set[str]:

@@ -12,6 +12,19 @@ def is_array(obj: object) -> bool:
     return numpy is not None and issubclass(type(obj), getattr(numpy, "ndarray", ()))
 
 
+def raw_bytes(array: Any) -> Any:
+    """Its content as one buffer, which is the array's own memory unless that has gaps."""
+    numpy = sys.modules["numpy"]
+    plain = numpy.ndarray.view(array, numpy.ndarray)
+    flat = numpy.ascontiguousarray(plain.T if plain.flags.f_contiguous else plain).reshape(-1)
+    return flat if flat.dtype.hasobject else flat.view("u1")
+
+
+def place_of(array: Any) -> tuple[int, int]:
+    """The address and length of a contiguous array's memory."""
+    return array.__array_interface__["data"][0], array.nbytes
+
+
 def is_tensor(obj: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and type(obj) is getattr(torch, "Tensor", None)

@@ -3,36 +3,71 @@
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import io
 import pickle
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbsafe.analysis.bytecode import usage_of
 from nbsafe.definitions import modules, registry
 from nbsafe.definitions.parts import is_importable, is_notebook_function, own_variables
 from nbsafe.pickling import entry_points, references
 from nbsafe.pickling.functions import reduce_cell, reduce_function
+from nbsafe.runtime import upcalls
 from nbsafe.runtime.patches import Patches
-from nbsafe.wire.records import FORMAT, GLOBAL
+from nbsafe.wire import current
+from nbsafe.wire.call import Call
 
 
 def extend(patches: Patches, pickler_class: type) -> None:
     """Waits for the first portable cell: until then the override could only slow pickling down."""
     inherited = getattr(pickler_class, "reducer_override", None)
+    has_own_way = any(base.__module__.partition(".")[0] in ("dill", "cloudpickle") for base in pickler_class.__mro__)
 
     def reducer_override(self: object, obj: object) -> Any:
-        reduced = reduce_for_plain_pickler(obj)
+        is_left = has_own_way and not _is_the_notebooks(obj)
+        reduced = NotImplemented if is_left else reduce_for_plain_pickler(obj)
         return inherited(self, obj) if inherited and reduced is NotImplemented else reduced
 
     def install() -> None:
         patches.set_attribute(pickler_class, "reducer_override", reducer_override)
+        announce_messages(patches, pickler_class, "dump")
 
     if registry.any_portable():
         install()
     else:
-        patches.add(registry.first_portable_hooks, install)
+        patches.add(registry.Registry.here().first_portable_hooks, install)
+
+
+def announce_messages(patches: Patches, owner: Any, name: str) -> None:
+    """Says that what this function pickles goes straight to a related process, and is read there once."""
+    dump = getattr(owner, name)
+
+    @functools.wraps(dump)
+    def dump_message(*args: Any, **named: Any) -> Any:
+        __tracebackhide__ = True
+        thread = current.state.thread
+        outer, thread.message = thread.message, args
+        try:
+            return dump(*args, **named)
+        finally:
+            thread.message = outer
+
+    patches.set_attribute(owner, name, dump_message)
+
+
+def announce_other_messages(patches: Patches) -> None:
+    """loky has a pickler of its own."""
+    for name in ("loky.backend.reduction", "joblib.externals.loky.backend.reduction"):
+        patches.when_imported(name, lambda reduction: announce_messages(patches, reduction, "dump"))
+
+
+def _is_the_notebooks(obj: Any) -> bool:
+    """A library that can send the rest by itself does so, as it would if no cell were portable."""
+    if type(obj) is FunctionType:
+        return is_notebook_function(obj) or str(obj.__module__).startswith(modules.PACKAGE + ".")
+    return type(obj) is not CellType
 
 
 def reduce_for_plain_pickler(obj: Any) -> Any:
@@ -85,10 +120,11 @@ def goes_by_value(obj: Any) -> bool:
         is_made_by_portable_code = (
             wraps_definition or not is_notebook_function(obj) or registry.is_portable_code(obj.__code__)
         )
-    if kernels := list(filter(None, map(entry_points.kernel_of, entry_points.origins))):
-        return is_made_by_portable_code or any(origin.is_bound_by_portable_code(obj) for origin in kernels)
+    if kernels := registry.kernels():
+        names = [(kernel.namespace, name) for kernel in kernels for name in list(kernel.portable_names)]
+        return is_made_by_portable_code or any(namespace.get(name) is obj for namespace, name in names)
     # A forked worker shares the kernel's names, and by value a class that it inherited would come back as a copy.
-    has_kernels_name = any(origin.namespace.get(obj.__qualname__) is obj for origin in entry_points.origins.values())
+    has_kernels_name = any(origin.namespace.get(obj.__qualname__) is obj for origin in registry.origins.values())
     return not (has_kernels_name and obj.__module__ == "__main__")
 
 
@@ -113,7 +149,7 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
 def _within_closure(contents: object) -> object:
     """Portable code reaches what its closures hold, wherever that was made."""
     if isinstance(contents, ModuleType):
-        return _Reduced((importlib.import_module, (contents.__name__,)))
+        return Call(importlib.import_module, contents.__name__)
     if is_notebook_function(contents) and not registry.is_portable(contents) and not goes_by_value(contents):
         return _Reduced(_reduce_by_value(contents))
     return contents
@@ -127,10 +163,6 @@ class _Reduced:
         return self._reduced
 
 
-def globals_read_by(function: FunctionType) -> tuple[str, ...]:
-    return tuple(GLOBAL + name for name in usage_of(function.__code__).reads)
-
-
 class _Namespace:
     """Unpickles to the function's globals, brought up to date."""
 
@@ -138,7 +170,4 @@ class _Namespace:
         self._function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        namespace = self._function.__globals__
-        owner = registry.namespace_owners[id(namespace)]
-        cargo = owner.cargo_for(globals_read_by(self._function), namespace)
-        return entry_points.restore_namespace, (FORMAT, owner.session, cargo)
+        return entry_points.restore_namespace, upcalls.refer_to_namespace(self._function)

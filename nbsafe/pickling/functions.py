@@ -20,22 +20,29 @@ _ATTRIBUTES = ("__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefau
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 
-def reduce_function(function: FunctionType, namespace: object) -> tuple[Any, ...]:
-    """`namespace` is anything that unpickles to the function's globals."""
+def reduce_function(function: FunctionType, namespace: object, filename: str = "") -> tuple[Any, ...]:
+    """`namespace` is anything that unpickles to the function's globals. `filename` replaces its cell's."""
     state = {name: getattr(function, name) for name in _ATTRIBUTES}
     state["__module__"] = function.__module__ and str(function.__module__)
     if sys.version_info < (3, 14):
         state["__annotations__"] = function.__annotations__
     else:
         state["__annotate__"] = function.__annotate__
-    code = _marshalled(function.__code__, function.__code__.co_filename)
+    code = _marshalled(function.__code__, filename or function.__code__.co_filename)
     return make_function, (_PYTHON, code, namespace, function.__closure__), state, None, None, set_attributes
 
 
 @functools.lru_cache(maxsize=256)
 def _marshalled(code: CodeType, filename: str) -> bytes:
-    """Cached because marshal's output depends on reference counts, and unchanged code must give the same bytes."""
-    return marshal.dumps(code)
+    """Version 2 of marshal is the last whose output does not depend on reference counts."""
+    return marshal.dumps(_in_file(code, filename), 2)
+
+
+def _in_file(code: CodeType, filename: str) -> CodeType:
+    if code.co_filename == filename:
+        return code
+    constants = tuple(_in_file(each, filename) if type(each) is CodeType else each for each in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=constants)
 
 
 def make_function(python: str, code: bytes, namespace: dict[str, Any], closure: Any) -> FunctionType:

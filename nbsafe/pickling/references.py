@@ -1,56 +1,35 @@
-"""How a portable object, or the namespace of a function, is written into someone else's pickle."""
+"""How a portable object is written into a pickle."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.definitions import lookups, registry
-from nbsafe.definitions.registry import Definition, Owner
-from nbsafe.pickling import entry_points
-from nbsafe.wire.records import FORMAT, Path
-
-
-class _Local(threading.local):
-    packing: tuple[str, dict[str, Definition]] = ("", {})  # the session and the needs of the value being packed
-
-
-_local = _Local()
+from nbsafe.definitions.registry import Definition
+from nbsafe.pickling import entry_points, loading
+from nbsafe.runtime import upcalls
+from nbsafe.wire import current
+from nbsafe.wire.records import Path
 
 
 def reduce_name(definition: Definition, path: Path) -> tuple[Any, ...]:
     lookups.answered(definition)
-    return entry_points.restore_name, _arguments(definition, path)
+    return _reduce(definition, path, entry_points.restore_name, loading.find_needed_module)
 
 
 def reduce_reference(obj: object) -> tuple[Any, ...] | None:
     """For reducers of objects that pickle does not save by name."""
     found = registry.locate(obj)
-    return found and (entry_points.restore_object, _arguments(*found))
+    return found and _reduce(*found, entry_points.restore_object, loading.find_needed_part)
 
 
-def _arguments(definition: Definition, path: Path) -> tuple[Any, ...]:
-    session, needs = _local.packing
-    if session == definition.owner.session:
-        needs[definition.key] = definition
-        cargo = None
-    else:
-        cargo = definition.owner.cargo_for((definition.key,), definition.namespace)
-    return FORMAT, tuple(definition.reference(path)), cargo
-
-
-@contextlib.contextmanager
-def noting_needs(owner: Owner, needs: dict[str, Definition]) -> Iterator[None]:
-    """A value's own reducer may run a second pickler; a definition met there joins the parcel being packed."""
-    outer = _local.packing
-    _local.packing = owner.session, needs
-    try:
-        yield
-    finally:
-        _local.packing = outer
+def _reduce(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> tuple[Any, ...]:
+    notes = current.state.thread.notes
+    if notes is not None and notes.session == definition.owner.session:
+        return inside_value, (notes.position_of(definition), path)
+    return with_snapshot, upcalls.refer_to_part(definition, path)
 
 
 def is_packing() -> bool:
-    return bool(_local.packing[0])
+    """Whether nbsafe is pickling, or looking through, a value of the notebook's on this thread."""
+    return current.state.thread.notes is not None

@@ -1,32 +1,38 @@
-"""Keeps `MISSING = object()` one object, whether it reaches a worker as a global, a default or an argument."""
+"""Keeps `MISSING = object()` one object on its way through a library's pickler, to a worker and back."""
 
 from __future__ import annotations
 
 import copyreg
-import sys
 from typing import Any
 
+from nbsafe.runtime import stack
 from nbsafe.runtime.patches import Patches
-
-patches = Patches()
-_by_token: dict[str, object] = {}
-_tokens: dict[int, str] = {}
+from nbsafe.runtime.state import InheritedState
 
 
-def remember(sentinel: object, token: str) -> None:
-    _by_token[_tokens.setdefault(id(sentinel), token)] = sentinel
+class Sentinels(InheritedState):
+    def __init__(self) -> None:
+        self.patches = Patches()
+        self.by_token: dict[str, object] = {}
+        self.tokens: dict[int, str] = {}
+
+
+def remember(sentinel: object, name: str) -> None:
+    """Its token is `name` if that is free, so that the same notebook gives the same bytes in its next kernel."""
+    state = Sentinels.here()
+    if id(sentinel) not in state.tokens:
+        token = name if name not in state.by_token else f"{name} {len(state.by_token)}"
+        state.by_token[token], state.tokens[id(sentinel)] = sentinel, token
     if object not in copyreg.dispatch_table:
-        patches.set_item(copyreg.dispatch_table, object, reduce_sentinel)
+        state.patches.set_item(copyreg.dispatch_table, object, reduce_sentinel)
 
 
 def reduce_sentinel(sentinel: object) -> Any:
-    token = _tokens.get(id(sentinel))
-    if token is None or sys._getframe(1).f_globals.get("__name__") == "copy":
-        return object, ()
-    return find, (token,)
+    token = Sentinels.here().tokens.get(id(sentinel))
+    return (object, ()) if token is None or stack.is_copying() else (find, (token,))
 
 
 def find(token: str) -> object:
-    if token not in _by_token:
+    if token not in Sentinels.here().by_token:
         remember(object(), token)
-    return _by_token[token]
+    return Sentinels.here().by_token[token]

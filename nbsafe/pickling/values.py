@@ -1,264 +1,139 @@
-"""Pickles one value by itself, and learns which definitions and globals it depends on."""
+"""Pickles one value, or one group's objects, with links in place of the objects that travel elsewhere."""
 
 from __future__ import annotations
 
-import enum
-import functools
 import pickle
 import sys
-import weakref
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import xxhash
 
-from nbsafe.analysis.bytecode import Usage, usage_of
-from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ATOMS, is_importable, own_variables
-from nbsafe.definitions.registry import Definition, Owner
-from nbsafe.definitions.tag import ModuleTag
-from nbsafe.pickling import arrays, loading, references, sentinels
-from nbsafe.pickling.functions import reduce_cell, reduce_function
+from nbsafe.pickling import arrays
+from nbsafe.pickling.reducing import Notes, ValuePickler
 from nbsafe.storage import spool
-from nbsafe.wire.payload import LARGE, Payload, padded
+from nbsafe.wire.large import LARGE, LargeBytes, padded
 from nbsafe.wire.placeholder import describe_error
-from nbsafe.wire.records import Blob
+from nbsafe.wire.records import Pickled
+
+# Objects to leave out, and something that unpickles to a list of what stands for them.
+Link = tuple[Sequence[object], object]
 
 _OUT_OF_BAND = 16 * 1024
-_STARTUP_ONLY_MODULES = frozenset({"synchronize", "queues", "sharedctypes", "connection"})
-_NO_IDENTITY = (tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType, enum.Enum, *ATOMS)
-_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
-_inline_payloads: weakref.WeakValueDictionary[str, Payload] = weakref.WeakValueDictionary()
+_CHUNK = 256 * 1024  # stays in the processor's cache between being copied, hashed and written
+# An unpickler's memo cannot be set, so the pickle fills it: it takes each linked object as if it were a buffer.
+_TAKE_LINK = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
+_SAFE_DEPTH = 5000
+_STACK_PER_LEVEL = 1024
+_LARGEST_STACK = (255 if sys.platform == "win32" else 1024) * 2**20
 
 
-class TooLargeError(Exception):
-    pass
-
-
-class Call:
-    """Unpickles to the result of a call."""
-
-    def __init__(self, function: Any, *arguments: object) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
-class Packed:
-    """Large arrays are not copied until `blob` is called."""
-
-    def __init__(
-        self,
-        value: object,
-        owner: Owner,
-        *,
-        local: bool = False,
-        limit: float = float("inf"),
-        own: dict[int, tuple[Definition, str]] | None = None,
-    ) -> None:
-        self.owner, self.local, self.own = owner, local, own or {}
-        self.needs: dict[str, Definition] = {}
-        self.usages: list[Usage] = []  # of the notebook's functions that it holds by value
-        self.leaves: dict[int, object] = {}
-        self.startup_leaves: dict[int, object] = {}
-        self.holds_classes = self.is_shared_memory = False
-        self.error: BaseException | None = None
-        self.size = 0
-        self._limit = limit
-        self._sections: list[list[Any]] = [[]]
-        self._blob: Blob | None = None
-        self._memo: Any = None
-        try:
-            self._dump(_Pickler, value)
-        except Exception as error:
-            self.error = error.with_traceback(None)
-            self._digest_what_can_be_pickled(value)
-        digest = xxhash.xxh3_128()
-        for piece in padded(self._sections):
-            digest.update(piece)
-        self.digest = digest.hexdigest()
-
-    def _dump(self, pickler_class: type[_Pickler], value: object) -> None:
-        pickler = pickler_class(self)
-        with references.noting_needs(self.owner, self.needs):
-            pickler.dump(value)
-        self._memo = (
-            None if isinstance(value, _NO_IDENTITY) and not isinstance(value, tuple | FunctionType) else pickler.memo
-        )
-
-    def _digest_what_can_be_pickled(self, value: object) -> None:
-        """A forked worker keeps its inherited copy of such a value, but only while the rest of it is unchanged."""
-        self._sections, self.size = [[]], 0
-        try:
-            if not isinstance(self.error, TooLargeError):
-                self._dump(_ForgivingPickler, value)
-        except Exception:
-            self._sections = [[]]
-        self.needs, self.usages, self.leaves, self.startup_leaves, self._memo = {}, [], {}, {}, None
+class _Sections:
+    def __init__(self) -> None:
+        self.stream: list[Any] = []
+        self.buffers: list[memoryview] = []
 
     def write(self, piece: Any) -> None:
-        self._sections[0].append(
-            bytes(self._counted(memoryview(piece).cast("B"))) if type(piece) is not bytes else self._counted(piece)
-        )
+        self.stream.append(piece if type(piece) is bytes else bytes(memoryview(piece).cast("B")))
 
     def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) >= _OUT_OF_BAND:
-            self._sections.append([self._counted(view)])
+            self.buffers.append(view)
         return len(view) < _OUT_OF_BAND
 
-    def _counted(self, piece: Any) -> Any:
-        self.size += len(piece)
-        if self.size > self._limit:
-            raise TooLargeError
-        return piece
+
+class Dump:
+    """Large arrays are not copied until `pickled` is called. `levels` bounds how deep the value is."""
+
+    def __init__(self, value: object, notes: Notes, links: Sequence[Link] = (), levels: int = 0) -> None:
+        self.notes = notes
+        self.error: BaseException | None = None
+        self.written: dict[tuple[int, int], bytes] = {}  # by an array's place: the digest of the bytes that were copied
+        self._sections: list[list[Any]] = []
+        self._has_links = bool(links)
+        self._pickled: Pickled | None = None
+        _with_room_for(levels, lambda: self._dump(value, links))
+        self._sizes = tuple(sum(map(len, section)) for section in self._sections)
+        self.size = sum(self._sizes)
+
+    def _dump(self, value: object, links: Sequence[Link]) -> None:
+        linked = [obj for objects, _ in links for obj in objects]
+        main, side = _Sections(), _Sections()
+        try:
+            with self.notes.taken():
+                pickler = ValuePickler(main, protocol=5, buffer_callback=main.take_buffer)
+                pickler.notes = self.notes
+                if links:
+                    linker = ValuePickler(side, protocol=5)
+                    linker.notes = self.notes
+                    linker.dump([stand_in for _, stand_in in links])
+                    pickler.memo = {id(obj): (index, obj) for index, obj in enumerate(linked)}
+                    main.write(_TAKE_LINK * len(linked))
+                pickler.dump(value)
+        except Exception as error:  # the user's reducers may raise anything
+            self.error = error.with_traceback(None)
+            return
+        self._sections = [main.stream, *([side.stream] if links else []), *([view] for view in main.buffers)]
 
     @property
-    def may_share_objects(self) -> bool:
-        return self._memo is not None
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        data = self._pickled and self._pickled.data
+        for piece in (
+            padded(self._sections) if data is None else [data.read() if isinstance(data, LargeBytes) else data]
+        ):
+            digest.update(piece)
+        return digest.hexdigest()
 
-    @functools.cached_property
-    def mutable_objects(self) -> dict[int, object]:
-        """By id. Two values that have one of these in common must be loaded together."""
-        memo = self._memo.copy() if self._memo is not None else {}
-        kinds = {kind for kind in {type(entry[1]) for entry in memo.values()} if _has_identity(kind)}
-        return {key: obj for key, (_, obj) in memo.items() if type(obj) in kinds and not registry.is_portable(obj)}
-
-    def blob(self, label: str) -> Blob:
-        if self.error is not None:
-            return Blob(problem=f"{label} could not be sent from the notebook ({describe_error(self.error)})")
-        if self._blob is None:
-            sizes = tuple(sum(map(len, section)) for section in self._sections)
-            self._blob = Blob(self._payload() if self.size >= LARGE else b"".join(padded(self._sections)), sizes)
-            self._sections = []
-        return self._blob
-
-    def _payload(self) -> Payload:
-        payload = spool.payload_in_file(self.digest, padded(self._sections)) if self.local else None
-        payload = payload or _inline_payloads.get(self.digest)
-        if payload is None:
-            payload = _inline_payloads[self.digest] = Payload(b"".join(padded(self._sections)))
-        return payload
-
-    def snapshot(self, label: str) -> Packed:
+    def pickled(self, what: str, *, in_file: bool = False) -> Pickled:
         """Fixes the bytes, and lets go of the objects."""
-        self.blob(label)
-        self._memo = None
-        return self
+        if self.error is not None:
+            return Pickled(problem=not_sent(what, self.error))
+        if self._pickled is None:
+            data: bytes | LargeBytes | None = spool.write(self._copied()) if in_file and self.size >= LARGE else None
+            if data is None:
+                content = bytearray()
+                for piece in self._copied():
+                    content += piece
+                data = LargeBytes(content) if self.size >= LARGE else bytes(content)
+            self._pickled, self._sections = Pickled(data, self._sizes, "", self._has_links), []
+        return self._pickled
+
+    def _copied(self) -> Iterator[Any]:
+        """Another thread may be writing to an array, so what is hashed and what is sent must be one copy."""
+        scratch = memoryview(bytearray(_CHUNK if self.size >= _OUT_OF_BAND else 0))
+        for piece in padded(self._sections):
+            if not (type(piece) is memoryview and arrays.is_array(array := _exporter(piece))):
+                yield piece
+                continue
+            digest = xxhash.xxh3_128()
+            for start in range(0, len(piece), _CHUNK):
+                chunk = scratch[: len(piece) - start]
+                chunk[:] = piece[start : start + _CHUNK]
+                digest.update(chunk)
+                yield chunk
+            self.written[arrays.place_of(array)] = digest.digest()
 
 
-def _has_identity(kind: type) -> bool:
-    """Whether sharing one could be noticed: it compares by identity, or it can change."""
-    if (
-        issubclass(kind, _NO_IDENTITY)
-        or kind is object
-        or str(kind.__module__).partition(".")[0] in ("numba", "logging")
-    ):
-        return False
-    if kind.__module__ == "builtins":
-        return kind in (list, dict, set, bytearray, CellType)
-    return kind.__hash__ is None or kind.__eq__ is object.__eq__ or not is_importable(kind) or _is_tensor_type(kind)
+def _exporter(view: memoryview) -> object:
+    return memoryview(view.obj).obj if type(view.obj) is pickle.PickleBuffer else view.obj
 
 
-def _is_tensor_type(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] == "torch" and hasattr(kind, "requires_grad")
+def not_sent(what: str, error: BaseException) -> str:
+    return f"{what} could not be sent from the notebook ({describe_error(error)})"
 
 
-def _travels_only_at_startup(obj: object) -> bool:
-    package, _, module = str(type(obj).__module__).partition(".")
-    if package in ("multiprocessing", "multiprocess"):
-        return module in _STARTUP_ONLY_MODULES
-    return hasattr(type(obj), "_b_needsfree_") and "_wrapper" in own_variables(obj)  # a RawValue or RawArray
-
-
-def is_bare_marker(obj: object) -> bool:
-    """A sentinel such as `dataclasses.MISSING`: it has nothing but its identity, so a copy is no use."""
-    kind = type(obj)
-    has_no_state = kind.__dictoffset__ != 0 and kind.__module__ != "builtins" and not own_variables(obj)
-    return kind is object or (kind.__eq__ is object.__eq__ and has_no_state and not isinstance(obj, type))
-
-
-def _is_global_generator(obj: object) -> bool:
-    """Behind `from random import random`. With a copy, every worker would draw the same numbers and ignore `seed`."""
-    module = sys.modules.get(_GENERATORS[type(obj).__name__])
-    return module is not None and obj is module.shuffle.__self__
-
-
-def _marker_name(obj: object) -> str | None:
-    if not is_bare_marker(obj) or not is_importable(type(obj)):
-        return None
-    names = vars(sys.modules[type(obj).__module__])
-    return next((name for name, value in list(names.items()) if value is obj), None)
-
-
-_NAMESPACE = Call(loading.find_namespace)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, packed: Packed) -> None:
-        packed = weakref.proxy(packed)  # it holds our memo, and a cycle would keep large values alive
-        super().__init__(packed, protocol=5, buffer_callback=lambda buffer: packed.take_buffer(buffer))
-        self._packed = packed
-
-    def reducer_override(self, obj: Any) -> Any:
-        packed, kind = self._packed, type(obj)
-        if (found := registry.locate(obj)) is not None:
-            definition, path = found
-            if definition.owner.session != packed.owner.session:
-                return references.reduce_reference(obj)
-            packed.needs[definition.key] = definition
-            return loading.find_part, (definition.recipe.serial, path)
-        if kind is FunctionType and registry.namespace_owners.get(id(obj.__globals__)) is packed.owner:
-            packed.usages.append(usage_of(obj.__code__))
-            return reduce_function(obj, _NAMESPACE)
-        if id(obj) in packed.own:
-            setup, name = packed.own[id(obj)]
-            packed.needs[setup.key] = setup
-            return loading.find_made_by_setup, (setup.recipe.serial, name)
-        if kind is CellType:
-            return reduce_cell(obj)
-        if kind is ModuleTag:
-            return str, (str(obj),)
-        if kind is object:
-            sentinels.remember(obj, f"{packed.owner.session}:{id(obj)}")
-        elif issubclass(kind, type):
-            packed.holds_classes |= obj.__module__ == "__main__"
-        elif _travels_only_at_startup(obj):
-            packed.startup_leaves[id(obj)] = obj
-            return loading.find_leaf, (id(obj), kind.__name__)
-        elif reduced := self._reduce_array(obj):
-            return reduced
-        elif kind.__name__ in _GENERATORS and _is_global_generator(obj):
-            return loading.global_generator, (_GENERATORS[kind.__name__],)
-        elif name := _marker_name(obj):
-            return loading.import_name, (kind.__module__, name)
-        return super().reducer_override(obj)
-
-    def _reduce_array(self, obj: Any) -> tuple[Any, ...] | None:
-        packed = self._packed
-        if arrays.is_array(obj) and arrays.shares_memory(obj):
-            reduced = arrays.reduce_mapped_file(obj) if packed.local else None
-            packed.is_shared_memory |= reduced is None
-            return reduced
-        if not arrays.is_tensor(obj):
-            return None
-        if packed.local and arrays.is_tensor_leaf(obj):
-            packed.leaves[id(obj)] = obj
-            return loading.find_leaf, (id(obj), f"tensor, version {getattr(obj, '_version', 0)},")
-        return arrays.reduce_tensor(obj)
-
-
-class _ForgivingPickler(_Pickler):
-    """Writes an object's address where it cannot write the object. Its output is only ever hashed."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        try:
-            reduced = super().reducer_override(obj)
-            if reduced is not NotImplemented or isinstance(obj, FunctionType | type):
-                return reduced
-            reducer = self.dispatch_table.get(type(obj))
-            return reducer(obj) if reducer else obj.__reduce_ex__(5)
-        except Exception:
-            return int, (id(obj),)
+def _with_room_for(levels: int, action: Callable[[], None]) -> None:
+    """Before Python 3.12 pickle recurses as far as the user's recursion limit allows, and overflows the stack."""
+    depth = min(sys.getrecursionlimit(), 6 * levels)
+    if sys.version_info >= (3, 12) or depth < _SAFE_DEPTH:
+        return action()
+    thread = threading.Thread(target=action, name="nbsafe pickling", daemon=True)
+    usual = threading.stack_size(min(_LARGEST_STACK, (depth * _STACK_PER_LEVEL // 2**20 + 8) * 2**20))
+    try:
+        thread.start()
+    finally:
+        threading.stack_size(usual)
+    thread.join()

@@ -10,24 +10,27 @@ from typing import Any
 from nbsafe.analysis.statements import bound_names
 from nbsafe.definitions import modules
 from nbsafe.pickling import entry_points
-from nbsafe.sending.saving import values_filename
+from nbsafe.runtime.state import InheritedState
 from nbsafe.storage import store
 from nbsafe.wire.errors import NotPortableError
 
-_sources: dict[str, _Source] = {}
+
+class _Sources(InheritedState):
+    def __init__(self) -> None:
+        self.by_module: dict[str, _Source] = {}
 
 
 def load(module: str, name: str, *, is_imported: bool) -> object:
     """A module that nobody imported may only be being probed, so its source is not run and nothing else is raised."""
     try:
-        saved = store.read_checked(store.VALUES, values_filename(module, name))
+        saved = store.read_checked(store.VALUES, store.values_filename(module, name))
     except OSError as error:
         if is_imported:
             raise
         raise AttributeError(f"module {module!r} has no attribute {name!r}, and {error}") from None
     if saved is not None:
         return entry_points.restore_object(*pickle.loads(saved))
-    source = (_sources.get(module) or _Source(module)) if is_imported else None
+    source = (_Sources.here().by_module.get(module) or _Source(module)) if is_imported else None
     if source and name in source.names:
         return source.names[name]
     if source and name in source.failures:
@@ -48,7 +51,7 @@ class _Source:
         self.names: dict[str, Any] = {"__name__": module, "__file__": path}
         self.failures: dict[str, Exception] = {}
         modules.module_named(module, self.names)
-        _sources[module] = self  # before it runs, since two cells may import each other
+        _Sources.here().by_module[module] = self  # before it runs, since two cells may import each other
         flags = 0
         try:
             for statement in ast.parse(text, path).body:
@@ -59,5 +62,5 @@ class _Source:
                 except (NameError, NotPortableError) as error:
                     self.failures.update(dict.fromkeys(bound_names(statement), error))
         except BaseException:
-            del _sources[module]
+            del _Sources.here().by_module[module]
             raise

@@ -7,16 +7,15 @@ import contextlib
 import linecache
 import os
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
 from typing import Any, NoReturn
 
 from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import replace_sites
 from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.statements import KEPT, compile_alone, compile_statement
 from nbsafe.wire.errors import NotPortableError
 from nbsafe.wire.records import Recipe
 
-_KEPT, _MADE = "__nbsafe_kept__", "__nbsafe_made__"
+_MADE = "__nbsafe_made__"
 _CO_COROUTINE = 0x80
 _FOR_THE_KERNEL_ALONE = frozenset(
     {
@@ -35,28 +34,12 @@ _FOR_THE_KERNEL_ALONE = frozenset(
 )
 
 
-def compile_statement(recipe: Recipe) -> CodeType:
-    def use_kept(site: int, role: str, value: ast.expr) -> ast.expr:
-        is_kept = site in recipe.inputs
-        return ast.Subscript(ast.Name(_KEPT, ast.Load()), ast.Constant(site), ast.Load()) if is_kept else value
-
-    statement = statements.parse_statement(recipe.source, recipe.line)
-    replace_sites(statement, use_kept)
-    return _compile(statement, recipe)
-
-
-def _compile(statement: ast.stmt, recipe: Recipe, flags: int = 0) -> CodeType:
-    with statements.quietly():
-        code: CodeType = compile(ast.Module([statement], []), recipe.filename, "exec", recipe.flags | flags, True)
-    return code
-
-
 def replay(recipe: Recipe, inputs: dict[str | int, object], namespaces: Sequence[dict[str, Any]]) -> object:
     """Runs in the first namespace. Decorators from the notebook may read the others."""
     remember_source(recipe)
     names = {name: value for name, value in inputs.items() if isinstance(name, str)}
     bound: dict[str, object] = {}
-    with _overriding(namespaces, names), _overriding(namespaces[:1], {_KEPT: inputs, "__name__": recipe.module}):
+    with _overriding(namespaces, names), _overriding(namespaces[:1], {KEPT: inputs, "__name__": recipe.module}):
         exec(compile_statement(recipe), namespaces[0], bound)
     return bound.get(recipe.name)
 
@@ -79,7 +62,7 @@ def run_setup(
     temporary = {name: value for name, value in names.items() if name not in recipe.binds}
     with _overriding(namespaces, {**temporary, _MADE: made, "get_ipython": _NoShell}):
         for statement in tree.body:
-            code = _compile(statement, recipe, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            code = compile_alone(statement, recipe.filename, recipe.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             result = eval(code, namespaces[0])
             if code.co_flags & _CO_COROUTINE:
                 import asyncio

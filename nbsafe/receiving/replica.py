@@ -1,203 +1,200 @@
-"""One notebook as another process has it: its namespace, kept up to date by each parcel that arrives.
-
-A pool worker runs one task at a time, so it has one namespace and changes it in place, as a script would. Elsewhere
-tasks may wait or overlap. There a changed value starts a new *view*, and functions already handed out keep the old one.
-Classes cannot be made twice, so they run in `home`, which always has the latest values.
-"""
+"""One notebook as another process has it, kept up to date by each snapshot that arrives."""
 
 from __future__ import annotations
 
-import builtins
 import gc
-import weakref
 from collections import ChainMap
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, is_code
-from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import entry_points
-from nbsafe.receiving.node_table import Holdings, is_lasting
+from nbsafe.definitions.registry import OWNER, Definition
+from nbsafe.receiving.node_table import is_lasting
 from nbsafe.receiving.restoration import Restoration
-from nbsafe.runtime.stack import channel
-from nbsafe.sending.versions import same_object
-from nbsafe.wire import records
-from nbsafe.wire.payload import LARGE
-from nbsafe.wire.records import FORWARDED, GLOBAL, Cargo, Node, Recipe, Value
+from nbsafe.receiving.state import Held
+from nbsafe.runtime import upcalls
+from nbsafe.runtime.state import PROCESS
+from nbsafe.wire import records, tables
+from nbsafe.wire.large import LargeBytes
+from nbsafe.wire.records import FORK, FORWARDED, GLOBAL, GROUP, INPUT, MESSAGE, Node, Recipe, Snapshot, Value
 
-if TYPE_CHECKING:
-    from nbsafe.receiving.forked import Inheritance
-
-_VIEW = "__nbsafe_view__"
 _COLLECT_AFTER = 16 * 1024 * 1024
-_OWN = (records.SLOT, records.INPUT)  # nodes that belong to one definition
+_LARGEST_MESSAGE = 64 * 1024
+Lender = Callable[[Recipe], "Definition | None"]  # of a class or set-up cell that this process has elsewhere
 
 
-class _View:
-    """Lives in a namespace, and records which nodes that namespace was built from."""
-
-    def __init__(self, table: dict[str, Node]) -> None:
-        self.table = table
+def table_key(snapshot: Snapshot) -> object:
+    return snapshot.table.path if isinstance(snapshot.table, LargeBytes) else snapshot.table
 
 
-class Replica:
-    def __init__(self, session: str, *, in_place: bool, inheritance: Inheritance | None = None) -> None:
-        self.session, self.in_place, self.inheritance = session, in_place, inheritance
-        self.holdings = Holdings()
-        self.table = self.holdings.table
-        self.home = inheritance.namespace if inheritance else self._new_namespace({})
-        self.view = self.home if in_place else self._new_namespace({})
-        self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
-        self.latest: dict[str, Definition] = {}  # the rest live only while something refers to them
-        self.at_home: dict[str, Node] = {}  # where there are views: what `home` was built from
-        self.inputs: dict[str, object] = {}
-        self.loaded_with: dict[str, object] = {}  # equal for values that came out of one pickle
-        self.lent: set[str] = set()  # globals that the last task also got as arguments, and may have changed
-        self.dead: list[int] = []
-        self.sent_names: set[str] = set(inheritance.namespace if inheritance else ())  # as opposed to its own
-        self._always: tuple[str, ...] = ()
-        self._current: set[bytes] = set()  # manifests that would change nothing
-        self._cargoes: dict[tuple[object, ...], tuple[Any, ...]] = {}
-        self._superseded_bytes = 0
+class Replica(Held):
+    def __init__(self, session: str, *, in_place: bool, namespace: dict[str, Any] | None = None) -> None:
+        super().__init__(session, in_place=in_place, namespace=namespace)
+        self.lent: list[tuple[str, object, bytes]] = []  # members that the last task got as arguments, with signatures
+        self.signatures: dict[tuple[str, int], bytes] = {}  # of members as they load here, where the kernel's differs
+        self._inheritance: tuple[int, Any] = (0, None)
+        self._diverged: set[str] = set()  # from what was inherited
+        self._forwarded: dict[tuple[object, ...], Snapshot] = {}
 
-    def receive(self, cargo: Cargo, *, keep_newer: bool) -> dict[str, str]:
-        """Brings the namespace up to date. Returns, by key, why any definition could not be made."""
-        self._forget_dead()
-        if cargo.manifest in self._current:
+    def receive(
+        self,
+        snapshot: Snapshot,
+        *,
+        keep_newer: bool,
+        afresh: bool = False,
+        lender: Lender = lambda recipe: None,
+        wanted: Collection[str] = (),
+    ) -> dict[str, str]:
+        """Brings the namespace up to date. Returns, by key, why any definition could not be made.
+
+        `afresh`: values are loaded again even if they are here. `wanted` are groups to load in any case.
+        """
+        self.drop_unused()
+        if not afresh and table_key(snapshot) in self.current and all(key in self.groups for key in wanted):
             return {}
-        nodes, self._always = records.decode(cargo)
-        if self.inheritance:
-            self.inheritance.adopt(self, nodes)
+        nodes, self.always = tables.decode(snapshot)
+        has_adopted = self._adopt_inherited(nodes, snapshot.delivery)
         if keep_newer:
-            newer = {key: held for key, held in self.table.items() if key not in nodes or held.since > nodes[key].since}
-            nodes = records.reachable(nodes, ChainMap(newer, nodes))
-        refreshed = self._drop_stale(nodes)
-        failures = Restoration(self, nodes, cargo).run(refreshed)
-        self._collect_if_heavy()
-        self._cargoes.clear()
-        if len(self._current) > 64:
-            self._current.clear()
-        if len(self.at_home) > 2 * len(self.table) + 64:
-            roots = [key for key in self.at_home if key.startswith(GLOBAL) or key in self.table]
-            self.at_home = records.reachable(roots, self.at_home)
-        if not failures and not keep_newer:
-            self._current.add(cargo.manifest)
+            newer = {key: held for key, held in self.nodes.items() if key not in nodes or held.since > nodes[key].since}
+            nodes = records.closure(nodes, ChainMap(newer, nodes))
+        self._follow_splits(nodes)
+        refreshed = self._drop_stale(nodes, afresh=afresh, has_adopted=has_adopted)
+        failures = Restoration(self, nodes, snapshot, lender).run(refreshed, wanted)
+        self._tidy()
+        if not failures and not (keep_newer and any(nodes[key] is newer.get(key) for key in nodes)):
+            self.current.add(table_key(snapshot))
         return failures
 
-    def _drop_stale(self, nodes: dict[str, Node]) -> list[str]:
-        """Returns the classes that can reach a change: they stay, but their caches must go."""
-        table = self.table
-        changed = [key for key, node in nodes.items() if key in table and not self._is_held(key, node)]
-        new = [key for key in nodes if key not in table]
-        rebound = [GLOBAL + name for key in new if isinstance(body := nodes[key].body, Recipe) for name in body.binds]
-        diverged = self.inheritance.diverged(changed) if self.inheritance else []
-        affected = self.holdings.affected_by([*changed, *new, *rebound, *diverged])
-        stale = [*changed, *rebound, *(key for key in affected if _freezes(table[key]))]
-        if not self.in_place and (any(key in table for key in stale) or any(self._shadows(nodes[key]) for key in new)):
-            self._start_view(stale)
-            stale += [key for key, node in table.items() if _is_bound_to_view(node)]
-        self.drop(self.holdings.with_holders(stale))
-        return [key for key in {*affected, *changed} if key in table and is_lasting(table[key])]
+    def would_change(self, snapshot: Snapshot) -> bool:
+        if table_key(snapshot) in self.current:
+            return False
+        return any(
+            key in self.nodes and self.nodes[key].version != node.version
+            for key, node in tables.decode(snapshot)[0].items()
+        )
 
-    def _shadows(self, node: Node) -> bool:
+    def branch(self) -> Replica:
+        """A replica with views, which starts with the same objects."""
+        branch = Replica(self.session, in_place=False)
+        for namespace in (branch.namespace, branch.view):
+            namespace.update({name: value for name, value in self.namespace.items() if name != OWNER})
+        branch.sent_names, branch.groups, branch.leaves = set(self.sent_names), dict(self.groups), self.leaves
+        for key, node in self.nodes.items():
+            branch.table.put(key, node)
+        for _, definition in self.definitions.items():
+            branch.add(definition)
+        branch.drop(
+            branch.table.with_holders(
+                key for key, node in self.nodes.items() if _is_bound_to_view(node) or _freezes(node)
+            )
+        )
+        return branch
+
+    def adopt_from(self, owner: registry.Owner) -> None:
+        """This process was forked from `owner`'s, and keeps whatever has not changed since."""
+        inheritance = upcalls.inheritance_of(owner)
+        self._inheritance = PROCESS.pid, inheritance
+        self._adopt(inheritance.at_fork)
+
+    def _adopt_inherited(self, nodes: dict[str, Node], delivery: str) -> bool:
+        if delivery == FORK and self._inheritance[0] != PROCESS.pid and self.pid != PROCESS.pid:
+            self.adopt_from(self)  # a worker has forked workers of its own
+        pid, inheritance = self._inheritance
+        if pid != PROCESS.pid or delivery not in (FORK, MESSAGE, FORWARDED, records.POOL):
+            return False
+        return self._adopt(inheritance.match(nodes, self.groups.get))
+
+    def _adopt(self, inherited: Any) -> bool:
+        for definition in inherited.definitions:
+            self.add(definition)
+        for key, node in inherited.nodes.items():
+            self.table.put(key, node)
+        self.groups.update(inherited.groups)
+        self.leaves.update(inherited.leaves)
+        return bool(inherited.nodes)
+
+    def _follow_splits(self, nodes: dict[str, Node]) -> None:
+        """The kernel has split a group that is here already, with whatever an initializer or a cache put in it."""
+        for key in sorted(key for key in nodes if key.startswith(GROUP) and key not in self.groups):
+            if whole := next(
+                (each for each in records.lineage(key)[1:] if each in self.groups and not nodes[key].version), None
+            ):
+                self.groups[key] = self.groups[whole]
+                self.table.put(key, nodes[key])
+                self.table.put(whole, self.nodes[whole]._replace(needs=(*self.nodes[whole].needs, key)))
+
+    def _drop_stale(self, nodes: dict[str, Node], *, afresh: bool, has_adopted: bool) -> list[str]:
+        """Returns the classes that can reach a change: they stay, but their caches must go."""
+        held = self.nodes
+        changed = [
+            key
+            for key, node in nodes.items()
+            if key in held and (held[key].version != node.version or (afresh and key.startswith(GROUP)))
+        ]
+        new = [key for key in nodes if key not in held and not key.startswith((GROUP, INPUT))]
+        rebound = [GLOBAL + name for key in new if isinstance(body := nodes[key].body, Recipe) for name in body.binds]
+        # Something adopted just now may have frozen a value that an earlier task replaced.
+        diverged = list(self._diverged) if has_adopted else []
+        self._diverged.update(changed if self._inheritance[1] else ())
+        affected = self.table.affected_by([*changed, *new, *rebound, *diverged])
+        stale = [*changed, *rebound, *(key for key in affected if _freezes(held[key]))]
+        if (
+            not self.in_place
+            and held
+            and (afresh or any(key in held for key in stale) or any(self._shadows(nodes[key], nodes) for key in new))
+        ):
+            self.start_view(stale)
+            stale += [key for key, node in held.items() if _is_bound_to_view(node)]
+        self.drop(self.table.with_holders(stale))
+        self.drop([key for key, node in nodes.items() if afresh and key.startswith((GLOBAL, records.SLOT))])
+        return [key for key in {*affected, *changed} if key in held and is_lasting(held[key])]
+
+    def _shadows(self, node: Node, nodes: dict[str, Node]) -> bool:
         """Whether replaying it puts an older value in a global for a while, which a running task must not see."""
         inputs = node.body.inputs if isinstance(node.body, Recipe) else {}
-        held = {name: self.table[key].body for name in inputs if (key := f"{GLOBAL}{name}") in self.table}
-        return any(isinstance(body, Value) and body.blob != inputs[name] for name, body in held.items())
+        pairs = [(nodes.get(key), self.nodes.get(f"{GLOBAL}{name}")) for name, key in inputs.items()]
+        return any(then and now and (then.needs, then.body[:2]) != (now.needs, now.body[:2]) for then, now in pairs)
 
-    def _is_held(self, key: str, node: Node) -> bool:
-        held = self.table[key]
-        if isinstance(node.body, Value) and node.body.is_shared_memory and key not in self.loaded_with:
-            return same_object(held.version, node.version)  # inherited, so it is the kernel's own
-        return held.version == node.version
-
-    def drop(self, keys: set[str]) -> None:
-        for key in keys:
-            body = self.table[key].body
-            if isinstance(body, Recipe):
-                self.definitions.pop(body.serial, None)
-            self.holdings.remove(key)
-            self.inputs.pop(key, None)
-            self.loaded_with.pop(key, None)
-        if keys:
-            self._current.clear()
-
-    def take_back_lent(self) -> None:
-        self.drop(self.holdings.with_holders(self.lent))
-        self.lent.clear()
-
-    def _forget_dead(self) -> None:
-        while self.dead:
-            serial = self.dead.pop()
-            if (key := records.definition_key(serial)) in self.table and serial not in self.definitions:
-                inputs = [need for need in self.table[key].needs if need.startswith(records.INPUT)]
-                self.holdings.remove(key)
-                self.drop(self.holdings.with_holders([*inputs, *self.holdings.holders_of(key)]))
-                self._current.clear()
-
-    def _new_namespace(self, names: dict[str, Any]) -> dict[str, Any]:
-        view = _View(self.table)
-        namespace = {**names, "__name__": "__main__", "__builtins__": builtins, _VIEW: view}
-        registry.namespace_owners[id(namespace)] = self
-        weakref.finalize(view, registry.namespace_owners.pop, id(namespace), None).atexit = False
-        return namespace
-
-    def _start_view(self, stale: list[str]) -> None:
-        self.view[_VIEW].table = dict(self.table)
-        self.view = self._new_namespace(self.view)
-        self._superseded_bytes += sum(records.size_of(self.table[key]) for key in stale if key in self.table)
-
-    def keep_as_latest(self, name: str, definition: Definition) -> None:
-        old = self.table.get(self.latest[name].key) if name in self.latest else None
-        held = [old, *(self.table.get(key) for key in old.needs + old.reaches if key.startswith(_OWN))] if old else []
-        self._superseded_bytes += sum(records.size_of(node) for node in held if node)
-        self.latest[name] = definition
-
-    def _collect_if_heavy(self) -> None:
-        """Old views and definitions are cycles, and Python's collector counts objects, not bytes."""
-        if self._superseded_bytes > _COLLECT_AFTER:
-            self._superseded_bytes = 0
+    def _tidy(self) -> None:
+        if self.superseded_bytes > _COLLECT_AFTER:  # old views are cycles, and the collector counts objects, not bytes
+            self.superseded_bytes = 0
             gc.collect()
-            self._forget_dead()
+        self.drop_unused()
+        self._forwarded.clear()
+        if len(self.current) > 64:
+            self.current.clear()
+        if len(self.at_home) > 2 * len(self.nodes) + 64:
+            roots = [key for key in self.at_home if key.startswith(GLOBAL) or key in self.nodes]
+            self.at_home = records.closure(roots, self.at_home)
 
-    def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
-        """Passes on what the kernel sent. A task that starts workers of its own gives them its present globals."""
-        from nbsafe.sending.submission import current
+    def forward(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> Snapshot | None:
+        is_home = namespace is self.namespace
+        nodes = (self.at_home or self.nodes) if is_home else namespace[OWNER].nodes
+        is_latest = is_home or nodes is self.nodes
+        if is_latest and (known := self._forwarded.get((is_home, *roots))):
+            return known
+        if not all(key in nodes for key in roots if not key.startswith(GLOBAL)):
+            return None
+        always = [key for key in self.always if not key.startswith(records.CONTEXT)]
+        reached = records.closure([*roots, *always], dict(nodes))
+        if not self.is_on_cluster:
+            reached = {key: _light(node) for key, node in reached.items()}
+        snapshot = Snapshot(FORWARDED, *tables.encode(reached, always), {})
+        if len(snapshot.table) > _LARGEST_MESSAGE and not self.is_on_cluster:  # type: ignore[arg-type]
+            return None
+        if is_latest:
+            self._forwarded[(is_home, *roots)] = snapshot
+        return snapshot
 
-        is_result = channel() is not None  # or a message: either way it goes to a relative that has the definitions
-        route = submission.route if (submission := current()) else FORWARDED
-        with entry_points.lock():
-            is_home = namespace is self.home
-            table = (self.at_home or self.table) if is_home else namespace[_VIEW].table
-            if self.in_place and not is_result:
-                reached = records.reachable(roots, table)
-                present = {
-                    key: self._as_it_is_here(key, node) for key, node in reached.items() if key.startswith(GLOBAL)
-                }
-                return self._encode(route, roots, ChainMap(present, table))
-            if not is_home and table is not self.table:
-                cargo = self._encode(route, roots, table)
-            elif (cargo := self._cargoes.get((is_home, route, *roots), ())) == ():
-                cargo = self._cargoes[(is_home, route, *roots)] = self._encode(route, roots, table)
-        is_heavy = cargo[2] or len(cargo[1]) > LARGE
-        return None if is_heavy and is_result else cargo
 
-    def _as_it_is_here(self, key: str, node: Node) -> Node:
-        from nbsafe.pickling.values import Packed
-
-        value = self.home.get(key[len(GLOBAL) :], ABSENT)
-        if value is ABSENT or is_code(value) or (isinstance(node.body, Value) and node.body.group):
-            return node
-        packed = Packed(value, self)
-        if packed.error or packed.usages or not packed.needs.keys() <= self.table.keys():
-            return node
-        return Node(packed.digest, node.since, tuple(packed.needs), (), Value(packed.blob(key)))
-
-    def _encode(self, route: str, roots: tuple[str, ...], table: Mapping[str, Node]) -> tuple[Any, ...]:
-        always = [key for key in self._always if not key.startswith(records.CONTEXT)]
-        manifest, payloads = records.encode(records.reachable([*roots, *always], table), always)
-        return route, manifest, tuple(payload.without_file() for payload in payloads), {}
+def _light(node: Node) -> Node:
+    """A child that has put more on a queue than its pipe holds cannot be joined, so large values go only as files."""
+    if not isinstance(node.body, Value):
+        return node
+    pickled = node.body.pickled
+    if pickled and isinstance(pickled.data, LargeBytes) and pickled.data.path is None:
+        pickled = records.Pickled(problem="a large value from the notebook was left out of a worker's message")
+    return node._replace(body=node.body._replace(pickled=pickled, at_fork=None))
 
 
 def _freezes(node: Node) -> bool:

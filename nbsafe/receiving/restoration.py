@@ -1,85 +1,269 @@
-"""Makes what a replica lacks of one parcel: first the definitions, in the kernel's order, then the present state."""
+"""Makes what a replica lacks of one snapshot: first the definitions, in the kernel's order, then the present state."""
 
 from __future__ import annotations
 
 import contextlib
-import traceback
+import sys
 import warnings
-import weakref
+from collections.abc import Callable, Collection, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbsafe.analysis.graphs import in_dependency_order, reachable
 from nbsafe.definitions import modules, parts, registry
 from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import entry_points, loading
+from nbsafe.pickling import loading
+from nbsafe.pickling.loading import Members
 from nbsafe.receiving import replay
+from nbsafe.receiving.state import Held, own_keys
 from nbsafe.wire import records
 from nbsafe.wire.errors import NotPortableError
-from nbsafe.wire.payload import Payload
+from nbsafe.wire.large import LargeBytes
 from nbsafe.wire.placeholder import Placeholder, describe_error
 from nbsafe.wire.records import (
     CONTEXT,
+    DEFINITION,
     EVERY_TASK,
     GLOBAL,
+    GROUP,
+    IMPORTED,
+    INHERITED,
     INPUT,
     PLAIN,
-    Blob,
-    Cargo,
     Node,
-    Path,
     Recipe,
+    Snapshot,
     Value,
     definition_key,
 )
 
-if TYPE_CHECKING:
-    from nbsafe.receiving.replica import Replica
+
+class _KeepInherited(Exception):
+    pass
 
 
 class Restoration:
-    def __init__(self, replica: Replica, nodes: dict[str, Node], cargo: Cargo) -> None:
-        self._replica, self._nodes, self._route = replica, nodes, cargo.route
-        self._surroundings = loading.Surroundings(self._find_part, replica.view, cargo.leaves)
+    def __init__(
+        self, replica: Held, nodes: dict[str, Node], snapshot: Snapshot, lender: Callable[[Recipe], Definition | None]
+    ) -> None:
+        self._replica, self._nodes, self._snapshot, self._lender = replica, nodes, snapshot, lender
+        self.namespace = replica.view
         self._recipes = {key: node.body for key, node in nodes.items() if isinstance(node.body, Recipe)}
         self._alive = [replica.definitions.get(recipe.serial) for recipe in self._recipes.values()]
         self._failures: dict[str, str] = {}
         self._started: set[str] = set()
+        self._errors: dict[str, Exception] = {}  # of groups
+        self._modules = set(sys.modules) if any(key.startswith(IMPORTED) for key in nodes) else set()
 
-    def run(self, refreshed: list[str]) -> dict[str, str]:
+    def run(self, refreshed: list[str], wanted: Collection[str]) -> dict[str, str]:
         replica, nodes = self._replica, self._nodes
         missing = [key for key, recipe in self._recipes.items() if recipe.serial not in replica.definitions]
-        values = [key for key in nodes if key not in self._recipes and not self._is_loaded(key)]
-        values = records.in_loading_order(values, nodes)
+        values = [key for key in nodes if not key.startswith((DEFINITION, GROUP, INPUT)) and key not in replica.nodes]
+        values = _in_loading_order(values, nodes)
         values.sort(key=lambda key: (not key.startswith(CONTEXT), key != CONTEXT + "cwd", key != CONTEXT + "path"))
         bound_by_setup = {GLOBAL + name for key in missing for name in self._recipes[key].binds}
-        for key in values:
-            if not any(nodes[each].needs for each in self._group(key)) and key not in bound_by_setup:
+        for key in _without_definitions(values, nodes):
+            if key not in bound_by_setup:
                 self._load(key)
-        for key in sorted(missing, key=lambda key: self._recipes[key].serial):
+        for key in sorted(missing, key=lambda key: self._recipes[key].order):
             self._make(key)
         for key in values:
             self._load(key)
+        for key in wanted:
+            with contextlib.suppress(Exception):  # its caller sees that it is missing
+                self._group(key)
+        refreshed, replica.unrefreshed = [*refreshed, *replica.unrefreshed], set()
         for key in refreshed:
             self._clear_caches(key)
         return self._conclude()
 
+    def definition(self, key: str) -> Definition:
+        serial = records.serial_in(key)
+        if serial not in self._replica.definitions and key in self._recipes:
+            self._make(key)
+        definition = self._replica.definitions.get(serial)
+        if definition is None:
+            raise NotPortableError(self._failures.get(key, "a definition refers to itself before it is made"))
+        return definition
+
+    def needed(self, key: str) -> Any:
+        return self._group(key) if key.startswith(GROUP) else self._value(key)
+
+    def leaf(self, address: int, kind: str) -> object | None:
+        found = self._snapshot.leaves.get(address)
+        inherited = self._replica.leaves.get(address)
+        return inherited if found is None and type(inherited).__name__ == kind else found
+
+    def _value(self, key: str) -> object:
+        node = self._nodes[key]
+        assert isinstance(node.body, Value)
+        if node.body.member is not None:
+            return self._group(node.body.member[0]).find(node.body.member[1])
+        return ABSENT if node.body.pickled is None else loading.load(node.body.pickled, node.needs, self)
+
+    def _group(self, key: str) -> Members:
+        """Those that it links to come first, and not by recursion: a chain of them may be long."""
+        groups, nodes = self._replica.groups, self._nodes
+
+        def missing(keys: Collection[str]) -> list[str]:
+            return [each for each in keys if each.startswith(GROUP) and each not in groups and each in nodes]
+
+        for each in in_dependency_order(missing([key]), lambda each: missing(nodes[each].needs)):
+            if each in self._errors:
+                raise self._errors[each]
+            if each not in groups:
+                try:
+                    groups[each] = self._load_group(nodes[each])
+                except Exception as error:
+                    self._errors[each] = error
+                    raise
+                self._replica.table.put(each, nodes[each])
+        return groups[key]
+
+    def _load_group(self, node: Node) -> Members:
+        assert isinstance(node.body, Value) and node.body.pickled is not None
+        pickled = node.body.pickled
+        if pickled == INHERITED:
+            raise _KeepInherited
+        if isinstance(pickled.data, LargeBytes) and pickled.data.link and not self._replica.in_place:
+            pickled.data.hold()  # this process may pass the message on
+        loaded = loading.load(pickled, node.needs, self)
+        return loaded if isinstance(loaded, Members) else Members(range(len(loaded)), loaded)
+
+    def _load(self, key: str) -> None:
+        if key in self._replica.nodes or key in self._failures:
+            return
+        try:
+            self._bind(key, self._value(key))
+        except _KeepInherited:
+            return  # it changed just as this worker was forked, so the worker has it as it would without nbsafe
+        except Exception as error:
+            problem = str(error) if isinstance(error, NotPortableError) else _loading_problem(key, error)
+            if not key.startswith(IMPORTED):
+                self._bind(key, Placeholder(problem))
+            if not _was_not_sent(key, self._nodes):  # the cause is here and may pass, so the next task tries again
+                self._failures[EVERY_TASK if key.startswith(IMPORTED) else key] = problem
+                return
+        self._replica.table.put(key, self._nodes[key])
+
+    def _bind(self, key: str, value: Any) -> None:
+        replica, body = self._replica, self._nodes[key].body if key in self._nodes else Value()
+        assert isinstance(body, Value)
+        if body.slot is not None:
+            serial, path, step = body.slot
+            if definition_key(serial) not in self._failures and self._may_change(serial, key):
+                parts.set_slot(self.definition(definition_key(serial)).parts[path], step, value)
+        elif key.startswith(IMPORTED):
+            from nbsafe.receiving import imported
+
+            imported.apply(*value, is_fresh=value[0] not in self._modules)
+        elif key.startswith(GLOBAL):
+            name = key[len(GLOBAL) :]
+            if value is ABSENT and name not in replica.sent_names:
+                return  # the kernel never had it, so it is the worker's own
+            replica.sent_names.add(name)
+            for namespace in (replica.view, replica.namespace) if self._is_latest(key) else (replica.view,):
+                if value is ABSENT:
+                    namespace.pop(name, None)
+                else:
+                    namespace[name] = value
+
+    def _may_change(self, serial: int, slot: str) -> bool:
+        """All views share a class, and one that was lent belongs to another namespace."""
+        definition = self.definition(definition_key(serial))
+        return definition.kind != "class" or (definition.namespace is self._replica.namespace and self._is_latest(slot))
+
+    def _is_latest(self, key: str) -> bool:
+        """Dask delivers a task when its inputs are ready, which may be after one that was sent later."""
+        at_home, node = self._replica.at_home.get(key), self._nodes.get(key)
+        return self._snapshot.delivery == PLAIN or at_home is None or node is None or node.since >= at_home.since
+
+    def _make(self, key: str) -> None:
+        replica, recipe = self._replica, self._recipes[key]
+        if key in self._started:
+            return
+        self._started.add(key)
+        try:
+            definition = self._borrow(recipe) or self._replay(recipe)
+        except Exception as error:
+            self._failures[key] = _replay_problem(recipe, error)
+            if recipe.kind == "setup":
+                self._failures.setdefault(EVERY_TASK, self._failures[key])
+            return
+        self._alive.append(definition)
+        replica.keep(recipe, definition)
+        replica.table.put(key, self._nodes[key])
+
+    def _borrow(self, recipe: Recipe) -> Definition | None:
+        definition = self._lender(recipe) if recipe.kind in ("class", "setup") else None
+        if definition is not None:
+            bound = {name: definition.namespace[name] for name in recipe.binds if name in definition.namespace}
+            self._replica.view.update(bound)
+            self._replica.namespace.update(bound)
+        return definition
+
+    def _replay(self, recipe: Recipe) -> Definition:
+        replica = self._replica
+        inputs = {name: self._input(key) for name, key in recipe.inputs.items()}
+        registry.add_portable_file(recipe.filename)
+        namespaces = [replica.namespace, replica.view] if recipe.kind == "class" else [replica.view, replica.namespace]
+        if recipe.kind == "setup":
+            with contextlib.suppress(*[Exception] * recipe.may_fail):
+                replay.run_setup(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
+            replica.sent_names.update(recipe.binds)
+            definition = Definition(recipe, replica, namespaces[0], None, {})
+        else:
+            modules.module_named(recipe.module, replica.namespace, take_over=replica.in_place)
+            obj = replay.replay(recipe, inputs, namespaces)
+            made = parts.find_parts(obj, {id(value) for value in inputs.values()}) if recipe.name else {}
+            definition = Definition(recipe, replica, namespaces[0], obj, made)
+            modules.publish(definition, take_over=replica.in_place)
+        small = set(self._nodes[definition.key].reaches)
+        definition.seen = {
+            key: inputs[name] for name, key in recipe.inputs.items() if key in small and _is_member(self._nodes[key])
+        }
+        return definition
+
+    def _input(self, key: str) -> object:
+        """Loaded for each replay, as a decorator may change it."""
+        try:
+            return self._value(key)
+        except _KeepInherited:
+            raise NotPortableError(f"what it was defined with is missing: {INHERITED.problem}") from None
+        except NotPortableError as error:
+            if not _was_not_sent(key, self._nodes):
+                raise
+            return Placeholder(str(error))
+
+    def _clear_caches(self, key: str) -> None:
+        """A class stays, so its cached and compiled methods have to be told that what they read has changed."""
+        definition = self._replica.definitions.get(records.serial_in(key))
+        for part in definition.parts.values() if definition and definition.namespace is self._replica.namespace else ():
+            for method in ("cache_clear", "recompile"):
+                if not isinstance(part, type) and hasattr(type(part), method):
+                    try:
+                        getattr(part, method)()
+                    except Exception as error:  # it would go on giving results for the old values
+                        problem = f"`{definition.name}` could not follow a change ({describe_error(error)})"  # type: ignore[union-attr]
+                        self._failures[EVERY_TASK] = problem
+                        self._replica.unrefreshed.add(key)
+
     def _conclude(self) -> dict[str, str]:
         replica, failures = self._replica, self._failures
         for key, node in self._nodes.items():
-            if key in replica.table:
-                replica.holdings.put(key, node)
+            if key in replica.nodes or key.startswith((GROUP, INPUT)):
+                replica.table.put(key, node)
                 if not replica.in_place and self._is_latest(key):
                     replica.at_home[key] = node
         for key, recipe in self._recipes.items():
-            if (definition := replica.definitions.get(recipe.serial)) is not None:
-                node = self._nodes[key]
-                related = (self._recipes.get(other) for other in node.needs + node.reaches)
-                definition.keeps = [replica.definitions.get(other.serial) for other in related if other]
+            definition = replica.definitions.get(recipe.serial)
+            if definition is not None and definition.owner is replica:
+                self._remember_nodes(definition, self._nodes[key])
         needed = {need for node in self._nodes.values() for need in node.needs}
         for key in [key for key in failures if key in self._recipes]:
-            holders = replica.holdings.with_holders(replica.holdings.holders_of(key))
-            failures.update(dict.fromkeys(replica.holdings.holders_of(key), failures[key]))
+            holders = replica.table.with_holders(replica.table.holders_of(key))
+            failures.update(dict.fromkeys(replica.table.holders_of(key), failures[key]))
             for holder in holders:
                 failures.setdefault(holder, failures[key])
                 if holder.startswith(GLOBAL):
@@ -89,151 +273,72 @@ class Restoration:
                 warnings.warn(failures[key], RuntimeWarning, stacklevel=1)
         return failures
 
-    def _group(self, key: str) -> tuple[str, ...]:
-        body = self._nodes[key].body
-        return (
-            tuple(member for member in body.group if member in self._nodes)
-            if isinstance(body, Value) and body.group
-            else (key,)
+    def _remember_nodes(self, definition: Definition, node: Node) -> None:
+        nodes = self._nodes
+        own = reachable(
+            own_keys(node),
+            lambda key: [each for each in nodes[key].needs if each.startswith(INPUT)] if key in nodes else (),
         )
+        definition.received = {definition.key: node, **{key: nodes[key] for key in own if key in nodes}}
+        related = [
+            key for each in definition.received.values() for key in each.needs + each.reaches if key in self._recipes
+        ]
+        definition.keeps = [self._replica.definitions.get(records.serial_in(key)) for key in related]
 
-    def _load(self, key: str) -> None:
-        node, replica = self._nodes[key], self._replica
-        assert isinstance(node.body, Value)
-        if self._is_loaded(key) or key in self._failures:
-            return
-        blob, members = node.body.blob, node.body.group or (key,)
-        try:
-            loaded = ABSENT if blob is None else loading.unpack(blob, self._surroundings)
-            values = loaded if node.body.group else (loaded,)
-        except Exception as error:
-            problem = str(error) if isinstance(error, NotPortableError) else _loading_problem(key, error)
-            values = [Placeholder(problem)] * len(members)
-            if blob is not None and not blob.problem:  # the cause is here and may pass, so the next task tries again
-                self._failures.update(dict.fromkeys(members, problem))
-        batch = object()
-        for member, value in zip(members, values, strict=True):
-            if member in self._nodes:
-                if member not in replica.table or not self._was_changed_here(member, value):
-                    self._bind(member, value)
-                if member not in self._failures:
-                    replica.holdings.put(member, self._nodes[member])
-                    replica.loaded_with[member] = batch
 
-    def _is_loaded(self, key: str) -> bool:
-        """Values that share an object, but arrived apart, are loaded again together."""
-        batches = {self._replica.loaded_with.get(member) for member in self._group(key)}
-        return len(batches) == 1 and all(member in self._replica.table for member in self._group(key))
+def raise_if_failed(failures: dict[str, str], key: str) -> None:
+    if problem := failures.get(EVERY_TASK) or failures.get(key):
+        raise NotPortableError(problem)
 
-    def _was_changed_here(self, key: str, fresh: object) -> bool:
-        """What an initializer or a cache put in a value matters more than what that shares with another."""
-        from nbsafe.pickling.values import Packed
 
-        body = self._nodes[key].body
-        assert isinstance(body, Value)
-        if body.slot is None:
-            held = self._replica.view.get(key[len(GLOBAL) :], ABSENT)
-        else:
-            held = dict(parts.slots_of(self._find_part(*body.slot[:2]))).get(body.slot[2], ABSENT)
-        return Packed(held, self._replica).digest != Packed(fresh, self._replica).digest
+def _is_member(node: Node) -> bool:
+    return isinstance(node.body, Value) and node.body.member is not None
 
-    def _bind(self, key: str, value: object) -> None:
-        replica, body = self._replica, self._nodes[key].body if key in self._nodes else Value(None)
-        assert isinstance(body, Value)
-        if body.slot is not None:
-            serial, path, step = body.slot
-            if definition_key(serial) not in self._failures and self._may_change(serial, key):
-                parts.set_slot(self._find_part(serial, path), step, value)
-        elif key.startswith(INPUT):
-            replica.inputs[key] = value
-        elif key.startswith(GLOBAL):
-            name = key[len(GLOBAL) :]
-            if value is ABSENT and name not in replica.sent_names:
-                return  # the kernel never had it, so it is the worker's own
-            replica.sent_names.add(name)
-            for namespace in (replica.view, replica.home) if self._is_latest(key) else (replica.view,):
-                if value is ABSENT:
-                    namespace.pop(name, None)
-                else:
-                    namespace[name] = value
 
-    def _may_change(self, serial: int, slot: str) -> bool:
-        """All views share a class, and inside the kernel it is the notebook's own."""
-        recipe = self._recipes.get(definition_key(serial))
-        if recipe is None or recipe.kind != "class":
-            return True
-        return entry_points.kernel_of(self._replica.session) is None and self._is_latest(slot)
+def _was_not_sent(key: str, nodes: Mapping[str, Node]) -> bool:
+    keys = reachable(
+        [key], lambda each: [need for need in nodes[each].needs if need.startswith(GROUP) and need in nodes]
+    )
+    return any(isinstance(body := nodes[each].body, Value) and body.pickled and body.pickled.problem for each in keys)
 
-    def _is_latest(self, key: str) -> bool:
-        """Dask delivers a task when its inputs are ready, which may be after one that was sent later."""
-        at_home, node = self._replica.at_home.get(key), self._nodes.get(key)
-        return self._route == PLAIN or at_home is None or node is None or node.since >= at_home.since
 
-    def _find_part(self, serial: int, path: Path) -> object:
-        key = definition_key(serial)
-        if serial not in self._replica.definitions and key in self._recipes:
-            self._make(key)
-        definition = self._replica.definitions.get(serial)
-        if definition is None:
-            raise NotPortableError(self._failures.get(key, "a definition refers to itself before it is made"))
-        return definition.parts[path] if path else definition.obj
+def _without_definitions(keys: list[str], nodes: Mapping[str, Node]) -> list[str]:
+    """Those that can be loaded before any definition is made."""
+    holds: dict[str, bool] = {}
+    for key in in_dependency_order(
+        keys, lambda key: nodes[key].needs if key in nodes and not key.startswith(DEFINITION) else ()
+    ):
+        holds[key] = (
+            key.startswith(DEFINITION) or key not in nodes or any(holds.get(need, True) for need in nodes[key].needs)
+        )
+    return [key for key in keys if not holds[key]]
 
-    def _make(self, key: str) -> None:
-        replica, recipe = self._replica, self._recipes[key]
-        if key in self._started:
-            return
-        self._started.add(key)
-        try:
-            definition = entry_points.kernels_own(replica, recipe) or self._replay(recipe)
-        except Exception as error:
-            what = "the set-up cell" if recipe.kind == "setup" else f"`{recipe.name}` from"
-            details = "".join(traceback.format_exception(type(error), error, _from_the_notebook(error))).rstrip()
-            self._failures[key] = f"{what} {recipe.cell} failed in this process:\n{details}"
-            if recipe.kind == "setup":
-                self._failures.setdefault(EVERY_TASK, self._failures[key])
-            return
-        self._alive.append(definition)
-        replica.definitions[recipe.serial] = definition
-        is_named = bool(definition.parts) and recipe.name != "_"
-        replica.keep_as_latest(recipe.name if is_named else recipe.source, definition)
-        replica.holdings.put(key, self._nodes[key])
-        weakref.finalize(definition, replica.dead.append, recipe.serial).atexit = False
 
-    def _replay(self, recipe: Recipe) -> Definition:
-        replica = self._replica
-        inputs = {name: self._input(given) for name, given in recipe.inputs.items()}
-        registry.add_portable_file(recipe.filename)
-        namespaces = [replica.home, replica.view] if recipe.kind == "class" else [replica.view, replica.home]
-        light = recipe._replace(inputs=dict.fromkeys(recipe.inputs, ""))
-        if recipe.kind == "setup":
-            with contextlib.suppress(*[Exception] * recipe.may_fail):
-                replay.run_setup(recipe, inputs, namespaces, lambda serial: self._find_part(serial, ()))
-            replica.sent_names.update(recipe.binds)
-            return Definition(light, replica, namespaces[0], None, {})
-        modules.module_named(recipe.module, replica.home)
-        obj = replay.replay(recipe, inputs, namespaces)
-        made = parts.find_parts(obj, {id(value) for value in inputs.values()}) if recipe.name else {}
-        definition = Definition(light, replica, namespaces[0], obj, made)
-        modules.publish(definition, take_over=replica.in_place)
-        return definition
+def _in_loading_order(keys: Collection[str], nodes: Mapping[str, Node]) -> list[str]:
+    """Each after the values that its class reads, since `__setstate__` or `__hash__` may use them."""
+    order: list[str] = []
+    waiting: dict[str, list[str]] = {}  # by a node that is being visited: values that hold its object
+    seen: set[str] = set()
+    held_by: dict[str, str] = {}  # for a group: the node that it waits for
+    pending = [(key, False) for key in keys]
+    while pending:
+        key, is_finished = pending.pop()
+        if is_finished:
+            ready = [key, *sorted(waiting.pop(key), key=lambda each: _weight(each, nodes))]
+            open_need = next((each for need in nodes[key].needs if (each := held_by.get(need, need)) in waiting), None)
+            (waiting[open_need] if open_need else order).extend(ready)
+            if open_need and key.startswith(GROUP):
+                held_by[key] = open_need
+        elif key in nodes and key not in seen:
+            seen.add(key)
+            waiting[key] = []
+            pending += [(key, True), *((other, False) for other in nodes[key].reaches + nodes[key].needs)]
+    wanted = set(keys)
+    return [key for key in order if key in wanted]
 
-    def _input(self, given: Blob | str) -> Any:
-        if isinstance(given, Blob):
-            if isinstance(given.data, Payload):
-                given.data.hold()
-            return loading.unpack(given, self._surroundings)
-        self._load(given)
-        return self._replica.inputs[given]
 
-    def _clear_caches(self, key: str) -> None:
-        """A class stays, so its cached and compiled methods have to be told that what they read has changed."""
-        body = self._replica.table[key].body if key in self._replica.table else None
-        definition = self._replica.definitions.get(body.serial) if isinstance(body, Recipe) else None
-        for part in definition.parts.values() if definition else ():
-            for method in ("cache_clear", "recompile"):
-                if not isinstance(part, type) and hasattr(type(part), method):
-                    with contextlib.suppress(Exception):
-                        getattr(part, method)()
+def _weight(key: str, nodes: Mapping[str, Node]) -> int:
+    return sum(records.size_of(nodes[each]) for each in (key, *nodes[key].needs) if each in nodes)
 
 
 def _loading_problem(key: str, error: Exception) -> str:
@@ -241,9 +346,20 @@ def _loading_problem(key: str, error: Exception) -> str:
     return f"{what} from the notebook could not be loaded in this process ({describe_error(error)})"
 
 
+def _replay_problem(recipe: Recipe, error: Exception) -> str:
+    import traceback
+
+    details = "".join(traceback.format_exception(type(error), error, _from_the_notebook(error))).rstrip()
+    if recipe.kind != "setup":
+        return f"`{recipe.name}` from {recipe.cell} failed in this process:\n{details}"
+    number = recipe.cell.removeprefix("In [").removesuffix("]")
+    advice = f"\nIf a later cell has replaced it, run `%portable withdraw {number}`." if number.isdigit() else ""
+    return f"the set-up cell {recipe.cell} failed in this process:\n{details}{advice}"
+
+
 def _from_the_notebook(error: Exception) -> TracebackType | None:
     """Its traceback, without the frames of nbsafe's that come first."""
     rest = error.__traceback__
-    while rest and str(rest.tb_frame.f_globals.get("__name__")).startswith(("nbsafe.receiving.", "nbsafe.pickling.")):
+    while rest and str(rest.tb_frame.f_globals.get("__package__")) in (__package__, loading.__package__):
         rest = rest.tb_next
     return rest

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
 from nbsafe.definitions.registry import Definition
 from nbsafe.pickling import entry_points
+from nbsafe.runtime import upcalls
 from nbsafe.wire.errors import NotPortableError
-from nbsafe.wire.records import CLUSTER, FORMAT, Cargo, Reference
+from nbsafe.wire.records import FORMAT, Reference, Snapshot
 
 
 class _StandIn:
-    def __init__(self, target: Reference, cargo: Cargo) -> None:
-        self._target, self._cargo = target, cargo
+    def __init__(self, target: Reference, snapshot: Snapshot) -> None:
+        self._target, self._snapshot = target, snapshot
         self.__name__ = self.__qualname__ = target.name
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return entry_points.restore_object, (FORMAT, tuple(self._target), tuple(self._cargo))
+        return entry_points.restore_object, (FORMAT, tuple(self._target), tuple(self._snapshot))
 
 
 class BrokenFunction(_StandIn):
-    def __init__(self, problem: str, target: Reference, cargo: Cargo) -> None:
-        super().__init__(target, cargo)
+    def __init__(self, problem: str, target: Reference, snapshot: Snapshot) -> None:
+        super().__init__(target, snapshot)
         self._problem = problem
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -34,9 +36,15 @@ class BrokenFunction(_StandIn):
 class Relay(_StandIn):
     """Dask's local scheduler unpickles a task in the kernel and pickles it again later, when values have moved on."""
 
-    def __init__(self, definition: Definition, target: Reference, cargo: Cargo) -> None:
-        super().__init__(target, cargo)
-        self._definition = definition
+    def __init__(
+        self,
+        definition: Definition,
+        target: Reference,
+        snapshot: Snapshot,
+        replicate: Callable[[Reference, Snapshot], Definition],
+    ) -> None:
+        super().__init__(target, snapshot)
+        self._definition, self._replicate = definition, replicate
         self.__wrapped__ = definition.parts[target.path]
 
     def __getattr__(self, name: str) -> Any:
@@ -44,9 +52,9 @@ class Relay(_StandIn):
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """Happens in a cluster of threads. The notebook's own function serves unless what it reads has changed."""
-        definition, origin = self._definition, entry_points.origins.get(self._target.session)
-        if origin and origin.capture(CLUSTER).cargo((definition.key,))[1] != self._cargo.manifest:
-            definition = entry_points.replicate(self._target, self._cargo)
+        definition = self._definition
+        if upcalls.has_changed(definition, self._snapshot):
+            definition = self._replicate(self._target, self._snapshot)
         return definition.parts[self._target.path](*args, **kwargs)
 
 

@@ -1,31 +1,88 @@
-"""Tells from the stack that a pickle is about to go down a pipe between related processes.
-
-Such a pickle must stay small: a child that has put more on a queue than its pipe holds cannot be joined.
-"""
+"""What no adapter can know about a pickle, read from the stack. In doubt, each answer is the one that loses nothing."""
 
 from __future__ import annotations
 
+import functools
 import sys
-from types import FrameType
-from typing import Literal
+from collections.abc import Callable
+from types import CodeType, FrameType
 
-_POOL_PACKAGES = frozenset({"multiprocessing", "multiprocess", "concurrent", "joblib", "loky"})
-_PICKLING_PACKAGES = _POOL_PACKAGES | {"nbsafe", "pickle", "cloudpickle", "dill"}
+_LOOKING_UP = frozenset({"getattr", "hasattr", "attrgetter", "load", "loads", "find_class", "eval"})
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_PICKLERS = ("nbsafe.", "pickle", "cloudpickle", "dill")
+_FILE_WRITERS = (
+    "joblib.numpy_pickle",
+    "torch.serialization",
+    "pandas.io.pickle",
+    "pandas.core.generic",
+    "shelve",
+    "numpy.lib.",
+    "pandas.util._decorators",
+)
 
 
-def channel() -> Literal["result", "message"] | None:
-    """A pool's result, or something on the user's own queue, pipe or manager. None for a task or a file."""
-    found: Literal["message"] | None = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _PICKLING_PACKAGES:
-        function = frame.f_code.co_name if package in _POOL_PACKAGES else ""
-        if function in ("worker", "_sendback_result"):
-            return "result"
-        if function == "_handle_tasks" or (
-            function == "_feed" and type(frame.f_locals.get("obj")).__name__ == "_CallItem"
-        ):
-            return None
-        if function in ("_feed", "put", "send"):
-            found = "message"
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def may_be_saving(depth: int) -> bool:
+    """Whether the code `depth` frames up, which has asked a module for a name, may be a pickler that will write it."""
+    frame = sys._getframe(depth + 1)
+    if _module_of(frame) != "pickle":
+        return _may_call_a_pickler(frame.f_code, frame.f_lasti)
+    while frame.f_back and frame.f_code.co_name in ("_getattribute", "whichmodule"):  # others borrow these
         frame = frame.f_back
-    return found
+    pickler = frame.f_locals.get("self") if frame.f_code.co_name == "save_global" else None
+    return getattr(pickler, "proto", 4) < 4 and not _is_hashing(pickler)
+
+
+def _is_hashing(pickler: object) -> bool:
+    return any(cls.__module__ == "joblib.hashing" for cls in type(pickler).__mro__)
+
+
+@functools.lru_cache(maxsize=256)
+def _may_call_a_pickler(code: CodeType, offset: int) -> bool:
+    """The C pickler has no frame, so this reads the instruction that its caller is running."""
+    import dis
+
+    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    if not steps or steps[-1].opname.startswith(("LOAD_", "IMPORT_")):
+        return False
+    if "CALL" not in steps[-1].opname:
+        return True
+    # Back over the arguments, to the instruction that loaded what is being called.
+    wanted = (steps[-1].arg or 0) + (steps[-1].opname in ("CALL_KW", "CALL_FUNCTION_KW"))
+    call_steps = 2 if steps[-1].opname == "CALL" and steps[-2].opname == "PRECALL" else 1
+    for step in reversed(steps[:-call_steps]):
+        if wanted <= 0 and step.opname.startswith(_LOADS):
+            return step.argval not in _LOOKING_UP
+        if "JUMP" in step.opname:
+            break
+        wanted -= dis.stack_effect(step.opcode, step.arg)
+    return True
+
+
+def is_users_save(is_notebook: Callable[[dict[str, object]], object]) -> bool:
+    """Whether notebook code is having this pickle written to a file, as opposed to a library filling its cache."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _module_of(frame).startswith(_PICKLERS):
+        frame = frame.f_back
+    has_writer = False
+    while frame is not None and _module_of(frame).startswith(_FILE_WRITERS + _PICKLERS):
+        frame, has_writer = frame.f_back, True
+    if frame is None or not is_notebook(frame.f_globals):
+        return False
+    return has_writer or _writes_a_pickle(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=256)
+def _writes_a_pickle(filename: str, line: int) -> bool:
+    import linecache
+    import re
+
+    return bool(re.search(r"\bdump\(|write\w*\(.*dumps\(", linecache.getline(filename, line)))
+
+
+def is_copying() -> bool:
+    """Whether a reducer's caller is `copy`, which uses the same table of reducers as pickle."""
+    return _module_of(sys._getframe(2)) == "copy"

@@ -5,16 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from types import FunctionType
 from typing import Any, NamedTuple
 
-from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ATOMS
 from nbsafe.definitions.registry import any_portable
 from nbsafe.runtime.faults import surviving
 from nbsafe.senders.hooks import STALE_VALUES, Hooks
 from nbsafe.senders.listener import Objects
-from nbsafe.sending.submission import Submission
+from nbsafe.sending.submission import Submission, Work
 from nbsafe.wire.route import Route
 
 _TAKING_VALUES = surviving("taking a task's values", STALE_VALUES)
@@ -27,8 +24,6 @@ class Call:
         self.route = route
         self.submission = Submission(route)
         self.announced = False
-        self._function: tuple[object, bool] = (None, False)  # the latest, and whether it holds anything portable
-        self._sealed: tuple[object, object] = (None, None)  # what is sent again and again, and its carrier
 
     def announce(self, hooks: Hooks, objects: Objects) -> None:
         if not self.announced:
@@ -41,25 +36,11 @@ class Call:
             return self.submission.capture(*objects)
         return True
 
-    def carrier(self, sent: Any, function: object, arguments: Iterable[object]) -> Any:
-        """What to give the library for `sent`, so that the `function` and `arguments` in it have this call's values."""
+    def carry(self, work: Work, function: object, arguments: Iterable[object]) -> Work:
+        """What to give the library for `work`, so that the `function` and `arguments` in it have this call's values."""
         with _TAKING_VALUES:  # this may run on the pool's own thread, which an exception would end
-            return self._carrier(sent, function, arguments) if any_portable() else sent
-        return sent
-
-    def _carrier(self, sent: Any, function: object, arguments: Iterable[object]) -> Any:
-        latest, is_portable = self._function
-        if function is not latest:
-            is_portable = self.submission.capture(function)
-            self._function = function, is_portable
-        if others := [argument for argument in arguments if type(argument) not in ATOMS]:
-            is_portable |= self.submission.capture(*others)
-        elif function is latest and type(function) is FunctionType and self.route.is_local:
-            if self._sealed[0] is not sent and registry.is_portable(function):
-                self._sealed = sent, self.submission.wrap_once(sent)
-            if self._sealed[0] is sent:
-                return self._sealed[1]
-        return self.submission.wrap(sent) if is_portable else sent
+            return self.submission.carry(work, function, arguments) if any_portable() else work
+        return work
 
 
 class OuterCall:

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from nbsafe.senders import pickles, trials
 from nbsafe.senders.hooks import Hooks
 from nbsafe.senders.listener import Objects, Returned
 from nbsafe.senders.tasks import Task
+from nbsafe.sending.submission import unwrap
 from nbsafe.wire.route import Route
 
 
 def _unpack(hooks: Hooks, route: Route, sent: Task) -> tuple[Route, list[Task]]:
     """The user's tasks inside what a pool sends, and the route under the name of the user's call."""
-    sent = sent._replace(function=_unwrap(sent.function))
+    sent = Task(*unwrap(sent))
     for unpacker in hooks.unpackers:
         if found := unpacker(sent):
             return route._replace(call=found[0]), list(found[1])
     return route, [sent]
-
-
-def _unwrap(function: Any) -> Any:
-    """The task behind a stand-in from `Submission.wrap`."""
-    return function.task if type(function).__module__ == "nbsafe.sending.submission" else function
 
 
 def _find_culprit(tasks: Iterable[Task], route: Route) -> Task | None:

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from nbsafe.pickling import by_value
 from nbsafe.senders.calls import Batch, OuterCall, current_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.senders.tasks import Task
-from nbsafe.sending.submission import extend_pickler
 
 NAME = "joblib.Parallel"
 
@@ -46,7 +46,7 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
 
 
 def hook_pool_pickler(hooks: Hooks, module: Any) -> None:
-    extend_pickler(hooks.patches, module.CustomizablePickler)
+    by_value.extend(hooks.patches, module.CustomizablePickler)
 
 
 def hook_dask_backend(hooks: Hooks, module: Any) -> None:

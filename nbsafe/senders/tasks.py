@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     hangs: bool = False
     first: bool = True  # False when these objects have already gone to a sibling
     reported: bool = False  # the guard has heard of them from another hook
+    replaces_workers: bool = False  # each worker retires after some tasks
     equip: Callable[[Any], object] | None = None  # given the process before it starts
 
 

@@ -7,13 +7,15 @@ import weakref
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.pickling import by_value, entry_points
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.senders.loader_worker import SENDING_BACK, Outbox
 from nbsafe.senders.multiprocessing.processes import start_method_of
 from nbsafe.senders.tasks import Launch
+from nbsafe.sending import snapshots
+from nbsafe.sending.origin import kernels
+from nbsafe.sending.reads import Root
 from nbsafe.sending.search import search
-from nbsafe.wire.records import POOL
+from nbsafe.sending.submission import globals_read_by
 from nbsafe.wire.route import Route
 
 NAME = "DataLoader"
@@ -68,10 +70,10 @@ def _versions_read_by(objects: dict[str, object]) -> dict[str, str]:
         return {}
     found = search(objects.values())
     versions = {}
-    for origin in filter(None, map(entry_points.kernel_of, list(entry_points.origins))):
-        roots = [definition.key for definition in found.definitions if definition.owner is origin]
-        roots += [key for function in found.functions for key in by_value.globals_read_by(function)]
-        versions.update({key: node.version for key, node in origin.capture(POOL).reach(roots).items()})
+    for origin in kernels():
+        roots: list[Root] = [definition for definition in found.definitions if definition.owner is origin]
+        roots += [key for function in found.functions for key in globals_read_by(function)]
+        versions.update(snapshots.versions_of(origin, roots))
     return versions
 
 

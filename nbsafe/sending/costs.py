@@ -1,26 +1,28 @@
-"""Notices a global that is slow to check for changes, in a cell that submits many tasks one by one."""
+"""Notices a global that makes a loop of calls much slower than its tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
 
-_SLOW_CHECK = 0.05  # seconds
-_CHECKS = 10
-_IN_ALL = 5.0
-
-on_slow_global: list[Callable[[str], None]] = []
+_CALLS = 10
+_SECONDS = 2.0
+_SHARE = 0.6  # of the time since the first of those calls
 
 
 class Costs:
     def __init__(self) -> None:
-        self._slow: dict[str, list[float]] = {}
+        self._in_this_cell: dict[str, tuple[float, int, float]] = {}  # since when, how many calls, how long
+        self._mentioned: set[str] = set()
 
     def add(self, name: str, seconds: float) -> None:
-        if seconds >= _SLOW_CHECK:
-            checks = self._slow.setdefault(name, [])
-            checks.append(seconds)
-            for report in on_slow_global if len(checks) >= _CHECKS and sum(checks) >= _IN_ALL else ():
-                report(name)
+        now = time.perf_counter()
+        started, calls, total = self._in_this_cell.get(name, (now - seconds, 0, 0.0))
+        self._in_this_cell[name] = started, calls + 1, total + seconds
+        if calls >= _CALLS and total >= max(_SECONDS, _SHARE * (now - started)) and name not in self._mentioned:
+            from nbsafe.diagnostics import notices
+
+            self._mentioned.add(name)
+            notices.slow_global(name)
 
     def start_cell(self) -> None:
-        self._slow.clear()
+        self._in_this_cell.clear()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from types import FunctionType
 from typing import Any
 
 from nbsafe.analysis.bytecode import Usage, usage_of
 from nbsafe.definitions import parts, registry
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import entry_points
 from nbsafe.pickling.by_value import goes_by_value, method_goes_by_function
+from nbsafe.sending.origin import Origin, kernels
+from nbsafe.wire.records import POOL
 
 __all__ = [
     "goes_by_value",
     "is_made_by_setup",
     "method_goes_by_function",
+    "pickled_size",
     "reads_of",
     "setup_sources",
     "why_not_sendable",
@@ -27,9 +30,8 @@ def reads_of(obj: object) -> dict[str, object]:
     if found is None:
         return {}
     usage, namespace = found
-    owner = registry.namespace_owners.get(id(namespace))
-    origin = entry_points.origins.get(owner.session) if owner else None
-    names = [name for name in usage.reads if not (origin and origin.is_own_in_workers(name))]
+    origin = registry.owner_of(namespace)
+    names = [name for name in usage.reads if not (isinstance(origin, Origin) and origin.is_own_in_workers(name))]
     return {name: namespace[name] for name in names if name in namespace}
 
 
@@ -43,18 +45,30 @@ def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
 
 
 def setup_sources() -> list[str]:
-    return [setup.source for origin in entry_points.origins.values() for setup in origin.setups]
+    return [setup.source for origin in kernels() for setup in origin.setups]
 
 
 def why_not_sendable(value: object) -> BaseException | None:
-    from nbsafe.pickling.values import Packed
+    """Why some part of it would not reach a local worker as a global."""
+    return None if type(value) in parts.ATOMS else _dump(value).error
 
-    if type(value) in parts.ATOMS:
-        return None
-    origin = next(reversed(entry_points.origins.values()))
-    return Packed(value, origin, local=True, own=origin.setups.resources()).error
+
+def pickled_size(value: object) -> int | None:
+    """None if some part of it cannot be sent. Large arrays are measured without being copied."""
+    dump = _dump(value)
+    return None if dump.error else dump.size
+
+
+def _dump(value: object) -> Any:
+    from nbsafe.pickling.reducing import Notes
+    from nbsafe.pickling.values import Dump
+
+    origin = next(reversed(kernels()))
+    names = [resource.name for resource in origin.setups.resources().values()]
+    own = [origin.namespace[name] for name in names]
+    return Dump(value, Notes(origin.session, POOL), [(own, names)] if own else [], sys.getrecursionlimit())
 
 
 def is_made_by_setup(value: object) -> bool:
     """A global that holds it gets the worker's own instead."""
-    return any(id(value) in origin.setups.resources() for origin in entry_points.origins.values())
+    return any(id(value) in origin.setups.resources() for origin in kernels())

@@ -1,83 +1,58 @@
-"""The notebook, as the transport knows it in the kernel."""
+"""The notebook in the process that sends from it: what its cells have defined, imported and reset."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import hashlib
 import itertools
 import os
-import sys
-import weakref
-from collections import deque
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT
-from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import entry_points
-from nbsafe.runtime.stack import channel
-from nbsafe.sending import saving, submission
+from nbsafe.definitions.registry import Definition, Owner, Receiver
+from nbsafe.runtime.weak import WeakKeys, WeakValues
 from nbsafe.sending.costs import Costs
+from nbsafe.sending.imported import Imports
 from nbsafe.sending.setups import Setups
-from nbsafe.sending.snapshot import Capture
-from nbsafe.sending.versions import Versions
-from nbsafe.storage import spool
-from nbsafe.wire.payload import Payload
-from nbsafe.wire.records import GLOBAL, PLAIN, SLOT, Node
+from nbsafe.wire.records import DEFINITION, GLOBAL, SLOT, serial_in
 
 _FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
 
 
-class Origin:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
-        self.session = os.urandom(8).hex()
-        self.pid = os.getpid()
+class Origin(Owner):
+    def __init__(self, namespace: dict[str, Any], session: str = "") -> None:
+        super().__init__(session or os.urandom(8).hex(), namespace)
         self.serials = itertools.count(1)
-        self.definitions: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
+        self.revision = 0  # counts whatever a snapshot depends on, other than the namespace and its objects
         self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
-        # By pool: its route, and the definitions whose objects stay in its workers.
-        self.residents: weakref.WeakKeyDictionary[object, tuple[str, weakref.WeakSet[Definition]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        # By pool: whether it is local, and the definitions whose objects stay in its workers.
+        self.residents: WeakKeys[tuple[bool, WeakValues[int, Definition]]] = WeakKeys()
         self.setups = Setups(namespace)
+        self.imports = Imports()
         self.shell_values: dict[str, object] = {}  # what IPython bound
-        self.portable_names: set[str] = set()  # last bound by a portable cell
         self.lists_subclasses = False  # some cell mentions `__subclasses__`
-        self.imported: dict[str, tuple[str, str]] = {}  # name: where `from ... import` took it from
-        self.star_imports: list[str] = []
-        self.submodules: set[str] = set()  # named by an `import a.b`
+        self.running_cell: ast.AST | None = None
         self.directories: dict[str, None] = {}  # that the kernel has been in
-        self.versions = Versions()
+        self.resets: dict[str, int] = {}  # by key
+        self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
         self.costs = Costs()
-        self.large_names: set[str] = set()  # that workers may hold a copy of
-        self.before_capture: Callable[[], None] = lambda: None
-        self.at_fork: dict[str, Node] = {}
-        self._on_queues: deque[Payload] = deque(maxlen=16)  # there is no telling when a message has been read
-        self.note_directory()
-        registry.namespace_owners[id(namespace)] = self
-        entry_points.origins[self.session] = self
+        self.before_snapshot: Callable[[], None] = lambda: None
+        self.first_directory = self.note_directory() or ""
+        self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]
 
-    def cargo_for(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> tuple[Any, ...] | None:
-        if os.getpid() != self.pid:
-            replica = entry_points.replicas.get(self.session)
-            if replica is not None and all(key in replica.table for key in roots):
-                return replica.cargo_for(roots, namespace)
-            if channel() is not None:
-                return None
-        elif (current := submission.current()) is not None:
-            return current.cargo_for(self, roots)
-        capture = self.capture(PLAIN)
-        capture.is_local = channel() == "message"
-        cargo = capture.cargo(roots)
-        self._on_queues += [payload for payload in cargo[2] if payload.path and payload not in self._on_queues]
-        saving.mention_if_saved(capture, roots)
-        return cargo
+    def notebook_path(self) -> str:
+        named = self.namespace.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME") or ""
+        return os.path.join(self.first_directory, str(named))
 
-    def capture(self, route: str) -> Capture:
-        self.before_capture()
-        return Capture(self, route)
+    def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
+        """`is_local` is None where the reader is not a worker."""
+        pools = [found for _, (is_its_local, found) in self.residents.items() if is_its_local is is_local]
+        residents = {definition: None for found in pools for definition in found.values()}
+        return [*self.setups, *self.everywhere.values(), *residents]
 
     def is_own_in_workers(self, name: str) -> bool:
         """A set-up cell or IPython bound it, so it is not sent."""
@@ -87,22 +62,18 @@ class Origin:
     def count_reset(self, name: str, *attributes: str) -> None:
         """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
         definition = registry.definition_of(self.namespace.get(name))
+        self.revision += 1
         if definition is None or definition.record is None or not attributes:
-            self.versions.count_rebinding(GLOBAL + name)
+            key = GLOBAL + name
         elif attributes[-1] == "cache_clear":
             definition.record.clearings += 1
+            return
         else:
-            definition.record.versions.count_rebinding(f"{SLOT}{definition.recipe.serial}.{attributes[0]}")
-
-    def is_bound_by_portable_code(self, obj: object) -> bool:
-        return any(self.namespace.get(name) is obj for name in list(self.portable_names))
+            key = f"{SLOT}{definition.recipe.serial}.{attributes[0]}"
+        self.resets[key] = self.resets.get(key, 0) + 1
 
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
-        sources = [self.imported[name]] if name in self.imported else []
-        for module, attribute in [*sources, *((module, name) for module in self.star_imports)]:
-            if getattr(sys.modules.get(module), "__dict__", {}).get(attribute, ABSENT) is value:
-                return module, attribute
-        return None
+        return self.imports.source_of(name, value)
 
     def is_imported(self, name: str, value: object) -> bool:
         return isinstance(value, ModuleType) or self.import_source(name, value) is not None
@@ -114,17 +85,39 @@ class Origin:
             return directory
         return None
 
-    def tidy(self) -> None:
-        """Lets go of values that the notebook no longer has."""
-        self.note_directory()
-        for key, version in list(self.versions.latest.items()):
-            if key.startswith(GLOBAL) and not version.is_of(self.namespace.get(key[len(GLOBAL) :], ABSENT)):
-                self.versions.latest[key] = self.versions.observe(key, ABSENT, None)
-        self.setups.release_rebound()
-        self.costs.start_cell()
-        spool.sweep()
-
     def forget_cells(self) -> None:
         self.setups.clear()
         self.portable_names.clear()
-        self.tidy()
+
+
+class WorkersOrigin(Origin):
+    """A replica, as the origin of what its process sends onward."""
+
+    def __init__(self, replica: Receiver) -> None:
+        super().__init__(replica.namespace, replica.session)
+        self._replica, self.notebook = replica, replica.notebook
+        inherited = registry.origins.get(replica.session)
+        if isinstance(inherited, Origin) and inherited.namespace is replica.namespace:
+            self.imports, self.shell_values = inherited.imports, inherited.shell_values
+
+    def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
+        keys = [key for key in self._replica.always if key.startswith(DEFINITION)]
+        return list(filter(None, (self._replica.definitions.get(serial_in(key)) for key in keys)))
+
+    def is_own_in_workers(self, name: str) -> bool:
+        is_setups = any(name in definition.recipe.binds for definition in self.for_every_task(is_local=None))
+        return super().is_own_in_workers(name) or (is_setups and not self._replica.has_received(GLOBAL + name))
+
+
+def origin_for(owner: Owner) -> Origin:
+    """A forked process has both its parent's origin and, once it has had a task, a replica that is more up to date."""
+    if isinstance(owner, Origin) and (registry.kernel_of(owner.session) or owner.session not in registry.replicas):
+        return owner
+    replica = owner if isinstance(owner, Receiver) else registry.replicas[owner.session]
+    origin: Origin = replica.origin or WorkersOrigin(replica)
+    replica.origin = origin
+    return origin
+
+
+def kernels() -> list[Origin]:
+    return [each for each in registry.kernels() if isinstance(each, Origin)]

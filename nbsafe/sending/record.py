@@ -4,57 +4,49 @@ from __future__ import annotations
 
 import enum
 import functools
-import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 from nbsafe.analysis.bytecode import Usage, usage_of
+from nbsafe.analysis.graphs import reachable
 from nbsafe.analysis.inputs import names_in_annotations
 from nbsafe.analysis.statements import parse_statement
-from nbsafe.definitions import parts, registry
+from nbsafe.definitions import exceptions, parts, registry
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling.values import Packed
-from nbsafe.receiving.replay import compile_statement
-from nbsafe.sending.versions import Versions
-from nbsafe.wire.records import Path, Recipe
+from nbsafe.definitions.statements import compile_statement
+from nbsafe.pickling.contents import Contents, Walk, is_walked
+from nbsafe.pickling.states import Reader
+from nbsafe.sending.inputs import Input
+from nbsafe.wire.records import PLAIN, Path, Recipe, Step
 
-Slot = tuple[Path, parts.Step]
-SNAPSHOT_LIMIT = 1024 * 1024
+Slot = tuple[Path, Step]
 _BOUND = (BuiltinMethodType, MethodType, MethodWrapperType)
 _CONTAINERS = (list, dict, set, bytearray)
-
-
-class Live:
-    """An input that is pickled afresh for each task: it is too large to copy, or holds an unmarked class."""
-
-    def __init__(self, value: object, *, weakly: bool = False) -> None:
-        self.get: Callable[[], object] = lambda: value
-        if weakly and type(value).__weakrefoffset__:
-            self.get = weakref.ref(value)
 
 
 class Given:
     """What a statement saw as it ran."""
 
     def __init__(self) -> None:
-        self.inputs: dict[str | int, Packed | Live] = {}  # by global name or site number
+        self.inputs: dict[str | int, Input] = {}  # by global name or site number
         self.identities: set[int] = set()  # of the objects that it was handed, and so did not make
         self.imported: set[int] = set()  # those among them that a worker imports for itself
         self.unsendable: set[int] = set()  # those among them that a worker can neither get nor make
-        self.constants: dict[str, str] = {}  # the globals that can be written as literals, for an export
+        # For a statement that ran some time ago: the slots of a part that may have changed since.
+        self.altered: Callable[[Any], Iterable[Step]] = lambda part: ()
 
 
 class Record:
     def __init__(self, definition: Definition, given: Given) -> None:
         self._definition = definition
-        self.inputs, self.constants = given.inputs, given.constants
+        self.inputs = given.inputs
         self.registrants: dict[str, Definition] = {}  # by their source
-        self.versions = Versions()
         self.clearings = 0  # calls to `cache_clear`, which workers follow
+        self.watched: dict[Slot, Contents] = {}  # containers that the statement made, until they change
         self._remade: dict[Slot, object] = {}  # a worker gets these by running the statement
-        self._digests: dict[Slot, str] = {}
         self._sent: dict[Slot, int] = {}  # with the id of the value that the slot began with
+        self._unsendable: dict[Slot, bool] = {}
         self._born_with = {slot for slot, _ in self._slots()}
         made = {id(part) for part in definition.parts.values()}
         for slot, value in self._slots():
@@ -67,37 +59,56 @@ class Record:
                 continue
             self._remade[slot] = value
             if type(value) in _CONTAINERS and self._is_the_users(slot, value):
-                self._digests[slot] = self._digest(value)
+                self.watched[slot] = Walk([value], self._reader()).contents()
+        for slot in [(path, step) for path, part in definition.parts.items() for step in given.altered(part)]:
+            self._start_sending(slot)
+            self._sent[slot] = 0
+
+    def _reader(self) -> Reader:
+        return Reader(self._definition.owner.session, PLAIN)
 
     @functools.cached_property
     def usage(self) -> Usage:
         return usage_of_statement(self._definition.recipe)
 
-    def state(self) -> Iterator[tuple[Slot, object, bool]]:
+    def state(self, reader: Reader | None = None) -> Iterator[tuple[Slot, object, bool]]:
         """Each slot that a worker must take from the kernel, its value, and whether it is the one it began with."""
         present = dict(self._slots())
         for slot, value in present.items():
-            if slot in self._sent or (self._has_changed(slot, value) and self._is_the_users(slot, value)):
-                first = self._sent.setdefault(slot, 0)  # from now on, so that a change can be taken back
-                self._remade.pop(slot, None)
+            if slot in self._sent or (self._has_changed(slot, value, reader) and self._is_the_users(slot, value)):
+                first = self._start_sending(slot)
                 yield slot, parts.value_to_send(self._definition.parts[slot[0]], slot[1], value), first == id(value)
         for slot in [*self._sent, *self._remade]:
             if slot not in present and self._is_the_users(slot, parts.ABSENT):
                 yield slot, parts.ABSENT, False
+
+    def _start_sending(self, slot: Slot) -> int:
+        """From now on, so that a change can be taken back."""
+        self._remade.pop(slot, None)
+        self.watched.pop(slot, None)
+        return self._sent.setdefault(slot, 0)
+
+    def cannot_travel(self, slot: Slot, first_value: object) -> bool:
+        if slot not in self._unsendable:
+            reader = self._reader()
+            self._unsendable[slot] = is_walked(first_value, reader) and bool(Walk([first_value], reader).errors)
+        return self._unsendable[slot]
+
+    def holds(self, value: object) -> bool:
+        inputs = reachable(self.inputs.values(), lambda given: given.inner)
+        held = [given.get() for given in inputs if not given.is_weak]
+        return any(each is value for each in [*held, *(each for _, each in self._slots())])
 
     def _slots(self) -> Iterator[tuple[Slot, object]]:
         for path, part in self._definition.parts.items():
             for step, value in parts.slots_of(part):
                 yield (path, step), value
 
-    def _has_changed(self, slot: Slot, value: object) -> bool:
+    def _has_changed(self, slot: Slot, value: object, reader: Reader | None) -> bool:
         before = self._remade.get(slot, parts.ABSENT)
         if before is not value:
             return not (type(before) is type(value) is str and before == value)
-        return slot in self._digests and self._digest(value) != self._digests[slot]
-
-    def _digest(self, value: object) -> str:
-        return Packed(value, self._definition.owner, limit=SNAPSHOT_LIMIT).digest
+        return slot in self.watched and not self.watched[slot].is_current(reader or self._reader())
 
     def _is_data(self, slot: Slot, value: object, given: Collection[int]) -> bool:
         """Running the statement again might give another value, or a copy where the kernel shares an object."""
@@ -135,7 +146,7 @@ class Record:
             return True
         if name.startswith("__") and name.endswith("__"):
             is_method = isinstance(value, FunctionType | staticmethod | classmethod) or value is parts.ABSENT
-            is_set_by_nbsafe = getattr(value, "__module__", "") == "nbsafe.definitions.exceptions"
+            is_set_by_nbsafe = getattr(value, "__module__", "") == exceptions.__name__
             is_bookkeeping = name in ("__annotate_func__", "__firstlineno__", "__wrapped__")
             return name == "__doc__" or (is_method and not is_set_by_nbsafe and not is_bookkeeping)
         if isinstance(part, enum.Enum):

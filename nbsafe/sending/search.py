@@ -1,83 +1,100 @@
-"""A quick, bounded look through a task and its arguments for anything portable.
-
-What it misses still travels, but with the values of the moment when the library pickles it.
-"""
+"""Finds everything portable in a task and its arguments. It runs none of their code, and looks a level at a time."""
 
 from __future__ import annotations
 
 import gc
-import itertools
+import sys
 import weakref
 from collections.abc import Iterable
+from itertools import compress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
 
 from nbsafe.analysis.bytecode import usage_of
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ATOMS, is_importable, is_notebook_function, own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import by_value
+from nbsafe.pickling import arrays, by_value
 
-_BUDGET = 400
-_ITEMS = 50  # of each container
-_DEAD_ENDS = ATOMS | {ModuleType, FrameType, CodeType, BuiltinFunctionType, *weakref.ProxyTypes}
-_DATA_TYPES = frozenset({"ndarray", "memmap", "DataFrame", "Series", "Tensor", "Parameter", "Logger"})
+_DEAD_ENDS = ATOMS | {ModuleType, FrameType, CodeType, weakref.ref, *weakref.ProxyTypes}
+_CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
+_TEXT = frozenset({str, bytes})
+# Their objects lead to the whole process, and are pickled by name or address, if at all.
+_MACHINERY = frozenset(
+    {
+        *("IPython", "asyncio", "concurrent", "distributed", "ipykernel", "llvmlite", "logging", "multiprocess"),
+        *("multiprocessing", "nbsafe", "numba", "py4j", "socket", "threading", "tornado", "zmq"),
+    }
+)
 
 
 class Findings:
     def __init__(self) -> None:
         self.definitions: list[Definition] = []
         self.functions: list[FunctionType] = []  # that go by value
-        self.instances: list[object] = []  # of the notebook's classes
-        self.is_complete = True
+        self.objects: dict[int, Any] = {}  # all that were met, by id, but for numbers and strings
+        self.texts: list[str | bytes] = []
 
 
-def search(objects: Iterable[object]) -> Findings:
+def search(objects: Iterable[object], limit: float = float("inf")) -> Findings:
+    """A `limit` on the number of objects is for callers that only want to save time later."""
     findings = Findings()
-    pending = [obj for obj in objects if type(obj) not in _DEAD_ENDS]
-    seen: set[int] = set()
-    for obj in pending:
-        if id(obj) in seen:
-            continue
-        seen.add(id(obj))
-        if len(seen) > _BUDGET:
-            findings.is_complete = False
-            break
-        pending += [child for child in _look_into(obj, findings) if type(child) not in _DEAD_ENDS]
+    children: list[Any] = list(objects)
+    while children and len(findings.objects) + len(children) < limit:
+        kinds = set(map(type, children))
+        if not kinds.isdisjoint(_TEXT):
+            findings.texts += compress(children, map(_TEXT.__contains__, map(type, children)))
+        kinds -= _DEAD_ENDS
+        found = list(compress(children, map(kinds.__contains__, map(type, children)))) if kinds else []
+        level = dict(zip(map(id, found), found, strict=True))
+        for identity in list(filter(findings.objects.__contains__, level)):
+            del level[identity]
+        findings.objects.update(level)
+        for identity, definition in registry.portable_among(level).items():
+            findings.definitions.append(definition)
+            del level[identity]
+        children = _children(level, findings)
     return findings
 
 
-def _look_into(obj: object, findings: Findings) -> Iterable[object]:
-    kind = type(obj)
-    if kind in (tuple, list, set, frozenset, dict):
-        assert isinstance(obj, tuple | list | set | frozenset | dict)
-        if len(obj) <= _ITEMS:
-            return gc.get_referents(obj)
-        items = list(itertools.islice(obj.values() if isinstance(obj, dict) else obj, _ITEMS))
-        findings.is_complete &= all(type(item) in ATOMS for item in items)
-        return () if id(obj) in registry.namespace_owners else items
-    if found := registry.locate(obj):
-        findings.definitions.append(found[0])
-        return ()
+def _children(level: dict[int, Any], findings: Findings) -> list[Any]:
+    kinds = set(map(type, level.values()))
+    if dict in kinds:
+        for origin in registry.origins.values():
+            level.pop(id(origin.namespace), None)
+    special = {kind for kind in kinds - _CONTAINERS if _is_special(kind)}
+    if not special:
+        return [*(kinds - _CONTAINERS), *gc.get_referents(*level.values())]
+    children = [*(kinds - _CONTAINERS), *gc.get_referents(*(obj for obj in level.values() if type(obj) not in special))]
+    for obj in compress(level.values(), map(special.__contains__, map(type, level.values()))):
+        children += _look_into(obj, findings)
+    return children
+
+
+def _is_special(kind: type) -> bool:
+    if kind in (FunctionType, GeneratorType, BuiltinFunctionType) or issubclass(kind, type | ModuleType):
+        return True
+    is_machinery = str(kind.__module__).partition(".")[0] in _MACHINERY and not registry.is_portable(kind)
+    return is_machinery or issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
     if type(obj) is FunctionType:
         return _look_into_function(obj, findings)
+    if type(obj) is BuiltinFunctionType:
+        return [obj.__self__]
     if type(obj) is GeneratorType:  # what its items will be made from
         names = obj.gi_frame.f_globals if obj.gi_frame else {}
-        return (
-            [names.get(name) for name in usage_of(obj.gi_code).reads] if id(names) in registry.namespace_owners else ()
-        )
-    if issubclass(kind, type):
-        assert isinstance(obj, type)
+        return [names.get(name) for name in usage_of(obj.gi_code).reads] if registry.owner_of(names) else ()
+    if issubclass(type(obj), type):
         tag = own_variables(obj).get("__module__")
         if hasattr(tag, "definition"):  # the class of a jitclass's instances
             findings.definitions.append(tag.definition)  # type: ignore[union-attr]
         return [*obj.__bases__, *own_variables(obj).values()] if tag == "__main__" else ()
-    if registry.is_portable(kind) or kind.__module__ == "__main__":
-        findings.instances.append(obj)
-    elif kind.__name__ in _DATA_TYPES or issubclass(kind, ModuleType):
-        return ()
-    elif str(kind.__module__).startswith(("numba.", "llvmlite.")):  # a compiler's state is vast, and does not travel
-        return [kind, own_variables(obj).get("__wrapped__")]
-    return [kind, *gc.get_referents(obj)[:_ITEMS]]
+    if arrays.is_array(obj):
+        elements = arrays.raw_bytes(obj).tolist() if obj.dtype.hasobject else []
+        return [*own_variables(obj).values(), *elements]
+    return [own_variables(obj).get("__wrapped__")]
 
 
 def _look_into_function(function: FunctionType, findings: Findings) -> Iterable[object]:

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.definitions.parts import ABSENT, is_code, is_plain_data
 from nbsafe.definitions.registry import Definition
+from nbsafe.pickling import loading
+from nbsafe.wire.call import Call
+from nbsafe.wire.records import PLAIN
+
+
+class Resource(NamedTuple):
+    """A connection or the like, which cannot travel and which each worker has made for itself."""
+
+    setup: Definition
+    name: str
+
+    def stand_in(self, notes: Any) -> Call:
+        return Call(loading.find_bound_by_needed, notes.position_of(self.setup), self.name)
 
 
 class Setups:
@@ -16,35 +27,38 @@ class Setups:
         self._namespace = namespace
         self._cell_ids: dict[Definition, str | None] = {}  # in the order in which they ran
         self._values: dict[str, object] = {}
+        self._resources: dict[str, Resource] = {}
 
     def __iter__(self) -> Iterator[Definition]:
         return iter(list(self._cell_ids))
 
     def add(self, setup: Definition, cell_id: str | None) -> None:
-        """It replaces an earlier run of its cell. Without ids that is a guess; in doubt both run, as they did here."""
+        """It replaces an earlier run of its cell: one with the same id or, where there are no ids, the same text."""
         self.remove_cell(cell_id)
         for old in [old for old, old_id in self._cell_ids.items() if not (cell_id and old_id)]:
-            likeness = difflib.SequenceMatcher(None, _words(old), _words(setup), autojunk=False).ratio()
-            binds_the_same = set(old.recipe.binds) <= set(setup.recipe.binds)
-            if binds_the_same and likeness >= 0.75:
-                self._remove(old)
-            elif likeness >= 0.5 or (binds_the_same and old.recipe.binds):
-                old.recipe = old.recipe._replace(may_fail=True)
+            if old.source.strip() == setup.source.strip():
+                self.withdraw(old)
         self._cell_ids[setup] = cell_id
-        self._values.update({name: self._namespace[name] for name in setup.recipe.binds})
+        for name in setup.recipe.binds:
+            self.release(name)
+            self._values[name] = self._namespace[name]
+            if _cannot_travel(self._namespace[name], setup):
+                self._resources[name] = Resource(setup, name)
 
     def remove_cell(self, cell_id: str | None) -> None:
         for setup in [setup for setup, its_id in self._cell_ids.items() if cell_id and its_id == cell_id]:
-            self._remove(setup)
+            self.withdraw(setup)
 
-    def _remove(self, setup: Definition) -> None:
+    def withdraw(self, setup: Definition) -> None:
+        """New workers will not run it, and the names that it bound travel as any others."""
         del self._cell_ids[setup]
         for name in set(setup.recipe.binds).difference(*(other.recipe.binds for other in self)):
             self.release(name)
+        self._resources = {name: each for name, each in self._resources.items() if each.setup is not setup}
 
     def clear(self) -> None:
-        self._cell_ids.clear()
-        self._values.clear()
+        for setup in self:
+            self.withdraw(setup)
 
     def owns(self, name: str) -> bool:
         """One of them bound it, and the notebook has not bound it again since."""
@@ -53,17 +67,21 @@ class Setups:
     def release(self, name: str) -> None:
         """For good, even if the name goes back to its first value: workers no longer have their own."""
         self._values.pop(name, None)
+        self._resources.pop(name, None)
 
     def release_rebound(self) -> None:
-        self._values = {name: value for name, value in self._values.items() if self.owns(name)}
+        for name in [name for name in self._values if not self.owns(name)]:
+            self.release(name)
 
-    def resources(self) -> dict[int, tuple[Definition, str]]:
-        """By id: the connections and the like that each worker has made for itself, and under which names."""
-        bound = [(self._values[name], setup, name) for setup in self for name in setup.recipe.binds if self.owns(name)]
-        return {
-            id(value): (setup, name) for value, setup, name in bound if not is_code(value) and not is_plain_data(value)
-        }
+    def resources(self) -> dict[int, Resource]:
+        """By the id of the kernel's own."""
+        return {id(self._values[name]): each for name, each in self._resources.items() if self.owns(name)}
 
 
-def _words(setup: Definition) -> list[str]:
-    return re.findall(r"\w+", re.sub(r"#.*", "", setup.source))
+def _cannot_travel(value: object, setup: Definition) -> bool:
+    from nbsafe.pickling.contents import Walk
+    from nbsafe.pickling.states import Reader
+
+    if is_code(value) or is_plain_data(value):
+        return False
+    return bool(Walk([value], Reader(setup.owner.session, PLAIN), limit=100_000).errors)

@@ -2,56 +2,64 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container
 
-from nbsafe.wire.payload import LARGE
-
-if TYPE_CHECKING:
-    from nbsafe.pickling.values import Packed
-
-_clock = itertools.count(1)
+from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.registry import Definition
+from nbsafe.pickling.values import Dump
+from nbsafe.sending.groups import Groups
+from nbsafe.wire.records import GLOBAL
 
 
 class Version:
-    """The content's digest, the object's identity, and how often the name was bound again to look the same."""
+    """What one key held when a snapshot last read it."""
 
-    def __init__(self, text: str, value: object, packed: Packed | None) -> None:
-        self.text = text
-        self.since = next(_clock)
-        self.identity = id(value)
-        self.is_large = packed is not None and packed.size >= LARGE
-        self.keeps: object = None  # its temporary file, for the next task
-        self.reusable: Packed | None = None  # the pickle of a value that cannot change
-        try:
-            self._value: object = weakref.ref(value)
-        except TypeError:
-            self._value = None if self.is_large else [value]  # held, so that no other object gets its id
-
-    def is_of(self, value: object) -> bool:
-        is_gone = isinstance(self._value, weakref.ref) and self._value() is None
-        return id(value) == self.identity and not is_gone
+    def __init__(self, value: object, resets: int, definition: Definition | None) -> None:
+        self.value, self.resets = value, resets
+        self.definition: Callable[[], Definition | None] | None = weakref.ref(definition) if definition else None
+        self.dump: Dump | None = None  # unless it is in a group
+        self.text, self.since = "", 0
 
 
 class Versions:
-    def __init__(self) -> None:
+    """The groups and versions for one kind of delivery."""
+
+    def __init__(self, delivery: str) -> None:
+        self.groups = Groups(delivery)
         self.latest: dict[str, Version] = {}
-        self._rebindings: dict[str, int] = {}
+        self.large_names: set[str] = set()  # that workers may hold a copy of
+        self.has_garbage = False
 
-    def count_rebinding(self, key: str) -> None:
-        self._rebindings[key] = self._rebindings.get(key, 0) + 1
-
-    def observe(self, key: str, value: object, packed: Packed | None, *, by_content: bool = False) -> Version:
+    def observe(self, key: str, value: object, resets: int, definition: Definition | None) -> Version:
         last = self.latest.get(key)
-        if last is not None and id(value) == last.identity and not last.is_of(value):
-            self.count_rebinding(key)
-        identity = 0 if by_content else id(value)
-        text = f"{packed.digest}:{identity:x}:{self._rebindings.get(key, 0)}" if packed else "absent"
-        if last is None or last.text != text:
-            last = self.latest[key] = Version(text, value, packed)
-        return last
+        if last is not None and last.value is value and last.resets == resets:
+            return last
+        group = self.groups.owners.get(id(last.value)) if last else None
+        if last is not None and group is not None and last.value is value:
+            self.groups.discard([group])  # it was reset, so workers must load it afresh
+        self.has_garbage |= group is not None
+        version = self.latest[key] = Version(value, resets, definition)
+        if last is not None:
+            version.text, version.since = last.text, last.since
+        return version
+
+    def release_unbound(self, namespace: dict[str, object], in_use: Container[str] = ()) -> None:
+        """Lets go of values that the notebook no longer has."""
+        for key, version in list(self.latest.items()):
+            if key in in_use:
+                continue
+            if key.startswith(GLOBAL):
+                if namespace.get(key[len(GLOBAL) :], ABSENT) is not version.value:
+                    self.observe(key, ABSENT, version.resets, None)  # remembered, in case it hid a built-in name
+            elif version.definition is not None and not _is_in_use(version.definition(), version, self.groups):
+                del self.latest[key]
+        self.groups.keep_only(version.value for version in self.latest.values())
+        self.has_garbage = False
 
 
-def same_object(one: str, other: str) -> bool:
-    return one.partition(":")[2] == other.partition(":")[2]
+def _is_in_use(definition: Definition | None, version: Version, groups: Groups) -> bool:
+    """A replaced definition's values may refer back to it, and must not keep it alive."""
+    if definition is None or not (definition.is_current or definition.name in ("", "_")):
+        return False
+    return id(version.value) not in groups.owners or definition.record is None or definition.record.holds(version.value)

@@ -1,93 +1,97 @@
-"""Temporary files that carry large values to local workers, one for each content."""
+"""Temporary files that carry large pickles to local workers."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import os
-import shutil
-import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
-from nbsafe.runtime.faults import log_fault
-from nbsafe.storage.store import require_private
-from nbsafe.wire.payload import Payload
+from nbsafe.runtime.state import ProcessState
+from nbsafe.storage.locks import FileLock
+from nbsafe.wire.large import LargeBytes
 
 _PREFIX = "nbsafe-values-"
 _LOCK_NAME = "owner.lock"
+_MACHINE_NAME = "machine.lock"
 
 
-class _Spool:
+class _Spool(ProcessState):
     def __init__(self) -> None:
-        self.pid = os.getpid()
         self.mutex = threading.RLock()
-        self.folder: Path | None = None
-        self.owner_lock: Any = None
-        self.payloads: weakref.WeakValueDictionary[str, Payload] = weakref.WeakValueDictionary()
+        self.folder = ""
+        self.owner_lock: FileLock | None = None
+        self.names = itertools.count()
+        self.link_prefix = f".{os.urandom(3).hex()}"
+        self.paths: dict[weakref.ref[LargeBytes], str] = {}
+        self.unused: list[weakref.ref[LargeBytes]] = []  # filled by the references themselves, with no Python code
         self.in_flight: list[tuple[Callable[[], bool], object]] = []
         self.next_sweep = 16
-        self.undeleted: list[str] = []
 
-    def open_folder(self) -> Path:
-        if self.folder is None or not self.folder.is_dir():
-            import filelock
+    def new_path(self) -> str:
+        if not self.folder or not os.path.isdir(self.folder):
+            import tempfile
 
-            self.folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
-            self.owner_lock = filelock.FileLock(self.folder / _LOCK_NAME, thread_local=False)
+            from nbsafe.storage.store import machine_id
+
+            self.folder = os.path.abspath(tempfile.mkdtemp(prefix=_PREFIX))
+            self.owner_lock = FileLock(os.path.join(self.folder, _LOCK_NAME))
             self.owner_lock.acquire()
-            atexit.register(self.close)
-        return self.folder
-
-    def delete(self, path: str) -> None:
-        try:
-            if os.getpid() == self.pid:
-                os.unlink(path)
-        except FileNotFoundError:
-            pass
-        except OSError:  # Windows, while a worker has it mapped
-            self.undeleted.append(path)
-
-    def close(self) -> None:
-        if self.folder is not None and os.getpid() == self.pid:
-            self.owner_lock.release()
-            shutil.rmtree(self.folder, ignore_errors=True)
+            with open(os.path.join(self.folder, _MACHINE_NAME), "w", encoding="utf-8") as file:
+                file.write(machine_id())
+            atexit.register(close)  # not undone with the hooks: tasks may be waiting
+        return os.path.join(self.folder, f"{next(self.names):x}")
 
 
-_spools: dict[int, _Spool] = {}
+def write(pieces: Iterable[Any]) -> LargeBytes | None:
+    """The file lives as long as the result. None if it cannot be written, as on a full disk."""
+    spool = _Spool.here()
+    sweep()
+    try:
+        with spool.mutex:
+            path = spool.new_path()
+            large = LargeBytes(path=path)
+            spool.paths[weakref.ref(large, spool.unused.append)] = path
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.writelines(pieces)
+    except OSError:
+        return None
+    return large
 
 
-def _current() -> _Spool:
-    return _spools.get(os.getpid()) or _spools.setdefault(os.getpid(), _Spool())
+def for_one_message(large: LargeBytes) -> LargeBytes:
+    """Gives the file another name, which the message's reader removes. Nothing else tells when it has been read."""
+    if large.path is None:
+        return large
+    spool = _Spool.here()
+    link = f"{spool.link_prefix}{next(spool.names):x}"
+    try:
+        os.link(large.path, large.path + link)
+    except FileNotFoundError:
+        return large if large.content is None else _written_again(large, link)
+    except OSError:  # the file system has no links, or no more
+        keep_until(lambda: False, large)
+        return large
+    return LargeBytes(None, large.path, link)
 
 
-def payload_in_file(digest: str, pieces: Iterable[Any]) -> Payload | None:
-    """The file lives as long as the payload. None if it cannot be written, as on a full disk."""
-    spool = _current()
-    with spool.mutex:
-        known = spool.payloads.get(digest)
-        if known is not None and known.path is not None and os.path.exists(known.path):
-            return known
-        sweep()
-        try:
-            descriptor, path = tempfile.mkstemp(dir=spool.open_folder())
-            payload = Payload(path=path)
-            weakref.finalize(payload, spool.delete, path)
-            with open(descriptor, "wb") as file:
-                file.writelines(pieces)
-        except OSError:
-            log_fault("writing a large value to a temporary file")
-            return None
-        spool.payloads[digest] = payload
-        return payload
+def _written_again(large: LargeBytes, link: str) -> LargeBytes:
+    """This process is passing on a message that it has read."""
+    try:
+        with open(f"{large.path}{link}", "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(large.content)
+    except OSError:
+        return LargeBytes(large.content)
+    return LargeBytes(None, large.path, link)
 
 
 def keep_until(done: Callable[[], bool], keepsake: object) -> None:
-    spool = _current()
+    spool = _Spool.here()
     with spool.mutex:
         spool.in_flight.append((done, keepsake))
         if len(spool.in_flight) >= spool.next_sweep:
@@ -95,30 +99,45 @@ def keep_until(done: Callable[[], bool], keepsake: object) -> None:
 
 
 def sweep() -> None:
-    """Lets go of what finished tasks needed."""
-    spool = _current()
+    """Deletes what only finished tasks needed."""
+    spool = _Spool.here()
     with spool.mutex:
         spool.in_flight = [entry for entry in spool.in_flight if not entry[0]()]
         spool.next_sweep = 16 + 2 * len(spool.in_flight)
-        retries, spool.undeleted = spool.undeleted, []
-        for path in retries:
-            spool.delete(path)
+        for reference in list(spool.unused):
+            with contextlib.suppress(OSError):  # Windows, while a worker has it mapped: the next sweep tries again
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(spool.paths[reference])
+                spool.unused.remove(reference)
+                del spool.paths[reference]
 
 
 def close() -> None:
-    _current().close()
+    spool = _Spool.here()
+    if spool.owner_lock is not None:
+        import shutil
+
+        spool.owner_lock.release()
+        shutil.rmtree(spool.folder, ignore_errors=True)
 
 
 def remove_abandoned() -> None:
     """Deletes the folders of kernels that were killed. The system releases a dead process's lock."""
-    for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "*"):
-        with contextlib.suppress(OSError):  # filelock.Timeout is one too
-            require_private(folder)
-            holds_values = any(entry.name != _LOCK_NAME for entry in folder.iterdir())
-            if not holds_values and time.time() - folder.stat().st_mtime < 60:
-                continue  # its owner may not have taken the lock yet
-            import filelock
+    import shutil
+    import tempfile
+    from pathlib import Path
 
-            with filelock.FileLock(folder / _LOCK_NAME, timeout=0):
-                pass
-            shutil.rmtree(folder)
+    from nbsafe.storage.store import machine_id, require_private
+
+    for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "*"):
+        with contextlib.suppress(OSError):
+            require_private(folder)
+            if (folder / _MACHINE_NAME).exists():
+                if (folder / _MACHINE_NAME).read_text(encoding="utf-8") != machine_id():
+                    continue  # a shared disk may not show another machine's locks
+            elif time.time() - folder.stat().st_mtime < 60:
+                continue  # its owner may not have taken the lock yet
+            lock = FileLock(folder / _LOCK_NAME)
+            if lock.acquire():
+                lock.release()
+                shutil.rmtree(folder)

@@ -63,7 +63,7 @@ def require_private(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -> None:
-    partial = path.with_name(f".{os.getpid()}.{os.urandom(6).hex()}.partial")
+    partial = path.with_name(f".{os.getpid()}.{machine_id()}.{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)
@@ -88,8 +88,16 @@ def remove_abandoned() -> None:
     for name in (MODULES, VALUES, COMPILED):
         with contextlib.suppress(OSError, ValueError):
             for partial in private_folder(name, create=False).glob(".*.partial"):
-                if time.time() - partial.stat().st_ctime > 3600 or not _is_running(int(partial.name.split(".")[1])):
+                _, pid, machine, *_ = partial.name.split(".")
+                is_dead = machine == machine_id() and not _is_running(int(pid))  # another machine has other processes
+                if is_dead or time.time() - partial.stat().st_ctime > 24 * 3600:
                     partial.unlink()
+
+
+def machine_id() -> str:
+    import socket
+
+    return hashlib.sha256(socket.gethostname().encode(errors="replace")).hexdigest()[:8]
 
 
 def _is_running(pid: int) -> bool:
@@ -101,6 +109,11 @@ def _is_running(pid: int) -> bool:
     except OSError:
         pass
     return True
+
+
+def values_filename(module: str, name: str) -> str:
+    """The name goes in as a digest: file systems differ on case, length and which letters they allow."""
+    return f"{module.rpartition('.')[2]}.{hashlib.sha256(name.encode()).hexdigest()[:12]}.pickle"
 
 
 def with_checksum(content: bytes) -> bytes:

@@ -24,7 +24,7 @@ MOVED: dict[str, dict[str, str]] = {
     "nbsafe.compiled.type_pickles": {"_structref_type": "nbsafe.compiled.numba_types"},
     "nbsafe.transport.arrays": {"open_mapped_file": "nbsafe.pickling.arrays"},
     "nbsafe.transport.arrival": dict.fromkeys(
-        ["restore_name", "restore_object", "restore_namespace", "restore_global", "load_task", "begin_task"],
+        ["restore_name", "restore_object", "restore_namespace"],
         "nbsafe.pickling.entry_points",
     ),
     "nbsafe.transport.by_value": {"bind": "nbsafe.pickling.by_value"},
@@ -33,7 +33,7 @@ MOVED: dict[str, dict[str, str]] = {
     "nbsafe.transport.functions": dict.fromkeys(
         ["make_function", "set_attributes", "make_cell", "fill_cell"], "nbsafe.pickling.functions"
     ),
-    "nbsafe.transport.payload": {"Payload": "nbsafe.wire.payload"},
+    "nbsafe.transport.payload": {"Payload": "nbsafe.wire.large:LargeBytes"},
     "nbsafe.transport.placeholder": {"Placeholder": "nbsafe.wire.placeholder"},
     "nbsafe.transport.sentinels": {"find": "nbsafe.pickling.sentinels"},
     "nbsafe.transport.unpacking": dict.fromkeys(

@@ -1,38 +1,48 @@
-"""What travels: a graph of definitions and values, and its pickled form.
+"""The records that travel. A snapshot is a graph of nodes: definitions, and the values that they read.
 
-Saved files hold this form, so a change to a record here needs a new FORMAT and a reader for the old one.
+Saved files hold these, so a change to one needs a new FORMAT, and a reader for the old one in `tables.py`.
 """
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from nbsafe.analysis.graphs import reachable
 from nbsafe.wire.errors import NotPortableError
-from nbsafe.wire.payload import Payload
+from nbsafe.wire.large import LargeBytes
 
-FORMAT = 1
+FORMAT = 2
 
-# How a parcel was sent, which decides how its receiver may treat the notebook's namespace.
+# A snapshot's delivery: what its reader must know of the route, to treat the notebook's namespace rightly.
 POOL = "pool"  # to a local worker that runs one task at a time
+FORK = "fork"  # the same, and the worker was forked from the sender
 CLUSTER = "cluster"  # to Dask, where tasks wait and run side by side
-PLAIN = "plain"  # by a bare pickler, perhaps to a file
-FORWARDED = "forwarded"  # onward, by a process that is not the kernel
+MESSAGE = "message"  # down a queue or pipe, from the kernel
+FORWARDED = "forwarded"  # onward or back, as some process received it
+PLAIN = "plain"  # by a pickler that no adapter announced, perhaps to a file
+IN_PLACE = (POOL, FORK)
+TASKS = (POOL, FORK, CLUSTER)
+LOCAL = (POOL, FORK, MESSAGE)
 
 # A node's key is one of these prefixes and a name.
-DEFINITION, GLOBAL, SLOT, INPUT, CONTEXT = "d:", "g:", "s:", "i:", "c:"
-EVERY_TASK = "*"  # in place of a key, for a failure that no task of the parcel may outlive
+DEFINITION, GLOBAL, SLOT, INPUT, GROUP, IMPORTED, CONTEXT = "d:", "g:", "s:", "i:", "o:", "m:", "c:"
+EVERY_TASK = "*"  # in place of a key, for a failure that no task of the snapshot may outlive
 
-Path = tuple[tuple[str, Any], ...]  # from a definition's object to one of its parts
+Step = tuple[str, Any]
+Path = tuple[Step, ...]  # from a definition's object to one of its parts
 
 
-class Blob(NamedTuple):
-    """One pickled value, or the reason that there is none."""
+class Pickled(NamedTuple):
+    """The pickle of one value or group, or the reason that there is none."""
 
-    data: bytes | Payload = b""
-    sizes: tuple[int, ...] = ()  # of the pickle and of its out-of-band buffers, which follow it in `data`
+    data: bytes | LargeBytes = b""
+    sizes: tuple[int, ...] = ()  # of the sections in `data`: the pickle, its links if any, its out-of-band buffers
     problem: str = ""
+    has_links: bool = False
+
+
+INHERITED = Pickled(problem="it was left out, as the pool's workers were forked with it")
 
 
 class Recipe(NamedTuple):
@@ -47,30 +57,36 @@ class Recipe(NamedTuple):
     line: int
     source: str
     flags: int  # of `from __future__` imports
-    inputs: dict[str | int, Blob | str]  # by global name or site number; a string is the key of a node that holds it
+    inputs: dict[str | int, str]  # by global name or site number: the key of the node that holds it
     freezes: bool  # its object may remember the globals it has read: a cache, or compiled code
     inner: dict[int, int]  # for a set-up cell: the serial of each definition in it, by position
     binds: tuple[str, ...]  # for a set-up cell: the names for which workers have their own values
-    may_fail: bool = False  # for a set-up cell: a later one may be its correction
+    may_fail: bool = False  # for a set-up cell of format 1
+    order: int = 0  # in which the kernel ran them
+    digest: int = 0  # the same for each run of the same statement, in any kernel
 
 
 class Value(NamedTuple):
-    blob: Blob | None  # None: the kernel has no such value
-    group: tuple[str, ...] = ()  # keys of the values that share objects; the blob is then a tuple of them all
-    slot: tuple[int, Path, tuple[str, Any]] | None = None  # for an attribute or default: whose, and which
+    """With neither `pickled` nor `member`, it says that the kernel has no such value."""
+
+    pickled: Pickled | None = None
+    member: tuple[str, int] | None = None  # a group's key, and the object's label in it
+    slot: tuple[int, Path, Step] | None = None  # for an attribute or default: whose, and which
     holds_functions: bool = False  # pickled by value, and bound to the receiver's namespace
-    is_shared_memory: bool = False
+    at_fork: tuple[bytes, bytes] | None = None  # a group's addresses and signature, by which a fork knows its own
 
 
 class Node(NamedTuple):
     version: str
-    since: int  # the kernel's clock when it first saw this version
-    needs: tuple[str, ...]  # it holds their objects
+    since: int  # the sender's clock when it first saw this version
+    needs: tuple[str, ...]  # it holds their objects; its pickle refers to them by position
     reaches: tuple[str, ...]  # it looks them up when it runs
     body: Recipe | Value
 
 
 class Reference(NamedTuple):
+    """Names one part of a definition. In a plain pickle the session and serial are the same in every kernel."""
+
     session: str
     serial: int
     path: Path
@@ -79,14 +95,15 @@ class Reference(NamedTuple):
     is_class: bool
     depth: int  # the dots in the part's qualified name
     is_current: bool  # as opposed to one that its name no longer means
+    made_as: tuple[str, int] | None = None  # in a plain pickle that need not be repeatable: the real session and serial
 
 
-class Cargo(NamedTuple):
-    """A parcel as the library's pickler sees it."""
+class Snapshot(NamedTuple):
+    """A graph of nodes, as the library's pickler sees it."""
 
-    route: str
-    manifest: bytes
-    payloads: tuple[Payload, ...]
+    delivery: str
+    table: bytes | LargeBytes  # the nodes
+    large: tuple[LargeBytes, ...]
     leaves: dict[int, object]  # objects that only the library's own pickler can send
 
 
@@ -94,87 +111,30 @@ def definition_key(serial: int) -> str:
     return f"{DEFINITION}{serial}"
 
 
-def reachable(roots: Iterable[str], nodes: Mapping[str, Node]) -> dict[str, Node]:
-    found: dict[str, Node] = {}
-    pending = list(roots)
-    while pending:
-        key = pending.pop()
-        if key not in found and (node := nodes.get(key)) is not None:
-            found[key] = node
-            pending += node.needs + node.reaches + (node.body.group if isinstance(node.body, Value) else ())
-    return found
+def serial_in(key: str) -> int:
+    return int(key[len(DEFINITION) :])
+
+
+def lineage(group: str) -> list[str]:
+    """A group's key, and those of the groups that it was split from, nearest first."""
+    keys = [group]
+    while "/" in keys[-1]:
+        keys.append(keys[-1].rpartition("/")[0])
+    return keys
+
+
+def closure(roots: Iterable[str], nodes: Mapping[str, Node]) -> dict[str, Node]:
+    keys = reachable(roots, lambda key: node.needs + node.reaches if (node := nodes.get(key)) else ())
+    return {key: nodes[key] for key in keys if key in nodes}
 
 
 def size_of(node: Node) -> int:
-    blobs = [node.body.blob] if isinstance(node.body, Value) else node.body.inputs.values()
-    return sum(sum(blob.sizes) for blob in blobs if isinstance(blob, Blob))
-
-
-def in_loading_order(keys: Collection[str], nodes: Mapping[str, Node]) -> list[str]:
-    """Each after the values that its class reads, since `__setstate__` or `__hash__` may use them."""
-    order: list[str] = []
-    waiting: dict[str, list[str]] = {}  # by a node that is being visited: values that hold its object
-    seen: set[str] = set()
-    pending = [(key, False) for key in keys]
-    while pending:
-        key, is_finished = pending.pop()
-        if is_finished:
-            ready = [key, *sorted(waiting.pop(key), key=lambda each: size_of(nodes[each]))]
-            open_need = next((need for need in nodes[key].needs if need in waiting), None)
-            (waiting[open_need] if open_need else order).extend(ready)
-        elif key in nodes and key not in seen:
-            seen.add(key)
-            waiting[key] = []
-            pending += [(key, True), *((other, False) for other in nodes[key].reaches + nodes[key].needs)]
-    wanted = set(keys)
-    return [key for key in order if key in wanted]
-
-
-def encode(nodes: Mapping[str, Node], always: Iterable[str]) -> tuple[bytes, tuple[Payload, ...]]:
-    """Only built-in types go into the manifest, so it does not depend on the names of these classes."""
-    payloads: dict[Payload, int] = {}
-    blobs: dict[int, tuple[object, ...]] = {}
-
-    def flat(blob: Any) -> object:
-        if not isinstance(blob, Blob):
-            return blob
-        data = payloads.setdefault(blob.data, len(payloads)) if isinstance(blob.data, Payload) else blob.data
-        return blobs.setdefault(id(blob), (data, *blob[1:]))  # a group's members share one
-
-    rows = {}
-    for key, node in nodes.items():
-        if isinstance(node.body, Recipe):
-            inputs: Any = {name: flat(blob) for name, blob in node.body.inputs.items()}
-            rows[key] = (*node[:-1], tuple(node.body._replace(inputs=inputs)))
-        else:
-            rows[key] = (*node[:-1], (flat(node.body.blob), *node.body[1:]))
-    return pickle.dumps((rows, tuple(always)), 4), tuple(payloads)
-
-
-def decode(cargo: Cargo) -> tuple[dict[str, Node], tuple[str, ...]]:
-    """The nodes, and the keys of those that go with every task."""
-
-    def full(blob: Any) -> Any:
-        if not isinstance(blob, tuple):
-            return blob
-        return Blob(cargo.payloads[blob[0]] if isinstance(blob[0], int) else blob[0], *blob[1:])
-
-    rows, always = pickle.loads(cargo.manifest)
-    nodes = {}
-    for key, (version, since, needs, reaches, fields) in rows.items():
-        body: Recipe | Value
-        if key.startswith(DEFINITION):
-            body = Recipe(*fields)
-            body = body._replace(inputs={name: full(blob) for name, blob in body.inputs.items()})
-        else:
-            body = Value(full(fields[0]), *fields[1:])
-        nodes[key] = Node(version, since, needs, reaches, body)
-    return nodes, always
+    return sum(node.body.pickled.sizes) if isinstance(node.body, Value) and node.body.pickled else 0
 
 
 def require_known_format(version: int) -> None:
-    if version != FORMAT:
+    if version > FORMAT:
         raise NotPortableError(
-            f"this was pickled by a newer nbsafe (format {version}; this one reads format {FORMAT}). "
+            f"this was pickled by a newer nbsafe (format {version}; this one reads up to format {FORMAT}). "
             "Install the notebook's version of nbsafe here."
         )

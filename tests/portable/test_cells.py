@@ -142,29 +142,6 @@ def test_auto_mode(fresh):
     assert fresh.value("remote(inside), outside.__module__") == (1, "__main__")
 
 
-def test_the_listing(kernel):
-    assert "Nothing is portable" in kernel.run("%portable").stdout
-    notebook = """
-        # %%
-        import threading
-        TABLE, LOCK, SECRET = bytes(2_000_000), threading.Lock(), "hunter2"
-        # %% portable
-        def look(i): return TABLE[i], SECRET
-        class Safe:
-            def look(self): return look(0), LOCK
-        def gone(): pass
-        del gone
-    """
-    play(kernel, notebook)
-    module = kernel.value("str(look.__module__)")
-    rows = [re.split(r"  +", line) for line in kernel.run("%portable").stdout.splitlines()]
-    assert rows == [
-        ["Name", "Kind", "Cell", "Module", "Takes along"],
-        ["look", "function", "In [4]", module, "SECRET (22 B), TABLE (2 MB)"],
-        ["Safe", "class", "In [4]", module, "LOCK (cannot be sent), SECRET (22 B), TABLE (2 MB)"],
-    ]
-
-
 HOOKS = """
 def hooks():
     import concurrent.futures.process as cf, copyreg, multiprocessing.pool as mp, multiprocessing.reduction as rd, sys

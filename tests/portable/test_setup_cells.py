@@ -1,5 +1,7 @@
 """`%%portable --setup`"""
 
+import re
+
 import pytest
 
 from tests.portable.notebooks import play
@@ -90,7 +92,7 @@ def test_its_names_can_be_swept_and_its_connections_held_by_other_globals(warm):
     play(warm, notebook)
 
 
-def test_without_cell_ids_different_cells_all_run_and_a_correction_mends_a_failure(fresh):
+def test_without_cell_ids_all_cells_run_until_one_is_withdrawn(fresh):
     notebook = """
         # %% setup
         import os
@@ -107,4 +109,7 @@ def test_without_cell_ids_different_cells_all_run_and_a_correction_mends_a_failu
     """
     fresh.run("remote(abs, 1)")
     play(fresh, notebook)
+    error = fresh.attempt("remote(look)").error
+    assert "a slip" in error
+    fresh.run(re.search(r"`(%portable withdraw \d+)`", error)[1])
     assert fresh.value("remote(look)") == ("set by the first cell", 3)

@@ -9,7 +9,6 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, is_code, is_notebook_function, own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling.values import Packed
 from nbsafe.sending import inspection
 from nbsafe.sending.origin import Origin
 
@@ -77,8 +76,8 @@ class _Sizes:
     def of(self, name: str) -> str:
         if name not in self._known:
             value = self._origin.namespace.get(name, ABSENT)
-            packed = Packed(value, self._origin, local=True)
-            self._known[name] = size_text(packed.size) if packed.error is None else "cannot be sent"
+            size = inspection.pickled_size(value)
+            self._known[name] = "cannot be sent" if size is None else size_text(size)
         return self._known[name]
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
-from nbsafe.analysis.statements import blocks
+from nbsafe.analysis.statements import blocks, bound_names
 from nbsafe.definitions.parts import is_importable
 from nbsafe.sending.origin import Origin
 
@@ -15,17 +15,23 @@ _WIDTH = 88
 
 
 def note_imports(tree: ast.Module, origin: Origin) -> None:
+    imports = origin.imports
     for statement in [statement for block in blocks(tree.body) for statement in block]:
         if isinstance(statement, ast.Import):
-            origin.submodules.update(alias.name for alias in statement.names if "." in alias.name)
-            for alias in [alias for alias in statement.names if alias.asname and "." in alias.name]:
-                origin.imported[str(alias.asname)] = alias.name.rpartition(".")[::2]
+            imports.bound.update(bound_names(statement))
+            imports.submodules.update(alias.name for alias in statement.names if "." in alias.name)
+            for alias in statement.names:
+                imports.expect(alias.name)
+                if alias.asname and "." in alias.name:
+                    imports.names[alias.asname] = alias.name.rpartition(".")[::2]
         elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            imports.bound.update(bound_names(statement))
+            imports.expect(statement.module)
             for alias in statement.names:
                 if alias.name != "*":
-                    origin.imported[alias.asname or alias.name] = (statement.module, alias.name)
-                elif statement.module not in origin.star_imports:
-                    origin.star_imports.insert(0, statement.module)
+                    imports.names[alias.asname or alias.name] = (statement.module, alias.name)
+                elif statement.module not in imports.stars:
+                    imports.stars.insert(0, statement.module)
 
 
 def import_lines(name: str, value: object, origin: Origin, attributes: Iterable[str]) -> list[str]:
@@ -41,7 +47,7 @@ def import_lines(name: str, value: object, origin: Origin, attributes: Iterable[
         return []
     if module != name:
         return [f"import {module} as {name}"]
-    named = {each for each in origin.submodules if each.startswith(module + ".")}
+    named = {each for each in origin.imports.submodules if each.startswith(module + ".")}
     named.update(f"{module}.{attribute}" for attribute in attributes if _is_submodule(value, attribute))
     return [f"import {each}" for each in sorted(named & sys.modules.keys()) or [module]]
 

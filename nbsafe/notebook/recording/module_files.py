@@ -12,18 +12,23 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+import xxhash
+
 from nbsafe.analysis import statements
 from nbsafe.analysis.bytecode import Usage
 from nbsafe.definitions import modules, registry
 from nbsafe.definitions.parts import ABSENT, force_attribute, is_plain_data, own_variables
 from nbsafe.definitions.registry import Definition
+from nbsafe.diagnostics import notices
 from nbsafe.notebook.recording.candidates import Candidate
 from nbsafe.notebook.recording.imports import import_lines, in_order
-from nbsafe.pickling.values import Packed
-from nbsafe.sending import saving
+from nbsafe.pickling.reducing import Notes
+from nbsafe.pickling.values import Dump
+from nbsafe.sending.inputs import Input
 from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import SNAPSHOT_LIMIT, usage_of_statement
+from nbsafe.sending.record import usage_of_statement
 from nbsafe.storage import store
+from nbsafe.wire.records import PLAIN
 
 _DOCSTRING = '"""Written by nbsafe from a %%portable cell. To change it, edit the cell."""\n'
 _TIMESTAMP = 1_000_000_000  # the same for every write, or `%autoreload` would take one for an edit
@@ -34,14 +39,8 @@ class ModuleFiles:
         self.origin = origin
         self.unwritten: dict[ModuleFile, None] = {}
         self.readers: dict[str, weakref.WeakSet[ModuleFile]] = {}  # by the global that their functions read
-        self._directory = origin.note_directory() or ""
         self._pid = os.getpid()
         store.remove_abandoned()
-
-    def notebook_path(self) -> str:
-        namespace = self.origin.namespace
-        named = namespace.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME") or ""
-        return os.path.join(self._directory, str(named))
 
     def write(self) -> None:
         while self.unwritten and os.getpid() == self._pid:
@@ -53,7 +52,7 @@ class ModuleFile:
         self._files, self._origin = files, files.origin
         self._entries: dict[int, _Entry] = {}  # by line, so that a loop adds its `def` once
         found = list(found)
-        digest = hashlib.sha256(f"{files.notebook_path()}\0{source}".encode(errors="replace"))
+        digest = hashlib.sha256(f"{files.origin.notebook_path()}\0{source}".encode(errors="replace"))
         for name in sorted({name for candidate in found for name in candidate.essentials.names} - binds):
             digest.update(f"\0{name}={self._identity(self._origin.namespace.get(name))}".encode(errors="replace"))
         names = sorted((each for each in found if each.name), key=lambda each: each.kind == "assignment")
@@ -68,9 +67,9 @@ class ModuleFile:
             return f"{getattr(value, '__module__', '')}.{value.__name__}"
         if is_plain_data(value) and not (type(value) in (list, dict, set) and not value):
             is_unordered = type(value) in (set, frozenset)  # the order of strings differs between processes
-            return Packed(
-                sorted(map(repr, value)) if is_unordered else value, self._origin, limit=SNAPSHOT_LIMIT
-            ).digest
+            given = Input([sorted(map(repr, value)) if is_unordered else value], self._origin)
+            is_copied = not (given.is_large or given.error)
+            return Dump(given.get()[0], Notes("", PLAIN)).digest if is_copied else xxhash.xxh3_128_hexdigest(b"")  # type: ignore[index]
         return type(value).__name__
 
     def add(self, definition: Definition, candidate: Candidate) -> None:
@@ -88,8 +87,7 @@ class ModuleFile:
         try:
             store.write_checked(store.MODULES, filename, text, timestamp=_TIMESTAMP)
         except OSError as error:
-            for report in saving.on_store_error:
-                report(error)
+            notices.store_unusable(error)
 
     def _text(self) -> str:
         entries = list(self._entries.values())

@@ -33,7 +33,7 @@ class Rebindings:
 
     def catch_up(self) -> None:
         """Counts the assignments above the line that is running."""
-        if self._waiting and os.getpid() == self._origin.pid:
+        if any(self._waiting.values()) and os.getpid() == self._origin.pid:
             for filename, line in self._running().items():
                 self._count(filename, line)
 
@@ -46,9 +46,16 @@ class Rebindings:
             del self._waiting[filename], self._threads[filename]
 
     def _running(self) -> dict[str, int]:
-        frames = filter(None, map(sys._current_frames().get, set(self._threads.values())))
-        stack = [step for frame in frames for step in traceback.walk_stack(frame)]
-        return {each.f_code.co_filename: line for each, line in stack if not each.f_code.co_flags & CO_OPTIMIZED}
+        """The line that each waiting cell has reached. This runs at every submission, so it stops once it has them."""
+        lines: dict[str, int] = {}
+        for thread in set(self._threads.values()):
+            frame = sys._getframe() if thread == threading.get_ident() else sys._current_frames().get(thread)
+            while frame is not None and len(lines) < len(self._threads):
+                code = frame.f_code
+                if code.co_filename in self._threads and not code.co_flags & CO_OPTIMIZED:
+                    lines[code.co_filename] = frame.f_lineno
+                frame = frame.f_back
+        return lines
 
     def _count(self, filename: str, line: int) -> None:
         waiting = self._waiting.get(filename, [])

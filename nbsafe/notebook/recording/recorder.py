@@ -6,58 +6,76 @@ import __future__
 import ast
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from inspect import CO_OPTIMIZED
 from types import FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
 
 from nbsafe.analysis import statements
 from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once
 from nbsafe.definitions import modules, parts, registry
 from nbsafe.definitions.registry import Definition
+from nbsafe.diagnostics import notices
 from nbsafe.notebook.history import CellRun, Nesting
-from nbsafe.notebook.recording import makers
+from nbsafe.notebook.recording import makers, registrars
 from nbsafe.notebook.recording.candidates import Candidate, Reading
+from nbsafe.notebook.recording.kept_entries import KeptEntries
 from nbsafe.notebook.recording.module_files import ModuleFile
 from nbsafe.notebook.recording.witness import Witness
-from nbsafe.pickling.values import Packed
-from nbsafe.runtime.faults import log_fault
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.state import InheritedState
+from nbsafe.sending.inspection import why_not_sendable
 from nbsafe.sending.origin import Origin
 from nbsafe.sending.record import Given, Record
-from nbsafe.wire.records import Recipe
+from nbsafe.wire.records import Recipe, Step
 
 T = TypeVar("T")
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
-running: dict[int, PortableCell] = {}
+_RISK = "this definition may not be portable"
+
+
+class Altered(NamedTuple):
+    """What may differ from what a statement alone makes, some time after it ran."""
+
+    values: Collection[int] = ()  # the ids of objects that were attached later, and so are not its parts
+    slots: Callable[[Any], Iterable[Step]] = lambda part: ()
+
+
+_UNALTERED = Altered()
+
+
+class Running(InheritedState):
+    def __init__(self) -> None:
+        self.cells: dict[int, PortableCell] = {}
+
+
+running = Running.here().cells
 
 
 def define(cell: int, index: int) -> Callable[[T], T]:
     """Called before the statement's decorators are evaluated. What it returns gets the finished object."""
-    try:
+    with surviving("starting to record a definition", _RISK):
         frame = sys._getframe(1)
         if cell in running and running[cell].is_at_top_level(frame):
             return running[cell].begin(index, frame)
-    except Exception:
-        log_fault("starting to record a definition")
     return lambda made: made
 
 
 def keep(cell: int, site: int, value: T) -> T:
-    try:
+    with surviving("keeping a default or class attribute", "workers will compute it again"):
         if cell in running and (witness := running[cell].witness):
             witness.see_site(site, value)
-    except Exception:
-        log_fault("keeping a default or class attribute")
     return value
 
 
 def finish_setup(cell: int, last_value: object = None) -> object:
-    try:
-        if cell in running and running[cell].is_at_top_level(sys._getframe(1)):
-            running[cell].finish_setup(sys._getframe(1))
-    except Exception:
-        log_fault("recording a set-up cell")
+    with surviving("recording a set-up cell", "workers may not run it"):
+        frame = sys._getframe(1)
+        if cell in running and running[cell].is_at_top_level(frame):
+            running[cell].finish_setup(frame)
     return last_value
 
 
@@ -86,37 +104,66 @@ class PortableCell:
 
     def begin(self, index: int, frame: FrameType) -> Callable[[T], T]:
         candidate, origin, self.witness = self._candidates[index], self._origin, None
-        targets = makers.registered_on(candidate.statement, origin)
+        targets = registrars.registered_on(candidate.statement, origin)
         is_made = candidate.kind not in ("call", "assignment") or makers.is_maker_call(candidate.statement, origin)
-        if not is_made and not targets and candidate.kind != "call":
-            return lambda made: made
-        self.witness = witness = Witness(origin, self._setup.binds if self._setup else ())
-        witness.see_names(candidate.essentials)
+        kept = None if self._setup else KeptEntries(candidate.statement, origin)
+        witness = self.witness = (
+            Witness(origin, self._setup.binds if self._setup else ()) if is_made or targets else None
+        )
+        if witness is not None:
+            witness.see_names(candidate.essentials)
         flags = frame.f_code.co_flags & _FUTURE_FLAGS
 
         def finish(made: T) -> T:
             self.witness = None
-            try:
-                self._record(index, witness, made, targets, flags)
-            except Exception:
-                log_fault(f"recording {candidate.name}")
+            with surviving(f"recording `{candidate.name}`", _RISK):
+                definition = self._record(index, witness, made, targets, flags) if witness else None
+                if kept:
+                    kept.send(definition)
             return made
 
-        return finish if candidate.kind != "call" or targets or is_made else lambda made: made
+        return finish
 
-    def _record(self, index: int, witness: Witness, made: Any, targets: list[Definition | None], flags: int) -> None:
+    def record_existing(
+        self,
+        index: int,
+        made: object,
+        flags: int,
+        sites: dict[int, object],
+        names: dict[str, object],
+        altered: Altered = _UNALTERED,
+    ) -> Definition | None:
+        """For a statement that has run already. `names` are the values that its globals had then, where they differ."""
+        candidate, witness = self._candidates[index], Witness(self._origin, (), names)
+        witness.see_names(candidate.essentials)
+        for number, value in sites.items():
+            witness.see_site(number, value)
+        targets = registrars.registered_on(candidate.statement, self._origin)
+        return self._record(index, witness, made, targets, flags, altered)
+
+    def _record(
+        self,
+        index: int,
+        witness: Witness,
+        made: Any,
+        targets: list[Definition | None],
+        flags: int,
+        altered: Altered = _UNALTERED,
+    ) -> Definition | None:
         candidate, origin = self._candidates[index], self._origin
         uses_numba = makers.uses_numba(candidate.statement, origin)
         if uses_numba and (function := _compiled_at_once(made)):
             witness.see_reads_of([function])
         given, reading = witness.conclude(candidate, made)
+        given.identities.update(altered.values)
+        given.altered = altered.slots
         if (same := registry.definition_of(made)) and same not in targets:
             targets.append(same)  # as in `Point = dataclass(Point)`: the statement changed an older definition
         made_parts = parts.find_parts(made, given.identities) if candidate.name and _is_code(made, candidate) else {}
         if not made_parts and not targets:
-            return
-        if reading.awaits or (given.unsendable and made_parts and Packed(made, origin).error is None):
-            return  # no worker could run the statement, so the object goes by value
+            return None
+        if reading.awaits or (given.unsendable and made_parts and why_not_sendable(made) is None):
+            return None  # no worker could run the statement, so the object goes by value
         kind = "call" if not made_parts else "class" if isinstance(made, type) else "function"
         freezes = uses_numba or (
             kind == "function" and candidate.kind != "alias" and not _is_as_written(made, candidate)
@@ -132,6 +179,7 @@ class PortableCell:
         if self._setup:
             self._setup.note(index, definition)
         self._file.add(definition, candidate)
+        return definition
 
     def _recipe(self, serial: int, name: str, kind: str, flags: int, given: Given) -> Recipe:
         cell = "a cell" if self._run.count is None else f"In [{self._run.count}]"
@@ -141,9 +189,12 @@ class PortableCell:
         )
 
     def _enter(self, recipe: Recipe, made: object, made_parts: dict[Any, Any], given: Given) -> Definition:
+        text = f"{recipe.module}\0{recipe.line}\0{recipe.source}".encode(errors="replace")
+        recipe = recipe._replace(order=recipe.serial, digest=xxhash.xxh64_intdigest(text) >> 2)
         definition = Definition(recipe, self._origin, self._origin.namespace, made, made_parts)
         definition.record = Record(definition, given)
-        self._origin.definitions[recipe.serial] = definition
+        self._origin.add(definition)
+        self._origin.revision += 1
         return definition
 
     def finish_setup(self, frame: FrameType) -> None:
@@ -157,6 +208,8 @@ class PortableCell:
         definition = self._enter(recipe, None, {}, setup.given)
         definition.keeps += inner.values()
         origin.setups.add(definition, self._run.cell_id)
+        origin.revision += 1
+        notices.setup_runs_in_workers()
 
 
 class _Setup:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -12,43 +12,38 @@ from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, find_parts, is_code, is_plain_data, own_variables, slots_of
 from nbsafe.notebook.recording.candidates import Candidate, Reading
-from nbsafe.notebook.recording.literals import literal
 from nbsafe.pickling import loading
-from nbsafe.pickling.values import Call, Packed, TooLargeError
+from nbsafe.pickling.values import not_sent
 from nbsafe.sending import inspection
+from nbsafe.sending.inputs import Input
 from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import SNAPSHOT_LIMIT, Given, Live
+from nbsafe.sending.record import Given
+from nbsafe.wire.call import Call
 from nbsafe.wire.placeholder import Placeholder
 
-_MOST_INDIRECT = 200
 _LONG_REGISTRY = 256
 
 
 class _Seen(NamedTuple):
     value: object
-    packed: Packed
-    literal: str | None = None
+    given: Input
 
-    @property
-    def is_large(self) -> bool:
-        return isinstance(self.packed.error, TooLargeError)
-
-    @property
-    def can_travel(self) -> bool:
-        return self.packed.error is None or self.is_large
-
-    def as_input(self, made: object = None) -> Packed | Live:
-        if not self.is_large:
-            return Live(self.value) if self.packed.holds_classes else self.packed
-        # Once a default or an attribute is replaced, its first value no longer matters and can be freed.
+    def as_input(self, made: object = None) -> Input:
+        # Once a large default or attribute is replaced, its first value no longer matters and can be freed.
         slots = (value for part in find_parts(made, ()).values() for _, value in slots_of(part))
-        return Live(self.value, weakly=any(value is self.value for value in slots))
+        if self.given.is_large and any(value is self.value for value in slots):
+            self.given.hold_weakly()
+        return self.given
 
 
 class Witness:
     """Values are pickled before the statement runs, since a decorator may change what it reads."""
 
-    def __init__(self, origin: Origin, bound_by_setup: Collection[str] = ()) -> None:
+    def __init__(
+        self, origin: Origin, bound_by_setup: Collection[str] = (), earlier: Mapping[str, object] | None = None
+    ) -> None:
+        """`earlier` are the values that some names had when the statement ran, if that was some time ago."""
+        self._earlier = earlier or {}
         self._origin, self._bound_by_setup = origin, bound_by_setup
         self._direct: dict[str, _Seen] = {}
         self._indirect: dict[str, _Seen] = {}  # read by the notebook's functions that it calls
@@ -63,9 +58,9 @@ class Witness:
         self.see_reads_of([*hooks, *(value for name, value in values.items() if name in reading.called)])
 
     def see_reads_of(self, callees: list[object]) -> None:
-        for callee in itertools.islice(callees, _MOST_INDIRECT):  # the list grows as it is read
-            for name, value in _reads_of(callee).items():
-                if name not in self._indirect and self._value(name) is not ABSENT:
+        for callee in callees:  # the list grows as it is read
+            for name in _reads_of(callee):
+                if name not in self._indirect and (value := self._value(name)) is not ABSENT:
                     self._indirect[name] = self._direct.get(name) or self._see_global(name, _shortened(value))
                     callees += [value] if callable(value) else []
 
@@ -77,9 +72,9 @@ class Witness:
         given = Given()
         for number, seen in self._sites.items():
             role, reads, is_lookup, attribute, _ = candidate.sites[number]
-            if not seen.can_travel or any(map(self._is_own_in_workers, reads)):
+            if seen.given.error or any(map(self._is_own_in_workers, reads)):
                 continue
-            is_plain = is_plain_data(seen.value) and not seen.packed.needs and not seen.packed.usages
+            is_plain = is_plain_data(seen.value) and not seen.given.definitions and not seen.given.usages
             if not is_plain and is_lookup and reads and self._is_imported(reads[0]):
                 given.identities.add(id(seen.value))
                 given.imported.add(id(seen.value))  # a library's marker or registry: a copy would be some other object
@@ -88,7 +83,7 @@ class Witness:
                 role == ARGUMENT or (role == ATTRIBUTE and not _survives(seen.value, attribute, made))
             ):
                 continue
-            may_hold_the_class = candidate.kind == "class" and (seen.packed.holds_classes or seen.packed.usages)
+            may_hold_the_class = candidate.kind == "class" and (seen.given.holds_classes or seen.given.usages)
             if not may_hold_the_class:
                 given.inputs[number] = seen.as_input(made)
             if not may_hold_the_class or not isinstance(seen.value, FunctionType | type):
@@ -96,27 +91,24 @@ class Witness:
         reading = candidate.reading(frozenset(number for number in given.inputs if isinstance(number, int)))
         self.see_names(reading)
         self.add_names(given, reading.names)
-        for name in itertools.chain(*(site.reads for site in candidate.sites.values())):
-            if name not in given.constants and (text := literal(self._value(name))) is not None:
-                given.constants[name] = text
         return given, reading
 
     def add_names(self, given: Given, names: Iterable[str]) -> None:
         # What is too large or cannot travel is left out: the function that reads it brings its present value.
-        indirect = {name: seen for name, seen in self._indirect.items() if seen.packed.error is None}
+        indirect = {
+            name: seen for name, seen in self._indirect.items() if not seen.given.error and not seen.given.is_large
+        }
         for name, seen in {**indirect, **{name: self._direct[name] for name in names if name in self._direct}}.items():
             given.identities.add(id(seen.value))
-            if seen.literal is not None:
-                given.constants[name] = seen.literal
-            if seen.can_travel:
+            if seen.given.error is None:
                 given.inputs[name] = seen.as_input()
             else:
                 given.unsendable.add(id(seen.value))
-                given.inputs[name] = self._see(Call(Placeholder, seen.packed.blob(f"`{name}`").problem)).packed
+                given.inputs[name] = self._see(Call(Placeholder, not_sent(f"`{name}`", seen.given.error))).given
 
     def _value(self, name: str) -> object:
         is_left_out = name in ("__name__", "__builtins__") or self._is_own_in_workers(name)
-        return ABSENT if is_left_out else self._origin.namespace.get(name, ABSENT)
+        return ABSENT if is_left_out else self._earlier.get(name, self._origin.namespace.get(name, ABSENT))
 
     def _is_imported(self, name: str) -> bool:
         return self._origin.is_imported(name, self._origin.namespace.get(name))
@@ -129,11 +121,11 @@ class Witness:
         source = self._origin.import_source(name, value)
         if source is not None and not is_code(value) and not is_plain_data(value):
             # A library's registry or marker: a copy would be no use.
-            return _Seen(value, self._see(Call(loading.import_name, *source)).packed)
-        return self._see(value)._replace(literal=literal(value))
+            return _Seen(value, self._see(Call(loading.import_name, *source)).given)
+        return self._see(value)
 
     def _see(self, value: object) -> _Seen:
-        return _Seen(value, Packed(value, self._origin, limit=SNAPSHOT_LIMIT).snapshot(""))
+        return _Seen(value, Input(value, self._origin))
 
 
 def _survives(value: object, attribute: str, made: object) -> bool:

@@ -17,8 +17,8 @@ from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
 from nbsafe.senders.multiprocessing.processes import start_method_of
 from nbsafe.senders.tasks import Task
+from nbsafe.sending.residents import keep_current
 from nbsafe.sending.search import search
-from nbsafe.sending.submission import keep_current
 from nbsafe.wire.route import Route
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)

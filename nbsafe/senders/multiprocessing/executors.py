@@ -18,6 +18,7 @@ from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.executor_worker import CouldNotLoad, Inbox
 from nbsafe.senders.multiprocessing.processes import pool_launcher, route_of_start, runs_this_python, start_method_named
 from nbsafe.senders.tasks import Launch, Task
+from nbsafe.sending import forks
 from nbsafe.wire.route import Route, StartMethod
 
 
@@ -77,6 +78,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             return proceed(executor, function, *args, **kwargs)
         if queue not in start_methods:
             meet(executor)
+            if start_methods[queue] == "fork" and not executor._processes:  # it forks them in this very call
+                forks.expect(queue, function, args, executor._initializer, executor._initargs)
         arguments: Iterable[object]
         if batch is not None:
             call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], [batch.tasks]
@@ -90,7 +93,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         if not call.announced:
             call.announce(hooks, Task(*first).objects())
         # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
-        return proceed(executor, call.carrier(function, first[0], arguments), *args, **kwargs)
+        function, args, kwargs = call.carry((function, args, kwargs), first[0], arguments)
+        return proceed(executor, function, *args, **kwargs)
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
     def could_not_pickle(proceed: Proceed, queue: Any, error: BaseException, item: Any) -> Any:

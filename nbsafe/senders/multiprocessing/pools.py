@@ -32,7 +32,9 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
 
     def launch(tasks: Any, *rest: Any) -> Launch:
         crew = crews[tasks]() if tasks in crews else None
-        return read_arguments(tasks, *rest)._replace(equip=crew.equip if crew else None)
+        return read_arguments(tasks, *rest)._replace(
+            equip=crew.equip if crew else None, replaces_workers=any(rest[3:4])
+        )
 
     hooks.launchers[module.worker] = launch
 
@@ -108,9 +110,10 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             return proceed(pool, func, args, kwds, *rest, **named)
         call, tasks = (batch.call.through(route), batch.tasks) if batch else (Call(route), [(func, args, kwds)])
         call.announce(hooks, Task(*tasks[0]).objects())
-        carrier = call.carrier(func, tasks[0][0], [tasks])
-        result = proceed(pool, carrier, args, kwds, *rest, **named)
-        if carrier is not func:
+        given = [tasks] if batch or kwds or type(args) not in (tuple, list) else args
+        work = call.carry((func, args, kwds), tasks[0][0], given)
+        result = proceed(pool, *work, *rest, **named)
+        if work[0] is not func:
             _keep_until_done(call, pool, result._job)
         return result
 
@@ -135,7 +138,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
 
 def _carried(call: Call, tasks: Iterable[Any]) -> Iterator[Any]:
     for job, index, function, args, kwargs in tasks:
-        yield job, index, call.carrier(function, function, args), args, kwargs
+        yield job, index, *call.carry((function, args, kwargs), function, args)
 
 
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
+from nbsafe.pickling import by_value
 from nbsafe.runtime.faults import surviving
 from nbsafe.senders import by_name, pickles
 from nbsafe.senders.calls import Call
@@ -18,7 +19,8 @@ from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.tasks import Launch, Launcher
-from nbsafe.sending.submission import extend_pickler, keep_current, prepare_fork
+from nbsafe.sending import forks
+from nbsafe.sending.residents import keep_current
 from nbsafe.wire.route import Route, StartMethod
 
 _PIPE_SIZE = 65536
@@ -46,7 +48,7 @@ def start_method_named(name: str) -> StartMethod:
 
 
 def hook_reduction(hooks: Hooks, reduction: Any) -> None:
-    extend_pickler(hooks.patches, reduction.ForkingPickler)
+    by_value.extend(hooks.patches, reduction.ForkingPickler)
 
     @hooks.around(reduction, "dump")
     def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
@@ -87,9 +89,10 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.equip is not None and runs_this_python(module, method):
             launch.equip(process)
         if method == "fork":
-            if launch.pool is not None:
-                prepare_fork(*launch.objects.values())
-            proceed(process)
+            may_get_more = launch.pool is not None or (launch.hangs and launch.call == "Process.start")
+            objects = launch.objects.values() if may_get_more else ()
+            with forks.forking(launch.pool, *objects, replaces_workers=launch.replaces_workers):
+                proceed(process)
         else:
             call = Call(route)
             call.take_values(*launch.objects.values())

@@ -249,7 +249,7 @@ def _class_attributes(source: str) -> set[str]:
 
 def _imported_objects(origin: Origin) -> dict[int, str]:
     """A library's registries and markers, as in `from dataclasses import MISSING`."""
-    values = {name: origin.namespace.get(name) for name in origin.imported}
+    values = {name: origin.namespace.get(name) for name in origin.imports.names}
     return {
         id(value): name
         for name, value in values.items()

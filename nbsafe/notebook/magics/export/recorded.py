@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from nbsafe.analysis.bytecode import Usage
-from nbsafe.definitions.parts import ABSENT, Step
+from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import loading
 from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import Live, Record
+from nbsafe.sending.record import Record
 from nbsafe.wire.placeholder import Placeholder
-from nbsafe.wire.records import Path
+from nbsafe.wire.records import Path, Step
 
 
 class Slot(NamedTuple):
@@ -65,14 +64,7 @@ def site_values(definition: Definition) -> dict[int, object]:
 
 
 def _input(definition: Definition, key: str | int) -> object:
-    given = _record(definition).inputs[key]
-    if isinstance(given, Live):
-        return given.get()
-    needs = {each.recipe.serial: each for each in given.needs.values()}
-    surroundings = loading.Surroundings(
-        lambda serial, path: needs[serial].parts[path] if path else needs[serial].obj, definition.namespace, {}
-    )
-    value = loading.unpack(given.blob(""), surroundings)
+    value = _record(definition).inputs[key].value_then(definition.owner)
     return ABSENT if type(value) is Placeholder else value
 
 

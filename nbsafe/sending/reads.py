@@ -1,0 +1,112 @@
+"""Which globals and modules must go with some code, given the names that it uses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, Protocol
+
+from nbsafe.analysis.bytecode import Usage, names_in_text
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import ABSENT, ATOMS
+from nbsafe.definitions.registry import Definition
+from nbsafe.pickling import loading
+from nbsafe.pickling.layouts import is_imported
+from nbsafe.pickling.values import Dump
+from nbsafe.sending.groups import Moment
+from nbsafe.sending.imported import Container, is_local_module
+from nbsafe.sending.origin import Origin
+from nbsafe.sending.watch import Watch
+from nbsafe.wire.large import LARGE
+from nbsafe.wire.records import CONTEXT, GLOBAL, PLAIN
+
+Root = Definition | Container | str  # a string is the key of a global, or of a node that has been taken already
+IMPORT = CONTEXT + "import "
+
+
+class Building(Protocol):
+    """What the parts of the snapshot's builder need of it."""
+
+    origin: Origin
+    delivery: str
+    moment: Moment
+    watch: Watch
+
+    def key_of(self, root: Root) -> str: ...
+
+    def serial_of(self, definition: Definition) -> int: ...
+
+    def meet(self, roots: Iterable[Root]) -> list[str]: ...
+
+    def take(
+        self, key: str, what: str, value: object, definition: Definition | None = None, slot: Any = None
+    ) -> None: ...
+
+    def context(self, key: str, function: object, *arguments: object) -> str: ...
+
+    def reached_by(self, dump: Dump) -> tuple[str, ...]: ...
+
+
+def unique(keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(keys))
+
+
+def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
+    names, roots = list(usage.reads), list[Root]()
+    namespace, values = builder.origin.namespace, list(map(builder.watch.read_global, usage.reads))
+    for value in values:
+        if isinstance(value, ModuleType):
+            roots += submodules_of(value, usage.attributes, builder)
+        elif type(value) is str:
+            names += names_in_text(value, usage.attributes)
+    roots += _kept_by_packages(usage, values, builder.origin) if builder.delivery != PLAIN else []
+    reads_own_module = _reads_own_module(usage, values)
+    if usage.computes_names or reads_own_module:  # whatever is cheap, as there is no telling which name it will want
+        builder.watch.add_table(namespace)
+        names += [name for name, value in list(namespace.items()) if _may_be_wanted(name, value, builder.delivery)]
+    if reads_own_module:
+        names += sorted(name for name in usage.attributes | usage.texts if name in namespace and name[:2] != "__")
+        roots += [builder.context(CONTEXT + "main", loading.show_as_main)] if builder.delivery != PLAIN else []
+    return [*(GLOBAL + name for name in names), *roots]
+
+
+def _kept_by_packages(usage: Usage, values: list[object], origin: Origin) -> list[Root]:
+    """One of the user's modules may use any other."""
+    kept = origin.imports.with_package
+    if not kept:
+        return []
+    modules = [
+        vars(each).get("__name__") if isinstance(each, ModuleType) else getattr(each, "__module__", "")
+        for each in values
+    ]
+    used = {str(module).partition(".")[0] for module in modules} | (usage.attributes & sys.modules.keys())
+    uses_local = any(map(is_local_module, used))
+    packages = [package for package in kept if package in used or (uses_local and is_local_module(package))]
+    return [root for package in packages for root in kept[package].values()]
+
+
+def _reads_own_module(usage: Usage, values: list[object]) -> bool:
+    """As in `sys.modules[__name__]` and `import __main__`."""
+    main = sys.modules.get("__main__", ABSENT)
+    if "__main__" in usage.attributes or any(value is main for value in values):
+        return True
+    names_it = "__name__" in usage.attributes or "__main__" in usage.texts
+    return names_it and not usage.attributes.isdisjoint(("modules", "import_module"))
+
+
+def _may_be_wanted(name: object, value: object, delivery: str) -> bool:
+    is_light = (type(value) in ATOMS or is_imported(value)) and sys.getsizeof(value) < LARGE and delivery != PLAIN
+    return type(name) is str and (registry.is_portable(value) or (is_light and not name.startswith("_")))
+
+
+def submodules_of(module: ModuleType, attributes: frozenset[str], builder: Building) -> list[str]:
+    """Importing a package does not import the submodules that the kernel happens to have."""
+    package = str(vars(module).get("__name__"))
+    names = {name for name in builder.origin.imports.submodules if name.startswith(package + ".")}
+    parents = [package] if "__path__" in vars(module) else []
+    for parent in parents:
+        children = [name for attribute in attributes if (name := f"{parent}.{attribute}") in sys.modules]
+        names.update(children)
+        parents += children
+    return [builder.context(IMPORT + name, loading.import_if_possible, name) for name in sorted(names)]
