@@ -68,18 +68,21 @@ def test_a_worker_forked_while_another_thread_compiles_can_compile(open_notebook
     notebook.portable(SOURCE)
     notebook.run("""
         import threading, time
-        from numba.core.compiler_lock import global_compiler_lock
+        from numba.core import event
 
-        def compile_slowly():
-            with global_compiler_lock:
+        class Slow(event.Listener):  # by now the thread holds numba's lock, and the cache's
+            def on_start(self, _):
                 started.set()
                 time.sleep(0.5)
+            def on_end(self, _): pass
 
         started = threading.Event()
-        threading.Thread(target=compile_slowly).start()
+        event.register("numba:compile", Slow())
+        threading.Thread(target=f, args=(1.5,)).start()
         started.wait()
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply_async(f, (1,)).get(60) == 2
+        assert "filelock" not in __import__("sys").modules  # its fork hook deadlocks with ours
     """)
 
 

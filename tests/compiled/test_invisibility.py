@@ -287,3 +287,12 @@ def test_an_entry_of_the_first_release_is_never_loaded(notebook):
     entry.write_bytes(xxhash.xxh3_128_digest(entry.name.encode() + content) + content)
     notebook.portable(source)
     assert notebook.value("released(), len(released.stats.cache_hits)") == (2, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rewrite", "pipeline"])
+def test_a_portable_change_to_the_compiler_reaches_workers(open_notebook, name):
+    notebook = open_notebook()
+    notebook.portable(CHANGE_CONSTANTS.replace("@@", "7") + COMPILER_CHANGES[name])
+    notebook.portable("@njit(**options)\ndef marked(): return 1234")
+    assert notebook.value("in_pool(marked), marked()") == (7, 7)
