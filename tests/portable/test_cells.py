@@ -4,8 +4,6 @@ import re
 
 import pytest
 
-from tests.portable.notebooks import play
-
 pytestmark = pytest.mark.core
 
 SAME_EITHER_WAY = {

@@ -33,8 +33,8 @@ def _record(definition: Definition) -> Record:
     return record
 
 
-def order(definition: Definition) -> int:
-    return definition.recipe.serial
+def order(definition: Definition) -> tuple[int, int]:
+    return definition.recipe.order, definition.recipe.serial
 
 
 def usage(definition: Definition) -> Usage:
