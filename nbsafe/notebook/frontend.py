@@ -11,10 +11,12 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from nbsafe.notebook import debugger
 from nbsafe.runtime.faults import log_fault
 from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
+    from nbsafe.notebook.cells import Cells
     from nbsafe.notebook.history import History
 
 COMM_TARGET = "nbsafe"
@@ -26,36 +28,52 @@ MISSING_EXTENSION = (
 )
 
 
-def install(patches: Patches, shell: Any, history: History) -> None:
+def install(patches: Patches, shell: Any, cells: Cells, history: History) -> None:
     manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
     if manager is None:
         return  # terminal IPython
 
     def reply(comm: Any, message: dict[str, Any]) -> None:
         try:
-            comm.send({"answer": _answer(message["content"]["data"], history)})
+            comm.send({"answer": _answer(message["content"]["data"], cells, history)})
         except Exception:
             log_fault("answering JupyterLab")
             comm.send({"answer": None})
 
     patches.set_item(manager.targets, COMM_TARGET, reply)
+    debugger.install(patches)
     if find_spec("jupyterlab") is not None and not _extension_is_installed():
         _mention_missing_extension(patches, shell)
 
 
-def _answer(question: dict[str, Any], history: History) -> dict[str, Any] | None:
-    if question["about"] == "diagnostic":
-        # Anyone can write a saved output, so the extension edits and runs only what this copy says.
-        from nbsafe.diagnostics.issued import lookup
+def _answer(question: object, cells: Cells, history: History) -> dict[str, Any] | None:
+    match question:
+        case {"about": "diagnostic" | "fix" | "adding" as about, "id": str(identifier)}:
+            # Anyone can write a saved output, so nothing is added, edited or run but what this copy says.
+            from nbsafe.diagnostics.issued import lookup
 
-        return lookup(question["id"])
-    if question["about"] == "cell":
-        run = history.runs_by_id.get(question["id"])
-        if run is not None and run.portable:
-            from nbsafe.notebook.magics.listing import summarize
+            warning = lookup(identifier)
+            if about == "diagnostic" or warning is None or warning["fix"] is None:
+                return warning if about == "diagnostic" else None
+            return _fix(warning, cells, history, add=about == "adding")
+        case {"about": "cell", "id": str(identifier)} if identifier in history.runs_by_id:
+            from nbsafe.notebook.magics.cell_summary import CellSummary
 
-            return {"source": run.raw, **summarize(list(run.definitions.values()))}
+            run = history.runs_by_id[identifier]
+            summary = CellSummary(run, history, cells.origin)
+            return summary.as_json() if run.portable or summary.portable else None
     return None
+
+
+def _fix(warning: dict[str, Any], cells: Cells, history: History, *, add: bool) -> dict[str, Any]:
+    from nbsafe.notebook.in_place.fix import propose
+    from nbsafe.notebook.in_place.timeline import Timeline
+
+    try:
+        return propose(warning, Timeline(history), cells, add=add)
+    except Exception as error:
+        log_fault("making definitions portable for JupyterLab's button")
+        return {"refusal": f"The fix failed inside nbsafe ({type(error).__name__}). `%portable add` shows where."}
 
 
 def _extension_is_installed() -> bool:

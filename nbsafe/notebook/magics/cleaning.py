@@ -9,7 +9,7 @@ from pathlib import Path
 from IPython.core.error import UsageError
 
 from nbsafe.definitions import modules
-from nbsafe.notebook.magics.listing import size_text, table
+from nbsafe.notebook.magics.tables import size_text, table
 from nbsafe.sending import saving
 from nbsafe.sending.origin import Origin
 from nbsafe.storage import store

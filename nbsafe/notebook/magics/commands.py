@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
+import ast
+import difflib
+import inspect
+import traceback
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbsafe.analysis.marker import SETUP
-from nbsafe.notebook.history import History
+from nbsafe.analysis.marker import SETUP, find_marker
+from nbsafe.analysis.statements import split_lines
 from nbsafe.runtime.patches import Patches
-from nbsafe.sending.origin import Origin
 
-_COMMANDS = "auto, auto off, check EXPR, export FILE.py [--force], clean [--dry-run] [--all]"
+if TYPE_CHECKING:
+    from nbsafe.notebook.cells import Cells
+    from nbsafe.notebook.history import History
+
+_COMMANDS = ("add", "auto", "check", "export", "clean", "withdraw")
+_USAGE = (
+    "add [NAME ...], auto, auto off, check EXPR, export FILE.py [NAME ...] [--force], clean [--dry-run] [--all], "
+    "withdraw N"
+)
+_HELP = ("--help", "-h", "help")
 
 
-def install(patches: Patches, shell: Any, origin: Origin, history: History) -> None:
-    magics = _Magics(shell, origin, history)
+def install(patches: Patches, shell: Any, cells: Cells, history: History) -> None:
+    magics = _Magics(shell, cells, history)
     patches.set_item(shell.magics_manager.magics["cell"], "portable", magics.mark)
     patches.set_item(shell.magics_manager.magics["line"], "portable", magics.command)
 
 
 class _Magics:
-    def __init__(self, shell: Any, origin: Origin, history: History) -> None:
-        self._shell, self._origin, self._history = shell, origin, history
+    """Each command is imported when it is first used, so that loading nbsafe stays quick."""
+
+    def __init__(self, shell: Any, cells: Cells, history: History) -> None:
+        self._shell, self._cells, self._origin, self._history = shell, cells, cells.origin, history
 
     def mark(self, line: str, cell: str) -> None:
         """Make this cell's functions and classes work in worker processes.
@@ -32,46 +46,67 @@ class _Magics:
         %%portable --setup
             The whole cell also runs once in each worker: use it for library options and connections.
 
-        The comment `# nbsafe: portable` does the same. See also `%portable?`.
+        The comment `# nbsafe: portable` does the same. See also `%portable --help`.
         """
         options = line.partition("#")[0].split()
+        if options and options[0] in _HELP:
+            return print(inspect.getdoc(self.mark))
         if options not in ([], [SETUP]):
-            hint = (
-                " Did you mean `%portable`, with one %?" if options[0] in ("auto", "check", "export", "clean") else ""
-            )
+            hint = " Did you mean `%portable`, with one %?" if options[0] in _COMMANDS else ""
             raise UsageError(f"%%portable does not take `{' '.join(options)}`; its only option is {SETUP}.{hint}")
+        source = f"%%portable {' '.join(options)}\n{cell}"
+        if (marker := find_marker(split_lines(source))) and marker.is_half_setup:
+            raise UsageError(
+                f"only a part of this cell is marked {SETUP}, and workers run the whole of a set-up cell. "
+                "Split the cell at its second marker, or keep one marker, on the first line."
+            )
         # A typed marker never gets here: it is taken out before IPython looks for magics.
-        result = self._shell.run_cell(f"%%portable {' '.join(options)}\n{cell}")
+        result = self._shell.run_cell(source)
         if (error := result.error_before_exec or result.error_in_exec) is not None:
             error._render_traceback_ = list  # it has been shown; it is raised again only to stop the caller
             raise error
+        return None
 
     def command(self, line: str) -> None:
         """List and manage portable definitions.
 
         %portable
             List what is portable, and the globals that it takes along.
+        %portable add [NAME ...]
+            Make existing functions and classes portable, with those that they need. Nothing is run again.
+            Without a name, it takes what the latest warning named.
         %portable auto, %portable auto off
-            Treat every later cell as portable, or stop doing so.
+            Treat the rest of this cell and every later cell as portable, or stop doing so.
         %portable check EXPR
             Load an object in a newly spawned process, as Windows and macOS would, and report.
-        %portable export FILE.py [--force]
-            Write the definitions as a plain module. --force replaces an existing file.
+        %portable export FILE.py [NAME ...] [--force]
+            Write these names, and what they need, as a module that works without nbsafe.
+            Without a name, it writes every portable definition. --force replaces an existing file.
         %portable clean [--dry-run] [--all]
             Show what the store holds and free it. --all also removes what saved files may need.
+        %portable withdraw N
+            Stop workers from running the set-up cell In [N].
+
+        To mark one cell, put %%portable on its first line. See also `%%portable --help`.
         """
-        name, _, rest = line.strip().partition(" ")
+        name, rest = [*line.split(maxsplit=1), "", ""][:2]
         words = rest.partition("#")[0].split()
         if not name or name.startswith("#"):
-            from nbsafe.notebook.magics.listing import listing
+            from nbsafe.notebook.magics.listing import show_listing
 
-            print(listing(self._origin, auto=self._history.auto))
+            show_listing(self._origin, self._history)
+        elif name in _HELP or (name in _COMMANDS and words in (["--help"], ["-h"])):
+            print(inspect.getdoc(self.command))
+        elif name == "add":
+            from nbsafe.notebook.magics.add import add
+
+            print(add(" ".join(words).replace(",", " ").split(), self._history, self._cells))
         elif name == "auto" and words in ([], ["on"], ["off"]):
-            self._history.auto = words != ["off"]
-        elif name == "check":
-            from nbsafe.notebook.guarding import check_expression
+            from nbsafe.notebook.magics.auto import switch_auto
 
-            check_expression(self._shell, rest)
+            print(switch_auto(self._history, self._cells, on=words != ["off"]))
+        elif name == "check":
+            self._check(rest.strip())
         elif name == "export":
             from nbsafe.notebook.magics.export import export
 
@@ -80,8 +115,39 @@ class _Magics:
             from nbsafe.notebook.magics.cleaning import clean
 
             print(clean(self._origin, everything="--all" in words, dry_run="--dry-run" in words))
+        elif name == "withdraw":
+            from nbsafe.notebook.magics.withdrawing import withdraw
+
+            print(withdraw(self._origin, words))
         else:
-            hint = " To mark a cell, put %%portable, with two %, on its first line." if name == SETUP else ""
-            raise UsageError(f"%portable does not take `{line.strip()}`. It takes nothing, or: {_COMMANDS}.{hint}")
+            raise UsageError(
+                f"%portable does not take `{line.strip()}`.{self._hint(name)} It takes nothing, or: {_USAGE}."
+            )
 
     setattr(command, "_ipython_magic_no_var_expand", True)  # noqa: B010  (braces in an expression are Python's)
+
+    def _check(self, expression: str) -> None:
+        from nbsafe.notebook.guarding import check_expression
+        from nbsafe.notebook.variables import not_defined
+
+        try:
+            ast.parse(expression or "None", mode="eval")
+        except (SyntaxError, ValueError):
+            raise UsageError(f"`{expression}` is not an expression. Try `%portable check my_function`.") from None
+        try:
+            check_expression(self._shell, expression)
+        except Exception as error:
+            steps = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            if steps[-1].f_code.co_name != "<module>" or steps[-1].f_globals is not self._origin.namespace:
+                raise  # not the expression's own fault, so the traceback is worth seeing
+            if isinstance(error, NameError):
+                raise UsageError(not_defined(str(error.name), self._origin)) from None
+            raise UsageError(f"`{expression}` raised {type(error).__name__}: {error}") from None
+
+    def _hint(self, word: str) -> str:
+        if word == SETUP:
+            return " To mark a cell, put %%portable, with two %, on its first line."
+        if word not in _COMMANDS and word in self._origin.namespace:
+            return f" Did you mean `%portable add {word}`?"
+        similar = [] if word in _COMMANDS else difflib.get_close_matches(word, _COMMANDS, n=1)
+        return f" Did you mean `{similar[0]}`?" if similar else ""

@@ -1,84 +1,82 @@
-"""What `%portable` shows, and the tooltip of a portable cell."""
+"""`%portable`: a table of what is portable, and a line for what no longer is."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+
+from IPython.display import publish_display_data
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, is_code, is_notebook_function, own_variables
+from nbsafe.definitions.parts import own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.sending import inspection
+from nbsafe.diagnostics.location import cell_label
+from nbsafe.guard.sources import Sources
+from nbsafe.notebook.history import History
+from nbsafe.notebook.magics.cell_summary import CellSummary, read_by_setup
+from nbsafe.notebook.magics.tables import table_bundle
+from nbsafe.notebook.magics.taken_along import TakenAlong
+from nbsafe.notebook.variables import travels_as_code, user_variables
 from nbsafe.sending.origin import Origin
+
+_HEADINGS = ("Name", "Kind", "Cell", "Module", "Takes along")
+_LONGEST_CALL = 40
 
 
 def current_definitions(origin: Origin) -> list[Definition]:
     """Those that the notebook still has a name for, in the order in which they were made."""
-    found = {registry.definition_of(value) for name, value in list(origin.namespace.items()) if not _is_output(name)}
+    found = {registry.definition_of(value) for value in user_variables(origin).values()}
     return sorted((each for each in found if each and each.owner is origin), key=lambda each: each.recipe.serial)
 
 
-def _is_output(name: object) -> bool:
-    return not isinstance(name, str) or not name.strip("_0123456789")
+def show_listing(origin: Origin, history: History) -> None:
+    if history.auto:
+        print("Every cell is portable; `%portable auto off` ends that.", flush=True)
+    rows, remarks = list(_rows(origin, history)), list(_remarks(origin, history))
+    if rows:
+        publish_display_data(table_bundle(_HEADINGS, rows, only_in_text="Module"))
+    else:
+        advice = "" if history.auto else " Put %%portable on the first line of a cell, or use `%portable add NAME`."
+        remarks.insert(0, f"Nothing is portable {'now' if remarks else 'yet'}.{advice}")
+    for remark in remarks:
+        print(remark)
 
 
-def listing(origin: Origin, *, auto: bool) -> str:
-    sizes = _Sizes(origin)
-    rows = [("Name", "Kind", "Cell", "Module", "Takes along")]
-    for definition in current_definitions(origin):
-        taken = ", ".join(f"{name} ({sizes.of(name)})" for name in _globals_of([definition], origin))
-        rows.append((definition.name, _kind(definition), definition.cell, definition.recipe.module, taken or "-"))
-    rows += [(", ".join(setup.recipe.binds) or "-", "set-up cell", setup.cell, "-", "-") for setup in origin.setups]
-    mode = "Every cell is portable; `%portable auto off` ends that.\n" if auto else ""
-    if len(rows) == 1:
-        return mode + "Nothing is portable yet." + ("" if auto else " Put %%portable on the first line of a cell.")
-    return mode + table(rows)
+def _rows(origin: Origin, history: History) -> Iterator[list[list[str]]]:
+    taken, sources = TakenAlong(origin), Sources(history)
+
+    def row(names: list[str], kind: str, cell: str, module: list[str], sizes: dict[str, str]) -> list[list[str]]:
+        return [names, [kind], [cell], module, [f"{name} ({size})" for name, size in sizes.items()]]
+
+    for each in current_definitions(origin):
+        yield row([each.name], _kind(each), each.cell, [each.recipe.module], taken.by([each]))
+    for name, value in user_variables(origin).items():
+        if travels_as_code(value) and not registry.is_portable(value):
+            place = sources.binding_of(name)
+            kind = "class" if isinstance(value, type) else "function"
+            yield row([name], kind, cell_label(place.cell.count if place else None), [], taken.by([value]))
+    registrants = [each.record.registrants for each in current_definitions(origin) if each.record]
+    for each in dict.fromkeys(each for table in [origin.everywhere, *registrants] for each in table.values()):
+        if each.kind == "call":
+            text = " ".join(each.source.split())
+            text = text if len(text) <= _LONGEST_CALL else text[:_LONGEST_CALL] + "..."
+            yield row([text], "call that workers repeat", each.cell, [], taken.by([each]))
+    for setup in origin.setups:
+        yield row(list(setup.recipe.binds), "set-up cell", setup.cell, [], taken.by([], read_by_setup(setup)))
 
 
-def summarize(definitions: list[Definition]) -> dict[str, Any]:
-    origin = definitions[0].owner if definitions else None
-    if not isinstance(origin, Origin):
-        return {"module": None, "definitions": [], "globals": []}
-    sizes = _Sizes(origin)
-    return {
-        "module": definitions[0].recipe.module,
-        "definitions": [definition.name for definition in definitions],
-        "globals": [{"name": name, "size": sizes.of(name)} for name in _globals_of(definitions, origin)],
-    }
-
-
-def _globals_of(definitions: list[Definition], origin: Origin) -> list[str]:
-    """The data that they read, themselves or through the notebook's other functions and classes."""
-    names: dict[str, None] = {}
-    seen: set[str] = set()
-    readers: list[object] = list(definitions)
-    for reader in readers:
-        bases = getattr(reader.obj, "__mro__", ())[1:] if isinstance(reader, Definition) else ()
-        readers += filter(None, map(registry.definition_of, bases[:1]))
-        for name, value in inspection.reads_of(reader).items():
-            if name not in seen:
-                seen.add(name)
-                readers.append(registry.definition_of(value) or registry.definition_of(type(value)) or value)
-                is_unmarked_helper = is_notebook_function(value) and not registry.is_portable(value)
-                if is_unmarked_helper or not (is_code(value) or origin.import_source(name, value)):
-                    names[name] = None
-    return sorted(names)
-
-
-class _Sizes:
-    """As pickled, which is what travels. Large arrays are measured without being copied."""
-
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
-        self._known: dict[str, str] = {}
-
-    def of(self, name: str) -> str:
-        if name not in self._known:
-            value = self._origin.namespace.get(name, ABSENT)
-            size = inspection.pickled_size(value)
-            self._known[name] = "cannot be sent" if size is None else size_text(size)
-        return self._known[name]
+def _remarks(origin: Origin, history: History) -> Iterator[str]:
+    """Without cell ids, only the latest run is known not to have been mended since."""
+    runs = [run for run in history.cells if run.portable and run is not history.current]
+    lost: dict[str, str] = {}
+    for run in runs:
+        if history.runs_by_id.get(run.cell_id or "", run) is run:
+            summary = CellSummary(run, history, origin)
+            lost.update(summary.lost)
+            if summary.failure and (run.cell_id or run is runs[-1]):
+                yield f"{cell_label(run.count)} {summary.failure}"
+    namespace = origin.namespace
+    yield from (text for name, text in lost.items() if name in namespace and not travels_as_code(namespace[name]))
 
 
 def _kind(definition: Definition) -> str:
@@ -89,16 +87,3 @@ def _kind(definition: Definition) -> str:
             return str(kind.value)
     is_type = type(definition.obj).__module__ == "typing" and "__wrapped__" not in own_variables(definition.obj)
     return "type" if is_type else definition.kind
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5 or unit == "GB":
-            break
-        size /= 1000
-    return f"{size:.3g} {unit}" if size < 999.5 else f"{size:.0f} {unit}"
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,124 @@
+"""What `%portable` shows and says, and markers that a merge of cells has moved."""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.core
+
+
+def table_of(result):
+    [bundle] = [each for each in result.displays if "nbsafe-table" in each.get("text/html", "")]
+    return {row[0]: row[1:] for row in (re.split(r"  +", line) for line in bundle["text/plain"].splitlines())}
+
+
+def test_the_listing(kernel):
+    assert "Nothing is portable yet" in kernel.run("%portable").stdout
+    kernel.run("import threading\nTABLE, LOCK, SECRET = bytes(2_000_000), threading.Lock(), 'hunter2'")
+    kernel.portable(
+        """
+        def look(i): return TABLE[i], SECRET
+        class Safe:
+            def look(self): return look(0), LOCK
+        def gone(): pass
+        del gone
+        """
+    )
+    kernel.portable("peek = lambda: SECRET\ndef weigh(x, weights=bytes(3_000_000), small=1): pass")
+    kernel.run("%%portable --setup\nsize = len(TABLE)")
+    module, other = kernel.value("str(look.__module__), str(weigh.__module__)")
+    assert table_of(kernel.run("%portable")) == {
+        "Name": ["Kind", "Cell", "Module", "Takes along"],
+        "look": ["function", "In [4]", module, "SECRET (22 B), TABLE (2 MB)"],
+        "Safe": ["class", "In [4]", module, "LOCK (cannot be sent), SECRET (22 B), TABLE (2 MB)"],
+        "weigh": ["function", "In [5]", other, "weights in weigh (3 MB)"],
+        "peek": ["function", "In [5]", "-", "SECRET (22 B)"],
+        "size": ["set-up cell", "In [6]", "-", "TABLE (2 MB)"],
+    }
+
+    kernel.run("def look(i): pass")
+    kernel.attempt("%%portable\ndef early(): pass\n1 / 0\ndef late(): pass", cell_id="fails")
+    assert kernel.run("%portable").stdout.splitlines() == [
+        "In [10] failed on line 3, so what it defines from there on is missing.",
+        "`look` was replaced by In [9], which is not portable.",
+    ]
+    kernel.portable("def look(i): pass", cell_id="fails")
+    assert kernel.run("%portable").stdout == ""
+
+
+def test_the_listing_shows_the_calls_that_workers_repeat(warm):
+    warm.portable("import abc\nclass Solid(abc.ABC): pass\nclass Brick: pass\nSolid.register(Brick)")
+    assert table_of(warm.run("%portable"))["Solid.register(Brick)"][0] == "call that workers repeat"
+
+
+def test_a_name_in_the_table_stays_text(warm):
+    warm.portable("def odd(): pass\nodd.__dict__['<img src=x>'] = bytes(20_000)")
+    [bundle] = warm.run("%portable").displays
+    assert "&lt;img src=x&gt;" in bundle["text/html"] and "<img" not in bundle["text/html"]
+
+
+def test_auto_says_so_and_covers_the_rest_of_the_cell_that_loads_nbsafe(start_kernel):
+    kernel = start_kernel(load=False)
+    source = """
+        def before(): pass
+        %load_ext nbsafe
+        %portable auto
+        import concurrent.futures as cf, multiprocessing as mp, random
+        class After:
+            drawn = random.random()
+        def read(): return After.drawn
+        with cf.ProcessPoolExecutor(1, mp.get_context("spawn")) as pool:
+            there = pool.submit(read).result(60)
+        there == read(), before.__module__
+    """
+    result = kernel.run(source)
+    assert "Every cell is portable from here on" in result.stdout and result.value == "(True, '__main__')"
+    assert "only cells with `%%portable`" in kernel.run("%portable auto off").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("%portable --help", "%portable add [NAME ...]"),
+        ("%portable add -h", "latest warning"),
+        ("%%portable --help", "--setup"),
+    ],
+)
+def test_help(warm, line, said):
+    assert said in warm.run(line).stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("check sqare", "`sqare` is not defined. Did you mean `square`?"),
+        ("check square.nme", "raised AttributeError"),
+        ("check square(", "is not an expression"),
+        ("chek square", "Did you mean `check`?"),
+        ("square", "Did you mean `%portable add square`?"),
+    ],
+)
+def test_a_slip_of_the_keyboard_gets_one_line(warm, line, said):
+    warm.run("def square(x): return x * x")
+    result = warm.attempt(f"%portable {line}")
+    assert said in result.stderr and len(result.stderr.splitlines()) == 1 and not result.traceback
+
+
+@pytest.mark.parametrize("top", ["%%portable\n", "# nbsafe: portable\n", "", "%%time\n"])
+@pytest.mark.parametrize("second", ["%%portable", "# nbsafe: portable"])
+def test_merged_cells_are_one_portable_cell(warm, top, second):
+    text = "\n%%portable\n"
+    warm.run(f"{top}def upper(): return '''{text}'''\n\n{second}\ndef lower(): return upper()")
+    assert warm.value("remote(lower), upper.__module__ == '__main__'") == (text, False)
+
+
+def test_a_marker_in_a_string_or_in_another_magic_s_text_is_none(warm):
+    warm.run('TEXT = """\n%%portable\n"""  # it\'s text\ndef plain(): pass')
+    warm.run("%%writefile notes.txt\nfirst\n%%portable\n")
+    assert warm.value("plain.__module__, open('notes.txt').read()") == ("__main__", "first\n%%portable\n")
+
+
+@pytest.mark.parametrize(("top", "second"), [("%%portable --setup", "%%portable"), ("", "%%portable --setup")])
+def test_a_set_up_cell_merged_with_another_kind_does_not_run(warm, top, second):
+    assert "Split the cell" in warm.attempt(f"{top}\nmerged = 1\n{second}\nmerged = 2").stderr
+    assert warm.value("'merged' in globals()") is False
