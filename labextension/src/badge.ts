@@ -2,10 +2,10 @@ import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Cell } from '@jupyterlab/cells';
 import type { IDisposable } from '@lumino/disposable';
 
-import { button, element, type Fact, facts } from './dom';
+import { button, element, type Fact, facts, prose } from './dom';
 import { portableIcon } from './icons';
 import { type CellSummary, summarizeCell } from './kernel';
-import { markerOf } from './marker';
+import { markerOf, withoutMarkers } from './marker';
 import { Tooltip } from './tooltip';
 
 const CELL_CLASS = 'nbsafe-portable';
@@ -53,22 +53,29 @@ export class Badge implements IDisposable {
     const tooltip = (this.tooltip = new Tooltip(this.node, ...introduction, remark('Waiting for the kernel…')));
     const summary = await summarizeCell(this.session, model.id);
     if (!tooltip.isDisposed) {
-      tooltip.setContent(...introduction, ...describe(summary, model.sharedModel.getSource()));
+      const details = summary ? describe(summary, model.sharedModel.getSource()) : [remark(this.whyNot(summary))];
+      tooltip.setContent(...introduction, ...details);
     }
+  }
+
+  private whyNot(summary: null | undefined): string {
+    if (summary === null) {
+      return 'It has not run as a portable cell in this kernel yet.';
+    }
+    return this.session.session?.kernel
+      ? 'nbsafe is not loaded in this kernel. Run `%load_ext nbsafe`, and then this cell.'
+      : 'No kernel is running.';
   }
 }
 
-function describe(summary: CellSummary | null, source: string): Node[] {
-  if (!summary) {
-    return [remark('It has not run as a portable cell in this kernel yet.')];
+function describe({ module, definitions, globals, remarks = [], source: ran }: CellSummary, source: string): Node[] {
+  const rows: Fact[] = module ? [['Module', element('code', '', module)]] : [];
+  if (definitions.length || !remarks.length) {
+    rows.push(['Defines', names(definitions.map(name => ({ name })))], ['Takes along', names(globals)]);
   }
-  const rows: Fact[] = [];
-  if (summary.module) {
-    rows.push(['Module', element('code', '', summary.module)]);
-  }
-  rows.push(['Defines', names(summary.definitions.map(name => ({ name })))], ['Takes along', names(summary.globals)]);
-  const edited = summary.source.trim() !== source.trim();
-  return [facts(rows), ...(edited ? [remark('Edited since it ran. Run it again to bring workers up to date.')] : [])];
+  const edited = withoutMarkers(ran).trim() !== withoutMarkers(source).trim();
+  const sentences = edited ? [...remarks, 'Edited since it ran. Run it again to bring workers up to date.'] : remarks;
+  return [facts(rows), ...sentences.map(remark)];
 }
 
 function names(items: { name: string; size?: string }[]): Node {
@@ -84,5 +91,5 @@ function names(items: { name: string; size?: string }[]): Node {
 }
 
 function remark(text: string): Node {
-  return element('p', '', text);
+  return element('p', '', prose(text));
 }

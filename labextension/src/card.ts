@@ -1,7 +1,7 @@
 /** The card that stands for a diagnostic among a cell's outputs. */
 
 import type { ICellModel } from '@jupyterlab/cells';
-import type { NotebookPanel } from '@jupyterlab/notebook';
+import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 
@@ -15,14 +15,19 @@ import {
   SEVERITY_LABELS
 } from './diagnostic';
 import { button, element, type Fact, facts, prose } from './dom';
-import { remakeNotice } from './fix';
 import { FixButton } from './fixbutton';
 import { severityIcons } from './icons';
+import type { Provenance } from './provenance';
 import type { Settings } from './settings';
+
+const FROM_AN_EARLIER_KERNEL =
+  'This message did not come from the running kernel, so its cell numbers are out of date. Run the cell again.';
 
 export interface Host {
   panel: NotebookPanel;
+  tracker: INotebookTracker;
   settings: Settings;
+  provenance: Provenance;
 }
 
 /** Without a host, cards have no links and no fix. */
@@ -45,23 +50,36 @@ export function headline({ severity, code, message }: Diagnostic): HTMLElement {
   return node;
 }
 
+/** In this kernel, `In [2]` is some other cell. */
+function asFormer(text: string): string {
+  return text.replace(/\bIn \[\d+\]/g, 'the former $&');
+}
+
+function withFormerCounts(diagnostic: Diagnostic): Diagnostic {
+  const { message, notes, help } = diagnostic;
+  return { ...diagnostic, message: asFormer(message), notes: notes.map(asFormer), help: asFormer(help) };
+}
+
 class Card extends Widget implements IRenderMime.IRenderer {
   private readonly status = element('div', 'nbsafe-status');
   private fixButton: FixButton | null = null;
+  private diagnostic: Diagnostic | null = null;
+  private isStale = false;
 
   constructor(private readonly host: Host | null) {
     super();
     this.addClass('nbsafe-output');
     this.status.setAttribute('role', 'status');
+    host?.provenance.changed.connect(this.onProvenance, this); // a widget's signals are cleared when it is disposed
   }
 
   renderModel(model: IRenderMime.IMimeModel): Promise<void> {
-    this.fixButton?.dispose();
-    this.status.replaceChildren();
-    const diagnostic = readDiagnostic(model.data[MIME_TYPE]);
-    this.node.replaceChildren(
-      diagnostic ? this.build(diagnostic) : element('pre', 'nbsafe-plain', plainMessage(model.data))
-    );
+    this.diagnostic = readDiagnostic(model.data[MIME_TYPE]);
+    if (this.diagnostic) {
+      this.draw(this.diagnostic);
+    } else {
+      this.node.replaceChildren(element('pre', 'nbsafe-plain', plainMessage(model.data)));
+    }
     return Promise.resolve();
   }
 
@@ -70,19 +88,31 @@ class Card extends Widget implements IRenderMime.IRenderer {
     super.dispose();
   }
 
+  private onProvenance(provenance: Provenance): void {
+    if (this.diagnostic && provenance.isStale(this.diagnostic.id) !== this.isStale) {
+      this.draw(this.diagnostic);
+    }
+  }
+
+  private draw(diagnostic: Diagnostic): void {
+    this.fixButton?.dispose();
+    this.isStale = this.host?.provenance.isStale(diagnostic.id) ?? false;
+    this.say(this.isStale ? FROM_AN_EARLIER_KERNEL : '');
+    this.node.replaceChildren(this.build(this.isStale ? withFormerCounts(diagnostic) : diagnostic));
+  }
+
   private build(diagnostic: Diagnostic): HTMLElement {
-    const { severity, code, explanation, fix } = diagnostic;
+    const { severity, code, explanation, hasFix } = diagnostic;
     const card = element('div', 'nbsafe-card', headline(diagnostic), facts(this.rows(diagnostic)));
+    card.classList.toggle('nbsafe-stale', this.isStale);
     card.dataset.nbsafeSeverity = severity;
     card.setAttribute('role', 'group');
     card.setAttribute('aria-label', `nbsafe ${severity} ${code}`);
 
     const actions = element('div', 'nbsafe-actions', this.status);
-    if (this.host && fix?.mark.length) {
-      const { panel, settings } = this.host;
-      this.fixButton = new FixButton(panel, settings, diagnostic.id, text => this.say(text));
+    if (this.host && hasFix && !this.isStale) {
+      this.fixButton = new FixButton(this.host, diagnostic.id, text => this.say(text));
       actions.prepend(this.fixButton.node);
-      this.say(fix.remake.length ? remakeNotice(fix.remake) : '');
     }
     card.append(actions);
     if (explanation) {
@@ -120,7 +150,7 @@ class Card extends Widget implements IRenderMime.IRenderer {
     place: CellReference & { line: number | null },
     resembles: (cell: ICellModel) => boolean
   ): Node | string {
-    const name = cellName(place.count);
+    const name = this.isStale ? asFormer(cellName(place.count)) : cellName(place.count);
     const label = place.line ? `${name}, line ${place.line}` : name;
     const notebook = this.host?.panel.content;
     if (!notebook) {

@@ -14,11 +14,19 @@ export function findCell(
   { id, count }: CellReference,
   resembles: (cell: ICellModel) => boolean
 ): Cell | undefined {
-  const cells = notebook.widgets.filter(cell => !cell.isDisposed && cell.model.type === 'code');
+  const cells = codeCells(notebook);
   return (
     cells.find(({ model }) => model.id === id) ??
     cells.find(({ model }) => count !== null && executionCount(model) === count && resembles(model))
   );
+}
+
+export function codeCells(notebook: Notebook): Cell[] {
+  return notebook.widgets.filter(cell => !cell.isDisposed && cell.model.type === 'code');
+}
+
+export function modelsOf(notebook: Notebook): ICellModel[] {
+  return codeCells(notebook).map(cell => cell.model);
 }
 
 export function executionCount(cell: ICellModel): number | null {
@@ -54,18 +62,13 @@ export async function reveal(notebook: Notebook, cell: Cell, line: number | null
   }
 }
 
-/** Runs cells in order and stops at the first error. Returns whether all of them ran. */
-export async function run({ content, sessionContext }: NotebookPanel, cells: Cell[]): Promise<boolean> {
+/** Returns whether the cell ran to its end. */
+export function run({ content, sessionContext }: NotebookPanel, cell: Cell): Promise<boolean> {
   if (typeof NotebookActions.runCells === 'function') {
-    return NotebookActions.runCells(content, cells, sessionContext);
+    return NotebookActions.runCells(content, [cell], sessionContext);
   }
   // JupyterLab 4.0 can run only the selection.
-  for (const cell of cells) {
-    content.deselectAll();
-    content.activeCellIndex = content.widgets.indexOf(cell);
-    if (content.activeCell !== cell || !(await NotebookActions.run(content, sessionContext))) {
-      return false;
-    }
-  }
-  return true;
+  content.deselectAll();
+  content.activeCellIndex = content.widgets.indexOf(cell);
+  return NotebookActions.run(content, sessionContext);
 }

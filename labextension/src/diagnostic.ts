@@ -31,12 +31,6 @@ export interface Definition extends CellReference {
   line: number | null;
 }
 
-export interface Fix {
-  mark: (CellReference & { source: string })[];
-  rerun: CellReference | null;
-  remake: string[];
-}
-
 export interface Diagnostic {
   id: string;
   severity: Severity;
@@ -48,7 +42,8 @@ export interface Diagnostic {
   explanation: string;
   location: Location | null;
   definedIn: Definition[];
-  fix: Fix | null;
+  /** What the fix does is for the kernel to say. */
+  hasFix: boolean;
 }
 
 /** Null for anything malformed, and for a format that this version does not know. */
@@ -70,7 +65,7 @@ export function readDiagnostic(value: unknown): Diagnostic | null {
       explanation: text(data.explanation ?? ''),
       location: optional(data.location, location),
       definedIn: list(data.defined_in, definition),
-      fix: optional(data.fix, fix)
+      hasFix: optional(data.fix, record) !== null
     };
   } catch {
     return null;
@@ -114,15 +109,6 @@ function location(value: unknown): Location {
 function definition(value: unknown): Definition {
   const data = record(value);
   return { ...reference(data), name: text(data.name), line: optional(data.line, whole) };
-}
-
-function fix(value: unknown): Fix {
-  const data = record(value);
-  return {
-    mark: list(data.mark, item => ({ ...reference(item), source: source(record(item).source) })),
-    rerun: optional(data.rerun, reference),
-    remake: list(data.remake, text)
-  };
 }
 
 function record(value: unknown): Record<string, unknown> {

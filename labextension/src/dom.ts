@@ -22,6 +22,11 @@ export function prose(text: string): DocumentFragment {
   return fragment;
 }
 
+/** The same text for a place that cannot mark code, such as a notification. */
+export function plain(text: string): string {
+  return text.replaceAll('`', '');
+}
+
 export function button(className: string, label: Child, onClick: () => void): HTMLButtonElement {
   const node = element('button', className, label);
   node.type = 'button';
@@ -41,4 +46,8 @@ export function facts(rows: Fact[]): HTMLElement {
 /** "a", "a and b", "a, b and c". */
 export function listed(items: string[]): string {
   return items.length < 2 ? items.join('') : `${items.slice(0, -1).join(', ')} and ${items[items.length - 1]}`;
+}
+
+export function quoted(names: string[]): string {
+  return listed(names.map(name => `\`${name}\``));
 }

@@ -28,7 +28,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     // For consoles, where there is no cell to mark. Each notebook replaces it with a factory of its own.
     rendermime.addFactory(rendererFactory(null));
     app.docRegistry.addWidgetExtension('Notebook', {
-      createNew: (panel: NotebookPanel) => new NotebookWatcher(panel, settings)
+      createNew: (panel: NotebookPanel) => new NotebookWatcher(panel, tracker, settings)
     });
     addToggleCommand(app.commands, tracker, settings, palette);
   }

@@ -3,28 +3,48 @@
 import type { ICellModel } from '@jupyterlab/cells';
 
 export const MAGIC = '%%portable';
+export const SETUP = '--setup';
 
 const AS_MAGIC = /^%%portable(?:\s+([^#]*)(?:#.*)?)?$/;
 const AS_COMMENT = /^#\s*nbsafe:\s*portable(?:\s+(--setup))?$/;
+/** The cell magics that run their body as the notebook's own code. */
+const RUNS_ITS_BODY = /^%%(?:portable|time|capture)(?:\s|$)/;
+const LOADS_NBSAFE = /^\s*%(?:re)?load_ext\s+nbsafe\b/m;
+/** A line that may be a marker, or else a comment or a string, inside which nothing is one. */
+const TOKEN = /^((?:%%|#).*\n?)|#.*|("""|''')(?:\\[^]|[^\\])*?(?:\2|(?![^]))|(["'])(?:\\[^]|[^\\\n])*?\3/gm;
 
-export interface Marker {
-  setup: boolean;
+interface Line {
+  line: string;
   /** Offsets of the whole line, with its line break. */
   start: number;
   end: number;
 }
 
+export interface Marker extends Line {
+  setup: boolean;
+}
+
 export function markerOf(cell: ICellModel): Marker | null {
-  if (cell.type !== 'code') {
-    return null;
+  return cell.type === 'code' ? (markersIn(cell.sharedModel.getSource())[0] ?? null) : null;
+}
+
+export function withoutMarkers(source: string): string {
+  return markersIn(source).reduceRight((text, { start, end }) => text.slice(0, start) + text.slice(end), source);
+}
+
+/** Why a marker would break this cell or do nothing there, as the end of a sentence about it. Null if it can have one. */
+export function whyNotMarkable(cell: ICellModel, notebook: readonly ICellModel[]): string | null {
+  const magic = foreignMagic(cell.sharedModel.getSource());
+  if (magic) {
+    return `is run by \`${magic}\`, so it defines nothing in the notebook`;
   }
-  for (const { line, start, end } of header(cell.sharedModel.getSource())) {
-    const match = AS_MAGIC.exec(line) ?? AS_COMMENT.exec(line);
-    if (match) {
-      return { setup: match[1]?.trim() === '--setup', start, end };
-    }
+  if (!isEditable(cell)) {
+    return 'is read-only';
   }
-  return null;
+  const loadsAt = notebook.findIndex(each => each.type === 'code' && LOADS_NBSAFE.test(each.sharedModel.getSource()));
+  return notebook.indexOf(cell) <= loadsAt
+    ? 'runs before a new kernel knows the marker: first move `%load_ext nbsafe` to a cell above it'
+    : null;
 }
 
 /** Returns whether the cell changed. */
@@ -34,7 +54,7 @@ export function addMarker(cell: ICellModel, marker: string): boolean {
   }
   const source = cell.sharedModel.getSource();
   // IPython does not see a cell magic that has a comment above it.
-  const magics = marker === MAGIC ? [] : [...header(source)].filter(({ line }) => line.startsWith('%%'));
+  const magics = marker.startsWith(MAGIC) ? [] : header(source).filter(({ line }) => line.startsWith('%%'));
   const at = magics.pop()?.end ?? 0;
   edit(cell, at, at, at === 0 || source[at - 1] === '\n' ? `${marker}\n` : `\n${marker}`);
   return true;
@@ -50,15 +70,45 @@ export function isEditable(cell: ICellModel): boolean {
   return cell.getMetadata('editable') !== false;
 }
 
+/** Merging two cells leaves a marker below code. It still counts, but no comment there makes a set-up cell. */
+function markersIn(source: string): Marker[] {
+  if (!source.includes('portable')) {
+    return [];
+  }
+  const top = header(source);
+  const below = foreignMagic(source) ? [] : linesOutsideStrings(source, top[top.length - 1]?.end ?? 0);
+  const merged = below.flatMap(asMarker).filter(({ line, setup }) => !setup || line.startsWith(MAGIC));
+  return [...top.flatMap(asMarker), ...merged];
+}
+
+function asMarker(line: Line): Marker[] {
+  const match = AS_MAGIC.exec(line.line) ?? AS_COMMENT.exec(line.line);
+  return match ? [{ ...line, setup: match[1]?.trim() === SETUP }] : [];
+}
+
+function foreignMagic(source: string): string | undefined {
+  return header(source)
+    .find(({ line }) => line.startsWith('%%') && !RUNS_ITS_BODY.test(line))
+    ?.line.split(/\s/)[0];
+}
+
 /** The blank lines, comments and cell magics above the first line of code. */
-function* header(source: string): Generator<{ line: string; start: number; end: number }> {
+function header(source: string): Line[] {
+  const lines = [];
   for (const match of source.matchAll(/[^\n]*\n|[^\n]+/g)) {
     const line = match[0].trim();
     if (line && !line.startsWith('#') && !line.startsWith('%%')) {
-      return;
+      break;
     }
-    yield { line, start: match.index, end: match.index + match[0].length };
+    lines.push({ line, start: match.index, end: match.index + match[0].length });
   }
+  return lines;
+}
+
+function linesOutsideStrings(source: string, from: number): Line[] {
+  return [...source.matchAll(TOKEN)]
+    .filter(match => match[1] && match.index >= from)
+    .map(match => ({ line: match[0].trim(), start: match.index, end: match.index + match[0].length }));
 }
 
 /** Makes the change an undo step of its own, apart from any typing around it. */

@@ -1,14 +1,15 @@
 import type { Cell } from '@jupyterlab/cells';
-import type { NotebookPanel } from '@jupyterlab/notebook';
+import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { KernelMessage } from '@jupyterlab/services';
 import type { IDisposable } from '@lumino/disposable';
 import { Signal } from '@lumino/signaling';
 
 import { rendererFactory } from './card';
 import { CellWatcher } from './cell';
-import { findCell, lineOf } from './cells';
+import { codeCells, findCell, lineOf } from './cells';
 import { type Diagnostic, MIME_TYPE, readDiagnostic } from './diagnostic';
-import { element } from './dom';
+import { element, plain } from './dom';
+import { Provenance } from './provenance';
 import type { Settings } from './settings';
 
 /**
@@ -17,6 +18,7 @@ import type { Settings } from './settings';
  */
 export class NotebookWatcher implements IDisposable {
   isDisposed = false;
+  readonly provenance: Provenance;
   private readonly watchers = new Map<Cell, CellWatcher>();
   /** Ids of diagnostics whose code has been edited. Kept here because moving a cell replaces its widget and model. */
   private readonly outdated = new Set<string>();
@@ -25,8 +27,11 @@ export class NotebookWatcher implements IDisposable {
 
   constructor(
     readonly panel: NotebookPanel,
+    readonly tracker: INotebookTracker,
     readonly settings: Settings
   ) {
+    this.provenance = new Provenance(panel.sessionContext);
+    this.provenance.changed.connect(this.scheduleRefresh, this);
     panel.content.rendermime.addFactory(rendererFactory(this));
     panel.context.model.cells.changed.connect(this.scheduleRefresh, this);
     panel.sessionContext.iopubMessage.connect(this.announce, this);
@@ -39,6 +44,7 @@ export class NotebookWatcher implements IDisposable {
     this.isDisposed = true;
     this.watchers.forEach(watcher => watcher.dispose());
     this.watchers.clear();
+    this.provenance.dispose();
     this.announcer.remove();
     Signal.clearData(this);
   }
@@ -58,7 +64,7 @@ export class NotebookWatcher implements IDisposable {
   }
 
   private watchCells(): void {
-    const cells = new Set(this.panel.content.widgets.filter(cell => !cell.isDisposed && cell.model.type === 'code'));
+    const cells = new Set(codeCells(this.panel.content));
     for (const [cell, watcher] of this.watchers) {
       if (!cells.delete(cell)) {
         watcher.dispose();
@@ -77,7 +83,7 @@ export class NotebookWatcher implements IDisposable {
     const byCell = new Map<Cell, Diagnostic[]>();
     for (const diagnostic of [...this.watchers.values()].flatMap(watcher => watcher.diagnostics)) {
       const { id, location } = diagnostic;
-      if (location && !this.outdated.has(id)) {
+      if (location && !this.outdated.has(id) && !this.provenance.isStale(id)) {
         const cell = findCell(
           this.panel.content,
           location,
@@ -102,7 +108,8 @@ export class NotebookWatcher implements IDisposable {
   private announce(_: unknown, message: KernelMessage.IMessage): void {
     const diagnostic = KernelMessage.isDisplayDataMsg(message) && readDiagnostic(message.content.data[MIME_TYPE]);
     if (diagnostic) {
-      this.announcer.replaceChildren(`nbsafe ${diagnostic.severity}: ${diagnostic.message.replaceAll('`', '')}`);
+      this.provenance.noteArrival(diagnostic.id);
+      this.announcer.replaceChildren(`nbsafe ${diagnostic.severity}: ${plain(diagnostic.message)}`);
     }
   }
 }

@@ -6,6 +6,8 @@ import textwrap
 
 LOAD = "%load_ext nbsafe"
 SQUARE = "def square(x):\n    return x * x"
+MARKED = f"%%portable\n{SQUARE}"
+RESULT = "[1, 4, 9]"
 CALL = """\
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +36,15 @@ def code(source, **fields):
     }
 
 
+def warned(app, *cells, **file_options):
+    """A notebook that has run up to a warning about `square`."""
+    cells = cells or (LOAD, SQUARE, CALL)
+    notebook = app.open(*cells, **file_options)
+    notebook.run(*range(len(cells)))
+    expect(notebook.cards).to_have_count(1)
+    return notebook
+
+
 class App:
     def __init__(self, browser, server, **page_options):
         self.server = server
@@ -53,6 +64,7 @@ class App:
     def _wait_until_started(self):
         self.page.wait_for_function("window.jupyterapp")
         self.page.evaluate("jupyterapp.restored.then(() => {})")
+        self.keep_notifications()
 
     def command(self, name, **arguments):
         self.page.evaluate(
@@ -118,6 +130,14 @@ class App:
                 if not attempts_left:
                     raise
 
+    def notifications(self, kind=""):
+        """The toasts on the page. `kind` is "success", "warning" or "info"."""
+        return self.page.locator(f".Toastify__toast.jp-Notification-Toast-{kind}" if kind else ".Toastify__toast")
+
+    def keep_notifications(self):
+        """A toast's time runs out by an animation, which must not depend on how busy the machine is."""
+        self.page.add_style_tag(content=".Toastify__progress-bar { animation-play-state: paused !important }")
+
     @property
     def tooltip(self):
         return self.page.locator(".nbsafe-tooltip")
@@ -125,6 +145,23 @@ class App:
     @property
     def dialog(self):
         return self.page.locator(".jp-Dialog")
+
+
+class Notebook7(App):
+    """Jupyter Notebook, which has a page for each notebook."""
+
+    def open_file(self, name, kernel=True):
+        self.visit(f"notebooks/{name}")
+        assert self.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
+        return Notebook(self, name, kernel)
+
+    def close_all(self):
+        self.page.evaluate(
+            """async () => {
+                jupyterapp.shell.currentWidget.context.model.dirty = false;
+                await jupyterapp.serviceManager.sessions.shutdownAll();
+            }"""
+        )
 
 
 class Notebook:
@@ -189,6 +226,25 @@ class Notebook:
         self.cell(index).locator(".cm-content").click()
         self.app.page.keyboard.press("ControlOrMeta+End")
         self.app.page.keyboard.type(text)
+
+    def set_source(self, index, source):
+        self.evaluate("panel.content.widgets[argument[0]].model.sharedModel.setSource(argument[1])", [index, source])
+
+    def append(self, *sources):
+        """Adds cells, and runs them."""
+        for source in sources:
+            self.evaluate("void panel.model.sharedModel.addCell({cell_type: 'code', source: argument})", source)
+            self.run(len(self.sources) - 1)
+
+    def split(self, index, line):
+        """Above the line, which counts from 0."""
+        self.select(index)
+        self.evaluate("panel.content.activeCell.editor.setCursorPosition({line: argument, column: 0})", line)
+        self.app.command("notebook:split-cell-at-cursor")
+
+    def toggle(self, index):
+        self.select(index)
+        self.cell(index).locator("[data-command='nbsafe:toggle-portable']").click()
 
     def restart(self):
         self.evaluate("{ await panel.sessionContext.restartKernel() }")

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.browser import packages
-from tests.browser.app import App
+from tests.browser.app import App, Notebook7
 from tests.browser.server import Server, chromium, find_chromium
 
 
@@ -53,23 +53,48 @@ def installed(browser_tools, release, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def app(installed, tmp_path_factory):
-    """A server and an empty page. Playwright runs an event loop on this thread, so it must not outlast the module."""
-    with Server(tmp_path_factory.mktemp("jupyter"), installed) as server, chromium() as browser:
-        yield App(browser, server)
+@pytest.fixture(scope="package")
+def server(installed, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("jupyter"), installed) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
-def loaded_lab(app):
+def browser(browser_tools):
+    """Playwright runs an event loop on this thread, so it must not outlast the module."""
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def loaded_lab(server, browser):
+    app = App(browser, server)
     app.visit("lab")
+    app.close_all()  # what the workspace remembers of another module
     return app
+
+
+def tidied_after(app):
+    app.errors.clear()
+    yield app
+    app.close_all()
+    assert [error for error in app.errors if "/extensions/nbsafe/" in error] == []
 
 
 @pytest.fixture
 def lab(loaded_lab):
     """JupyterLab with nothing open. The page is shared, since loading it costs more than most tests."""
-    loaded_lab.errors.clear()
-    yield loaded_lab
-    loaded_lab.close_all()
-    assert [error for error in loaded_lab.errors if "/extensions/nbsafe/" in error] == []
+    yield from tidied_after(loaded_lab)
+
+
+@pytest.fixture
+def notebook7(server, browser):
+    app = Notebook7(browser, server)
+    yield from tidied_after(app)
+    app.page.close()
+
+
+@pytest.fixture(params=["lab", pytest.param("notebook7", marks=pytest.mark.slow)])
+def app(request, release):
+    """Each of the two front ends."""
+    return request.getfixturevalue(request.param)

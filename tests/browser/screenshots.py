@@ -39,12 +39,20 @@ def photograph(app, folder):
         shoot(app, folder / f"warning-{suffix}.png", notebook.cell(1), notebook.cell(2))
 
     notebook.fix.click()
-    notebook.wait_for_counts([1, 4, 5, None, None])
+    notebook.wait_for_counts([1, 2, 4, None, None])
     expect(notebook.output(2)).to_contain_text("499.5")
     notebook.select(4)
+    app.command("apputils:dismiss-notification")
     app.choose_theme(THEMES["light"])
     expect(app.hover(notebook.badges)).to_contain_text("weights")
     shoot(app, folder / "portable-light.png", notebook.cell(0), notebook.cell(2))
+
+    app.page.mouse.move(0, 0)
+    notebook.set_source(3, "%portable")
+    notebook.run(3)
+    notebook.select(4)
+    expect(notebook.output(3)).to_contain_text("weights")
+    shoot(app, folder / "listing-light.png", notebook.cell(3), notebook.cell(3))
 
 
 def main():

@@ -47,7 +47,7 @@ def chromium():
 class Server:
     """Serves JupyterLab at /lab and, if it is installed, Notebook at /notebooks."""
 
-    def __init__(self, folder, installed):
+    def __init__(self, folder, installed, python=sys.executable):
         self.root = folder / "notebooks"
         self.root.mkdir()
         self.token = secrets.token_hex()
@@ -61,10 +61,16 @@ class Server:
         profile = folder / "ipython" / "profile_default"
         profile.mkdir(parents=True)
         (profile / "ipython_config.py").write_text("c.InteractiveShell.xmode = 'Minimal'\n", encoding="utf-8")
+        # The server may be in an environment of its own, as for an old JupyterLab. Kernels are always in this one.
+        kernel = folder / "data" / "kernels" / "python3"
+        kernel.mkdir(parents=True)
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": command, "display_name": "Python 3", "language": "python", "metadata": {"debugger": True}}
+        (kernel / "kernel.json").write_text(json.dumps(spec), encoding="utf-8")
         variables = environment(
             folder,
             PYTHONPATH=str(installed),
-            JUPYTER_PATH=str(installed / "share" / "jupyter"),
+            JUPYTER_PATH=os.pathsep.join(map(str, [folder / "data", installed / "share" / "jupyter"])),
             JUPYTER_CONFIG_DIR=str(folder / "config"),
             JUPYTER_DATA_DIR=str(folder / "data"),
             JUPYTER_RUNTIME_DIR=str(self.runtime),
@@ -85,7 +91,7 @@ class Server:
             options.append("--allow-root")
         with self.log.open("wb") as log:
             self.process = psutil.Popen(
-                [sys.executable, "-m", "jupyterlab", *options],
+                [python, "-m", "jupyterlab", *options],
                 cwd=self.root,
                 env=variables,
                 stdin=subprocess.DEVNULL,

@@ -6,28 +6,17 @@ import textwrap
 import pytest
 
 from nbsafe.analysis.marker import find_marker
-from tests.browser.app import CALL, LOAD, SQUARE, code, expect
+from tests.browser.app import CALL, LOAD, MARKED, RESULT, SQUARE, code, expect, warned
 
 MIME_TYPE = "application/vnd.nbsafe.diagnostic+json"
-MARKED = f"%%portable\n{SQUARE}"
-RESULT = "[1, 4, 9]"
 BLOCK = "import time\nprint('busy', flush=True)\nfor _ in range(2000):\n    time.sleep(0.1)"
-
-
-def warned(lab, *cells, **file_options):
-    """A notebook that has run up to a warning about `square`."""
-    cells = cells or (LOAD, SQUARE, CALL)
-    notebook = lab.open(*cells, **file_options)
-    notebook.run(*range(len(cells)))
-    expect(notebook.cards).to_have_count(1)
-    return notebook
 
 
 def test_see_the_warning_click_the_fix_get_the_result(lab):
     # The snake is one column to Python and two to the editor.
     notebook = warned(lab, LOAD, SQUARE, CALL.replace("print(", 'print("🐍", '))
     card = notebook.node.get_by_role("group", name="nbsafe warning NB101")
-    expect(card).to_contain_text(re.compile(r"Warning NB101 .*square.*Path.*square.*Help.*%%portable"))
+    expect(card).to_contain_text(re.compile(r"Warning NB101 .*square.*Path.*square.*Help.*%portable add square"))
     expect(lab.page.locator(".nbsafe-announcer")).to_contain_text(re.compile(r"nbsafe warning: .*square"))
 
     assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
@@ -45,7 +34,8 @@ def test_see_the_warning_click_the_fix_get_the_result(lab):
 
     notebook.fix.click()
     expect(notebook.output(2)).to_contain_text(RESULT)
-    notebook.wait_for_counts([1, 4, 5])
+    notebook.wait_for_counts([1, 2, 4])
+    expect(lab.notifications()).to_contain_text(["Made square portable and marked 1 cell."])
     assert notebook.sources[1] == MARKED
     expect(notebook.cards).to_have_count(0)
     expect(notebook.squiggles).to_have_count(0)
@@ -61,41 +51,24 @@ def test_an_edit_removes_the_squiggle_and_the_fix_asks_before_running_edited_cod
     notebook = warned(lab)
     notebook.type_at_end(1, " + 1")
     expect(notebook.squiggles).to_have_count(1)
-    notebook.type_at_end(2, " ")
+    notebook.type_at_end(2, "; print('edited')")
     expect(notebook.squiggles).to_have_count(0)
 
     notebook.fix.click()
-    expect(lab.dialog).to_contain_text("You edited In [2] after it ran")
+    expect(lab.dialog).to_contain_text("You edited square after In [2] ran")
+    expect(lab.dialog).to_contain_text("You edited In [3] after it ran")
     lab.dialog.get_by_role("button", name="Cancel").click()
     expect(lab.dialog).to_have_count(0)
     assert (notebook.sources[1], notebook.counts) == (f"{SQUARE} + 1", [1, 2, 3])
 
     notebook.fix.press("Enter")
     lab.dialog.get_by_role("button", name="Make portable and rerun").click()
-    expect(notebook.output(2)).to_contain_text("[2, 5, 10]")
-    lab.command("apputils:display-notifications")  # the toast does not wait for a slow machine
-    lab.page.locator(".jp-Notification-Center .jp-toast-button", has_text="Undo").click()
-    lab.command("apputils:display-notifications")
-    expect(notebook.badges).to_have_count(0)
-    assert notebook.sources[1] == f"{SQUARE} + 1"
+    expect(notebook.output(2)).to_contain_text(f"{RESULT}\nedited")
+    notebook.wait_for_counts([1, 2, 4])
+    expect(lab.hover(notebook.badges)).to_contain_text("Edited since it ran")
 
 
-def test_the_fix_says_first_which_objects_must_be_made_again(lab):
-    power = "class Power:\n    def __call__(self, x):\n        return x * x"
-    notebook = warned(lab, LOAD, power, "square = Power()", CALL)
-    expect(notebook.status).to_contain_text("square was made from the old definition")
-    notebook.fix.click()
-    expect(lab.dialog).to_contain_text("square was made from the old definition")
-    assert notebook.sources[1] == power
-
-    lab.dialog.get_by_role("button", name="Make portable").click()
-    expect(notebook.status).to_contain_text("Next, run the code that makes square")
-    notebook.wait_for_counts([1, 5, 3, 4])
-    notebook.run(2, 3)
-    expect(notebook.output(3)).to_have_text(re.compile(re.escape(RESULT)))
-
-
-def test_the_fix_follows_moved_cells_and_refuses_a_deleted_one(lab):
+def test_the_fix_follows_moved_cells_and_asks_about_a_deleted_one(lab):
     notebook = warned(lab)
     lab.command("notebook:move-cell-up")
     expect(notebook.cell(1).locator(".nbsafe-squiggle")).to_have_text(["square"])
@@ -104,9 +77,11 @@ def test_the_fix_follows_moved_cells_and_refuses_a_deleted_one(lab):
     notebook.select(2)
     lab.command("notebook:delete-cell")
     notebook.fix.click()
-    expect(notebook.status).to_contain_text("In [2] is no longer in this notebook")
+    expect(lab.dialog).to_contain_text("What In [2] ran is no longer in this notebook")
+    lab.dialog.get_by_role("button", name="Cancel").click()
     assert (notebook.sources, notebook.counts) == ([LOAD, CALL], [1, 3])
 
+    notebook.select(1)
     lab.command("notebook:undo-cell-action")
     notebook.fix.click()
     expect(notebook.output(1)).to_contain_text(RESULT)
@@ -124,12 +99,11 @@ def test_the_keyboard_reaches_everything_and_the_fix_says_to_load_nbsafe_first(l
     expect(notebook.cards.get_by_text("separate Python process")).to_be_visible()
 
     notebook.fix.press("Space")
-    expect(lab.dialog).to_contain_text("move %load_ext nbsafe to a cell above In [1]")
+    expect(lab.dialog).to_contain_text(re.compile(r"In \[1\] gets no marker.*move %load_ext nbsafe to a cell above"))
     lab.dialog.get_by_role("button", name="Make portable and rerun").press("Enter")
-    notebook.wait_for_counts([3, 4])
+    notebook.wait_for_counts([1, 3])
     expect(notebook.output(1)).to_contain_text(RESULT)
-    notebook.badges.focus()
-    expect(notebook.badges).to_have_accessible_description(re.compile("Defines.*square"))
+    assert notebook.sources[0] == f"{LOAD}\n{SQUARE}"
 
 
 def saved(data, **other_forms):
@@ -157,11 +131,9 @@ def test_a_forged_diagnostic_is_text_and_never_edits_or_runs(lab):
     expect(notebook.cards.locator(".nbsafe-message")).to_have_text(markup)
     expect(notebook.cards.locator("img, b")).to_have_count(0)
 
-    for cells_to_run in ([], [0]):  # without nbsafe in the kernel, then with it
-        notebook.run(*cells_to_run)
-        notebook.status.evaluate("node => node.replaceChildren()")
-        notebook.fix.click()
-        expect(notebook.status).to_contain_text("did not come from the running kernel")
+    notebook.run(0)
+    expect(notebook.status).to_contain_text("did not come from the running kernel")
+    expect(notebook.fix).to_have_count(0)
     assert (notebook.sources[1], notebook.counts) == ("ran = True", [1, None, None])
     expect(notebook.squiggles).to_have_count(0)
     assert lab.page.evaluate("window.injected") is None
@@ -182,7 +154,7 @@ def test_without_the_extension_s_form_the_warning_shows_as_html(lab):
     output = warned(lab).evaluate("panel.content.widgets[2].model.outputs.toJSON()")[0]
     del output["data"][MIME_TYPE]
     notebook = lab.open(code("pass", outputs=[output]), kernel=False)
-    expect(notebook.output(0).locator(".jp-RenderedHTML")).to_contain_text(re.compile(r"NB101.*square.*%%portable"))
+    expect(notebook.output(0).locator(".jp-RenderedHTML")).to_contain_text(re.compile(r"NB101.*square.*%portable add"))
 
 
 def test_malformed_and_newer_diagnostics_fall_back_to_plain_text(lab):
@@ -194,7 +166,7 @@ def test_malformed_and_newer_diagnostics_fall_back_to_plain_text(lab):
         (saved(forged("notes", notes=[{"a": 1}])), "notes"),
         (saved(forged("many", notes=["x"] * 10_000)), "many"),
         (saved(forged("location", location={"line": -1})), "location"),
-        (saved(forged("fix", fix={"mark": "all"})), "fix"),
+        (saved(forged("fix", fix="all")), "fix"),
         (saved([1, 2], **{"text/plain": "a list"}), "a list"),
         (saved("a string"), unreadable),
         (saved({}), unreadable),
@@ -207,16 +179,20 @@ def test_malformed_and_newer_diagnostics_fall_back_to_plain_text(lab):
 def test_the_mark_of_a_portable_cell_names_its_module_and_globals(lab):
     scaled = "%%portable\ndef scaled(x):\n    return x * len(TABLE)"
     notebook = lab.open(f"{LOAD}\nTABLE = bytes(2_000_000)", scaled, "print(scaled.__module__)")
+    notebook.run(0)
     expect(lab.hover(notebook.badges)).to_contain_text("has not run as a portable cell")
     lab.page.keyboard.press("Escape")
     expect(lab.tooltip).to_have_count(0)
 
-    notebook.run(0, 1, 2)
+    notebook.run(1, 2)
     module = notebook.output(2).locator("pre").inner_text().strip()
     expect(lab.hover(notebook.badges).locator("dd")).to_have_text([module, "scaled", "TABLE (2 MB)"])
 
     notebook.type_at_end(1, "0")
     expect(lab.hover(notebook.badges)).to_contain_text("Edited since it ran")
+    lab.page.keyboard.press("Escape")
+    notebook.badges.focus()
+    expect(notebook.badges).to_have_accessible_description(re.compile("Defines.*scaled"))
 
 
 def test_the_extension_and_the_kernel_agree_on_what_is_a_marker(lab):
@@ -233,6 +209,12 @@ def test_the_extension_and_the_kernel_agree_on_what_is_a_marker(lab):
         "%portable",
         "# nbsafe: portable, perhaps",
         "x = 1\n%%portable",
+        "x = 1\n  %%portable",
+        "x = 'it' \"'s\"  # '''\n# nbsafe: portable",
+        "x = 1\n# nbsafe: portable --setup",
+        "x = 1\n%%portable --setup",
+        "x = '''\\'''\n%%portable\n'''",
+        "%%bash\nls\n%%portable",
         '"""\n# nbsafe: portable\n"""',
     ]
     notebook = lab.open("pass", kernel=False)
@@ -287,18 +269,6 @@ def test_a_squiggle_in_another_cell_goes_with_its_warning(lab):
     notebook.run(1, 3)
     expect(notebook.output(3)).to_contain_text(RESULT)
     expect(notebook.squiggles).to_have_count(0)
-
-
-@pytest.mark.slow
-def test_a_kernel_restart_withdraws_the_fix(lab):
-    notebook = warned(lab)
-    notebook.restart()
-    expect(notebook.fix).to_be_disabled()
-    expect(notebook.status).to_contain_text("Run the cell again")
-
-    notebook.run(0, 1, 2)
-    notebook.fix.click()
-    expect(notebook.output(2)).to_contain_text(RESULT)
 
 
 @pytest.mark.slow
@@ -377,18 +347,17 @@ def test_the_fix_waits_for_a_busy_kernel_and_can_be_called_off(lab):
 
 
 @pytest.mark.slow
-def test_the_fix_marks_several_cells_and_leaves_a_read_only_one_alone(lab):
+def test_the_fix_marks_what_it_can_and_leaves_a_read_only_cell_alone(lab):
     base = "class Base:\n    def __call__(self, x):\n        return x * x"
     derived = code("class Derived(Base):\n    pass", metadata={"editable": False})
     notebook = warned(lab, LOAD, base, derived, CALL.replace("square", "Derived()"))
     notebook.fix.click()
-    expect(notebook.status).to_contain_text("In [3] is read-only")
+    expect(lab.dialog).to_contain_text("In [3] gets no marker. It is read-only")
     assert notebook.sources[1] == base
 
-    notebook.evaluate("panel.content.widgets[2].model.deleteMetadata('editable')")
-    notebook.fix.click()
+    lab.dialog.get_by_role("button", name="Make portable and rerun").click()
     expect(notebook.output(3)).to_contain_text(RESULT)
-    expect(notebook.cell(2).locator(".nbsafe-badge")).to_be_visible()
+    assert notebook.sources[1:3] == [f"%%portable\n{base}", derived["source"]]
 
 
 @pytest.mark.slow

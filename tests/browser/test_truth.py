@@ -1,0 +1,141 @@
+"""What is on the screen is so. Each test runs in JupyterLab and in Notebook 7."""
+
+import re
+
+import pytest
+
+from tests.browser.app import CALL, LOAD, MARKED, RESULT, SQUARE, expect, warned
+
+
+def test_the_toggle_leaves_the_keyboard_to_the_cell_and_marks_only_what_can_be_marked(app):
+    refused = {0: "move %load_ext", 2: "%%writefile", 3: "%%bash", 4: "%%timeit"}
+    cells = [LOAD, SQUARE, "%%writefile a.py\nx = 1", "%%bash\nls", "%%timeit\npass", "%%portable --setup\npass"]
+    notebook = app.open(*cells)
+    notebook.run(0)
+    notebook.toggle(1)
+    app.page.keyboard.press("Shift+Enter")
+    notebook.wait_for_counts([1, 2, None, None, None, None])
+    cells[1] = MARKED
+    assert notebook.sources == cells
+
+    for index, reason in refused.items():
+        notebook.toggle(index)
+        expect(app.notifications("warning").filter(has_text=reason)).to_be_visible()
+        app.command("apputils:dismiss-notification")
+    notebook.toggle(5)
+    assert notebook.sources[5] == "pass"
+    notebook.toggle(5)
+    assert notebook.sources == cells
+
+
+@pytest.mark.slow
+def test_a_card_from_an_earlier_kernel_says_so(app):
+    def expect_it_to_be_stale():
+        expect(notebook.status).to_contain_text("did not come from the running kernel")
+        expect(notebook.fix).to_have_count(0)
+        expect(notebook.squiggles).to_have_count(0)
+        assert not re.search(r"(?<!former )In \[\d", notebook.cards.inner_text())
+
+    notebook = warned(app)
+    notebook.restart()
+    expect_it_to_be_stale()
+    notebook.run(0)
+    notebook.save()
+    app.reload()
+    notebook = app.open_file(notebook.name)
+    expect_it_to_be_stale()
+    notebook.cards.get_by_role("button", name="the former In [2], line 1").click()
+    expect(notebook.cell(1).locator(".cm-content")).to_be_focused()
+
+    notebook.run(1, 2)
+    notebook.fix.click()
+    expect(notebook.output(2)).to_contain_text(RESULT)
+
+
+@pytest.mark.slow
+def test_the_tooltip_and_the_table(app):
+    def tooltip(index):
+        notebook.select(index)
+        return app.hover(notebook.cell(index).locator(".nbsafe-badge"))
+
+    names = [f"measurement_number_{number}" for number in range(8)]
+    notebook = app.open(
+        f"{LOAD}\n{' = '.join(names)} = 1",
+        f"%%portable\ntotal = lambda: {' + '.join(names)}",
+        "%%portable --setup\nimport os\nfolder = os.getcwd()",
+        "%%portable\ndef weighted_moving_average(x, weights=bytes(3_000_000)): pass\ndef other(): pass",
+        "%%portable\n1 / 0\ndef missing(): pass",
+        "def other(): pass",
+        "%portable",
+    )
+    expect(tooltip(1)).to_contain_text("nbsafe is not loaded")
+    notebook.run(*range(7))
+    expect(tooltip(1).locator("dd")).to_contain_text(["total", names[0]])
+    expect(tooltip(2).locator("dd").first).to_have_text("os, folder")
+    expect(tooltip(3)).to_contain_text(re.compile(r"weights in .*\(3.MB\).*other was replaced by In \[6\]"))
+    expect(tooltip(4)).to_contain_text("Its last run failed on line 2")
+
+    size = app.page.viewport_size
+    app.page.set_viewport_size({"width": 1280, "height": size["height"]})
+    notebook.select(6)
+    table = notebook.output(6).locator("table")
+    expect(table.locator("tbody tr")).to_have_count(3)
+    expect(notebook.output(6)).to_contain_text("In [5] failed on line 2")
+    assert table.evaluate("table => table.offsetWidth <= table.parentElement.clientWidth")
+    assert set(table.locator("span").evaluate_all("spans => spans.map(span => span.getClientRects().length)")) == {1}
+    app.page.set_viewport_size(size)
+
+
+@pytest.mark.slow
+def test_the_magics_answer_in_words(app):
+    notebook = app.open(f"{LOAD}\n%portable auto\n{SQUARE}", CALL, "%portable --help", "%portable check sqare")
+    notebook.run(0, 1, 2, 3)
+    said = ["Every cell is portable from here on", RESULT, "%portable add [NAME", "Did you mean `square`?"]
+    for index, text in enumerate(said):
+        notebook.select(index)
+        expect(notebook.output(index)).to_contain_text(text)
+    expect(notebook.output(3)).not_to_contain_text("NameError")
+
+
+@pytest.mark.slow
+def test_a_stopped_call_has_one_heading_and_is_underlined_where_it_was_sent(app):
+    pool = "import multiprocessing\nwith multiprocessing.get_context('spawn').Pool(1) as pool:\n    "
+    notebook = app.open(
+        LOAD,
+        f"{SQUARE}\nclass Model:\n    def predict(self, x): return x",
+        f"{pool}square(1), pool.map(square, [1])",
+        f"{pool}pool.map(Model().predict, [1])",
+    )
+    notebook.run(0, 1, 2, 3)
+    expect(notebook.cards.locator(".nbsafe-severity")).to_have_text(["Error", "Error"])
+    underlined = notebook.cell(2).locator(".nbsafe-squiggle")
+    expect(underlined).to_have_text(["square"])
+    before = """node => {
+        const range = new Range();
+        range.setStart(node.closest('.cm-line'), 0);
+        range.setEndBefore(node);
+        return range.toString();
+    }"""
+    assert underlined.evaluate(before).endswith("pool.map(")
+
+
+@pytest.mark.slow
+def test_the_debugger_steps_through_a_portable_cell_and_check_still_works(app):
+    notebook = app.open(LOAD, f"%%portable\nx = 1\n{SQUARE}\ndone = True", "%portable check square")
+    notebook.run(0)
+    notebook.node.locator(".jp-DebuggerBugButton").click()
+    notebook.select(1)
+    notebook.cell(1).locator(".cm-lineNumbers").wait_for()
+    line, gutter = notebook.cell(1).locator(".cm-line").nth(2), notebook.cell(1).locator(".cm-lineNumbers")
+    app.page.mouse.click(gutter.bounding_box()["x"] - 5, line.bounding_box()["y"] + 8)
+    expect(notebook.cell(1).locator(".cm-breakpoint-gutter .cm-gutterElement:visible", has_text="●")).to_have_count(1)
+
+    notebook.start(1)
+    paused = notebook.cell(1).locator(".jp-DebuggerEditor-highlight")
+    expect(paused).to_contain_text("def square")
+    app.command("debugger:stepIn")
+    expect(paused).to_contain_text("done = True")
+    app.command("debugger:continue")
+    notebook.wait_for_counts([1, 2, None])
+    notebook.run(2)
+    expect(notebook.output(2)).to_contain_text("ok: a newly spawned worker loaded it")
