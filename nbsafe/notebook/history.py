@@ -80,14 +80,24 @@ class History:
             loading = runs[max(runs)]
             loading.cell_id = loading.cell_id or self._requested_cell_id()
             self._enter(loading)
-        # Private. Without it, a definition from these cells is found by its name instead of by its code.
-        for filename, count in getattr(self._shell.compile, "_filename_map", {}).items():
-            if count in runs and filename not in self.files:
-                self._add_file(runs[count], filename, "".join(linecache.getlines(filename)))
+        for count, run in runs.items():
+            for filename in [name for name in self._files_of(count, run.raw) if name not in self.files]:
+                self._add_file(run, filename, "".join(linecache.getlines(filename)))
+
+    def _files_of(self, count: int, raw: str) -> list[str]:
+        """Without these, a definition from an earlier cell is found by its name instead of by its code."""
+        compiler = self._shell.compile
+        if (known := getattr(compiler, "_filename_map", None)) is not None:  # private, and new in IPython 8
+            return [filename for filename, number in known.items() if number == count]
+        # Before that the name is worked out again. The history drops the newlines that end a cell.
+        texts = [raw + "\n" * newlines for newlines in range(4)]
+        names = (compiler.get_code_name(text, self._shell.transform_cell(text), count) for text in texts)
+        return [name for name in dict.fromkeys(names) if name in linecache.cache]
 
     def _requested_cell_id(self) -> str | None:
         request = getattr(self._shell, "parent_header", None) or {}
-        cell_id: str | None = request.get("metadata", {}).get("cellId")
+        metadata = request.get("metadata", {})
+        cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         return cell_id
 
     def _add(self, run: CellRun) -> CellRun:
