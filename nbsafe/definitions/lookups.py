@@ -48,6 +48,13 @@ def answered(definition: Definition) -> None:
         _state.latest.pop(get_ident(), None)
 
 
+def forget(module: str, name: str) -> None:
+    """An adapter has given the pickle another name in place of this one."""
+    _state.unanswered.pop((module, name), None)
+    if _state.latest.get(get_ident(), (None, None))[0] == (module, name):
+        _state.latest.pop(get_ident(), None)
+
+
 def expect_lookup_by_unpickler(definition: Definition) -> None:
     _state.thread.restored = id(definition)
 

@@ -32,17 +32,33 @@ def cluster_differs(
     return None if Policy.here().silences(diagnostic.code) else diagnostic
 
 
-def saved_globals(names: Iterable[str], definition: str | None = None) -> None:
-    """`names` are the globals that go into a saved file, because `definition` reads them."""
-    names = sorted(set(names))
-    if not names:
+def saved_file(names: Iterable[str], definition: str, *, needs_store: bool) -> None:
+    """`names` are the globals that go into the file, because `definition` reads them."""
+    names, policy = sorted(set(names)), Policy.here()
+    if not names and policy.has_mentioned_saving:
         return
+    policy.has_mentioned_saving = True
+    needs = "nbsafe, and its store on this computer" if needs_store else "nbsafe"
+    reader = f"`{definition}`" if definition else "the saved code"
+    advice = "for someone without nbsafe, write a module with `%portable export FILE.py NAME`"
+    if not names:
+        note = f"it holds {reader}, from a portable cell"
+        return _show(Diagnostic("NB403", f"opening the saved file needs {needs}", definition, advice, (note,)))
     every_name = ", ".join(f"`{name}`" for name in names)  # not cut short: the secret may be the last
     message = f"the saved file holds the {'value' if len(names) == 1 else 'values'} of {every_name}"
-    reader = f"`{definition}`" if definition else "the saved code"
-    note = f"what {reader} reads from the notebook is saved with it, so that it works when loaded"
+    notes = (
+        f"what {reader} reads from the notebook is saved with it, so that it works when loaded",
+        f"opening the file needs {needs}; {advice}",
+    )
     advice = "before you share the file, check for passwords and keys; read those from `os.environ` inside the function"
-    _show(Diagnostic("NB403", message, " → ".join(filter(None, [definition, ", ".join(names)])), advice, (note,)))
+    return _show(Diagnostic("NB403", message, " → ".join(filter(None, [definition, ", ".join(names)])), advice, notes))
+
+
+def earlier_files_changed(name: str) -> None:
+    note = f"this pickle holds only the name `{name}`, as did an earlier one that was saved with other values"
+    advice = "use protocol 4 or later, as in `pickle.dump(obj, file, 4)`, so that each file keeps its own values"
+    message = f"files saved earlier now give `{name}` the values of this save"
+    _show(Diagnostic("NB409", message, name, advice, (note,)))
 
 
 def older_class(name: str) -> None:

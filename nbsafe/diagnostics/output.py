@@ -20,6 +20,7 @@ class Policy(InheritedState):
         self.silences: Callable[[str], bool] = lambda code: False
         self.shell_process = os.getpid()
         self.store_problems_shown: set[str] = set()  # each is shown once for the whole session
+        self.has_mentioned_saving = False
         self._shown: dict[Hashable, object] = {}
 
     def is_new(self, key: Hashable) -> bool:
@@ -49,6 +50,15 @@ def publish(diagnostic: Diagnostic) -> None:
     shell = get_shell() if get_shell else None
     # A forked child has a copy of the shell, but must not use its sockets.
     if shell is not None and os.getpid() == Policy.here().shell_process:
-        shell.display_pub.publish(data=forms.as_bundle(diagnostic), metadata={})
+        bundle = forms.as_bundle(diagnostic)
+        # In a terminal IPython prints the text, and on Windows a pipe's code page has no arrow.
+        bundle["text/plain"] = _encodable(bundle["text/plain"], getattr(sys.stdout, "encoding", None) or "utf-8")
+        shell.display_pub.publish(data=bundle, metadata={})
     elif sys.stderr is not None:
         print(diagnostic, file=sys.stderr, flush=True)
+
+
+def _encodable(text: str, encoding: str) -> str:
+    if not "→".encode(encoding, "ignore"):
+        text = text.replace("→", "->")
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -21,18 +21,6 @@ def _flush_first(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
     return proceed(*args, **named)
 
 
-def _flush_after(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
-    result = proceed(*args, **named)
-    flush()
-    return result
-
-
-def hook_torch_save(hooks: Hooks, module: Any) -> None:
-    # Not `torch.save` itself, which has other names by now.
-    hooks.around(module, "_save", risk=UNSAVED_VALUES)(_flush_after)
-    hooks.around(module, "_legacy_save", risk=UNSAVED_VALUES)(_flush_after)
-
-
 def hook_subprocess(hooks: Hooks, module: Any) -> None:
     hooks.around(module.Popen, "_execute_child", risk=UNSAVED_VALUES)(_flush_first)
 

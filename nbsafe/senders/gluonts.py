@@ -34,8 +34,11 @@ def _notebook_objects(json: str) -> dict[str, object]:
 def hook_names(hooks: Hooks, module: Any) -> None:
     @hooks.around(module, "fqname_for", risk=UNSAVED_VALUES)
     def write_name(proceed: Proceed, obj: object) -> Any:
-        saving.save_values(obj)
-        return proceed(obj)
+        """The name that is written stands for the present values, so each saved predictor keeps its own."""
+        path, module = proceed(obj), str(getattr(obj, "__module__", ""))
+        name = path.removeprefix(f"{module}.")
+        lasting = saving.lasting_module(module, name.partition(".")[0], mention=False)
+        return f"{lasting}.{name}" if lasting else path
 
 
 def hook_predictors(hooks: Hooks, module: Any) -> None:

@@ -64,8 +64,7 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any], 
         taken = snapshots.take(origin, MESSAGE, roots)
         return _for_one_message(Snapshot(*taken.fields()))
     taken = snapshots.take(origin, PLAIN, roots)
-    if taken.data_names:
-        saving.mention_if_saved(taken.data_names, name)
+    saving.mention_if_saved(taken.data_names, name)
     return taken.fields()
 
 

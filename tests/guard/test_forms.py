@@ -95,7 +95,7 @@ def test_the_error_carries_its_diagnostic_through_a_pickle():
 def test_notices_go_to_stderr_when_there_is_no_shell(capsys):
     Policy.here().start_cell()
     notices.cluster_differs(versions={"numba": ("0.61", "0.60")})
-    notices.saved_globals(["TOKEN"], "Client")
+    notices.saved_file(["TOKEN"], "Client", needs_store=False)
     notices.store_unusable(OSError("the folder is read-only"))
     notices.older_class("Cfg")
     assert capsys.readouterr().err.splitlines() == [
@@ -105,6 +105,8 @@ def test_notices_go_to_stderr_when_there_is_no_shell(capsys):
         "note[NB403]: the saved file holds the value of `TOKEN`",
         "   = path: Client → TOKEN",
         "   = note: what `Client` reads from the notebook is saved with it, so that it works when loaded",
+        "   = note: opening the file needs nbsafe; for someone without nbsafe, write a module with "
+        "`%portable export FILE.py NAME`",
         "   = help: before you share the file, check for passwords and keys; "
         "read those from `os.environ` inside the function",
         "note[NB404]: nbsafe cannot use its folder",

@@ -185,3 +185,52 @@ def test_a_saved_model_opens_elsewhere_before_the_cell_has_ended(kernel):
     finally:
         (kernel.folder / "read").touch()
     assert (printed, kernel.collect(request).error) == ("22", None)
+
+
+GAINED = """
+    class Stage(torch.nn.Module):
+        def forward(self, x):
+            return x * GAIN
+
+    class Chain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stage, self.note = Stage(), f"c{Stage.__module__}\\nStage\\n"
+
+        def forward(self, x):
+            return self.stage(x) if type(self.stage) is Stage else None
+"""
+
+
+def test_each_saved_model_keeps_its_own_values(kernel):
+    kernel.portable(GAINED)
+    result = kernel.run("""
+        for GAIN, is_zipped in (2, True), (3, True), (4, False):
+            torch.save(Chain(), f"{GAIN}.pt", _use_new_zipfile_serialization=is_zipped)
+    """)
+    assert "its store on this computer" in result.diagnostics[0]["text"]
+    assert kernel.value("[type(torch.load(f'{n}.pt', weights_only=False)) is Chain for n in (2, 4)]") == [True, True]
+    script = """
+        import torch
+        models = [torch.load(f"{gain}.pt", weights_only=False) for gain in (2, 3, 4)]
+        print([model(1) for model in models], repr(models[0].note))
+    """
+    assert run_script(kernel.folder, script) == f"[2, 3, 4] {kernel.value('Chain().note')!r}"
+
+
+def test_safe_globals_allow_a_class_before_and_after_an_edit(kernel):
+    cell = "class Config:\n    rate = {}\nclass Other: pass"
+    loads = """
+        with torch.serialization.safe_globals([Config]):
+            for name in ("unmarked", "marked"):
+                assert type(torch.load(f"{name}.pt")["config"]) is Config
+    """
+    kernel.run(cell.format(1) + "\ntorch.save({'config': Config(), 'weights': torch.ones(2)}, 'unmarked.pt')")
+    kernel.portable(cell.format(1))
+    kernel.run("torch.save({'config': Config(), 'module': Config.__module__}, 'marked.pt')")
+    kernel.run("torch.save(Config.__module__, 'name.pt')\nassert torch.load('name.pt') == Config.__module__")
+    kernel.run(loads)
+    kernel.portable(cell.format(2))
+    kernel.run(loads)
+    refused = kernel.attempt("with torch.serialization.safe_globals([Other]): torch.load('marked.pt')")
+    assert refused.error.startswith("UnpicklingError")

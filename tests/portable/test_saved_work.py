@@ -82,6 +82,27 @@ def test_a_note_names_the_globals_that_go_into_a_file(kernel):
         [note] = kernel.run(saving + ";").diagnostics
         assert (note["code"], note["severity"]) == ("NB403", "note")
         assert "TOKEN" in note["message"] and "hunter2" not in str(note)
+        assert "needs nbsafe" in note["text"] and "%portable export" in note["text"]
+
+
+def test_the_first_saved_file_says_that_it_needs_nbsafe(kernel):
+    kernel.portable("import joblib\nclass Plain: pass")
+    [note] = kernel.run("joblib.dump(Plain(), 'a');").diagnostics
+    assert note["message"] == "opening the saved file needs nbsafe" and "%portable export" in note["help"]
+    assert not kernel.run("joblib.dump(Plain(), 'b');").diagnostics
+
+
+def test_joblib_saves_the_lambdas_and_closures_of_a_portable_cell(kernel):
+    cell = """
+        import joblib
+        def shifter(by): return lambda x: x + by + POWER
+        steps = [lambda x: x**POWER, shifter(10)]
+    """
+    kernel.portable(cell)
+    kernel.run("for POWER in (2, 3): joblib.dump(steps, f'{POWER}.joblib')")
+    script = "import joblib; print([[f(2) for f in steps] for steps in map(joblib.load, ['2.joblib', '3.joblib'])])"
+    assert run_script(kernel.folder, script) == "[[4, 14], [8, 15]]"
+    assert "PicklingError" in kernel.attempt("joblib.dump(lambda: 1, 'unmarked')").error
 
 
 def test_values_reach_the_store_only_for_a_pickle_that_holds_a_name_alone(fresh):

@@ -1,0 +1,1 @@
+"""Libraries that write objects to files."""
