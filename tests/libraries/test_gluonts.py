@@ -108,6 +108,7 @@ def test_the_evaluator(kernel):
 def test_a_serialized_predictor_opens_in_a_script(kernel):
     kernel.portable(CODE)
     kernel.run("DRIFT = 5\nPath('saved').mkdir()\nRepeat(prediction_length=1).serialize(Path('saved'))")
+    kernel.run("DRIFT = 9\nPath('later').mkdir()\nRepeat(prediction_length=1).serialize(Path('later'))")
     printed = run_script(
         kernel.folder,
         """
