@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CELL = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/numba.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/numba.md", "docs/tasks.md"])
 def test_examples(start_kernel, page):
     cells = CELL.findall((ROOT / page).read_text(encoding="utf-8"))
     kernel = start_kernel(load="%load_ext" not in cells[0][0])

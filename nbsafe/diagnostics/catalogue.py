@@ -84,7 +84,8 @@ CODES: dict[str, Rule] = {
         "A module's attribute was changed in the kernel alone",
         "Each worker imports modules for itself, so it does not see what the notebook assigned to one. Move only "
         "the assignment to a new cell that starts with %%portable --setup: every worker runs all of that cell. Workers "
-        "also keep the environment variables that they started with; after changing one, start new workers.",
+        "also keep the environment variables that they started with; a portable task brings the "
+        "kernel's along, but for limits on threads.",
     ),
     "NB304": Rule(
         "warning",
@@ -102,8 +103,9 @@ CODES: dict[str, Rule] = {
     "NB306": Rule(
         "warning",
         "A library option was set in the kernel alone",
-        "Each worker imports libraries for itself and starts with their default options. Move only the line that "
-        "sets the option to a new cell that starts with %%portable --setup: every worker runs all of that cell.",
+        "Each worker imports libraries for itself and starts with their default options. A portable task takes the "
+        "common ones along. For any other, move only the line that sets it to a new cell that starts with "
+        "%%portable --setup: every worker runs all of that cell.",
     ),
     "NB307": Rule(
         "warning",
@@ -117,6 +119,13 @@ CODES: dict[str, Rule] = {
         "nbsafe failed, and a result may differ",
         "A fault inside nbsafe kept it from doing part of its work. The call went on, but workers may not have the "
         "kernel's code or values. Check the result against a serial call, and report the fault.",
+    ),
+    "NB309": Rule(
+        "warning",
+        "Tasks on one worker's threads need different settings",
+        "Some settings, such as environment variables and pandas options, belong to a whole process. Tasks that "
+        "overlap on one Dask worker all get those of the latest. Wait for the earlier tasks, or use one thread for "
+        "each worker.",
     ),
     "NB401": Rule(
         "note",
@@ -159,5 +168,11 @@ CODES: dict[str, Rule] = {
         "Workers run the whole of a set-up cell",
         "Every worker runs every line of a set-up cell, once. Keep to lines that are safe to repeat, such as opening a "
         "connection, and move those that write, delete or take long to another cell.",
+    ),
+    "NB408": Rule(
+        "note",
+        "The tasks' output was cut",
+        "This cell's tasks printed, logged or displayed more than a notebook can hold, so the rest is not shown. The "
+        "tasks go on, and their results are whole. Show less, or have each task write to a file of its own.",
     ),
 }

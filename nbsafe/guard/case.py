@@ -29,6 +29,11 @@ class Case:
     def namer(self) -> Namer:
         return Namer()
 
+    @property
+    def settings_follow(self) -> bool:
+        """Whether the task runs under the kernel's settings, as far as docs/tasks.md lists them."""
+        return self.route.takes_settings and self.survey.has_portable and not self.route.starts_process
+
     def has_run(self, place: Place) -> bool:
         if place.cell is self.sources.current:
             reached = top_level_line(self.sites, place.cell)

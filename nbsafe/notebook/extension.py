@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from nbsafe.notebook import frontend, guarding
+from nbsafe.notebook import frontend, guarding, tasks
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
 from nbsafe.notebook.magics import commands
@@ -34,6 +34,7 @@ def load(shell: Any) -> None:
     history.install(patches)
     cells.install(patches)
     commands.install(patches, shell, cells, history)
+    tasks.install(patches, shell, history, settings)
     adapters.install(patches, guarding.install(patches, shell, settings))
     frontend.install(patches, shell, cells, history)
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))

@@ -12,9 +12,25 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.senders.hooks import STALE_VALUES, Hooks
 from nbsafe.senders.listener import Objects
 from nbsafe.sending.submission import Submission, Work
+from nbsafe.tasks import chunks
+from nbsafe.tasks.kernel.dispatch import Dispatcher, PoolTask, UnmarkedTask
 from nbsafe.wire.route import Route
 
+STALE_SETTINGS = "workers may not have the settings that the notebook has changed"
+_SENDING_SETTINGS = surviving("sending the kernel's settings", STALE_SETTINGS)
 _TAKING_VALUES = surviving("taking a task's values", STALE_VALUES)
+
+
+class Place(NamedTuple):
+    """Where in its call the work that goes to a pool belongs."""
+
+    shape: int = chunks.SINGLE
+    first: int | None = None  # how many of the call's items come before it
+    is_counted: bool = False  # it is the next piece of a `map`, so the call knows that number
+    is_portable: bool = False  # the library has pickled portable code into it already
+
+
+ALONE = Place()
 
 
 class Call:
@@ -24,6 +40,8 @@ class Call:
         self.route = route
         self.submission = Submission(route)
         self.announced = False
+        self.moment = Dispatcher.here().now() if route.takes_settings and any_portable() else None
+        self._items_sent = 0
 
     def announce(self, hooks: Hooks, objects: Objects) -> None:
         if not self.announced:
@@ -36,11 +54,28 @@ class Call:
             return self.submission.capture(*objects)
         return True
 
-    def carry(self, work: Work, function: object, arguments: Iterable[object]) -> Work:
-        """What to give the library for `work`, so that the `function` and `arguments` in it have this call's values."""
+    def carry(self, work: Work, function: object, arguments: Iterable[object], place: Place = ALONE) -> Work:
+        """What to give a pool for `work`, so that the `function` and `arguments` in it have this call's values.
+
+        It then also runs under the kernel's settings, and talks back to the calling cell.
+        """
+        if not any_portable():
+            return work
+        carried = work
         with _TAKING_VALUES:  # this may run on the pool's own thread, which an exception would end
-            return self.submission.carry(work, function, arguments) if any_portable() else work
-        return work
+            carried = self.submission.carry(work, function, arguments)
+        if (moment := self.moment) is None:
+            return carried
+        with _SENDING_SETTINGS:
+            chunk, first = (place.shape, *work), place.first
+            if first is None and place.is_counted:
+                first = self._items_sent
+                self._items_sent += len(chunks.items_of(*chunk))
+            if carried is not work or place.is_portable:
+                return PoolTask(moment, self.route, carried[0], chunk, first), carried[1], carried[2]
+            if self.route.pool in moment.dispatcher.ordered_pools:
+                return UnmarkedTask(work[0]), work[1], work[2]
+        return carried
 
 
 class OuterCall:
@@ -87,6 +122,7 @@ class Batch(NamedTuple):
 
     call: OuterCall
     tasks: Sequence[tuple[Any, Any, Any]]
+    place: Place
     # For pools that are called where nobody would see an exception.
     fail: Callable[[BaseException], object] | None = None
 

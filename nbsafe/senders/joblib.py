@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.pickling import by_value
-from nbsafe.senders.calls import Batch, OuterCall, current_batch
+from nbsafe.senders.calls import Batch, OuterCall, Place, current_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.senders.tasks import Task
+from nbsafe.tasks import chunks
 
 NAME = "joblib.Parallel"
 
@@ -26,7 +27,9 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
         if parallel.n_dispatched_batches == 0 or parallel not in calls:
             # If it gives a generator, the notebook goes on running while later tasks wait.
             calls[parallel] = OuterCall(NAME, parallel._original_iterator if parallel.return_generator else None)
-        with setting(current_batch, Batch(calls[parallel], batch.items)):
+        with setting(
+            current_batch, Batch(calls[parallel], batch.items, Place(chunks.JOBLIB, parallel.n_dispatched_tasks))
+        ):
             return proceed(parallel, batch)
 
     @hooks.around(module.Parallel, "_terminate_and_reset")

@@ -64,6 +64,15 @@ def write(pieces: Iterable[Any]) -> LargeBytes | None:
     return large
 
 
+def new_folder() -> str:
+    """An empty folder that only the user can open, and that goes when this process does."""
+    spool = _Spool.here()
+    with spool.mutex:
+        path = spool.new_path()
+    os.mkdir(path, 0o700)
+    return path
+
+
 def for_one_message(large: LargeBytes) -> LargeBytes:
     """Gives the file another name, which the message's reader removes. Nothing else tells when it has been read."""
     if large.path is None:

@@ -25,6 +25,7 @@ class Route(NamedTuple):
     purpose: Purpose = "task"
     reports: bool = False  # the adapter hears of it when a worker cannot load the objects
     trial: Trial | None = None  # None if the user has replaced the pickler, which `pickler` then only resembles
+    takes_settings: bool = False  # a portable task runs under the kernel's settings; see nbsafe/tasks
 
     @property
     def is_local(self) -> bool:

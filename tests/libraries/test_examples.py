@@ -46,6 +46,8 @@ def test_tour(tmp_path):
     assert "joblib says: A task has failed to un-serialize" in tour.printed
     assert tour.printed.count("agree with the kernel") == 2
     assert len(set(re.findall(r"right for (\S+)", tour.printed))) == 3
+    assert "a worker is looking at 0 images of 10" in tour.printed
+    assert "Running item 2 of joblib.Parallel in the kernel" in tour.printed
     assert (tour.notes, tour.plots) == ([], 1)
 
 

@@ -118,8 +118,17 @@ def advice_for_setup(case: Case, line: str = "that line") -> str:
     advice = move_to_setup(line)
     if case.survey.has_portable:
         return advice
-    own = (function for function, _ in case.survey.functions if is_notebook_function(function))
-    task = next((function for function in own if case.place_of(function)), None)
-    if task is None:
+    if (task := _task_to_mark(case)) is None:
         return f"{advice}, and make the task a function in a `%%portable` cell"
     return f"{advice}; also {marking(case, [(task, None)]).help}"
+
+
+def advice_to_take_settings(case: Case) -> str | None:
+    """For a setting that would follow the task, if that were portable. None if marking it would not help."""
+    task = _task_to_mark(case) if case.route.takes_settings and not case.route.starts_process else None
+    return None if task is None else f"a portable task takes it along: {marking(case, [(task, None)]).help}"
+
+
+def _task_to_mark(case: Case) -> object | None:
+    own = (function for function, _ in case.survey.functions if is_notebook_function(function))
+    return next((function for function in own if case.place_of(function)), None)

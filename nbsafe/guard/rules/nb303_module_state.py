@@ -20,13 +20,14 @@ from nbsafe.guard.objects import (
     MISSING,
     is_user_module,
 )
-from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, restart_advice
+from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, advice_to_take_settings, restart_advice
 from nbsafe.guard.rules.problem import Problem, line_name
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers import module_files
 from nbsafe.guard.workers.assignments import PASSED_ON, Change, Target, changes_in
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.sending import inspection
+from nbsafe.tasks.settings import Environment
 
 _ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")
 
@@ -123,6 +124,9 @@ def environment_changed(case: Case) -> Iterator[Problem]:
     setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
     for function, visit in case.survey.functions:
         for name in changes(function.__code__).environment_reads:
+            can_follow = not Environment.limits_threads(name)
+            if can_follow and case.settings_follow:
+                continue
             is_stale = os.environ.get(name) != workers.environment.get(name)
             if is_stale and name not in case.pool.initializer_mentions and name not in setups:
                 yield Problem(
@@ -131,5 +135,5 @@ def environment_changed(case: Case) -> Iterator[Problem]:
                     f"workers will not see the change to the environment variable `{name}`",
                     [*case.namer.parts(visit.trail), f'os.environ["{name}"]'],
                     ("it was changed after these workers had started",),
-                    restart_advice(case),
+                    (advice_to_take_settings(case) if can_follow else None) or restart_advice(case),
                 )

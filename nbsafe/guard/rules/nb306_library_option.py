@@ -1,7 +1,8 @@
 """NB306: a library option was set in the kernel alone.
 
 ## What it does
-Finds a known option, of a library that the task uses, that a cell has moved from its default.
+Finds a known option, of a library that the task uses, that a cell has moved from its default, and that does
+not follow the task.
 
 ## Why is this bad?
 Each worker starts with the defaults, and gives another type or precision than the kernel.
@@ -15,17 +16,21 @@ from collections.abc import Iterator
 
 from nbsafe.analysis.cell import Cell
 from nbsafe.guard.case import Case
-from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup
+from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, advice_to_take_settings
 from nbsafe.guard.rules.problem import Problem, line_name
 from nbsafe.guard.sources import Place
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.sending import inspection
+from nbsafe.tasks.settings import GROUPS
 
 
 def check(case: Case) -> Iterator[Problem]:
     libraries = {name.partition(".")[0]: trail for name, trail in reversed(case.survey.modules.items())}
     for setter in options.SETTERS:
+        can_follow = any(group.module == setter.library for group in GROUPS.values())
+        if can_follow and case.settings_follow:
+            continue
         if setter.library not in libraries or not _workers_differ(case, setter):
             continue
         uses = [use for cell in list(case.sources.cells) for use in _uses(cell, setter.pattern) if case.has_run(use[1])]
@@ -38,13 +43,14 @@ def check(case: Case) -> Iterator[Problem]:
             if forked
             else f"but each worker starts with the defaults of `{setter.library}`"
         )
+        advice = advice_to_take_settings(case) if can_follow else None
         yield Problem(
             "NB306",
             (setter.library,),
             f"workers will not have the `{setter.library}` option that `{name}` set",
             [*case.namer.parts(libraries[setter.library]), name],
             (f"it was set in {line_name(place)}, {why}",),
-            advice_for_new_pool(case) if forked else advice_for_setup(case),
+            advice or (advice_for_new_pool(case) if forked else advice_for_setup(case)),
             {name: place},
         )
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
+from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.state import ProcessState
 from nbsafe.senders import pickles, trials
-from nbsafe.senders.calls import Call, current_batch
+from nbsafe.senders.calls import STALE_SETTINGS, Call, current_batch
 from nbsafe.senders.dask.cluster import ClusterWatch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
@@ -19,10 +20,16 @@ from nbsafe.senders.multiprocessing.processes import start_method_of
 from nbsafe.senders.tasks import Task
 from nbsafe.sending.residents import keep_current
 from nbsafe.sending.search import search
+from nbsafe.tasks import chunks
+from nbsafe.tasks.kernel import dask as dask_tasks
+from nbsafe.tasks.kernel.dask import DaskTask
 from nbsafe.wire.route import Route
 
 _sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
 _confined: ContextVar[Callable[[], bool]] = ContextVar("nbsafe_dask_confined", default=bool)
+# The tasks of the `submit` or `map` that is being sent, and those of them that are in the graph at hand, by key.
+_unsent: ContextVar[Iterable[DaskTask]] = ContextVar("nbsafe_dask_unsent", default=())
+_in_graph: ContextVar[Callable[[], dict[Any, DaskTask]]] = ContextVar("nbsafe_dask_in_graph", default=dict)
 _OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
 _OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
 
@@ -34,11 +41,19 @@ class _Clusters(ProcessState):
 
 
 def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
-    return Route(call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask)
+    return Route(
+        call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, takes_settings=dask_tasks.can_follow()
+    )
 
 
 def _is_local(client: Any) -> bool:
     return isinstance(client.cluster, getattr(sys.modules["distributed"], "LocalCluster", ()))
+
+
+def is_on_this_machine(client: Any) -> bool:
+    """A `LocalCluster` that listens on other addresses may have workers elsewhere, and a loopback may be a tunnel."""
+    host = str(client.scheduler.address).partition("://")[2].rpartition(":")[0]
+    return _is_local(client) and host in ("127.0.0.1", "[::1]", "localhost")
 
 
 def _has_remote_workers(client: Any) -> bool:
@@ -86,7 +101,7 @@ def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object 
 
 def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
     """For what is not a graph. It is pickled on the client's event loop while the caller waits, so values stay."""
-    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)), objects)
+    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)._replace(takes_settings=False)), objects)
     if (watch := _Clusters.here().watches.get(client)) and search(objects.values()).definitions:
         watch.check(may_go_to_any_worker=False)
 
@@ -101,19 +116,26 @@ def _task(function: object, args: object, named: dict[str, Any]) -> Objects:
     return Task(function, args, {name: value for name, value in named.items() if name not in _OPTIONS}).objects()
 
 
+def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> Iterator[DaskTask]:
+    for index, args in enumerate(zip(*iterables, strict=False)):
+        yield DaskTask((chunks.SINGLE, function, args, kwargs), index)
+
+
 def hook_client(hooks: Hooks, module: Any) -> None:
+    with surviving("hooking Dask's futures"):
+        dask_tasks.install(hooks.patches, module.FutureState)
     # Dask's dashboard shows the code that made each call; it should pass over the hooks to find it.
     skipped = sys.modules["dask"].config.get("distributed.diagnostics.computations.ignore-modules", None)
     if isinstance(skipped, list):
         hooks.patches.add(skipped, "nbsafe.senders")
 
-    def send(call: Call, client: Any, first: Objects, rest: object, go: Any) -> Any:
+    def send(call: Call, client: Any, first: Objects, rest: object, go: Any, tasks: Iterable[DaskTask] = ()) -> Any:
         """`go` pickles the graph on this thread."""
         if _sending.get() is not None or not _has_remote_workers(client):
             return go()
         prepare(hooks, client, call, first, rest)
         try:
-            with setting(_sending, call), call.submission:
+            with setting(_sending, call), setting(_unsent, tasks), call.submission:
                 return go()
         except (TypeError, RuntimeError) as error:
             # Dask pickles a task twice: to make its key, and to send it.
@@ -130,10 +152,13 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         if named.get("actor") or named.get("actors"):
             _note_resident(client, func)
         batch = current_batch.get()
+        objects = _task(func, args, named)
+        chunk: Any = (batch.place.shape if batch else chunks.SINGLE, func, args, objects["kwargs"])
         if batch is None:
-            return send(Call(route_to(client, "Client.submit")), client, _task(func, args, named), (), go)
+            return send(Call(route_to(client, "Client.submit")), client, objects, (), go, [DaskTask(chunk, None)])
         try:
-            return send(batch.call.through(route_to(client, "Client.submit")), client, {"tasks": batch.tasks}, (), go)
+            call = batch.call.through(route_to(client, "Client.submit"))
+            return send(call, client, {"tasks": batch.tasks}, (), go, [DaskTask(chunk, batch.place.first)])
         except Exception as error:
             if batch.fail is not None:
                 batch.fail(error.error if isinstance(error, Stop) else error)
@@ -143,21 +168,32 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def map_(proceed: Proceed, client: Any, /, func: Any, *iterables: Any, **named: Any) -> Any:
         args = tuple(items[0] if type(items) in (list, tuple, range) and items else None for items in iterables)
         call, first = Call(route_to(client, "Client.map")), _task(func, args, named)
-        return send(call, client, first, iterables, lambda: proceed(client, func, *iterables, **named))
+        tasks = _tasks_of_map(func, iterables, first["kwargs"])
+        return send(call, client, first, iterables, lambda: proceed(client, func, *iterables, **named), tasks)
 
     @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args else named.get("expr", named.get("dsk"))
         call = Call(route_to(client, "Client.compute"))
-        new_keys = [key for key in (args[1] if len(args) > 1 else named["keys"]) if key not in client.futures]
+        keys = args[1] if len(args) > 1 else named["keys"]
+        new_keys = [key for key in keys if key not in client.futures]
+        tasks: dict[Any, DaskTask] = {}
+
+        def name_tasks() -> dict[Any, DaskTask]:
+            for key, task in zip(keys, _unsent.get(), strict=False):
+                tasks.setdefault(key, task)
+            return tasks
+
         try:
-            with setting(_confined, lambda: _is_confined(graph, named)):
-                return send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
+            with setting(_confined, lambda: _is_confined(graph, named)), setting(_in_graph, name_tasks):
+                futures = send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
         except Exception:
             # The traceback keeps their futures alive, and a second try would wait for those instead of sending.
             for key in new_keys:
                 client.futures.pop(key, None)
             raise
+        dask_tasks.keep(tasks, futures.values())
+        return futures
 
     @hooks.around(module.Client, "_send_to_scheduler")
     def watch_graph(proceed: Proceed, client: Any, message: Any) -> Any:
@@ -166,8 +202,13 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         if call is not None and message.get("op") == "update-graph":
             data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
             hooks.sending_names(call.route, pickles.notebook_objects(data))
-            if pickles.needs_nbsafe(data) and (watch := _watch(hooks, client)):
+            is_portable = pickles.needs_nbsafe(data)
+            if is_portable and (watch := _watch(hooks, client)):
                 watch.check(may_go_to_any_worker=not _confined.get()())
+            if is_portable and call.moment is not None:
+                with surviving("sending the kernel's settings", STALE_SETTINGS):
+                    tasks, is_local = _in_graph.get()(), is_on_this_machine(client)
+                    dask_tasks.annotate(message, call.moment, client, call.route.call, tasks, is_local=is_local)
         return proceed(client, message)
 
     @hooks.around(module.Client, "scatter", risk=STALE_VALUES)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nbsafe.senders import trials
-from nbsafe.senders.calls import Call
-from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.senders.calls import Batch, Call, OuterCall, Place, current_batch
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.senders.multiprocessing.processes import start_method_named
 from nbsafe.wire.route import Route
 
@@ -16,8 +16,14 @@ def hook_scheduler(hooks: Hooks, module: Any) -> None:
     def compute(proceed: Proceed, submit: Any, workers: int, graph: Any, *rest: Any, **named: Any) -> Any:
         trial = trials.with_cloudpickle if named.get("dumps", module._dumps) is module._dumps else None
         method = start_method_named(module.get_context().get_start_method())
-        call = Call(Route("dask.compute", "cloudpickle", method, trial=trial))
+        call = Call(Route("dask.compute", "cloudpickle", method, trial=trial, takes_settings=True))
         call.announce(hooks, {"graph": graph})
-        call.take_values(graph)
+        is_portable = call.take_values(graph)
+        outer = OuterCall(call.route.call)
+
+        def submit_portable(function: Any, *args: Any) -> Any:
+            with setting(current_batch, Batch(outer, [(function, (), {})], Place(is_portable=True))):
+                return submit(function, *args)
+
         with call.submission:
-            return proceed(submit, workers, graph, *rest, **named)
+            return proceed(submit_portable if is_portable else submit, workers, graph, *rest, **named)

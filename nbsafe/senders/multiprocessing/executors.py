@@ -12,14 +12,18 @@ from typing import Any
 
 from nbsafe.pickling import by_value
 from nbsafe.senders import failures
-from nbsafe.senders.calls import Call, TightLoop, take_batch
+from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.executor_worker import CouldNotLoad, Inbox
 from nbsafe.senders.multiprocessing.processes import pool_launcher, route_of_start, runs_this_python, start_method_named
 from nbsafe.senders.tasks import Launch, Task
 from nbsafe.sending import forks
+from nbsafe.tasks import chunks
+from nbsafe.tasks.kernel import dispatch
 from nbsafe.wire.route import Route, StartMethod
+
+_CHUNK = Place(chunks.EXECUTOR, is_counted=True)
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
@@ -36,7 +40,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
         )
         reports = loky or runs_this_python(queues, method)
-        return Route(call, pickler, method, call_queue, reports=reports, trial=trial)
+        return Route(call, pickler, method, call_queue, reports=reports, trial=trial, takes_settings=True)
 
     def meet(executor: Any) -> None:
         """Before its first task, and so before it has workers: the guard needs the initializer to judge the task."""
@@ -83,17 +87,19 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         arguments: Iterable[object]
         if batch is not None:
             call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], [batch.tasks]
+            place = batch.place
         elif is_chunk(function):
             if function not in maps:  # the call keeps what it sends, so it gets a copy, and the key can go
                 maps[function] = Call(route_through(queue, f"{library}.map")), partial(function)
-            call, function = maps[function]
+            (call, function), place = maps[function], _CHUNK
             first, arguments = (function.args[0], args[0][0], {}), chain.from_iterable(args[0])
         else:
             call, first, arguments = Call(route_through(queue)), (function, args, kwargs), (*args, *kwargs.values())
+            place = ALONE
         if not call.announced:
             call.announce(hooks, Task(*first).objects())
         # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
-        function, args, kwargs = call.carry((function, args, kwargs), first[0], arguments)
+        function, args, kwargs = call.carry((function, args, kwargs), first[0], arguments, place)
         return proceed(executor, function, *args, **kwargs)
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
@@ -129,6 +135,7 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
 
     def receive() -> Any:
         data = reader.recv_bytes()
+        dispatch.catch_up()
         try:
             item = connection._ForkingPickler.loads(data)
         except CouldNotLoad as error:

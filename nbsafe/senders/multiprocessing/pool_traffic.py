@@ -15,6 +15,7 @@ from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
 from nbsafe.senders.multiprocessing.pool_worker import could_not_load
 from nbsafe.senders.tasks import Task
+from nbsafe.tasks.kernel import dispatch
 from nbsafe.wire.route import Route
 
 _NO_JOB = -1  # the pool passes over an answer for a job that it does not have
@@ -91,6 +92,7 @@ class Traffic:
 
     def _get(self) -> Any:
         data = self._receive_bytes()
+        dispatch.catch_up()
         try:
             message = self._connection._ForkingPickler.loads(data)
         except Exception as error:

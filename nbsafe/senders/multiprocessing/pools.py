@@ -9,18 +9,20 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.senders.calls import Call, TightLoop, take_batch
+from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
 from nbsafe.senders.multiprocessing.pool_traffic import Traffic
 from nbsafe.senders.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
 from nbsafe.senders.tasks import Launch, Task
+from nbsafe.tasks import chunks
 from nbsafe.wire.route import Route
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
 _CONTAINERS = (list, tuple, range, set, frozenset, dict)
+_ITEM = Place(is_counted=True)
 _NO_KEYWORDS: dict[str, object] = {}
 
 
@@ -28,6 +30,8 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     # By the pool's queue of tasks. Weak at both ends: a crew's workers may refer to that queue.
     crews: weakref.WeakKeyDictionary[Any, weakref.ref[Crew]] = weakref.WeakKeyDictionary()
     connection = sys.modules[f"{module.__package__}.connection"]
+    shapes = {module.mapstar: chunks.MAP, module.starmapstar: chunks.STARMAP}
+    places = {id(function): Place(shape, is_counted=True) for function, shape in shapes.items()}
     read_arguments = pool_launcher(hooks, "Pool", hangs=True)
 
     def launch(tasks: Any, *rest: Any) -> Launch:
@@ -45,7 +49,9 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         is_stock = type(pool._inqueue).__name__ == "SimpleQueue"  # joblib's has a pickler of its own
         pickler, trial = picklers.of_messages(connection) if is_stock else picklers.Pickling("pickle", None)
         reports = (pool._state == module.INIT or pool._inqueue in crews) and runs_this_python(module, method)
-        return Route(call, pickler, method, pool._inqueue, hangs=True, reports=reports, trial=trial)
+        return Route(
+            call, pickler, method, pool._inqueue, hangs=True, reports=reports, trial=trial, takes_settings=True
+        )
 
     def begin(route: Route | None, function: Any, iterable: Any, *, star: bool = False) -> Call | None:
         if route is None or (type(iterable) in _CONTAINERS and not iterable):
@@ -94,7 +100,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         if call is None or not any_portable():
             return tasks
         _keep_until_done(call, pool, job)
-        return _carried(call, tasks)
+        return _carried(call, tasks, places)
 
     loop = TightLoop()
 
@@ -111,7 +117,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         call, tasks = (batch.call.through(route), batch.tasks) if batch else (Call(route), [(func, args, kwds)])
         call.announce(hooks, Task(*tasks[0]).objects())
         given = [tasks] if batch or kwds or type(args) not in (tuple, list) else args
-        work = call.carry((func, args, kwds), tasks[0][0], given)
+        work = call.carry((func, args, kwds), tasks[0][0], given, batch.place if batch else ALONE)
         result = proceed(pool, *work, *rest, **named)
         if work[0] is not func:
             _keep_until_done(call, pool, result._job)
@@ -136,9 +142,9 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     hooks.unpackers.append(unpack_chunk)
 
 
-def _carried(call: Call, tasks: Iterable[Any]) -> Iterator[Any]:
+def _carried(call: Call, tasks: Iterable[Any], places: dict[int, Place]) -> Iterator[Any]:
     for job, index, function, args, kwargs in tasks:
-        yield job, index, *call.carry((function, args, kwargs), function, args)
+        yield job, index, *call.carry((function, args, kwargs), function, args, places.get(id(function), _ITEM))
 
 
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:

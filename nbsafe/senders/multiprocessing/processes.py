@@ -21,6 +21,7 @@ from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.tasks import Launch, Launcher
 from nbsafe.sending import forks
 from nbsafe.sending.residents import keep_current
+from nbsafe.tasks.kernel import dispatch
 from nbsafe.wire.route import Route, StartMethod
 
 _PIPE_SIZE = 65536
@@ -84,6 +85,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route, launch.objects)
 
+        dispatch.note_start(route, has_initializer="initializer" in launch.objects)
         if launch.first and "initializer" in launch.objects and any_portable():
             keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
         if launch.equip is not None and runs_this_python(module, method):

@@ -1,0 +1,1 @@
+"""The side of a task that runs in the kernel."""

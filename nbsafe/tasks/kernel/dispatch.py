@@ -1,0 +1,194 @@
+"""The seam to the adapters: what a call takes when it is made, and the wrapper in which its tasks go to a pool."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import ProcessState
+from nbsafe.tasks import chunks
+from nbsafe.tasks.kernel import notices
+from nbsafe.tasks.kernel.audience import Audience, figure_options
+from nbsafe.tasks.kernel.changes import Ledger
+from nbsafe.tasks.kernel.delivery import Delivery
+from nbsafe.tasks.kernel.failures import Failures
+from nbsafe.tasks.kernel.mailbox import Mailbox
+from nbsafe.tasks.kernel.readings import Reader, Reading
+from nbsafe.tasks.protocol import Orders
+from nbsafe.tasks.worker import inheritance, pools
+from nbsafe.tasks.worker.running import Stage
+from nbsafe.wire.route import Route
+
+_FORK_PATIENCE = 2  # seconds
+
+
+class Dispatcher(ProcessState):
+    """The kernel's side of every task. It outlives `%reload_ext`, as warm workers do."""
+
+    def __init__(self) -> None:
+        self.shell: Any = None  # None while nbsafe is not loaded
+        self.forwards_output = True
+        self.reader, self.ledger, self.failures = Reader(), Ledger(), Failures()
+        self.delivery = Delivery(self.failures)
+        self.mailbox: Mailbox | None = None
+        self.ordered_pools: weakref.WeakSet[object] = weakref.WeakSet()  # their workers keep a task's settings
+        self.audience_numbers = itertools.count()
+        self._latest: tuple[tuple[object, ...], Moment | None] = (), None
+        self._forks: list[bool] = []
+
+    def install(self, patches: Patches, shell: Any) -> None:
+        self.shell, Stage.here().is_kernel = shell, True
+        self.reader.install(patches)
+        patches.at_fork(self._before_fork, self._after_fork, inheritance.note)
+        patches.on_undo(self._stand_down)
+
+    def _stand_down(self) -> None:
+        mailbox, self.shell, self.mailbox, self._latest = self.mailbox, None, None, ((), None)
+        if mailbox is not None:
+            mailbox.close()
+
+    def _before_fork(self) -> None:
+        """In the middle of a delivery, a child would inherit the lock of ipykernel's stream, and hang at its print."""
+        self._forks.append(self.delivery.lock.acquire(timeout=_FORK_PATIENCE))
+
+    def _after_fork(self) -> None:
+        if self._forks and self._forks.pop():
+            self.delivery.lock.release()
+
+    def now(self) -> Moment | None:
+        """Call this on the thread that makes the call. It takes a few microseconds if nothing has changed."""
+        shell = self.shell
+        if shell is None:
+            return None
+        reading = self.reader.read()
+        request = getattr(shell, "parent_header", None)
+        place = (request, shell.execution_count, sys.stdout, sys.stderr, shell.display_pub, self.forwards_output)
+        earlier, moment = self._latest
+        if moment is None or place != earlier:
+            moment = Moment(self, reading, Audience(next(self.audience_numbers), shell))
+        elif reading is not moment.reading:
+            moment = Moment(self, reading, moment.audience)
+        else:
+            return moment
+        self._latest = place, moment
+        return moment
+
+    def mailbox_folder(self) -> str:
+        """Empty if there is no room for one, and workers then print as they do without nbsafe."""
+        if self.mailbox is None and self.shell is not None:
+            with self.delivery.lock:
+                try:
+                    self.mailbox = self.mailbox or Mailbox(self.delivery.deliver, self.delivery.lock)
+                except OSError:
+                    return ""
+        return self.mailbox.folder if self.mailbox else ""
+
+
+class Moment:
+    """The settings and the audience of a call. Calls share one until either changes."""
+
+    def __init__(self, dispatcher: Dispatcher, reading: Reading, audience: Audience) -> None:
+        self.dispatcher, self.reading, self.audience = dispatcher, reading, audience
+        self._forwards_output, self._figures = dispatcher.forwards_output, figure_options()
+        self._orders: dict[int, tuple[Callable[[], object], int, bytes]] = {}  # by pool, with the ledger's version
+
+    def orders(self, pool: object, *, topic: str = "", is_local: bool = True) -> bytes:
+        """The pickled `Orders`. Workers answer on Dask's `topic`, if there is one, and else through the mailbox."""
+        dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
+        known = self._orders.get(id(pool))
+        if known is not None and known[0]() is pool and known[1] == ledger.version:
+            return known[2]
+        version = ledger.version
+        dispatcher.delivery.expect(self.audience)
+        for name in dispatcher.reader.unreadable():
+            notices.setting_stays(name, "", "nbsafe cannot read them from this version of the library")
+        beginnings = ledger.beginnings(pool, self.reading)
+        orders = Orders(
+            ledger.changes(self.reading, beginnings, is_local=is_local),
+            beginnings.is_customised,
+            topic or dispatcher.mailbox_folder(),
+            self.audience.number,
+            self.audience.cell,
+            self._forwards_output,
+            self._figures,
+            sys.modules["IPython"].version_info >= (8, 16),
+        )
+        data = pickle.dumps(tuple(orders))
+        dispatcher.ordered_pools.add(pool)
+        if len(self._orders) > 16:
+            self._orders.clear()
+        self._orders[id(pool)] = weakref.ref(pool), version, data
+        return data
+
+
+class PoolTask:
+    """Stands in for the function that a pool is given. It unpickles to one that runs under the call's orders."""
+
+    __slots__ = ("__weakref__", "_arrival", "_chunk", "task")
+
+    def __init__(self, moment: Moment, route: Route, carrier: Any, chunk: chunks.Chunk, first: int | None) -> None:
+        """`carrier` is what goes in place of the chunk's function. `first` is the chunk's place in a `map`."""
+        self.task, self._chunk = carrier, chunk
+        number = moment.dispatcher.failures.register(self)
+        self._arrival = moment.orders(route.pool), route.call, number, first, chunk[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The task is state, and not an argument, so that it is loaded after the environment has been set.
+        return pools.Task, self._arrival, (None, {"function": self.task})
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.task(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self.task)
+
+    def item_at(self, position: int) -> Callable[[], chunks.Item]:
+        item = chunks.item_at(position, *self._chunk)
+        return lambda: item
+
+
+class UnmarkedTask:
+    """Unpickles to the task itself, once the worker has put back the settings that it had before any portable one."""
+
+    __slots__ = ("task",)
+
+    def __init__(self, task: Any) -> None:
+        self.task = task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pools.second, (_Release(), self.task)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.task(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self.task)
+
+
+class _Release:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pools.release, ()
+
+
+def unwrap(function: Any) -> Any:
+    return function.task if type(function) in (PoolTask, UnmarkedTask) else function
+
+
+def catch_up() -> None:
+    """Adapters call this before they hand over a worker's answer, so that the task's output comes first."""
+    if (mailbox := Dispatcher.here().mailbox) is not None:
+        mailbox.catch_up()
+
+
+def note_start(route: Route, *, has_initializer: bool) -> None:
+    """Adapters call this before a process starts, as it may inherit settings that the kernel later undoes."""
+    dispatcher = Dispatcher.here()
+    if dispatcher.shell is not None:
+        with surviving("noting the settings that a worker inherits"):
+            dispatcher.ledger.note_start(dispatcher.reader.read(), route, has_initializer=has_initializer)

@@ -1,0 +1,73 @@
+"""The kernel's settings at one moment, read again only where something has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.patches import Patches
+from nbsafe.tasks.settings import GROUPS, Check, Group, Values
+
+
+class Part(NamedTuple):
+    """One group's share of a reading."""
+
+    values: Values
+    defaults: Values
+    is_current: Check
+
+
+Reading = dict[str, Part]  # by group; never changed, so the same object means the same settings
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._groups: dict[str, Group] = {}
+        self._latest: tuple[Reading, tuple[Check, ...]] = {}, ()
+
+    def install(self, patches: Patches) -> None:
+        for group in GROUPS.values():
+            patches.when_imported(group.module, partial(self._add, group))
+
+    def _add(self, group: Callable[[Any], Group], library: Any) -> None:
+        made = group(library)
+        self._groups[made.name] = made
+        self._latest = self._latest[0], (bool,)  # a check that fails
+
+    def read(self) -> Reading:
+        """As this thread has them."""
+        reading, checks = self._latest
+        try:
+            for check in checks:
+                if not check():
+                    break
+            else:
+                return reading
+        except Exception:  # a new value that cannot be compared
+            pass
+        return self._read_again(reading)
+
+    def _read_again(self, earlier: Reading) -> Reading:
+        reading = {}
+        for name, group in list(self._groups.items()):
+            if name in earlier and _holds(earlier[name].is_current):
+                reading[name] = earlier[name]
+                continue
+            with surviving(f"reading {name}"):
+                check = group.watch()  # first, so that a change between the two is seen next time
+                reading[name] = Part(group.read(), group.defaults(), check)
+        self._latest = reading, tuple(part.is_current for part in reading.values())
+        return reading
+
+    def unreadable(self) -> list[str]:
+        """The groups whose library has changed so that they cannot be read."""
+        return [name for name in list(self._groups) if name not in self._latest[0]]
+
+
+def _holds(check: Check) -> bool:
+    try:
+        return bool(check())
+    except Exception:
+        return False

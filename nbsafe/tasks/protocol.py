@@ -1,0 +1,76 @@
+"""What goes to a worker with a task, and what comes back. None of it is saved, so the format has no version."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, NamedTuple
+
+UNSET: Any = ...  # the value of a setting that does not exist; it survives pickling
+
+
+class Change(NamedTuple):
+    """A setting that a worker may not have at the kernel's value."""
+
+    value: Any
+    is_later: bool  # the kernel changed it after the workers' initializer, or a set-up cell, had run
+    inherited: tuple[Any, ...]  # what a worker may have begun with: any other value is its own. Empty if unknown.
+
+
+class Orders(NamedTuple):
+    """What goes with all the tasks that one cell sends to one pool, until a setting changes."""
+
+    changes: dict[str, bytes]  # by group: a pickled dict of `Change`, which may need the group's library to load
+    is_customised: bool  # the workers had an initializer, or may have had
+    address: str  # the mailbox's folder, or a Dask topic
+    audience: int
+    cell: int
+    forwards_output: bool
+    figures: dict[str, Any] | None  # how `plt.show()` draws; empty if it draws nothing, None if it opens a window
+    shows_notes: bool  # the kernel's IPython shows an exception's `__notes__`
+
+
+# A message is (audience, kind, details). These are the kinds.
+TEXT, RECORD, WARNING, DISPLAY, CLEAR = "text", "record", "warning", "display", "clear"
+CUT, FAILURE, CONFLICT, REFUSAL = "cut", "failure", "conflict", "refusal"
+
+# In the mailbox's files, each message follows its length. A length of 0 ends the file.
+LENGTH = struct.Struct("<Q")
+BELL = "bell"  # a file of one byte, which a worker sets after it has written
+
+_CHARACTERS, _DISPLAYS = "characters of text", "displays"
+_SHOWN = "warnings and log records on the screen"
+_RECORDS = "log records from one task"  # counted by the worker alone: a log file takes more than a notebook does
+LIMITS = {_CHARACTERS: 1_000_000, _DISPLAYS: 2_000, _SHOWN: 10_000, _RECORDS: 1_000_000}
+_UNITS = {TEXT: _CHARACTERS, DISPLAY: _DISPLAYS, CLEAR: _DISPLAYS, WARNING: _SHOWN, RECORD: _RECORDS}
+
+
+class Allowance:
+    """How much more output one audience takes. Each worker counts too, so that a flood stops at its source."""
+
+    def __init__(self) -> None:
+        self._left = dict(LIMITS)
+
+    def spend(self, kind: str, details: Any) -> tuple[Any, str | None]:
+        """The details that fit, or None; and the name of the limit, if it is these that pass it."""
+        unit = _UNITS.get(kind)
+        if unit is None:
+            return details, None
+        left = self._left[unit]
+        if left < 0:
+            return None, None
+        self._left[unit] -= len(details[1]) if kind == TEXT else 1
+        if self._left[unit] >= 0:
+            return details, None
+        if kind == TEXT and left:
+            stream, text = details
+            return (stream, text[: text.rfind("\n", 0, left) + 1] or text[:left] + "\n"), unit
+        return None, unit
+
+
+def describe_failure(call: str, item: int | None, number: int) -> str:
+    which = f"A task of {call}" if item is None else f"Item {item} of {call} (counting from 0)"
+    return f"{which} failed. To run it again in the kernel: %portable debug {number}"
+
+
+FAILURE_NUMBER = r"%portable debug (\d+)"
+FAILURE_FILE = "<failed task>"  # of the frame that carries that sentence through a pool

@@ -1,0 +1,1 @@
+"""The side of a task that runs in a worker. Every worker imports this, so it imports no library."""

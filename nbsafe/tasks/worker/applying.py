@@ -1,0 +1,91 @@
+"""Gives a worker the kernel's settings, and takes them back."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import ProcessState
+from nbsafe.tasks.protocol import UNSET, Change, Orders
+from nbsafe.tasks.settings import GROUPS, Environment, Group, Values, WarningFilters, is_same
+
+Refusal = tuple[str, str, str]  # a group, a key, and why the worker could not take it
+
+
+class _Found(ProcessState):
+    """The settings that the worker had before its first portable task. Its initializer may have made them."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Values] | None = None
+
+
+def _found(orders: Orders) -> dict[str, Values]:
+    state = _Found.here()
+    if state.values is None:
+        state.values = {}
+        # A pool can give its workers an environment without any initializer.
+        for group in GROUPS.values() if orders.is_customised else [Environment]:
+            if (library := sys.modules.get(group.module)) is not None and group is not WarningFilters:
+                with surviving(f"reading {group.name}"):
+                    state.values[group.name] = group(library).read()
+    return state.values
+
+
+def changes_in(orders: Orders, group: str) -> dict[Any, Change]:
+    data = orders.changes.get(group)
+    return {key: Change(*change) for key, change in pickle.loads(data).items()} if data else {}
+
+
+class Applied:
+    """Some groups of one set of orders, in force until `undo`. A library gets its own when it is imported."""
+
+    def __init__(self, orders: Orders, groups: Iterable[str], refuse: Callable[[Refusal], object]) -> None:
+        self._orders, self._refuse, self._found = orders, refuse, _found(orders)
+        self._patches = Patches()
+        self.undo = self._patches.undo
+        for name in groups:
+            if name != WarningFilters.name:
+                self._patches.when_imported(GROUPS[name].module, partial(self._apply, GROUPS[name]))
+
+    def _apply(self, kind: type[Group], library: Any) -> None:
+        try:
+            group, changes = kind(library), changes_in(self._orders, kind.name)
+            before = group.read()
+        except Exception as error:
+            self._refuse((kind.name, "", _why(error)))
+            return
+        written: Values = {}
+        self._patches.on_undo(partial(_restore, group, before, written))
+        for key, change in changes.items():
+            if not is_same(before.get(key, UNSET), change.value) and not self._is_own(kind.name, key, change):
+                try:
+                    group.write(key, change.value)
+                    written[key] = change.value
+                except Exception as error:
+                    self._refuse((kind.name, str(key), _why(error)))
+
+    def _is_own(self, group: str, key: Any, change: Change) -> bool:
+        if change.is_later or not change.inherited or group not in self._found:
+            return False
+        found = self._found[group].get(key, UNSET)
+        return not any(is_same(found, each) for each in change.inherited)
+
+
+def _why(error: Exception) -> str:
+    return f"a worker could not take it: {type(error).__name__}: {error}"
+
+
+def _restore(group: Group, before: Values, written: Values) -> None:
+    """Leaves whatever a set-up cell or a task has changed since."""
+    if not written:
+        return
+    with surviving(f"putting back {group.name}"):
+        now = group.read()
+        for key, value in written.items():
+            if is_same(now.get(key, UNSET), value) and (key in before or group.may_be_unset):
+                group.write(key, before.get(key, UNSET))

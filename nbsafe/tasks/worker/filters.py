@@ -1,0 +1,66 @@
+"""The kernel's warning filters, merged with a worker's own."""
+
+from __future__ import annotations
+
+import builtins
+import warnings
+from typing import Any
+
+from nbsafe.tasks.protocol import UNSET, Change
+from nbsafe.tasks.settings import WarningFilters, name_of
+
+
+class Filters:
+    """Only a task itself runs under `merged`: an "error" filter must not break the imports that load the next."""
+
+    def __init__(self, changes: dict[Any, Change]) -> None:
+        self.own: Any = warnings.filters
+        kernels = [(key, change) for key, change in changes.items() if change.value is not UNSET]
+        self.merged = [_entry(*key) for key, _ in kernels]
+        # The worker's own are newer than the kernel's, but for those that the kernel has added since it started.
+        place = max((index + 1 for index, (_, change) in enumerate(kernels) if change.is_later), default=0)
+        self.merged[place:place] = [entry for entry in self.own if WarningFilters.key(entry) not in changes]
+        self._first = list(self.merged)
+        forget_shown()
+
+    def retire(self) -> None:
+        """What tasks and their imports have added stays in the worker, as it would without nbsafe."""
+        self.own[:0] = [entry for entry in self.merged if entry not in self._first and entry not in self.own]
+        self.merged[:] = self.own  # another thread's `catch_warnings` may yet put this list back
+        forget_shown()
+
+
+def forget_shown() -> None:
+    """Else a warning that has been shown once is skipped before any filter is consulted."""
+    # Private. `catch_warnings` does it too, but may undo what another thread does meanwhile.
+    if (mark := getattr(warnings, "_filters_mutated", None)) is not None:
+        mark()
+    else:
+        with warnings.catch_warnings():
+            pass
+
+
+def _entry(action: str, message: Any, names: tuple[tuple[str, str], ...], module: Any, line: int) -> tuple[Any, ...]:
+    categories = tuple(map(_category, names))
+    return action, _pattern(message), categories[0] if len(names) == 1 else categories, _pattern(module), line
+
+
+def _pattern(sent: Any) -> Any:
+    if type(sent) is not tuple:
+        return sent
+    import re
+
+    return re.compile(*sent)
+
+
+class _ByName(type):
+    """A category that matches the subclasses of its namesake, whose module may never be imported here."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return name_of(cls) in map(name_of, subclass.__mro__)
+
+
+def _category(name: tuple[str, str]) -> Any:
+    if name[0] == "builtins" and hasattr(builtins, name[1]):
+        return getattr(builtins, name[1])
+    return _ByName(name[1].rpartition(".")[2], (Warning,), {"__module__": name[0], "__qualname__": name[1]})

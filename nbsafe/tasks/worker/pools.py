@@ -1,0 +1,176 @@
+"""Runs a portable task in a pool's worker.
+
+The orders stay in force after it, since the next task nearly always has the same, and applying them takes longer than a
+tiny task does. The kernel has them released before an unmarked task.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.patches import Patches
+from nbsafe.runtime.state import ProcessState
+from nbsafe.tasks import chunks, protocol
+from nbsafe.tasks.protocol import Orders
+from nbsafe.tasks.settings import WarningFilters
+from nbsafe.tasks.worker import output
+from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in
+from nbsafe.tasks.worker.filters import Filters
+from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_named
+
+T = TypeVar("T")
+_NOT_YET = -1
+
+
+class _Worker(ProcessState):
+    orders: Orders
+
+    def __init__(self) -> None:
+        self.stage = Stage.here()
+        self.data = b""  # the orders, as they came
+        self.settled_at = _NOT_YET  # the number of modules when they were last applied
+        self.applied: Applied | None = None
+        self.filters: Filters | None = None
+        self.refusals: list[Refusal] = []
+        self.hooks = Patches()
+
+    def take(self, data: bytes) -> None:
+        """Before the task is loaded, since its imports may read the environment."""
+        self.release()
+        self.data, self.orders = data, Orders(*pickle.loads(data))
+        with surviving("applying the kernel's settings"):
+            self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
+        if self.orders.forwards_output:
+            output.install(self.hooks)
+            output.begin_cell(self.orders)
+
+    def settle(self) -> None:
+        """Again after it is loaded, since an import or a set-up cell may have set what the kernel changed later."""
+        with surviving("applying the kernel's settings"):
+            self._undo()
+            self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
+            self.filters = Filters(changes_in(self.orders, WarningFilters.name))
+        self.settled_at = len(sys.modules)
+
+    def release(self) -> None:
+        self.data, self.settled_at = b"", _NOT_YET
+        with surviving("putting back a worker's settings"):
+            self._undo()
+            self.hooks.undo()
+
+    def _undo(self) -> None:
+        applied, filters, self.applied, self.filters = self.applied, self.filters, None, None
+        self.refusals.clear()
+        if applied is not None:
+            applied.undo()
+        if filters is not None:
+            filters.retire()
+
+
+class Task(Running):
+    """What the kernel's `PoolTask` unpickles to."""
+
+    __slots__ = ("_worker", "function")
+    function: Any
+
+    def __init__(self, data: bytes, call: str, number: int, first: int | None, shape: int) -> None:
+        self._worker = worker = _Worker.here()
+        if data != worker.data:
+            worker.take(data)
+        self.orders, self.call, self.number, self.first, self.shape = worker.orders, call, number, first, shape
+        self.voices = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        worker, shape, function = self._worker, self.shape, self.function
+        if worker.settled_at != len(sys.modules):
+            worker.settle()
+        given: Sequence[Any] = args
+        if shape != chunks.SINGLE:
+            function, given, kwargs = self.count_items(function, args, kwargs)
+        filters = worker.filters
+        if filters is not None:
+            warnings.filters = filters.merged
+        worker.stage.only = self
+        try:
+            result = function(*given, **kwargs)
+            if shape == chunks.JOBLIB and type(result) is not list:
+                self.report_returned_failure(result)
+            return result
+        except Exception as error:
+            raise under_frame_named(self.report_failure(), error)  # noqa: B904  (it is the same exception)
+        finally:
+            worker.stage.only = None
+            if filters is not None:
+                warnings.filters = filters.own
+            while worker.refusals:
+                self.voice.say(protocol.REFUSAL, worker.refusals.pop())
+            if self.voices:
+                self.voice.close()
+
+    def open_outbox(self) -> Outbox:
+        return _File(self.orders.address)
+
+
+def release() -> None:
+    if (worker := _Worker.here()).data:
+        worker.release()
+
+
+def second(first: object, task: T) -> T:
+    return task
+
+
+class _Names(ProcessState):
+    """Of files in the mailbox. They sort by age, and keep one worker's order even if its clock is set back."""
+
+    def __init__(self) -> None:
+        self._serials, self._time = itertools.count(), 0
+
+    def new(self) -> str:
+        self._time = max(self._time, time.time_ns())
+        return f"{self._time:016x}-{os.getpid():x}-{next(self._serials):012x}"
+
+
+class _File:
+    """One task's file in the kernel's mailbox."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._files: list[Any] = []
+
+    def send(self, message: bytes) -> bool:
+        try:
+            if not self._files and self._folder:
+                self._open(protocol.BELL, "r+b")
+                self._open(_Names.here().new(), "xb")
+            bell, file = self._files
+            data = protocol.LENGTH.pack(len(message)) + message
+            if file.write(data) != len(data):
+                raise OSError("the disk is full")
+            bell.seek(0)
+            bell.write(b"\1")
+        except (OSError, ValueError):
+            self._shut()
+            return False
+        return True
+
+    def _open(self, name: str, mode: str) -> None:
+        self._files.append(open(os.path.join(self._folder, name), mode, buffering=0))  # noqa: SIM115
+
+    def close(self) -> None:
+        if self._files:
+            self.send(b"")
+        self._shut()
+
+    def _shut(self) -> None:
+        self._folder = ""
+        while self._files:
+            self._files.pop().close()
