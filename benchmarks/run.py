@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints a table: `python -m benchmarks.run [compiling] [sending] [guarding] [--chart FILE]`"""
+"""Runs the benchmarks and prints a table: `python -m benchmarks.run [GROUP ...] [--chart FILE]`"""
 
 import argparse
 import importlib
@@ -6,7 +6,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-GROUPS = ("compiling", "sending", "guarding")
+GROUPS = ("compiling", "sending", "calling", "guarding")
 
 
 def amount(value: float | None, unit: str) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafe.definitions import lookups
+from nbsafe.definitions import lookups, registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.runtime import upcalls
+from nbsafe.wire import cluster_bytes
 from nbsafe.wire.records import Reference, Snapshot, require_known_format
 
 Fields = tuple[Any, ...]
@@ -65,3 +66,19 @@ def load_arguments(shared: list[object], leaves: list[object], data: bytes) -> o
             return leaves[number] if number >= 0 else shared[~number]
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+class SharedArgument:
+    """An argument of a Dask task that shares objects with its globals. A scheduler passes it on as it is."""
+
+    def __init__(self, *fields: Any) -> None:
+        self._fields = fields
+
+    def __reduce__(self) -> Fields:
+        return load_shared_argument, self._fields
+
+
+def load_shared_argument(session: str, shared: list[Fields], leaves: list[object], data: bytes) -> object:
+    if registry.kernel_of(session) or not cluster_bytes.instances_of("Worker"):
+        return SharedArgument(session, shared, leaves, data)
+    return load_arguments(find_shared_arguments(session, shared), leaves, data)

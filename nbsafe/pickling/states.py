@@ -113,6 +113,15 @@ def _references_to_a_sole_value() -> int:
 _SOLE = _references_to_a_sole_value()
 
 
+def _is_helper(kind: type) -> bool:
+    """Some of nbsafe's own reducers work only inside a real pickler, so their helpers say what they hold instead."""
+    return str(kind.__module__).startswith("nbsafe.compiled.") and hasattr(kind, "parts")
+
+
+def _is_lasting(obj: Any) -> bool:
+    return _is_helper(type(obj)) and obj.is_lasting
+
+
 class _Reading:
     """Digests what a reducer makes afresh, down to the objects that something else refers to as well.
 
@@ -130,7 +139,9 @@ class _Reading:
 
     def read(self, obj: object) -> None:
         self._open(obj)
-        while fresh := [key for key in self._met if sys.getrefcount(self._met[key]) <= _SOLE]:
+        while fresh := [
+            key for key in self._met if sys.getrefcount(self._met[key]) <= _SOLE and not _is_lasting(self._met[key])
+        ]:
             for key in fresh:
                 self.digest.update(b"%d" % self._numbers.pop(key))
                 self._open(self._met.pop(key))
@@ -152,6 +163,8 @@ class _Reading:
                 self.object_arrays.append(obj)
             else:
                 self.digest.update(self._reader.digest_of(obj))
+        elif _is_helper(kind):
+            self._add("parts", obj.parts())
         elif kind is FunctionType and not registry.is_portable(obj):
             self._open_function(obj)
         else:

@@ -73,7 +73,7 @@ def _own(target: Reference, snapshot: Snapshot) -> Definition | None:
 
 def _own_notebooks() -> list[Owner]:
     return [
-        *(each for each in registry.replicas.values() if getattr(each, "in_place", False)),
+        *registry.replicas.values(),
         *registry.origins.values(),
     ]
 

@@ -14,7 +14,7 @@ from nbsafe.receiving.restoration import Restoration
 from nbsafe.receiving.state import Held
 from nbsafe.runtime import upcalls
 from nbsafe.runtime.state import PROCESS
-from nbsafe.wire import records, tables
+from nbsafe.wire import current, records, tables
 from nbsafe.wire.large import LargeBytes
 from nbsafe.wire.records import FORK, FORWARDED, GLOBAL, GROUP, INPUT, MESSAGE, Node, Recipe, Snapshot, Value
 
@@ -177,10 +177,11 @@ class Replica(Held):
             return None
         always = [key for key in self.always if not key.startswith(records.CONTEXT)]
         reached = records.closure([*roots, *always], dict(nodes))
-        if not self.is_on_cluster:
+        is_local = not (self.is_on_cluster or current.state.thread.is_for_cluster)
+        if is_local:
             reached = {key: _light(node) for key, node in reached.items()}
         snapshot = Snapshot(FORWARDED, *tables.encode(reached, always), {})
-        if len(snapshot.table) > _LARGEST_MESSAGE and not self.is_on_cluster:  # type: ignore[arg-type]
+        if len(snapshot.table) > _LARGEST_MESSAGE and is_local:  # type: ignore[arg-type]
             return None
         if is_latest:
             self._forwarded[(is_home, *roots)] = snapshot

@@ -50,7 +50,8 @@ def find_shared_arguments(session: str, shared: list[tuple[Any, str, int, bytes]
             signatures = [_signature(obj, replica) for obj in found]
             replica.signatures = {key: each for key, each in replica.signatures.items() if key[0] in replica.groups}
             replica.signatures.update({each[1:3]: here for each, here in zip(shared, signatures, strict=True)})
-        replica.lent += zip((each[1] for each in shared), found, signatures, strict=True)
+        if replica.in_place:
+            replica.lent += zip((each[1] for each in shared), found, signatures, strict=True)
     return found
 
 

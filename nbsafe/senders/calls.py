@@ -54,6 +54,11 @@ class Call:
             return self.submission.capture(*objects)
         return True
 
+    def with_shared(self, argument: object) -> object:
+        with _TAKING_VALUES:
+            return self.submission.with_shared(argument)
+        return argument
+
     def carry(self, work: Work, function: object, arguments: Iterable[object], place: Place = ALONE) -> Work:
         """What to give a pool for `work`, so that the `function` and `arguments` in it have this call's values.
 

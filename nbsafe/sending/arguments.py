@@ -5,39 +5,50 @@ The library's pickler would make a copy. So the way down to each such object is 
 
 from __future__ import annotations
 
-import functools
 import gc
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Container
+from itertools import compress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.analysis.graphs import reachable
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ATOMS, own_variables
-from nbsafe.pickling import arrays, by_value, entry_points
-from nbsafe.sending.search import Findings
-from nbsafe.wire.call import Call
+from nbsafe.pickling import arrays, by_value
+from nbsafe.sending.groups import Group
+from nbsafe.sending.search import Findings, search
+from nbsafe.wire.records import lineage
 
 _CODE = (type, FunctionType, ModuleType)
 
 
-def is_shareable(obj: object) -> bool:
-    """cloudpickle knows a class again by itself."""
-    return not isinstance(obj, _CODE)
+def shared_among(
+    searches: list[Findings | None], given: list[Any], owners: dict[int, Group], nodes: Container[str]
+) -> tuple[dict[int, Any], dict[int, tuple[str, int]]]:
+    """By id: the objects that belong to a group among these nodes, and each one's group and label."""
+    found = {id(each): each for each in given if id(each) in owners}
+    for each in filter(None, searches):
+        found.update({key: each.objects[key] for key in filter(owners.__contains__, each.objects)})
+        found.update({id(text): text for text in compress(each.texts, map(owners.__contains__, map(id, each.texts)))})
+    places = {}
+    for key, obj in found.items():
+        group = next((each for each in lineage(owners[key].key) if each in nodes), None)
+        if group and not isinstance(obj, _CODE):  # cloudpickle knows a class again by itself
+            places[key] = group, owners[key].label_of(obj)
+    return {key: found[key] for key in places}, places
 
 
-def around_shared(
-    task: functools.partial[Any], found: Findings, shared: dict[int, Any], find: Callable[[list[Any]], Call]
-) -> Call | None:
-    """Unpickles to the task; None if it holds none. What `find` gives unpickles to the worker's own objects."""
+def around_shared(whole: object, shared: dict[int, Any]) -> tuple[list[object], list[object], bytes] | None:
+    """The shared objects that it holds, the leaves, and a pickle that refers to both. None if it holds none."""
     file = io.BytesIO()
-    pickler = _Pickler(file, found.objects, shared)
-    pickler.dump(task)
-    if not pickler.met:
+    pickler = _Pickler(file, search([whole]).objects, shared)
+    try:
+        pickler.dump(whole)
+    except (pickle.PicklingError, AttributeError, TypeError):  # the library will say what is wrong
         return None
-    return Call(entry_points.load_arguments, find(list(pickler.met.values())), pickler.leaves, file.getvalue())
+    return (list(pickler.met.values()), pickler.leaves, file.getvalue()) if pickler.met else None
 
 
 class _Pickler(pickle.Pickler):

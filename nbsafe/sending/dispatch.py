@@ -16,7 +16,7 @@ from nbsafe.storage import spool
 from nbsafe.wire import current
 from nbsafe.wire.call import Call
 from nbsafe.wire.large import LargeBytes
-from nbsafe.wire.records import FORMAT, MESSAGE, PLAIN, Path, Snapshot
+from nbsafe.wire.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot
 
 Fields = tuple[Any, ...]
 _EACH_LOAD = Call(set)  # a pickler writes it once, and each load of that pickle then makes one new set
@@ -60,6 +60,8 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any], 
     if submission is not None and thread.notes is None:
         fields: Fields = submission.taken_for(origin, roots).fields()
         return fields
+    if is_message and thread.is_for_cluster and thread.notes is None:  # scattered, or passed on by a local scheduler
+        return FORWARDED, *snapshots.take(origin, CLUSTER, roots).fields()[1:]
     if is_message and thread.notes is None:
         taken = snapshots.take(origin, MESSAGE, roots)
         return _for_one_message(Snapshot(*taken.fields()))
@@ -75,4 +77,4 @@ def _for_one_message(snapshot: Snapshot) -> Fields:
 
 def _whole(snapshot: Snapshot) -> Fields:
     table = bytes(snapshot.table.read()) if isinstance(snapshot.table, LargeBytes) else snapshot.table
-    return snapshot.delivery, table, tuple(large.without_file() for large in snapshot.large), snapshot.leaves
+    return snapshot.delivery, table, tuple(large.whole() for large in snapshot.large), snapshot.leaves

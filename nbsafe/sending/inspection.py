@@ -15,6 +15,7 @@ from nbsafe.wire.records import POOL
 
 __all__ = [
     "goes_by_value",
+    "goes_with",
     "is_made_by_setup",
     "method_goes_by_function",
     "pickled_size",
@@ -42,6 +43,19 @@ def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
     if type(obj) is FunctionType and (parts.is_notebook_function(obj) or obj.__globals__.get("__name__") == "__main__"):
         return usage_of(obj.__code__), obj.__globals__
     return None
+
+
+def goes_with(value: object, functions: list[FunctionType]) -> bool:
+    """Whether it is a module's container, and the kernel's changes to it go with the portable ones among these."""
+    from nbsafe.sending import snapshots
+
+    definitions = {found[0]: None for found in map(registry.locate, functions) if found}
+    for origin in kernels():
+        if (container := origin.imports.containers.get(id(value))) and (
+            own := [each for each in definitions if each.owner is origin]
+        ):
+            return container.key in snapshots.versions_of(origin, [*own])
+    return False
 
 
 def setup_sources() -> list[str]:

@@ -58,6 +58,7 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
     for value in values:
         if isinstance(value, ModuleType):
             roots += submodules_of(value, usage.attributes, builder)
+            roots += _containers_in(value, usage.attributes, builder)
         elif type(value) is str:
             names += names_in_text(value, usage.attributes)
     roots += _kept_by_packages(usage, values, builder.origin) if builder.delivery != PLAIN else []
@@ -69,6 +70,14 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
         names += sorted(name for name in usage.attributes | usage.texts if name in namespace and name[:2] != "__")
         roots += [builder.context(CONTEXT + "main", loading.show_as_main)] if builder.delivery != PLAIN else []
     return [*(GLOBAL + name for name in names), *roots]
+
+
+def _containers_in(module: ModuleType, attributes: frozenset[str], builder: Building) -> list[Container]:
+    """As in `settings.RATES`. A library's own tables are not the user's to change, and are left to it."""
+    if builder.delivery == PLAIN or not is_local_module(str(vars(module).get("__name__"))):
+        return []
+    found = (builder.origin.imports.containers.get(id(vars(module).get(name))) for name in sorted(attributes))
+    return list(filter(None, found))
 
 
 def _kept_by_packages(usage: Usage, values: list[object], origin: Origin) -> list[Root]:

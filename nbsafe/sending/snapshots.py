@@ -39,12 +39,13 @@ class Taken:
         self.leaves: dict[int, object] = builder.leaves
         self.startup_leaves: dict[int, object] = builder.startup_leaves
         self.has_groups = any(key.startswith(records.GROUP) for key in nodes)
+        self.leaves_out_inherited = any(node.body[0] is records.INHERITED for node in nodes.values())
         self.data_names: list[str] = []  # in a plain snapshot: the globals that are not code
         self.sealed: dict[object, bytes] = {}  # the pickles of functions that need nothing else
         table, large = tables.encode(nodes, always)
         is_for_file = delivery in LOCAL and (len(table) > _LARGEST_TABLE or delivery == MESSAGE)
         self.snapshot = Snapshot(delivery, (is_for_file and spool.write([table])) or table, large, self.leaves)
-        self.has_files = any(isinstance(each, LargeBytes) and each.path for each in (self.snapshot.table, *large))
+        self.has_large_bytes = any(isinstance(each, LargeBytes) for each in (self.snapshot.table, *large))
         self._fields = tuple(self.snapshot)
 
     def fields(self) -> tuple[Any, ...]:

@@ -22,11 +22,13 @@ from nbsafe.sending.reads import Root
 from nbsafe.sending.search import Findings, search
 from nbsafe.sending.snapshots import Taken
 from nbsafe.storage import spool
-from nbsafe.wire import current, records
+from nbsafe.wire import current
 from nbsafe.wire.call import Call
+from nbsafe.wire.large import LargeBytes
 from nbsafe.wire.records import CLUSTER, FORK, GLOBAL, PLAIN, POOL, Node
 from nbsafe.wire.route import Route
 
+_NUMBERS = frozenset({int, float, bool, type(None)})
 Work = tuple[Any, Any, Any]  # a function, its arguments and its keywords
 
 
@@ -74,7 +76,7 @@ class Submission:
             nodes.update(taken.nodes)
         earlier.append(taken)
         self._kept.append(taken)
-        if taken.has_files and self._conditions:
+        if taken.has_large_bytes and self._conditions:
             self._keep_files()
         return taken
 
@@ -96,8 +98,11 @@ class Submission:
         if not ((in_arguments is not None and self._take(in_arguments)) or is_portable):
             return work
         may_share = self.delivery != CLUSTER and any(taken.has_groups for taken in self._kept)
-        if may_share and (lent := self._with_shared_arguments(work, [in_function, in_arguments], given)):
-            return Carrier(sent, self, lent, work), (), {}
+        task = functools.partial(sent, *args, **kwargs) if may_share else None
+        if may_share and (fields := self._around_shared(task, [in_function, in_arguments], given)):
+            session, entries, *rest = fields
+            shared = Call(entry_points.find_shared_arguments, session, entries)  # before the leaves, which it may renew
+            return Carrier(sent, self, Call(entry_points.load_arguments, shared, *rest), work), (), {}
         if in_function is None and not has_objects and self.delivery != CLUSTER:
             return self._seal(sent, function, is_repeated=function is latest), args, kwargs
         return Carrier(sent, self), args, kwargs
@@ -123,54 +128,52 @@ class Submission:
         self._sealed = sent, carrier
         return carrier
 
-    def _with_shared_arguments(self, work: Work, searches: list[Findings | None], atoms: list[Any]) -> Call | None:
-        found = Findings()
-        for each in filter(None, searches):
-            found.objects.update(each.objects)
-            atoms = [*atoms, *each.texts]
+    def with_shared(self, argument: object) -> object:
+        """For Dask, whose graph holds each argument by itself."""
+        may_share = any(taken.has_groups for taken in self._kept) and type(argument) not in _NUMBERS
+        found = search([argument]) if may_share else None
+        if found is None or any(
+            str(type(each).__module__).startswith(("dask", "distributed")) for each in found.objects.values()
+        ):
+            return argument  # Dask must see its futures
+        fields = self._around_shared(argument, [found], [])
+        return argument if fields is None else entry_points.SharedArgument(*fields)
+
+    def _around_shared(
+        self, whole: object, searches: list[Findings | None], given: list[Any]
+    ) -> tuple[Any, ...] | None:
+        """The arguments of `load_arguments`, if the searches met any object that the globals hold too."""
         for origin, earlier in self._of_origin.items():
-            owners = snapshots.snapshots_of(origin).versions(POOL).groups.owners
-            candidates = {**found.objects, **{id(each): each for each in atoms if id(each) in owners}}
-            with snapshots.snapshots_of(origin).lock:
-                shared = {key: candidates[key] for key in filter(owners.__contains__, candidates)}
-                places = {key: (owners[key].key, owners[key].label_of(obj)) for key, obj in shared.items()}
-            nodes = self._nodes.get(origin) or earlier[0].nodes
-            for key, (group, label) in list(places.items()):
-                places[key] = next((each for each in records.lineage(group) if each in nodes), ""), label
-            shared = {key: obj for key, obj in shared.items() if places[key][0] and arguments.is_shareable(obj)}
-            if shared:
-                task = functools.partial(work[0], *work[1], **work[2])
-                find = functools.partial(self._find_shared, origin, places)
-                try:
-                    return arguments.around_shared(task, search([task]), shared, find)
-                except (pickle.PicklingError, AttributeError, TypeError):  # the library will say what is wrong
-                    return None
+            kept, nodes = snapshots.snapshots_of(origin), self._nodes.get(origin) or earlier[0].nodes
+            with kept.lock:
+                shared, places = arguments.shared_among(
+                    searches, given, kept.versions(self.delivery).groups.owners, nodes
+                )
+            if shared and (pickled := arguments.around_shared(whole, shared)):
+                met, leaves, data = pickled
+                return origin.session, [self._entry(origin, obj, *places[id(obj)]) for obj in met], leaves, data
         return None
 
-    def _find_shared(self, origin: Origin, places: dict[int, tuple[str, int]], objects: list[Any]) -> Call:
-        entries = []
-        for obj in objects:
-            group, label = places[id(obj)]
-            taken = next(each for each in reversed(self._of_origin[origin]) if group in each.nodes)
-            if any(
-                isinstance(node.body, records.Value) and node.body.pickled is records.INHERITED
-                for node in taken.nodes.values()
-            ):
-                taken = self._whole(origin, taken)
-            if id(obj) not in self._signatures:
-                self._signatures[id(obj)] = signature_of(obj, origin.session, PLAIN)
-            entries.append((taken.fields(), group, label, self._signatures[id(obj)]))
-        return Call(entry_points.find_shared_arguments, origin.session, entries)
+    def _entry(self, origin: Origin, obj: object, group: str, label: int) -> tuple[Any, ...]:
+        taken = next(each for each in reversed(self._of_origin[origin]) if group in each.nodes)
+        if taken.leaves_out_inherited:
+            taken = self._whole(origin, taken)
+        if id(obj) not in self._signatures:
+            self._signatures[id(obj)] = signature_of(obj, origin.session, PLAIN)
+        return taken.fields(), group, label, self._signatures[id(obj)]
 
     def _whole(self, origin: Origin, taken: Taken) -> Taken:
         """A forked worker in which a task has changed the object needs a pickle after all, to start from afresh."""
         roots: tuple[Root, ...] = (*taken.definitions, *(key for key in taken.nodes if key.startswith(GLOBAL)))
         return self._snapshot(origin, roots, whole=True)
 
+    def large_values(self) -> list[LargeBytes]:
+        return [large for taken in self._kept for large in taken.snapshot.large]
+
     def keep_until(self, done: Callable[[], bool]) -> None:
         """A worker opens a temporary file some time after the library has pickled, and dropped, the task."""
         self._conditions.append(done)
-        if any(taken.has_files for taken in self._kept):
+        if any(taken.has_large_bytes for taken in self._kept):
             self._keep_files()
 
     def _keep_files(self) -> None:

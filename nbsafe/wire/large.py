@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from nbsafe.runtime.state import InheritedState
+from nbsafe.wire import cluster_bytes
 
 LARGE = 64 * 1024
 _ALIGNMENT = 64  # arrays are used in place, and vector instructions want them aligned
@@ -35,19 +36,25 @@ class _Mappings(InheritedState):
 
 
 class LargeBytes:
-    """`link` is a second name for the file, made for one message. It keeps the file until that message is read."""
+    """`link` is a second name for the file, made for one message. It keeps the file until that message is read.
+
+    With a `name`, every machine of the cluster has the bytes already.
+    """
 
     def __init__(self, content: Any = None, path: str | None = None, link: str = "") -> None:
         self.content, self.path, self.link = content, path, link
+        self.name = ""
 
     def writable_copy(self) -> memoryview:
         """A file is mapped copy-on-write: workers share its pages until they write to them."""
         if self.path is None or self.content is not None:
-            return memoryview(bytearray(self.content))
+            return memoryview(bytearray(self.read()))
         return memoryview(self._read(mmap.ACCESS_COPY))
 
     def read(self) -> Any:
-        return self._read(mmap.ACCESS_READ) if self.content is None else self.content
+        if self.content is not None:
+            return self.content
+        return cluster_bytes.content_of(self.name) if self.name else self._read(mmap.ACCESS_READ)
 
     def _read(self, access: int) -> Any:
         assert self.path is not None
@@ -73,15 +80,23 @@ class LargeBytes:
                 os.unlink(self.path + self.link)
             self.link = ""
 
-    def without_file(self) -> LargeBytes:
-        return self if self.path is None else LargeBytes(self.read())
+    def whole(self) -> LargeBytes:
+        return self if self.path is None and not self.name else LargeBytes(self.read())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if self.name:
+            return named, (self.name,)
         if self.path is not None:
             return LargeBytes, (None, self.path, self.link)
         if int(protocol) >= 5:
             return LargeBytes, (pickle.PickleBuffer(memoryview(self.content).toreadonly()),)
         return LargeBytes, (bytes(self.content),)
+
+
+def named(name: str) -> LargeBytes:
+    large = LargeBytes()
+    large.name = name
+    return large
 
 
 def padded(sections: Iterable[Sequence[Any]]) -> Iterator[Any]:

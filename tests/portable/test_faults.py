@@ -81,9 +81,7 @@ def test_a_full_disk_loses_nothing_and_leaves_nothing(fresh):
     notes = fresh.portable(f"{TRIPLE}\npickle.dumps(unit, 2);").diagnostics
     assert any(note["code"] == "NB404" and "cannot be written" in str(note["notes"]) for note in notes)
     assert fresh.value("remote(triple, 2), remote(length)") == (6, 200_000)
-    fresh.run(
-        "resource.setrlimit(resource.RLIMIT_FSIZE, limits)\n_logging.getLogger('nbsafe').handlers[0].seen.clear()"
-    )
+    fresh.run("resource.setrlimit(resource.RLIMIT_FSIZE, limits)")
     assert run_script(fresh.folder, f"import pickle; print(pickle.loads({fresh.value('name')!r})())") == "kg"
     assert not list((fresh.folder / "store").rglob("*.partial"))
 

@@ -1,8 +1,10 @@
-"""Random sequences of define, edit, rebind, mutate, delete and submit. A warm worker always agrees with the kernel."""
+"""Random sequences of define, edit, rebind, mutate, alias, delete and submit. A worker always agrees with the kernel."""
 
 import random
 
 import pytest
+
+from tests.portable.conftest import EXECUTOR, require
 
 LEVELS = 4  # a name reads only names of lower levels, so every call ends
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
@@ -99,3 +101,68 @@ def test_a_warm_worker_agrees_with_the_kernel(anywhere, seed):
             result = anywhere.attempt(story[-1])
             assert result.error is None and not result.warnings, "\n\n".join([*story, result.traceback])
     assert anywhere.value("answered") > STEPS / 3
+
+
+TASKS = """
+import pickle, time
+AUTO = "<auto>"
+class Item:
+    def __init__(self, name): self.name = name
+    def note(self, text): notes.append(text)
+shelf, notes, scale = [Item(name) for name in "abcd"], [], 1
+favourite, boxes = shelf[0], {"kept": []}
+def scaled(): return scale
+def shuffle(): shelf.append(shelf.pop(0))
+def innermost(nested):
+    while type(nested) in (list, dict):
+        nested = nested[-1]
+    return nested
+def call(nested): return innermost(nested)()
+def identify(nested, mode=AUTO):
+    item = innermost(nested)
+    return item.name, item is favourite, any(item is each for each in shelf), item in boxes["kept"], mode is AUTO
+def checkpoint():
+    notes.clear()
+    favourite.note("before")
+    saved = pickle.dumps(favourite)
+    favourite.note("between")
+    pickle.loads(saved).note("after")
+    return list(notes)
+"""
+KINDS = ["write", "alias", "identify", "wait", "checkpoint"]
+
+
+def nested(rng, inner):
+    for _ in range(rng.randrange(3)):
+        inner = rng.choice([f"[0, {inner}]", f"{{-1: {inner}}}", f"[[n] for n in range(70)] + [{inner}]"])
+    return inner
+
+
+def task_step(rng, kind):
+    item = rng.choice([f"shelf[{rng.randrange(4)}]", "favourite", "Item('loose')"])
+    if kind == "write":
+        return "submit(shuffle).result()"
+    if kind == "alias":
+        return rng.choice(
+            [f"favourite = {item}", f"boxes['kept'].append({item})", f"shelf[{rng.randrange(4)}] = Item('new')"]
+        )
+    if kind == "wait":
+        busy = "[submit(time.sleep, 0.03) for _ in range(4)]"
+        return f"{busy}\nfuture, expected = submit(call, {nested(rng, 'scaled')}), scale\nscale += 1\nassert future.result() == expected"
+    arguments = f"[{nested(rng, item)}]" if kind == "identify" else "[]"
+    return f"arguments = {arguments}\nassert submit({kind}, *arguments).result() == {kind}(*arguments)"
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_tasks_that_wait_write_alias_and_pickle_agree_with_the_kernel(shared_kernel, method, seed):
+    require(method)
+    rng, story = random.Random(f"{method} {seed}"), []
+    shared_kernel.portable(TASKS)
+    shared_kernel.run(EXECUTOR.format(method) + "submit = _pool.submit")
+    for _ in range(STEPS):
+        story.append(task_step(rng, rng.choice(KINDS)))
+        result = shared_kernel.attempt(story[-1])
+        assert result.error is None and not result.warnings, "\n\n".join([*story, result.traceback])
+    shared_kernel.run("_pool.shutdown()")

@@ -191,7 +191,7 @@ def test_a_file_from_a_notebook_with_other_values_keeps_its_own(start_kernel):
     assert second.value(f"pickle.loads({first.value('pickle.dumps(Mass())')!r}).unit()") == "kg"
 
 
-def test_the_file_opened_last_gives_its_values_here_and_in_workers(start_kernel):
+def test_each_file_keeps_its_values_here_and_in_workers(start_kernel):
     kernel = start_kernel()
     kernel.portable("import pickle\nclass Model:\n    def gain(self): return GAIN")
     files = kernel.value("[pickle.dumps(Model()) for globals()['GAIN'] in (2, 5)]")
@@ -199,3 +199,6 @@ def test_the_file_opened_last_gives_its_values_here_and_in_workers(start_kernel)
     for index, gain in [(1, 5), (0, 2), (1, 5)]:
         kernel.run(f"import pickle\nmodel = pickle.loads({files[index]!r})")
         assert kernel.value("model.gain(), remote(model.gain)") == (gain, gain)
+    kernel.run(f"models = [pickle.loads(file) for file in {files!r}]")
+    kernel.portable("def gains(given): return [each.gain() for each in given + models]")
+    assert kernel.value("gains(models), remote(gains, models)") == ([2, 5, 2, 5],) * 2

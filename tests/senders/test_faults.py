@@ -41,7 +41,7 @@ CALLS = {
     "Process": "in_process()",
 }
 # Every adapter makes a `Call`, and takes the values through it.
-FAULTS = ["nbsafe.senders.calls.Call.__init__", "nbsafe.sending.submission.Submission.capture"]
+FAULTS = ["nbsafe.senders.calls.Call.__init__", "nbsafe.sending.snapshots.take"]
 
 
 @pytest.fixture(scope="module")

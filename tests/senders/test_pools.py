@@ -142,7 +142,7 @@ def test_an_initializer_may_succeed_at_its_second_try(heard, tmp_path):
 
 
 def test_a_tight_loop_is_sampled_and_its_one_bad_task_is_still_found(heard, pool, stranded, monkeypatch):
-    monkeypatch.setattr(registry, "_filenames", set())  # whatever earlier tests made portable in this process
+    monkeypatch.setattr(registry.Registry.here(), "files", {})  # whatever earlier tests made portable in this process
     monkeypatch.setattr(TightLoop, "_GAP", 60)
     heard.refusal = RuntimeError("it would hang")
     results = [pool.apply_async(len, ([stranded if n == 300 else n],)) for n in range(600)]

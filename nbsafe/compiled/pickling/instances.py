@@ -89,6 +89,8 @@ def _access(typ: Any) -> Any:
 class _Shell:
     """Unpickles to the object, still empty."""
 
+    is_lasting = True  # for `pickling.states`, as are the `parts`
+
     def __init__(self, obj: Any) -> None:
         self.contents = _Contents(obj)
 
@@ -98,9 +100,15 @@ class _Shell:
         proxy_class: Any = type(obj) if kinds.kind_of(obj) is Kind.STRUCTREF else None
         return _allocate, _plan(obj._numba_type_, proxy_class)
 
+    def parts(self) -> list[object]:
+        """A wrapper comes before the contents, as only a wrapper's reducer starts a queue."""
+        return [self.__reduce__(), self.contents.obj, self.contents]
+
 
 class _Contents:
     """Unpickles to a list of its values. A pickler that has met it before does not look inside again."""
+
+    is_lasting = True
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -108,6 +116,9 @@ class _Contents:
     def __reduce__(self) -> tuple[Any, ...]:
         queue = _Instances.here().saving.queue()
         return list, ([queue.replace(_access(self.obj._numba_type_).read(self.obj))],)
+
+    def parts(self) -> list[object]:
+        return [_Queue().replace(_access(self.obj._numba_type_).read(self.obj))]
 
 
 class _Step:
@@ -137,6 +148,8 @@ class _Resume:
 class _Steps:
     """Some steps, then twice as many if need be: the pickle's depth grows with the logarithm of the object count."""
 
+    is_lasting = False
+
     def __init__(self, queue: _Queue, count: int) -> None:
         self._queue, self._count = queue, count
 
@@ -145,13 +158,21 @@ class _Steps:
             return tuple, ()
         return tuple, (([_Step(self._queue) for _ in range(self._count)], _Steps(self._queue, 2 * self._count)),)
 
+    def parts(self) -> list[object]:
+        return []
+
 
 class _Array:
+    is_lasting = True
+
     def __init__(self, array: Any) -> None:
         self._array = array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _writable, (self._array,)
+
+    def parts(self) -> list[object]:
+        return [self._array]
 
 
 def _writable(array: Any) -> Any:

@@ -67,6 +67,8 @@ def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
         workers = case.pool.oldest()
         if not workers or not workers.inherited or workers.inherited.get(name) == fingerprint(notebook().get(name)):
             return True
+        if (outermost_known(obstacle.visit.trail) or obstacle.visit.trail).obj is not notebook().get(name):
+            return True  # the rest of the value goes; the worker has inherited this part, or says so if it is used
     is_beyond_cloudpickle = obstacle.cause == "unpicklable" and not picklers.travels_only_at_start(culprit)
     return is_beyond_cloudpickle and not picklers.is_handed_over(culprit) and not inspection.why_not_sendable(culprit)
 

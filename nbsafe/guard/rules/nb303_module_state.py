@@ -39,7 +39,8 @@ def check(case: Case) -> Iterator[Problem]:
     latest = {change.target: change for change in relevant if case.has_run(change.place)}
     for target, change in latest.items():
         trail = _trail_to(case, target)
-        if trail and _workers_differ(case, change) and not _workers_assign(case, change, relevant):
+        differs = trail and _workers_differ(case, change) and not _workers_assign(case, change, relevant)
+        if trail and differs and not inspection.goes_with(target.value(), [each for each, _ in case.survey.functions]):
             name = f"{target.module}.{target.attribute}"
             forked = case.route.start_method == "fork"
             why = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from typing import Any
 
 from nbsafe.analysis.statements import appliers_of, callee_of, dotted_name, kind_of
@@ -69,4 +70,6 @@ def resolve(name: tuple[str, ...], namespace: dict[str, Any]) -> Any:
 
 
 def package_of(obj: object) -> str:
+    while isinstance(obj, functools.partial):
+        obj = obj.func
     return str(getattr(obj, "__module__", "")).partition(".")[0]

@@ -13,6 +13,7 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.state import ProcessState
 from nbsafe.senders import pickles, trials
 from nbsafe.senders.calls import STALE_SETTINGS, Call, current_batch
+from nbsafe.senders.dask import large_values
 from nbsafe.senders.dask.cluster import ClusterWatch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
@@ -95,8 +96,11 @@ def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object 
         if client not in _Clusters.here().met:
             _meet(hooks, client)
         call.announce(hooks, first)
-        if call.take_values(*first.values(), rest) and (watch := _watch(hooks, client)):
-            watch.start(wait=True)
+        if call.take_values(*first.values(), rest):
+            large_values.meet(client)
+            if watch := _watch(hooks, client):
+                watch.start(wait=True)
+            large_values.share(client, call.submission.large_values())
 
 
 def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
@@ -136,7 +140,9 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         prepare(hooks, client, call, first, rest)
         try:
             with setting(_sending, call), setting(_unsent, tasks), call.submission:
-                return go()
+                futures = go()
+            large_values.keep_for(client, call.submission, futures)
+            return futures
         except (TypeError, RuntimeError) as error:
             # Dask pickles a task twice: to make its key, and to send it.
             if type(error).__name__ == "TokenizationError" or "Could not serialize" in str(error):
@@ -146,8 +152,11 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Client, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, client: Any, /, func: Any, *args: Any, **named: Any) -> Any:
+        call = Call(route_to(client, "Client.submit"))
+
         def go() -> Any:
-            return proceed(client, func, *args, **named)
+            keywords = {name: each if name in _OPTIONS else call.with_shared(each) for name, each in named.items()}
+            return proceed(client, func, *map(call.with_shared, args), **keywords)
 
         if named.get("actor") or named.get("actors"):
             _note_resident(client, func)
@@ -155,7 +164,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         objects = _task(func, args, named)
         chunk: Any = (batch.place.shape if batch else chunks.SINGLE, func, args, objects["kwargs"])
         if batch is None:
-            return send(Call(route_to(client, "Client.submit")), client, objects, (), go, [DaskTask(chunk, None)])
+            return send(call, client, objects, (), go, [DaskTask(chunk, None)])
         try:
             call = batch.call.through(route_to(client, "Client.submit"))
             return send(call, client, {"tasks": batch.tasks}, (), go, [DaskTask(chunk, batch.place.first)])
@@ -168,8 +177,12 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def map_(proceed: Proceed, client: Any, /, func: Any, *iterables: Any, **named: Any) -> Any:
         args = tuple(items[0] if type(items) in (list, tuple, range) and items else None for items in iterables)
         call, first = Call(route_to(client, "Client.map")), _task(func, args, named)
-        tasks = _tasks_of_map(func, iterables, first["kwargs"])
-        return send(call, client, first, iterables, lambda: proceed(client, func, *iterables, **named), tasks)
+
+        def go() -> Any:
+            given = [list(map(call.with_shared, each)) if type(each) in (list, tuple) else each for each in iterables]
+            return proceed(client, func, *given, **named)
+
+        return send(call, client, first, iterables, go, _tasks_of_map(func, iterables, first["kwargs"]))
 
     @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:

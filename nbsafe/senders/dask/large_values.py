@@ -1,0 +1,134 @@
+"""Gives each large value to a cluster once, so that tasks need only name it.
+
+It goes as a worker plugin with no behaviour: the scheduler keeps those, and hands them to every worker that joins or
+restarts before that worker gets a task.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import xxhash
+
+from nbsafe.runtime.faults import surviving
+from nbsafe.runtime.state import ProcessState
+from nbsafe.runtime.weak import WeakKeys
+from nbsafe.senders.hooks import unwatched
+from nbsafe.sending.submission import Submission
+from nbsafe.storage import spool
+from nbsafe.wire.large import LargeBytes
+
+_WORTH_SHARING = 256 * 1024
+_PATIENCE = 10.0  # seconds; a worker that is busy in compiled code does not answer, and then the task takes the value
+_INTERVAL = 1.0  # seconds between looks for values to free
+
+
+class _Cluster:
+    def __init__(self, client: Any) -> None:
+        self._client = weakref.ref(client)
+        self.deliveries: dict[str, concurrent.futures.Future[Any]] = {}
+        self.users: dict[str, list[weakref.ref[LargeBytes]]] = {}  # in the kernel, by name
+        self.keys: dict[str, set[object]] = {}  # by name: of the results that may need it
+        self._is_freeing = False
+
+    def has(self, name: str) -> bool:
+        delivery = self.deliveries.get(name)
+        return delivery is not None and delivery.done() and not delivery.cancelled() and delivery.exception() is None
+
+    def deliver(self, name: str, large: LargeBytes, *, wait: bool) -> None:
+        client: Any = self._client()
+        users = self.users.setdefault(name, [])
+        users += [] if any(user() is large for user in users) else [weakref.ref(large)]
+        if name in self.deliveries:
+            return
+        sending = self._register(client, name, large.content)
+        self.deliveries[name] = asyncio.run_coroutine_threadsafe(sending, client.loop.asyncio_loop)
+        if wait:
+            concurrent.futures.wait([self.deliveries[name]], _PATIENCE)
+
+    async def _register(self, client: Any, name: str, content: Any) -> None:
+        plugin = sys.modules["distributed"].WorkerPlugin()
+        plugin.content = content
+        if not self._is_freeing:
+            self._is_freeing = True
+            client.loop.add_callback(self._free_unused)
+        with unwatched():
+            await client.register_plugin(plugin, name=name)
+
+    async def _free_unused(self) -> None:
+        while self.deliveries and (client := self._client()) is not None and client.status == "running":
+            with surviving("freeing a value on a cluster"), unwatched(), contextlib.suppress(OSError, RuntimeError):
+                await self._free(client)
+            del client
+            await asyncio.sleep(_INTERVAL)
+        self._is_freeing = False
+
+    def _is_unused(self, name: str) -> bool:
+        return self.deliveries[name].done() and not any(user() for user in self.users[name])
+
+    async def _free(self, client: Any) -> None:
+        spool.sweep()
+        unused = list(filter(self._is_unused, list(self.deliveries)))
+        asked = {name: list(self.keys.get(name, ())) for name in unused}
+        for name, known in (await client.run_on_scheduler(_still_known, asked) if asked else {}).items():
+            self.keys.get(name, set()).difference_update(set(asked[name]).difference(known))
+        for name in [name for name in unused if not self.keys.get(name) and self._is_unused(name)]:
+            self.keys.pop(name, None)
+            # It stays listed, as not had, so that the same content is not registered while it is being removed.
+            self.deliveries[name] = concurrent.futures.Future()
+            with contextlib.suppress(ValueError, KeyError):  # it never arrived
+                await client.unregister_worker_plugin(name)
+            del self.deliveries[name]
+            self.users[name] = [user for user in self.users[name] if user()]
+            if not self.users[name]:
+                del self.users[name]
+
+
+class _Clusters(ProcessState):
+    def __init__(self) -> None:
+        self.by_client: WeakKeys[_Cluster] = WeakKeys()
+
+    def running(self) -> list[_Cluster]:
+        return [cluster for client, cluster in self.by_client.items() if getattr(client, "status", "") == "running"]
+
+
+def meet(client: Any) -> None:
+    """A value goes by name only if every cluster has it: a local scheduler pickles without saying for which."""
+    clusters = _Clusters.here()
+    if clusters.by_client.get(client) is None:
+        for _, cluster in clusters.by_client.items():
+            for large in filter(None, (user() for users in list(cluster.users.values()) for user in users)):
+                large.name = ""
+        clusters.by_client[client] = _Cluster(client)
+
+
+def share(client: Any, values: Iterable[LargeBytes]) -> None:
+    for large in [each for each in values if not each.name and len(each.content) >= _WORTH_SHARING]:
+        name = f"nbsafe-value-{xxhash.xxh3_128_hexdigest(large.content)}"
+        clusters = _Clusters.here().running()
+        for cluster in clusters:
+            cluster.deliver(name, large, wait=not client.asynchronous)
+        if clusters and all(cluster.has(name) for cluster in clusters):
+            large.name = name
+
+
+def keep_for(client: Any, submission: Submission, futures: Any) -> None:
+    """A task may wait, or run again after a worker dies, for as long as the scheduler knows what it leads to."""
+    cluster, values = _Clusters.here().by_client.get(client), submission.large_values()
+    if cluster is None or not values:
+        return
+    found = list(futures.values()) if isinstance(futures, dict) else futures if isinstance(futures, list) else [futures]
+    for name in filter(None, (large.name for large in values)):
+        cluster.keys.setdefault(name, set()).update(future.key for future in found)
+    first = weakref.ref(found[0]) if found else lambda: None
+    submission.keep_until(lambda: getattr(first(), "status", None) != "pending")  # by then the graph has arrived
+
+
+def _still_known(keys: dict[str, list[object]], dask_scheduler: Any) -> dict[str, list[object]]:
+    return {name: [key for key in its_keys if key in dask_scheduler.tasks] for name, its_keys in keys.items()}

@@ -1,0 +1,193 @@
+"""One object in the kernel is one object in a worker, and what was imported is the worker's own import."""
+
+import pytest
+
+from tests.portable.notebooks import play
+
+pytestmark = pytest.mark.core
+
+EVERYWHERE = {
+    "a string that is a marker": """
+        # %% portable
+        GUESS = "<guess it>"
+        OPTIONS = {"columns": GUESS}
+        def remember(marker):
+            return lambda function: lambda: (function(), marker is GUESS)
+        class Table:
+            columns = GUESS
+        @remember(GUESS)
+        def marks(columns=GUESS, *, rows=GUESS):
+            return [each is GUESS for each in (columns, rows, Table.columns, OPTIONS["columns"])]
+        # %%
+        assert remote(marks) == ([True] * 4, True)
+    """,
+    "an instance that is a marker while a class is made": """
+        # %% portable
+        class Missing:
+            def __init__(self, why): self.why = why
+        MISSING = Missing("no default")
+        SEEN = [MISSING]
+        class Field:
+            def __init__(self, default=MISSING): self.default = default
+        def record(cls):
+            cls.__required__ = [n for n, f in vars(cls).items() if isinstance(f, Field) and f.default is MISSING]
+            cls.__first__ = SEEN[0] is MISSING
+            SEEN.append(cls)
+            return cls
+        @record
+        class Sample:
+            mass, colour = Field(), Field("grey")
+        def required(): return Sample.__required__, Sample.__first__, Sample.mass.default is MISSING
+        # %%
+        assert remote(required) == (["mass"], True, True)
+    """,
+    "sharing that a later task reveals": """
+        # %% portable
+        tree = {"left": [1], "right": [2]}
+        def grow():
+            return len(tree)
+        def shares():
+            return leaf is tree["left"], pair[0] is tree["right"], pair[1] is leaf, list(leaf)
+        # %%
+        assert remote(grow) == 2
+        leaf = tree["left"]
+        pair = (tree["right"], leaf)
+        assert remote(shares) == (True, True, True, [1])
+        leaf.append(5)
+        assert remote(shares) == (True, True, True, [1, 5])
+    """,
+    "an imported class and dict, under other names": """
+        # %%
+        import importlib, pathlib
+        pathlib.Path("gauges.py").write_text(
+            "import collections\\nReading = collections.namedtuple('Pair', 'low high')\\n"
+            "SCALES = {'m': 1, 'yd': 0.9}\\nORDER = ['m']\\n"
+            "def reading(): return Reading(0, 1)\\ndef scales(): return dict(SCALES), list(ORDER)\\n"
+        )
+        importlib.invalidate_caches()
+        # %% portable
+        import gauges
+        from gauges import Reading as Span, SCALES as TABLE
+        holder = {"order": gauges.ORDER}
+        def is_own(): return isinstance(gauges.reading(), Span), TABLE is gauges.SCALES, holder["order"] is gauges.ORDER
+        def seen(): return TABLE and holder and gauges.scales()
+        # %%
+        assert remote(is_own) == (True, True, True)
+        TABLE["km"] = 1000
+        del TABLE["yd"]
+        holder["order"].append("km")
+        assert remote(seen) == ({"m": 1, "km": 1000}, ["m", "km"])
+        del TABLE["km"]
+        assert remote(seen)[0] == {"m": 1}
+    """,
+    "the notebook as a module": """
+        # %% portable
+        import sys
+        STEPS = [1, 2]
+        def step_one(): return "one"
+        def by_name(name):
+            this = sys.modules[__name__]
+            return getattr(this, "step_" + name)(), this.STEPS, vars(this)["STEPS"] is STEPS
+        # %%
+        assert remote(by_name, "one") == ("one", [1, 2], True)
+    """,
+    "a task's own pickle": """
+        # %% portable
+        import pickle
+        trail = []
+        class Hiker:
+            def visit(self, place): trail.append(place)
+        def hike():
+            trail.clear()
+            Hiker().visit("a")
+            saved = pickle.dumps((Hiker(), hike))
+            Hiker().visit("b")
+            hiker, function = pickle.loads(saved)
+            hiker.visit("c")
+            return list(trail), type(hiker) is Hiker, function.__name__
+        # %%
+        assert remote(hike) == (["a", "b", "c"], True, "hike")
+    """,
+    "arguments that the globals hold too": """
+        # %% portable
+        import fractions, types
+        class Order:
+            def __init__(self, name, price): self.name, self.price = name, price
+        BOOK = {"open": [Order("tea", 3), Order("rye", 2)]}
+        UNIT, ANY = types.SimpleNamespace(name="kg"), "<any>"
+        def sort(): BOOK["open"].sort(key=lambda order: order.price)
+        def describe(order, quantity, label):
+            return order.name, any(order is each for each in BOOK["open"]), quantity.units[0] is UNIT, label is ANY
+        # %%
+        remote(sort)
+        quantity = types.SimpleNamespace(amount=fractions.Fraction(1, 2), units=(UNIT,))
+        assert (got := remote(describe, BOOK["open"][0], quantity, ANY)) == ("tea", True, True, True), got
+    """,
+}
+
+
+@pytest.mark.parametrize("case", EVERYWHERE)
+def test_identity(anywhere, case):
+    play(anywhere, EVERYWHERE[case])
+
+
+def test_an_argument_has_the_kernels_content_whatever_tasks_did_to_the_workers_own(warm):
+    notebook = """
+        # %% portable
+        JOBS = [{"tries": 0}, {"tries": 0}]
+        def attempt(job):
+            job["tries"] += 1
+            return job["tries"], JOBS[0] is job
+        def spoil(): JOBS[0]["tries"] = 50
+        def tries(): return JOBS[0]["tries"]
+        # %%
+        remote(spoil)
+        assert [remote(attempt, JOBS[0]) for _ in range(3)] == [(1, True)] * 3
+        assert remote(tries) == 0
+    """
+    play(warm, notebook)
+
+
+def test_what_an_initializer_put_in_an_imported_dict_stays(warm):
+    notebook = """
+        # %%
+        import importlib, pathlib
+        pathlib.Path("shelf.py").write_text("STOCK = {'open': False}\\ndef fill(): STOCK.update(open=True, jam=1)\\n")
+        importlib.invalidate_caches()
+        # %% portable
+        from shelf import STOCK, fill
+        def stock(): return dict(STOCK)
+        # %%
+        STOCK["tea"] = 2
+        with multiprocessing.get_context("spawn").Pool(1, fill) as pool:
+            assert pool.apply(stock) == {"open": True, "jam": 1, "tea": 2}
+    """
+    play(warm, notebook)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "[abs] * 500 + [scaled]",
+        "{n: [[n]] for n in range(300)} | {'last': scaled}",
+        "[numpy.array([None] * 99 + [scaled])]",
+        "functools.reduce(lambda inner, _: [inner], range(100), scaled)",
+    ],
+)
+def test_a_function_anywhere_in_an_argument_has_the_values_of_its_submission(warm, argument):
+    notebook = f"""
+        # %% portable
+        import functools, numpy, time
+        def scaled(): return GAIN
+        def run_last(steps):
+            while not callable(steps):
+                steps = steps["last"] if type(steps) is dict else steps[-1]
+            return steps()
+        # %%
+        waiting = [_pool.submit(time.sleep, 0.05) for _ in range(4)]
+        GAIN = 1
+        future = _pool.submit(run_last, {argument})
+        GAIN = 2
+        assert future.result() == 1
+    """
+    play(warm, notebook)

@@ -1,0 +1,58 @@
+"""Portable objects on the user's own queues and pipes."""
+
+import pytest
+
+from tests.portable.conftest import require
+from tests.portable.notebooks import play
+from tests.portable.test_large_values import spooled
+
+pytestmark = pytest.mark.core
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_each_waiting_message_keeps_its_values_until_it_is_read_and_no_longer(start_kernel, tmp_path, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        import gc, multiprocessing
+        def first_byte(): return BLOCK[0]
+        def consume(inbox, outbox, count):
+            functions = [inbox.get() for _ in range(count)]
+            outbox.put([function() for function in functions])
+        # %%
+        context = multiprocessing.get_context({method!r})
+        inbox, outbox = context.SimpleQueue(), context.Queue()
+        for n in range(20):  # nobody is reading yet
+            BLOCK = bytes([n]) * 100_000
+            inbox.put(first_byte)
+        # %%
+        del BLOCK
+        gc.collect()
+        # %%
+        reader = context.Process(target=consume, args=(inbox, outbox, 20))
+        reader.start()
+        assert outbox.get(timeout=120) == list(range(20))
+        reader.join()
+        # %%
+        pass
+    """
+    (tmp_path / "tmp").mkdir()
+    temporary = str(tmp_path / "tmp")
+    play(start_kernel(TMPDIR=temporary, TEMP=temporary, TMP=temporary), notebook)
+    assert spooled(tmp_path) == []
+
+
+def test_a_manager_passes_messages_on_whole(warm):
+    notebook = """
+        # %% portable
+        def first_byte(): return BLOCK[0]
+        def drain(queue): return [queue.get()() for _ in range(3)]
+        # %%
+        with multiprocessing.get_context("spawn").Manager() as manager:
+            queue = manager.Queue()
+            for n in range(3):
+                BLOCK = bytes([n]) * 100_000
+                queue.put(first_byte)
+            assert remote(drain, queue) == [0, 1, 2]
+    """
+    play(warm, notebook)
