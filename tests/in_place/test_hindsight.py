@@ -169,6 +169,20 @@ AGREES = {
         class Base:
             def name(self): return "new"
     """,
+    "a class in an annotation is defined again": """
+        class Hint: pass
+        def task(hint: Hint = None): return 1
+        # %%
+        class Hint: pass
+    """,
+    "a library's object decorates functions that call each other": """
+        import joblib
+        memory = joblib.Memory("cached", verbose=0)
+        @memory.cache
+        def inner(): return 1
+        @memory.cache
+        def task(): return inner() + 1
+    """,
     "a name is given to its own wrapper": """
         import dataclasses, functools
         def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)

@@ -113,7 +113,8 @@ class Changes:
         own = {id(each) for each in contents(value, is_code) if not is_code(each) and not is_unchangeable(each)}
         for other in {each for scope in scopes for each in scope.names} - {name[0]}:
             held = self.namespace.get(other)
-            if not is_code(held) and not own.isdisjoint(map(id, contents(held, is_code))):
+            is_function = any(isinstance(each.node, _FUNCTIONS) for each in self._timeline.binders_of(other)[-1:])
+            if not is_code(held) and not is_function and not own.isdisjoint(map(id, contents(held, is_code))):
                 yield other
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import copy
 import itertools
 from collections.abc import Iterable, Mapping
@@ -15,7 +14,7 @@ from nbsafe.analysis.bytecode import nested_code, usage_of
 from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once, replace_sites
 from nbsafe.definitions.parts import ABSENT, is_code, is_notebook_function, own_variables
 from nbsafe.notebook.in_place.changes import only_adds_to
-from nbsafe.notebook.in_place.contents import functions_in, is_notebook_class
+from nbsafe.notebook.in_place.contents import functions_in, is_notebook_class, look_up
 from nbsafe.notebook.in_place.expressions import Expressions
 from nbsafe.notebook.in_place.hindsight import Hindsight, Unknown
 from nbsafe.notebook.in_place.timeline import Step, Timeline
@@ -135,15 +134,17 @@ def _as_it_runs(expressions: Expressions, namespace: Mapping[str, object], late_
             node.body = [ast.Pass()]
             for holder, field in [(node, "returns"), *((each, "annotation") for each in ast.walk(node.args))]:
                 names = names_read_at_once(filter(None, [getattr(holder, field, None)]))
-                # With no decorator to read an annotation, any value will do for its names.
-                if names and (
-                    late_annotations
-                    or (not node.decorator_list and namespace.keys() >= set(names) - vars(builtins).keys())
-                ):
+                if names and (late_annotations or (not node.decorator_list and _are_mere_hints(names, namespace))):
                     setattr(holder, field, None)
         elif isinstance(node, ast.Lambda):
             node.body = ast.Constant(None)
     return statement
+
+
+def _are_mere_hints(names: list[str], namespace: Mapping[str, object]) -> bool:
+    """With no decorator to read an annotation, any value will do, but for a class that a worker may make later."""
+    values = [look_up([name], namespace) for name in names]
+    return not any(value is ABSENT or is_notebook_class(value) for value in values)
 
 
 def _without(code: CodeType, later: set[CodeType]) -> CodeType:
