@@ -47,6 +47,7 @@ def test_it_runs_only_the_warned_cell_and_so_loses_no_work(app):
         assert notebook.sources[1:3] == [f"%%portable\n{defining}", later]
 
 
+@pytest.mark.slow
 def test_a_refusal_keeps_the_card_and_a_failed_rerun_is_not_called_a_success(app):
     drawn = f"import functools, random\n@functools.lru_cache(random.randrange(9))\n{SQUARE}"
     notebook = warned(app, LOAD, drawn, f"{CALL}\n1 / 0")
@@ -67,6 +68,7 @@ def test_a_refusal_keeps_the_card_and_a_failed_rerun_is_not_called_a_success(app
     expect(app.notifications("success")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_broken_pool_is_not_used_again_and_undo_corrects_the_card(app):
     notebook = warned(app, LOAD, SQUARE, POOL, "list(pool.map(square, [1, 2, 3]))")
     notebook.fix.click()

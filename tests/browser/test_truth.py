@@ -6,6 +6,8 @@ import pytest
 
 from tests.browser.app import CALL, LOAD, MARKED, RESULT, SQUARE, expect, warned
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_toggle_leaves_the_keyboard_to_the_cell_and_marks_only_what_can_be_marked(app):
     refused = {0: "move %load_ext", 2: "%%writefile", 3: "%%bash", 4: "%%timeit"}
@@ -28,7 +30,6 @@ def test_the_toggle_leaves_the_keyboard_to_the_cell_and_marks_only_what_can_be_m
     assert notebook.sources == cells
 
 
-@pytest.mark.slow
 def test_a_card_from_an_earlier_kernel_says_so(app):
     def expect_it_to_be_stale():
         expect(notebook.status).to_contain_text("did not come from the running kernel")
@@ -52,7 +53,6 @@ def test_a_card_from_an_earlier_kernel_says_so(app):
     expect(notebook.output(2)).to_contain_text(RESULT)
 
 
-@pytest.mark.slow
 def test_the_tooltip_and_the_table(app):
     def tooltip(index):
         notebook.select(index)
@@ -86,7 +86,6 @@ def test_the_tooltip_and_the_table(app):
     app.page.set_viewport_size(size)
 
 
-@pytest.mark.slow
 def test_the_magics_answer_in_words(app):
     notebook = app.open(f"{LOAD}\n%portable auto\n{SQUARE}", CALL, "%portable --help", "%portable check sqare")
     notebook.run(0, 1, 2, 3)
@@ -97,7 +96,6 @@ def test_the_magics_answer_in_words(app):
     expect(notebook.output(3)).not_to_contain_text("NameError")
 
 
-@pytest.mark.slow
 def test_a_stopped_call_has_one_heading_and_is_underlined_where_it_was_sent(app):
     pool = "import multiprocessing\nwith multiprocessing.get_context('spawn').Pool(1) as pool:\n    "
     notebook = app.open(
@@ -119,7 +117,6 @@ def test_a_stopped_call_has_one_heading_and_is_underlined_where_it_was_sent(app)
     assert underlined.evaluate(before).endswith("pool.map(")
 
 
-@pytest.mark.slow
 def test_the_debugger_steps_through_a_portable_cell_and_check_still_works(app):
     notebook = app.open(LOAD, f"%%portable\nx = 1\n{SQUARE}\ndone = True", "%portable check square")
     notebook.run(0)
@@ -128,7 +125,7 @@ def test_the_debugger_steps_through_a_portable_cell_and_check_still_works(app):
     notebook.cell(1).locator(".cm-lineNumbers").wait_for()
     line, gutter = notebook.cell(1).locator(".cm-line").nth(2), notebook.cell(1).locator(".cm-lineNumbers")
     app.page.mouse.click(gutter.bounding_box()["x"] - 5, line.bounding_box()["y"] + 8)
-    expect(notebook.cell(1).locator(".cm-breakpoint-gutter .cm-gutterElement:visible", has_text="●")).to_have_count(1)
+    expect(app.page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
 
     notebook.start(1)
     paused = notebook.cell(1).locator(".jp-DebuggerEditor-highlight")

@@ -56,6 +56,8 @@ def test_without_a_name_it_takes_the_latest_warning_s_and_says_that_the_pool_is_
     kernel = start_kernel(load=False)
     kernel.run("def cube(x): return x**3")
     kernel.run("%load_ext nbsafe")
+    kernel.run("def plain(x=[1]): return x\nclass Plain: pass")
+    assert not [name for name in kernel.value("list(__import__('sys').modules)") if "in_place" in name]
     assert "no warning has named anything" in kernel.attempt("%portable add").stderr
     kernel.run(POOL.format("spawn"))
     [warning] = kernel.attempt("pool.submit(cube, 2).result()").warnings
@@ -68,6 +70,7 @@ def test_without_a_name_it_takes_the_latest_warning_s_and_says_that_the_pool_is_
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this platform has no fork")
+@pytest.mark.slow
 def test_workers_that_were_forked_before_keep_their_instances_valid(kernel):
     kernel.run(
         "class Tile: pass\ntiles = [Tile()]\ndef fits(other): return isinstance(tiles[0], Tile), type(other) is Tile"
@@ -75,11 +78,6 @@ def test_workers_that_were_forked_before_keep_their_instances_valid(kernel):
     kernel.run(POOL.format("fork") + "\npool.submit(abs, 1).result()")
     kernel.run("%portable add fits")
     assert kernel.value("pool.submit(fits, Tile()).result(60)") == (True, True)
-
-
-def test_unmarked_cells_do_not_load_it(kernel):
-    kernel.run("def plain(x=[1]): return x\nclass Plain: pass")
-    assert not [name for name in kernel.value("list(__import__('sys').modules)") if "in_place" in name]
 
 
 def test_a_wrapper_that_no_statement_made_and_that_cannot_travel_is_refused(warm):

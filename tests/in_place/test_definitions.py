@@ -59,6 +59,7 @@ def test_kind(anywhere, case):
 @pytest.mark.parametrize(
     "case", [name for name, text in CASES.items() if text.partition("remote(")[0].count("# %%") > 2]
 )
+@pytest.mark.slow
 def test_kind_after_later_cells_have_run(warm, case):
     play_in_place(warm, CASES[case], late=True)
 
@@ -70,6 +71,7 @@ def test_type_parameters(warm):
 
 
 @pytest.mark.parametrize("library", WITH_LIBRARIES)
+@pytest.mark.slow
 def test_classes_that_a_library_builds(warm, library):
     pytest.importorskip(library)
     play_in_place(warm, WITH_LIBRARIES[library])

@@ -76,6 +76,7 @@ def test_kind(warm, kind):
     assert warm.value("remote(task)") == warm.value("task()")
 
 
+@pytest.mark.slow
 def test_a_global_that_changed_after_it_was_compiled_in_is_refused(warm):
     warm.run(f"{IMPORTS}\nweights = np.ones(2)")
     warm.run(GUFUNC.format("frozen"))

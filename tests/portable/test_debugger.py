@@ -6,6 +6,8 @@ import pytest
 
 pytest.importorskip("debugpy")
 
+pytestmark = pytest.mark.slow
+
 CELL = "%%portable\nx = [1]\ndef f(a=x):\n    return a\nclass A:\n    n = x\nf()\ndone = True"
 
 
