@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import itertools
+import sys
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
@@ -144,7 +145,7 @@ def _as_it_runs(expressions: Expressions, namespace: Mapping[str, object], late_
 def _are_mere_hints(names: list[str], namespace: Mapping[str, object]) -> bool:
     """With no decorator to read an annotation, any value will do, but for a class that a worker may make later."""
     values = [look_up([name], namespace) for name in names]
-    return not any(value is ABSENT or is_notebook_class(value) for value in values)
+    return sys.version_info >= (3, 14) or not any(value is ABSENT or is_notebook_class(value) for value in values)
 
 
 def _without(code: CodeType, later: set[CodeType]) -> CodeType:

@@ -111,7 +111,8 @@ class Step:
     def holds(self, code: CodeType) -> bool:
         if code.co_filename != self.source.filename or code.co_firstlineno not in self.lines:
             return False
-        return (code.co_name, code.co_firstlineno) in self._functions
+        is_annotations = code.co_name == "__annotate__"  # from Python 3.14, they are compiled as a function
+        return is_annotations or (code.co_name, code.co_firstlineno) in self._functions
 
     @functools.cached_property
     def _functions(self) -> set[tuple[str, int]]:
