@@ -1,7 +1,7 @@
 /** "Make portable and rerun": adds the definitions in place, marks their cells, and runs the warned cell alone. */
 
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
-import type { Cell } from '@jupyterlab/cells';
+import type { Cell, ICodeCellModel } from '@jupyterlab/cells';
 import { Widget } from '@lumino/widgets';
 
 import type { Host } from './card';
@@ -71,7 +71,7 @@ async function markAndRerun(
   { names, obstacle }: Proposal,
   say: (text: string) => void
 ): Promise<void> {
-  const marked = mark.filter(cell => addMarker(cell.model, host.settings.values.marker));
+  const marked = mark.filter(cell => markAsRun(cell, host.settings.values.marker));
   const next = obstacle ?? 'Now run this cell again.';
   const onUndo = () => say(`Unmarked again. Workers can use ${quoted(names)} until the kernel restarts. ${next}`);
   const actions = marked.length ? [undoAction(host, marked, onUndo)] : [];
@@ -95,6 +95,16 @@ async function markAndRerun(
     const outcome = hasEnded ? 'still warns' : 'did not run to its end';
     Notification.warning(`${done}, but the cell ${outcome}. See its output.`, { autoClose: false, actions });
   }
+}
+
+/** JupyterLab would flag the cell as edited, and so invite the very rerun that the fix avoids. */
+function markAsRun({ model }: Cell, marker: string): boolean {
+  const wasDirty = (model as ICodeCellModel).isDirty;
+  const isChanged = addMarker(model, marker);
+  if (isChanged && !wasDirty) {
+    Reflect.set(model, 'isDirty', false); // does nothing where JupyterLab has no such setter
+  }
+  return isChanged;
 }
 
 function named(cells: Cell[]): string {

@@ -45,6 +45,7 @@ def test_it_runs_only_the_warned_cell_and_so_loses_no_work(app):
         first = 2 + 4 * round_number
         notebook.wait_for_counts([1, first, first + 1, first + 3])
         assert notebook.sources[1:3] == [f"%%portable\n{defining}", later]
+        expect(notebook.cell(1)).not_to_have_class(re.compile("jp-mod-dirty"))
 
 
 @pytest.mark.slow

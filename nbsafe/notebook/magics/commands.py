@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from nbsafe.notebook.cells import Cells
     from nbsafe.notebook.history import History
 
-_COMMANDS = ("add", "auto", "check", "export", "clean", "withdraw")
+_COMMANDS = ("add", "auto", "check", "debug", "export", "clean", "withdraw")
 _USAGE = (
     "add [NAME ...], auto, auto off, check EXPR, export FILE.py [NAME ...] [--force], clean [--dry-run] [--all], "
-    "withdraw N"
+    "debug [NUMBER], withdraw N"
 )
 _HELP = ("--help", "-h", "help")
 
@@ -67,7 +67,7 @@ class _Magics:
             raise error
         return None
 
-    def command(self, line: str) -> None:
+    def command(self, line: str) -> object:
         """List and manage portable definitions.
 
         %portable
@@ -79,6 +79,8 @@ class _Magics:
             Treat the rest of this cell and every later cell as portable, or stop doing so.
         %portable check EXPR
             Load an object in a newly spawned process, as Windows and macOS would, and report.
+        %portable debug [NUMBER]
+            Run the task that failed in a worker again, in the kernel, so that %debug can look into it.
         %portable export FILE.py [NAME ...] [--force]
             Write these names, and what they need, as a module that works without nbsafe.
             Without a name, it writes every portable definition. --force replaces an existing file.
@@ -89,6 +91,7 @@ class _Magics:
 
         To mark one cell, put %%portable on its first line. See also `%%portable --help`.
         """
+        __tracebackhide__ = True
         name, rest = [*line.split(maxsplit=1), "", ""][:2]
         words = rest.partition("#")[0].split()
         if not name or name.startswith("#"):
@@ -107,6 +110,10 @@ class _Magics:
             print(switch_auto(self._history, self._cells, on=words != ["off"]))
         elif name == "check":
             self._check(rest.strip())
+        elif name == "debug":
+            from nbsafe.notebook.magics.debugging import run_again
+
+            return run_again(words)
         elif name == "export":
             from nbsafe.notebook.magics.export import export
 
@@ -123,6 +130,7 @@ class _Magics:
             raise UsageError(
                 f"%portable does not take `{line.strip()}`.{self._hint(name)} It takes nothing, or: {_USAGE}."
             )
+        return None
 
     setattr(command, "_ipython_magic_no_var_expand", True)  # noqa: B010  (braces in an expression are Python's)
 

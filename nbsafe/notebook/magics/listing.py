@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 
 from IPython.display import publish_display_data
 
+from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import own_variables
 from nbsafe.definitions.registry import Definition
@@ -80,10 +80,7 @@ def _remarks(origin: Origin, history: History) -> Iterator[str]:
 
 
 def _kind(definition: Definition) -> str:
-    if "numba" in sys.modules:
-        from nbsafe.compiled.kinds import kind_of
-
-        if kind := kind_of(definition.obj):
-            return str(kind.value)
+    if kind := compiled.describe(definition.obj):
+        return kind
     is_type = type(definition.obj).__module__ == "typing" and "__wrapped__" not in own_variables(definition.obj)
     return "type" if is_type else definition.kind
