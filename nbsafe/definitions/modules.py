@@ -35,7 +35,10 @@ class Modules(InheritedState):
 
 
 class GeneratedModule(ModuleType):
-    """Its attributes are definitions, held weakly. Its `__dict__` is the notebook's, where libraries look names up."""
+    """Its attributes are definitions, held weakly. Behind them are the notebook's names, to read and to write.
+
+    Code reaches those through `sys.modules[cls.__module__]`, as `typing` and `mock.patch` do.
+    """
 
     __slots__ = ("_entries", "_is_imported", "_namespace", "_path")
 
@@ -73,9 +76,38 @@ class GeneratedModule(ModuleType):
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
         if type(value := self._namespace.get(name)).__module__ == self.__name__:
             return value  # a singleton whose `__reduce__` gives its name
-        if not name.startswith("__"):
+        if name.startswith("__"):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        try:
             return upcalls.load_from_store(self.__name__, name, is_imported=self._is_imported)
-        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        except AttributeError:
+            if name in self._namespace and not self._would_be_pickled_as_mine(value):
+                return value
+            raise
+
+    def _would_be_pickled_as_mine(self, value: object) -> bool:
+        """No other process would find it here. Pickle asks every module for a ufunc, which has no `__module__`."""
+        home = getattr(value, "__module__", None)
+        return callable(value) if home is None else str(home) == self.__name__
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._is_the_notebooks(name):
+            self._namespace[name] = value
+            # A class made at run time is put in its module so that pickle can find it.
+            if name in self._entries or str(getattr(value, "__module__", "")) != self.__name__:
+                return
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_the_notebooks(name) and name in self._namespace:
+            del self._namespace[name]
+            with contextlib.suppress(AttributeError):
+                super().__delattr__(name)
+        else:
+            super().__delattr__(name)
+
+    def _is_the_notebooks(self, name: str) -> bool:
+        return not name.startswith("__") and name not in self.__slots__ and notebook_behind(self.__name__) is not None
 
 
 def write_files() -> None:
@@ -96,6 +128,21 @@ def module_named(name: str, namespace: dict[str, Any], *, take_over: bool = True
     if take_over or not any(each.owner.session in registry.origins for each in module._entries.values()):
         module._namespace = namespace
     return module
+
+
+def notebook_behind(name: object) -> ModuleType | None:
+    """The module in which the cell of this generated module ran, if it ran in this process."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    if not isinstance(module, GeneratedModule):
+        return None
+    is_here = any(origin.namespace is module._namespace for origin in registry.origins.values())
+    return sys.modules.get(module._namespace.get("__name__", "")) if is_here else None
+
+
+def unmarked_name(module: Any) -> Any:
+    """What this `__module__` would be if its cell were not portable."""
+    notebook = notebook_behind(module)
+    return module if notebook is None else notebook.__name__
 
 
 def published(module: str, name: str) -> tuple[Definition, Path] | None:
