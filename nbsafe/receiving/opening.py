@@ -57,7 +57,9 @@ def _own(target: Reference, snapshot: Snapshot) -> Definition | None:
         return made if target.made_as else _compared(made, snapshot)
     same = [found for owner in _own_notebooks() if (found := _same_statement(owner, target))]
     if not registry.kernels():
-        return next((_compared(each, snapshot) for each in same if target.is_class), None)
+        # Unmarked, a name finds the function that a fork inherited, with its locks and what an initializer has set.
+        inherited = () if target.is_copy else registry.origins.values()
+        return next((each for each in same if target.is_class or each.owner in inherited), None)
     if current := next((each for each in same if each.is_current), None):
         return _compared(current, snapshot)
     for kernel in registry.kernels() if target.is_class and target.is_current else ():

@@ -83,6 +83,16 @@ def _writes_a_pickle(filename: str, line: int) -> bool:
     return bool(re.search(r"\bdump\(|write\w*\(.*dumps\(", linecache.getline(filename, line)))
 
 
+def copies_globals() -> bool:
+    """Whether the running pickler is cloudpickle, under any package, or dill with `recurse`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _module_of(frame).startswith("nbsafe."):
+        frame = frame.f_back
+    if frame is None or "cloudpickle" in _module_of(frame):
+        return True
+    return _module_of(frame) == "pickle" and bool(getattr(frame.f_locals.get("self"), "_recurse", False))
+
+
 def is_copying() -> bool:
     """Whether a reducer's caller is `copy`, which uses the same table of reducers as pickle."""
     return _module_of(sys._getframe(2)) == "copy"

@@ -26,7 +26,7 @@ def refer_to_part(definition: Definition, path: Path) -> Fields:
     """The arguments of `restore_name` or `restore_object`."""
     snapshot = _snapshot(definition.owner, (definition,), definition.namespace, definition.name)
     if snapshot is None or snapshot[0] != PLAIN:
-        return FORMAT, definition.reference(path)[:-1], snapshot
+        return FORMAT, definition.reference(path)[:-2], snapshot
     return FORMAT, tuple(plain_reference(definition, path)), snapshot, _EACH_LOAD
 
 

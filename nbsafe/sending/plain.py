@@ -6,6 +6,7 @@ import xxhash
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition
+from nbsafe.runtime import stack
 from nbsafe.wire.records import Path, Reference
 
 
@@ -21,4 +22,5 @@ def plain_reference(definition: Definition, path: Path) -> Reference:
     owner, serial = definition.owner, repeatable_serial(definition)
     is_repeatable = serial == definition.recipe.digest and registry.kernel_of(owner.session) is owner
     made_as = None if is_repeatable else (owner.session, definition.recipe.serial)
-    return Reference._make((owner.notebook, serial, *definition.reference(path)[2:-1], made_as))
+    reference = definition.reference(path)
+    return reference._replace(session=owner.notebook, serial=serial, made_as=made_as, is_copy=stack.copies_globals())

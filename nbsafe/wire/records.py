@@ -96,6 +96,7 @@ class Reference(NamedTuple):
     depth: int  # the dots in the part's qualified name
     is_current: bool  # as opposed to one that its name no longer means
     made_as: tuple[str, int] | None = None  # in a plain pickle that need not be repeatable: the real session and serial
+    is_copy: bool = False  # in a plain pickle: its pickler sends an unmarked function with a copy of its globals
 
 
 class Snapshot(NamedTuple):
