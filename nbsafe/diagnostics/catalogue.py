@@ -127,6 +127,18 @@ CODES: dict[str, Rule] = {
         "overlap on one Dask worker all get those of the latest. Wait for the earlier tasks, or use one thread for "
         "each worker.",
     ),
+    "NB310": Rule(
+        "warning",
+        "Workers repeat each other's random numbers",
+        "Each worker has its own copy of the generator, and every copy gives the same numbers. Make one generator for "
+        "each task with rng.spawn(n), and pass it as an argument. nbsafe never seeds a generator for you.",
+    ),
+    "NB311": Rule(
+        "warning",
+        "Workers were forked after a library started threads",
+        "A forked worker has a copy of the library but none of its threads, so polars, JAX and GNU OpenMP may wait "
+        'for them for ever. Start the workers from multiprocessing.get_context("spawn"), or use joblib.',
+    ),
     "NB401": Rule(
         "note",
         "A task writes to a global",

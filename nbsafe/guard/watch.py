@@ -82,6 +82,7 @@ class Guard:
         if not any(problem.when_loading for problem in problems):  # else workers will not get to run it
             case.pool.has_initializer |= "initializer" in objects
             case.pool.has_had_tasks |= "initializer" not in objects
+            problems += checks.run(checks.HAZARDS, case) if "initializer" not in objects else []
         problems = problems or checks.run(checks.ADVISORIES, case)
         if self.settings.assume_spawn and route.start_method == "fork":
             imagined = self.case(route._replace(start_method="spawn", inherited=False, hangs=False), objects, sites)

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
@@ -22,11 +22,13 @@ from nbsafe.guard.objects import (
     is_notebook_function,
     is_one_of,
     is_user_module,
+    is_users_own,
     module_name,
 )
 from nbsafe.guard.walk.survey import INITIALIZERS, Survey
 from nbsafe.guard.workers.fingerprints import fingerprint, of_code
 from nbsafe.guard.workers.module_files import modified
+from nbsafe.guard.workers.threads import Threads
 
 # Workers that start within this many seconds of each other share one snapshot.
 _TOGETHER = 1.0
@@ -75,6 +77,8 @@ class Workers:
     path: dict[str, None] = field(default_factory=lambda: dict.fromkeys(path_of_new_worker()))
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     inherited: dict[object, int] | None = None  # if forked: fingerprints of the kernel's state
+    imported: frozenset[str] = frozenset()  # if forked: the modules that the kernel had
+    threads: Threads | None = None  # if forked: those that were left behind
 
     @property
     def are_running(self) -> bool:
@@ -100,7 +104,7 @@ class PoolMemory:
     initializer_reads: set[str] = field(default_factory=set)
     initializer_mentions: set[str] = field(default_factory=set)
 
-    def note_initializer(self, survey: Survey, objects: Iterable[str]) -> None:
+    def note_initializer(self, survey: Survey, objects: Mapping[str, object]) -> None:
         for function, visit in survey.functions:
             if visit.trail.root in INITIALIZERS and is_notebook_function(function):
                 for changed in changes(function.__code__).changed:
@@ -109,6 +113,9 @@ class PoolMemory:
                 self.initializer_reads |= set(global_use(function.__code__).names)
         if INITIALIZERS.issuperset(objects):
             self.initializer_mentions |= survey.names
+        for given in (objects[label] for label in INITIALIZERS & objects.keys()):  # as in `initializer=np.random.seed`
+            name = None if is_users_own(given) else getattr(given, "__name__", None)
+            self.initializer_mentions.update(filter(None, [name]))
 
     @property
     def was_forked(self) -> bool:
@@ -118,13 +125,16 @@ class PoolMemory:
         self.groups = [group for group in self.groups if group.are_running]
         return self.groups[0] if self.groups else None
 
+    def newest(self) -> Workers | None:
+        return self.oldest() and self.groups[-1]
+
     def add_worker(
         self, has_ended: Callable[[], bool] | None, inherits: Callable[[], dict[object, int]] | None
     ) -> None:
         if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
             group = Workers(modules=dict(self.latest_modules))
             if inherits:
-                group.inherited = inherits()
+                group.inherited, group.imported, group.threads = inherits(), frozenset(sys.modules), Threads.now()
                 modules = list(sys.modules.items())
                 group.modules = {name: ModuleVersion(module) for name, module in modules if is_user_module(module)}
             self.groups.append(group)

@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
@@ -13,11 +14,11 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.state import ProcessState
 from nbsafe.senders import pickles, trials
 from nbsafe.senders.calls import STALE_SETTINGS, Call, current_batch
-from nbsafe.senders.dask import large_values
+from nbsafe.senders.dask import large_values, worker
 from nbsafe.senders.dask.cluster import ClusterWatch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
-from nbsafe.senders.multiprocessing.processes import start_method_of
+from nbsafe.senders.multiprocessing.processes import runs_this_python, start_method_of
 from nbsafe.senders.tasks import Task
 from nbsafe.sending.residents import keep_current
 from nbsafe.sending.search import search
@@ -256,10 +257,21 @@ def hook_client(hooks: Hooks, module: Any) -> None:
                 hooks.cannot_return(route, error, "result")
             elif text.startswith("Error during deserialization of the task graph"):
                 hooks.cannot_load(route, {}, type(error.__cause__ or error).__name__)
+            elif text.startswith(worker.COULD_NOT_LOAD):
+                hooks.cannot_load(route, {}, text.removeprefix(worker.COULD_NOT_LOAD))
             raise
 
     hooks.around(module.Client, "gather")(fetch)
     hooks.around(module.Future, "result")(fetch)
+
+    def hook_local_workers(processes: Any) -> None:
+        @hooks.around(processes.AsyncProcess, "__init__")
+        def make_process(proceed: Proceed, made: Any, /, *args: Any, **named: Any) -> None:
+            proceed(made, *args, **named)
+            if runs_this_python(sys.modules["multiprocessing.process"], start_method_of(made._process)):
+                made._process._target = partial(worker.run, made._process._target)
+
+    hooks.patches.when_imported("distributed.process", hook_local_workers)
 
     @hooks.around(module.Client, "restart")
     def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:

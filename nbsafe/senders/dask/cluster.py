@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from nbsafe.diagnostics import notices
 from nbsafe.diagnostics.model import Diagnostic, ParallelCallError
 from nbsafe.runtime.faults import surviving
+from nbsafe.senders.dask.worker import fail_unloadable_tasks
 from nbsafe.senders.hooks import Hooks, Stop, unwatched
 
 _PATIENCE = 5  # seconds; a worker that is busy in compiled code does not answer
@@ -79,6 +80,9 @@ class ClusterWatch:
             has_nbsafe = bool(packages.get("nbsafe")) or await _finds_nbsafe(client, address)
             python = _minor(packages["python"])
             self._machines[address] = _Machine(has_nbsafe, python, packages.get("numba"), address != _SCHEDULER)
+        if ready := [each for each in answers if each != _SCHEDULER and self._machines[each].has_nbsafe]:
+            with unwatched():
+                await client.run(fail_unloadable_tasks, workers=ready, on_error="ignore")
         return [self._machines[address] for address in answers]
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any, NoReturn
 
+from nbsafe.senders import stop_button
+
 
 class CouldNotLoad(Exception):
     """Holds a worker's traceback. Loading it raises it, which breaks the pool as the worker's death is about to."""
@@ -22,6 +24,7 @@ class Inbox:
 
     def __init__(self, calls: Any, results: Any) -> None:
         self._calls, self._results = calls, results
+        self._has_waited = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._calls, name)
@@ -30,6 +33,9 @@ class Inbox:
         return Inbox, (self._calls, self._results)
 
     def get(self, *args: Any, **named: Any) -> Any:
+        if not self._has_waited:
+            self._has_waited = True
+            stop_button.spare_while_in(Inbox.get)
         try:
             return self._calls.get(*args, **named)
         except Exception:

@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any
 
 from nbsafe.pickling import by_value
-from nbsafe.senders import failures
+from nbsafe.senders import failures, pool_sizes
 from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.senders.multiprocessing import picklers
@@ -50,6 +50,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             objects = {"initializer": executor._initializer, "initargs": executor._initargs}
             hooks.departing(route_of_start(library, context.Process, method, call_queue), objects)
         start_methods[call_queue] = method
+        if not loky:  # loky's may grow
+            pool_sizes.note(call_queue, executor._max_workers)
         _watch_results(hooks, module, executor, route_through(call_queue))
 
     def launch(calls: Any, results: Any, *rest: Any) -> Launch:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from nbsafe.senders import stop_button
+
 # In shared memory, for each worker: the job and index of the last task that it took.
 PLACE = struct.Struct("qq")
 
@@ -28,13 +30,20 @@ class Inbox:
         self._reader, self._writer, self._lock = queue._reader, queue._writer, queue._rlock
         self._arena, self._offset = arena, offset
         self._start_error: Exception | None = None
+        self._has_waited = False
 
     def _loads(self, data: bytes) -> Any:
         return sys.modules[type(self._reader).__module__]._ForkingPickler.loads(data)
 
-    def get(self) -> Any:
+    def _wait(self) -> Any:
+        if not self._has_waited:  # after the initializer, which may set a handler of its own
+            self._has_waited = True
+            stop_button.spare_while_in(Inbox._wait)
         with self._lock:
-            data = self._reader.recv_bytes()
+            return self._reader.recv_bytes()
+
+    def get(self) -> Any:
+        data = self._wait()
         try:
             task = self._loads(data)
         except Exception as error:

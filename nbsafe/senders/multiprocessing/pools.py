@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
+from nbsafe.senders import pool_sizes
 from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.multiprocessing import picklers
@@ -128,6 +129,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def populate(proceed: Proceed, pool: Any) -> Any:
         route = route_of(pool, "Pool")
         if route is not None and pool._state == module.INIT:
+            pool_sizes.note(route.pool, pool._processes)
             crews[route.pool] = weakref.ref(Traffic(hooks, module, route, pool).crew)
         return proceed(pool)
 

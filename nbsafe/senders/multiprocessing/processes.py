@@ -8,16 +8,18 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.pickling import by_value
 from nbsafe.runtime.faults import surviving
-from nbsafe.senders import by_name, pickles
+from nbsafe.senders import by_name, mpire, pickles
 from nbsafe.senders.calls import Call
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
-from nbsafe.senders.multiprocessing import picklers
+from nbsafe.senders.multiprocessing import channels, picklers
+from nbsafe.senders.multiprocessing.process_loading import LoadWatch
 from nbsafe.senders.tasks import Launch, Launcher
 from nbsafe.sending import forks
 from nbsafe.sending.residents import keep_current
@@ -28,8 +30,8 @@ _PIPE_SIZE = 65536
 _WINDOWS_PIPE_SIZE = 4096
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
 _BOOKKEEPING |= {"_target", "_args", "_kwargs"}
-_SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
 _starting: ContextVar[Route | None] = ContextVar("nbsafe_starting", default=None)
+_watching: ContextVar[LoadWatch | None] = ContextVar("nbsafe_watching", default=None)
 
 
 def pool_launcher(hooks: Hooks, call: str, *, hangs: bool = False, reported: bool = False) -> Launcher:
@@ -54,7 +56,9 @@ def hook_reduction(hooks: Hooks, reduction: Any) -> None:
     @hooks.around(reduction, "dump")
     def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
         """`start` blocks for good if the child dies before it has read more than the pipe holds."""
-        route = _starting.get()
+        route, watch = _starting.get(), _watching.get()
+        if watch is not None:
+            obj = watch.wrap(obj, reduction.__package__)
         if route is None:
             return proceed(obj, file, *rest, **named)
         is_buffer = isinstance(file, io.BytesIO)  # on Windows it is the pipe itself, and the child has started
@@ -76,6 +80,10 @@ def hook_reduction(hooks: Hooks, reduction: Any) -> None:
 
 
 def hook_process(hooks: Hooks, module: Any) -> None:
+    channels.hook_channels(hooks, module.__package__)
+    if module.__package__ == "multiprocessing":
+        hooks.patches.when_imported("mpire.pool", partial(mpire.hook_pool, hooks))
+
     @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
     def start(proceed: Proceed, process: Any) -> None:
         by_name.flush()
@@ -90,6 +98,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
             keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
         if launch.equip is not None and runs_this_python(module, method):
             launch.equip(process)
+        watch, waited_on = None, _channels_of(process, launch)
         if method == "fork":
             may_get_more = launch.pool is not None or (launch.hangs and launch.call == "Process.start")
             objects = launch.objects.values() if may_get_more else ()
@@ -98,15 +107,24 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         else:
             call = Call(route)
             call.take_values(*launch.objects.values())
+            watch = LoadWatch(hooks, route, process, launch.objects)
+            # A `Pool` tries again, and then its workers report for themselves.
+            is_watched = launch.objects and not (launch.pool and launch.hangs) and runs_this_python(module, method)
             try:
                 # Later workers of a pool may start on a thread that an exception would end.
-                with call.submission, setting(_starting, route if launch.first else None):
+                with (
+                    call.submission,
+                    watch,
+                    setting(_starting, route if launch.first else None),
+                    setting(_watching, watch if is_watched else None),
+                ):
                     proceed(process)
             except Exception as error:
                 hooks.cannot_pickle(route, launch.objects, error)
                 raise
             call.submission.keep_until(_has_ended(process))
 
+        channels.note_holder(process, waited_on, watch)
         if launch.pool is not None:
             hooks.started_pools.add(launch.pool)
             hooks.workers_started(launch.pool, method, _has_ended(process))
@@ -143,15 +161,14 @@ def _launch_of(hooks: Hooks, process: Any) -> Launch:
     if not type(process).__module__.startswith(("multiprocessing.", "multiprocess.")):
         objects["process"] = type(process)
     objects.update({f"process.{name}": value for name, value in vars(process).items() if name not in _BOOKKEEPING})
-    given = [*process._args, *process._kwargs.values(), *objects.values()]
-    return Launch("Process.start", objects, hangs=any(map(_is_waited_on, given)))
+    launch = Launch("Process.start", objects)
+    return launch._replace(hangs=bool(_channels_of(process, launch)))
 
 
-def _is_waited_on(argument: object) -> bool:
-    """The notebook waits on these for a process's answer, and nothing tells it that the process never ran."""
-    package, _, module = str(type(argument).__module__).partition(".")
-    is_channel = module in ("queues", "connection") or type(argument).__name__ in _SIGNALS
-    return package in ("multiprocessing", "multiprocess") and is_channel
+def _channels_of(process: Any, launch: Launch) -> list[object]:
+    """The notebook waits on these for a process's answer. Libraries watch their own processes."""
+    given = [*process._args, *process._kwargs.values(), *launch.objects.values()]
+    return list(filter(channels.is_channel, given)) if launch.call == "Process.start" else []
 
 
 def _has_ended(process: Any) -> Callable[[], bool]:

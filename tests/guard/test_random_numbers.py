@@ -1,0 +1,119 @@
+"""NB310 comes exactly when the draws really do repeat."""
+
+import multiprocessing
+
+import pytest
+
+pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+
+HELPERS = """
+import random
+import numpy.random
+rng, legacy, plain = np.random.default_rng(), np.random.RandomState(), random.Random()
+streams = rng.spawn(2)
+
+class Walker:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+    def step(self, _=None):
+        return self.rng.random()
+
+walker = Walker()
+
+def draw_with(generator):
+    return generator.random()
+
+def own_generator():
+    global rng
+    rng = np.random.default_rng()
+
+def in_new_workers(task, initializer=None):
+    with fork.Pool(2, initializer, maxtasksperchild=1) as pool:
+        return pool.map(task, range(2), chunksize=1)
+
+def in_joblib(tasks):
+    return Parallel(2, batch_size=1)(tasks)
+"""
+
+TASKS = {
+    "return rng.normal()": True,
+    "return legacy.rand()": True,
+    "return plain.random()": True,
+    "return np.random.random()": True,
+    "return draw_with(rng)": True,
+    "return walker.step()": True,
+    "return walker.rng.random()": True,
+    "return random.random()": False,
+    "np.random.seed(i); return np.random.random()": False,
+    "plain.seed(i); return plain.random()": False,
+    "return np.random.default_rng().random()": False,
+    "rng = np.random.default_rng(i); return rng.random()": False,
+    "return streams[i].random()": False,
+    "return Walker().step()": False,
+    "own_generator(); return rng.random()": False,
+    "chosen = np.random.default_rng(i) or rng; return chosen.random()": False,
+}
+
+CALLS = {
+    "in_new_workers(task, own_generator)": False,
+    "in_new_workers(walker.step)": True,
+    "in_new_workers(numpy_task, np.random.seed)": False,
+    "in_joblib(delayed(task)(i) for i in range(2))": True,
+    "in_joblib(delayed(lambda: rand())() for i in range(2))": True,
+    "in_joblib(delayed(numpy_task)(i) for i in range(2))": False,
+    "in_joblib(delayed(Walker().step)() for i in range(2))": False,
+    "in_joblib(delayed(lambda own=Walker(): own.step())() for i in range(2))": False,
+    "in_joblib(delayed(draw_with)(each) for each in rng.spawn(2))": False,
+    "in_one_worker()": False,
+    "in_processes(1)": False,
+    "in_processes(2)": True,
+}
+
+MORE_HELPERS = """
+from numpy.random import rand
+
+def task(_):
+    return rng.random()
+
+def numpy_task(_):
+    return np.random.random()
+
+def in_one_worker():
+    with fork.Pool(1) as pool:
+        return pool.map(task, range(2), chunksize=1)
+
+def in_processes(count):
+    answers = fork.SimpleQueue()
+    for _ in range(count):
+        process = fork.Process(target=lambda: answers.put(task(0)))
+        process.start()
+        process.join()
+    return [answers.get() for _ in range(count)]
+"""
+
+
+def repeats_and_codes(notebook, call):
+    result = notebook.attempt(f"draws = {call}\nlen(set(draws)) < len(draws)")
+    assert result.error is None, result.traceback
+    return result.value == "True", [warning["code"] for warning in result.warnings]
+
+
+@pytest.mark.parametrize("marker", ["", "%%portable\n"], ids=["unmarked", "portable"])
+def test_each_kind_of_task(notebook, marker):
+    notebook.run(marker + HELPERS)
+    for body, repeats in TASKS.items():
+        notebook.run(f"{marker}def task(i): {body}")
+        assert repeats_and_codes(notebook, "in_new_workers(task)") == (repeats, ["NB310"] * repeats), body
+
+
+def test_each_kind_of_call(notebook):
+    notebook.run(HELPERS + MORE_HELPERS)
+    for call, repeats in CALLS.items():
+        assert repeats_and_codes(notebook, call) == (repeats, ["NB310"] * repeats), call
+
+
+@pytest.mark.slow
+def test_a_generator_from_a_setup_cell_is_each_workers_own(new_notebook):
+    new_notebook.run("%%portable --setup\nimport numpy as np\nrng = np.random.default_rng()")
+    new_notebook.portable(HELPERS[HELPERS.index("def in_new_workers") :] + "def task(_): return rng.random()")
+    assert repeats_and_codes(new_notebook, "in_new_workers(task)") == (False, [])
