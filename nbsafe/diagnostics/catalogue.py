@@ -187,4 +187,11 @@ CODES: dict[str, Rule] = {
         "This cell's tasks printed, logged or displayed more than a notebook can hold, so the rest is not shown. The "
         "tasks go on, and their results are whole. Show less, or have each task write to a file of its own.",
     ),
+    "NB409": Rule(
+        "warning",
+        "A save changes what earlier files mean",
+        "Below protocol 4, a pickle holds only the name of a portable class or function, and nbsafe keeps one set of "
+        "values for that name. This save replaced them, so earlier files may now give other results. Save with "
+        "protocol 4 or later, with joblib or with torch.save, where each file keeps its own.",
+    ),
 }

@@ -46,7 +46,7 @@ def test_every_code_has_a_message_here_and_a_section_in_the_docs():
         "NB307",
         "NB308",
         "NB309",
-        *(f"NB40{n}" for n in range(3, 9)),
+        *(f"NB40{n}" for n in range(3, 10)),
     }  # not the guard's
     headings = re.findall(r"(?m)^### (NB\d+): (.*)$", DOCS.read_text(encoding="utf-8"))
     assert headings == [(code, rule.title) for code, rule in CODES.items()]

@@ -92,6 +92,15 @@ def test_the_first_saved_file_says_that_it_needs_nbsafe(kernel):
     assert not kernel.run("joblib.dump(Plain(), 'b');").diagnostics
 
 
+def test_a_save_that_changes_what_earlier_files_mean_warns(kernel):
+    kernel.portable("import pickle\nGAIN = 2\ndef amplify(x): return GAIN * x")
+    kernel.run("pickle.dumps(amplify, 2);")
+    kernel.run("pickle.dumps(amplify, 2);")
+    kernel.run("GAIN = 3\npickle.dumps(amplify, 4);")
+    [warning] = kernel.attempt("pickle.dumps(amplify, 2);").warnings
+    assert warning["code"] == "NB409" and "`amplify`" in warning["message"]
+
+
 def test_joblib_saves_the_lambdas_and_closures_of_a_portable_cell(kernel):
     cell = """
         import joblib
