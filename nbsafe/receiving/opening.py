@@ -44,6 +44,9 @@ def open_namespace(notebook: str, snapshot: Snapshot, load: set[int] | None, mad
 
 
 def _own(target: Reference, snapshot: Snapshot) -> Definition | None:
+    for kernel in () if target.made_as else registry.kernels():
+        if (latest := kernel.latest_run(target.serial)) and latest.is_current and target.path in latest.parts:
+            return _compared(latest, snapshot)
     session, serial = target.made_as or (target.session, target.serial)  # format 1 had the real ones
     makers = [
         registry.kernel_of(session),

@@ -62,17 +62,23 @@ def _may_call_a_pickler(code: CodeType, offset: int) -> bool:
     return True
 
 
-def is_users_save(is_notebook: Callable[[dict[str, object]], object]) -> bool:
-    """Whether notebook code is having this pickle written to a file, as opposed to a library filling its cache."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _module_of(frame).startswith(_PICKLERS):
-        frame = frame.f_back
+def is_users_save(is_notebook: Callable[[dict[str, object]], object], depth: int) -> bool:
+    """Whether notebook code is having this pickle written to a file, as opposed to a library filling its cache.
+
+    The first `depth` frames are known to be nbsafe's.
+    """
+    frame: FrameType | None = sys._getframe(depth + 1)
     has_writer = False
-    while frame is not None and _module_of(frame).startswith(_FILE_WRITERS + _PICKLERS):
-        frame, has_writer = frame.f_back, True
+    while frame is not None and (part := _part_in_saving(frame.f_globals.get("__name__"))):
+        frame, has_writer = frame.f_back, has_writer or part == "writer"
     if frame is None or not is_notebook(frame.f_globals):
         return False
     return has_writer or _writes_a_pickle(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=256)
+def _part_in_saving(module: object) -> str:
+    return "writer" if str(module).startswith(_FILE_WRITERS) else "pickler" if str(module).startswith(_PICKLERS) else ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -151,6 +151,7 @@ class Builder:
     def _take_definition(self, definition: Definition) -> None:
         self.definitions[definition] = None
         self.watch.add_definition(definition)
+        self.watch.read_global(definition.name)  # a reference says whether its name still means it
         self.nodes_of_definitions.update(DefinitionNodes(self, definition).nodes)
 
     def take(self, key: str, what: str, value: object, definition: Definition | None = None, slot: Any = None) -> None:

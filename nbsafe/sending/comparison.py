@@ -37,7 +37,10 @@ def same_class_in(kernel: Owner, target: Reference, snapshot: Snapshot) -> Defin
 
 def mention_other_values(own: Definition, snapshot: Snapshot) -> None:
     """The file has opened as the notebook's own definition, which reads the notebook's present values."""
-    taken = snapshots.take(origin_for(own.owner), PLAIN, (own,))
+    origin = origin_for(own.owner)
+    if snapshots.snapshots_of(origin).has_just_made(own, snapshot.table):
+        return
+    taken = snapshots.take(origin, PLAIN, (own,))
     if taken.snapshot.table != snapshot.table and (
         names := _differences(tables.decode(snapshot)[0], taken.nodes, snapshot)
     ):

@@ -7,10 +7,13 @@ from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Owner, Receiver
+from nbsafe.runtime import stack
+from nbsafe.runtime.state import PROCESS
 from nbsafe.sending import saving, snapshots
-from nbsafe.sending.origin import origin_for
+from nbsafe.sending.origin import Origin, origin_for
 from nbsafe.sending.plain import plain_reference
 from nbsafe.sending.reads import Root
+from nbsafe.sending.snapshots import Taken
 from nbsafe.sending.submission import globals_read_by
 from nbsafe.storage import spool
 from nbsafe.wire import current
@@ -24,10 +27,16 @@ _EACH_LOAD = Call(set)  # a pickler writes it once, and each load of that pickle
 
 def refer_to_part(definition: Definition, path: Path) -> Fields:
     """The arguments of `restore_name` or `restore_object`."""
-    snapshot = _snapshot(definition.owner, (definition,), definition.namespace, definition.name)
-    if snapshot is None or snapshot[0] != PLAIN:
-        return FORMAT, definition.reference(path)[:-2], snapshot
-    return FORMAT, tuple(plain_reference(definition, path)), snapshot, _EACH_LOAD
+    owner = definition.owner
+    if current.is_announced() or not isinstance(owner, Origin) or owner.pid != PROCESS.pid:
+        snapshot = _snapshot(owner, (definition,), definition.namespace, definition.name)
+        if snapshot is None or snapshot[0] != PLAIN:
+            return FORMAT, definition.reference(path)[:-2], snapshot
+        return FORMAT, tuple(plain_reference(definition, path)), snapshot, _EACH_LOAD
+    taken = _plain(owner, (definition,), definition.name)
+    if (key := (path, stack.copies_globals())) not in taken.references:  # a loop may pickle one small object after another
+        taken.references[key] = tuple(plain_reference(definition, path))
+    return FORMAT, taken.references[key], taken.fields(), _EACH_LOAD
 
 
 def refer_to_namespace(function: FunctionType) -> Fields:
@@ -64,10 +73,15 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any], 
         return FORWARDED, *snapshots.take(origin, CLUSTER, roots).fields()[1:]
     if is_message and thread.notes is None:
         taken = snapshots.take(origin, MESSAGE, roots)
-        return _for_one_message(Snapshot(*taken.fields()))
+        snapshot = Snapshot(*taken.fields())
+        return _for_one_message(snapshot if thread.never_blocks else snapshot._replace(table=taken.table_in_file()))
+    return _plain(origin, roots, name).fields()
+
+
+def _plain(origin: Origin, roots: tuple[Root, ...], name: str) -> Taken:
     taken = snapshots.take(origin, PLAIN, roots)
     saving.mention_if_saved(taken.data_names, name)
-    return taken.fields()
+    return taken
 
 
 def _for_one_message(snapshot: Snapshot) -> Fields:

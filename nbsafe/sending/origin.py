@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import hashlib
 import itertools
 import os
@@ -79,11 +78,12 @@ class Origin(Owner):
         return isinstance(value, ModuleType) or self.import_source(name, value) is not None
 
     def note_directory(self) -> str | None:
-        with contextlib.suppress(OSError):
+        try:
             directory = os.getcwd()
-            self.directories[directory] = None
-            return directory
-        return None
+        except OSError:
+            return None
+        self.directories[directory] = None
+        return directory
 
     def forget_cells(self) -> None:
         self.setups.clear()

@@ -78,7 +78,7 @@ def _whole_pickle(module: str, name: str, definition: Definition) -> tuple[bytes
 
 
 def mention_if_saved(data_names: list[str], definition: str) -> None:
-    if registry.origins and stack.is_users_save(registry.owner_of):
+    if registry.origins and stack.is_users_save(registry.owner_of, 3):
         _mention(data_names, definition, needs_store=False)
 
 

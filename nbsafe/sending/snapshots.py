@@ -24,7 +24,7 @@ from nbsafe.storage import spool
 from nbsafe.wire import current, records, tables
 from nbsafe.wire.call import Call
 from nbsafe.wire.large import LargeBytes
-from nbsafe.wire.records import GLOBAL, LOCAL, MESSAGE, PLAIN, POOL, Node, Snapshot
+from nbsafe.wire.records import GLOBAL, LOCAL, PLAIN, POOL, Node, Path, Snapshot
 
 _MOST_KEPT = 32
 _LARGEST_TABLE = 4096  # that goes with each task, rather than once in a file
@@ -41,12 +41,19 @@ class Taken:
         self.has_groups = any(key.startswith(records.GROUP) for key in nodes)
         self.leaves_out_inherited = any(node.body[0] is records.INHERITED for node in nodes.values())
         self.data_names: list[str] = []  # in a plain snapshot: the globals that are not code
+        self.references: dict[object, tuple[Any, ...]] = {}  # in a plain snapshot: to the parts of its root
         self.sealed: dict[object, bytes] = {}  # the pickles of functions that need nothing else
         table, large = tables.encode(nodes, always)
-        is_for_file = delivery in LOCAL and (len(table) > _LARGEST_TABLE or delivery == MESSAGE)
+        is_for_file = delivery in LOCAL and len(table) > _LARGEST_TABLE
         self.snapshot = Snapshot(delivery, (is_for_file and spool.write([table])) or table, large, self.leaves)
         self.has_large_bytes = any(isinstance(each, LargeBytes) for each in (self.snapshot.table, *large))
-        self._fields = tuple(self.snapshot)
+        self._fields, self._table_in_file = tuple(self.snapshot), self.snapshot.table
+
+    def table_in_file(self) -> bytes | LargeBytes:
+        """For a pipe that nobody may be reading yet, and that must not fill sooner than it would unmarked."""
+        if isinstance(self._table_in_file, bytes):
+            self._table_in_file = spool.write([self._table_in_file]) or self._table_in_file
+        return self._table_in_file
 
     def fields(self) -> tuple[Any, ...]:
         """As it goes into a pickle: the same tuple each time, so that a pickle holds it once."""
@@ -151,6 +158,11 @@ class Snapshots:
             builder = Builder(origin, POOL, self.versions(POOL), Moment(origin.session, POOL))
             builder.reach([*roots, *builder.for_every_task()])
             yield builder
+
+    def has_just_made(self, definition: Definition, table: object) -> bool:
+        """Whether that is the plain pickle of it that this cell made last."""
+        found = self._kept.get((PLAIN, frozenset(), definition))
+        return found is not None and found[0].snapshot.table == table
 
     def release(self, origin: Origin) -> None:
         with self.lock:

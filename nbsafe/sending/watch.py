@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import sys
 from collections.abc import Mapping
 from itertools import chain, repeat
@@ -39,7 +38,7 @@ class Watch:
     def _read_surroundings(self) -> tuple[object, ...]:
         origin = self._origin
         paths = (origin.note_directory(), *sys.path) if self._follows_paths else ()
-        return origin.revision, len(sys.modules), os.getpid(), paths
+        return origin.revision, len(sys.modules), paths
 
     def read_global(self, name: str) -> object:
         return self._globals.setdefault(name, self._origin.namespace.get(name, ABSENT))
@@ -74,12 +73,12 @@ class Watch:
         names = self._globals
         if not all(map(is_, map(self._origin.namespace.get, names, repeat(ABSENT)), names.values())):
             return False
+        if self._surroundings != self._read_surroundings() or list(map(len, self._tables)) != self._lengths:
+            return False
         referents = gc.get_referents(*self._holders)
         return (
-            self._surroundings == self._read_surroundings()
-            and len(referents) == len(self._referents)
+            len(referents) == len(self._referents)
             and all(map(is_, referents, self._referents))
-            and list(map(len, self._tables)) == self._lengths
             and all(map(is_, chain.from_iterable(self._views), self._entries))
             and (not self._classes or list(map(type.__subclasses__, self._classes)) == self._subclasses)
         )

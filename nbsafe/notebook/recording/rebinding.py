@@ -12,7 +12,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
 from nbsafe.sending.origin import Origin
@@ -25,37 +25,46 @@ class Rebindings:
         self._origin = origin
         self._waiting: dict[str, list[tuple[int, tuple[str, ...]]]] = {}  # by file
         self._threads: dict[str, int] = {}  # by file; each subshell has its own
+        self._counted_at: tuple[FrameType | None, set[int]] = (None, set())
 
     def expect(self, filename: str, tree: ast.Module) -> None:
+        self._counted_at = None, set()
         if resets := list(_resets(tree.body)):
             self._threads[filename] = threading.get_ident()
             self._waiting[filename] = resets[::-1]
 
     def catch_up(self) -> None:
         """Counts the assignments above the line that is running."""
-        if any(self._waiting.values()) and os.getpid() == self._origin.pid:
-            for filename, line in self._running().items():
-                self._count(filename, line)
+        frame, instructions = self._counted_at
+        if (frame is not None and frame.f_lasti in instructions) or not any(self._waiting.values()):
+            return  # this runs at every submission, and a loop's need not look at the stack
+        if os.getpid() == self._origin.pid:
+            frames = self._running()
+            for filename, each in frames.items():
+                self._count(filename, each.f_lineno)
+            if len(self._threads) == len(frames) == 1:
+                self._counted_at = each, {each.f_lasti, *(instructions if each is frame else ())}
 
     def finish(self, error: TracebackType | None) -> None:
         """A cell has ended, perhaps inside another."""
+        self._counted_at = None, set()
         stops = {frame.f_code.co_filename: line for frame, line in reversed(list(traceback.walk_tb(error)))}
         own = {filename for filename, thread in list(self._threads.items()) if thread == threading.get_ident()}
         for filename in own - self._running().keys():
             self._count(filename, stops.get(filename, sys.maxsize))
             del self._waiting[filename], self._threads[filename]
 
-    def _running(self) -> dict[str, int]:
-        """The line that each waiting cell has reached. This runs at every submission, so it stops once it has them."""
-        lines: dict[str, int] = {}
+    def _running(self) -> dict[str, FrameType]:
+        """The top-level frame of each waiting cell."""
+        frames: dict[str, FrameType] = {}
         for thread in set(self._threads.values()):
             frame = sys._getframe() if thread == threading.get_ident() else sys._current_frames().get(thread)
-            while frame is not None and len(lines) < len(self._threads):
+            while frame is not None and len(frames) < len(self._threads):
                 code = frame.f_code
                 if code.co_filename in self._threads and not code.co_flags & CO_OPTIMIZED:
-                    lines[code.co_filename] = frame.f_lineno
+                    frames[code.co_filename] = frame
                 frame = frame.f_back
-        return lines
+        return frames
 
     def _count(self, filename: str, line: int) -> None:
         waiting = self._waiting.get(filename, [])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from nbsafe.pickling import by_value
 from nbsafe.senders import hooks, trials
 from nbsafe.wire.route import Pickler, Trial
 
@@ -18,7 +19,13 @@ class Pickling(NamedTuple):
 
 def of_messages(module: Any) -> Pickling:
     """For `multiprocessing.connection` or `.queues`, each of which has its own name for the pickler."""
-    cls, package = module._ForkingPickler, module.__package__
+    cls = module._ForkingPickler
+    return _of_messages(cls, module.__package__, cls.dumps, cls.dump, getattr(cls, "reducer_override", None))
+
+
+@lru_cache(maxsize=8)
+def _of_messages(cls: Any, package: str, *methods: object) -> Pickling:
+    """This is asked at every submission, and the answer changes only with those methods."""
     if _is_stock(cls, package) and is_written_in(cls.dumps, f"{package}.reduction"):
         return Pickling(_stock_pickler(package), partial(trials.with_class, cls))
     return Pickling(_resembled_by(cls.dumps), None)
@@ -50,7 +57,8 @@ def _stock_pickler(package: str) -> Pickler:
 def _is_stock(cls: Any, package: str) -> bool:
     override = getattr(cls, "reducer_override", None)
     is_extended = override is not None and not str(override.__module__).startswith(("nbsafe.", "dill."))
-    return cls.__module__ == f"{package}.reduction" and "dump" not in vars(cls) and not is_extended
+    has_own_dump = "dump" in vars(cls) and not is_written_in(cls.dump, by_value.__name__)
+    return cls.__module__ == f"{package}.reduction" and not has_own_dump and not is_extended
 
 
 def is_written_in(function: Any, module: str) -> bool:
