@@ -6,6 +6,7 @@ import binascii
 import contextlib
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -40,16 +41,20 @@ class GeneratedModule(ModuleType):
     Code reaches those through `sys.modules[cls.__module__]`, as `typing` and `mock.patch` do.
     """
 
-    __slots__ = ("_entries", "_is_imported", "_namespace", "_path")
+    __slots__ = ("_entries", "_is_imported", "_names", "_path")
 
     def __init__(self, name: str, *, is_imported: bool = False) -> None:
         super().__init__(name)
         self.__package__ = PACKAGE
         self.__spec__ = ModuleSpec(name, None)
         self._entries: WeakValues[str, Definition] = WeakValues()
-        self._namespace: dict[str, Any] = {}
+        self._names: Callable[[], dict[str, Any]] = dict
         self._path: Path = ()  # the part of its definitions that it shows
         self._is_imported = is_imported  # from the store, rather than made for a definition
+
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        return self._names()
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
@@ -126,8 +131,16 @@ def module_named(name: str, namespace: dict[str, Any], *, take_over: bool = True
     if not isinstance(module, GeneratedModule):
         module = sys.modules[name] = Modules.here().generated[name] = GeneratedModule(name)
     if take_over or not any(each.owner.session in registry.origins for each in module._entries.values()):
-        module._namespace = namespace
+        module._names = _without_keeping(namespace)
     return module
+
+
+def _without_keeping(namespace: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """`sys.modules` must not keep a replica, or an old view of one, alive with all its classes and values."""
+    if (owner := registry.owner_of(namespace)) is None:
+        return lambda: namespace
+    reference = weakref.ref(owner)
+    return lambda: getattr(reference(), "namespace", {})
 
 
 def notebook_behind(name: object) -> ModuleType | None:

@@ -19,6 +19,8 @@ from nbsafe.runtime.patches import Patches
 from nbsafe.wire import current
 from nbsafe.wire.call import Call
 
+_CACHED = type(functools.cache(len))
+
 
 def extend(patches: Patches, pickler_class: type) -> None:
     """Waits for the first portable cell: until then the override could only slow pickling down."""
@@ -82,7 +84,7 @@ def reduce_for_plain_pickler(obj: Any) -> Any:
     if kind is MethodType:
         return _reduce_method(obj)
     if kind is not FunctionType and not issubclass(kind, type):
-        return NotImplemented
+        return (kind is _CACHED and references.reduce_reference(obj)) or NotImplemented  # it may have no usable name
     if registry.is_portable(obj):
         return references.reduce_reference(obj)
     return _reduce_by_value(obj) if goes_by_value(obj) else NotImplemented

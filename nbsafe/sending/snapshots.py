@@ -24,7 +24,7 @@ from nbsafe.storage import spool
 from nbsafe.wire import current, records, tables
 from nbsafe.wire.call import Call
 from nbsafe.wire.large import LargeBytes
-from nbsafe.wire.records import GLOBAL, LOCAL, PLAIN, POOL, Node, Path, Snapshot
+from nbsafe.wire.records import GLOBAL, LOCAL, PLAIN, POOL, Node, Snapshot
 
 _MOST_KEPT = 32
 _LARGEST_TABLE = 4096  # that goes with each task, rather than once in a file

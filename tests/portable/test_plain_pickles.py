@@ -50,6 +50,17 @@ def test_each_load_elsewhere_has_fresh_values_and_each_file_its_own(kernel):
     assert not kernel.run(f"rule = pickle.loads({wide!r})").diagnostics
 
 
+def test_an_opened_file_is_freed_with_its_objects(kernel):
+    kernel.portable("import numpy, pickle\nTABLE = numpy.ones(9)\nclass Model:\n    def table(self): return TABLE")
+    script = f"""
+        import gc, pickle, weakref
+        table = weakref.ref(pickle.loads({kernel.value("pickle.dumps(Model())")!r}).table())
+        gc.collect()
+        print(table())
+    """
+    assert run_script(kernel.folder, script) == "None"
+
+
 def test_a_look_up_stores_no_value_and_any_save_does(kernel):
     def has_password():
         return any(b"hunter2" in path.read_bytes() for path in (kernel.folder / "store").rglob("*") if path.is_file())
