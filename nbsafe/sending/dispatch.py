@@ -36,7 +36,7 @@ def refer_to_part(definition: Definition, path: Path) -> Fields:
     taken = _plain(owner, (definition,), definition.name)
     if (
         key := (path, stack.copies_globals())
-    ) not in taken.references:  # a loop may pickle one small object after another
+    ) not in taken.references:  # a loop may pickle many small objects
         taken.references[key] = tuple(plain_reference(definition, path))
     return FORMAT, taken.references[key], taken.fields(), _EACH_LOAD
 
