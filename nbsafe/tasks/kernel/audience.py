@@ -8,10 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from nbsafe.runtime.patches import Patches
 from nbsafe.tasks.protocol import Allowance
 
 _IN_THE_NOTEBOOK = ("inline", "ipympl", "widget", "nbagg", "notebook")
 _FOR_FILES = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
+_listening: contextvars.ContextVar[Audience | None] = contextvars.ContextVar("nbsafe_audience", default=None)
 
 
 class Audience:
@@ -28,7 +30,9 @@ class Audience:
         self._open_lines: dict[str, object] = {}  # by stream: the task whose progress bar is on the last line
 
     def run(self, action: Callable[..., object], *args: Any) -> None:
-        self._context.copy().run(action, *args)
+        context = self._context.copy()
+        context.run(_listening.set, self)
+        context.run(action, *args)
 
     def write(self, name: str, text: str, author: object) -> None:
         if self._open_lines.pop(name, author) != author and not text.startswith("\r"):
@@ -38,12 +42,16 @@ class Audience:
         stream: Any = self._streams[name]
         if getattr(stream, "closed", False):  # the call was inside `redirect_stdout`, which has ended
             stream = getattr(sys, name)
-        if self._request and getattr(stream, "parent_header", self._request) != self._request:
-            # Before ipykernel 6.29, a stream knows only the latest cell.
-            content = {"name": name, "text": text}
-            stream.session.send(stream.pub_thread, "stream", content, parent=self._request, ident=stream.topic)
-        elif stream is not None:
+        if stream is not None and not self.send_directly(stream, text):
             stream.write(text)
+
+    def send_directly(self, stream: Any, text: str) -> bool:
+        """Sends the text to this cell, if ipykernel's stream would give it to another."""
+        if not self._request or getattr(stream, "parent_header", self._request) == self._request:
+            return False
+        content = {"name": stream.name, "text": text}
+        stream.session.send(stream.pub_thread, "stream", content, parent=self._request, ident=stream.topic)
+        return True
 
     def publish(self, method: str, arguments: dict[str, Any]) -> None:
         """Calls a method of the display publisher. In ipykernel 6 that knows only the latest cell."""
@@ -58,6 +66,19 @@ class Audience:
 
     def _readdress(self, message: dict[str, Any]) -> dict[str, Any]:
         return {**message, "parent_header": self._request}
+
+
+def hook_streams(patches: Patches, iostream: Any) -> None:
+    """Before ipykernel 6.29 a stream knows only the latest cell, so a log handler would write to that one."""
+    if isinstance(getattr(iostream.OutStream, "parent_header", None), property):
+        return
+    original = iostream.OutStream.write
+
+    def write(stream: Any, text: str) -> Any:
+        audience = _listening.get()
+        return len(text) if audience is not None and audience.send_directly(stream, text) else original(stream, text)
+
+    patches.set_attribute(iostream.OutStream, "write", write)
 
 
 def figure_options() -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from nbsafe.runtime.faults import surviving
@@ -14,7 +15,7 @@ from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel import notices
-from nbsafe.tasks.kernel.audience import Audience, figure_options
+from nbsafe.tasks.kernel.audience import Audience, figure_options, hook_streams
 from nbsafe.tasks.kernel.changes import Ledger
 from nbsafe.tasks.kernel.delivery import Delivery
 from nbsafe.tasks.kernel.failures import Failures
@@ -45,6 +46,7 @@ class Dispatcher(ProcessState):
     def install(self, patches: Patches, shell: Any) -> None:
         self.shell, Stage.here().is_kernel = shell, True
         self.reader.install(patches)
+        patches.when_imported("ipykernel.iostream", partial(hook_streams, patches))
         patches.at_fork(self._before_fork, self._after_fork, inheritance.note)
         patches.on_undo(self._stand_down)
 
