@@ -255,14 +255,16 @@ def test_plt_show(kernel, workers):
     assert (result.value, result.displays) == ("1", [])
 
 
-def test_a_flood_is_cut_with_a_note(anywhere):
-    anywhere.portable("def flood(n):\n    for _ in range(300):\n        print('x' * 999)\n    return n")
-    result = anywhere.run("assert each(flood, range(12)) == [*range(12)]")
+@pytest.mark.parametrize("workers", ["spawn", "dask"])
+def test_a_flood_is_cut_with_a_note(kernel_with, workers):
+    kernel = kernel_with(workers)
+    kernel.portable("def flood(n):\n    for _ in range(300):\n        print('x' * 999)\n    return n")
+    result = kernel.run("assert each(flood, range(12)) == [*range(12)]")
     assert result.stdout == ("x" * 999 + "\n") * 1000
     (note,) = result.diagnostics
     assert note["code"] == "NB408"
     assert "1,000,000 characters" in note["message"]
-    assert len(anywhere.run("remote(flood, 0)").stdout) == 300_000
+    assert len(kernel.run("remote(flood, 0)").stdout) == 300_000
 
 
 def test_a_flood_of_log_records_is_cut_on_the_screen_but_not_in_a_file(kernel_with):
@@ -342,6 +344,9 @@ def test_the_channel_is_private_and_is_opened_only_for_a_portable_task(kernel):
     assert (kernel.value(threads), status.st_mtime) == (1, 0)
     assert os.name == "nt" or stat.S_IMODE(status.st_mode) == 0o700
     assert kernel.run("remote(loud)").stdout == "loud\n"
+    if os.name != "nt":  # where a file that is in use cannot be removed
+        kernel.run("__import__('shutil').rmtree(os.path.dirname(folder))")
+        assert kernel.run("remote(loud)").stdout == "loud\n"
     kernel.run("%reload_ext nbsafe")
     assert kernel.run("pool = multiprocessing.get_context('spawn').Pool(1)\nremote(loud)").stdout == "loud\n"
     kernel.run("%unload_ext nbsafe")

@@ -273,6 +273,23 @@ def test_a_setting_that_cannot_be_pickled_is_named(kernel_with):
     assert [(each["code"], each["path"]) for each in result.warnings] == [("NB306", "call")]
 
 
+def test_a_portable_function_can_be_a_setting(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable("""
+        import numpy as np
+        UNIT = "m"
+        def with_unit(x):
+            return f"{x:.0f}{UNIT}"
+        def look():
+            return str(np.ones(1))
+    """)
+    result = kernel.run("""
+        with np.printoptions(formatter={"float": with_unit}):
+            print(remote(look))
+    """)
+    assert (result.stdout, result.diagnostics) == ("[1m]\n", [])
+
+
 def test_settings_are_in_no_saved_file_and_no_dask_key(kernel_with):
     kernel = kernel_with("dask")
     kernel.portable("def token():\n    return os.environ.get('TOKEN')")

@@ -30,9 +30,11 @@ class Audience:
         self._open_lines: dict[str, object] = {}  # by stream: the task whose progress bar is on the last line
 
     def run(self, action: Callable[..., object], *args: Any) -> None:
-        context = self._context.copy()
-        context.run(_listening.set, self)
-        context.run(action, *args)
+        self._context.copy().run(action, *args)
+
+    def take_streams(self) -> None:
+        """For the rest of this `run`, what the user's handlers write to ipykernel's streams is for this cell."""
+        _listening.set(self)
 
     def write(self, name: str, text: str, author: object) -> None:
         if self._open_lines.pop(name, author) != author and not text.startswith("\r"):
@@ -69,16 +71,24 @@ class Audience:
 
 
 def hook_streams(patches: Patches, iostream: Any) -> None:
-    """Before ipykernel 6.29 a stream knows only the latest cell, so a log handler would write to that one."""
-    if isinstance(getattr(iostream.OutStream, "parent_header", None), property):
-        return
-    original = iostream.OutStream.write
+    """Changes nothing but inside `Audience.take_streams`."""
+    stream_class = iostream.OutStream
+    original_flush, original_write = stream_class.flush, stream_class.write
+
+    def flush(stream: Any) -> None:
+        """A handler flushes each record, which takes a message and a wait. The stream's own timer sends them all."""
+        if _listening.get() is None:
+            original_flush(stream)
 
     def write(stream: Any, text: str) -> Any:
         audience = _listening.get()
-        return len(text) if audience is not None and audience.send_directly(stream, text) else original(stream, text)
+        is_sent = audience is not None and audience.send_directly(stream, text)
+        return len(text) if is_sent else original_write(stream, text)
 
-    patches.set_attribute(iostream.OutStream, "write", write)
+    patches.set_attribute(stream_class, "flush", flush)
+    # Before ipykernel 6.29 a stream knows only the latest cell.
+    if not isinstance(getattr(stream_class, "parent_header", None), property):
+        patches.set_attribute(stream_class, "write", write)
 
 
 def figure_options() -> dict[str, Any] | None:

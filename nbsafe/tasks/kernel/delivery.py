@@ -45,8 +45,10 @@ class Delivery:
             case protocol.TEXT:
                 audience.write(details[0], details[1], author)
             case protocol.RECORD:
+                audience.take_streams()
                 _log(audience, *details)
             case protocol.WARNING:
+                audience.take_streams()
                 _warn(audience, *details)
             case protocol.DISPLAY:
                 audience.publish("publish", details)

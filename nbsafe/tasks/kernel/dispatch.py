@@ -83,12 +83,16 @@ class Dispatcher(ProcessState):
 
     def mailbox_folder(self) -> str:
         """Empty if there is no room for one, and workers then print as they do without nbsafe."""
-        if self.mailbox is None and self.shell is not None:
+        old = self.mailbox
+        if self.shell is not None and (old is None or not old.is_intact()):
             with self.delivery.lock:
                 try:
-                    self.mailbox = self.mailbox or Mailbox(self.delivery.deliver, self.delivery.lock)
+                    if self.mailbox is old:
+                        self.mailbox = Mailbox(self.delivery.deliver, self.delivery.lock)
                 except OSError:
                     return ""
+            if old is not None:
+                old.close()
         return self.mailbox.folder if self.mailbox else ""
 
 

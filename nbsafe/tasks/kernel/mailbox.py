@@ -27,10 +27,18 @@ class Mailbox:
         with open(os.path.join(self.folder, BELL), "w+b", buffering=0) as file:
             file.write(b"\0")
             self._bell = mmap.mmap(file.fileno(), 1)
+        self._bell_status = os.stat(file.name)
         self._is_reading = False
         self._offsets: dict[str, int] = {}  # by file
         self._closed = threading.Event()
         threading.Thread(target=self._listen, name="nbsafe-mailbox", daemon=True).start()
+
+    def is_intact(self) -> bool:
+        """Systems clear out old temporary files, and a kernel may run for weeks."""
+        try:
+            return os.path.samestat(self._bell_status, os.stat(os.path.join(self.folder, BELL)))
+        except OSError:
+            return False
 
     def catch_up(self) -> None:
         """Returns once all that workers had written by now has been delivered."""
