@@ -223,7 +223,8 @@ def test_an_initializers_settings_stay_until_the_kernel_changes_them(kernel_with
     """)
     kernel.run(f"""
         with decimal.localcontext() as context, warnings.catch_warnings():
-            context.prec, context.Emax, os.environ["DEVICE"] = 50, 500, "kernel"
+            context.prec = 50
+            context.Emax, os.environ["DEVICE"] = 500, "kernel"
             warnings.filterwarnings("error", "x", BytesWarning)
             with multiprocessing.get_context({method!r}).Pool(1, prepare) as prepared:
                 seen = [prepared.apply(look)]
