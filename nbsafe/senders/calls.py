@@ -59,6 +59,13 @@ class Call:
             return self.submission.with_shared(argument)
         return argument
 
+    def with_shared_arguments(self, work: Work) -> Work:
+        """For a process's target. It stays as it is unless an argument is part of its globals too."""
+        with _TAKING_VALUES:
+            carried = self.submission.carry(work, work[0], [*work[1], *work[2].values()]) if any_portable() else work
+            return carried if getattr(carried[0], "work", None) is work else work
+        return work
+
     def carry(self, work: Work, function: object, arguments: Iterable[object], place: Place = ALONE) -> Work:
         """What to give a pool for `work`, so that the `function` and `arguments` in it have this call's values.
 

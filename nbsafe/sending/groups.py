@@ -157,10 +157,10 @@ class Groups:
 
     def _add(self, key: str, what: str, walk: Walk, moment: Moment, labels: dict[int, int] | None = None) -> Group:
         group = Group(key, what, walk, labels)
-        self.owners.update(dict.fromkeys(walk.members, group))
         self.all[group] = None
-        moment.verdicts[group] = True
         self._link(group)
+        self.owners.update(dict.fromkeys(walk.members, group))  # last, in case of an interrupt
+        moment.verdicts[group] = True
         return group
 
     def _link(self, group: Group) -> None:
@@ -199,9 +199,9 @@ class Groups:
         part = self._add(f"{group.key}/{next(group.splits)}", group.what, walk, moment, labels)
         part.whole_from.update(entries if len(entries) == 1 else ())
         moment.whole.add(part)
+        group.is_settled, group.dump, group.lower[part], part.holders[group] = False, None, None, None
         for identity in walk.members:
             del group.members[identity]
-        group.is_settled, group.dump, group.lower[part], part.holders[group] = False, None, None, None
         for holder in list(group.holders):
             if not holder.linked.keys().isdisjoint(walk.members):
                 holder.dump = None

@@ -191,3 +191,20 @@ def test_a_function_anywhere_in_an_argument_has_the_values_of_its_submission(war
         assert future.result() == 1
     """
     play(warm, notebook)
+
+
+def test_an_argument_of_a_process(warm):
+    notebook = """
+        # %% portable
+        class Colour: pass
+        RED = Colour()
+        def is_red(answers, colour): answers.put(colour is RED)
+        # %%
+        context = multiprocessing.get_context("spawn")
+        answers = context.Queue()
+        process = context.Process(target=is_red, args=(answers,), kwargs={"colour": RED})
+        process.start()
+        assert answers.get(timeout=120) is True
+        process.join()
+    """
+    play(warm, notebook)

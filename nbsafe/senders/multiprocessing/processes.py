@@ -107,6 +107,9 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         else:
             call = Call(route)
             call.take_values(*launch.objects.values())
+            if launch.call == "Process.start" and process._target is not None:  # `start` deletes these three
+                work = call.with_shared_arguments((process._target, process._args, process._kwargs))
+                process._target, process._args, process._kwargs = work
             watch = LoadWatch(hooks, route, process, launch.objects)
             # A `Pool` tries again, and then its workers report for themselves.
             is_watched = launch.objects and not (launch.pool and launch.hangs) and runs_this_python(module, method)
