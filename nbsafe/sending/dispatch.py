@@ -34,9 +34,7 @@ def refer_to_part(definition: Definition, path: Path) -> Fields:
             return FORMAT, definition.reference(path)[:-2], snapshot
         return FORMAT, tuple(plain_reference(definition, path)), snapshot, _EACH_LOAD
     taken = _plain(owner, (definition,), definition.name)
-    if (
-        key := (path, stack.copies_globals())
-    ) not in taken.references:  # a loop may pickle many small objects
+    if (key := (path, stack.copies_globals())) not in taken.references:  # a loop may pickle many small objects
         taken.references[key] = tuple(plain_reference(definition, path))
     return FORMAT, taken.references[key], taken.fields(), _EACH_LOAD
 

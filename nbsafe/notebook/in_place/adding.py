@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbsafe.analysis.bytecode import nested_code
 from nbsafe.analysis.inputs import names_read_at_once
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, ATOMS
+from nbsafe.definitions.parts import ABSENT, ATOMS, is_code
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.in_place.plan import Addition, Plan
 from nbsafe.notebook.recording import makers
@@ -37,7 +37,13 @@ def _record(addition: Addition, cells: Cells, names: dict[str, object]) -> None:
     file = ModuleFile(cells.module_files(), f"{candidate.source}{constants}", [candidate], set(dict(constants)))
     cell = PortableCell(cells.origin, source.cell, file, source.text, source.filename, {0: candidate})
     altered = Altered(alterations.foreign, lambda part: alterations.steps.get(id(part), ()))
-    cell.record_existing(0, addition.made, addition.flags, addition.sites, names, altered)
+    definition = cell.record_existing(0, addition.made, addition.flags, addition.sites, names, altered)
+    inputs = definition.record.inputs if definition and definition.record else {}
+    for name, value in addition.names.items():
+        is_earlier = value is not cells.origin.namespace.get(name) and not is_code(value)
+        if is_earlier and name in inputs and inputs[name].dump is not None:
+            # It then travels as its pickle, so a worker that runs the statement twice gets a fresh registry each time.
+            inputs[name].has_changed, inputs[name].contents = True, None
 
 
 def _names_as_seen(addition: Addition, origin: Origin, waiting: set[int]) -> dict[str, object]:
