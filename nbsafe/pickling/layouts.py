@@ -6,7 +6,7 @@ import collections
 import copyreg
 import struct
 import sys
-from types import BuiltinFunctionType, CodeType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 PRIMITIVES = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -75,7 +75,8 @@ def layout_of(kind: type) -> Layout | None:
     slots = tuple(each for base in bases for each in vars(base).values() if type(each) is MemberDescriptorType)
     size = root.__basicsize__ + _POINTER * len(slots)
     size += _POINTER * (kind.__dictoffset__ > 0) + _POINTER * (kind.__weakrefoffset__ > root.__weakrefoffset__ >= 0)
-    has_own_variables = any(type(vars(base).get("__dict__")) is property for base in kind.__mro__)
+    readers = [vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)]
+    has_own_variables = any(type(each) is not GetSetDescriptorType for each in readers)
     is_written_in_python = all(base.__flags__ & 1 << 9 for base in kind.__mro__ if base not in (root, object))
     if kind.__basicsize__ > size + _POINTER * (container is tuple) or has_own_variables or not is_written_in_python:
         return None

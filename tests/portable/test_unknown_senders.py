@@ -92,3 +92,10 @@ def test_dill_sends_a_modules_closure_in_its_own_way(shared_kernel):
             got = pool.map(amplifier.scaler(2), [1, 2])
     """)
     assert shared_kernel.value("got") == [200, 400]
+
+
+def test_an_object_whose_dict_is_a_method_can_be_read_by_a_definition(shared_kernel):
+    """ipyparallel's results are such objects, and `@view.remote()` reads the view that holds them."""
+    shared_kernel.run("class Odd:\n    def __dict__(self): return {}\nheld = [Odd()]")
+    shared_kernel.portable("def counted(count=len(held)): return count, len(held)")
+    assert shared_kernel.value("__import__('pickle').dumps(counted) and counted()") == (1, 1)
