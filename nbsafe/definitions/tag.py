@@ -6,11 +6,16 @@ This one unpickles to a call that makes the definition again and returns the nam
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, SupportsIndex
 
 from nbsafe.definitions.registry import Definition
 from nbsafe.runtime import upcalls
 from nbsafe.wire.records import Path
+
+# Set by an adapter whose library has its own idea of what a notebook's name means. It may give None, to decline.
+tag_reducer: ContextVar[Callable[[ModuleTag], tuple[Any, ...] | None] | None] = ContextVar("nbsafe_tag", default=None)
 
 
 class ModuleTag(str):
@@ -27,6 +32,8 @@ class ModuleTag(str):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if int(protocol) < 4:
             return str, (str(self),)
+        if (reducer := tag_reducer.get()) and (adapted := reducer(self)):
+            return adapted
         reduced: tuple[Any, ...] = upcalls.reduce_name(self.definition, self.path)
         return reduced
 

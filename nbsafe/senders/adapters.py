@@ -48,6 +48,7 @@ ADAPTERS = {
     "subprocess": "by_name.hook_subprocess",
     "pexpect.pty_spawn": "by_name.hook_shell_escape",
     "yaml": "by_name.hook_yaml",
+    "ipyparallel.serialize": "ipyparallel.hook_serializer",
     "inspect": "by_module.hook_inspect",
     "doctest": "by_module.hook_doctest",
     "pydoc": "by_module.hook_pydoc",
