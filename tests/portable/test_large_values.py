@@ -76,7 +76,7 @@ def test_a_memory_mapped_file_stays_shared(warm):
 
 
 def spooled(folder):
-    return [path for path in (folder / "tmp").glob("nbsafe-values-*/*") if path.suffix != ".lock"]
+    return [path for path in (folder / "tmp").glob("nbsafe-values-*/*") if path.is_file() and path.suffix != ".lock"]
 
 
 @pytest.fixture
@@ -104,8 +104,12 @@ def test_files_are_private_and_go_with_their_value(sending, tmp_path):
 
 @pytest.mark.core
 def test_files_go_when_the_kernel_ends(sending, tmp_path):
-    kernel, _ = sending
+    kernel, start = sending
     kernel.client.shutdown(reply=True, timeout=60)  # a server kills the kernel a few seconds after this
+    assert spooled(tmp_path) == []
+    if sys.platform == "win32":  # the files that carry workers' output are still open, so the folder goes later
+        kernel.close()
+        start()
     assert not list((tmp_path / "tmp").glob("nbsafe-values-*"))
 
 

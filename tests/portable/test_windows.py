@@ -8,16 +8,13 @@ import pytest
 from tests.conftest import kernels_in
 from tests.kernel import assert_no_faults, environment, run_script
 from tests.portable.conftest import with_workers
+from tests.portable.test_large_values import spooled
 
 pytestmark = pytest.mark.core
 
 # Windows' limit, unless an administrator lifts it, and the default store of a user with the longest name that it allows.
 MAX_PATH = 259
 LONGEST_STORE = rf"C:\Users\{'u' * 20}.{'d' * 15}\AppData\Local\nbsafe"
-
-
-def temporary_files(folder):
-    return [path for path in (folder / "tmp").glob("nbsafe-values-*/*") if path.suffix != ".lock"]
 
 
 def with_own_temporary_folder(start, folder):
@@ -30,7 +27,7 @@ def test_a_file_that_a_worker_has_mapped_goes_once_it_can(start_kernel, tmp_path
         "import numpy\nBIG, KEPT = numpy.zeros(10**6), []\ndef keep(): return KEPT.append(BIG) or BIG.sum()"
     )
     assert kernel.value("float(remote(keep))") == 0
-    [mapped] = temporary_files(tmp_path)
+    [mapped] = spooled(tmp_path)
     if sys.platform == "win32":
         with pytest.raises(PermissionError):
             mapped.unlink()
@@ -39,7 +36,7 @@ def test_a_file_that_a_worker_has_mapped_goes_once_it_can(start_kernel, tmp_path
     assert kernel.value("float(remote(keep))") == 10**6
     kernel.run("BIG = None\n_pool.shutdown()")
     kernel.run("pass")
-    assert temporary_files(tmp_path) == []
+    assert spooled(tmp_path) == []
 
 
 def test_paths_and_names_that_no_code_page_holds(tmp_path):

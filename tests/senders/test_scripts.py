@@ -40,7 +40,7 @@ def run(folder, text, name="script.py"):
 def test_a_script_from_nbconvert_works(tmp_path):
     cell = f"get_ipython().run_cell_magic('portable', '', {DEFINITION!r})\n"
     printed = run(tmp_path, FROM_NBCONVERT + "print('top')\n" + cell + CALL)
-    assert printed.split("\n")[-3:] == ["top", GOT, ""] and printed.count("top") == 1, printed
+    assert printed.endswith(f"top\n{GOT}\n") and printed.count("top\n") == 1, printed
 
 
 @pytest.mark.core
