@@ -128,6 +128,9 @@ class Guard:
             inherits = (lambda: kernel_state(self.sources)) if start_method == "fork" else None
             self.pools.of(pool).add_worker(has_ended, inherits)
 
+    def retires_workers(self, pool: object) -> bool:
+        return self.pools.of(pool).forget_workers_if_outdated()
+
     def case(
         self, route: Route, objects: Objects, sites: Sequence[Site], limits: Limits = traversal.BEFORE_A_CALL
     ) -> Case:

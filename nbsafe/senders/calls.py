@@ -11,6 +11,8 @@ from nbsafe.definitions.registry import any_portable
 from nbsafe.runtime.faults import surviving
 from nbsafe.senders.hooks import STALE_VALUES, Hooks
 from nbsafe.senders.listener import Objects
+from nbsafe.senders.multiprocessing import managers
+from nbsafe.sending import residents
 from nbsafe.sending.submission import Submission, Work
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Dispatcher, PoolTask, UnmarkedTask
@@ -47,6 +49,7 @@ class Call:
         if not self.announced:
             self.announced = True
             hooks.departing(self.route, objects)
+            managers.update_servers()
 
     def take_values(self, *objects: object) -> bool:
         """Takes now what these objects read. False if they hold nothing portable."""
@@ -76,6 +79,8 @@ class Call:
         carried = work
         with _TAKING_VALUES:  # this may run on the pool's own thread, which an exception would end
             carried = self.submission.carry(work, function, arguments)
+            if carried is work:
+                carried = residents.carry_along(self.submission, work)
         if (moment := self.moment) is None:
             return carried
         with _SENDING_SETTINGS:

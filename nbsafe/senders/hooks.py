@@ -136,6 +136,9 @@ class Hooks:
     ) -> None:
         self._ask(lambda guard: guard.workers_started(pool, start_method, has_ended))
 
+    def retires_workers(self, pool: object) -> bool:
+        return bool(self._ask(lambda guard: guard.retires_workers(pool)))
+
 
 def _from_guard(refusal: BaseException) -> BaseException:
     vars(refusal)["_from_guard"] = True  # hooks further out will see it, and need not explain it again

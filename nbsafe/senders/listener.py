@@ -40,3 +40,6 @@ class Listener(Protocol):
 
     def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
         """Called when `pool` starts a worker, which holds modules (and, if forked, the notebook) as they are now."""
+
+    def retires_workers(self, pool: object) -> bool:
+        """Asked by an adapter that can replace `pool`'s workers, and does so if a module of theirs has been edited."""

@@ -2,22 +2,56 @@
 
 from __future__ import annotations
 
+import operator
+from types import CellType, FunctionType
+
 from nbsafe.analysis.graphs import reachable
 from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.weak import WeakValues
+from nbsafe.runtime.state import ProcessState
+from nbsafe.runtime.weak import WeakKeys, WeakValues
 from nbsafe.sending.inspection import reads_of
 from nbsafe.sending.origin import kernels
 from nbsafe.sending.search import search
+from nbsafe.sending.submission import Carrier, Submission, Work
+from nbsafe.wire.call import Call
+
+
+class _Handed(ProcessState):
+    """By pool: the portable code that its workers were handed as they started."""
+
+    def __init__(self) -> None:
+        self.code: WeakKeys[tuple[object, ...]] = WeakKeys()
 
 
 def keep_current(pool: object, *objects: object, initializer: object = None, local: bool = True) -> None:
     """For as long as `pool` lives. The classes that the initializer reaches count too, as it may make their objects."""
     with surviving("noting what stays in workers", "objects that stay in workers may not see later changes"):
         reached = reachable(search([initializer]).definitions, lambda each: search(reads_of(each).values()).definitions)
-        staying = [*search(objects).definitions, *(each for each in reached if each.kind == "class")]
+        given = search(objects)
+        if local and (code := (*(each.obj for each in given.definitions), *map(_emptied, given.functions))):
+            _Handed.here().code[pool] = code
+        staying = [*given.definitions, *(each for each in reached if each.kind == "class")]
         for origin in kernels():
             _, found = origin.residents[pool] = origin.residents.get(pool) or (local, WeakValues())
             for definition in staying:
                 if definition.owner is origin and definition.recipe.serial not in found:
                     found[definition.recipe.serial] = definition
                     origin.revision += 1
+
+
+def _emptied(function: FunctionType) -> FunctionType:
+    """It reads the same globals, and has none of the data that the workers were given so as not to send it again."""
+    cells = tuple(CellType(None) for _ in function.__code__.co_freevars)
+    return FunctionType(function.__code__, function.__globals__, "<lambda>", None, cells)
+
+
+def of(pool: object | None) -> tuple[object, ...]:
+    return () if pool is None else _Handed.here().code.get(pool) or ()
+
+
+def carry_along(submission: Submission, work: Work) -> Work:
+    """For a task with nothing portable in it. It may be a library's, and call what the initializer has stored."""
+    code = of(submission.route.pool)
+    if not code or not submission.capture(*code):
+        return work
+    return Carrier(work[0], submission, Call(operator.getitem, (code, work[0]), 1)), work[1], work[2]

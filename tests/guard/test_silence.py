@@ -11,7 +11,8 @@ STORIES = list(stories_in(Path(__file__).with_name("silent.txt")))
 
 def tell(story, notebook, marker):
     for _, source in story.steps:
-        assert not notebook.run(source if source.startswith("%%portable") else marker + source).diagnostics
+        shown = notebook.run(source if source.startswith("%%portable") else marker + source).diagnostics
+        assert not [each for each in shown if each["code"] != "NB407"]  # any set-up cell may get that note
 
 
 @pytest.mark.parametrize("story", parameters(STORIES))

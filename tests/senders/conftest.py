@@ -36,6 +36,9 @@ class Recorder:
     def workers_started(self, pool, start_method, has_ended=None):
         self.started.append((pool, start_method))
 
+    def retires_workers(self, pool):
+        return False
+
     def only_departure(self):
         (departure,) = self.departures
         return departure

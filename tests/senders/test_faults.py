@@ -41,7 +41,10 @@ CALLS = {
     "Process": "in_process()",
 }
 # Every adapter makes a `Call`, and takes the values through it.
-FAULTS = ["nbsafe.senders.calls.Call.__init__", "nbsafe.sending.snapshots.take"]
+FAULTS = {
+    "call": "nbsafe.senders.calls.Call.__init__",
+    "values": "nbsafe.sending.submission.Submission.capture nbsafe.sending.submission.Submission.carry",
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +58,8 @@ def notebook(shared_kernel):
 def survives(notebook, call, fault):
     """The codes that it shows."""
     notebook.expects_faults = True
-    result = notebook.attempt(f"with mock.patch({fault!r}, side_effect=ZeroDivisionError):\n    print({call})")
+    patches = ", ".join(f"mock.patch({each!r}, side_effect=ZeroDivisionError)" for each in fault.split())
+    result = notebook.attempt(f"with {patches}:\n    print({call})")
     assert "ZeroDivisionError" in take_faults(notebook.folder)
     assert (result.error, result.stdout) == (None, "[2, 4, 6]\n"), result.traceback
     return {each["code"] for each in result.warnings}
@@ -65,7 +69,7 @@ def survives(notebook, call, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("call", CALLS)
 def test_a_fault_in_taking_values_is_told(notebook, call, fault):
-    assert survives(notebook, CALLS[call], fault) == {"NB308"}
+    assert survives(notebook, CALLS[call], FAULTS[fault]) == {"NB308"}
 
 
 @pytest.mark.core

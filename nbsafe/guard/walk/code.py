@@ -40,6 +40,10 @@ def _home_of(function: FunctionType) -> object:
     return sys.modules.get(str(function.__globals__.get("__name__")))
 
 
+def _is_imported(obj: object) -> bool:
+    return is_a(obj, ModuleType) or (own_name(obj) is not None and not is_from_notebook(obj))
+
+
 def _is_constructed(trail: Trail) -> bool:
     """Whether the task may call this class, or a subclass, rather than only receive instances of it."""
     while trail.step == "hidden" and trail.parent and is_a(trail.parent.obj, type):
@@ -193,6 +197,8 @@ class CodeWalk(Frontier):
             is_read = visit.used and name not in use.assigned_first
             if is_read and not visit.if_marked:
                 self.found.reads.append(Read(name, step, means, function))
+            if carried and is_read and name not in sent and _is_imported(step.obj):
+                self.add(visit.to(step, "imported"))  # by a set-up cell, in each worker
             if name not in sent or means == "imported":
                 continue
             if is_compiled and means != "inherited" and not compiled.describe(step.obj):

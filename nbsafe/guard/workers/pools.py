@@ -128,6 +128,14 @@ class PoolMemory:
     def newest(self) -> Workers | None:
         return self.oldest() and self.groups[-1]
 
+    def forget_workers_if_outdated(self) -> bool:
+        theirs = workers.modules if (workers := self.oldest()) else {}
+        ours = {name: module for name in theirs if is_user_module(module := sys.modules.get(name))}
+        is_outdated = any(ModuleVersion(module).was_edited_since(theirs[name]) for name, module in ours.items())
+        if is_outdated:
+            self.groups, self.latest_modules = [], {}
+        return is_outdated
+
     def add_worker(
         self, has_ended: Callable[[], bool] | None, inherits: Callable[[], dict[object, int]] | None
     ) -> None:

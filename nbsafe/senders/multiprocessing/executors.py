@@ -10,6 +10,7 @@ from itertools import chain
 from types import MethodType
 from typing import Any
 
+from nbsafe.definitions.registry import any_portable
 from nbsafe.pickling import by_value
 from nbsafe.senders import failures, pool_sizes
 from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
@@ -90,6 +91,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         if batch is not None:
             call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], [batch.tasks]
             place = batch.place
+            if loky and not call.announced and any_portable() and call.take_values(batch.tasks):
+                _renew_if_outdated(hooks, executor)
         elif is_chunk(function):
             if function not in maps:  # the call keeps what it sends, so it gets a copy, and the key can go
                 maps[function] = Call(route_through(queue, f"{library}.map")), partial(function)
@@ -110,6 +113,17 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             sent = Task(item.fn, item.args, item.kwargs)
             failures.report_unpicklable(hooks, route_through(queue), sent, error)
         return proceed(queue, error, item)
+
+
+def _renew_if_outdated(hooks: Hooks, executor: Any) -> None:
+    """joblib's workers outlive its calls, and would keep a module as it was before a reload."""
+    is_free = hasattr(executor, "_resize") and not executor._pending_work_items  # another call may still be running
+    if is_free and hooks.retires_workers(executor._call_queue):
+        size = executor._max_workers
+        try:
+            executor._resize(0)
+        finally:
+            executor._max_workers = size  # the submission starts them
 
 
 def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:

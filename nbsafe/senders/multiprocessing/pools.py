@@ -17,6 +17,7 @@ from nbsafe.senders.multiprocessing.pool_crew import Crew
 from nbsafe.senders.multiprocessing.pool_traffic import Traffic
 from nbsafe.senders.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
 from nbsafe.senders.tasks import Launch, Task
+from nbsafe.sending import residents
 from nbsafe.tasks import chunks
 from nbsafe.wire.route import Route
 
@@ -64,7 +65,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             objects["args"] = first if star else (first,)
             break
         call.announce(hooks, objects)
-        call.take_values(function, iterable)
+        call.take_values(function, iterable, residents.of(route.pool))
         return call
 
     @hooks.around(module.Pool, "_map_async", risk=STALE_VALUES)

@@ -18,7 +18,7 @@ from nbsafe.senders import by_name, mpire, pickles
 from nbsafe.senders.calls import Call
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.listener import Objects
-from nbsafe.senders.multiprocessing import channels, picklers
+from nbsafe.senders.multiprocessing import channels, managers, picklers
 from nbsafe.senders.multiprocessing.process_loading import LoadWatch
 from nbsafe.senders.tasks import Launch, Launcher
 from nbsafe.sending import forks
@@ -81,12 +81,14 @@ def hook_reduction(hooks: Hooks, reduction: Any) -> None:
 
 def hook_process(hooks: Hooks, module: Any) -> None:
     channels.hook_channels(hooks, module.__package__)
+    hooks.patches.when_imported(f"{module.__package__}.managers", partial(managers.hook_managers, hooks))
     if module.__package__ == "multiprocessing":
         hooks.patches.when_imported("mpire.pool", partial(mpire.hook_pool, hooks))
 
     @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
     def start(proceed: Proceed, process: Any) -> None:
         by_name.flush()
+        managers.update_servers()
         method = start_method_of(process)
         launch = _launch_of(hooks, process)
         route = route_of_start(launch.call, type(process), method, launch.pool)._replace(hangs=launch.hangs)
