@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Collection, Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
@@ -17,7 +17,12 @@ _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
 _NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
 _KEEPING = ("STORE_", "JUMP", "POP_JUMP", "COPY", "TO_BOOL", "IS_OP", "RETURN_")
 _ANY_NAME = frozenset({"eval", "exec", "globals"})
+_FORMULA = re.compile(r"~(?![/\\]|$)")  # and not the home folder
+_FORMULA_READERS = frozenset({"dmatrix", "dmatrices", "model_matrix"})  # theirs need no "~"
+_IN_MAIN = re.compile(r"__main__[:.]([^\W\d]\w*)")
 _LONGEST_EXPRESSION = 10_000
+_LARGEST_TABLE = 100
+_TABLE_DEPTH = 3
 
 
 class _Step(NamedTuple):
@@ -57,6 +62,7 @@ class Usage(NamedTuple):
     attributes: frozenset[str]
     computes_names: bool  # through `globals()` or `eval`
     texts: frozenset[str] = frozenset()  # the strings in it that could be names
+    has_formula: bool = False
 
 
 @functools.lru_cache(maxsize=512)
@@ -64,7 +70,7 @@ def usage_of(code: CodeType) -> Usage:
     """Every global that the functions in `code` may need when they are called, even one named only in a string."""
     reads: dict[str, None] = {}
     attributes: set[str] = set()
-    pending = [(code, False)]
+    pending, has_formula = [(code, False)], False
     while pending:
         current, in_function = pending.pop()
         in_function = in_function or bool(current.co_flags & _CO_OPTIMIZED)
@@ -75,15 +81,49 @@ def usage_of(code: CodeType) -> Usage:
         for operation, path in _steps(current):
             if operation in _GLOBAL_USES or operation in _CLASS_BODY_READS:
                 reads[path[0]] = None
-        for text in [each for each in current.co_consts if isinstance(each, str)]:
-            reads.update(dict.fromkeys(names_in_text(text, current.co_names)))
+        texts = [text for constant in current.co_consts for text in texts_in(constant)]
+        # An f-string comes in pieces, and only one of them has the "~".
+        is_formula = any(is_a_formula(text) and not _is_docstring(text, current) for text in texts)
+        has_formula |= is_formula
+        for text in texts:
+            reads.update(dict.fromkeys(names_in_text(text, current.co_names, is_formula=is_formula)))
+        attributes.update("__main__" for text in texts if points_into_main(text))
     names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
-    return Usage(names, frozenset(attributes), not _ANY_NAME.isdisjoint(reads), mentioned_names(code) - attributes)
+    computes_names = not _ANY_NAME.isdisjoint(reads)
+    return Usage(names, frozenset(attributes), computes_names, mentioned_names(code) - attributes, has_formula)
 
 
-def names_in_text(text: str, attributes: Collection[str]) -> list[str]:
+def _is_docstring(text: str, code: CodeType) -> bool:
+    return text is code.co_consts[0] and all(each.argval is not text for each in dis.get_instructions(code))
+
+
+def texts_in(value: object) -> list[str]:
+    """A string, or those in a small table of them, such as a list of formulas."""
+    texts: list[str] = []
+    level = [value]
+    for _ in range(_TABLE_DEPTH):
+        texts += [each for each in level if type(each) is str]
+        tables: list[Any] = [each for each in level if type(each) in (list, tuple, dict, frozenset)]
+        small = [table for table in tables if len(table) <= _LARGEST_TABLE]
+        level = [item for table in small for item in (table.values() if type(table) is dict else table)]
+    return texts
+
+
+def is_a_formula(text: str) -> bool:
+    """As in `"y ~ hinge(x, KNEE)"`, whose names patsy and formulaic look up in their caller's globals."""
+    return _FORMULA.search(text, 0, _LONGEST_EXPRESSION) is not None
+
+
+def points_into_main(text: str) -> bool:
+    """As the entry point `"__main__:Maze"` does."""
+    return _IN_MAIN.match(text) is not None
+
+
+def names_in_text(text: str, attributes: Collection[str], *, is_formula: bool = False) -> list[str]:
     """The globals that a string may name, in code that uses these attributes and builtins."""
-    if not _ANY_NAME.isdisjoint(attributes):
+    if entry_point := _IN_MAIN.match(text):
+        return [entry_point[1]]
+    if is_formula or not _ANY_NAME.isdisjoint(attributes) or not _FORMULA_READERS.isdisjoint(attributes):
         return re.findall(r"[^\W\d]\w*", text[:_LONGEST_EXPRESSION])
     if "query" in attributes:  # pandas: frame.query("height > @LIMIT")
         return re.findall(r"@([^\W\d]\w*)", text[:_LONGEST_EXPRESSION])

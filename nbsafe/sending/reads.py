@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
-from nbsafe.analysis.bytecode import Usage, names_in_text
+from nbsafe.analysis.bytecode import Usage, is_a_formula, names_in_text, points_into_main, texts_in
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, ATOMS
 from nbsafe.definitions.registry import Definition
@@ -23,6 +23,8 @@ from nbsafe.wire.records import CONTEXT, GLOBAL, PLAIN
 
 Root = Definition | Container | str  # a string is the key of a global, or of a node that has been taken already
 IMPORT = CONTEXT + "import "
+_FORMULA_MODULES = ("statsmodels.formula", "patsy", "formulaic")
+_FORMULA_ATTRIBUTES = frozenset({"from_formula", "formula"})
 
 
 class Building(Protocol):
@@ -59,11 +61,14 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
         if isinstance(value, ModuleType):
             roots += submodules_of(value, usage.attributes, builder)
             roots += _containers_in(value, usage.attributes, builder)
-        elif type(value) is str:
-            names += names_in_text(value, usage.attributes)
+    texts, reads_formulas = [text for value in values for text in texts_in(value)], _reads_formulas(usage, values)
+    for text in texts:
+        names += names_in_text(text, usage.attributes, is_formula=reads_formulas and is_a_formula(text))
+    is_given_formula = reads_formulas and not usage.has_formula and not any(map(is_a_formula, texts))
     roots += _kept_by_packages(usage, values, builder.origin) if builder.delivery != PLAIN else []
-    reads_own_module = _reads_own_module(usage, values)
-    if usage.computes_names or reads_own_module:  # whatever is cheap, as there is no telling which name it will want
+    reads_own_module = _reads_own_module(usage, values) or any(map(points_into_main, texts))
+    # Whatever is cheap, as there is no telling which name it will want.
+    if usage.computes_names or reads_own_module or is_given_formula:
         builder.watch.add_table(namespace)
         names += [name for name, value in list(namespace.items()) if _may_be_wanted(name, value, builder.delivery)]
     if reads_own_module:
@@ -93,6 +98,19 @@ def _kept_by_packages(usage: Usage, values: list[object], origin: Origin) -> lis
     uses_local = any(map(is_local_module, used))
     packages = [package for package in kept if package in used or (uses_local and is_local_module(package))]
     return [root for package in packages for root in kept[package].values()]
+
+
+def _reads_formulas(usage: Usage, values: list[object]) -> bool:
+    """The code calls a library that looks up the names of a formula in its caller's globals."""
+    if sys.modules.keys().isdisjoint(("statsmodels", "patsy", "formulaic")):
+        return False
+    for value in values:
+        home = vars(value).get("__name__") if isinstance(value, ModuleType) else None
+        home = value.__module__ if type(value) is FunctionType else home
+        is_readers_method = type(value) is MethodType and getattr(value, "__name__", "") in _FORMULA_ATTRIBUTES  # `ols`
+        if is_readers_method or str(home).startswith(_FORMULA_MODULES):
+            return True
+    return "statsmodels" in sys.modules and not _FORMULA_ATTRIBUTES.isdisjoint(usage.attributes)
 
 
 def _reads_own_module(usage: Usage, values: list[object]) -> bool:

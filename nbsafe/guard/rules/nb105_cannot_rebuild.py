@@ -31,6 +31,8 @@ from nbsafe.guard.walk.survey import Obstacle
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.pools import path_of_new_worker
 
+_CYTHON_CELL = "_cython_magic_"  # how the name of such a cell's module begins
+
 
 def check(case: Case) -> Iterator[Problem]:
     for blame in blamed_for(case, "NB105"):
@@ -75,7 +77,8 @@ def not_importable(case: Case) -> Iterator[Problem]:
     for name, visit in case.survey.imports.items():
         module = sys.modules.get(name)
         is_made_up = not attributes(module).get("__spec__") and "." not in name and case.namer.variable(module)
-        if not (is_user_module(module) or is_made_up):
+        is_from_cell = name.startswith(_CYTHON_CELL)
+        if not (is_user_module(module) or is_made_up or is_from_cell):
             continue
         new_path = [*path_of_new_worker(), *taken_along]
         if _is_found(name, list(workers.path) if workers else new_path):
@@ -83,6 +86,11 @@ def not_importable(case: Case) -> Iterator[Problem]:
         if _is_found(name, new_path):
             note = "its folder was added to `sys.path` after these workers had started"
             advice = restart_advice(case)
+        elif is_from_cell:
+            note = "a `%%cython` cell compiled it into a folder that workers do not search"
+            folder = 'IPython.paths.get_ipython_cache_dir() + "/cython"'
+            advice = f"run `import sys, IPython.paths; sys.path.append({folder})`"
+            advice += "" if case.survey.has_portable else f"; then {restart_advice(case)}"
         elif is_user_module(module):
             note = "it was loaded from a folder that workers do not search"
             advice = (
