@@ -102,9 +102,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
             launch.equip(process)
         watch, waited_on = None, _channels_of(process, launch)
         if method == "fork":
-            may_get_more = launch.pool is not None or (launch.hangs and launch.call == "Process.start")
-            objects = launch.objects.values() if may_get_more else ()
-            with forks.forking(launch.pool, *objects, replaces_workers=launch.replaces_workers):
+            with forks.forking(launch.pool, *launch.objects.values(), replaces_workers=launch.replaces_workers):
                 proceed(process)
         else:
             call = Call(route)
