@@ -50,7 +50,7 @@ def test_failures_that_only_a_real_worker_shows(notebook, body, message, note):
 
 def test_bad_input(notebook):
     assert "say what to check" in notebook.attempt("%portable check").stderr
-    assert notebook.attempt("%portable check missing").error == "NameError: name 'missing' is not defined"
+    assert "UsageError: `missing` is not defined" in notebook.attempt("%portable check missing").stderr
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "1", None, True])
