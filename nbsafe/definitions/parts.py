@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import enum
 import itertools
@@ -24,6 +25,8 @@ VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = (
     "keyword",
     "dispatch",
 )
+VIRTUAL = "virtual"  # a class that is registered with an abstract base class
+CODE = (ATTRIBUTE, "__code__")
 _DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
@@ -116,9 +119,14 @@ def slots_of(part: Any) -> Iterator[tuple[Step, Any]]:
     variables = own_variables(part)
     for name, value in list(variables.items()):
         yield (VARIABLE, name), value
+    for kind in registered_with(part):
+        yield (
+            (VIRTUAL, kind.__qualname__ if not is_importable(kind) else f"{kind.__module__}.{kind.__qualname__}"),
+            kind,
+        )
     if type(part) is not FunctionType:
         return
-    for name in ("__defaults__", "__doc__", "__name__"):
+    for name in ("__code__", "__defaults__", "__doc__", "__name__"):
         yield (ATTRIBUTE, name), getattr(part, name)
     for index, value in enumerate(part.__defaults__ or ()):
         yield (DEFAULT, index), value
@@ -131,6 +139,15 @@ def slots_of(part: Any) -> Iterator[tuple[Step, Any]]:
     if "register" in variables and "dispatch" in variables:  # functools.singledispatch
         for kind, implementation in list(variables.get("registry", {}).items()):
             yield (DISPATCH, f"{kind.__module__}.{kind.__qualname__}"), implementation
+
+
+def registered_with(part: object) -> list[type]:
+    """The virtual subclasses of an abstract base class. Python lists them only through a private function."""
+    dump = getattr(abc, "_get_dump", None)
+    if dump is None or not issubclass(type(part), abc.ABCMeta) or "_abc_impl" not in own_variables(part):
+        return []
+    kinds = [kind for reference in dump(part)[0] if (kind := reference()) is not None]
+    return sorted(kinds, key=lambda kind: kind.__qualname__)
 
 
 def value_to_send(part: Any, step: Step, value: object) -> object:
@@ -155,6 +172,8 @@ def set_slot(part: Any, step: Step, value: Any) -> None:
             table[which] = value
     elif value is ABSENT:
         return
+    elif how == VIRTUAL:
+        abc.ABCMeta.register(part, value)
     elif how == CELL:
         part.__closure__[which].cell_contents = value
     elif how == DEFAULT:
@@ -188,4 +207,5 @@ def force_attribute(obj: Any, name: str, value: object) -> bool:
 def label_of(path: Path, step: Step) -> str:
     """The way to a slot as Python would spell it."""
     spellings = {CELL: ".__closure__[{}]", DEFAULT: ".__defaults__[{}]", KEYWORD: ".__kwdefaults__[{!r}]"}
+    spellings[VIRTUAL] = ".register({})"
     return "".join(spellings.get(how, ".{}").format(which) for how, which in (*path, step))

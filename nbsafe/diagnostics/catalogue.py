@@ -139,6 +139,13 @@ CODES: dict[str, Rule] = {
         "A forked worker has a copy of the library but none of its threads, so polars, JAX and GNU OpenMP may wait "
         'for them for ever. Start the workers from multiprocessing.get_context("spawn"), or use joblib.',
     ),
+    "NB312": Rule(
+        "warning",
+        "A worker's copy of a global behaves differently",
+        "A copy of an array shares memory with nothing, and a copy of a DataFrame or tensor lacks what its library "
+        "does not pickle. The task depends on what the copy has lost. Make the view inside the task, or keep the "
+        "missing value in a variable of its own.",
+    ),
     "NB401": Rule(
         "note",
         "A task writes to a global",

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 
+from nbsafe.analysis.bytecode import usage_of
 from nbsafe.definitions import parts, registry
 from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition, Receiver
@@ -83,6 +84,8 @@ class DefinitionNodes:
         key = f"{SLOT}{self._serial}{spelling}"
         if slot[1][0] == parts.DISPATCH and value is not ABSENT:
             value = Call(tuple, value)  # it is made afresh each time, so only its content counts
+        if slot[1] == parts.CODE and isinstance(value, CodeType):
+            self._reaches += roots_read_by(usage_of(value), self._builder)
         self._builder.take(key, f"`{self._definition.name}{spelling}`", value, self._definition, (self._serial, *slot))
         return key
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import gc
 import sys
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ class Watch:
     def _read_surroundings(self) -> tuple[object, ...]:
         origin = self._origin
         paths = (origin.note_directory(), *sys.path) if self._follows_paths else ()
-        return origin.revision, len(sys.modules), paths
+        return origin.revision, len(sys.modules), abc.get_cache_token(), paths
 
     def read_global(self, name: str) -> object:
         return self._globals.setdefault(name, self._origin.namespace.get(name, ABSENT))

@@ -7,6 +7,20 @@ from tests.portable.notebooks import play
 pytestmark = pytest.mark.core
 
 EVERYWHERE = {
+    "a registration, and new code for a function, from an unmarked cell": """
+        # %% portable
+        import abc
+        class Shape(abc.ABC): pass
+        def is_shape(): return [isinstance(each, Shape) for each in (1, Circle(), "text")]
+        def answer(): return 1
+        # %%
+        class Circle: pass
+        assert remote(is_shape) == [False] * 3 and remote(answer) == 1
+        Shape.register(int), Shape.register(Circle)
+        LATER = 2
+        answer.__code__ = (lambda: LATER).__code__
+        assert remote(is_shape) == [True, True, False] and remote(answer) == 2
+    """,
     "a string that is a marker": """
         # %% portable
         GUESS = "<guess it>"

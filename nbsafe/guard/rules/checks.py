@@ -19,6 +19,7 @@ from nbsafe.guard.rules import nb305_initializer_unseen as nb305
 from nbsafe.guard.rules import nb306_library_option as nb306
 from nbsafe.guard.rules import nb310_repeated_draws as nb310
 from nbsafe.guard.rules import nb311_forked_after_threads as nb311
+from nbsafe.guard.rules import nb312_unfaithful_copy as nb312
 from nbsafe.guard.rules import nb401_lost_write as nb401
 from nbsafe.guard.rules import nb402_large_global as nb402
 from nbsafe.guard.rules.problem import Problem
@@ -37,6 +38,7 @@ DIFFERENCES: tuple[Check, ...] = (
     nb303.check,
     nb303.environment_changed,
     nb306.check,
+    nb312.check,
 )
 IN_A_NEW_PROCESS: tuple[Check, ...] = (*OBSTACLES, nb105.not_importable, nb304.check, nb303.check, nb306.check)
 # For a call that nothing keeps from running. They keep notes, so each is run once for a call.

@@ -107,7 +107,7 @@ class Alterations:
                 if name in written and _is_data(name, value):
                     self.foreign.add(id(value))
             else:
-                is_altered = how == parts.DISPATCH or (how == parts.ATTRIBUTE and name in names)
+                is_altered = how in (parts.DISPATCH, parts.VIRTUAL) or (how == parts.ATTRIBUTE and name in names)
                 is_altered |= how == parts.KEYWORD and type(value) in parts.ATOMS
                 if how in (parts.DEFAULT, parts.KEYWORD):
                     self.foreign.add(id(value))

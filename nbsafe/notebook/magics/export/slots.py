@@ -43,6 +43,8 @@ def assignment(part: str, slot: Slot, value: str) -> str:
     how, which = slot.step
     if how == parts.DISPATCH:
         return f"(lambda generic, case, kinds: [generic.register(kind, case) for kind in kinds])({part}, *{value})"
+    if how == parts.VIRTUAL:
+        return f"{part}.register({value})"
     if how == parts.DEFAULT:
         defaults = f"{part}.__defaults__"
         return f"{defaults} = (*{defaults}[:{which}], {value}, *{defaults}[{which + 1}:])"
