@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nbsafe.guard.check import check
     from nbsafe.wire.errors import NotPortableError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["NotPortableError", "ParallelCallError", "check", "load"]
 
 _HOMES = {"NotPortableError": "wire.errors", "ParallelCallError": "diagnostics.model", "check": "guard.check"}
