@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 import struct
+import zlib
 from typing import Any, NamedTuple
 
 UNSET: Any = ...  # the value of a setting that does not exist; it survives pickling
@@ -27,6 +29,14 @@ class Orders(NamedTuple):
     forwards_output: bool
     figures: dict[str, Any] | None  # how `plt.show()` draws; empty if it draws nothing, None if it opens a window
     shows_notes: bool  # the kernel's IPython shows an exception's `__notes__`
+
+    def packed(self) -> bytes:
+        """Every task carries this, and a tiny one pays for each byte."""
+        return zlib.compress(pickle.dumps(tuple(self)))
+
+    @classmethod
+    def unpacked(cls, data: bytes) -> Orders:
+        return cls(*pickle.loads(zlib.decompress(data)))
 
 
 # A message is (audience, kind, details). These are the kinds.

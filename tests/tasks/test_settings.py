@@ -152,6 +152,17 @@ def test_an_unmarked_task_has_the_workers_own_settings(anywhere):
     assert anywhere.value("[set(each) for each in seen]") == [{(7, "fast")}, {(28, None)}]
 
 
+def test_code_that_is_run_on_a_dask_worker_has_the_workers_own_settings(kernel_with):
+    kernel = kernel_with("dask")
+    kernel.portable("def mode():\n    return os.environ.get('MODE')")
+    kernel.run("""
+        os.environ["MODE"] = "fast"
+        seen = remote(mode), *client.run(os.getenv, "MODE").values(), remote(mode)
+        del os.environ["MODE"]
+    """)
+    assert kernel.value("seen") == ("fast", None, "fast")
+
+
 def test_thread_limits_stay(anywhere):
     anywhere.portable("def limit():\n    return [os.environ.get(name + '_NUM_THREADS') for name in ['OMP', 'MKL']]")
     anywhere.run("""

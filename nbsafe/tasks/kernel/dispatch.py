@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import pickle
 import sys
 import weakref
 from collections.abc import Callable
@@ -105,7 +104,7 @@ class Moment:
         self._orders: dict[int, tuple[Callable[[], object], int, bytes]] = {}  # by pool, with the ledger's version
 
     def orders(self, pool: object, *, topic: str = "", is_local: bool = True) -> bytes:
-        """The pickled `Orders`. Workers answer on Dask's `topic`, if there is one, and else through the mailbox."""
+        """The packed `Orders`. Workers answer on Dask's `topic`, if there is one, and else through the mailbox."""
         dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
         known = self._orders.get(id(pool))
         if known is not None and known[0]() is pool and known[1] == ledger.version:
@@ -125,7 +124,7 @@ class Moment:
             self._figures,
             sys.modules["IPython"].version_info >= (8, 16),
         )
-        data = pickle.dumps(tuple(orders))
+        data = orders.packed()
         dispatcher.ordered_pools.add(pool)
         if len(self._orders) > 16:
             self._orders.clear()

@@ -1,7 +1,7 @@
 """Runs a Dask task under the orders in its annotations.
 
-A worker's threads run several tasks at once, beside its own event loop. So settings last only while a task runs, and
-those that belong to the whole process are the latest task's.
+A worker's threads run several tasks at once, beside its own event loop. Settings that belong to the whole process are
+the latest task's. They linger for a moment after it, as the next usually needs the same, but not into unmarked code.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import contextlib
 import functools
 import importlib
 import os
-import pickle
 import sys
 import threading
 import warnings
@@ -22,13 +21,14 @@ from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import UNSET, Orders
-from nbsafe.tasks.settings import GROUPS, LogLevels, WarningFilters, is_same
+from nbsafe.tasks.settings import GROUPS, LogLevels, WarningFilters, is_being_imported, is_same
 from nbsafe.tasks.worker import output
 from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in
 from nbsafe.tasks.worker.filters import Filters
 from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_named
 
 ANNOTATION = "nbsafe"
+_LINGER = 0.1  # seconds
 _LARGEST_RETURNED = 1_000_000  # bytes of a failed task's arguments
 
 
@@ -68,11 +68,14 @@ def task_runner_name(module: Any) -> str | None:
     return next((name for name in ("_run_task_simple", "apply_function_simple") if hasattr(module, name)), None)
 
 
+_unpacked = functools.lru_cache(maxsize=1)(Orders.unpacked)
+
+
 class _Task(Running):
     __slots__ = ("_worker", "threads_before")
 
     def __init__(self, ticket: Ticket, worker: Any) -> None:
-        self.orders, self.call = Orders(*pickle.loads(ticket.orders)), ticket.call
+        self.orders, self.call = _unpacked(ticket.orders), ticket.call
         self.number, self.first, self.voices, self._worker = ticket.number, ticket.first, {}, worker
         self.shape = ticket.shape or chunks.SINGLE
         self.threads_before = set(threading.enumerate())
@@ -108,7 +111,9 @@ class _Threads(ProcessState):
         self._running: dict[int, _Task] = {}  # by thread, the latest last
         self._in_force: dict[str, bytes] | None = None
         self._settings, self._hooks = Patches(), Patches()
-        self._catches_output = False
+        self._filters: Filters | None = None
+        self._modules = 0
+        self._catches_output = self._will_release = False
         self._returned: set[tuple[str, int]] = set()
 
     def hook(self, module: Any) -> None:
@@ -126,10 +131,19 @@ class _Threads(ProcessState):
                 worker = module.thread_state.execution_state["worker"]
                 ticket = worker.state.tasks[module.thread_state.key].annotations[ANNOTATION]
             if not isinstance(ticket, Ticket):
+                self._release()
                 return original(function, *rest, **named)
             return original(functools.partial(self._run, ticket, worker, function), *rest, **named)
 
+        run_function = module.run  # for `client.run`
+
+        @functools.wraps(run_function)
+        async def run(*args: Any, **named: Any) -> Any:
+            self._release()
+            return await run_function(*args, **named)
+
         setattr(module, name, run_task)  # for as long as the worker lives
+        module.run = run
 
     def _task_of_this_thread(self) -> _Task | None:
         running = self._running.copy()
@@ -162,7 +176,7 @@ class _Threads(ProcessState):
             with surviving("putting back a worker's settings"):
                 if own_thread is not None:
                     own_thread.undo()
-                self._leave()
+                self._leave(worker)
             if task.voices:
                 task.voice.close()
 
@@ -178,24 +192,41 @@ class _Threads(ProcessState):
             self._running[threading.get_ident()] = task
             self._follow(task)
 
-    def _leave(self) -> None:
+    def _leave(self, worker: Any) -> None:
         with self._lock:
             self._running.pop(threading.get_ident(), None)
-            self._follow(next(reversed(self._running.values()), None))
+            if self._running:
+                self._follow(next(reversed(self._running.values())))
+                return
+            if self._filters is not None:  # an "error" filter must not break the imports that load the next task
+                warnings.filters = self._filters.own
+            if not self._will_release:
+                self._will_release = True
+                worker.loop.add_callback(worker.loop.call_later, _LINGER, self._release)
+
+    def _release(self) -> None:
+        if self._in_force is not None:
+            with self._lock, surviving("putting back a worker's settings"):
+                self._will_release = False
+                if not self._running:
+                    self._follow(None)
 
     def _follow(self, task: _Task | None) -> None:
         """Makes the process's settings those of this task, or the worker's own."""
         wanted = task.groups(per_thread=False) if task else None
-        if wanted == self._in_force:
-            return
-        self._settings.undo()
-        self._in_force = wanted
-        if task is not None:
-            self._settings.on_undo(Applied(task.orders, task.groups(per_thread=False), task.refuse).undo)
-            filters = Filters(changes_in(task.orders, WarningFilters.name))
-            self._settings.on_undo(filters.retire)
-            self._settings.on_undo(lambda: setattr(warnings, "filters", filters.own))
-            warnings.filters = filters.merged
+        has_imported = len(sys.modules) != self._modules  # which may have set what the kernel changed later
+        if wanted != self._in_force or (has_imported and list(self._running) == [threading.get_ident()]):
+            self._settings.undo()
+            if self._filters is not None:
+                self._filters.retire()
+                warnings.filters = self._filters.own
+            self._in_force, self._filters = wanted, None
+            if task is not None:
+                self._settings.on_undo(Applied(task.orders, task.groups(per_thread=False), task.refuse).undo)
+                self._filters = Filters(changes_in(task.orders, WarningFilters.name))
+            self._modules = len(sys.modules)
+        if self._filters is not None and warnings.filters is self._filters.own:
+            warnings.filters = self._filters.merged
 
     def _pickle_once(self, task: _Task, item: chunks.Item) -> bytes | None:
         """A graph's first task to fail here goes back to the kernel, with its inputs, unless they are large."""
@@ -212,7 +243,7 @@ class _Threads(ProcessState):
 def _import_libraries(orders: Orders) -> None:
     """Waits for any that another thread is importing. A thread's own settings cannot wait for another to begin."""
     for name, group in GROUPS.items():
-        if group.module in sys.modules or (group.per_thread and name in orders.changes):
+        if is_being_imported(sys.modules.get(group.module, sys)) or (group.per_thread and name in orders.changes):
             with contextlib.suppress(ImportError):
                 importlib.import_module(group.module)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import pickle
 import sys
 import time
 import warnings
@@ -45,7 +44,7 @@ class _Worker(ProcessState):
     def take(self, data: bytes) -> None:
         """Before the task is loaded, since its imports may read the environment."""
         self.release()
-        self.data, self.orders = data, Orders(*pickle.loads(data))
+        self.data, self.orders = data, Orders.unpacked(data)
         with surviving("applying the kernel's settings"):
             self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
         if self.orders.forwards_output:
