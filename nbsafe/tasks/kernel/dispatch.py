@@ -12,6 +12,7 @@ from typing import Any
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
+from nbsafe.sending.submission import Sealed
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.audience import Audience, figure_options, hook_streams
@@ -144,6 +145,8 @@ class PoolTask:
         self._arrival = moment.orders(route.pool), route.call, number, first, chunk[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if type(self.task) is Sealed:  # the case of tiny tasks, for which one more object is a large part of the cost
+            return pools.load_sealed, self.task.__reduce__()[1] + self._arrival
         # The task is state, and not an argument, so that it is loaded after the environment has been set.
         return pools.Task, self._arrival, (None, {"function": self.task})
 

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from nbsafe.pickling.entry_points import load_task
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
@@ -116,6 +117,12 @@ class Task(Running):
 
     def open_outbox(self) -> Outbox:
         return _File(self.orders.address)
+
+
+def load_sealed(sealed: bytes, data: bytes, call: str, number: int, first: int | None, shape: int) -> Task:
+    task = Task(data, call, number, first, shape)
+    task.function = load_task(sealed)
+    return task
 
 
 def release() -> None:
