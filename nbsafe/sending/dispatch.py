@@ -71,6 +71,8 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any], 
         return fields
     if is_message and thread.is_for_cluster and thread.notes is None:  # scattered, or passed on by a local scheduler
         return FORWARDED, *snapshots.take(origin, CLUSTER, roots).fields()[1:]
+    if is_message and thread.is_on_network and thread.notes is None:
+        return _whole(snapshots.take(origin, MESSAGE, roots).snapshot)
     if is_message and thread.notes is None:
         taken = snapshots.take(origin, MESSAGE, roots)
         snapshot = Snapshot(*taken.fields())

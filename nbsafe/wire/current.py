@@ -15,6 +15,7 @@ class _Thread(threading.local):
     pin: Any = None  # a weak reference to an object that has a `submission`, and lives in a pickler's memo
     message: tuple[object, ...] | None = None  # while a library pickles for a related process: its arguments
     is_for_cluster = False  # and that process may be on another machine
+    is_on_network = False  # the same, for a connection that the user made
     never_blocks = False  # nor need the message be small
     notes: Any = None  # a `pickling.values.Notes`, while nbsafe pickles a value itself
 

@@ -56,3 +56,21 @@ def test_a_manager_passes_messages_on_whole(warm):
             assert remote(drain, queue) == [0, 1, 2]
     """
     play(warm, notebook)
+
+
+def test_a_message_over_the_network_needs_no_file_of_the_senders(warm):
+    notebook = """
+        # %% portable
+        BLOCK = bytes([7]) * 100_000
+        def first_byte(): return BLOCK[0]
+        # %%
+        import threading
+        from multiprocessing.connection import Client, Listener
+        with Listener(("127.0.0.1", 0)) as listener, Client(listener.address) as near, listener.accept() as far:
+            for sender, reader in [(near, far), (far, near)]:
+                threading.Thread(target=sender.send, args=(first_byte,)).start()
+                message = reader.recv_bytes()
+                assert b"nbsafe-values" not in message and BLOCK in message
+                assert remote(eval, f"__import__('pickle').loads({message!r})()", {}) == 7
+    """
+    play(warm, notebook)

@@ -131,12 +131,16 @@ class Scale:
     factor = 3
     def triple(self, x): return self.factor * x
 """,
-    """from multiprocessing.reduction import ForkingPickler
+    """from multiprocessing.connection import Client, Listener
+def as_message(value):
+    with Listener(("127.0.0.1", 0)) as listener, Client(listener.address) as sender, listener.accept() as reader:
+        sender.send(value)
+        return reader.recv_bytes()
 save("closure", added)
-save("local_function", adder(5), ForkingPickler.dumps)
+save("local_function", adder(5), as_message)
 method = Scale().triple
 Scale.triple = None
-save("method", method, ForkingPickler.dumps)
+save("method", method, as_message)
 """,
 ]
 IN_A_WORKER = [

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from nbsafe.runtime.state import ProcessState
 from nbsafe.senders.hooks import Hooks, Proceed, Stop
 from nbsafe.senders.multiprocessing.process_loading import LoadWatch
+from nbsafe.senders.multiprocessing.sockets import hook_sockets
 
 _SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
 _PAUSE = 0.002  # seconds
@@ -108,6 +109,7 @@ def hook_channels(hooks: Hooks, package: str) -> None:
 
     def hook_pipes(module: Any) -> None:
         hook_wait(module._ConnectionBase, "recv", _can_read)
+        hook_sockets(hooks, module)
 
         @hooks.around(module, "Pipe")
         def pipe(proceed: Proceed, *args: Any, **named: Any) -> Any:
