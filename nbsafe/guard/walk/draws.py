@@ -89,12 +89,12 @@ def _follow(chain: Chain, function: FunctionType, visit: Visit) -> Draw | None:
             name = ".".join(chain.path[:length])
             return (
                 Draw(obj, name, function, visit.trail, holder, means, module)
-                if is_drawn and _is_copied(holder)
+                if is_drawn and _is_copied(holder, visit)
                 else None
             )
         elif type(obj).__name__ in ("method", "builtin_function_or_method"):  # `np.random.normal` is one
             method: Any = obj
-            if not (_is_generator(method.__self__) and _is_draw(method.__name__) and _is_copied(holder)):
+            if not (_is_generator(method.__self__) and _is_draw(method.__name__) and _is_copied(holder, visit)):
                 return None
             name = ".".join(chain.path[: length - 1] or chain.path[:1])
             return Draw(method.__self__, name, function, visit.trail, holder, means, module)
@@ -120,13 +120,14 @@ def _instance_behind(method: Trail) -> Trail | None:
     return next((step for step in steps if not is_a(step.obj, type)), None) if steps[0].step == "hidden" else None
 
 
-def _is_copied(holder: Trail) -> bool:
+def _is_copied(holder: Trail, visit: Visit) -> bool:
     """Not if each worker makes its own in a set-up cell, or if it is one of a list from which a task picks its own."""
     for step in holder.upwards():
-        if inspection.is_made_by_setup(step.obj) or step.step in ("item", "key"):
+        if step.step in ("item", "key"):
             return False
-        if _is_global(step):
-            break
+        if _is_global(step) and step.parent:
+            is_sent = step.key in inspection.reads_of(step.parent.obj) and not inspection.is_made_by_setup(step.obj)
+            return is_sent or visit.means not in ("carried", "replayed")
     return True
 
 
