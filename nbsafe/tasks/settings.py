@@ -190,10 +190,11 @@ class DecimalContext(Group):
         return {**dict(fields), "traps": ["DivisionByZero", "InvalidOperation", "Overflow"]}
 
     def write(self, key: Any, value: Any) -> None:
-        context = self.library.getcontext()
+        context = self.library.getcontext().copy()  # Dask's threads may all have been handed one object
         if key == "traps":
             value = {signal: signal.__name__ in value for signal in context.traps}
         setattr(context, key, value)
+        self.library.setcontext(context)
 
     def watch(self) -> Check:
         get, fields = self.library.getcontext, operator.attrgetter(*self._FIELDS, "traps")

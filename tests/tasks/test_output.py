@@ -25,9 +25,12 @@ def talk(n):
 WAIT = """
 def wait_for(name):
     deadline = time.monotonic() + 60
-    while not os.path.exists(name) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    os.remove(name)
+    while time.monotonic() < deadline:
+        try:
+            return os.remove(name)
+        except OSError:  # not there yet; or, on Windows, still open
+            time.sleep(0.01)
+    raise TimeoutError(name)
 """
 
 

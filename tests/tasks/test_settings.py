@@ -130,6 +130,8 @@ def test_the_table_in_the_docs_lists_every_group():
 
 def test_settings_are_those_of_the_moment_of_the_call(anywhere):
     anywhere.portable("import decimal\ndef digits():\n    time.sleep(0.05)\n    return decimal.getcontext().prec")
+    if anywhere.workers == "dask":  # once its event loop has a context, each task's thread gets that same one
+        anywhere.run("client.run(eval, '__import__(\"decimal\").getcontext().prec')")
     anywhere.run("""
         waits = []
         for precision in range(3, 8):
