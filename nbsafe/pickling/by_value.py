@@ -78,7 +78,7 @@ def _is_the_notebooks(obj: Any) -> bool:
 def reduce_for_plain_pickler(obj: Any) -> Any:
     kind = type(obj)
     if kind is CellType:
-        return reduce_cell(obj, _within_closure)
+        return reduce_cell(obj, within_closure)
     if issubclass(kind, enum.Enum) and registry.is_portable(obj):
         return getattr, (kind, obj.name)  # pickle would look it up by its value, which may not equal its own copy
     if kind is MethodType:
@@ -94,7 +94,7 @@ def _reduce_method(method: MethodType) -> Any:
     """Pickle sends a method as its object and a name, which for a lambda or a replaced method leads elsewhere."""
     if not method_goes_by_function(method):
         return NotImplemented
-    return bind, (_within_closure(method.__func__), method.__self__)
+    return bind, (within_closure(method.__func__), method.__self__)
 
 
 def method_goes_by_function(method: MethodType) -> bool:
@@ -151,7 +151,7 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
     return pickle.loads, (file.getvalue(),)
 
 
-def _within_closure(contents: object) -> object:
+def within_closure(contents: object) -> object:
     """Portable code reaches what its closures hold, wherever that was made."""
     if isinstance(contents, ModuleType):
         return Call(importlib.import_module, contents.__name__)

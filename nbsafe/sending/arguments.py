@@ -81,7 +81,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is MethodType and by_value.method_goes_by_function(obj):
-            return by_value.bind, (obj.__func__, obj.__self__)
+            function = by_value.within_closure(obj.__func__)
+            self._objects[id(function)] = function  # so it is a leaf
+            return by_value.bind, (function, obj.__self__)
         return NotImplemented
 
 

@@ -7,6 +7,15 @@ from tests.portable.notebooks import play
 pytestmark = pytest.mark.core
 
 EVERYWHERE = {
+    "a method that is an unmarked lambda, on an object that a global holds": """
+        # %% portable
+        class Box: pass
+        def the_box(): return BOX
+        # %%
+        Box.is_it = lambda self: self is the_box()
+        BOX = Box()
+        assert remote(BOX.is_it)
+    """,
     "a registration, and new code for a function, from an unmarked cell": """
         # %% portable
         import abc
