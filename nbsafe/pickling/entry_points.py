@@ -77,6 +77,12 @@ class SharedArgument:
     def __reduce__(self) -> Fields:
         return load_shared_argument, self._fields
 
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Dask takes only a callable as a task. A worker never gets this far: it loads the method itself."""
+        session, shared, leaves, data = self._fields
+        method: Any = load_arguments(find_shared_arguments(session, shared), leaves, data)
+        return method(*args, **kwargs)
+
 
 def load_shared_argument(session: str, shared: list[Fields], leaves: list[object], data: bytes) -> object:
     if registry.kernel_of(session) or not cluster_bytes.instances_of("Worker"):

@@ -110,7 +110,8 @@ class LogLevels(Group):
     def read(self) -> Values:
         root = self.library.root
         loggers = root.manager.loggerDict.copy().items()
-        levels = {name: level for name, logger in loggers if (level := getattr(logger, "level", 0))}
+        # A library with a logger class of its own, such as Astropy, fails to import if its logger exists already.
+        levels = {name: each.level for name, each in loggers if type(each) is self.library.Logger and each.level}
         return {**levels, "": root.level, self._DISABLE: root.manager.disable}
 
     def defaults(self) -> Values:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
@@ -126,6 +127,14 @@ def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> It
         yield DaskTask((chunks.SINGLE, function, args, kwargs), index)
 
 
+def _with_shared_owner(call: Call, function: Any) -> Any:
+    """The object of a method is an argument too."""
+    shared: Any = call.with_shared(function) if type(function) is MethodType else function
+    if shared is not function:
+        shared.__name__ = getattr(function, "__name__", "method")  # Dask names the task after it
+    return shared
+
+
 def hook_client(hooks: Hooks, module: Any) -> None:
     with surviving("hooking Dask's futures"):
         dask_tasks.install(hooks.patches, module.FutureState)
@@ -157,7 +166,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
         def go() -> Any:
             keywords = {name: each if name in _OPTIONS else call.with_shared(each) for name, each in named.items()}
-            return proceed(client, func, *map(call.with_shared, args), **keywords)
+            return proceed(client, _with_shared_owner(call, func), *map(call.with_shared, args), **keywords)
 
         if named.get("actor") or named.get("actors"):
             _note_resident(client, func)
@@ -181,7 +190,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
         def go() -> Any:
             given = [list(map(call.with_shared, each)) if type(each) in (list, tuple) else each for each in iterables]
-            return proceed(client, func, *given, **named)
+            return proceed(client, _with_shared_owner(call, func), *given, **named)
 
         return send(call, client, first, iterables, go, _tasks_of_map(func, iterables, first["kwargs"]))
 
