@@ -109,6 +109,8 @@ def test_files_go_when_the_kernel_ends(sending, tmp_path):
     assert spooled(tmp_path) == []
     if sys.platform == "win32":  # the files that carry workers' output are still open, so the folder goes later
         kernel.close()
+        for folder in (tmp_path / "tmp").glob("nbsafe-values-*"):
+            os.utime(folder, (10**9, 10**9))  # one without a lock is spared for a minute, as it may be new
         start()
     assert not list((tmp_path / "tmp").glob("nbsafe-values-*"))
 
