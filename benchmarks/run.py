@@ -6,7 +6,8 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-GROUPS = ("compiling", "sending", "calling", "guarding")
+GROUPS = ("compiling", "sending", "calling", "tasks", "guarding")
+CHARTED = ("compiling", "sending", "calling")
 
 
 def amount(value: float | None, unit: str) -> str:
@@ -27,7 +28,7 @@ def table_line(row: dict) -> str:
 def draw(rows: list[dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 0.75 * len(rows) + 1), layout="constrained")
+    figure = Figure(figsize=(10, 0.55 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     for offset, key, label, colour in ((-0.2, "ours", "nbsafe", "#1565c0"), (0.2, "theirs", "the peer", "#b0b0b0")):
         bars = axes.barh([index + offset for index in range(len(rows))], [row[key] for row in rows], 0.38, color=colour)
@@ -35,7 +36,10 @@ def draw(rows: list[dict], path: Path) -> None:
         axes.bar_label(bars, texts, padding=3, fontsize=8)
         bars.set_label(label)
     axes.set_yticks(range(len(rows)), [textwrap.fill(row["work"], 36) for row in rows], fontsize=9)
-    axes.set(xlabel="seconds; shorter is better", xlim=(0, 1.6 * max(row["theirs"] for row in rows)))
+    times = [row[key] for row in rows for key in ("ours", "theirs")]
+    axes.set(
+        xscale="log", xlabel="seconds, on a log scale; shorter is better", xlim=(min(times) / 2, 1000 * max(times))
+    )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
@@ -58,7 +62,7 @@ def main() -> int:
         rows += [{**row, "group": group} for row in measured]
     if options.chart:
         draw(
-            [row for row in rows if row["theirs"] and row["group"] != "guarding" and ":" not in row["work"]],
+            [row for row in rows if row["theirs"] and row["group"] in CHARTED and ":" not in row["work"]],
             options.chart,
         )
     return 0 if all(row["met"] for row in rows) else 1
