@@ -53,6 +53,7 @@ ADAPTERS = {
     "yaml": "by_name.hook_yaml",
     "ipyparallel.serialize": "ipyparallel.hook_serializer",
     "inspect": "by_module.hook_inspect",
+    "IPython.extensions.storemagic": "by_module.hook_store_magic",
     "doctest": "by_module.hook_doctest",
     "pydoc": "by_module.hook_pydoc",
     "unittest": "by_module.hook_unittest",

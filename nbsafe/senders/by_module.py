@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import re
 from fnmatch import fnmatchcase
+from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.definitions.modules import PACKAGE, notebook_behind, unmarked_name
@@ -35,6 +36,13 @@ def hook_inspect(hooks: Hooks, inspect: Any) -> None:
     def getmodule(proceed: Proceed, /, object: object, *args: Any, **named: Any) -> Any:
         found = proceed(object, *args, **named)
         return found if found is object else notebook_behind(getattr(found, "__name__", None)) or found
+
+
+def hook_store_magic(hooks: Hooks, storemagic: Any) -> None:
+    """`%store` refuses whatever `getmodule` says is the notebook's, though it can store what is portable."""
+    inspect = storemagic.inspect
+    unhooked = SimpleNamespace(**{**vars(inspect), "getmodule": inspect.unwrap(inspect.getmodule)})
+    hooks.patches.set_attribute(storemagic, "inspect", unhooked)
 
 
 def hook_doctest(hooks: Hooks, doctest: Any) -> None:

@@ -35,7 +35,9 @@ def test_a_traceback_names_the_cell_and_the_item(anywhere):
     result = anywhere.attempt("each(parse, texts)")
     assert re.search(rf"In ?\[{count}\](, line 4| in parse)", result.traceback), result.traceback
     assert re.search(r"Item 7 of \S+ \(counting from 0\) failed", result.traceback), result.traceback
-    assert not re.search(r"ipykernel_\d+|password", result.traceback), result.traceback
+    assert "password" not in result.traceback, result.traceback
+    if anywhere.value("__import__('IPython').version_info >= (8,)"):  # IPython 7 shows its own frames by their files
+        assert not re.search(r"ipykernel_\d+", result.traceback), result.traceback
     assert debugged(anywhere) == "{password"
 
 

@@ -26,7 +26,7 @@ class Mailbox:
         self._deliver, self._lock = deliver, lock
         with open(os.path.join(self.folder, BELL), "w+b", buffering=0) as file:
             file.write(b"\0")
-            self._bell = mmap.mmap(file.fileno(), 1)
+            self._bell: Any = mmap.mmap(file.fileno(), 1)
         self._bell_status = os.stat(file.name)
         self._is_reading = False
         self._offsets: dict[str, int] = {}  # by file
@@ -50,6 +50,7 @@ class Mailbox:
     def close(self) -> None:
         self.catch_up()
         self._closed.set()
+        self._bell = bytearray(1)  # Windows cannot delete a file that is mapped
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(self.folder, BELL))  # workers then print as they do without nbsafe
 
