@@ -39,6 +39,8 @@ from nbsafe.wire.records import (
     serial_in,
 )
 
+_PATIENCE = 2  # seconds
+
 
 class Inherited:
     """Nodes that a process has without loading them, with their objects."""
@@ -125,9 +127,16 @@ def _note(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> Inhe
     roots += [GLOBAL + name for function in functions for name in usage_of(function.__code__).reads]  # type: ignore[attr-defined]
     if not roots:
         return Inherited()
-    origin.before_snapshot()
-    with snapshots.snapshots_of(origin).survey(origin, roots) as builder:
-        return _inherited(builder, builder.nodes(None))
+    kept = snapshots.snapshots_of(origin)
+    # Another thread may be in the user's own reducer, and waiting for this very process.
+    if not kept.lock.acquire(timeout=-1 if is_pool else _PATIENCE):
+        return Inherited()
+    try:
+        origin.before_snapshot()
+        with kept.survey(origin, roots) as builder:
+            return _inherited(builder, builder.nodes(None))
+    finally:
+        kept.lock.release()
 
 
 def _is_function_of(obj: object, origin: Origin) -> bool:

@@ -202,7 +202,7 @@ def test_a_program_started_by_the_same_cell_can_read_an_old_protocol(kernel, lau
         "import pathlib, pickle\npathlib.Path('answer').write_text(pickle.load(open('old.pickle', 'rb'))())",
         encoding="utf-8",
     )
-    kernel.portable("def motto():\n    return MOTTO")
+    kernel.portable(f"def motto():\n    return MOTTO  # {launch}")  # its own module, or this would change a saved file
     kernel.run(f"""
         import pathlib, pickle, subprocess, sys
         MOTTO = {launch[:4]!r}

@@ -108,8 +108,8 @@ for NUMBER in range(40):
 """
     requests = [kernel.send(source) for kernel in kernels]
     results = [kernel.collect(request) for kernel, request in zip(kernels, requests, strict=True)]
-    assert [(result.error, [note["code"] for note in result.diagnostics]) for result in results] == [
-        (None, ["NB403"])
+    assert [(result.error, {note["code"] for note in result.diagnostics}) for result in results] == [
+        (None, {"NB403", "NB409"})
     ] * 8
     [name] = {kernel.value("name") for kernel in kernels}
     assert run_script(tmp_path, f"import pickle; print(pickle.loads({name!r})())") == "39"
