@@ -60,7 +60,7 @@ def survives(notebook, call, fault):
     notebook.expects_faults = True
     patches = ", ".join(f"mock.patch({each!r}, side_effect=ZeroDivisionError)" for each in fault.split())
     result = notebook.attempt(f"with {patches}:\n    print({call})")
-    assert "ZeroDivisionError" in take_faults(notebook.folder)
+    assert "ZeroDivisionError" in take_faults(notebook.folder), result
     assert (result.error, result.stdout) == (None, "[2, 4, 6]\n"), result.traceback
     return {each["code"] for each in result.warnings}
 
@@ -113,4 +113,4 @@ def test_a_fault_in_a_librarys_adapter(kernel, library, prepare, call, fault):
         pytest.skip(f"needs {library}")
     kernel.run(f"{PREPARE}\n{prepare}")
     kernel.portable(DOUBLE)
-    assert survives(kernel, call, fault) == {"NB308"}
+    assert survives(kernel, call, FAULTS[fault]) == {"NB308"}
