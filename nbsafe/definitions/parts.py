@@ -134,7 +134,7 @@ def slots_of(part: Any) -> Iterator[tuple[Step, Any]]:
         yield (KEYWORD, name), value
     for index, (name, cell) in enumerate(zip(part.__code__.co_freevars, part.__closure__ or (), strict=True)):
         with contextlib.suppress(ValueError):  # an empty cell
-            if name != "__class__":
+            if name not in ("__class__", "__classdict__"):  # the class, and its own namespace
                 yield (CELL, index), cell.cell_contents
     if "register" in variables and "dispatch" in variables:  # functools.singledispatch
         for kind, implementation in list(variables.get("registry", {}).items()):
