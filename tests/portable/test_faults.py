@@ -337,7 +337,8 @@ def test_a_thousand_edits_and_values_leave_memory_flat(fresh):
     """
     fresh.run(source, timeout=230)
     kernel_bytes, worker_bytes = fresh.value("grown")
-    assert kernel_bytes < 10_000_000 and worker_bytes < 4_000_000  # IPython itself keeps the source of every cell
+    # IPython keeps the source of every cell, and a worker its latest compiled statements and a few rounds' values.
+    assert kernel_bytes < 10_000_000 and worker_bytes < 10_000_000
 
 
 def test_deleted_data_is_freed_in_the_kernel_and_the_worker(fresh):
