@@ -54,6 +54,7 @@ ADAPTERS = {
     "ipyparallel.serialize": "ipyparallel.hook_serializer",
     "inspect": "by_module.hook_inspect",
     "IPython.extensions.storemagic": "by_module.hook_store_magic",
+    "storemagic": "by_module.hook_store_magic",  # its name in IPython 7
     "doctest": "by_module.hook_doctest",
     "pydoc": "by_module.hook_pydoc",
     "unittest": "by_module.hook_unittest",
