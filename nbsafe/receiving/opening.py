@@ -26,6 +26,11 @@ _COMPARING = surviving("comparing a saved file with the notebook")
 
 def open_definition(target: Reference, snapshot: Snapshot, load: set[int] | None) -> Definition:
     own = _own(target, snapshot) if registry.origins or registry.replicas or target.made_as else None
+    if own is not None and load is not None and registry.origins:
+        # One load has one class of each kind, whichever part of it named that class first.
+        met = (replica for each in state.opened if (replica := each()) and id(replica) in load)
+        own = next(filter(None, (replica.definitions.get(target.serial) for replica in met)), own)
+        load.add(id(own))
     if own is not None:
         return own
     with state.lock:
@@ -116,6 +121,10 @@ def _receive(notebook: str, snapshot: Snapshot, load: set[int] | None, key: str,
         for owner in _own_notebooks():
             if (own := owner.latest_run(recipe.digest)) and (recipe.kind == "setup" or own.is_current):
                 return own
+        for kernel in registry.kernels() if load else ():
+            twin = registry.definition_of(kernel.namespace.get(recipe.name))
+            if twin is not None and id(twin) in (load or ()) and twin.source == recipe.source:
+                return twin
         reached = records.closure([definition_key(recipe.serial)], nodes)
         found = (
             each.definitions.get(recipe.serial) for each in siblings if each is not replica and _agrees(each, reached)

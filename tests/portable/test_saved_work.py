@@ -181,12 +181,16 @@ def test_a_file_opens_as_the_present_class_unless_that_or_what_it_reads_has_chan
     kernel = start_kernel()
     kernel.portable(cell)
     data = kernel.value("pickle.dumps(Mass())")
+    kind_first = kernel.value("pickle.dumps((Kind.NET, Mass()))")
     kernel.run("first = Mass")
     kernel = start_kernel() if restart else kernel
     for edited in (cell, cell + "    def neighbour(): pass"):
         kernel.portable(edited)
         assert kernel.value(f"pickle.loads({data!r}) == Mass()") is True
     kernel.portable(cell.replace("return UNIT", "return 2 * UNIT"))
+    kernel.run("import gc; gc.collect()")  # after a restart, the first run's class goes
+    assert kernel.value(f"pickle.loads({kind_first!r})[1].describe()") == ("kg", True)
+    kernel.run("gc.collect()")
     result = kernel.run(f"old = pickle.loads({data!r})")
     assert "NB405" in [note["code"] for note in result.diagnostics]
     assert kernel.value("isinstance(old, Mass), old.describe()") == (False, ("kg", True))
