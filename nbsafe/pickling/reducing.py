@@ -16,6 +16,7 @@ from nbsafe.definitions.parts import is_importable, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.pickling import arrays, loading, references
+from nbsafe.pickling.annotated import ANNOTATED, reduce_annotated
 from nbsafe.pickling.functions import reduce_cell, reduce_function
 from nbsafe.wire import current
 from nbsafe.wire.call import Call
@@ -69,6 +70,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_imported(obj) or super().reducer_override(obj)
         if kind is CellType:
             return reduce_cell(obj)
+        if kind is ANNOTATED:
+            return reduce_annotated(obj)
         if kind is ModuleTag:
             return str, (str(obj),)
         if _travels_only_at_startup(obj):

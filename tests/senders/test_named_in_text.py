@@ -48,6 +48,22 @@ def test_a_method_that_only_a_library_names_and_an_alias_that_does_not_pickle(no
     assert notebook.value("pool.apply(operator.methodcaller('fit', 2), (Model(),))") == 10
 
 
+def test_an_alias_whose_metadata_only_its_repr_can_make_again(notebook):
+    (notebook.folder / "bounds.py").write_text(
+        "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass Above:\n    least: int\n"
+        "    def __reduce_ex__(self, protocol): raise TypeError('cannot pickle')",
+        encoding="utf-8",
+    )
+    notebook.portable("""
+        import bounds, typing
+        Grams = typing.Annotated[int, bounds.Above(3)]
+        class Parcel:
+            grams: Grams
+        def least(): return Parcel.__annotations__["grams"].__metadata__[0].least
+    """)
+    assert notebook.value("pool.apply(least)") == 3
+
+
 def test_prose_and_paths_are_not_formulas(notebook):
     notebook.portable('''
         gate = threading.Lock()
