@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import sys
 import time
@@ -17,6 +18,7 @@ from nbsafe.guard.case import Case
 from nbsafe.guard.locating import Site, sites_of
 from nbsafe.guard.objects import own_name
 from nbsafe.guard.rules import checks, nb103_unsendable_object, nb105_cannot_rebuild, nb201_result, nb202_exception
+from nbsafe.guard.rules import nb310_repeated_draws as nb310
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import traversal
@@ -24,7 +26,9 @@ from nbsafe.guard.walk.frontier import Limits
 from nbsafe.guard.walk.survey import Survey
 from nbsafe.guard.workers.inheritance import kernel_state
 from nbsafe.guard.workers.pools import Pools
-from nbsafe.senders.listener import Objects, Returned
+from nbsafe.runtime.faults import surviving
+from nbsafe.senders.listener import Follower, Objects, Returned
+from nbsafe.tasks.kernel.dispatch import Dispatcher
 from nbsafe.wire.route import Route, StartMethod
 
 # A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
@@ -57,7 +61,7 @@ class Guard:
     def is_strict(self) -> bool:
         return bool(self.settings.guard == "raise")
 
-    def departing(self, route: Route, objects: Objects) -> ParallelCallError | None:
+    def departing(self, route: Route, objects: Objects) -> ParallelCallError | Follower | None:
         if self._repeats_cell is not self.sources.current:
             self._repeats, self._repeats_cell = {}, self.sources.current
         likeness = _likeness(route, objects)
@@ -65,15 +69,15 @@ class Guard:
         started = time.perf_counter()
         if started < repeats.rest_until:
             return None
-        error = self._check(route, objects)
+        error, follower = self._check(route, objects)
         repeats.count += 1
         if error is None and repeats.count >= ALWAYS_CHECKED:
             now = time.perf_counter()
             repeats.rest_until = now + _REST * (now - started)
-        return error
+        return follower if error is None else error
 
-    def _check(self, route: Route, objects: Objects) -> ParallelCallError | None:
-        sites = self._sites(route)
+    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, Follower | None]:
+        sites, follower = self._sites(route), None
         if route.pool is not None and "initializer" not in objects:
             self._latest[route.pool] = (sites, own_name(objects.get("task")))
         case = self.case(route, objects, sites)
@@ -82,7 +86,11 @@ class Guard:
         if not any(problem.when_loading for problem in problems):  # else workers will not get to run it
             case.pool.has_initializer |= "initializer" in objects
             case.pool.has_had_tasks |= "initializer" not in objects
-            problems += checks.run(checks.HAZARDS, case) if "initializer" not in objects else []
+            if "initializer" not in objects:
+                with surviving("checking a call's random numbers"):
+                    draws, follower = nb310.check(case, lambda: self._reporter(case), strict=self.is_strict)
+                    problems += draws
+                problems += checks.run(checks.HAZARDS, case)
         problems = problems or checks.run(checks.ADVISORIES, case)
         if self.settings.assume_spawn and route.start_method == "fork":
             imagined = self.case(route._replace(start_method="spawn", inherited=False, hangs=False), objects, sites)
@@ -90,7 +98,18 @@ class Guard:
             imagined.survey.obstacles = [each for each in imagined.survey.obstacles if each.cause != "fork_lock"]
             found = evidence.confirmed(imagined, checks.IN_A_NEW_PROCESS, trusts_model=True)
             problems += [replace(each, notes=(*each.notes, _IF_SPAWNED), when_loading=False) for each in found]
-        return self.report(case, problems)
+        return self.report(case, problems), follower
+
+    def _reporter(self, case: Case) -> Callable[[Problem], None]:
+        """Shows a problem under this call's cell, later and from any thread. It keeps none of the call's objects."""
+        bare = Case(Route(case.route.call), {}, Survey(), self.sources, case.sites, self.pools.of(None))
+        context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
+
+        def report(problem: Problem) -> None:
+            with Dispatcher.here().delivery.lock:  # so that no worker is forked with a stream's lock held
+                context.copy().run(self.report, bare, [problem])
+
+        return report
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
         case = self.case(route._replace(hangs=False), objects, self._sites(route), traversal.AFTER_A_FAILURE)

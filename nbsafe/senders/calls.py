@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nbsafe.definitions.registry import any_portable
 from nbsafe.runtime.faults import surviving
 from nbsafe.senders.hooks import STALE_VALUES, Hooks
-from nbsafe.senders.listener import Objects
+from nbsafe.senders.listener import Follower, Objects
 from nbsafe.senders.multiprocessing import managers
 from nbsafe.sending import residents
 from nbsafe.sending.submission import Submission, Work
@@ -38,6 +38,8 @@ ALONE = Place()
 class Call:
     """Shared by all the tasks of one `map` or `Parallel` call: they see the same values, and the guard looks once."""
 
+    follower: Follower | None = None  # until it has seen enough
+
     def __init__(self, route: Route) -> None:
         self.route = route
         self.submission = Submission(route)
@@ -48,8 +50,18 @@ class Call:
     def announce(self, hooks: Hooks, objects: Objects) -> None:
         if not self.announced:
             self.announced = True
-            hooks.departing(self.route, objects)
+            self.follower = hooks.departing(self.route, objects)
             managers.update_servers()
+
+    def show(self, function: object, arguments: Iterable[object]) -> Follower | None:
+        """Shows the guard the call's next task, if it has asked for that. `carry` does so by itself."""
+        follower = self.follower
+        if follower is not None:
+            follower.size -= 1
+            self.follower = follower if follower.size > 0 else None
+            with surviving("checking a call's first tasks"):
+                follower.see([function, *arguments])
+        return follower
 
     def take_values(self, *objects: object) -> bool:
         """Takes now what these objects read. False if they hold nothing portable."""
@@ -74,6 +86,8 @@ class Call:
 
         It then also runs under the kernel's settings, and talks back to the calling cell.
         """
+        if self.follower is not None:
+            return self._carry_followed(work, function, list(arguments), place)
         if not any_portable():
             return work
         carried = work
@@ -93,6 +107,13 @@ class Call:
             if self.route.pool in moment.dispatcher.ordered_pools:
                 return UnmarkedTask(work[0]), work[1], work[2]
         return carried
+
+    def _carry_followed(self, work: Work, function: object, arguments: list[object], place: Place) -> Work:
+        follower = self.show(function, arguments)
+        waiting, self.follower = self.follower, None
+        sent, args, kwargs = self.carry(work, function, arguments, place)
+        self.follower = waiting
+        return sent if follower is None else follower.watch(sent), args, kwargs
 
 
 class OuterCall:

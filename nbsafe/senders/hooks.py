@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from nbsafe.definitions.registry import any_portable
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-from nbsafe.senders.listener import Listener, Objects, Returned
+from nbsafe.senders.listener import Follower, Listener, Objects, Returned
 from nbsafe.senders.tasks import Launcher, Unpacker
 from nbsafe.wire.route import Route, StartMethod
 
@@ -111,9 +111,11 @@ class Hooks:
             return None if listener is None else question(listener)
         return None
 
-    def departing(self, route: Route, objects: Objects) -> None:
-        if refusal := self._ask(lambda guard: guard.departing(route, objects)):
-            raise Stop(_from_guard(refusal))
+    def departing(self, route: Route, objects: Objects) -> Follower | None:
+        answer = self._ask(lambda guard: guard.departing(route, objects))
+        if isinstance(answer, BaseException):
+            raise Stop(_from_guard(answer))
+        return answer
 
     def sending_names(self, route: Route, named: Objects) -> None:
         if named and (refusal := self._ask(lambda guard: guard.sending_names(route, named))):

@@ -65,6 +65,7 @@ def hook_dask_backend(hooks: Hooks, module: Any) -> None:
             return proceed(backend, func, callback)
         call = batch.call.through(route_to(backend.client, NAME))
         prepare(hooks, backend.client, call, Task(*batch.tasks[0]).objects(), batch.tasks)
+        call.show(batch.tasks[0][0], batch.tasks)
         with setting(current_batch, batch._replace(fail=callback)):  # asyncio passes the context on
             return proceed(backend, func, callback)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from nbsafe.wire.route import Route, StartMethod
 
@@ -12,10 +12,20 @@ Objects = dict[str, object]
 Returned = Literal["result", "exception"]
 
 
+class Follower(Protocol):
+    """Wants to see the first `size` tasks of a call, or chunks of them, as they go."""
+
+    size: int
+    watch: Callable[[Any], Any]  # gives what a pool is to get in place of the function that it would have
+
+    def see(self, objects: list[object]) -> None:
+        """The user's function and arguments."""
+
+
 class Listener(Protocol):
     """The guard, as adapters see it. It gives its verdict as a result; an exception from it is a fault."""
 
-    def departing(self, route: Route, objects: Objects) -> BaseException | None:
+    def departing(self, route: Route, objects: Objects) -> BaseException | Follower | None:
         """Called before the first task of a call goes. An exception that it returns stops the call."""
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:

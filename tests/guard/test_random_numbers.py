@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 
 HELPERS = """
-import random
+import operator, random
 import numpy.random
 rng, legacy, plain = np.random.default_rng(), np.random.RandomState(), random.Random()
 streams = rng.spawn(2)
@@ -23,13 +23,30 @@ walker = Walker()
 def draw_with(generator):
     return generator.random()
 
+def draw_for(_, rng):
+    return rng.random()
+
+def unpacking(item):
+    _, generator = item
+    return generator.random()
+
+def made_with(generator):
+    return lambda: generator.random()
+
+def in_a_library(name, *args):
+    return operator.attrgetter(name)(np.random)(*args)
+
 def own_generator():
     global rng
     rng = np.random.default_rng()
 
-def in_new_workers(task, initializer=None):
+def fixed_generator():
+    global rng
+    rng = np.random.default_rng(0)
+
+def in_new_workers(task, initializer=None, items=range(2)):
     with fork.Pool(2, initializer, maxtasksperchild=1) as pool:
-        return pool.map(task, range(2), chunksize=1)
+        return pool.map(task, items, chunksize=1)
 
 def in_joblib(tasks):
     return Parallel(2, batch_size=1)(tasks)
@@ -43,6 +60,10 @@ TASKS = {
     "return draw_with(rng)": True,
     "return walker.step()": True,
     "return walker.rng.random()": True,
+    "return in_a_library('random')": True,
+    "return in_a_library('random', 1000 * (i + 1))[0]": True,
+    "return in_a_library('random', 1_000_000)[0]": True,
+    "in_a_library('seed', i); return in_a_library('random')": False,
     "return random.random()": False,
     "np.random.seed(i); return np.random.random()": False,
     "plain.seed(i); return plain.random()": False,
@@ -64,6 +85,19 @@ CALLS = {
     "in_joblib(delayed(Walker().step)() for i in range(2))": False,
     "in_joblib(delayed(lambda own=Walker(): own.step())() for i in range(2))": False,
     "in_joblib(delayed(draw_with)(each) for each in rng.spawn(2))": False,
+    "in_joblib(delayed(draw_with)(np.random.default_rng(i)) for i in range(2))": False,
+    "in_joblib(delayed(draw_with)(rng) for i in range(2))": True,
+    "in_joblib(delayed(draw_for)(i, rng=rng) for i in range(2))": True,
+    "in_joblib(delayed(walker.step)() for i in range(2))": True,
+    "in_joblib(delayed(made_with(rng))() for i in range(2))": True,
+    "in_joblib(delayed(made_with(each))() for each in streams)": False,
+    "in_joblib([delayed(task)(0)])": False,
+    "in_new_workers(task, items=[0])": False,
+    "in_new_workers(task, fixed_generator)": True,
+    "in_new_workers(numpy_task, functools.partial(np.random.seed, 0))": True,
+    "in_new_workers(functools.partial(draw_for, rng=rng))": True,
+    "in_new_workers(unpacking, items=[(0, rng), (1, rng)])": True,
+    "in_new_workers(unpacking, items=enumerate(streams))": False,
     "in_one_worker()": False,
     "in_processes(1)": False,
     "in_processes(2)": True,
@@ -113,7 +147,32 @@ def test_each_kind_of_call(notebook):
 
 
 @pytest.mark.slow
-def test_a_generator_from_a_setup_cell_is_each_workers_own(new_notebook):
-    new_notebook.run("%%portable --setup\nimport numpy as np\nrng = np.random.default_rng()")
-    new_notebook.portable(HELPERS[HELPERS.index("def in_new_workers") :] + "def task(_): return rng.random()")
-    assert repeats_and_codes(new_notebook, "in_new_workers(task)") == (False, [])
+@pytest.mark.parametrize("seed", ["", "0"])
+def test_a_generator_from_a_setup_cell_repeats_only_with_a_fixed_seed(new_notebook, seed):
+    new_notebook.run(f"%%portable --setup\nimport numpy as np\nrng = np.random.default_rng({seed})")
+    new_notebook.portable("""
+        import os, time
+        def task(i):
+            Path(f"{os.getppid()}-{i}").touch()
+            while not Path(f"{os.getppid()}-{1 - i}").exists():
+                time.sleep(0.01)
+            return rng.random()
+    """)
+    call = "Parallel(2)(delayed(task)(i) for i in range(2))"
+    assert repeats_and_codes(new_notebook, call) == (bool(seed), ["NB310"] * bool(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "draw"),
+    [
+        ("torch", "torch.rand(1).item()"),
+        ("pandas", "tuple(pandas.Series(range(999)).sample(5))"),
+        ("scipy.stats", "scipy.stats.norm.rvs()"),
+    ],
+)
+def test_a_draw_inside_a_library(new_notebook, library, draw):
+    if new_notebook.attempt(f"import {library}").error:
+        pytest.skip(f"needs {library}")
+    new_notebook.run(f"{HELPERS}\ndef task(_): return {draw}")
+    assert repeats_and_codes(new_notebook, "in_new_workers(task)") == (True, ["NB310"])

@@ -17,7 +17,6 @@ from nbsafe.guard.rules import nb303_module_state as nb303
 from nbsafe.guard.rules import nb304_frozen_global as nb304
 from nbsafe.guard.rules import nb305_initializer_unseen as nb305
 from nbsafe.guard.rules import nb306_library_option as nb306
-from nbsafe.guard.rules import nb310_repeated_draws as nb310
 from nbsafe.guard.rules import nb311_forked_after_threads as nb311
 from nbsafe.guard.rules import nb312_unfaithful_copy as nb312
 from nbsafe.guard.rules import nb401_lost_write as nb401
@@ -42,7 +41,7 @@ DIFFERENCES: tuple[Check, ...] = (
 )
 IN_A_NEW_PROCESS: tuple[Check, ...] = (*OBSTACLES, nb105.not_importable, nb304.check, nb303.check, nb306.check)
 # For a call that nothing keeps from running. They keep notes, so each is run once for a call.
-HAZARDS: tuple[Check, ...] = (nb310.check, nb311.check)
+HAZARDS: tuple[Check, ...] = (nb311.check,)
 ADVISORIES: tuple[Check, ...] = (nb401.check, nb402.check)
 
 

@@ -1,30 +1,29 @@
-"""Which random generators a task draws from, other than those that it is given or makes for itself."""
+"""Which random generators a task's own code draws from, other than those that it makes for itself."""
 
 from __future__ import annotations
 
 import functools
-import pickle
+import gc
 import sys
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from nbsafe.analysis.bytecode import Chain, chains_of, global_use
 from nbsafe.compiled import inspection as compiled
-from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, own_name
+from nbsafe.guard.objects import ATOMS, CONTAINERS, MISSING, attributes, class_attribute, is_a, is_users_own
+from nbsafe.guard.walk import parts
 from nbsafe.guard.walk.survey import INITIALIZERS, Means, Survey, Visit
 from nbsafe.guard.walk.trail import Trail
+from nbsafe.senders.listener import Objects
 from nbsafe.sending import inspection
+from nbsafe.tasks.generators import is_generator
 
-_CLASSES = (
-    ("numpy.random", "Generator"),
-    ("numpy.random", "RandomState"),
-    ("random", "Random"),
-    ("torch", "Generator"),
-)
 # After one of these, a copy of a generator no longer gives what the others do.
 _MOVES = frozenset({"set_state", "setstate", "set_bit_generator", "bit_generator", "advance", "jumped"})
 _NOT_DRAWS = frozenset({"spawn", "get_state", "getstate", "device"})
+_MOST_FIELDS = 20  # of an argument that a task unpacks
+_MOST_OBJECTS = 2_000
 
 
 class Draw(NamedTuple):
@@ -35,6 +34,7 @@ class Draw(NamedTuple):
     holder: Trail  # to the global, or else the argument of the call, that leads to the generator
     means: Means  # how the generator gets to a worker
     module: object  # the name of the last module on the way to it
+    is_copied: bool  # else each worker makes its own, or each task picks its own
 
     @property
     def is_on_task(self) -> bool:
@@ -42,13 +42,37 @@ class Draw(NamedTuple):
         return not any(map(_is_global, self.holder.upwards()))
 
 
-def draws_in(survey: Survey) -> Iterator[Draw]:
+def draws_in(survey: Survey, objects: Objects) -> Iterator[Draw]:
+    task, arguments = _bound(objects)
     for function, visit in survey.functions:
         if visit.trail.root in INITIALIZERS:
             continue
+        given = arguments if function is task else {}
         for chain in chains_of(function.__code__):
-            if (draw := _follow(chain, function, visit)) and not _is_compiled(visit.trail):
-                yield draw
+            for holder in _holders(chain, function, visit, given):
+                if (draw := _follow(chain, holder, function, visit)) and not _is_compiled(visit.trail):
+                    yield draw
+
+
+def holds(objects: list[object], generator: object) -> bool:
+    """Whether a task, given as its function and arguments, takes this very generator along."""
+    seen: set[int] = set()
+    while objects and len(seen) < _MOST_OBJECTS:
+        level = {id(each): each for each in objects[:_MOST_OBJECTS] if type(each) not in ATOMS and id(each) not in seen}
+        if id(generator) in level:
+            return True
+        seen.update(level)
+        objects = [part for each in level.values() for part in _held_by(each)]
+    return False
+
+
+def _held_by(obj: Any) -> list[object]:
+    if type(obj) is FunctionType:
+        return [part.obj for part in parts.of_function(Trail(obj, "root", ""), obj)]
+    if type(obj) in (*CONTAINERS, MethodType, functools.partial) or is_a(obj, tuple):
+        return gc.get_referents(obj)[:_MOST_OBJECTS]
+    is_record = is_users_own(obj) or type(obj).__name__ in ("SimpleNamespace", "Namespace")
+    return list(attributes(obj).values()) if is_record and not is_a(obj, type) and not is_a(obj, ModuleType) else []
 
 
 def reseeds(name: str) -> bool:
@@ -64,40 +88,63 @@ def is_pythons_own(generator: object) -> bool:
     return generator is attributes(sys.modules.get("random")).get("_inst")
 
 
-def state_of(generator: Any) -> int:
-    if hasattr(generator, "bit_generator"):
-        return hash(repr(generator.bit_generator.state))
-    state = generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-    return hash(pickle.dumps(state.tolist() if hasattr(state, "tolist") else state))
+def _bound(objects: Objects) -> tuple[object, dict[str, object]]:
+    """The function that the first task calls, and its arguments by the names of its parameters."""
+    task: Any = objects.get("task")
+    args, kwargs = objects.get("args"), objects.get("kwargs")
+    given = list(args[:_MOST_FIELDS]) if isinstance(args, list | tuple) else []
+    named = dict(kwargs) if type(kwargs) is dict else {}
+    while type(task) is functools.partial:
+        task, given, named = task.func, [*task.args, *given], {**task.keywords, **named}
+    if type(task) is MethodType:
+        task, given = task.__func__, [task.__self__, *given]
+    if type(task) is not FunctionType:
+        return None, {}
+    code = task.__code__
+    return task, {**dict(zip(code.co_varnames[: code.co_argcount], given, strict=False)), **named}
 
 
-def _follow(chain: Chain, function: FunctionType, visit: Visit) -> Draw | None:
-    head, means = chain.path[0], visit.means
+def _holders(chain: Chain, function: FunctionType, visit: Visit, given: dict[str, object]) -> list[Trail]:
+    """What the first name of the chain may stand for."""
+    head, code = chain.path[0], function.__code__
     if chain.is_global:
-        holder: Trail | None = visit.trail.to(function.__globals__.get(head, MISSING), "name", head)
-    else:
-        holder = _instance_behind(visit.trail) if function.__code__.co_varnames[:1] == (head,) else None
-    if holder is None:
-        return None
-    obj, module = holder.obj, function.__globals__.get("__name__")
+        return [visit.trail.to(function.__globals__.get(head, MISSING), "name", head)]
+    if code.co_varnames[:1] == (head,) and (instance := _instance_behind(visit.trail)):
+        return [instance]
+    if head in given:
+        return [Trail(given[head], "root", "args")]
+    if head in code.co_freevars or (given and head in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]):
+        return [part for part in parts.of_function(visit.trail, function) if part.key == head]
+    # As in `step, rng = item`, and then `rng.normal()`.
+    fields = (field for each in given.values() for field in _fields(each)) if len(chain.path) == 2 else ()
+    return [Trail(each, "root", "args") for each in fields if is_generator(each) and hasattr(each, chain.path[1])]
+
+
+def _fields(argument: Any) -> list[object]:
+    """Those of a record. A list of generators is for each task to pick its own from."""
+    if type(argument) not in (tuple, list, dict) or len(argument) > _MOST_FIELDS:
+        return []
+    fields = list(argument.values() if type(argument) is dict else argument)
+    return fields if sum(map(is_generator, fields)) == 1 else []
+
+
+def _follow(chain: Chain, holder: Trail, function: FunctionType, visit: Visit) -> Draw | None:
+    obj, means, module = holder.obj, visit.means, function.__globals__.get("__name__")
     for length in range(1, len(chain.path) + 1):
         rest = chain.path[length:]
         if is_a(obj, ModuleType):
             means, module = "imported", vars(obj).get("__name__")
-        elif _is_generator(obj):
-            is_drawn = _is_draw(rest[0]) if rest else not chain.is_only_kept
+        elif is_generator(obj):
+            if not (_is_draw(rest[0]) if rest else not chain.is_only_kept):
+                return None
             name = ".".join(chain.path[:length])
-            return (
-                Draw(obj, name, function, visit.trail, holder, means, module)
-                if is_drawn and _is_copied(holder, visit)
-                else None
-            )
+            return Draw(obj, name, function, visit.trail, holder, means, module, _is_copied(holder, visit))
         elif type(obj).__name__ in ("method", "builtin_function_or_method"):  # `np.random.normal` is one
             method: Any = obj
-            if not (_is_generator(method.__self__) and _is_draw(method.__name__) and _is_copied(holder, visit)):
+            if not (is_generator(method.__self__) and _is_draw(method.__name__)):
                 return None
             name = ".".join(chain.path[: length - 1] or chain.path[:1])
-            return Draw(method.__self__, name, function, visit.trail, holder, means, module)
+            return Draw(method.__self__, name, function, visit.trail, holder, means, module, _is_copied(holder, visit))
         if not rest or (obj := _attribute(obj, rest[0])) is MISSING:
             break
     return None
@@ -135,11 +182,6 @@ def _is_global(step: Trail) -> bool:
     """A function's defaults and closure are named too, but another task's function may have others."""
     reader = step.parent and step.parent.obj
     return step.step == "name" and type(reader) is FunctionType and step.key in global_use(reader.__code__).names
-
-
-def _is_generator(obj: object) -> bool:
-    classes = (vars(sys.modules[module]).get(name) for module, name in _CLASSES if sys.modules.get(module))
-    return any(cls and is_a(obj, cls) for cls in classes) and own_name(type(obj)) != "SystemRandom"
 
 
 @functools.lru_cache(maxsize=512)

@@ -29,6 +29,7 @@ from nbsafe.guard.walk.survey import INITIALIZERS, Survey
 from nbsafe.guard.workers.fingerprints import fingerprint, of_code
 from nbsafe.guard.workers.module_files import modified
 from nbsafe.guard.workers.threads import Threads
+from nbsafe.tasks.watched import Address, Move
 
 # Workers that start within this many seconds of each other share one snapshot.
 _TOGETHER = 1.0
@@ -98,6 +99,7 @@ class PoolMemory:
     latest_modules: dict[str, ModuleVersion] = field(default_factory=dict)  # for workers that are about to start
     has_had_tasks: bool = False
     has_initializer: bool = False
+    moves: dict[tuple[Address, int], Move] = field(default_factory=dict)  # by a generator and the state that it left
     # What the initializer does:
     initialized: dict[str, Initialized] = field(default_factory=dict)  # globals that it assigns or changes in place
     initializer_assigns: set[str] = field(default_factory=set)

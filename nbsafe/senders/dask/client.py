@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
+from itertools import islice
 from types import MethodType
 from typing import Any
 
@@ -189,6 +190,8 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         call, first = Call(route_to(client, "Client.map")), _task(func, args, named)
 
         def go() -> Any:
+            for args in islice(zip(*iterables, strict=False), call.follower.size) if call.follower else ():
+                call.show(func, (args, first["kwargs"]))
             given = [list(map(call.with_shared, each)) if type(each) in (list, tuple) else each for each in iterables]
             return proceed(client, _with_shared_owner(call, func), *given, **named)
 

@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from itertools import chain, islice
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
@@ -99,8 +100,10 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def generate(proceed: Proceed, pool: Any, job: int, *rest: Any) -> Any:
         tasks = proceed(pool, job, *rest)
         call = _mapping.get()
-        if call is None or not any_portable():
+        if call is None:
             return tasks
+        if not any_portable():
+            return chain(_carried(call, islice(tasks, call.follower.size), places), tasks) if call.follower else tasks
         _keep_until_done(call, pool, job)
         return _carried(call, tasks, places)
 
