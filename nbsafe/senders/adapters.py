@@ -34,6 +34,7 @@ ADAPTERS = {
     "joblib.parallel": "joblib.hook_parallel",
     "joblib.pool": "joblib.hook_pool_pickler",
     "joblib._dask": "joblib.hook_dask_backend",
+    "distributed.actor": "dask.actors.hook_actor",
     "distributed.client": "dask.client.hook_client",
     "dask.multiprocessing": "dask.local_scheduler.hook_scheduler",
     "torch.utils.data._utils.worker": "torch.hook_loader_workers",

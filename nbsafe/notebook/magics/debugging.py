@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from IPython.core.error import UsageError
 
@@ -34,5 +37,8 @@ def run_again(words: list[str]) -> object:
     if (definition := registry.definition_of(function)) is not None and not definition.is_current:
         print(f"This is `{definition.name}` as it was when it failed. It has been redefined since.")
     result = function(*args, **kwargs)
+    if asyncio.iscoroutine(result):  # the kernel's own loop is busy with this cell
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(contextvars.copy_context().run, asyncio.run, result).result()
     print("It did not fail here. It may depend on something that has changed since, or that only workers lack.")
     return result

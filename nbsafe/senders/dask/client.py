@@ -60,7 +60,7 @@ def is_on_this_machine(client: Any) -> bool:
     return _is_local(client) and host in ("127.0.0.1", "[::1]", "localhost")
 
 
-def _has_remote_workers(client: Any) -> bool:
+def has_remote_workers(client: Any) -> bool:
     """False when the workers are threads of the kernel, which find whatever the notebook has defined."""
     if client.scheduler is None or (_is_local(client) and not client.cluster.processes):
         return False
@@ -95,7 +95,7 @@ def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
 
 def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = ()) -> None:
     """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
-    if _has_remote_workers(client):
+    if has_remote_workers(client):
         if client not in _Clusters.here().met:
             _meet(hooks, client)
         call.announce(hooks, first)
@@ -146,7 +146,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
     def send(call: Call, client: Any, first: Objects, rest: object, go: Any, tasks: Iterable[DaskTask] = ()) -> Any:
         """`go` pickles the graph on this thread."""
-        if _sending.get() is not None or not _has_remote_workers(client):
+        if _sending.get() is not None or not has_remote_workers(client):
             return go()
         prepare(hooks, client, call, first, rest)
         try:

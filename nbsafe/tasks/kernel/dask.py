@@ -13,7 +13,7 @@ from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Moment
-from nbsafe.tasks.worker.dask import ANNOTATION, Ticket, Tickets, task_runner_name
+from nbsafe.tasks.worker.dask import ACTOR, ANNOTATION, KEYWORD, Ticket, Tickets, method_runner_name, task_runner_name
 
 
 class _Clients(ProcessState):
@@ -63,6 +63,15 @@ def annotate(
     tickets = Tickets(Ticket(orders, call, failures.next_number(), None, None), known)
     annotations = message["annotations"]
     message["annotations"] = type(annotations)({**annotations.data, ANNOTATION: tickets})
+
+
+def keywords_for_actor(moment: Moment, client: Any, *, is_local: bool) -> dict[str, Ticket]:
+    """What to add to the call of a method. The worker takes it out again."""
+    if not (can_follow() and method_runner_name(sys.modules["distributed.worker"])):
+        return {}
+    return {
+        KEYWORD: Ticket(moment.orders(client, topic=_topic(moment, client), is_local=is_local), ACTOR, -1, None, None)
+    }
 
 
 def keep(tasks: dict[Any, DaskTask], futures: Iterable[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Runs a Dask task under the orders in its annotations.
+"""Runs a Dask task, or an actor's method, under its orders.
 
 A worker's threads run several tasks at once, beside its own event loop. Settings that belong to the whole process are
 the latest task's. They linger for a moment after it, as the next usually needs the same, but not into unmarked code.
@@ -14,6 +14,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 from nbsafe.runtime.faults import surviving
@@ -28,6 +30,8 @@ from nbsafe.tasks.worker.filters import Filters
 from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_named
 
 ANNOTATION = "nbsafe"
+KEYWORD = "_nbsafe_ticket"  # in the call of an actor's method
+ACTOR = "Actor"  # the name of such a call
 _LINGER = 0.1  # seconds
 _LARGEST_RETURNED = 1_000_000  # bytes of a failed task's arguments
 
@@ -60,6 +64,8 @@ def _arrive(*fields: Any) -> Ticket:
     if module is not None and not Stage.here().is_kernel:
         with surviving("hooking Dask's worker"):
             _Threads.here().hook(module)
+            if fields[1] == ACTOR:
+                _Threads.here().hook_handlers(module)
     return Ticket(*fields)
 
 
@@ -68,20 +74,30 @@ def task_runner_name(module: Any) -> str | None:
     return next((name for name in ("_run_task_simple", "apply_function_simple") if hasattr(module, name)), None)
 
 
+def method_runner_name(module: Any) -> str | None:
+    """Private: the function that calls an actor's method on a thread. None unless all that actors need is there."""
+    worker = getattr(module, "Worker", None)
+    if not (
+        hasattr(worker, "actor_execute") and hasattr(worker, "_instances") and hasattr(module, "iscoroutinefunction")
+    ):
+        return None
+    return next((name for name in ("_run_actor", "apply_function_actor") if hasattr(module, name)), None)
+
+
 _unpacked = functools.lru_cache(maxsize=1)(Orders.unpacked)
 
 
 class _Task(Running):
-    __slots__ = ("_worker", "threads_before")
+    __slots__ = ("threads_before", "worker")
 
     def __init__(self, ticket: Ticket, worker: Any) -> None:
         self.orders, self.call = _unpacked(ticket.orders), ticket.call
-        self.number, self.first, self.voices, self._worker = ticket.number, ticket.first, {}, worker
+        self.number, self.first, self.voices, self.worker = ticket.number, ticket.first, {}, worker
         self.shape = ticket.shape or chunks.SINGLE
         self.threads_before = set(threading.enumerate())
 
     def open_outbox(self) -> Outbox:
-        return _Events(self._worker, self.orders.address)
+        return _Events(self.worker, self.orders.address)
 
     def refuse(self, refusal: Refusal) -> None:
         self.voice.say(protocol.REFUSAL, refusal)
@@ -102,13 +118,41 @@ class _Events:
         pass
 
 
+_current: ContextVar[_Task | None] = ContextVar("nbsafe_dask_task", default=None)  # coroutines share a thread
+
+
+class _Turn:
+    """While a task runs. Enter it on the task's own thread, or in its own coroutine."""
+
+    def __init__(self, threads: _Threads, task: _Task) -> None:
+        self._threads, self._task = threads, task
+        self._own_thread: Applied | None = None
+
+    def __enter__(self) -> None:
+        task = self._task
+        self._token = _current.set(task)
+        with surviving("applying the kernel's settings"):
+            _import_libraries(task.orders)
+            self._threads.enter(task)
+            self._own_thread = Applied(task.orders, task.groups(per_thread=True), task.refuse)
+
+    def __exit__(self, *error: object) -> None:
+        with surviving("putting back a worker's settings"):
+            if self._own_thread is not None:
+                self._own_thread.undo()
+            self._threads.leave(self._task)
+            _current.reset(self._token)
+        if self._task.voices:
+            self._task.voice.close()
+
+
 class _Threads(ProcessState):
     """The portable tasks that this process is running."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._module: Any = None
-        self._running: dict[int, _Task] = {}  # by thread, the latest last
+        self._running: dict[_Task, None] = {}  # the latest last
         self._in_force: dict[str, bytes] | None = None
         self._settings, self._hooks = Patches(), Patches()
         self._filters: Filters | None = None
@@ -144,65 +188,124 @@ class _Threads(ProcessState):
 
         setattr(module, name, run_task)  # for as long as the worker lives
         module.run = run
+        self._hook_async_tasks(module)
+        self._hook_actors(module)
+
+    def _hook_async_tasks(self, module: Any) -> None:
+        """Private: the function that awaits its first argument on the event loop."""
+        if (original := getattr(module, "_run_task_async", None)) is None:
+            return
+
+        @functools.wraps(original)
+        async def run_task(function: Any, *rest: Any, **named: Any) -> Any:
+            ticket = worker = None
+            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+                worker = module.get_worker()
+                ticket = worker.state.tasks[function.key].annotations[ANNOTATION]
+            if not isinstance(ticket, Ticket):
+                self._release()
+                return await original(function, *rest, **named)
+            return await original(functools.partial(self._await, ticket, worker, function), *rest, **named)
+
+        module._run_task_async = run_task
+
+    def _hook_actors(self, module: Any) -> None:
+        if (name := method_runner_name(module)) is None:
+            return
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def run_method(method: Any, args: Any, kwargs: dict[str, Any], *rest: Any, **named: Any) -> Any:
+            if (task := kwargs.pop(KEYWORD, None)) is None:
+                self._release()
+            with contextlib.nullcontext() if task is None else _Turn(self, task):
+                return original(method, args, kwargs, *rest, **named)
+
+        setattr(module, name, run_method)
+
+    def hook_handlers(self, module: Any) -> None:
+        """Private: each worker's handler for the call of an actor's method."""
+        for worker in list(module.Worker._instances):
+            if type(handler := worker.handlers["actor_execute"]) is MethodType:
+                call = functools.partial(self._call_actor, worker, handler)
+                worker.handlers["actor_execute"] = functools.update_wrapper(call, handler)
+
+    async def _call_actor(self, worker: Any, handler: Any, /, **message: Any) -> Any:
+        kwargs = message.get("kwargs") or {}
+        if not isinstance(ticket := kwargs.pop(KEYWORD, None), Ticket):
+            return await handler(**message)
+        method = getattr(worker.state.actors.get(message["actor"]), message["function"], None)
+        task = _Task(ticket, worker)
+        if kwargs.get("separate_thread", True) and not self._module.iscoroutinefunction(method):
+            kwargs[KEYWORD] = task
+            return await handler(**message)
+        with _Turn(self, task):
+            return await handler(**message)
 
     def _task_of_this_thread(self) -> _Task | None:
         running = self._running.copy()
-        if (task := running.get(threading.get_ident())) or hasattr(self._module.thread_state, "key"):
-            return task
+        if (task := _current.get()) in running or hasattr(self._module.thread_state, "key"):
+            return task if task in running else None
         thread = threading.current_thread()  # one that a task has started is newer than that task
-        return next((task for task in reversed(running.values()) if thread not in task.threads_before), None)
+        return next((task for task in reversed(running) if thread not in task.threads_before), None)
 
     def _run(self, ticket: Ticket, worker: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        task, own_thread = _Task(ticket, worker), None
-        with surviving("applying the kernel's settings"):
-            _import_libraries(task.orders)
-            self._enter(task)
-            own_thread = Applied(task.orders, task.groups(per_thread=True), task.refuse)
-        try:
-            if ticket.shape != chunks.JOBLIB:
-                return function(*args, **kwargs)
-            return _run_joblib_batch(task, function, args, kwargs)
-        except Exception as error:
-            if type(error).__name__ == "Reschedule":
+        with _Turn(self, task := _Task(ticket, worker)):
+            try:
+                if ticket.shape != chunks.JOBLIB:
+                    return function(*args, **kwargs)
+                return _run_joblib_batch(task, function, args, kwargs)
+            except Exception as error:
+                if sentence := self._report(ticket, task, (function, args, kwargs), error):
+                    raise under_frame_named(sentence, error)  # noqa: B904  (it is the same exception)
                 raise
-            data = self._pickle_once(task, (function, args, kwargs)) if ticket.shape is None else None
-            _add_note(error, sentence := task.report_failure(data))
-            if not task.orders.shows_notes:
-                raise under_frame_named(sentence, error)  # noqa: B904  (it is the same exception)
-            BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)  # this frame
-            raise
-        finally:
-            with surviving("putting back a worker's settings"):
-                if own_thread is not None:
-                    own_thread.undo()
-                self._leave(worker)
-            if task.voices:
-                task.voice.close()
 
-    def _enter(self, task: _Task) -> None:
+    async def _await(self, ticket: Ticket, worker: Any, function: Any, /, *args: Any) -> Any:
+        __tracebackhide__ = True
+        with _Turn(self, task := _Task(ticket, worker)):
+            try:
+                return await function(*args)
+            except Exception as error:
+                if sentence := self._report(ticket, task, (function, args, {}), error):
+                    raise under_frame_named(sentence, error)  # noqa: B904  (it is the same exception)
+                raise
+
+    def _report(self, ticket: Ticket, task: _Task, item: chunks.Item, error: Exception) -> str | None:
+        """Tells the kernel of a failure. Gives the sentence about it, if a note would not be shown."""
+        if type(error).__name__ == "Reschedule":
+            return None
+        _add_note(
+            error, sentence := task.report_failure(self._pickle_once(task, item) if ticket.shape is None else None)
+        )
+        if not task.orders.shows_notes:
+            return sentence
+        BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)  # the caller's frame
+        return None
+
+    def enter(self, task: _Task) -> None:
         with self._lock:
             if task.orders.forwards_output and not self._catches_output:
                 self._catches_output = True
                 output.install(self._hooks)
             if task.orders.forwards_output and not self._running:
                 output.begin_cell(task.orders)
-            if differing := sorted({name for other in self._running.values() for name in _differences(task, other)}):
+            if differing := sorted({name for other in self._running for name in _differences(task, other)}):
                 task.voice.say(protocol.CONFLICT, differing)
-            self._running[threading.get_ident()] = task
+            self._running[task] = None
             self._follow(task)
 
-    def _leave(self, worker: Any) -> None:
+    def leave(self, task: _Task) -> None:
         with self._lock:
-            self._running.pop(threading.get_ident(), None)
+            self._running.pop(task, None)
             if self._running:
-                self._follow(next(reversed(self._running.values())))
+                self._follow(next(reversed(self._running)))
                 return
             if self._filters is not None:  # an "error" filter must not break the imports that load the next task
                 warnings.filters = self._filters.own
             if not self._will_release:
                 self._will_release = True
-                worker.loop.add_callback(worker.loop.call_later, _LINGER, self._release)
+                task.worker.loop.add_callback(task.worker.loop.call_later, _LINGER, self._release)
 
     def _release(self) -> None:
         if self._in_force is not None:
@@ -215,7 +318,7 @@ class _Threads(ProcessState):
         """Makes the process's settings those of this task, or the worker's own."""
         wanted = task.groups(per_thread=False) if task else None
         has_imported = len(sys.modules) != self._modules  # which may have set what the kernel changed later
-        if wanted != self._in_force or (has_imported and list(self._running) == [threading.get_ident()]):
+        if wanted != self._in_force or (has_imported and list(self._running) == [_current.get()]):
             self._settings.undo()
             if self._filters is not None:
                 self._filters.retire()
