@@ -37,6 +37,33 @@ def test_an_entry_point_in_main(notebook):
     assert notebook.value("pool.apply(by_config), pool.apply(by_literal)") == ("Cave", 3)
 
 
+def test_an_entry_point_that_is_only_an_argument_is_warned_of(notebook):
+    notebook.portable("""
+        import pkgutil
+        class Tunnel:
+            pass
+        def make(name):
+            return pkgutil.resolve_name(name).__name__
+    """)
+    result = notebook.attempt("pool.apply(make, ('__main__:Tunnel',))")
+    assert result.error
+    assert [each["message"] for each in result.warnings] == ["workers will not have the kernel's `Tunnel`"]
+
+
+@needs("pandas")
+def test_a_query_that_is_only_an_argument(notebook):
+    notebook.portable("""
+        import pandas as pd
+        LEAST, WANTED = 2, [1, 3, 4]
+        def count(query, most=3):
+            return len(pd.DataFrame({"x": range(5)}).query(query))
+    """)
+    assert notebook.value("pool.apply(count, ('x <= @most',))") == 4
+    result = notebook.attempt("pool.apply(count, ('x > @' + 'least'.upper(),))")
+    assert result.error
+    assert [each["message"] for each in result.warnings] == ["workers will not have the kernel's `LEAST`"]
+
+
 def test_a_method_that_only_a_library_names_and_an_alias_that_does_not_pickle(notebook):
     notebook.portable("""
         from typing import Annotated
@@ -44,7 +71,10 @@ def test_a_method_that_only_a_library_names_and_an_alias_that_does_not_pickle(no
         class Model:
             def fit(self, start: Guarded) -> Guarded:
                 return start * RATE
+        def parse(text):
+            return Guarded.__origin__(text)
     """)
+    assert notebook.value("pool.apply(parse, ('7',))") == 7
     assert notebook.value("pool.apply(operator.methodcaller('fit', 2), (Model(),))") == 10
 
 

@@ -22,6 +22,7 @@ from nbsafe.guard.walk import picklers
 from nbsafe.guard.walk.survey import Obstacle
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.fingerprints import fingerprint
+from nbsafe.pickling.annotated import ANNOTATED
 from nbsafe.sending import inspection
 from nbsafe.wire.route import Route
 
@@ -57,6 +58,8 @@ def _is_harmless(case: Case, obstacle: Obstacle) -> bool:
         return obstacle.visit.trail.key in case.pool.initializer_assigns
     if name is None:
         return False
+    if any(type(step.obj) is ANNOTATED for step in obstacle.visit.trail.upwards()):
+        return True  # the alias goes, with a placeholder among its metadata
     if any(name in global_use(function.__code__).assigned_first for function, _ in case.survey.functions):
         return True
     if name in case.pool.initializer_assigns or (

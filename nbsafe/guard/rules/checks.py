@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from nbsafe.guard.case import Case
+from nbsafe.guard.rules import nb101_named_in_text
 from nbsafe.guard.rules import nb101_notebook_definition as nb101
 from nbsafe.guard.rules import nb102_nameless_definition as nb102
 from nbsafe.guard.rules import nb103_unsendable_object as nb103
@@ -40,8 +41,8 @@ DIFFERENCES: tuple[Check, ...] = (
     nb312.check,
 )
 IN_A_NEW_PROCESS: tuple[Check, ...] = (*OBSTACLES, nb105.not_importable, nb304.check, nb303.check, nb306.check)
-# For a call that nothing keeps from running. They keep notes, so each is run once for a call.
-HAZARDS: tuple[Check, ...] = (nb311.check,)
+# For a call that nothing keeps from running. They keep notes or ask much, so each is run once for a call.
+HAZARDS: tuple[Check, ...] = (nb101_named_in_text.check, nb306.environment_stays, nb311.check)
 ADVISORIES: tuple[Check, ...] = (nb401.check, nb402.check)
 
 

@@ -2,7 +2,7 @@
 
 ## What it does
 Finds a known option, of a library that the task uses, that a cell has moved from its default, and that does
-not follow the task.
+not follow the task; and an environment variable that the task reads, and that Dask's workers have at another value.
 
 ## Why is this bad?
 Each worker starts with the defaults, and gives another type or precision than the kernel.
@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator
 
 from nbsafe.analysis.cell import Cell
+from nbsafe.analysis.effects import ENVIRONMENT, changes
 from nbsafe.guard.case import Case
 from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, advice_to_take_settings
 from nbsafe.guard.rules.problem import Problem, line_name
@@ -22,7 +23,8 @@ from nbsafe.guard.sources import Place
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.sending import inspection
-from nbsafe.tasks.settings import GROUPS
+from nbsafe.tasks.kernel.dispatch import Dispatcher
+from nbsafe.tasks.settings import GROUPS, Environment
 
 
 def check(case: Case) -> Iterator[Problem]:
@@ -52,6 +54,35 @@ def check(case: Case) -> Iterator[Problem]:
             (f"it was set in {line_name(place)}, {why}",),
             advice or (advice_for_new_pool(case) if forked else advice_for_setup(case)),
             {name: place},
+        )
+
+
+def environment_stays(case: Case) -> Iterator[Problem]:
+    if case.route.pickler != "dask" or case.route.pool is None or not case.survey.names & ENVIRONMENT:
+        return
+    from nbsafe.senders.dask import client, environment
+
+    is_local = client.is_on_this_machine(case.route.pool)
+    part = Dispatcher.here().reader.read().get(Environment.name)
+    if part is None or (is_local and case.settings_follow):
+        return
+    setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
+    reads = {name: visit for each, visit in case.survey.functions for name in changes(each.__code__).environment_reads}
+    for name, visit in reads.items():
+        if part.values.get(name) == part.defaults.get(name) or name in setups:
+            continue
+        have_it = environment.workers_have(case.route.pool, name)
+        if have_it or (have_it is None and is_local):
+            continue
+        why = "the environment holds passwords, so it goes only to a `LocalCluster` on the loopback address"
+        yield Problem(
+            "NB306",
+            (name,),
+            f"workers will not have the kernel's value of the environment variable `{name}`",
+            [*case.namer.parts(visit.trail), f'os.environ["{name}"]'],
+            ("it was changed after these workers had started" if is_local else why,),
+            (advice_to_take_settings(case) if is_local else None)
+            or "pass the value to the task as an argument, or set the variable where the workers start",
         )
 
 
