@@ -9,13 +9,15 @@ from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.settings import NBSafe
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-from nbsafe.tasks.kernel import dispatch, tracebacks
+from nbsafe.tasks.kernel import dispatch, tracebacks, unloading
 from nbsafe.tasks.kernel.readings import Reading
 
 
 def install(patches: Patches, shell: Any, history: History, settings: NBSafe) -> None:
     dispatcher = dispatch.Dispatcher.here()
     dispatcher.install(patches, shell)
+    unloading.take_over(dispatcher.ordered_pools)
+    patches.on_undo(lambda: unloading.release_workers(dispatcher.ordered_pools))
 
     def follow_setting(change: object = None) -> None:
         dispatcher.forwards_output = settings.worker_output

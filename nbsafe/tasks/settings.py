@@ -39,6 +39,10 @@ class Group:
     def write(self, key: Any, value: Any) -> None:
         raise NotImplementedError
 
+    def waits_for(self, key: Any) -> str | None:
+        """The module that must be imported before this setting can be written, if it has not been."""
+        return None
+
     def watch(self) -> Check:
         """A check that nothing has changed since now. It runs at every `submit`, so most groups have a quicker one."""
         return _same_result(self.read)
@@ -99,6 +103,12 @@ class WarningFilters(Group):
         return lambda: get() == first
 
 
+class _OwnLogger(str):
+    """The name of a logger whose class is a package's own. Astropy fails to import if its logger exists already."""
+
+    package: str
+
+
 class LogLevels(Group):
     """By logger's name. Handlers stay in the kernel, where the records go."""
 
@@ -110,9 +120,21 @@ class LogLevels(Group):
     def read(self) -> Values:
         root = self.library.root
         loggers = root.manager.loggerDict.copy().items()
-        # A library with a logger class of its own, such as Astropy, fails to import if its logger exists already.
-        levels = {name: each.level for name, each in loggers if type(each) is self.library.Logger and each.level}
+        levels = {self._key(name, each): each.level for name, each in loggers if getattr(each, "level", 0)}
         return {**levels, "": root.level, self._DISABLE: root.manager.disable}
+
+    @staticmethod
+    def _key(name: str, logger: object) -> str:
+        package = str(type(logger).__module__).partition(".")[0]
+        if package in ("logging", "__main__", "nbsafe"):
+            return name
+        key = _OwnLogger(name)
+        key.package = package
+        return key
+
+    def waits_for(self, key: Any) -> str | None:
+        exists = isinstance(self.library.root.manager.loggerDict.get(key), self.library.Logger)
+        return key.package if type(key) is _OwnLogger and not exists else None
 
     def defaults(self) -> Values:
         return {"": self.library.WARNING, self._DISABLE: 0}

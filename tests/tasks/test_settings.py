@@ -388,3 +388,76 @@ def test_tasks_that_overlap_on_one_worker(kernel_with, change, groups):
     """)
     assert result.stdout == "('a', 28)\n"
     assert [(each["code"], each["path"]) for each in result.warnings] == [("NB309", group) for group in groups]
+
+
+def test_a_variable_that_a_remote_cluster_lacks_is_named(kernel_with):
+    kernel = kernel_with("dask")
+    kernel.portable("def region():\n    return os.environ.get('REGION')")
+    kernel.run("visitor = distributed.Client(client.scheduler.address, set_as_default=False)")
+    result = kernel.attempt("os.environ['REGION'] = 'north'; visitor.submit(region, pure=False).result() is None")
+    assert (result.value, [each["code"] for each in result.warnings]) == ("True", ["NB306"])
+    kernel.run("visitor.run(lambda: os.environ.update(REGION='north'))")
+    assert kernel.value("visitor.submit(region, pure=False).result()") == "north"
+    kernel.run("visitor.run(lambda: os.environ.pop('REGION')); visitor.close(); del os.environ['REGION']")
+
+
+def test_async_tasks_and_actors(kernel_with):
+    kernel = kernel_with("dask")
+    kernel.portable("""
+        import asyncio, decimal
+        def third(word):
+            print(word)
+            return str(decimal.Decimal(1) / 3), os.environ.get("PHASE")
+        async def later(word):
+            await asyncio.sleep(0.01)
+            return third(word.lower())
+        class Counter:
+            def now(self, word):
+                return third(word)
+            async def later(self, word):
+                return await later(word)
+    """)
+    result = kernel.run("""
+        actor = client.submit(Counter, actor=True).result()
+        os.environ["PHASE"] = "two"
+        with decimal.localcontext() as context:
+            context.prec = 2
+            seen = [remote(later, "task"), actor.now("thread").result(), actor.later(word="loop").result()]
+        del os.environ["PHASE"]
+        seen.append(actor.now("after").result())
+        remote(third, "end")
+    """)
+    assert kernel.value("seen") == [("0.33", "two")] * 3 + [("0." + "3" * 28, None)]
+    assert result.stdout.split() == ["task", "thread", "loop", "after", "end"]
+    assert "AttributeError" in kernel.attempt("del actor; remote(later, 5)").error
+    assert "AttributeError" in kernel.attempt("%portable debug").error
+
+
+def test_a_logger_with_a_class_of_its_own(kernel_with):
+    """As Astropy makes its own."""
+    kernel = kernel_with("spawn")
+    (kernel.folder / "starry.py").write_text(
+        "import logging\nclass Log(logging.Logger): pass\nlogging.setLoggerClass(Log)\n"
+        "log = logging.getLogger('starry')\nlogging.setLoggerClass(logging.Logger)\n"
+        "assert type(log) is Log\nlog.setLevel(20)",
+        encoding="utf-8",
+    )
+    kernel.portable("def level():\n    return __import__('starry').log.level")
+    kernel.run("import starry; starry.log.setLevel(5)")
+    assert kernel.value("remote(level)") == 5
+    kernel.run("starry.log.setLevel(20)")
+    assert kernel.value("remote(level)") == 20
+
+
+@pytest.mark.parametrize(
+    "workers", ["fork", *(pytest.param(each, marks=pytest.mark.slow) for each in ("spawn", "joblib"))]
+)
+def test_unloading_gives_warm_workers_their_own_settings(kernel, workers):
+    with_workers(kernel, workers)
+    kernel.portable("def phase(_):\n    time.sleep(0.05)\n    return os.environ.get('PHASE')")
+    kernel.run("each(abs, range(6)); os.environ['PHASE'] = 'two'")
+    assert kernel.value("each(phase, range(6))") == ["two"] * 6
+    kernel.run("%unload_ext nbsafe")
+    assert kernel.value("each(os.getenv, ['PHASE'] * 6)") == [None] * 6
+    kernel.run("%load_ext nbsafe")
+    assert kernel.value("each(phase, range(6))") == ["two"] * 6

@@ -59,15 +59,25 @@ class Applied:
         except Exception as error:
             self._refuse((kind.name, "", _why(error)))
             return
+        waiting = {key: module for key in changes if (module := group.waits_for(key))}
+        self._write(group, before, {key: change for key, change in changes.items() if key not in waiting})
+        for key, module in waiting.items():
+            self._patches.when_imported(module, partial(self._write_late, group, key, changes[key]))
+
+    def _write_late(self, group: Group, key: Any, change: Change, module: object) -> None:
+        if not group.waits_for(key):
+            self._write(group, group.read(), {key: change})
+
+    def _write(self, group: Group, before: Values, changes: dict[Any, Change]) -> None:
         written: Values = {}
         self._patches.on_undo(partial(_restore, group, before, written))
         for key, change in changes.items():
-            if not is_same(before.get(key, UNSET), change.value) and not self._is_own(kind.name, key, change):
+            if not is_same(before.get(key, UNSET), change.value) and not self._is_own(group.name, key, change):
                 try:
                     group.write(key, change.value)
                     written[key] = change.value
                 except Exception as error:
-                    self._refuse((kind.name, str(key), _why(error)))
+                    self._refuse((group.name, str(key), _why(error)))
 
     def _is_own(self, group: str, key: Any, change: Change) -> bool:
         if change.is_later or not change.inherited or group not in self._found:
