@@ -77,17 +77,17 @@ def _is_the_notebooks(obj: Any) -> bool:
 
 def reduce_for_plain_pickler(obj: Any) -> Any:
     kind = type(obj)
+    if kind is FunctionType or issubclass(kind, type):
+        return references.reduce_reference(obj) or (_reduce_by_value(obj) if goes_by_value(obj) else NotImplemented)
     if kind is CellType:
         return reduce_cell(obj, within_closure)
-    if issubclass(kind, enum.Enum) and registry.is_portable(obj):
-        return getattr, (kind, obj.name)  # pickle would look it up by its value, which may not equal its own copy
     if kind is MethodType:
         return _reduce_method(obj)
-    if kind is not FunctionType and not issubclass(kind, type):
-        return (kind is _CACHED and references.reduce_reference(obj)) or NotImplemented  # it may have no usable name
-    if registry.is_portable(obj):
-        return references.reduce_reference(obj)
-    return _reduce_by_value(obj) if goes_by_value(obj) else NotImplemented
+    if kind is _CACHED:
+        return references.reduce_reference(obj) or NotImplemented  # it may have no usable name
+    if issubclass(kind, enum.Enum) and registry.is_portable(obj):
+        return getattr, (kind, obj.name)  # pickle would look it up by its value, which may not equal its own copy
+    return NotImplemented
 
 
 def _reduce_method(method: MethodType) -> Any:

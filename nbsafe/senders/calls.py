@@ -101,7 +101,7 @@ class Call:
             chunk, first = (place.shape, *work), place.first
             if first is None and place.is_counted:
                 first = self._items_sent
-                self._items_sent += len(chunks.items_of(*chunk))
+                self._items_sent += 1 if place.shape == chunks.SINGLE else len(chunks.items_of(*chunk))
             if carried is not work or place.is_portable:
                 return PoolTask(moment, self.route, carried[0], chunk, first), carried[1], carried[2]
             if self.route.pool in moment.dispatcher.ordered_pools:

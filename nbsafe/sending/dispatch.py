@@ -75,6 +75,8 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any], 
         return _whole(snapshots.take(origin, MESSAGE, roots).snapshot)
     if is_message and thread.notes is None:
         taken = snapshots.take(origin, MESSAGE, roots)
+        if thread.never_blocks and not taken.has_large_bytes:
+            return taken.fields()
         snapshot = Snapshot(*taken.fields())
         return _for_one_message(snapshot if thread.never_blocks else snapshot._replace(table=taken.table_in_file()))
     return _plain(origin, roots, name).fields()

@@ -40,6 +40,7 @@ class Submission:
         self._of_origin: dict[Origin, list[Taken]] = {}
         self._nodes: dict[Origin, dict[str, Node]] = {}  # once there are several snapshots: all that they hold
         self._kept: list[Taken] = []
+        self._has_groups = self._has_leaves = False  # in any of those
         self._conditions: list[Callable[[], bool]] = []
         self._function: tuple[object, Findings | None, bool] = (None, None, False)
         self._sealed: tuple[object, object] = (None, None)  # what is sent again and again, and its carrier
@@ -76,6 +77,8 @@ class Submission:
             nodes.update(taken.nodes)
         earlier.append(taken)
         self._kept.append(taken)
+        self._has_groups |= taken.has_groups
+        self._has_leaves |= bool(taken.leaves or taken.startup_leaves)
         if taken.has_large_bytes and self._conditions:
             self._keep_files()
         return taken
@@ -84,6 +87,10 @@ class Submission:
         """What to hand the library for `work`, so that the user's `function` and arguments in it have these values."""
         sent, args, kwargs = work
         latest, in_function, is_portable = self._function
+        given = list(given)
+        has_objects = not ATOMS.issuperset(map(type, given))
+        if sent is self._sealed[0] and function is latest and not has_objects and not self._has_groups:
+            return self._sealed[1], args, kwargs
         if function is not latest:
             located = registry.locate(function) if type(function) is FunctionType else None
             if located is not None and not _is_passed_on(located[0].owner):
@@ -92,12 +99,10 @@ class Submission:
                 in_function = search([function])
                 is_portable = self._take(in_function)
             self._function = function, in_function, is_portable
-        given = list(given)
-        has_objects = not ATOMS.issuperset(map(type, given))
         in_arguments = search(given) if has_objects else None
         if not ((in_arguments is not None and self._take(in_arguments)) or is_portable):
             return work
-        may_share = self.delivery != CLUSTER and any(taken.has_groups for taken in self._kept)
+        may_share = self._has_groups and self.delivery != CLUSTER
         task = functools.partial(sent, *args, **kwargs) if may_share else None
         if may_share and (fields := self._around_shared(task, [in_function, in_arguments], given)):
             session, entries, *rest = fields
@@ -113,24 +118,25 @@ class Submission:
             return self._sealed[1]
         taken = self._kept[0]
         is_bare = sent is function and len(self._kept) == 1
-        if any(each.leaves or each.startup_leaves for each in self._kept) or not (is_bare or is_repeated):
+        if self._has_leaves or not (is_bare or is_repeated):
             return Carrier(sent, self)
-        data = taken.sealed.get(function) if is_bare else None
-        if data is None:
+        carrier = taken.sealed.get(function) if is_bare else None
+        if carrier is None:
             try:
                 with self:
                     data = pickle.dumps((sent,))
             except (pickle.PicklingError, AttributeError, TypeError):  # a wrapper that needs the library's own pickler
                 return Carrier(sent, self)
-            if is_bare:
-                taken.sealed[function] = data
-        carrier = Sealed(sent, self._kept, data)
+            if is_bare:  # it must not hold `taken`: in a cycle, the files would wait for a collection
+                carrier = taken.sealed[function] = Sealed(sent, (taken.snapshot, taken.definitions), data)
+            else:
+                carrier = Sealed(sent, self._kept, data)
         self._sealed = sent, carrier
         return carrier
 
     def with_shared(self, argument: object) -> object:
         """For Dask, whose graph holds each argument by itself."""
-        may_share = any(taken.has_groups for taken in self._kept) and type(argument) not in _NUMBERS
+        may_share = self._has_groups and type(argument) not in _NUMBERS
         found = search([argument]) if may_share else None
         if found is None or any(
             str(type(each).__module__).startswith(("dask", "distributed")) for each in found.objects.values()
@@ -221,14 +227,15 @@ class Carrier:
 
 
 class Sealed(Carrier):
-    __slots__ = ("_reduced",)
+    __slots__ = ("data",)
 
-    def __init__(self, task: Any, kept: list[Taken], data: bytes) -> None:
+    def __init__(self, task: Any, kept: object, data: bytes) -> None:
+        """`kept` holds the files and definitions that the pickle's readers need."""
         super().__init__(task, kept)
-        self._reduced = entry_points.load_task, (data,)
+        self.data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+        return entry_points.load_task, (self.data,)
 
 
 def unwrap(work: Work) -> Work:

@@ -29,6 +29,7 @@ class Orders(NamedTuple):
     forwards_output: bool
     figures: dict[str, Any] | None  # how `plt.show()` draws; empty if it draws nothing, None if it opens a window
     shows_notes: bool  # the kernel's IPython shows an exception's `__notes__`
+    file: str = ""  # holds more of the `changes`, pickled
 
     def packed(self) -> bytes:
         """Every task carries this, and a tiny one pays for each byte."""

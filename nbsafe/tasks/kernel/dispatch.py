@@ -21,12 +21,14 @@ from nbsafe.tasks.kernel.delivery import Delivery
 from nbsafe.tasks.kernel.failures import Failures
 from nbsafe.tasks.kernel.mailbox import Mailbox
 from nbsafe.tasks.kernel.readings import Reader, Reading
+from nbsafe.tasks.kernel.settings_files import SettingsFiles
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.worker import inheritance, pools
 from nbsafe.tasks.worker.running import Stage
 from nbsafe.wire.route import Route
 
 _FORK_PATIENCE = 2  # seconds
+_MANY_TASKS = 100  # under the same orders; the rest find the settings in a file
 
 
 class Dispatcher(ProcessState):
@@ -38,6 +40,7 @@ class Dispatcher(ProcessState):
         self.reader, self.ledger, self.failures = Reader(), Ledger(), Failures()
         self.delivery = Delivery(self.failures)
         self.mailbox: Mailbox | None = None
+        self.settings_files = SettingsFiles()
         self.ordered_pools: weakref.WeakSet[object] = weakref.WeakSet()  # their workers keep a task's settings
         self.audience_numbers = itertools.count()
         self._latest: tuple[tuple[object, ...], Moment | None] = (), None
@@ -102,14 +105,20 @@ class Moment:
     def __init__(self, dispatcher: Dispatcher, reading: Reading, audience: Audience) -> None:
         self.dispatcher, self.reading, self.audience = dispatcher, reading, audience
         self._forwards_output, self._figures = dispatcher.forwards_output, figure_options()
-        self._orders: dict[int, tuple[Callable[[], object], int, bytes]] = {}  # by pool, with the ledger's version
+        self._orders: dict[int, _Issued] = {}  # by pool
 
     def orders(self, pool: object, *, topic: str = "", is_local: bool = True) -> bytes:
         """The packed `Orders`. Workers answer on Dask's `topic`, if there is one, and else through the mailbox."""
+        issued = self._orders.get(id(pool))
+        if issued is None or issued.pool() is not pool or issued.version != self.dispatcher.ledger.version:
+            issued = self._issue(pool, topic, is_local)
+        issued.uses += 1
+        if issued.uses == _MANY_TASKS and not topic:
+            issued.data = self.dispatcher.settings_files.shortened(issued.orders).packed()
+        return issued.data
+
+    def _issue(self, pool: object, topic: str, is_local: bool) -> _Issued:
         dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
-        known = self._orders.get(id(pool))
-        if known is not None and known[0]() is pool and known[1] == ledger.version:
-            return known[2]
         version = ledger.version
         dispatcher.delivery.expect(self.audience)
         for name in dispatcher.reader.unreadable():
@@ -125,30 +134,38 @@ class Moment:
             self._figures,
             sys.modules["IPython"].version_info >= (8, 16),
         )
-        data = orders.packed()
         dispatcher.ordered_pools.add(pool)
         if len(self._orders) > 16:
             self._orders.clear()
-        self._orders[id(pool)] = weakref.ref(pool), version, data
-        return data
+        issued = self._orders[id(pool)] = _Issued(pool, version, orders)
+        return issued
+
+
+class _Issued:
+    """One pool's orders, which hold for one version of the ledger."""
+
+    def __init__(self, pool: object, version: int, orders: Orders) -> None:
+        self.pool, self.version, self.orders = weakref.ref(pool), version, orders
+        self.data, self.uses = orders.packed(), 0
 
 
 class PoolTask:
     """Stands in for the function that a pool is given. It unpickles to one that runs under the call's orders."""
 
-    __slots__ = ("__weakref__", "_arrival", "_chunk", "task")
+    __slots__ = ("__weakref__", "_call", "_chunk", "_first", "_number", "_orders", "task")
 
     def __init__(self, moment: Moment, route: Route, carrier: Any, chunk: chunks.Chunk, first: int | None) -> None:
         """`carrier` is what goes in place of the chunk's function. `first` is the chunk's place in a `map`."""
-        self.task, self._chunk = carrier, chunk
-        number = moment.dispatcher.failures.register(self)
-        self._arrival = moment.orders(route.pool), route.call, number, first, chunk[0]
+        self.task, self._chunk, self._first = carrier, chunk, first
+        self._orders, self._call = moment.orders(route.pool), route.call
+        self._number = moment.dispatcher.failures.register(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if type(self.task) is Sealed:  # the case of tiny tasks, for which one more object is a large part of the cost
-            return pools.load_sealed, self.task.__reduce__()[1] + self._arrival
+        task, shape = self.task, self._chunk[0]
+        if type(task) is Sealed:  # the case of tiny tasks, for which one more object is a large part of the cost
+            return pools.Task, (self._orders, self._call, self._number, self._first, shape, task.data)
         # The task is state, and not an argument, so that it is loaded after the environment has been set.
-        return pools.Task, self._arrival, (None, {"function": self.task})
+        return pools.Task, (self._orders, self._call, self._number, self._first, shape), (None, {"function": task})
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.task(*args, **kwargs)

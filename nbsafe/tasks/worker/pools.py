@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import itertools
 import os
+import pickle
 import sys
 import time
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from nbsafe.pickling.entry_points import load_task
+from nbsafe.runtime import upcalls
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
@@ -40,22 +41,33 @@ class _Worker(ProcessState):
         self.applied: Applied | None = None
         self.filters: Filters | None = None
         self.refusals: list[Refusal] = []
+        self.lost: list[Refusal] = []  # if the orders' file could not be read
         self.hooks = Patches()
 
     def take(self, data: bytes) -> None:
         """Before the task is loaded, since its imports may read the environment."""
         self.release()
-        self.data, self.orders = data, Orders.unpacked(data)
+        self.data, self.orders, self.lost = data, Orders.unpacked(data), []
+        if self.orders.file:
+            self._read_file()
         with surviving("applying the kernel's settings"):
             self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
         if self.orders.forwards_output:
             output.install(self.hooks)
             output.begin_cell(self.orders)
 
+    def _read_file(self) -> None:
+        try:
+            with open(self.orders.file, "rb") as file:
+                self.orders.changes.update(pickle.load(file))
+        except OSError as error:
+            self.lost = [("settings", "", f"a worker could not read them from their temporary file: {error}")]
+
     def settle(self) -> None:
         """Again after it is loaded, since an import or a set-up cell may have set what the kernel changed later."""
         with surviving("applying the kernel's settings"):
             self._undo()
+            self.refusals += self.lost
             self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
             self.filters = Filters(changes_in(self.orders, WarningFilters.name))
         self.settled_at = len(sys.modules)
@@ -81,12 +93,15 @@ class Task(Running):
     __slots__ = ("_worker", "function")
     function: Any
 
-    def __init__(self, data: bytes, call: str, number: int, first: int | None, shape: int) -> None:
+    def __init__(self, data: bytes, call: str, number: int, first: int | None, shape: int, sealed: bytes = b"") -> None:
+        """`data` is the packed orders. The function is in the `sealed` pickle, or else comes afterwards as state."""
         self._worker = worker = _Worker.here()
         if data != worker.data:
             worker.take(data)
         self.orders, self.call, self.number, self.first, self.shape = worker.orders, call, number, first, shape
         self.voices = {}
+        if sealed:
+            self.function = upcalls.load_task(sealed)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         worker, shape, function = self._worker, self.shape, self.function
@@ -117,12 +132,6 @@ class Task(Running):
 
     def open_outbox(self) -> Outbox:
         return _File(self.orders.address)
-
-
-def load_sealed(sealed: bytes, data: bytes, call: str, number: int, first: int | None, shape: int) -> Task:
-    task = Task(data, call, number, first, shape)
-    task.function = load_task(sealed)
-    return task
 
 
 def release() -> None:
