@@ -33,7 +33,9 @@ def extend(patches: Patches, pickler_class: type) -> None:
         return inherited(self, obj) if inherited and reduced is NotImplemented else reduced
 
     def install() -> None:
-        patches.set_attribute(pickler_class, "reducer_override", reducer_override)
+        # It is called for nearly every object, so the usual case is spared a frame.
+        override = reducer_override if inherited or has_own_way else staticmethod(reduce_for_plain_pickler)
+        patches.set_attribute(pickler_class, "reducer_override", override)
         announce_messages(patches, pickler_class, "dump")
 
     if registry.any_portable():

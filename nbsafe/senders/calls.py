@@ -13,9 +13,9 @@ from nbsafe.senders.hooks import STALE_VALUES, Hooks
 from nbsafe.senders.listener import Follower, Objects
 from nbsafe.senders.multiprocessing import managers
 from nbsafe.sending import residents
-from nbsafe.sending.submission import Submission, Work
+from nbsafe.sending.submission import Sealed, Submission, Work
 from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel.dispatch import Dispatcher, PoolTask, UnmarkedTask
+from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher, PoolTask, Series, UnmarkedTask
 from nbsafe.wire.route import Route
 
 STALE_SETTINGS = "workers may not have the settings that the notebook has changed"
@@ -33,6 +33,7 @@ class Place(NamedTuple):
 
 
 ALONE = Place()
+ITEM = Place(is_counted=True)  # of a lazy map without chunks: the pool calls the function with this one argument
 
 
 class Call:
@@ -46,6 +47,7 @@ class Call:
         self.announced = False
         self.moment = Dispatcher.here().now() if route.takes_settings and any_portable() else None
         self._items_sent = 0
+        self._series: Series | None = None
 
     def announce(self, hooks: Hooks, objects: Objects) -> None:
         if not self.announced:
@@ -97,11 +99,17 @@ class Call:
                 carried = residents.carry_along(self.submission, work)
         if (moment := self.moment) is None:
             return carried
+        series = self._series
+        if series is not None and carried[0] is series.task and (args := series.add(work[1][0], self._items_sent)):
+            self._items_sent += 1
+            return series, args, work[2]
         with _SENDING_SETTINGS:
             chunk, first = (place.shape, *work), place.first
             if first is None and place.is_counted:
                 first = self._items_sent
-                self._items_sent += 1 if place.shape == chunks.SINGLE else len(chunks.items_of(*chunk))
+                self._items_sent += len(chunks.items_of(*chunk))
+            if place is ITEM and self._items_sent > MANY_TASKS and type(carried[0]) is Sealed:
+                self._series = Series(moment, self.route, carried[0], work[0])  # for the items after this one
             if carried is not work or place.is_portable:
                 return PoolTask(moment, self.route, carried[0], chunk, first), carried[1], carried[2]
             if self.route.pool in moment.dispatcher.ordered_pools:

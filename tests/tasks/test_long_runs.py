@@ -1,4 +1,6 @@
-"""After many tasks under the same settings, the rest find those in a temporary file."""
+"""After many like tasks, the rest share a stand-in and find the settings in a temporary file."""
+
+import re
 
 from tests.tasks.conftest import with_workers
 
@@ -36,3 +38,27 @@ def test_a_file_that_has_gone_is_told_of_and_not_named_again(kernel):
     assert result.error is None
     assert [warning["code"] for warning in result.warnings] == ["NB306"]
     assert kernel.value("set(pool.imap(look, range(300)))") == {(5, None)}
+
+
+def test_each_late_failure_names_its_item_and_runs_again_with_it(kernel):
+    with_workers(kernel, "spawn").portable("""
+        def check(n):
+            if n in (1250, 1251, 1699):
+                print("at", n)
+                raise ValueError(n)
+            return n
+    """)
+    result = kernel.run("""
+        items = [*range(1000, 1400), "a" * 5000, [1], *range(1402, 1700)]
+        results, good, texts = pool.imap(check, items), [], []
+        for _ in items:
+            try:
+                good.append(next(results))
+            except ValueError as error:
+                texts.append(error.__cause__.tb)
+        assert good == [each for each in items if each not in (1250, 1251, 1699)]
+    """)
+    assert sorted(result.stdout.splitlines()) == ["at 1250", "at 1251", "at 1699"]
+    for place, text in zip((250, 251, 699), kernel.value("texts"), strict=True):
+        assert f"Item {place} of Pool.imap" in text
+        assert kernel.attempt(re.search(r"%portable debug \d+", text)[0]).error == f"ValueError: {1000 + place}"

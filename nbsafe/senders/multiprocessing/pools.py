@@ -11,7 +11,7 @@ from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.senders import pool_sizes
-from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
+from nbsafe.senders.calls import ALONE, ITEM, Call, Place, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
@@ -25,7 +25,6 @@ from nbsafe.wire.route import Route
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
 _CONTAINERS = (list, tuple, range, set, frozenset, dict)
-_ITEM = Place(is_counted=True)
 _NO_KEYWORDS: dict[str, object] = {}
 
 
@@ -150,7 +149,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
 
 def _carried(call: Call, tasks: Iterable[Any], places: dict[int, Place]) -> Iterator[Any]:
     for job, index, function, args, kwargs in tasks:
-        yield job, index, *call.carry((function, args, kwargs), function, args, places.get(id(function), _ITEM))
+        yield job, index, *call.carry((function, args, kwargs), function, args, places.get(id(function), ITEM))
 
 
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
-from nbsafe.sending.submission import Sealed
+from nbsafe.sending.submission import Sealed, Work
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.audience import Audience, figure_options, hook_streams
@@ -28,7 +28,9 @@ from nbsafe.tasks.worker.running import Stage
 from nbsafe.wire.route import Route
 
 _FORK_PATIENCE = 2  # seconds
-_MANY_TASKS = 100  # under the same orders; the rest find the settings in a file
+MANY_TASKS = 100  # after these, it pays to prepare for more of the same
+_LONGEST_SERIES = 256
+_LARGEST_IN_SERIES = 1000  # bytes; an item is kept until the last of its series has been answered
 
 
 class Dispatcher(ProcessState):
@@ -113,7 +115,7 @@ class Moment:
         if issued is None or issued.pool() is not pool or issued.version != self.dispatcher.ledger.version:
             issued = self._issue(pool, topic, is_local)
         issued.uses += 1
-        if issued.uses == _MANY_TASKS and not topic:
+        if issued.uses == MANY_TASKS and not topic:
             issued.data = self.dispatcher.settings_files.shortened(issued.orders).packed()
         return issued.data
 
@@ -178,6 +180,36 @@ class PoolTask:
         return lambda: item
 
 
+class Series:
+    """One `PoolTask` for a run of small, immutable items, since one for each would add a fifth to their time.
+
+    What differs, the task's number and its place in the call, goes ahead of the item as two more arguments.
+    """
+
+    def __init__(self, moment: Moment, route: Route, carrier: Sealed, function: object) -> None:
+        self.task, self._function, self._items = carrier, function, dict[int, object]()  # by number
+        self._ledger, failures = moment.dispatcher.ledger, moment.dispatcher.failures
+        self._version, self._next_number = self._ledger.version, failures.next_number
+        orders = moment.orders(route.pool)
+        self._reduced = pools.Task, (orders, route.call, pools.IN_ARGUMENTS, None, chunks.SINGLE, carrier.data)
+        failures.register_series(self)
+
+    def add(self, item: object, place: int) -> tuple[int, int, object] | None:
+        """The task's arguments, or None if it cannot be one of this series."""
+        items, is_stale = self._items, self._version != self._ledger.version
+        if is_stale or len(items) >= _LONGEST_SERIES or sys.getsizeof(item) > _LARGEST_IN_SERIES:
+            return None
+        number = self._next_number()
+        items[number] = item
+        return number, place, item
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+    def item_numbered(self, number: int) -> chunks.Item | None:
+        return (self._function, (self._items[number],), {}) if number in self._items else None
+
+
 class UnmarkedTask:
     """Unpickles to the task itself, once the worker has put back the settings that it had before any portable one."""
 
@@ -201,8 +233,11 @@ class _Release:
         return pools.release, ()
 
 
-def unwrap(function: Any) -> Any:
-    return function.task if type(function) in (PoolTask, UnmarkedTask) else function
+def unwrap(work: Work) -> Work:
+    function, args, kwargs = work
+    if type(function) is Series:
+        return function.task, args[2:], kwargs
+    return function.task if type(function) in (PoolTask, UnmarkedTask) else function, args, kwargs
 
 
 def catch_up() -> None:

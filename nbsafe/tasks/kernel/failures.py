@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from nbsafe.runtime.weak import WeakValues
 from nbsafe.tasks.chunks import Item
 from nbsafe.tasks.protocol import FAILURE_NUMBER
 
@@ -23,6 +24,12 @@ class Sent(Protocol):
         """What gives the function and arguments of one item. It must not keep the others alive."""
 
 
+class SentSeries(Protocol):
+    """The same for several tasks, each with a number of its own."""
+
+    def item_numbered(self, number: int) -> Item | None: ...
+
+
 class Failure(NamedTuple):
     call: str
     item: int | None
@@ -33,6 +40,7 @@ class Failures:
     def __init__(self) -> None:
         self.next_number = itertools.count(1).__next__
         self._sent: dict[int, weakref.ref[Sent]] = {}
+        self._series: WeakValues[int, SentSeries] = WeakValues()  # by id
         self._next_sweep = 1000
         self._cell: int | None = None
         self._failed: dict[int, Failure] = {}
@@ -48,6 +56,9 @@ class Failures:
             self._next_sweep = number + 1000 + len(self._sent)
         return number
 
+    def register_series(self, series: SentSeries) -> None:
+        self._series[id(series)] = series
+
     def note(
         self, cell: int, number: int, call: str, item: int | None, position: int | None, data: bytes | None
     ) -> None:
@@ -58,6 +69,8 @@ class Failures:
         recall: Callable[[], Item] | None = partial(pickle.loads, data) if data else None
         if sent is not None and position is not None:
             recall = sent.item_at(position)
+        elif found := next(filter(None, (series.item_numbered(number) for series in self._series.values())), None):
+            recall = lambda: found  # noqa: E731
         self._failed.setdefault(number, Failure(call, item, recall))
         if len(self._failed) > 2 * _KEPT:
             del self._failed[list(self._failed)[_KEPT]]

@@ -29,6 +29,7 @@ from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_name
 
 T = TypeVar("T")
 _NOT_YET = -1
+IN_ARGUMENTS = 0  # in place of a task's number: that and its place come as its first two arguments
 
 
 class _Worker(ProcessState):
@@ -88,7 +89,7 @@ class _Worker(ProcessState):
 
 
 class Task(Running):
-    """What the kernel's `PoolTask` unpickles to."""
+    """What the kernel's `PoolTask` or `Series` unpickles to."""
 
     __slots__ = ("_worker", "function")
     function: Any
@@ -108,7 +109,9 @@ class Task(Running):
         if worker.settled_at != len(sys.modules):
             worker.settle()
         given: Sequence[Any] = args
-        if shape != chunks.SINGLE:
+        if self.number == IN_ARGUMENTS:
+            self.number, self.first, *given = args
+        elif shape != chunks.SINGLE:
             function, given, kwargs = self.count_items(function, args, kwargs)
         filters = worker.filters
         if filters is not None:
