@@ -1,6 +1,7 @@
 """What one small call costs when the globals that it reads have not changed."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 
 from benchmarks.timing import marked, medians, row, side_by_side
@@ -193,13 +194,23 @@ def loops(folder: Path) -> list[dict]:
     ]
 
 
-def measure(folder: Path) -> list[dict]:
-    on_dask = "10 Dask submits that read an unchanged 50 MB global"
-    sampling = "emcee, 100 steps over a DataFrame of 100,000 rows"
-    return [
-        *(each for name in GLOBALS for each in unchanged_global(folder, name)),
-        *loops(folder),
-        beside(folder, on_dask, "\ndef task(n): return FIELD[n]", CLUSTER, "the same, unmarked", 0.25),
-        beside(folder, sampling, LIKELIHOOD, SAMPLING, "a real module", 100, "log_probability"),
-        sharing(folder),
-    ]
+def on_dask(folder: Path) -> list[dict]:
+    work = "10 Dask submits that read an unchanged 50 MB global"
+    return [beside(folder, work, "\ndef task(n): return FIELD[n]", CLUSTER, "the same, unmarked", 0.25)]
+
+
+def sampling(folder: Path) -> list[dict]:
+    work = "emcee, 100 steps over a DataFrame of 100,000 rows"
+    return [beside(folder, work, LIKELIHOOD, SAMPLING, "a real module", 100, "log_probability")]
+
+
+PARTS = {
+    **{
+        part: partial(unchanged_global, name=name)
+        for part, name in zip(("dict", "frame", "forest", "torch", "array"), GLOBALS, strict=True)
+    },
+    "loops": loops,
+    "dask": on_dask,
+    "emcee": sampling,
+    "sharing": lambda folder: [sharing(folder)],
+}

@@ -147,5 +147,4 @@ def gufunc_tasks(folder: Path) -> list[dict]:
     return [row(work, "the same, unmarked", ours, unmarked, "10 times faster", 10 * ours <= unmarked)]
 
 
-def measure(folder: Path) -> list[dict]:
-    return [*new_workers(folder), *gufunc_tasks(folder)]
+PARTS = {"pipeline": new_workers, "gufunc": gufunc_tasks}

@@ -1,6 +1,7 @@
 """What `%load_ext nbsafe` costs a notebook in which all is well."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 
 from benchmarks.timing import row, side_by_side
@@ -78,17 +79,25 @@ KINDS_OF_CELL = {
 }
 
 
-def measure(folder: Path) -> list[dict]:
+def tiny_tasks(folder: Path, name: str) -> list[dict]:
+    workers, call = CALLS[name]
+    cell = TASKS.format(workers=workers, call=call, repeats=1 if "submit" in name else 7)
+    [rounds] = side_by_side(folder, {"both": [cell]}, rounds=11).values()
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    return [row(f"10,000 tiny tasks, {name}", "without nbsafe", ours, theirs, "at most 5% more", ours <= 1.05 * theirs)]
+
+
+def cells(folder: Path) -> list[dict]:
     rows = []
-    for name, (workers, call) in CALLS.items():
-        cell = TASKS.format(workers=workers, call=call, repeats=1 if "submit" in name else 7)
-        [rounds] = side_by_side(folder, {"both": [cell]}, rounds=11).values()
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        work = f"10,000 tiny tasks, {name}"
-        rows.append(row(work, "without nbsafe", ours, theirs, "at most 5% more", ours <= 1.05 * theirs))
     for name, cell in KINDS_OF_CELL.items():
         scripts = [CELLS.format(first=first, cell=cell) for first in ("%load_ext nbsafe", "pass")]
         rounds = [[float(run_script(folder, script).split()[-1]) for script in scripts] for _ in range(3)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         rows.append(row(f"Running {name}", "without nbsafe", ours, theirs, "at most 2 ms more", ours - theirs <= 0.002))
     return rows
+
+
+PARTS = {
+    **{part: partial(tiny_tasks, name=name) for part, name in zip(("joblib", "imap", "submit"), CALLS, strict=True)},
+    "cells": cells,
+}

@@ -125,12 +125,10 @@ def growth(folder: Path, work: str, small: int, name: str) -> list[dict]:
     ]
 
 
-def measure(folder: Path) -> list[dict]:
-    return [
-        tiny_tasks(folder),
-        large_global_in_joblib(folder),
-        large_global_in_executor(folder),
-        *loading(folder),
-        *growth(folder, DEFINITIONS, 300, "{:,} definitions"),
-        *growth(folder, DATA, 100, "a global of {:,} MB"),
-    ]
+PARTS = {
+    "tiny": lambda folder: [tiny_tasks(folder)],
+    "large": lambda folder: [large_global_in_joblib(folder), large_global_in_executor(folder)],
+    "loading": loading,
+    "definitions": lambda folder: growth(folder, DEFINITIONS, 300, "{:,} definitions"),
+    "data": lambda folder: growth(folder, DATA, 100, "a global of {:,} MB"),
+}

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+from functools import partial
 from pathlib import Path
 
 from benchmarks.timing import marked, row
@@ -45,15 +46,18 @@ WORK = {
 }
 
 
-def measure(folder: Path) -> list[dict]:
-    rows = []
+def tiny_tasks(folder: Path, name: str) -> list[dict]:
+    count, pool, call = WORK[name]
     with contextlib.closing(Kernel(folder)) as kernel:
         for cell in [*marked("\ndef square(x):\n    return x * x\n"), SETTINGS]:
             kernel.run(cell)
-        for name, (count, pool, call) in WORK.items():
-            kernel.run(f"pool = {pool}" + TIMED.format(count=count, call=call))
-            rounds = [kernel.value("timed(True), timed(False)") for _ in range(10)]
-            ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
-            work, against = f"{count:,} tiny tasks, {name}", "the same, without settings or output"
-            rows.append(row(work, against, ours, theirs, "at most 10% more", ours <= 1.1 * theirs))
-    return rows
+        kernel.run(f"pool = {pool}" + TIMED.format(count=count, call=call))
+        rounds = [kernel.value("timed(True), timed(False)") for _ in range(10)]
+    ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+    work, against = f"{count:,} tiny tasks, {name}", "the same, without settings or output"
+    return [row(work, against, ours, theirs, "at most 10% more", ours <= 1.1 * theirs)]
+
+
+PARTS = {
+    part: partial(tiny_tasks, name=name) for part, name in zip(("imap", "submit", "joblib", "dask"), WORK, strict=True)
+}
