@@ -16,6 +16,7 @@ from nbsafe.sending import residents
 from nbsafe.sending.submission import Sealed, Submission, Work
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher, PoolTask, Series, UnmarkedTask
+from nbsafe.tasks.watched import Order, WatchedTask
 from nbsafe.wire.route import Route
 
 STALE_SETTINGS = "workers may not have the settings that the notebook has changed"
@@ -40,6 +41,7 @@ class Call:
     """Shared by all the tasks of one `map` or `Parallel` call: they see the same values, and the guard looks once."""
 
     follower: Follower | None = None  # until it has seen enough
+    order: Order | None = None
 
     def __init__(self, route: Route) -> None:
         self.route = route
@@ -52,10 +54,11 @@ class Call:
     def announce(self, hooks: Hooks, objects: Objects) -> None:
         if not self.announced:
             self.announced = True
-            self.follower = hooks.departing(self.route, objects)
+            if (follower := hooks.departing(self.route, objects)) is not None:
+                self.follower, self.order = follower, follower.order
             managers.update_servers()
 
-    def show(self, function: object, arguments: Iterable[object]) -> Follower | None:
+    def show(self, function: object, arguments: Iterable[object]) -> None:
         """Shows the guard the call's next task, if it has asked for that. `carry` does so by itself."""
         follower = self.follower
         if follower is not None:
@@ -63,7 +66,6 @@ class Call:
             self.follower = follower if follower.size > 0 else None
             with surviving("checking a call's first tasks"):
                 follower.see([function, *arguments])
-        return follower
 
     def take_values(self, *objects: object) -> bool:
         """Takes now what these objects read. False if they hold nothing portable."""
@@ -117,11 +119,11 @@ class Call:
         return carried
 
     def _carry_followed(self, work: Work, function: object, arguments: list[object], place: Place) -> Work:
-        follower = self.show(function, arguments)
+        self.show(function, arguments)
         waiting, self.follower = self.follower, None
         sent, args, kwargs = self.carry(work, function, arguments, place)
         self.follower = waiting
-        return sent if follower is None else follower.watch(sent), args, kwargs
+        return sent if self.order is None else WatchedTask(sent, self.order), args, kwargs
 
 
 class OuterCall:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
+from nbsafe.tasks.watched import Order
 from nbsafe.wire.route import Route, StartMethod
 
 # The user's objects in a call, by the first step of their path: "task", "args", "kwargs", "initializer", "dataset".
@@ -16,7 +17,7 @@ class Follower(Protocol):
     """Wants to see the first `size` tasks of a call, or chunks of them, as they go."""
 
     size: int
-    watch: Callable[[Any], Any]  # gives what a pool is to get in place of the function that it would have
+    order: Order | None  # for their workers to look at random generators
 
     def see(self, objects: list[object]) -> None:
         """The user's function and arguments."""

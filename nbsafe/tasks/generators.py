@@ -37,11 +37,14 @@ def state_of(generator: Any) -> State:
     return State(pickle.dumps(state), (*inner["key"].tolist(), inner["pos"]) if is_twister else None)
 
 
-def follows(later: State, earlier: State) -> bool:
-    """True if drawing led from one to the other. False if seeding did, or a great many draws."""
+def distance(earlier: State, later: State) -> float | None:
+    """How many words were drawn in between, or infinity if that is unknown. None after seeding, or a great many."""
     if type(earlier.seed) is not tuple or type(later.seed) is not tuple:
-        return later.seed == earlier.seed
-    return later.seed[:-1] == earlier.seed[:-1] or _stream(later.seed, 16) in _stream(earlier.seed, _FURTHEST)
+        return float("inf") if later.seed == earlier.seed else None
+    if later.seed[:-1] == earlier.seed[:-1]:
+        return int(later.seed[-1] - earlier.seed[-1])
+    place = _stream(earlier.seed, _FURTHEST).find(_stream(later.seed, 16))
+    return None if place < 0 else place // 4
 
 
 def _stream(words: tuple[int, ...], size: int) -> bytes:

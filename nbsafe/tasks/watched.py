@@ -1,12 +1,14 @@
 """A task around which its worker looks at some random generators. Those that it moved come back with its result.
 
-Only a call's first tasks go like this, and a worker looks at just one of them.
+Only a call's first tasks go like this, and a worker looks at just one of them. On Dask the order is in the ticket.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,22 +22,23 @@ from nbsafe.tasks import generators
 from nbsafe.tasks.generators import State
 
 Address = tuple[str, str]  # a module, or "" for the notebook, and a dotted name in it
+Order = tuple[int, tuple[Address, ...]]  # a call's number, and where to look
 _CALLS_KEPT = 256
 
 
 class Move(NamedTuple):
     address: Address
-    process: int
+    process: tuple[str, int]
     start: int  # digests of the generator's state
     end: int
-    is_certain: bool  # that the task drew from where the generator stood, and did not seed it
+    distance: float | None  # None if the task may have seeded it
 
 
 class _Calls(ProcessState):
     def __init__(self) -> None:
         self.numbers = itertools.count()
         self.listeners: dict[int, Callable[[Move], object]] = {}  # in the kernel
-        self.latest = -1  # in a worker: the last that it looked at
+        self.latest: Order | None = None  # in a worker: the last that it looked at
 
 
 def listen(listener: Callable[[Move], object]) -> int:
@@ -52,11 +55,11 @@ class WatchedTask:
 
     __slots__ = ("_order", "task")
 
-    def __init__(self, task: Any, number: int, addresses: tuple[Address, ...]) -> None:
-        self.task, self._order = task, (number, addresses)
+    def __init__(self, task: Any, order: Order) -> None:
+        self.task, self._order = task, order
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.task, *self._order)
+        return functools.partial, (_run, self.task, self._order)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.task(*args, **kwargs)
@@ -69,29 +72,33 @@ def unwrap(function: Any) -> Any:
     return function.task if type(function) is WatchedTask else function
 
 
-def _arrive(task: Any, number: int, addresses: tuple[Address, ...]) -> Any:
-    calls = _Calls.here()
-    if calls.latest == number:
-        return task
-    calls.latest = number
+class Look:
+    """The generators as a task finds them."""
 
-    def run(*args: object, **kwargs: object) -> Any:
-        before: dict[int, tuple[Address, object, State]] = {}
-        with surviving("looking at a task's random generators"):
-            for address in addresses:
-                for each in _generators_at(address):
-                    before.setdefault(id(each), (address, each, generators.state_of(each)))
-        try:
-            result = task(*args, **kwargs)
-        except Exception as error:
-            BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)  # this frame
-            raise
-        with surviving("looking at a task's random generators"):
-            if moves := list(filter(None, itertools.starmap(_move, before.values()))):
-                return _Answer(result, number, moves)
-        return result
+    def __init__(self, order: Order) -> None:
+        self._before: dict[int, tuple[Address, object, State]] = {}
+        self.number, calls = order[0], _Calls.here()
+        if calls.latest != order:
+            calls.latest = order
+            with surviving("looking at a task's random generators"):
+                for address in order[1]:
+                    for each in _generators_at(address):
+                        self._before.setdefault(id(each), (address, each, generators.state_of(each)))
 
-    return run
+    def moves(self) -> list[Move]:
+        with surviving("looking at a task's random generators"):
+            return list(filter(None, itertools.starmap(_move, self._before.values())))
+        return []
+
+
+def _run(task: Any, order: Order, /, *args: object, **kwargs: object) -> Any:
+    look = Look(order)
+    try:
+        result = task(*args, **kwargs)
+    except Exception as error:
+        BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)  # this frame
+        raise
+    return _Answer(result, look.number, moves) if (moves := look.moves()) else result
 
 
 def _generators_at(address: Address) -> Iterator[object]:
@@ -118,7 +125,7 @@ def _move(address: Address, generator: object, before: State) -> Move | None:
     if after.data == before.data:
         return None
     start, end = map(xxhash.xxh3_128_intdigest, (before.data, after.data))
-    return Move(address, os.getpid(), start, end, generators.follows(after, before))
+    return Move(address, (socket.gethostname(), os.getpid()), start, end, generators.distance(before, after))
 
 
 class _Answer:
@@ -135,8 +142,12 @@ class _Answer:
 
 
 def _come_back(result: object, number: int, moves: list[Move]) -> object:
+    hear(number, moves)
+    return result
+
+
+def hear(number: int, moves: list[Move]) -> None:
     with surviving("comparing the workers' random generators"):
         if (listener := _Calls.here().listeners.get(number)) is not None:
             for move in moves:
                 listener(move)
-    return result

@@ -148,7 +148,16 @@ def test_each_kind_of_call(notebook):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", ["", "0"])
-def test_a_generator_from_a_setup_cell_repeats_only_with_a_fixed_seed(new_notebook, seed):
+@pytest.mark.parametrize("library", ["joblib", "distributed"])
+def test_a_generator_from_a_setup_cell_repeats_only_with_a_fixed_seed(new_notebook, library, seed):
+    call = "Parallel(2)(delayed(task)(i) for i in range(2))"
+    if library == "distributed":
+        pytest.importorskip(library)
+        new_notebook.run("""
+            from distributed import Client
+            client = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        """)
+        call = "client.gather(client.map(task, range(2)))"
     new_notebook.run(f"%%portable --setup\nimport numpy as np\nrng = np.random.default_rng({seed})")
     new_notebook.portable("""
         import os, time
@@ -158,7 +167,6 @@ def test_a_generator_from_a_setup_cell_repeats_only_with_a_fixed_seed(new_notebo
                 time.sleep(0.01)
             return rng.random()
     """)
-    call = "Parallel(2)(delayed(task)(i) for i in range(2))"
     assert repeats_and_codes(new_notebook, call) == (bool(seed), ["NB310"] * bool(seed))
 
 
@@ -176,3 +184,11 @@ def test_a_draw_inside_a_library(new_notebook, library, draw):
         pytest.skip(f"needs {library}")
     new_notebook.run(f"{HELPERS}\ndef task(_): return {draw}")
     assert repeats_and_codes(new_notebook, "in_new_workers(task)") == (True, ["NB310"])
+
+
+@pytest.mark.slow
+def test_the_seed_that_an_svm_never_uses(new_notebook):
+    if new_notebook.attempt("from sklearn.svm import SVC").error:
+        pytest.skip("needs scikit-learn")
+    new_notebook.run(HELPERS + "def task(i): return SVC().fit([[0], [1]], [0, 1]).predict([[i]])[0]")
+    assert repeats_and_codes(new_notebook, "in_new_workers(task)") == (False, [])

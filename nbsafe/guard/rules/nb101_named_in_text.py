@@ -30,7 +30,7 @@ def check(case: Case) -> Iterator[Problem]:
     codes = [
         part for each, _ in case.survey.functions if is_notebook_function(each) for part in nested_code(each.__code__)
     ]
-    asking = [code for code in codes if "query" in code.co_names] if "pandas" in sys.modules else []
+    asking = [code for code in codes if {"query", "eval"} & {*code.co_names}] if "pandas" in sys.modules else []
     variables = {name for code in asking for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
     for text in [*_given_texts(case), *(text for code in asking for text in texts_in(code.co_consts))]:
         is_entry_point = points_into_main(text)

@@ -16,7 +16,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from nbsafe.analysis.bytecode import chains_of, global_use
 from nbsafe.guard.case import Case
@@ -28,7 +27,7 @@ from nbsafe.senders import pool_sizes
 from nbsafe.sending import inspection
 from nbsafe.tasks import watched
 from nbsafe.tasks.generators import state_of
-from nbsafe.tasks.watched import Address, Move
+from nbsafe.tasks.watched import Address, Move, Order
 
 # Each of these sends one task, so it takes a second call to repeat anything.
 _SINGLE_TASKS = (".submit", ".apply_async", ".start")
@@ -41,6 +40,7 @@ _LIBRARIES = {
     ("random", "_inst"): "random",
 }
 _MOVES_KEPT = 256
+_SEEDS_OF_SVM = 200  # words: scikit-learn's SVMs draw a seed at every fit, and most never use it
 Report = Callable[[Problem], object]
 
 
@@ -51,7 +51,7 @@ class Follower:
         """Each pending problem needs a second task, which must take its generator along unless that is None."""
         self._pending, self._report, self._seen = pending, report, 0
         self.size = size
-        self.watch: Callable[[Any], Any] = lambda task: task
+        self.order: Order | None = None
 
     def see(self, objects: list[object]) -> None:
         self._seen += 1
@@ -101,9 +101,8 @@ def check(case: Case, later: Callable[[], Report], *, strict: bool) -> tuple[lis
     report = later()
     follower = Follower(pending, report)
     if addresses:
-        number = watched.listen(_Comparison(case, addresses, report))
+        follower.order = watched.listen(_Comparison(case, addresses, report)), tuple(addresses)
         follower.size = 4 * (pool_sizes.of(case.route.pool) or os.cpu_count() or 2)  # the chunks of a `Pool.map`
-        follower.watch = lambda task: watched.WatchedTask(task, number, tuple(addresses))
     return problems, follower
 
 
@@ -159,8 +158,11 @@ def _worth_watching(case: Case, draws: list[Draw]) -> dict[Address, str]:
     """The generators that might start alike in the workers, each with its name."""
     route, pool = case.route, case.pool
     is_forked = route.start_method == "fork"
-    has_nbsafe = route.is_local and (is_forked or case.survey.has_portable)
-    if not (has_nbsafe and _shows_its_tasks(case) and case.survey.functions) or pool_sizes.of(route.pool) == 1:
+    if route.pickler == "dask":
+        can_look = case.settings_follow
+    else:
+        can_look = _shows_its_tasks(case) and (is_forked or case.survey.has_portable)
+    if not (can_look and case.survey.functions) or pool_sizes.of(route.pool) == 1:
         return {}
     may_be_seeded = pool.has_initializer or bool(case.survey.has_portable and inspection.setup_sources())
     is_inherited = is_forked and not sys.modules.keys().isdisjoint(("numpy.random", "torch"))
@@ -181,12 +183,16 @@ class _Comparison:
         self._task, self._path = case.namer.name(function), case.namer.parts(visit.trail)
         self._names, self._report, self._earlier = names, report, case.pool.moves
         self._is_forked = case.route.start_method == "fork"
+        self._least = _SEEDS_OF_SVM if any(name.startswith("sklearn.svm") for name in case.survey.modules) else 0
 
     def __call__(self, move: Move) -> None:
+        if move.distance is not None and move.distance < self._least:
+            return
         if len(self._earlier) > _MOVES_KEPT:
             self._earlier.clear()
         other = self._earlier.setdefault((move.address, move.start), move)
-        if other.process == move.process or not (other.end == move.end or (other.is_certain and move.is_certain)):
+        may_be_seeded = other.end != move.end and None in (other.distance, move.distance)
+        if other.process == move.process or may_be_seeded:
             return
         name = self._names[move.address]
         message = f"`{self._task}` draws from `{name}`, and workers have repeated each other's random numbers"

@@ -234,7 +234,9 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             if is_portable and call.moment is not None:
                 with surviving("sending the kernel's settings", STALE_SETTINGS):
                     tasks, is_local = _in_graph.get()(), is_on_this_machine(client)
-                    dask_tasks.annotate(message, call.moment, client, call.route.call, tasks, is_local=is_local)
+                    dask_tasks.annotate(
+                        message, call.moment, client, call.route.call, tasks, call.order, is_local=is_local
+                    )
         return proceed(client, message)
 
     @hooks.around(module.Client, "scatter", risk=STALE_VALUES)

@@ -13,6 +13,7 @@ from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Moment
+from nbsafe.tasks.watched import Order
 from nbsafe.tasks.worker.dask import ACTOR, ANNOTATION, KEYWORD, Ticket, Tickets, method_runner_name, task_runner_name
 
 
@@ -54,13 +55,20 @@ def can_follow() -> bool:
 
 
 def annotate(
-    message: dict[str, Any], moment: Moment, client: Any, call: str, tasks: dict[Any, DaskTask], *, is_local: bool
+    message: dict[str, Any],
+    moment: Moment,
+    client: Any,
+    call: str,
+    tasks: dict[Any, DaskTask],
+    order: Order | None,
+    *,
+    is_local: bool,
 ) -> None:
     """Adds the orders to an "update-graph" message. `tasks` are by key, for those that the kernel knows."""
     failures = moment.dispatcher.failures
     orders = moment.orders(client, topic=_topic(moment, client), is_local=is_local)
     known = {key: (failures.register(task), task.first, task.chunk[0]) for key, task in tasks.items()}
-    tickets = Tickets(Ticket(orders, call, failures.next_number(), None, None), known)
+    tickets = Tickets(Ticket(orders, call, failures.next_number(), None, None), known, order)
     annotations = message["annotations"]
     message["annotations"] = type(annotations)({**annotations.data, ANNOTATION: tickets})
 

@@ -12,7 +12,7 @@ import warnings
 from typing import Any
 
 from nbsafe.runtime.faults import surviving
-from nbsafe.tasks import handlers, protocol
+from nbsafe.tasks import handlers, protocol, watched
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.audience import Audience
 from nbsafe.tasks.kernel.failures import Failures
@@ -62,6 +62,8 @@ class Delivery:
                 notices.settings_conflict(details)
             case protocol.REFUSAL:
                 notices.setting_stays(*details)
+            case protocol.MOVES:
+                watched.hear(*details)
 
 
 def _log(

@@ -24,6 +24,7 @@ from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import UNSET, Orders
 from nbsafe.tasks.settings import GROUPS, LogLevels, WarningFilters, is_being_imported, is_same
+from nbsafe.tasks.watched import Look, Order
 from nbsafe.tasks.worker import output
 from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in
 from nbsafe.tasks.worker.filters import Filters
@@ -32,6 +33,7 @@ from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_name
 ANNOTATION = "nbsafe"
 KEYWORD = "_nbsafe_ticket"  # in the call of an actor's method
 ACTOR = "Actor"  # the name of such a call
+_MOST_WATCHED = 256  # tasks of one graph
 _LINGER = 0.1  # seconds
 _LARGEST_RETURNED = 1_000_000  # bytes of a failed task's arguments
 
@@ -47,15 +49,27 @@ class Ticket:
         return _arrive, (self.orders, self.call, self.number, self.first, self.shape)
 
 
+class WatchedTicket(Ticket):
+    """Its task's worker also looks at some random generators."""
+
+    order: Order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive_watched, (self.order, *super().__reduce__()[1])
+
+
 class Tickets:
     """A graph's annotation. The scheduler calls it with each key."""
 
-    def __init__(self, common: Ticket, known: dict[Any, tuple[int, int | None, int]]) -> None:
-        self._common, self._known = common, known
+    def __init__(self, common: Ticket, known: dict[Any, tuple[int, int | None, int]], order: Order | None) -> None:
+        self._common, self._known, self._order, self._watched = common, known, order, 0
 
     def __call__(self, key: object) -> Any:
         common = self._common
         ticket = Ticket(common.orders, common.call, *self._known[key]) if key in self._known else common
+        if self._order is not None and self._watched < _MOST_WATCHED:
+            self._watched += 1
+            ticket = _watched(ticket, self._order)
         return sys.modules["distributed.protocol.serialize"].ToPickle(ticket)
 
 
@@ -67,6 +81,16 @@ def _arrive(*fields: Any) -> Ticket:
             if fields[1] == ACTOR:
                 _Threads.here().hook_handlers(module)
     return Ticket(*fields)
+
+
+def _arrive_watched(order: Order, *fields: Any) -> Ticket:
+    return _watched(_arrive(*fields), order)
+
+
+def _watched(ticket: Ticket, order: Order) -> Ticket:
+    made = WatchedTicket(ticket.orders, ticket.call, ticket.number, ticket.first, ticket.shape)
+    made.order = order
+    return made
 
 
 def task_runner_name(module: Any) -> str | None:
@@ -88,12 +112,13 @@ _unpacked = functools.lru_cache(maxsize=1)(Orders.unpacked)
 
 
 class _Task(Running):
-    __slots__ = ("threads_before", "worker")
+    __slots__ = ("order", "threads_before", "worker")
 
     def __init__(self, ticket: Ticket, worker: Any) -> None:
         self.orders, self.call = _unpacked(ticket.orders), ticket.call
         self.number, self.first, self.voices, self.worker = ticket.number, ticket.first, {}, worker
         self.shape = ticket.shape or chunks.SINGLE
+        self.order = ticket.order if isinstance(ticket, WatchedTicket) else None
         self.threads_before = set(threading.enumerate())
 
     def open_outbox(self) -> Outbox:
@@ -135,8 +160,11 @@ class _Turn:
             _import_libraries(task.orders)
             self._threads.enter(task)
             self._own_thread = Applied(task.orders, task.groups(per_thread=True), task.refuse)
+        self._look = task.order and Look(task.order)
 
     def __exit__(self, *error: object) -> None:
+        if self._look and (moves := self._look.moves()):
+            self._task.voice.say(protocol.MOVES, (self._look.number, moves))
         with surviving("putting back a worker's settings"):
             if self._own_thread is not None:
                 self._own_thread.undo()
