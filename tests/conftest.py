@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.kernel import Kernel
+from tests.kernel import FOLDERS, Kernel, assert_no_faults
 
 
 @contextlib.contextmanager
@@ -17,6 +17,17 @@ def kernels_in(folder):
             return kernel
 
         yield start
+
+
+@pytest.fixture(autouse=True)
+def no_faults():
+    """However a test starts its processes, it fails if nbsafe logged a fault in one of them."""
+    of_wider_fixtures = set(FOLDERS)
+    yield
+    used = list(FOLDERS)
+    FOLDERS.intersection_update(of_wider_fixtures)
+    for folder in used:
+        assert_no_faults(folder)
 
 
 @pytest.fixture

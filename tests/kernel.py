@@ -15,6 +15,7 @@ import psutil
 from jupyter_client import KernelManager
 
 DIAGNOSTIC = "application/vnd.nbsafe.diagnostic+json"
+FOLDERS = set()  # where any process of these tests may have logged a fault
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Result:
 
 def environment(folder, **extra):
     """Keeps everything that a kernel or script writes inside `folder`."""
+    FOLDERS.add(folder)
     temporary = folder / "tmp"
     temporary.mkdir(exist_ok=True)
     variables = {
@@ -76,7 +78,6 @@ def run_script(folder, source, **extra):
         timeout=120,
     )
     assert done.returncode == 0, done.stderr
-    assert_no_faults(folder)
     return done.stdout.strip()
 
 

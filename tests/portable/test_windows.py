@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.conftest import kernels_in
-from tests.kernel import assert_no_faults, environment, run_script
+from tests.kernel import environment, run_script
 from tests.portable.conftest import with_workers
 from tests.portable.test_large_values import spooled
 
@@ -88,4 +88,3 @@ def test_output_in_a_code_page(tmp_path):
     printed = done.stdout + done.stderr
     assert "finished" in done.stdout and "warning[NB101]" in printed and "Wrote 1 definition" in printed, printed
     assert (tmp_path / "größe.py").exists()
-    assert_no_faults(tmp_path)

@@ -7,7 +7,7 @@ import nbformat
 import psutil
 import pytest
 
-from tests.kernel import assert_no_faults, environment
+from tests.kernel import environment
 
 DEFINITION = "import multiprocessing as mp\ndef cube(x): return x**3\n"
 CALL = "with mp.get_context('spawn').Pool(1, maxtasksperchild=1) as pool: print('got', pool.map(cube, [2, 3], 1))\n"
@@ -27,7 +27,6 @@ def ipython(folder, *arguments):
             for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                 each.kill()
             raise
-    assert_no_faults(folder)
     return printed
 
 
