@@ -1,4 +1,4 @@
-"""Which names a piece of compiled code uses. Every question is answered from one pass over its instructions."""
+"""What a piece of compiled code does, above all which names it uses. No other file reads instructions."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOOKUPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+_LOADS = (*_LOOKUPS, "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 _NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
 _KEEPING = ("STORE_", "JUMP", "POP_JUMP", "COPY", "TO_BOOL", "IS_OP", "RETURN_")
 _ANY_NAME = frozenset({"eval", "exec", "globals"})
@@ -55,6 +56,36 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in _inner_code(code):
         yield from nested_code(inner)
+
+
+def behaviour_of(code: CodeType) -> list[object]:
+    """What the code does, in a form that compares equal whatever it is nested in."""
+    steps: list[object] = [code.co_varnames, code.co_argcount, code.co_kwonlyargcount, code.co_freevars]
+    for step in dis.get_instructions(code):
+        operand = behaviour_of(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval)
+        is_place = step.opcode in dis.hasjrel + dis.hasjabs or (type(step.argval) is str and "<locals>" in operand)
+        if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL"):
+            steps.append((step.opname.replace("METHOD", "ATTR"), None if is_place else operand))
+    return steps
+
+
+def may_be_calling(code: CodeType, offset: int, *, other_than: Collection[str]) -> bool:
+    """False only if the instruction at `offset` loads or imports a name, or calls one of the names `other_than`."""
+    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    if not steps or steps[-1].opname.startswith(("LOAD_", "IMPORT_")):
+        return False
+    if "CALL" not in steps[-1].opname:
+        return True
+    # Back over the arguments, to the instruction that loaded what is being called.
+    wanted = (steps[-1].arg or 0) + (steps[-1].opname in ("CALL_KW", "CALL_FUNCTION_KW"))
+    call_steps = 2 if steps[-1].opname == "CALL" and steps[-2].opname == "PRECALL" else 1
+    for step in reversed(steps[:-call_steps]):
+        if wanted <= 0 and step.opname.startswith(_LOADS):
+            return step.argval not in other_than
+        if "JUMP" in step.opname:
+            break
+        wanted -= dis.stack_effect(step.opcode, step.arg)
+    return True
 
 
 class Usage(NamedTuple):

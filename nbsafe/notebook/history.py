@@ -6,7 +6,6 @@ import linecache
 import sys
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 from nbsafe.analysis.cell import Cell
 from nbsafe.analysis.marker import SETUP, find_marker
 from nbsafe.analysis.statements import split_lines
-from nbsafe.definitions.registry import Definition
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState
@@ -27,7 +25,6 @@ class CellRun(Cell):
         self.setup = marker is not None and marker.options == (SETUP,)
         self.has_begun_setup = False
         self.was_watched = False  # else it ended while nbsafe was not loaded, and `stopped_at` is unknown
-        self.definitions: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
 
 
 class History:

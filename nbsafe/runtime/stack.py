@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 
 _LOOKING_UP = frozenset({"getattr", "hasattr", "attrgetter", "load", "loads", "find_class", "eval"})
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _PICKLERS = ("nbsafe.", "pickle", "cloudpickle", "dill")
 _FILE_WRITERS = (
     "joblib.numpy_pickle",
@@ -43,23 +42,9 @@ def _is_hashing(pickler: object) -> bool:
 @functools.lru_cache(maxsize=256)
 def _may_call_a_pickler(code: CodeType, offset: int) -> bool:
     """The C pickler has no frame, so this reads the instruction that its caller is running."""
-    import dis
+    from nbsafe.analysis import bytecode
 
-    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    if not steps or steps[-1].opname.startswith(("LOAD_", "IMPORT_")):
-        return False
-    if "CALL" not in steps[-1].opname:
-        return True
-    # Back over the arguments, to the instruction that loaded what is being called.
-    wanted = (steps[-1].arg or 0) + (steps[-1].opname in ("CALL_KW", "CALL_FUNCTION_KW"))
-    call_steps = 2 if steps[-1].opname == "CALL" and steps[-2].opname == "PRECALL" else 1
-    for step in reversed(steps[:-call_steps]):
-        if wanted <= 0 and step.opname.startswith(_LOADS):
-            return step.argval not in _LOOKING_UP
-        if "JUMP" in step.opname:
-            break
-        wanted -= dis.stack_effect(step.opcode, step.arg)
-    return True
+    return bytecode.may_be_calling(code, offset, other_than=_LOOKING_UP)
 
 
 def is_users_save(is_notebook: Callable[[dict[str, object]], object], depth: int) -> bool:

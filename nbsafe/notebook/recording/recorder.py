@@ -174,8 +174,6 @@ class PortableCell:
         modules.publish(definition, take_over=True)
         for target in targets:
             _register(definition, target, origin, _registration_key(candidate, uses_numba))
-        if made_parts:
-            self._run.definitions[candidate.name] = definition
         if self._setup:
             self._setup.note(index, definition)
         self._file.add(definition, candidate)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ast
 import builtins
 import copy
-import dis
 import linecache
 from types import CodeType, FunctionType
 
 from nbsafe.analysis import statements
-from nbsafe.analysis.bytecode import global_use, nested_code
+from nbsafe.analysis.bytecode import behaviour_of, global_use, nested_code
 from nbsafe.notebook.magics.export.source_text import Edit, edited, indented
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -122,16 +121,5 @@ def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
 def _is_same(ours: CodeType, theirs: CodeType) -> bool:
     """A line has one `def` of a name, but may have several lambdas. In a class, names may have been mangled."""
     if ours.co_name == "<lambda>":
-        return _steps(ours) == _steps(theirs)
+        return behaviour_of(ours) == behaviour_of(theirs)
     return set(ours.co_names) == set(theirs.co_names) and ours.co_freevars == theirs.co_freevars
-
-
-def _steps(code: CodeType) -> list[object]:
-    """What the code does, whatever it is nested in."""
-    steps: list[object] = [code.co_varnames, code.co_argcount, code.co_kwonlyargcount, code.co_freevars]
-    for step in dis.get_instructions(code):
-        operand = _steps(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval)
-        is_place = step.opcode in dis.hasjrel + dis.hasjabs or (type(step.argval) is str and "<locals>" in operand)
-        if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL"):
-            steps.append((step.opname.replace("METHOD", "ATTR"), None if is_place else operand))
-    return steps
