@@ -10,6 +10,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import sys
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -36,6 +37,7 @@ class _Cluster:
         self.users: dict[str, list[weakref.ref[LargeBytes]]] = {}  # in the kernel, by name
         self.keys: dict[str, set[object]] = {}  # by name: of the results that may need it
         self._is_freeing = False
+        self._lock = threading.Lock()  # freeing happens on the client's event loop
 
     def has(self, name: str) -> bool:
         delivery = self.deliveries.get(name)
@@ -43,10 +45,11 @@ class _Cluster:
 
     def deliver(self, name: str, large: LargeBytes, *, wait: bool) -> None:
         client: Any = self._client()
-        users = self.users.setdefault(name, [])
-        users += [] if any(user() is large for user in users) else [weakref.ref(large)]
-        if name in self.deliveries:
-            return
+        with self._lock:
+            users = self.users.setdefault(name, [])
+            users += [] if any(user() is large for user in users) else [weakref.ref(large)]
+            if name in self.deliveries:
+                return
         sending = self._register(client, name, large.content)
         self.deliveries[name] = asyncio.run_coroutine_threadsafe(sending, client.loop.asyncio_loop)
         if wait:
@@ -78,21 +81,26 @@ class _Cluster:
         asked = {name: list(self.keys.get(name, ())) for name in unused}
         for name, known in (await client.run_on_scheduler(_still_known, asked) if asked else {}).items():
             self.keys.get(name, set()).difference_update(set(asked[name]).difference(known))
-        for name in [name for name in unused if not self.keys.get(name) and self._is_unused(name)]:
-            self.keys.pop(name, None)
-            # It stays listed, as not had, so that the same content is not registered while it is being removed.
-            self.deliveries[name] = concurrent.futures.Future()
+        for name in unused:
+            with self._lock:  # a call may have come to use it since, even while the one before was being removed
+                if self.keys.get(name) or not self._is_unused(name):
+                    continue
+                self.keys.pop(name, None)
+                # It stays listed, as not had, so that the same content is not registered while it is being removed.
+                self.deliveries[name] = concurrent.futures.Future()
             with contextlib.suppress(ValueError, KeyError):  # it never arrived
                 await client.unregister_worker_plugin(name)
-            del self.deliveries[name]
-            self.users[name] = [user for user in self.users[name] if user()]
-            if not self.users[name]:
-                del self.users[name]
+            with self._lock:
+                del self.deliveries[name]
+                self.users[name] = [user for user in self.users[name] if user()]
+                if not self.users[name]:
+                    del self.users[name]
 
 
 class _Clusters(ProcessState):
     def __init__(self) -> None:
         self.by_client: WeakKeys[_Cluster] = WeakKeys()
+        self.named: weakref.WeakSet[LargeBytes] = weakref.WeakSet()
 
     def running(self) -> list[_Cluster]:
         return [cluster for client, cluster in self.by_client.items() if getattr(client, "status", "") == "running"]
@@ -102,9 +110,8 @@ def meet(client: Any) -> None:
     """A value goes by name only if every cluster has it: a local scheduler pickles without saying for which."""
     clusters = _Clusters.here()
     if clusters.by_client.get(client) is None:
-        for _, cluster in clusters.by_client.items():
-            for large in filter(None, (user() for users in list(cluster.users.values()) for user in users)):
-                large.name = ""
+        for large in list(clusters.named):
+            large.name = ""
         clusters.by_client[client] = _Cluster(client)
 
 
@@ -116,6 +123,7 @@ def share(client: Any, values: Iterable[LargeBytes]) -> None:
             cluster.deliver(name, large, wait=not client.asynchronous)
         if clusters and all(cluster.has(name) for cluster in clusters):
             large.name = name
+            _Clusters.here().named.add(large)
 
 
 def keep_for(client: Any, submission: Submission, futures: Any) -> None:
