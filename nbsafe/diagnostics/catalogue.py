@@ -122,10 +122,10 @@ CODES: dict[str, Rule] = {
     ),
     "NB309": Rule(
         "warning",
-        "Tasks on one worker's threads need different settings",
-        "Some settings, such as environment variables and pandas options, belong to a whole process. Tasks that "
-        "overlap on one Dask worker all get those of the latest. Wait for the earlier tasks, or use one thread for "
-        "each worker.",
+        "Tasks on one worker's threads need different settings or values",
+        "Some settings, such as environment variables and pandas options, belong to a whole process, and so do the "
+        "globals that a class reads. Tasks that overlap on one Dask worker all get those of the latest. Wait for the "
+        "earlier tasks, or use one thread for each worker.",
     ),
     "NB310": Rule(
         "warning",

@@ -141,5 +141,5 @@ def _receive(notebook: str, snapshot: Snapshot, load: set[int] | None, key: str,
 
 
 def _agrees(replica: Replica, nodes: dict[str, Node]) -> bool:
-    held = replica.at_home
+    held = replica.class_values.newest
     return all(held[key].version == nodes[key].version for key in nodes.keys() & held.keys())

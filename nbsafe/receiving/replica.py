@@ -163,13 +163,13 @@ class Replica(Held):
         self._forwarded.clear()
         if len(self.current) > 64:
             self.current.clear()
-        if len(self.at_home) > 2 * len(self.nodes) + 64:
-            roots = [key for key in self.at_home if key.startswith(GLOBAL) or key in self.nodes]
-            self.at_home = records.closure(roots, self.at_home)
+        if len(newest := self.class_values.newest) > 2 * len(self.nodes) + 64:
+            roots = [key for key in newest if key.startswith(GLOBAL) or key in self.nodes]
+            self.class_values.newest = records.closure(roots, newest)
 
     def forward(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> Snapshot | None:
         is_home = namespace is self.namespace
-        nodes = (self.at_home or self.nodes) if is_home else namespace[OWNER].nodes
+        nodes = (self.class_values.newest or self.nodes) if is_home else namespace[OWNER].nodes
         is_latest = is_home or nodes is self.nodes
         if is_latest and (known := self._forwarded.get((is_home, *roots))):
             return known

@@ -62,7 +62,7 @@ def find_namespace(session: str, snapshot: Snapshot | None, load: set[int] | Non
             if snapshot is not None:
                 replica = _for_function_in(snapshot, replica)
                 keep_newer = replica.in_place and snapshot.delivery not in IN_PLACE
-                raise_if_failed(replica.receive(snapshot, keep_newer=keep_newer, lender=_lender(session)), "")
+                raise_if_failed(replica.receive(snapshot, keep_newer=keep_newer, lender=lender_for(session)), "")
             return replica.view
     except Exception as error:
         if snapshot is None or snapshot.delivery not in TASKS:
@@ -103,7 +103,7 @@ def replicate(target: Reference, snapshot: Snapshot | None) -> Definition:
             # A result or a message may be older than the last task, and must not take the worker back in time.
             is_late = replica.in_place or (snapshot.delivery == FORWARDED and target.is_class)
             keep_newer = snapshot.delivery not in IN_PLACE and is_late
-            failures = replica.receive(snapshot, keep_newer=keep_newer, lender=_lender(target.session))
+            failures = replica.receive(snapshot, keep_newer=keep_newer, lender=lender_for(target.session))
             raise_if_failed(failures, definition_key(target.serial))
         definition = replica.definitions.get(target.serial)
     if definition is None and target.session in registry.origins:
@@ -125,7 +125,7 @@ def _for_function_in(snapshot: Snapshot, replica: Replica) -> Replica:
     return branch
 
 
-def _lender(session: str) -> Any:
+def lender_for(session: str) -> Any:
     """A second namespace in one process shares the classes of the first, and does not run its set-up cells again."""
 
     def lend(recipe: Recipe) -> Definition | None:

@@ -16,6 +16,7 @@ from nbsafe.definitions.registry import Definition
 from nbsafe.pickling import loading
 from nbsafe.pickling.loading import Members
 from nbsafe.receiving import replay
+from nbsafe.receiving.class_values import Global
 from nbsafe.receiving.state import Held, own_keys
 from nbsafe.wire import records
 from nbsafe.wire.errors import NotPortableError
@@ -153,7 +154,11 @@ class Restoration:
         if body.slot is not None:
             serial, path, step = body.slot
             if definition_key(serial) not in self._failures and self._may_change(serial, key):
-                parts.set_slot(self.definition(definition_key(serial)).parts[path], step, value)
+                owner = self.definition(definition_key(serial))
+                if owner.kind == "class" and not replica.in_place:
+                    replica.class_values.set_slot(key, owner, path, step, value)
+                else:
+                    parts.set_slot(owner.parts[path], step, value)
         elif key.startswith(IMPORTED):
             from nbsafe.receiving import imported
 
@@ -163,11 +168,9 @@ class Restoration:
             if value is ABSENT and name not in replica.sent_names:
                 return  # the kernel never had it, so it is the worker's own
             replica.sent_names.add(name)
-            for namespace in (replica.view, replica.namespace) if self._is_latest(key) else (replica.view,):
-                if value is ABSENT:
-                    namespace.pop(name, None)
-                else:
-                    namespace[name] = value
+            Global(replica.view, name).set(value)
+            if not replica.in_place and self._is_latest(key):
+                replica.class_values.set_global(key, value)
 
     def _may_change(self, serial: int, slot: str) -> bool:
         """All views share a class, and one that was lent belongs to another namespace."""
@@ -176,8 +179,8 @@ class Restoration:
 
     def _is_latest(self, key: str) -> bool:
         """Dask delivers a task when its inputs are ready, which may be after one that was sent later."""
-        at_home, node = self._replica.at_home.get(key), self._nodes.get(key)
-        return self._snapshot.delivery == PLAIN or at_home is None or node is None or node.since >= at_home.since
+        newest, node = self._replica.class_values.newest.get(key), self._nodes.get(key)
+        return self._snapshot.delivery == PLAIN or newest is None or node is None or node.since >= newest.since
 
     def _make(self, key: str) -> None:
         replica, recipe = self._replica, self._recipes[key]
@@ -237,17 +240,13 @@ class Restoration:
             return Placeholder(str(error))
 
     def _clear_caches(self, key: str) -> None:
-        """A class stays, so its cached and compiled methods have to be told that what they read has changed."""
         definition = self._replica.definitions.get(records.serial_in(key))
-        for part in definition.parts.values() if definition and definition.namespace is self._replica.namespace else ():
-            for method in ("cache_clear", "recompile"):
-                if not isinstance(part, type) and hasattr(type(part), method):
-                    try:
-                        getattr(part, method)()
-                    except Exception as error:  # it would go on giving results for the old values
-                        problem = f"`{definition.name}` could not follow a change ({describe_error(error)})"  # type: ignore[union-attr]
-                        self._failures[EVERY_TASK] = problem
-                        self._replica.unrefreshed.add(key)
+        if definition is not None and definition.namespace is self._replica.namespace:
+            try:
+                clear_caches(definition)
+            except Exception as error:  # it would go on giving results for the old values
+                self._failures[EVERY_TASK] = f"`{definition.name}` could not follow a change ({describe_error(error)})"
+                self._replica.unrefreshed.add(key)
 
     def _conclude(self) -> dict[str, str]:
         replica, failures = self._replica, self._failures
@@ -255,7 +254,7 @@ class Restoration:
             if key in replica.nodes or key.startswith((GROUP, INPUT)):
                 replica.table.put(key, node)
                 if not replica.in_place and self._is_latest(key):
-                    replica.at_home[key] = node
+                    replica.class_values.newest[key] = node
         for key, recipe in self._recipes.items():
             definition = replica.definitions.get(recipe.serial)
             if definition is not None and definition.owner is replica:
@@ -284,6 +283,14 @@ class Restoration:
             key for each in definition.received.values() for key in each.needs + each.reaches if key in self._recipes
         ]
         definition.keeps = [self._replica.definitions.get(records.serial_in(key)) for key in related]
+
+
+def clear_caches(definition: Definition) -> None:
+    """A class stays, so its cached and compiled methods have to be told that what they read has changed."""
+    for part in definition.parts.values():
+        for method in ("cache_clear", "recompile"):
+            if not isinstance(part, type) and hasattr(type(part), method):
+                getattr(part, method)()
 
 
 def raise_if_failed(failures: dict[str, str], key: str) -> None:

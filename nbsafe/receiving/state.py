@@ -2,7 +2,7 @@
 
 A pool worker runs one task at a time, so it has one namespace and changes it in place, as a script would. Elsewhere
 tasks may wait or overlap. There a changed value starts a new *view*, and functions already handed out keep the old one.
-Classes cannot be made twice, so they run in the replica's own `namespace`, which always has the latest values.
+Classes cannot be made twice, so they run in the replica's own `namespace`; see `class_values.py`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 
 from nbsafe.definitions.registry import OWNER, Definition, Receiver
 from nbsafe.pickling.loading import Members
+from nbsafe.receiving.class_values import ClassValues
 from nbsafe.receiving.node_table import NodeTable
 from nbsafe.wire import records
 from nbsafe.wire.records import INPUT, SLOT, Node, Recipe, Value
@@ -33,7 +34,7 @@ class Held(Receiver):
         super().__init__(session, self._new_namespace({}) if namespace is None else namespace)
         self.in_place = in_place
         self.view = self.namespace if in_place else self._new_namespace({})
-        self.at_home: dict[str, Node] = {}  # where there are views: what `namespace` was built from
+        self.class_values = ClassValues(self.namespace)  # where there are views
         self.groups: dict[str, Members] = {}
         self.leaves: dict[int, object] = {}  # inherited, by address
         self.sent_names: set[str] = set(namespace or ())  # as opposed to its own
@@ -94,11 +95,11 @@ class Held(Receiver):
                 self.drop([key])
                 self.drop(self.table.with_holders([*own, *self.table.holders_of(key)]))
                 for each in [key, *own]:
-                    self.at_home.pop(each, None)
+                    self.class_values.newest.pop(each, None)
         while unused := self.table.take_unused_groups():
             self.drop(unused)
             for key in unused:
-                self.at_home.pop(key, None)
+                self.class_values.newest.pop(key, None)
 
 
 def own_keys(node: Node) -> list[str]:

@@ -173,6 +173,22 @@ class Submission:
         roots: tuple[Root, ...] = (*taken.definitions, *(key for key in taken.nodes if key.startswith(GLOBAL)))
         return self._snapshot(origin, roots, whole=True)
 
+    def snapshots_with_classes(self) -> bytes:
+        """For workers that load tasks long before they run them. Empty if the call has no class."""
+        found = [
+            (origin.session, taken.fields())
+            for origin, earlier in self._of_origin.items()
+            for taken in earlier
+            if any(definition.kind == "class" for definition in taken.definitions)
+        ]
+        if not found:
+            return b""
+        import cloudpickle
+
+        with self:
+            data: bytes = cloudpickle.dumps(found)
+        return data
+
     def large_values(self) -> list[LargeBytes]:
         return [large for taken in self._kept for large in taken.snapshot.large]
 

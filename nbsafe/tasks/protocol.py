@@ -42,7 +42,8 @@ class Orders(NamedTuple):
 
 # A message is (audience, kind, details). These are the kinds.
 TEXT, RECORD, WARNING, DISPLAY, CLEAR = "text", "record", "warning", "display", "clear"
-CUT, FAILURE, CONFLICT, REFUSAL, MOVES = "cut", "failure", "conflict", "refusal", "moves"
+CUT, FAILURE, REFUSAL, MOVES = "cut", "failure", "refusal", "moves"
+CONFLICT, VALUES_CONFLICT = "conflict", "values conflict"
 
 # In the mailbox's files, each message follows its length. A length of 0 ends the file.
 LENGTH = struct.Struct("<Q")

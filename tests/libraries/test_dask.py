@@ -46,6 +46,75 @@ def test_each_way_of_sending_takes_values_at_the_call(kernel):
     assert kernel.value("seen") == [2, [3, 6], 4, 5, 6]
 
 
+@pytest.mark.parametrize(
+    "task", ["Dial().direct", "Dial().by_helper", "Dial().attribute", "Dial().array", "Dial.cached", "turn"]
+)
+def test_a_class_sees_the_values_of_each_call_however_long_its_task_waits(kernel, task):
+    kernel.portable("""
+        import functools
+
+        def helper():
+            return LEVEL
+
+        class Dial:
+            level = 1
+
+            def direct(self): return time.sleep(0.05) or LEVEL
+            def by_helper(self): return time.sleep(0.05) or helper()
+            def attribute(self): return time.sleep(0.05) or self.level
+            def array(self): return time.sleep(0.05) or int(LEVELS[0])
+
+            @staticmethod
+            @functools.cache
+            def cached(): return time.sleep(0.05) or LEVEL
+
+        def turn():
+            return Dial().direct()
+    """)
+    kernel.run(f"""
+        futures, LEVELS = [], np.zeros(100_000)
+        for LEVEL in range(1, 6):
+            LEVELS[0] = LEVEL
+            if LEVEL > 1:
+                Dial.level = LEVEL
+            futures.append(client.submit({task}, pure=False))
+        LEVEL = LEVELS[0] = Dial.level = 99
+    """)
+    assert kernel.value("client.gather(futures)") == [1, 2, 3, 4, 5]
+
+
+def test_what_a_method_keeps_in_a_global_outlasts_its_task(kernel):
+    kernel.portable("""
+        LOADS = 0
+        class Loader:
+            def load(self):
+                global LOADS
+                LOADS += 1
+                return LOADS, SCALE
+    """)
+    counts = kernel.value("[client.submit(Loader().load, pure=False).result() for globals()['SCALE'] in (7, 8, 9)]")
+    assert counts == [(1, 7), (2, 8), (3, 9)]
+
+
+@pytest.mark.slow
+def test_tasks_that_need_each_other_and_different_values_go_ahead_with_a_warning(kernel):
+    kernel.portable("""
+        from distributed import Event
+
+        class Relay:
+            def first(self): return Event("begun").set(), Event("answered").wait(60), SCALE
+            def second(self): return Event("answered").set(), SCALE
+    """)
+    result = kernel.attempt("""
+        SCALE = 1; first = client.submit(Relay().first)
+        Event("begun").wait(60)
+        SCALE = 2; second = client.submit(Relay().second)
+        first.result()[1], second.result()[1]
+    """)
+    assert result.value == "(True, 2)"
+    assert [(each["code"], each["path"]) for each in result.warnings] == [("NB309", "SCALE")]
+
+
 def test_a_scattered_instance_is_not_taken_back_in_time(kernel):
     kernel.run("""
         gate = client.submit(time.sleep, 0.5, pure=False)

@@ -234,8 +234,9 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             if is_portable and call.moment is not None:
                 with surviving("sending the kernel's settings", STALE_SETTINGS):
                     tasks, is_local = _in_graph.get()(), is_on_this_machine(client)
+                    snapshots = call.submission.snapshots_with_classes()
                     dask_tasks.annotate(
-                        message, call.moment, client, call.route.call, tasks, call.order, is_local=is_local
+                        message, call.moment, client, call.route.call, tasks, call.order, snapshots, is_local=is_local
                     )
         return proceed(client, message)
 

@@ -61,6 +61,7 @@ def annotate(
     call: str,
     tasks: dict[Any, DaskTask],
     order: Order | None,
+    snapshots: bytes,
     *,
     is_local: bool,
 ) -> None:
@@ -68,7 +69,7 @@ def annotate(
     failures = moment.dispatcher.failures
     orders = moment.orders(client, topic=_topic(moment, client), is_local=is_local)
     known = {key: (failures.register(task), task.first, task.chunk[0]) for key, task in tasks.items()}
-    tickets = Tickets(Ticket(orders, call, failures.next_number(), None, None), known, order)
+    tickets = Tickets(Ticket(orders, call, failures.next_number(), None, None, snapshots), known, order)
     annotations = message["annotations"]
     message["annotations"] = type(annotations)({**annotations.data, ANNOTATION: tickets})
 

@@ -60,6 +60,8 @@ class Delivery:
                 self._failures.note(audience.cell, *details)
             case protocol.CONFLICT:
                 notices.settings_conflict(details)
+            case protocol.VALUES_CONFLICT:
+                notices.values_conflict(details)
             case protocol.REFUSAL:
                 notices.setting_stays(*details)
             case protocol.MOVES:

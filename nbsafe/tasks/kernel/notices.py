@@ -21,6 +21,13 @@ def settings_conflict(groups: Sequence[str]) -> None:
     _show("NB309", message, ", ".join(groups), advice, note)
 
 
+def values_conflict(names: Sequence[str]) -> None:
+    message = f"tasks on one worker's threads need different values of {', '.join(f'`{name}`' for name in names)}"
+    note = "threads share a class, so for as long as the tasks overlap, its methods see the values of the latest"
+    advice = "pass what changes as an argument, wait for the earlier tasks, or start with `threads_per_worker=1`"
+    _show("NB309", message, ", ".join(names), advice, note)
+
+
 def output_cut(unit: str) -> None:
     note = "the tasks go on, and their results are whole"
     advice = "show less, or have each task write to a file of its own"

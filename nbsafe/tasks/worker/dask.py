@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
+from nbsafe.receiving.overlapping_tasks import values_of_call
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
@@ -41,12 +42,15 @@ _LARGEST_RETURNED = 1_000_000  # bytes of a failed task's arguments
 class Ticket:
     """One task's annotation. Its `repr` shows nothing, since Dask writes annotations into logs and dumps."""
 
-    def __init__(self, orders: bytes, call: str, number: int, first: int | None, shape: int | None) -> None:
+    def __init__(
+        self, orders: bytes, call: str, number: int, first: int | None, shape: int | None, snapshots: bytes = b""
+    ) -> None:
         self.orders, self.call, self.number, self.first = orders, call, number, first
         self.shape = shape  # None inside a graph, where the kernel does not have the task's arguments
+        self.snapshots = snapshots  # those of its call that hold a class
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.orders, self.call, self.number, self.first, self.shape)
+        return _arrive, (self.orders, self.call, self.number, self.first, self.shape, self.snapshots)
 
 
 class WatchedTicket(Ticket):
@@ -65,8 +69,9 @@ class Tickets:
         self._common, self._known, self._order, self._watched = common, known, order, 0
 
     def __call__(self, key: object) -> Any:
-        common = self._common
-        ticket = Ticket(common.orders, common.call, *self._known[key]) if key in self._known else common
+        ticket = self._common
+        if key in self._known:
+            ticket = Ticket(ticket.orders, ticket.call, *self._known[key], ticket.snapshots)
         if self._order is not None and self._watched < _MOST_WATCHED:
             self._watched += 1
             ticket = _watched(ticket, self._order)
@@ -88,7 +93,7 @@ def _arrive_watched(order: Order, *fields: Any) -> Ticket:
 
 
 def _watched(ticket: Ticket, order: Order) -> Ticket:
-    made = WatchedTicket(ticket.orders, ticket.call, ticket.number, ticket.first, ticket.shape)
+    made = WatchedTicket(ticket.orders, ticket.call, ticket.number, ticket.first, ticket.shape, ticket.snapshots)
     made.order = order
     return made
 
@@ -112,12 +117,12 @@ _unpacked = functools.lru_cache(maxsize=1)(Orders.unpacked)
 
 
 class _Task(Running):
-    __slots__ = ("order", "threads_before", "worker")
+    __slots__ = ("order", "snapshots", "threads_before", "worker")
 
     def __init__(self, ticket: Ticket, worker: Any) -> None:
         self.orders, self.call = _unpacked(ticket.orders), ticket.call
         self.number, self.first, self.voices, self.worker = ticket.number, ticket.first, {}, worker
-        self.shape = ticket.shape or chunks.SINGLE
+        self.shape, self.snapshots = ticket.shape or chunks.SINGLE, ticket.snapshots
         self.order = ticket.order if isinstance(ticket, WatchedTicket) else None
         self.threads_before = set(threading.enumerate())
 
@@ -152,9 +157,14 @@ class _Turn:
     def __init__(self, threads: _Threads, task: _Task) -> None:
         self._threads, self._task = threads, task
         self._own_thread: Applied | None = None
+        self._values = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         task = self._task
+        if task.snapshots:
+            is_on_event_loop = threading.get_ident() == getattr(task.worker, "thread_id", None)
+            if conflicts := self._values.enter_context(values_of_call(task.snapshots, may_wait=not is_on_event_loop)):
+                task.voice.say(protocol.VALUES_CONFLICT, conflicts)
         self._token = _current.set(task)
         with surviving("applying the kernel's settings"):
             _import_libraries(task.orders)
@@ -172,6 +182,7 @@ class _Turn:
             _current.reset(self._token)
         if self._task.voices:
             self._task.voice.close()
+        self._values.close()
 
 
 class _Threads(ProcessState):
