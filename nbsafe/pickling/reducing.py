@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator
 from types import CellType, FunctionType
@@ -79,7 +80,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return loading.find_leaf, (0 if notes.delivery == PLAIN else id(obj), kind.__name__)
         if kind.__name__ in _GENERATORS and _is_global_generator(obj):
             return loading.global_generator, (_GENERATORS[kind.__name__],)
-        return self._reduce_array(obj) or _reduce_imported(obj) or NotImplemented
+        return self._reduce_array(obj) or _reduce_imported(obj) or _reduce_logger(obj) or NotImplemented
 
     def _reduce_array(self, obj: Any) -> tuple[Any, ...] | None:
         is_local = self.notes.delivery in LOCAL
@@ -123,6 +124,15 @@ def _is_global_generator(obj: object) -> bool:
     """Behind `from random import random`. With a copy, every worker would draw the same numbers and ignore `seed`."""
     module = sys.modules.get(_GENERATORS[type(obj).__name__])
     return module is not None and obj is module.shuffle.__self__
+
+
+def _reduce_logger(obj: Any) -> tuple[Any, ...] | None:
+    """A logger goes by its name. One of a package's own class, as Astropy's is, exists only once that is imported."""
+    kind, logging = type(obj), sys.modules.get("logging")
+    if logging is None or kind is logging.Logger or kind.__reduce__ is not logging.Logger.__reduce__:
+        return None
+    function, arguments = obj.__reduce__()
+    return (operator.getitem, ((kind, Call(function, *arguments)), 1)) if is_importable(kind) else None
 
 
 def _reduce_imported(obj: Any) -> tuple[Any, ...] | None:

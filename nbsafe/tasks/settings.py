@@ -103,7 +103,7 @@ class WarningFilters(Group):
         return lambda: get() == first
 
 
-class _OwnLogger(str):
+class OwnLogger(str):
     """The name of a logger whose class is a package's own. Astropy fails to import if its logger exists already."""
 
     package: str
@@ -128,13 +128,13 @@ class LogLevels(Group):
         package = str(type(logger).__module__).partition(".")[0]
         if package in ("logging", "__main__", "nbsafe"):
             return name
-        key = _OwnLogger(name)
+        key = OwnLogger(name)
         key.package = package
         return key
 
     def waits_for(self, key: Any) -> str | None:
         exists = isinstance(self.library.root.manager.loggerDict.get(key), self.library.Logger)
-        return key.package if type(key) is _OwnLogger and not exists else None
+        return key.package if type(key) is OwnLogger and not exists else None
 
     def defaults(self) -> Values:
         return {"": self.library.WARNING, self._DISABLE: 0}

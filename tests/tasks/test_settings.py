@@ -405,6 +405,7 @@ def test_async_tasks_and_actors(kernel_with):
     kernel = kernel_with("dask")
     kernel.portable("""
         import asyncio, decimal
+        ENDING = ''
         def third(word):
             print(word)
             return str(decimal.Decimal(1) / 3), os.environ.get("PHASE")
@@ -413,7 +414,7 @@ def test_async_tasks_and_actors(kernel_with):
             return third(word.lower())
         class Counter:
             def now(self, word):
-                return third(word)
+                return third(word + ENDING)
             async def later(self, word):
                 return await later(word)
     """)
@@ -424,11 +425,12 @@ def test_async_tasks_and_actors(kernel_with):
             context.prec = 2
             seen = [remote(later, "task"), actor.now("thread").result(), actor.later(word="loop").result()]
         del os.environ["PHASE"]
+        ENDING = "wards"
         seen.append(actor.now("after").result())
         remote(third, "end")
     """)
     assert kernel.value("seen") == [("0.33", "two")] * 3 + [("0." + "3" * 28, None)]
-    assert result.stdout.split() == ["task", "thread", "loop", "after", "end"]
+    assert result.stdout.split() == ["task", "thread", "loop", "afterwards", "end"]
     assert "AttributeError" in kernel.attempt("del actor; remote(later, 5)").error
     assert "AttributeError" in kernel.attempt("%portable debug").error
 
@@ -447,6 +449,9 @@ def test_a_logger_with_a_class_of_its_own(kernel_with):
     assert kernel.value("remote(level)") == 5
     kernel.run("starry.log.setLevel(20)")
     assert kernel.value("remote(level)") == 20
+    kernel.portable("from starry import log\ndef kind():\n    return type(log).__name__")
+    kernel.run("with multiprocessing.get_context('spawn').Pool(1) as fresh: found = fresh.apply(kind)")
+    assert kernel.value("found") == "Log"
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
+import pickle
+import sys
 from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.runtime.faults import surviving
-from nbsafe.senders.calls import STALE_SETTINGS
-from nbsafe.senders.dask.client import has_remote_workers, is_on_this_machine
-from nbsafe.senders.hooks import Hooks, Proceed
+from nbsafe.senders.calls import Call
+from nbsafe.senders.dask.client import has_remote_workers, is_on_this_machine, prepare, route_to
+from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.tasks.kernel import dask as dask_tasks
-from nbsafe.tasks.kernel.dispatch import Dispatcher
+from nbsafe.tasks.worker.dask import ACTOR, KEYWORD
+from nbsafe.wire.call import Call as Unpickling
 
 
 def hook_actor(hooks: Hooks, module: Any) -> None:
@@ -25,10 +29,26 @@ def hook_actor(hooks: Hooks, module: Any) -> None:
             return found
 
         @functools.wraps(found)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with surviving("sending the kernel's settings", STALE_SETTINGS):
-                if hooks.active and (moment := Dispatcher.here().now()) is not None:
-                    kwargs.update(dask_tasks.keywords_for_actor(moment, client, is_local=is_on_this_machine(client)))
-            return found(*args, **kwargs)
+        def call_method(*args: Any, **kwargs: Any) -> Any:
+            call = None
+            if hooks.active and dask_tasks.actors_can_follow():
+                with surviving("sending the kernel's values to an actor", STALE_VALUES):
+                    call = Call(route_to(client, ACTOR))
+                    kwargs[KEYWORD] = _orders(hooks, client, call, cls)
+            future = found(*args, **kwargs)
+            if call is not None and call.submission.large_values():
+                with surviving("keeping an actor's values on its cluster"):
+                    call.submission.keep_until(future.done)
+            return future
 
-        return call
+        return call_method
+
+
+def _orders(hooks: Hooks, client: Any, call: Call, cls: type) -> object:
+    """Unpickles to the call's ticket, once the class has brought the globals that it reads."""
+    call.announced = True  # the guard saw the class when the actor was made
+    prepare(hooks, client, call, {"task": cls})
+    with call.submission:
+        data = sys.modules["distributed.protocol.pickle"].dumps(cls)
+    ticket = call.moment and dask_tasks.ticket_for_actor(call.moment, client, is_local=is_on_this_machine(client))
+    return Unpickling(operator.getitem, (Unpickling(pickle.loads, data), ticket), 1)

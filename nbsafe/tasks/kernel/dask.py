@@ -14,7 +14,7 @@ from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Moment
 from nbsafe.tasks.watched import Order
-from nbsafe.tasks.worker.dask import ACTOR, ANNOTATION, KEYWORD, Ticket, Tickets, method_runner_name, task_runner_name
+from nbsafe.tasks.worker.dask import ACTOR, ANNOTATION, Ticket, Tickets, method_runner_name, task_runner_name
 
 
 class _Clients(ProcessState):
@@ -74,13 +74,13 @@ def annotate(
     message["annotations"] = type(annotations)({**annotations.data, ANNOTATION: tickets})
 
 
-def keywords_for_actor(moment: Moment, client: Any, *, is_local: bool) -> dict[str, Ticket]:
-    """What to add to the call of a method. The worker takes it out again."""
-    if not (can_follow() and method_runner_name(sys.modules["distributed.worker"])):
-        return {}
-    return {
-        KEYWORD: Ticket(moment.orders(client, topic=_topic(moment, client), is_local=is_local), ACTOR, -1, None, None)
-    }
+def actors_can_follow() -> bool:
+    return can_follow() and method_runner_name(sys.modules["distributed.worker"]) is not None
+
+
+def ticket_for_actor(moment: Moment, client: Any, *, is_local: bool) -> Ticket:
+    """It goes as a keyword in the call of a method, and the worker takes it out again."""
+    return Ticket(moment.orders(client, topic=_topic(moment, client), is_local=is_local), ACTOR, -1, None, None)
 
 
 def keep(tasks: dict[Any, DaskTask], futures: Iterable[Any]) -> None:

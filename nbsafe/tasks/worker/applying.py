@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import pickle
 import sys
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks.protocol import UNSET, Change, Orders
-from nbsafe.tasks.settings import GROUPS, Environment, Group, Values, WarningFilters, is_same
+from nbsafe.tasks.settings import GROUPS, Environment, Group, LogLevels, OwnLogger, Values, WarningFilters, is_same
 
 Refusal = tuple[str, str, str]  # a group, a key, and why the worker could not take it
 
@@ -49,6 +50,14 @@ class Applied:
         self._patches = Patches()
         self.undo = self._patches.undo
         for name in groups:
+            if (
+                name == LogLevels.name
+                and "logging" not in sys.modules
+                and OwnLogger in map(type, changes_in(orders, name))
+            ):
+                importlib.import_module(
+                    "logging"
+                )  # else the logger's package does, and it is too late to wait for that
             if name != WarningFilters.name:
                 self._patches.when_imported(GROUPS[name].module, partial(self._apply, GROUPS[name]))
 
