@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from nbsafe.analysis.statements import parse_quietly
+
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -21,6 +23,8 @@ _ANY_NAME = frozenset({"eval", "exec", "globals"})
 _FORMULA = re.compile(r"~(?![/\\]|$)")  # and not the home folder
 _FORMULA_READERS = frozenset({"dmatrix", "dmatrices", "model_matrix"})  # theirs need no "~"
 _IN_MAIN = re.compile(r"__main__[:.]([^\W\d]\w*)")
+_AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
+_QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
 _LONGEST_EXPRESSION = 10_000
 _LARGEST_TABLE = 100
 _TABLE_DEPTH = 3
@@ -143,6 +147,18 @@ def texts_in(value: object) -> list[str]:
 def is_a_formula(text: str) -> bool:
     """As in `"y ~ hinge(x, KNEE)"`, whose names patsy and formulaic look up in their caller's globals."""
     return _FORMULA.search(text, 0, _LONGEST_EXPRESSION) is not None
+
+
+def names_in_query(text: str) -> list[str]:
+    """Those after an "@", if the text could be a pandas expression at all. An address or a tweet could not."""
+    if "@" not in text or len(text) > _LONGEST_EXPRESSION:
+        return []
+    plain = _QUOTED.sub("_", text)
+    try:
+        parse_quietly("\n".join(map(str.strip, _AT_NAME.sub(r"\1", plain).splitlines())))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+    return _AT_NAME.findall(plain)
 
 
 def points_into_main(text: str) -> bool:

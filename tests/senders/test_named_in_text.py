@@ -57,7 +57,11 @@ def test_a_query_that_is_only_an_argument(notebook):
         LEAST, WANTED = 2, [1, 3, 4]
         def count(query, most=3):
             return len(pd.DataFrame({"x": range(5)}).query(query))
+        def count_unless_prose(text):
+            return count(text) if "<" in text else -1
     """)
+    for prose in ("me@LEAST.org", "@LEAST said so"):
+        assert notebook.value(f"pool.apply(count_unless_prose, ({prose!r},))") == -1
     assert notebook.value("pool.apply(count, ('x <= @most',))") == 4
     result = notebook.attempt("pool.apply(count, ('x > @' + 'least'.upper(),))")
     assert result.error

@@ -14,7 +14,7 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from nbsafe.analysis.bytecode import names_in_text, nested_code, points_into_main, texts_in
+from nbsafe.analysis.bytecode import names_in_query, names_in_text, nested_code, points_into_main, texts_in
 from nbsafe.definitions import registry
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import is_notebook_function, notebook
@@ -34,7 +34,7 @@ def check(case: Case) -> Iterator[Problem]:
     variables = {name for code in asking for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
     for text in [*_given_texts(case), *(text for code in asking for text in texts_in(code.co_consts))]:
         is_entry_point = points_into_main(text)
-        for name in names_in_text(text, ["query"] if asking else []):
+        for name in names_in_text(text, ()) if is_entry_point or not asking else names_in_query(text):
             is_own = name in case.pool.initializer_assigns or (
                 not is_entry_point and name in variables | case.survey.names
             )
