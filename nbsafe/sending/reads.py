@@ -71,6 +71,8 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
     if usage.computes_names or reads_own_module or is_given_formula:
         builder.watch.add_table(namespace)
         names += [name for name, value in list(namespace.items()) if _may_be_wanted(name, value, builder.delivery)]
+    if "globals" in usage.reads:
+        names += [name for name in list(namespace) if _is_spelled_in_part(name, usage.texts)]
     if reads_own_module:
         names += sorted(name for name in usage.attributes | usage.texts if name in namespace and name[:2] != "__")
         roots += [builder.context(CONTEXT + "main", loading.show_as_main)] if builder.delivery != PLAIN else []
@@ -125,6 +127,15 @@ def _reads_own_module(usage: Usage, values: list[object]) -> bool:
 def _may_be_wanted(name: object, value: object, delivery: str) -> bool:
     is_light = (type(value) in ATOMS or is_imported(value)) and sys.getsizeof(value) < LARGE and delivery != PLAIN
     return type(name) is str and (registry.is_portable(value) or (is_light and not name.startswith("_")))
+
+
+def _is_spelled_in_part(name: object, texts: frozenset[str]) -> bool:
+    """As `x3` is in `globals()[f"x{n}"]`, and `left_rows` in `globals()[side + "_rows"]`."""
+    if type(name) is not str or name.startswith("_"):
+        return False
+    cuts = [place for place, letter in enumerate(name) if letter == "_"]
+    pieces = {name.rstrip("0123456789"), *(name[: cut + 1] for cut in cuts), *(name[cut:] for cut in cuts)}
+    return not texts.isdisjoint(pieces - {"_"})
 
 
 def submodules_of(module: ModuleType, attributes: frozenset[str], builder: Building) -> list[str]:

@@ -398,9 +398,12 @@ CASES = {
         # %% portable
         import math
         FORMULA, TERMS, size_2 = "sum(TERMS)", [1, 2], 5
+        table_1, left_rows = [7], [8]
         def evaluate(text): return eval(text), eval(FORMULA), globals()["size_" + str(2)]
+        def tables(n, side): return globals().get(f"table_{n}"), globals().get(side + "_rows")
         # %%
         assert remote(evaluate, "math.floor(2.5)") == (2, 3, 5)
+        assert remote(tables, 1, "left") == ([7], [8])
     """,
     "singledispatch": """
         # %% portable

@@ -134,6 +134,13 @@ def test_a_formula(notebook, request, formula, given):
     assert notebook.value(f"pool.apply(slope, (table, {given and given.format(n=n)!r}))") == 2
 
 
+def test_a_key_for_globals_that_is_only_an_argument(notebook):
+    notebook.portable("WEIGHTS, BIAS = [1, 2], 3\ndef look_up(name):\n    return globals().get(name)")
+    assert notebook.value("pool.apply(look_up, ('BIAS',))") == 3
+    (warning,) = notebook.attempt("pool.apply(look_up, ('WEIGHTS',))").warnings
+    assert (warning["code"], warning["message"]) == ("NB101", "workers will not have the kernel's `WEIGHTS`")
+
+
 @pytest.mark.slow
 @needs("pebble")
 def test_pebbles_decorator(notebook):

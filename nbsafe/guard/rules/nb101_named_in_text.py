@@ -1,8 +1,8 @@
 """NB101: workers cannot load something that only a string names.
 
 ## What it does
-Finds a pandas query, or an entry point such as `"__main__:Maze"`, in the first task or its arguments, that names a
-global which does not go with the task.
+Finds a pandas query, an entry point such as `"__main__:Maze"`, or a key for `globals()`, in the first task or its
+arguments, that names a global which does not go with the task.
 
 ## Why is this bad?
 The task fails in the worker, or reads the value that an earlier task left there.
@@ -14,7 +14,7 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from nbsafe.analysis.bytecode import names_in_query, names_in_text, nested_code, points_into_main, texts_in
+from nbsafe.analysis.bytecode import global_use, names_in_query, names_in_text, nested_code, points_into_main, texts_in
 from nbsafe.definitions import registry
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import is_notebook_function, notebook
@@ -40,6 +40,12 @@ def check(case: Case) -> Iterator[Problem]:
             )
             if name in notebook() and not is_own and not _workers_have(case, name, in_main=is_entry_point):
                 yield _problem(case, name, is_entry_point)
+    if any("globals" in global_use(code).names for code in codes) and case.survey.has_portable:
+        for name in _given_texts(case):
+            is_own = name in case.pool.initializer_assigns or any(name in global_use(code).assigned for code in codes)
+            if name in notebook() and not is_own and not _workers_have(case, name, in_main=False):
+                advice = f"pass `{name}` itself, or keep such values in a dict that the task reads"
+                yield _left_behind(name, f'"{name}"', advice)
 
 
 def _given_texts(case: Case) -> list[str]:
@@ -73,6 +79,10 @@ def _problem(case: Case, name: str, is_entry_point: bool) -> Problem:
     else:
         spelling = f"@{name}"
         advice = f"pass `{name}` to the task as an argument of that name"
+    return _left_behind(name, spelling, advice)
+
+
+def _left_behind(name: str, spelling: str, advice: str) -> Problem:
     note = f"only the text `{spelling}` names it, so it does not go with the task"
     return Problem(
         "NB101", (spelling,), f"workers will not have the kernel's `{name}`", ["task", name], (note,), advice
