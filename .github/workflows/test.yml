@@ -36,4 +36,4 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install --editable ".[test-core]"
-      - run: python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m core "@.ci/windows-tests.txt"
+      - run: python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "core and not slow"
