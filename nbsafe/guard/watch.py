@@ -126,7 +126,7 @@ class Guard:
         return self.report(case, problems or [nb105_cannot_rebuild.unforeseen(case, raised)])
 
     def sending_names(self, route: Route, named: Objects) -> ParallelCallError | None:
-        case = self.case(route, named, self._sites(route), traversal.AFTER_A_FAILURE)
+        case = self.case(route._replace(by_name=True), named, self._sites(route), traversal.AFTER_A_FAILURE)
         if not any(evidence.workers_lack(case, name) for name in named):
             return None
         return self.report(case, [problem for problem in checks.run(checks.FAILURES, case) if problem.when_loading])

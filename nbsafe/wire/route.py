@@ -26,6 +26,7 @@ class Route(NamedTuple):
     reports: bool = False  # the adapter hears of it when a worker cannot load the objects
     trial: Trial | None = None  # None if the user has replaced the pickler, which `pickler` then only resembles
     takes_settings: bool = False  # a portable task runs under the kernel's settings; see nbsafe/tasks
+    by_name: bool = False  # the objects themselves are known to go as names in `__main__`
 
     @property
     def is_local(self) -> bool:

@@ -150,6 +150,7 @@ def test_pebbles_decorator(notebook):
         def far(x):
             return GAIN * x
     """
+    notebook.portable("def unrelated(): pass")
     notebook.run(source)
     result = notebook.attempt("GAIN = 2; far(2).result(60)")
     assert result.error

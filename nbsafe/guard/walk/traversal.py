@@ -78,7 +78,7 @@ class _Walk(CodeWalk):
         if self.any_portable and visit.means in PICKLED and cls is not MethodType and registry.is_portable(obj):
             self.found.has_portable = True
             self.add(visit.to(trail, "replayed"))
-        elif self.any_portable and visit.means in ("pickle", "dill") and picklers.portable_code_carries(obj):
+        elif self.any_portable and visit.means in ("pickle", "dill") and self.goes_by_value(trail):
             self.visit_by_value(visit)
         elif cls is FunctionType:
             self.visit_function(visit, obj)
@@ -96,6 +96,9 @@ class _Walk(CodeWalk):
             self.visit_pickled(visit)
         else:
             self.visit_present(visit)
+
+    def goes_by_value(self, trail: Trail) -> bool:
+        return not (self.route.by_name and trail.step == "root") and picklers.portable_code_carries(trail.obj)
 
     def weigh(self, visit: Visit, size: int) -> None:
         if size > parts.LARGE_BYTES and visit.means in PICKLED:
