@@ -77,7 +77,7 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any], 
         taken = snapshots.take(origin, MESSAGE, roots)
         if thread.never_blocks and not taken.has_large_bytes:
             return taken.fields()
-        snapshot = Snapshot(*taken.fields())
+        snapshot, thread.is_filling_a_pipe = Snapshot(*taken.fields()), not thread.never_blocks
         return _for_one_message(snapshot if thread.never_blocks else snapshot._replace(table=taken.table_in_file()))
     return _plain(origin, roots, name).fields()
 

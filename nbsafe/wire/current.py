@@ -17,6 +17,7 @@ class _Thread(threading.local):
     is_for_cluster = False  # and that process may be on another machine
     is_on_network = False  # the same, for a connection that the user made
     never_blocks = False  # nor need the message be small
+    is_filling_a_pipe = False  # its latest message was a portable one that may block
     notes: Any = None  # a `pickling.values.Notes`, while nbsafe pickles a value itself
 
 

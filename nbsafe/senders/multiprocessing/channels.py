@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from nbsafe.runtime.state import ProcessState
 from nbsafe.senders.hooks import Hooks, Proceed, Stop
+from nbsafe.senders.multiprocessing.connections import hook_connections, hook_simple_queues
 from nbsafe.senders.multiprocessing.process_loading import LoadWatch
-from nbsafe.senders.multiprocessing.sockets import hook_sockets
 
 _SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
 _PAUSE = 0.002  # seconds
@@ -103,13 +103,14 @@ def hook_channels(hooks: Hooks, package: str) -> None:
         hook_wait(module.Queue, "get", lambda queue: _can_read(queue._reader), has_limit)
         hook_wait(module.SimpleQueue, "get", lambda queue: _can_read(queue._reader))
         hook_wait(module.JoinableQueue, "join", lambda queue: queue._unfinished_tasks._semlock._is_zero())
+        hook_simple_queues(hooks, module)
 
     def hook_events(module: Any) -> None:
         hook_wait(module.Event, "wait", module.Event.is_set, lambda timeout=None: timeout is not None)
 
     def hook_pipes(module: Any) -> None:
         hook_wait(module._ConnectionBase, "recv", _can_read)
-        hook_sockets(hooks, module)
+        hook_connections(hooks, module)
 
         @hooks.around(module, "Pipe")
         def pipe(proceed: Proceed, *args: Any, **named: Any) -> Any:
