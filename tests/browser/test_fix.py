@@ -84,6 +84,14 @@ def test_a_broken_pool_is_not_used_again_and_undo_corrects_the_card(app):
 
 
 @pytest.mark.slow
+def test_a_pool_whose_workers_missed_their_initializer_is_not_used_again(app):
+    pool = "import multiprocessing\npool = multiprocessing.get_context('spawn').Pool(1, square, (0,))"
+    notebook = warned(app, LOAD, SQUARE, f"{pool}\npool.map(abs, [-1])")
+    notebook.fix.click()
+    expect(notebook.status).to_contain_text("workers are out of date. Make a new pool")
+
+
+@pytest.mark.slow
 def test_undo_works_after_the_notebook_is_opened_again(lab):
     """Notebook 7 has no such case: a notification goes with its page."""
     notebook = warned(lab)
