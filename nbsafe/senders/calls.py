@@ -15,7 +15,8 @@ from nbsafe.senders.multiprocessing import managers
 from nbsafe.sending import residents
 from nbsafe.sending.submission import Sealed, Submission, Work
 from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher, PoolTask, Series, UnmarkedTask
+from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher
+from nbsafe.tasks.kernel.pools import PoolTask, Series, UnmarkedTask
 from nbsafe.tasks.watched import Order, WatchedTask
 from nbsafe.wire.route import Route
 

@@ -11,13 +11,13 @@ from nbsafe.senders.listener import Objects, Returned
 from nbsafe.senders.tasks import Task
 from nbsafe.sending.submission import unwrap
 from nbsafe.tasks import watched
-from nbsafe.tasks.kernel import dispatch
+from nbsafe.tasks.kernel import pools
 from nbsafe.wire.route import Route
 
 
 def _unpack(hooks: Hooks, route: Route, sent: Task) -> tuple[Route, list[Task]]:
     """The user's tasks inside what a pool sends, and the route under the name of the user's call."""
-    sent = Task(*unwrap(dispatch.unwrap((watched.unwrap(sent.function), sent.args, sent.kwargs))))
+    sent = Task(*unwrap(pools.unwrap((watched.unwrap(sent.function), sent.args, sent.kwargs))))
     for unpacker in hooks.unpackers:
         if found := unpacker(sent):
             return route._replace(call=found[0]), list(found[1])

@@ -6,16 +6,18 @@ import collections
 import sys
 from collections.abc import Mapping, MutableMapping
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, own_variables
 from nbsafe.pickling import loading
-from nbsafe.pickling.contents import Contents, Walk, is_walked
 from nbsafe.pickling.layouts import layout_of
-from nbsafe.pickling.states import Reader
 from nbsafe.runtime.patches import Patches
 from nbsafe.wire.call import Call
 from nbsafe.wire.records import IMPORTED
+
+if TYPE_CHECKING:  # `%load_ext` imports this file, and does not need the picklers
+    from nbsafe.pickling.contents import Contents
+    from nbsafe.pickling.states import Reader
 
 _CONTAINERS = (
     dict,
@@ -67,6 +69,8 @@ class Container:
 
     def changes(self, reader: Reader) -> list[Any]:
         """What `receiving.imported.apply` takes. It is the same object for as long as the container is unchanged."""
+        from nbsafe.pickling.contents import Walk
+
         if self.contents is None or not self.contents.is_current(reader):
             walk = Walk([self.obj], reader)
             self.contents = walk.contents()
@@ -79,6 +83,8 @@ class Container:
         return self._changes
 
     def _changed_entries(self, entries: dict[Any, Any], reader: Reader | None) -> tuple[Any, list[Any] | None]:
+        from nbsafe.pickling.contents import Walk, is_walked
+
         before: Mapping[Any, Any] | None = self._at_import
         if before is not None:
             self._touched.update(

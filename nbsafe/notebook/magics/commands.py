@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import inspect
 import traceback
 from typing import TYPE_CHECKING, Any
@@ -157,5 +156,7 @@ class _Magics:
             return " To mark a cell, put %%portable, with two %, on its first line."
         if word not in _COMMANDS and word in self._origin.namespace:
             return f" Did you mean `%portable add {word}`?"
+        import difflib
+
         similar = [] if word in _COMMANDS else difflib.get_close_matches(word, _COMMANDS, n=1)
         return f" Did you mean `{similar[0]}`?" if similar else ""

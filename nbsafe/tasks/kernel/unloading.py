@@ -9,9 +9,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.tasks.worker.pools import release
-
-_RELEASE = f"c{release.__module__}\n{release.__name__}\n)R0".encode()  # pickle's opcodes: call it, drop the result
+_RELEASE = b"cnbsafe.tasks.worker.pools\nrelease\n)R0"  # pickle's opcodes: call it, drop the result
 
 
 class _Prefixing:
