@@ -31,6 +31,8 @@ def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int]
     """The definition, or else an object that stands in for it."""
     if snapshot is not None and snapshot.delivery == PLAIN:
         return opening.open_definition(target, snapshot, load)
+    if snapshot is not None and snapshot.delivery == MESSAGE and (known := _unchanged(target, snapshot)):
+        return known
     own = _in_this_kernel(target) if registry.origins else None
     try:
         if own is None:
@@ -70,6 +72,14 @@ def find_namespace(session: str, snapshot: Snapshot | None, load: set[int] | Non
         return BrokenNamespace(_explain(error))
     finally:
         _release(snapshot)
+
+
+def _unchanged(target: Reference, snapshot: Snapshot) -> Definition | None:
+    """For a stream of small messages: the replica is as this very snapshot left it, and there is no file to release."""
+    replica = registry.replicas.get(target.session)
+    if type(replica) is not Replica or snapshot.large or snapshot.table not in replica.current:
+        return None
+    return None if registry.kernel_of(target.session) else replica.definitions.get(target.serial)
 
 
 def _release(snapshot: Snapshot | None) -> None:

@@ -17,6 +17,8 @@ from nbsafe.pickling.contents import Contents
 from nbsafe.sending.groups import Group, Moment
 from nbsafe.sending.origin import Origin
 
+_ABSENTS = repeat(ABSENT)
+
 
 class Watch:
     """Each thing is added before it is read, so a change by another thread in between is seen the next time."""
@@ -71,17 +73,15 @@ class Watch:
             self._subclasses.append(type.__subclasses__(definition.obj))
 
     def has_same_structure(self) -> bool:
-        names = self._globals
-        if not all(map(is_, map(self._origin.namespace.get, names, repeat(ABSENT)), names.values())):
-            return False
-        if self._surroundings != self._read_surroundings() or list(map(len, self._tables)) != self._lengths:
-            return False
-        referents = gc.get_referents(*self._holders)
+        names, referents = self._globals, gc.get_referents(*self._holders)
         return (
-            len(referents) == len(self._referents)
+            all(map(is_, map(self._origin.namespace.get, names, _ABSENTS), names.values()))
+            and self._surroundings == self._read_surroundings()
+            and [*map(len, self._tables)] == self._lengths
+            and len(referents) == len(self._referents)
             and all(map(is_, referents, self._referents))
-            and all(map(is_, chain.from_iterable(self._views), self._entries))
-            and (not self._classes or list(map(type.__subclasses__, self._classes)) == self._subclasses)
+            and (not self._views or all(map(is_, chain(*self._views), self._entries)))
+            and (not self._classes or [*map(type.__subclasses__, self._classes)] == self._subclasses)
         )
 
     def has_same_values(self, moment: Moment) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from nbsafe.definitions import registry
@@ -11,19 +10,18 @@ from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.sending.search import search
 from nbsafe.wire import current
+from nbsafe.wire.call import Call
 
 
-class _Pickled:
-    def __init__(self, pickler: Any, obj: object) -> None:
-        thread = current.state.thread
-        thread.never_blocks = True  # the queue's own thread waits for room in the pipe
-        try:
-            self._reduced = pickler.loads, (bytes(pickler.dumps(obj)),)
-        finally:
-            thread.never_blocks = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+def _pickled_now(pickler: Any, obj: object) -> object:
+    thread = current.state.thread
+    thread.never_blocks = True  # the queue's own thread waits for room in the pipe
+    try:
+        return Call(pickler.loads, bytes(pickler.dumps(obj)))
+    except Exception:  # the queue will fail too, and report that in its own way
+        return obj
+    finally:
+        thread.never_blocks = False
 
 
 def hook_queue(hooks: Hooks, module: Any) -> None:
@@ -34,8 +32,7 @@ def hook_queue(hooks: Hooks, module: Any) -> None:
 
     def put(proceed: Proceed, queue: Any, obj: object, *rest: Any, **named: Any) -> Any:
         if registry.is_portable(type(obj)) or (found := search([obj])).definitions or found.functions:
-            with contextlib.suppress(Exception):  # the queue will fail too, and report that in its own way
-                obj = _Pickled(module._ForkingPickler, obj)
+            obj = _pickled_now(module._ForkingPickler, obj)
         return proceed(queue, obj, *rest, **named)
 
     for kind in kinds:
