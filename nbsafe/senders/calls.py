@@ -13,7 +13,7 @@ from nbsafe.senders.hooks import STALE_VALUES, Hooks
 from nbsafe.senders.listener import Follower, Objects
 from nbsafe.senders.multiprocessing import managers
 from nbsafe.sending import residents
-from nbsafe.sending.submission import Sealed, Submission, Work
+from nbsafe.sending.submission import Sealed, Submission, Work, sealed_before
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher
 from nbsafe.tasks.kernel.pools import PoolTask, Series, UnmarkedTask
@@ -143,7 +143,7 @@ class OuterCall:
 
 
 class TightLoop:
-    """Lets most of a run of like submissions skip their handler, when there are no values to take.
+    """Lets most of a run of like submissions skip their handler if nothing is portable, and else their `Call`.
 
     The guard hears of the first few and of a sample of the rest. One that fails is explained in any case.
     """
@@ -158,12 +158,23 @@ class TightLoop:
         self._count = 0
 
     def goes_on(self, pool: object, function: object, arguments: Iterable[object]) -> bool:
-        if any_portable():
-            return False
         likeness, now = (id(pool), id(function), *map(id, map(type, arguments))), time.perf_counter()
         count = self._count + 1 if likeness == self._likeness and now - self._latest < self._GAP else 1
         self._likeness, self._latest, self._count = likeness, now, count
         return count > self._FIRST and count % self._SAMPLE != 0
+
+
+def carry_again(route: Route, function: object, args: tuple[object, ...]) -> object:
+    """What `Call.carry` would give for a lone task, if it has been sealed before and nothing that it reads has changed.
+
+    None if it needs a `Call`. This is for a `TightLoop`, since it does not tell the guard.
+    """
+    sealed = sealed_before(route, function, args)
+    if sealed is None:
+        return None
+    managers.update_servers()
+    moment = Dispatcher.here().now()
+    return sealed if moment is None else PoolTask(moment, route, sealed, (chunks.SINGLE, function, args, {}), None)
 
 
 class Batch(NamedTuple):

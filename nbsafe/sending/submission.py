@@ -35,7 +35,7 @@ Work = tuple[Any, Any, Any]  # a function, its arguments and its keywords
 class Submission:
     def __init__(self, route: Route) -> None:
         self.route = route
-        self.delivery = CLUSTER if not route.is_local else FORK if route.start_method == "fork" else POOL
+        self.delivery = _delivery_by(route)
         self._taken: dict[object, Taken] = {}  # by a definition, or by the origin and the keys that a function reads
         self._of_origin: dict[Origin, list[Taken]] = {}
         self._nodes: dict[Origin, dict[str, Node]] = {}  # once there are several snapshots: all that they hold
@@ -212,6 +212,22 @@ class Submission:
     def __exit__(self, *error: object) -> None:
         thread = current.state.thread
         thread.submission, thread.outer_submissions = thread.outer_submissions
+
+
+def _delivery_by(route: Route) -> str:
+    return CLUSTER if not route.is_local else FORK if route.start_method == "fork" else POOL
+
+
+def sealed_before(route: Route, function: object, args: tuple[object, ...]) -> object:
+    """The carrier in which this function last went alone, if that has its present values. Or else None."""
+    located = registry.locate(function) if type(function) is FunctionType else None
+    if located is None or not ATOMS.issuperset(map(type, args)) or _is_passed_on(located[0].owner):
+        return None
+    origin, delivery = origin_for(located[0].owner), _delivery_by(route)
+    inherited = forks.inherited_by(route.pool, origin) if delivery == FORK else frozenset()
+    taken = snapshots.take(origin, delivery, located[:1], inherited)
+    may_share = taken.has_groups and not _NUMBERS.issuperset(map(type, args))
+    return None if may_share else taken.sealed.get(function)
 
 
 def globals_read_by(function: FunctionType) -> tuple[str, ...]:

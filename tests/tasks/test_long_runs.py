@@ -2,7 +2,7 @@
 
 import re
 
-from tests.tasks.conftest import with_workers
+from tests.tasks.conftest import EXECUTOR, with_workers
 
 LOOK = """
 import decimal, os
@@ -62,3 +62,27 @@ def test_each_late_failure_names_its_item_and_runs_again_with_it(kernel):
     for place, text in zip((250, 251, 699), kernel.value("texts"), strict=True):
         assert f"Item {place} of Pool.imap" in text
         assert kernel.attempt(re.search(r"%portable debug \d+", text)[0]).error == f"ValueError: {1000 + place}"
+
+
+def test_a_tight_loop_of_submits_sees_each_change_at_once(kernel):
+    kernel.run(EXECUTOR.format("spawn"))
+    kernel.portable("""
+        import decimal
+        OFFSET, TABLE = 0, {"deep": [0]}
+        def look(n):
+            return n, OFFSET, TABLE["deep"][0], look.mark, decimal.getcontext().prec
+        look.mark = 0
+    """)
+    kernel.run("""
+        from nbsafe.senders.calls import TightLoop
+        TightLoop._GAP = 60
+        futures, expected = [], []
+        for n in range(400):
+            OFFSET += n % 50 == 20
+            TABLE["deep"][0] += n % 50 == 30
+            look.mark += n % 50 == 40
+            decimal.getcontext().prec += n % 50 == 45
+            futures.append(pool.submit(look, n))
+            expected.append(look(n))
+        assert [future.result() for future in futures] == expected
+    """)

@@ -13,7 +13,7 @@ from typing import Any
 from nbsafe.definitions.registry import any_portable
 from nbsafe.pickling import by_value
 from nbsafe.senders import failures, pool_sizes
-from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, take_batch
+from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, carry_again, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.executor_worker import CouldNotLoad, Inbox
@@ -30,12 +30,13 @@ _CHUNK = Place(chunks.EXECUTOR, is_counted=True)
 def hook_executor(hooks: Hooks, module: Any) -> None:
     loky = hasattr(module, "get_loky_pickler_name")
     library = "loky" if loky else "ProcessPoolExecutor"
+    lone = f"{library}.submit"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
     maps: weakref.WeakKeyDictionary[Any, tuple[Call, Any]] = weakref.WeakKeyDictionary()
     queues, read_arguments = sys.modules["multiprocessing.queues"], pool_launcher(hooks, library, reported=True)
     start_methods: weakref.WeakKeyDictionary[Any, StartMethod] = weakref.WeakKeyDictionary()
 
-    def route_through(call_queue: Any, call: str = f"{library}.submit") -> Route:
+    def route_through(call_queue: Any, call: str = lone) -> Route:
         method = start_methods.get(call_queue, "spawn")
         pickler, trial = (
             picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
@@ -76,7 +77,13 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     loop = TightLoop()
 
     def is_routine(given: tuple[Any, ...]) -> bool:
-        return len(given) > 1 and loop.goes_on(given[0], given[1], given[2:])
+        return not any_portable() and len(given) > 1 and loop.goes_on(given[0], given[1], given[2:])
+
+    def sent_again(executor: Any, function: Any, args: tuple[Any, ...]) -> object:
+        if not any_portable() or not loop.goes_on(executor, function, args):
+            return None
+        queue = executor._call_queue
+        return carry_again(Route(lone, start_method=start_methods[queue], pool=queue), function, args)
 
     @hooks.around(module.ProcessPoolExecutor, "submit", unless=is_routine, risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +105,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
                 maps[function] = Call(route_through(queue, f"{library}.map")), partial(function)
             (call, function), place = maps[function], _CHUNK
             first, arguments = (function.args[0], args[0][0], {}), chain.from_iterable(args[0])
+        elif not kwargs and (task := sent_again(executor, function, args)):
+            return proceed(executor, task, *args)
         else:
             call, first, arguments = Call(route_through(queue)), (function, args, kwargs), (*args, *kwargs.values())
             place = ALONE

@@ -109,7 +109,8 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     loop = TightLoop()
 
     def is_routine(given: tuple[Any, ...]) -> bool:
-        return len(given) > 2 and type(given[2]) in (tuple, list) and loop.goes_on(given[0], given[1], given[2])
+        has_args = len(given) > 2 and type(given[2]) in (tuple, list)
+        return has_args and not any_portable() and loop.goes_on(given[0], given[1], given[2])
 
     @hooks.around(module.Pool, "apply_async", unless=is_routine, risk=STALE_VALUES)
     def apply_async(
