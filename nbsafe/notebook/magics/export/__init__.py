@@ -6,6 +6,7 @@ Code is written as source. A value is too if it is small and plain; any other go
     needs          what the chosen names need, and in which order
     module         writes the statements
     proof          imports the result without nbsafe
+    surroundings   what else the results depend on: libraries' options, and the user's own modules
     recorded       what the kernel recorded about a portable definition
     functions      the source of a lambda, a closure or an unmarked function
     expressions    the source of a small value

@@ -13,10 +13,12 @@ from IPython.core.error import UsageError
 
 from nbsafe.compiled import inspection
 from nbsafe.definitions import parts, registry
+from nbsafe.guard.sources import ShellLog, Sources
 from nbsafe.notebook.magics.export.module import Module
 from nbsafe.notebook.magics.export.needs import Needs
 from nbsafe.notebook.magics.export.proof import why_import_fails
 from nbsafe.notebook.magics.export.source_text import is_name
+from nbsafe.notebook.magics.export.surroundings import Surroundings
 from nbsafe.sending.origin import Origin
 
 _ARGUMENT = re.compile(r"""\"([^"]*)"|'([^']*)'|(#.*)|(\S+)""")  # not shlex, which eats Windows's backslashes
@@ -42,7 +44,8 @@ def export(origin: Origin, arguments: str) -> str:
     text, values = module.files()
     beside = path.with_suffix(".values.pickle")
     _write({path: text.encode()} | ({beside: values} if values else {}), replace="--force" in words)
-    return "\n".join([*_report(needs, module, path, beside), _proof(module, path)])
+    around = Surroundings(text, module.packages, Sources(ShellLog.here().log))
+    return "\n".join([*_report(needs, module, path, beside), *_left_behind(around), _proof(module, path)])
 
 
 def _checked(names: list[str], origin: Origin) -> list[str]:
@@ -117,6 +120,17 @@ def _report(needs: Needs, module: Module, path: Path, beside: Path) -> list[str]
         if changed := inspection.frozen_changes(definition.obj):
             names = ", ".join(changed)
             lines.append(f"numba compiled `{definition.name}` before {names} changed, so the module's may differ.")
+    return lines
+
+
+def _left_behind(around: Surroundings) -> list[str]:
+    lines = []
+    if files := around.own_files():
+        lines.append(f"It imports your own code, which must go with it: {', '.join(files)}.")
+    if changes := around.changes():
+        lines.append("The notebook set these and the module does not, so its results may differ:")
+        lines += [f"  {change}" for change in changes]
+        lines.append("Set them where you use the module, or in a `%%portable --setup` cell before you export.")
     return lines
 
 

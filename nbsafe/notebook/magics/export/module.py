@@ -23,7 +23,7 @@ from nbsafe.notebook.magics.export.needs import Needs, Statement
 from nbsafe.notebook.magics.export.recorded import Slot
 from nbsafe.notebook.magics.export.slots import assignment, label_of, spelled
 from nbsafe.notebook.magics.export.source_text import Edit, edited
-from nbsafe.notebook.magics.export.values import Maker, NotExportable, Pickler
+from nbsafe.notebook.magics.export.values import FROM_A_FILE, Maker, NotExportable, Pickler
 from nbsafe.notebook.recording.imports import import_lines, in_order
 from nbsafe.notebook.recording.literals import literal
 
@@ -273,7 +273,7 @@ class Module:
     def _write_definition(self, definition: Definition) -> None:
         name, needs = definition.name, self._needs
         if definition not in needs.definitions:
-            raise NotExportable(f"`{name}` came from a saved file; run the cell that defines it, and make this again")
+            raise NotExportable(f"`{name}` {FROM_A_FILE}")
         if self._is_done(definition):
             return
         with self._writing(definition, name or definition.cell):

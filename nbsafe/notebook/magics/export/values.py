@@ -20,6 +20,7 @@ from nbsafe.notebook.magics.export.functions import FunctionSource, source_of
 
 PROTOCOL = 5
 SHAREABLE = (list, dict, set, object, functools.partial)  # those that can be source, and whose identity can matter
+FROM_A_FILE = "came from a saved file; run the cell that defines it, and make this again"
 _FUNCTION_STATE = ("__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _CACHED_FUNCTION = type(functools.cache(print))
 
@@ -123,6 +124,10 @@ class Pickler(pickle.Pickler):
             state = {name: getattr(obj, name) for name in _FUNCTION_STATE}
             arguments = self._values.maker_of(obj), obj.__closure__ or ()
             return copied._closure, arguments, state, None, None, copied._set_attributes
+        if type(obj) is FunctionType and obj.__globals__.get("__name__") == "__main__":  # some other notebook's
+            raise NotExportable(f"`{obj.__qualname__}` {FROM_A_FILE}")
+        if type(obj) is FunctionType and not obj.__module__:  # made by `exec`, as SymPy's `lambdify` does
+            raise NotExportable(f"`{obj.__name__}` is generated code; make it in a `%%portable --setup` cell")
         if isinstance(obj, FunctionType | type):
             self._require_importable(obj.__module__, obj.__qualname__)
             return NotImplemented
