@@ -3,6 +3,7 @@
 import statistics
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.timing import marked, medians, row, side_by_side
 
@@ -164,6 +165,35 @@ timed()
 """
 
 
+class Floor(NamedTuple):
+    """The peer, paying only to send as much as nbsafe does, and as early. It looks at no global and no setting."""
+
+    name: str
+    cell: str
+    change: tuple[str, str]  # in the timed cell
+
+
+SUBMITTING_FLOOR = Floor(
+    "the same without nbsafe, but with the working directory and 1,000 more bytes in each task",
+    "import os\nPAYLOAD = bytes(1000)\ndef carrying(payload, directory, function, n): return function(n)",
+    ("submit(task, n)", "submit(carrying, PAYLOAD, os.getcwd(), task, n)"),
+)
+QUEUE_FLOOR = Floor(
+    "the same without nbsafe, but pickled at `put` and with 550 more bytes in each message",
+    """
+import pickle
+from multiprocessing.reduction import ForkingPickler
+PAYLOAD = bytes(550)
+class Pickled:
+    def __init__(self, obj):
+        self.data = bytes(ForkingPickler.dumps(obj)) + PAYLOAD
+    def __reduce__(self):
+        return pickle.loads, (self.data,)
+""",
+    ("put(Point(n, 0))", "put(Pickled(Point(n, 0)))"),
+)
+
+
 def beside(folder: Path, work: str, cell: str, timed: str, against: str, most: float, peer: str = "") -> dict:
     """`cell` is portable on one side. On the other it is unmarked, or in a module that gives `peer`."""
     if peer:
@@ -182,12 +212,25 @@ def sharing(folder: Path) -> dict:
     return row(work, "300 such globals", ours, theirs, target, ours <= 12 * theirs)
 
 
-def loops(folder: Path) -> list[dict]:
-    forked = "the same without nbsafe, on a forked pool"
+def with_floor(folder: Path, work: str, cell: str, timed: str, against: str, most: float, floor: Floor) -> list[dict]:
+    notebooks = {
+        "ours": [*marked(cell), SECONDS + timed],
+        "theirs": [cell, SECONDS + timed],
+        "floor": [cell, floor.cell, SECONDS + timed.replace(*floor.change)],
+    }
+    ours, theirs, least = medians(folder, notebooks, 7)
     return [
-        beside(folder, "a loop of 3,000 submits", TASK, SUBMITTING, forked, 1.5),
-        beside(folder, "the same, when the task reaches 300 definitions", MANY, SUBMITTING, forked, 4),
-        beside(folder, "5,000 instances of a dataclass through a Queue", POINT, QUEUE, "the same without nbsafe", 3),
+        row(work, against, ours, theirs, f"at most {most:g} times as long", ours <= most * theirs),
+        row(work, floor.name, ours, least, "none: a floor", True),
+    ]
+
+
+def loops(folder: Path) -> list[dict]:
+    forked, queued = "the same without nbsafe, on a forked pool", "5,000 instances of a dataclass through a Queue"
+    return [
+        *with_floor(folder, "a loop of 3,000 submits", TASK, SUBMITTING, forked, 1.5, SUBMITTING_FLOOR),
+        beside(folder, "3,000 submits of a task that reaches 300 definitions", MANY, SUBMITTING, forked, 4),
+        *with_floor(folder, queued, POINT, QUEUE, "the same without nbsafe", 3, QUEUE_FLOOR),
         beside(
             folder, "pickle.dumps and loads of one such instance", POINT, ROUND_TRIP, "a class in a module", 10, "Point"
         ),
