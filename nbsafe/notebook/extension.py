@@ -14,7 +14,7 @@ from nbsafe.pickling import by_value, class_tracking, sentinels
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState
 from nbsafe.senders import adapters
-from nbsafe.sending import saving
+from nbsafe.sending import saving, texts
 from nbsafe.storage import spool
 
 
@@ -32,6 +32,7 @@ def load(shell: Any) -> None:
     settings = NBSafe(parent=shell)
     patches.add(shell.configurables, settings)
     history.install(patches)
+    patches.add(history.before_run, texts.note)
     cells.install(patches)
     commands.install(patches, shell, cells, history)
     tasks.install(patches, shell, history, settings)

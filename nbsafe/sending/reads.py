@@ -17,6 +17,7 @@ from nbsafe.pickling.values import Dump
 from nbsafe.sending.groups import Moment
 from nbsafe.sending.imported import Container, is_local_module
 from nbsafe.sending.origin import Origin
+from nbsafe.sending.texts import names_in_given_texts
 from nbsafe.sending.watch import Watch
 from nbsafe.wire.large import LARGE
 from nbsafe.wire.records import CONTEXT, GLOBAL, PLAIN
@@ -65,6 +66,7 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
     for text in texts:
         names += names_in_text(text, usage.attributes, is_formula=reads_formulas and is_a_formula(text))
     is_given_formula = reads_formulas and not usage.has_formula and not any(map(is_a_formula, texts))
+    names += names_in_given_texts(usage, is_given_formula=is_given_formula) if builder.delivery != PLAIN else []
     roots += _kept_by_packages(usage, values, builder.origin) if builder.delivery != PLAIN else []
     reads_own_module = _reads_own_module(usage, values) or any(map(points_into_main, texts))
     # Whatever is cheap, as there is no telling which name it will want.

@@ -63,6 +63,7 @@ def test_a_query_that_is_only_an_argument(notebook):
     for prose in ("me@LEAST.org", "@LEAST said so"):
         assert notebook.value(f"pool.apply(count_unless_prose, ({prose!r},))") == -1
     assert notebook.value("pool.apply(count, ('x <= @most',))") == 4
+    assert notebook.value("pool.map(count, ['x > 0', 'x in @WANTED', f'{2} < x <= @WANTED[1]'])") == [4, 3, 1]
     result = notebook.attempt("pool.apply(count, ('x > @' + 'least'.upper(),))")
     assert result.error
     assert [each["message"] for each in result.warnings] == ["workers will not have the kernel's `LEAST`"]
@@ -116,7 +117,7 @@ def test_prose_and_paths_are_not_formulas(notebook):
         ('"y ~ hinge{n}(x, KNOTS{n}[0])"', None),
         ("f\"y ~ {{'x'}} - x + hinge{n}(x, KNOTS{n}[0])\"", None),
         ('FORMULAS{n}["bent"]', None),
-        ("given", "y ~ hinge{n}(x, KNEE{n})"),
+        ("given", "y ~ hinge{n}(x, KNOTS{n}[0])"),
     ],
 )
 def test_a_formula(notebook, request, formula, given):
