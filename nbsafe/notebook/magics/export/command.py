@@ -18,7 +18,7 @@ from nbsafe.notebook.magics.export.module import Module
 from nbsafe.notebook.magics.export.needs import Needs
 from nbsafe.notebook.magics.export.proof import why_import_fails
 from nbsafe.notebook.magics.export.source_text import is_name
-from nbsafe.notebook.magics.export.surroundings import Surroundings
+from nbsafe.notebook.magics.export.surroundings import Surroundings, imports_for_effect
 from nbsafe.sending.origin import Origin
 
 _ARGUMENT = re.compile(r"""\"([^"]*)"|'([^']*)'|(#.*)|(\S+)""")  # not shlex, which eats Windows's backslashes
@@ -41,11 +41,12 @@ def export(origin: Origin, arguments: str) -> str:
     path = Path(os.path.expanduser(file))
     if path.stem in module.packages | sys.stdlib_module_names:
         raise UsageError(f"{path.name} would hide the module `{path.stem}` from Python. Choose another name")
-    text, values = module.files()
+    sources = Sources(ShellLog.here().log)
+    text, values = module.files(imports_for_effect(origin, sources))
     beside = path.with_suffix(".values.pickle")
     _write({path: text.encode()} | ({beside: values} if values else {}), replace="--force" in words)
-    around = Surroundings(text, module.packages, Sources(ShellLog.here().log))
-    return "\n".join([*_report(needs, module, path, beside), *_left_behind(around), _proof(module, path)])
+    around = Surroundings(text, module.packages, sources)
+    return "\n".join([*_report(needs, module, around, path, beside), *_left_behind(around), _proof(module, path)])
 
 
 def _checked(names: list[str], origin: Origin) -> list[str]:
@@ -101,11 +102,11 @@ def _write(files: dict[Path, bytes], *, replace: bool) -> None:
             partial.unlink()
 
 
-def _report(needs: Needs, module: Module, path: Path, beside: Path) -> list[str]:
+def _report(needs: Needs, module: Module, around: Surroundings, path: Path, beside: Path) -> list[str]:
     lines = [f"Wrote {module.count} definition{'s' * (module.count != 1)} to {path}."]
     if module.saved:
         lines.append(f"{beside.name} must stay beside it, and holds: {', '.join(dict.fromkeys(module.saved))}.")
-    if packages := sorted(module.packages - sys.stdlib_module_names):
+    if packages := sorted((module.packages | around.packages) - sys.stdlib_module_names):
         lines.append(f"It needs {', '.join(packages)}.")
     if module.missing:
         lines += ["These are missing from it:", *_missing(module)]

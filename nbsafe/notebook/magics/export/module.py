@@ -30,6 +30,10 @@ from nbsafe.notebook.recording.literals import literal
 _ABOUT_MAGICS = ", and a line that starts with % or ! calls it"
 
 
+def _package_of(import_line: str) -> str:
+    return import_line.split()[1].partition(".")[0]
+
+
 class _Section:
     """Imports, constants, and then code. A set-up cell ends one, since later imports may depend on what it did."""
 
@@ -38,6 +42,15 @@ class _Section:
         self.constants: list[str] = []
         self.blocks: list[list[str]] = []
         self._open: list[str] | None = None
+
+    def import_lines(self, for_effect: list[str]) -> list[str]:
+        """An import that was made for its effect goes ahead of the others from its package, which may depend on it."""
+        lines = in_order(self.imports)
+        for extra in for_effect:
+            packages = list(map(_package_of, lines))
+            if extra not in self.imports and _package_of(extra) in {*packages} - sys.stdlib_module_names:
+                lines.insert(packages.index(_package_of(extra)), extra)
+        return lines
 
     def add_block(self, text: str) -> list[str]:
         self.blocks.append([text])
@@ -70,19 +83,19 @@ class Module:
     @property
     def packages(self) -> set[str]:
         lines = [line for section in self._sections for line in section.imports]
-        return {line.split()[1].partition(".")[0] for line in lines} | self._pickler.packages
+        return set(map(_package_of, lines)) | self._pickler.packages
 
     def has(self, name: str) -> bool:
         return name in self._bound and name not in self.missing
 
-    def files(self) -> tuple[str, bytes | None]:
+    def files(self, for_effect: list[str]) -> tuple[str, bytes | None]:
         """The module's text, and the content of the file of values if it needs one."""
         pickles = self._pickles.getvalue()
         version = hashlib.sha256(pickles).hexdigest()[:16]
         gaps = [f"#   {' '.join(f'{name}: {why}'.split())}\n" for name, why in self.missing.items()]
         pieces = ["".join(["# Missing from this export:\n", *gaps])] if gaps else []
         for section in self._sections:
-            imports = "".join(line + "\n" for line in in_order(section.imports))
+            imports = "".join(line + "\n" for line in section.import_lines(for_effect))
             pieces.append("\n".join(filter(None, [imports, "".join(section.constants)])))
             if self.saved and section is self._sections[0]:
                 pieces += [

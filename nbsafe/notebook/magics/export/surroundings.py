@@ -5,17 +5,30 @@ The report names these. The module does not set them, since its import would the
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 
 from nbsafe.guard.objects import MISSING, is_user_module
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.assignments import changes_in
+from nbsafe.sending.origin import Origin
 from nbsafe.tasks.kernel.dispatch import Dispatcher
 from nbsafe.tasks.settings import Environment
+
+
+def imports_for_effect(origin: Origin, sources: Sources) -> list[str]:
+    """Of modules that no cell then uses, as in `from sklearn.experimental import enable_iterative_imputer`."""
+    used = {node.id for cell in sources.cells for node in ast.walk(cell.tree) if isinstance(node, ast.Name)}
+    return [
+        f"from {package} import {name}"
+        for name, (package, original) in origin.imports.names.items()
+        if name == original and name not in used and isinstance(origin.namespace.get(name), ModuleType)
+    ]
 
 
 class Surroundings:
@@ -24,6 +37,10 @@ class Surroundings:
         # A function or a set-up cell may import more than the module's own first lines do.
         used = packages | set(re.findall(r"(?m)^\s*(?:from|import)\s+(\w+)", text))
         self._modules = {name: each for name, each in sys.modules.copy().items() if name.partition(".")[0] in used}
+
+    @property
+    def packages(self) -> set[str]:
+        return {name for name in self._modules if "." not in name}
 
     def own_files(self) -> list[str]:
         """No installer will give these to whoever gets the module."""
