@@ -12,6 +12,7 @@ import importlib
 import os
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -195,7 +196,7 @@ class _Threads(ProcessState):
         self._in_force: dict[str, bytes] | None = None
         self._settings, self._hooks = Patches(), Patches()
         self._filters: Filters | None = None
-        self._modules = 0
+        self._modules, self._idle_since = 0, 0.0
         self._catches_output = self._will_release = False
         self._returned: set[tuple[str, int]] = set()
 
@@ -342,9 +343,17 @@ class _Threads(ProcessState):
                 return
             if self._filters is not None:  # an "error" filter must not break the imports that load the next task
                 warnings.filters = self._filters.own
+            self._idle_since = time.monotonic()
             if not self._will_release:
                 self._will_release = True
-                task.worker.loop.add_callback(task.worker.loop.call_later, _LINGER, self._release)
+                task.worker.loop.add_callback(self._release_when_idle, task.worker.loop)
+
+    def _release_when_idle(self, loop: Any) -> None:
+        """Not between the tasks of a steady run: applying the settings again takes as long as several tiny ones."""
+        if (left := self._idle_since + _LINGER - time.monotonic()) > 0:
+            loop.call_later(left, self._release_when_idle, loop)
+        else:
+            self._release()
 
     def _release(self) -> None:
         if self._in_force is not None:
