@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import zlib
 from typing import Any
 
 from nbsafe.definitions import registry
@@ -18,7 +19,7 @@ def load_task(data: bytes) -> object:
     task = state.last_task.get(data)
     if task is None:
         begin_task()
-        task = pickle.loads(data)[0]
+        task = pickle.loads(zlib.decompress(data))[0]
         state.last_task.clear()
         state.last_task[data] = task
     return task

@@ -6,6 +6,7 @@ import functools
 import operator
 import pickle
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -29,6 +30,7 @@ from nbsafe.wire.records import CLUSTER, FORK, GLOBAL, PLAIN, POOL, Node
 from nbsafe.wire.route import Route
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
+_LARGEST_COMPRESSED = 8192  # bytes
 Work = tuple[Any, Any, Any]  # a function, its arguments and its keywords
 
 
@@ -264,7 +266,8 @@ class Sealed(Carrier):
     def __init__(self, task: Any, kept: object, data: bytes) -> None:
         """`kept` holds the files and definitions that the pickle's readers need."""
         super().__init__(task, kept)
-        self.data = data
+        # A tiny task pays for each byte in its pool's pipe. A large pickle is data, and would take too long.
+        self.data = zlib.compress(data, 6 if len(data) <= _LARGEST_COMPRESSED else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return entry_points.load_task, (self.data,)
