@@ -13,7 +13,7 @@ FILES = """
 import pathlib
 from nbsafe.tasks.kernel.dispatch import Dispatcher
 def files():
-    return [pathlib.Path(each.path) for each in Dispatcher.here().settings_files._by_content.values()]
+    return [pathlib.Path(each) for each in Dispatcher.here().settings_files.paths.values()]
 """
 
 

@@ -5,20 +5,21 @@ A pipe holds fewer large messages, and its writer is woken more often. That woul
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 
 from nbsafe.storage import spool
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.settings import Environment
-from nbsafe.wire.large import LargeBytes
 
 _MOST = 32  # they stay until the kernel ends, as nothing tells when a pool has read its last task
 
 
 class SettingsFiles:
     def __init__(self) -> None:
-        self._by_content: dict[bytes, LargeBytes] = {}
+        self.paths: dict[bytes, str] = {}  # by content
+        self._folder = ""
 
     def shortened(self, orders: Orders) -> Orders:
         """The same orders, if no file can be had. The environment never goes to a file: it holds passwords."""
@@ -27,8 +28,16 @@ class SettingsFiles:
         return orders._replace(changes=inline, file=path) if path else orders
 
     def _path_of(self, content: bytes) -> str | None:
-        files = self._by_content
-        if content not in files and len(files) < _MOST and (written := spool.write([content])):
-            files.setdefault(content, written)
-        path = files[content].path if content in files else None
+        if content not in self.paths and len(self.paths) < _MOST:
+            with contextlib.suppress(OSError):
+                self.paths[content] = self._write(content)
+        path = self.paths.get(content)
         return path if path and os.path.exists(path) else None  # systems clear out old temporary files
+
+    def _write(self, content: bytes) -> str:
+        """In a folder of their own, apart from the values, which go as soon as the notebook has moved on."""
+        if not os.path.isdir(self._folder):
+            self._folder = spool.new_folder()
+        with open(os.path.join(self._folder, os.urandom(4).hex()), "xb") as file:
+            file.write(content)
+        return file.name
