@@ -63,6 +63,10 @@ class Builder:
     def serial_of(self, definition: Definition) -> int:
         return repeatable_serial(definition) if self.delivery == PLAIN else definition.recipe.serial
 
+    def names_sent_before(self) -> list[str]:
+        keys = () if self.delivery == PLAIN else self._versions.latest
+        return sorted(key[len(GLOBAL) :] for key in keys if key.startswith(GLOBAL))
+
     def for_every_task(self) -> list[Root]:
         origin, delivery = self.origin, self.delivery
         is_local = delivery in records.IN_PLACE if delivery in records.TASKS else None

@@ -40,6 +40,8 @@ class Building(Protocol):
 
     def serial_of(self, definition: Definition) -> int: ...
 
+    def names_sent_before(self) -> list[str]: ...
+
     def meet(self, roots: Iterable[Root]) -> list[str]: ...
 
     def take(
@@ -75,6 +77,7 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
         names += [name for name, value in list(namespace.items()) if _may_be_wanted(name, value, builder.delivery)]
     if "globals" in usage.reads:
         names += [name for name in list(namespace) if _is_spelled_in_part(name, usage.texts)]
+        names += builder.names_sent_before()  # or a warm worker would answer with an old value
     if reads_own_module:
         names += sorted(name for name in usage.attributes | usage.texts if name in namespace and name[:2] != "__")
         roots += [builder.context(CONTEXT + "main", loading.show_as_main)] if builder.delivery != PLAIN else []

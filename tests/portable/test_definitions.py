@@ -404,6 +404,14 @@ CASES = {
         # %%
         assert remote(evaluate, "math.floor(2.5)") == (2, 3, 5)
         assert remote(tables, 1, "left") == ([7], [8])
+        # %% portable
+        odd = [1]
+        def spelled(): return odd
+        def unspelled(): return globals().get("ddo"[::-1])
+        # %%
+        assert remote(spelled) == [1]
+        odd = [2]
+        assert remote(unspelled) == [2]
     """,
     "singledispatch": """
         # %% portable
