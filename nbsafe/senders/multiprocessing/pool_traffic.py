@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import io
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.senders import failures, pickles
@@ -33,6 +33,7 @@ class Traffic:
         self._send, self._receive_bytes = pool._quick_put, reader.recv_bytes
         self._writer, self._job, self._send_in_job = pool._inqueue._writer, _NO_JOB, self._send
         self._connection = sys.modules[type(reader).__module__]
+        self._dispatcher = dispatch.Dispatcher.here()
         self._unanswered: dict[tuple[int, int], Any] = {}
         self._explained: tuple[object, BaseException | None] = (None, None)
         self.crew = Crew(module.__package__, pool._processes, self._unanswered)
@@ -43,13 +44,14 @@ class Traffic:
             self.crew.disband()
             self._send(None)
             return
-        self._unanswered[message[:2]] = message
-        if message[0] != self._job and message[1]:  # the second task of a map
-            self._job, self._send_in_job = message[0], self._hooks.attempt(self._sender_for_a_map) or self._send
+        job, index = message[0], message[1]
+        self._unanswered[job, index] = message
+        if job != self._job and index:  # the second task of a map
+            self._job, self._send_in_job = job, self._hooks.attempt(self._sender_for_a_map) or self._send
         try:
-            (self._send_in_job if message[0] == self._job else self._send)(message)
+            (self._send_in_job if job == self._job else self._send)(message)
         except Exception as error:
-            del self._unanswered[message[:2]]
+            del self._unanswered[job, index]
             self._hooks.attempt(self._explain_unpicklable, message, error)
             raise
 
@@ -61,17 +63,17 @@ class Traffic:
         pickler, trial = picklers.of_messages(self._connection)
         if not picklers.is_written_in(self._send, self._connection.__name__) or pickler != "pickle" or trial is None:
             return None
-        buffer, write = io.BytesIO(), self._writer._send_bytes
-        shared = self._connection._ForkingPickler(buffer)
+        pieces: list[bytes] = []
+        shared = self._connection._ForkingPickler(SimpleNamespace(write=pieces.append))
+        write = self._writer._send_bytes
 
         def send(message: object) -> None:
             try:
                 shared.dump(message)
-                data = buffer.getvalue()
+                data = b"".join(pieces)
             finally:
                 shared.clear_memo()
-                buffer.seek(0)
-                buffer.truncate()
+                pieces.clear()
             write(data)
 
         return send
@@ -92,7 +94,8 @@ class Traffic:
 
     def _get(self) -> Any:
         data = self._receive_bytes()
-        dispatch.catch_up()
+        if self._dispatcher.mailbox is not None:  # else there has been no portable task
+            dispatch.catch_up()
         try:
             message = self._connection._ForkingPickler.loads(data)
         except Exception as error:

@@ -29,11 +29,9 @@ class Inbox:
     def __init__(self, queue: Any, arena: Any, offset: int) -> None:
         self._reader, self._writer, self._lock = queue._reader, queue._writer, queue._rlock
         self._arena, self._offset = arena, offset
+        self._connection = type(self._reader).__module__  # its pickler may be replaced at any time
         self._start_error: Exception | None = None
         self._has_waited = False
-
-    def _loads(self, data: bytes) -> Any:
-        return sys.modules[type(self._reader).__module__]._ForkingPickler.loads(data)
 
     def _wait(self) -> Any:
         if not self._has_waited:  # after the initializer, which may set a handler of its own
@@ -45,7 +43,7 @@ class Inbox:
     def get(self) -> Any:
         data = self._wait()
         try:
-            task = self._loads(data)
+            task = sys.modules[self._connection]._ForkingPickler.loads(data)
         except Exception as error:
             from nbsafe.senders.pickles import leading_integers
 
@@ -59,7 +57,8 @@ class Inbox:
 
     def initialize(self, start: Start | bytes) -> None:
         try:
-            initializer, arguments = start.call if isinstance(start, Start) else self._loads(start)
+            pickler = sys.modules[self._connection]._ForkingPickler
+            initializer, arguments = start.call if isinstance(start, Start) else pickler.loads(start)
             initializer(*arguments)
         except Exception as error:
             self._start_error = error
