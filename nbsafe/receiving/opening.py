@@ -28,8 +28,10 @@ def open_definition(target: Reference, snapshot: Snapshot, load: set[int] | None
     own = _own(target, snapshot) if registry.origins or registry.replicas or target.made_as else None
     if own is not None and load is not None and registry.origins:
         # One load has one class of each kind, whichever part of it named that class first.
-        met = (replica for each in state.opened if (replica := each()) and id(replica) in load)
-        own = next(filter(None, (replica.definitions.get(target.serial) for replica in met)), own)
+        for each in state.opened:
+            if (replica := each()) and id(replica) in load and (met := replica.definitions.get(target.serial)):
+                own = met
+                break
         load.add(id(own))
     if own is not None:
         return own

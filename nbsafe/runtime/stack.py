@@ -77,11 +77,11 @@ def _writes_a_pickle(filename: str, line: int) -> bool:
 def copies_globals() -> bool:
     """Whether the running pickler is cloudpickle, under any package, or dill with `recurse`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _module_of(frame).startswith("nbsafe."):
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith("nbsafe."):
         frame = frame.f_back
-    if frame is None or "cloudpickle" in _module_of(frame):
+    if frame is None or "cloudpickle" in module:
         return True
-    return _module_of(frame) == "pickle" and bool(getattr(frame.f_locals.get("self"), "_recurse", False))
+    return module == "pickle" and bool(getattr(frame.f_locals.get("self"), "_recurse", False))
 
 
 def is_copying() -> bool:
