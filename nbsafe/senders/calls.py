@@ -16,7 +16,7 @@ from nbsafe.sending import residents
 from nbsafe.sending.submission import Sealed, Submission, Work, sealed_before
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher
-from nbsafe.tasks.kernel.pools import PoolTask, Series, UnmarkedTask
+from nbsafe.tasks.kernel.pools import Heading, PoolTask, Series, UnmarkedTask
 from nbsafe.tasks.watched import Order, WatchedTask
 from nbsafe.wire.route import Route
 
@@ -49,7 +49,8 @@ class Call:
         self.submission = Submission(route)
         self.announced = False
         self.moment = Dispatcher.here().now() if route.takes_settings and any_portable() else None
-        self._items_sent = 0
+        self._items_sent = self._tasks_sent = 0
+        self._heading: Heading | None = None
         self._series: Series | None = None
 
     def announce(self, hooks: Hooks, objects: Objects) -> None:
@@ -111,13 +112,24 @@ class Call:
             if first is None and place.is_counted:
                 first = self._items_sent
                 self._items_sent += len(chunks.items_of(*chunk))
-            if place is ITEM and self._items_sent > MANY_TASKS and type(carried[0]) is Sealed:
-                self._series = Series(moment, self.route, carried[0], work[0])  # for the items after this one
+                self._tasks_sent += 1
+            heading = None
+            if self._tasks_sent > MANY_TASKS and type(carried[0]) is Sealed:
+                heading = self._heading_for(moment.orders(self.route.pool), carried[0])
+                if place is ITEM:
+                    self._series = Series(moment, heading, work[0])  # for the items after this one
             if carried is not work or place.is_portable:
-                return PoolTask(moment, self.route, carried[0], chunk, first), carried[1], carried[2]
+                return PoolTask(moment, self.route, carried[0], chunk, first, heading), carried[1], carried[2]
             if self.route.pool in moment.dispatcher.ordered_pools:
                 return UnmarkedTask(work[0]), work[1], work[2]
         return carried
+
+    def _heading_for(self, orders: bytes, carrier: Sealed) -> Heading:
+        heading = self._heading
+        if heading is None or heading.orders is not orders or heading.carrier is not carrier:
+            heading = self._heading = Heading(orders, self.route.call, carrier)
+            self.submission.keep_file(heading.file)
+        return heading
 
     def _carry_followed(self, work: Work, function: object, arguments: list[object], place: Place) -> Work:
         self.show(function, arguments)

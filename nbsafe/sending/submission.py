@@ -42,6 +42,7 @@ class Submission:
         self._of_origin: dict[Origin, list[Taken]] = {}
         self._nodes: dict[Origin, dict[str, Node]] = {}  # once there are several snapshots: all that they hold
         self._kept: list[Taken] = []
+        self._other_files: list[LargeBytes | None] = []
         self._has_groups = self._has_leaves = False  # in any of those
         self._conditions: list[Callable[[], bool]] = []
         self._function: tuple[object, Findings | None, bool] = (None, None, False)
@@ -200,10 +201,15 @@ class Submission:
         if any(taken.has_large_bytes for taken in self._kept):
             self._keep_files()
 
+    def keep_file(self, file: LargeBytes | None) -> None:
+        """For as long as the snapshots' own."""
+        self._other_files.append(file)
+        self._keep_files()
+
     def _keep_files(self) -> None:
         conditions, self._conditions = self._conditions, []
         for done in conditions:
-            spool.keep_until(done, self._kept)
+            spool.keep_until(done, (self._kept, self._other_files))
 
     def __enter__(self) -> Submission:
         thread = current.state.thread

@@ -2,6 +2,7 @@
 
 import re
 
+from tests.portable.test_large_values import spooled
 from tests.tasks.conftest import EXECUTOR, with_workers
 
 LOOK = """
@@ -24,6 +25,24 @@ def test_settings_follow_every_task_and_the_environment_is_in_no_file(kernel):
         kernel.run(f"decimal.getcontext().prec = {precision}")
         assert kernel.value("set(pool.imap(look, range(300)))") == {(precision, "hunter2")}
     assert kernel.value("[b'hunter2' in file.read_bytes() for file in files()]") == [False, False]
+
+
+def test_a_long_map_keeps_its_file_until_it_ends_and_no_password_is_in_it(start_kernel, tmp_path):
+    kernel = start_kernel(**dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(tmp_path / "tmp")))
+    kernel.portable(LOOK + "def wait(n):\n    while not os.path.exists('go'): time.sleep(0.01)\n    return look(n)")
+    kernel.run("""
+        import concurrent.futures, gc, multiprocessing, time
+        os.environ["TOKEN"], decimal.getcontext().prec, spawn = "hunter2", 5, multiprocessing.get_context("spawn")
+        pool, executor = spawn.Pool(1), concurrent.futures.ProcessPoolExecutor(1, spawn)
+        results = [pool.imap(wait, range(300)), pool.map_async(wait, range(300), 1), executor.map(wait, range(300))]
+        gc.collect()
+    """)
+    files = spooled(tmp_path)
+    assert files and not any(b"hunter2" in file.read_bytes() for file in files)
+    (tmp_path / "go").touch()
+    assert kernel.value("{*results[0], *results[1].get(), *results[2]}") == {(5, "hunter2")}
+    kernel.run("gc.collect()")
+    assert spooled(tmp_path) == []
 
 
 def test_a_file_that_has_gone_is_told_of_and_not_named_again(kernel):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from nbsafe.sending.submission import Sealed, Work
+from nbsafe.storage import spool
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Moment
+from nbsafe.tasks.protocol import Orders
+from nbsafe.tasks.settings import Environment
 from nbsafe.tasks.worker import pools
 from nbsafe.wire.route import Route
 
@@ -16,23 +20,53 @@ _LONGEST_SERIES = 256
 _LARGEST_IN_SERIES = 1000  # bytes; an item is kept until the last of its series has been answered
 
 
+class Heading:
+    """What all the tasks of a long `map` begin with, in a temporary file that they need only name.
+
+    The environment stays in each task, as it holds passwords.
+    """
+
+    def __init__(self, orders: bytes, call: str, carrier: Sealed) -> None:
+        self.orders, self.carrier = orders, carrier
+        unpacked = Orders.unpacked(orders)
+        environment = unpacked.changes.pop(Environment.name, b"")
+        self.file = spool.write([pickle.dumps((tuple(unpacked), call, carrier.data))])
+        self._make: Callable[..., pools.Task] = pools.Task
+        self._fields: tuple[object, ...] = orders, call, carrier.data
+        if self.file is not None:
+            self._make, self._fields = pools.filed, (self.file.path, environment)
+
+    def reduced(self, number: int, first: int | None, shape: int) -> tuple[Any, ...]:
+        return self._make, (number, first, shape, *self._fields)
+
+
 class PoolTask:
     """Stands in for the function that a pool is given. It unpickles to one that runs under the call's orders."""
 
-    __slots__ = ("__weakref__", "_call", "_chunk", "_first", "_number", "_orders", "task")
+    __slots__ = ("__weakref__", "_call", "_chunk", "_first", "_heading", "_number", "_orders", "task")
 
-    def __init__(self, moment: Moment, route: Route, carrier: Any, chunk: chunks.Chunk, first: int | None) -> None:
+    def __init__(
+        self,
+        moment: Moment,
+        route: Route,
+        carrier: Any,
+        chunk: chunks.Chunk,
+        first: int | None,
+        heading: Heading | None = None,
+    ) -> None:
         """`carrier` is what goes in place of the chunk's function. `first` is the chunk's place in a `map`."""
-        self.task, self._chunk, self._first = carrier, chunk, first
-        self._orders, self._call = moment.orders(route.pool), route.call
+        self.task, self._chunk, self._first, self._heading = carrier, chunk, first, heading
+        self._orders, self._call = heading.orders if heading else moment.orders(route.pool), route.call
         self._number = moment.dispatcher.failures.register(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         task, shape = self.task, self._chunk[0]
+        if self._heading is not None:
+            return self._heading.reduced(self._number, self._first, shape)
         if type(task) is Sealed:  # the case of tiny tasks, for which one more object is a large part of the cost
-            return pools.Task, (self._orders, self._call, self._number, self._first, shape, task.data)
+            return pools.Task, (self._number, self._first, shape, self._orders, self._call, task.data)
         # The task is state, and not an argument, so that it is loaded after the environment has been set.
-        return pools.Task, (self._orders, self._call, self._number, self._first, shape), (None, {"function": task})
+        return pools.Task, (self._number, self._first, shape, self._orders, self._call), (None, {"function": task})
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.task(*args, **kwargs)
@@ -51,12 +85,11 @@ class Series:
     What differs, the task's number and its place in the call, goes ahead of the item as two more arguments.
     """
 
-    def __init__(self, moment: Moment, route: Route, carrier: Sealed, function: object) -> None:
-        self.task, self._function, self._items = carrier, function, dict[int, object]()  # by number
+    def __init__(self, moment: Moment, heading: Heading, function: object) -> None:
+        self.task, self._function, self._items = heading.carrier, function, dict[int, object]()  # by number
         self._ledger, failures = moment.dispatcher.ledger, moment.dispatcher.failures
         self._version, self._next_number = self._ledger.version, failures.next_number
-        orders = moment.orders(route.pool)
-        self._reduced = pools.Task, (orders, route.call, pools.IN_ARGUMENTS, None, chunks.SINGLE, carrier.data)
+        self._reduced = heading.reduced(pools.IN_ARGUMENTS, None, chunks.SINGLE)
         failures.register_series(self)
 
     def add(self, item: object, place: int) -> tuple[int, int, object] | None:

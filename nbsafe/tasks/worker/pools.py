@@ -6,6 +6,7 @@ tiny task does. The kernel has them released before an unmarked task.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
@@ -21,7 +22,7 @@ from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import Orders
-from nbsafe.tasks.settings import WarningFilters
+from nbsafe.tasks.settings import Environment, WarningFilters
 from nbsafe.tasks.worker import output
 from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in
 from nbsafe.tasks.worker.filters import Filters
@@ -94,7 +95,7 @@ class Task(Running):
     __slots__ = ("_worker", "function")
     function: Any
 
-    def __init__(self, data: bytes, call: str, number: int, first: int | None, shape: int, sealed: bytes = b"") -> None:
+    def __init__(self, number: int, first: int | None, shape: int, data: bytes, call: str, sealed: bytes = b"") -> None:
         """`data` is the packed orders. The function is in the `sealed` pickle, or else comes afterwards as state."""
         self._worker = worker = _Worker.here()
         if data != worker.data:
@@ -135,6 +136,20 @@ class Task(Running):
 
     def open_outbox(self) -> Outbox:
         return _File(self.orders.address)
+
+
+def filed(number: int, first: int | None, shape: int, path: str, environment: bytes) -> Task:
+    return Task(number, first, shape, *_heading_in(path, environment))
+
+
+@functools.lru_cache(maxsize=8)
+def _heading_in(path: str, environment: bytes) -> tuple[bytes, str, bytes]:
+    with open(path, "rb") as file:
+        fields, call, sealed = pickle.load(file)
+    orders = Orders(*fields)
+    if environment:
+        orders.changes[Environment.name] = environment
+    return orders.packed(), call, sealed
 
 
 def release() -> None:
