@@ -19,10 +19,10 @@ warnings.filterwarnings("error", category=RuntimeWarning)
 spawn = multiprocessing.get_context("spawn")
 """
 TIMED = """
-from nbsafe.tasks.kernel.dispatch import Dispatcher
+from nbsafe.tasks.kernel.host import Host
 
 def timed(with_orders):
-    Dispatcher.here().shell = get_ipython() if with_orders else None
+    Host.here().shell = get_ipython() if with_orders else None
     items = range({count})
     start = time.perf_counter()
     results = list({call})

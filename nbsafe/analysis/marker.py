@@ -13,10 +13,7 @@ _COMMENT = re.compile(r"\s*#\s*nbsafe:\s*portable(?:\s+(--setup))?\s*")
 # The cell magics that run their body as the notebook's own code.
 _RUNS_ITS_BODY = re.compile(r"\s*%%(?:portable|time|capture)(?:\s|$)")
 # A line that may be a marker, or else a comment or a string, inside which nothing is one.
-_TOKEN = re.compile(
-    r"""^((?:%%|#)[^\n]*)|#[^\n]*|("{3}|'{3})(?:\\.|[^\\])*?(?:\2|\Z)|(["'])(?:\\.|[^\\\n])*?\3""",
-    re.DOTALL | re.MULTILINE,
-)
+_TOKEN = r"""(?sm)^((?:%%|#)[^\n]*)|#[^\n]*|("{3}|'{3})(?:\\.|[^\\])*?(?:\2|\Z)|(["'])(?:\\.|[^\\\n])*?\3"""
 
 
 class Marker(NamedTuple):
@@ -32,6 +29,8 @@ class Marker(NamedTuple):
 
 def find_marker(lines: Sequence[str]) -> Marker | None:
     """The marker stands under blank lines, comments and other cell magics, or else where a merge of cells left it."""
+    if "portable" not in "".join(lines):
+        return None
     top, below = _markers(lines)
     if not below:
         return top
@@ -49,7 +48,7 @@ def _markers(lines: Sequence[str]) -> tuple[Marker | None, list[Marker]]:
     if any(_is_cell_magic(line) and not _RUNS_ITS_BODY.match(line) for line in header):
         return top, []
     text = "\n".join(line.rstrip("\r\n") for line in lines)
-    rows = [text.count("\n", 0, match.start()) for match in _TOKEN.finditer(text) if "portable" in (match[1] or "")]
+    rows = [text.count("\n", 0, match.start()) for match in re.finditer(_TOKEN, text) if "portable" in (match[1] or "")]
     found = filter(None, (_as_marker(row, lines[row]) for row in rows if row > len(header)))
     return top, [each for each in found if each.is_magic or not each.options]  # no comment there makes a set-up cell
 

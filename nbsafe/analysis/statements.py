@@ -11,6 +11,7 @@ from typing import Any
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SCOPES = (*FUNCTIONS, ast.ClassDef)
+_BINDING_NOTHING = (ast.Constant, ast.expr_context, ast.Lambda, ast.comprehension)
 _QUIET = [("ignore", re.compile(""), kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
 _INDENTED = "if True:\n"  # lets an indented statement stand alone; changing its indent would change its strings
 
@@ -145,8 +146,9 @@ def bound_names(statement: ast.stmt) -> list[str]:
             names.append(node.name)
         elif isinstance(node, ast.alias):
             names.append(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            names.append(node.id)
-        elif not isinstance(node, ast.Lambda | ast.comprehension):
+        elif isinstance(node, ast.Name):
+            if isinstance(node.ctx, ast.Store):
+                names.append(node.id)
+        elif not isinstance(node, _BINDING_NOTHING):
             pending.extend(ast.iter_child_nodes(node))
     return names

@@ -10,10 +10,11 @@ from multiprocessing.reduction import ForkingPickler
 from nbsafe.diagnostics.model import Diagnostic
 from nbsafe.guard import probe, reporting
 from nbsafe.guard.case import Case
+from nbsafe.guard.cell_log import ShellLog
 from nbsafe.guard.locating import Site
 from nbsafe.guard.rules import checks
 from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.pools import PoolMemory

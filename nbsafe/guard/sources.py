@@ -2,45 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import CodeType, FunctionType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from nbsafe.analysis.cell import Cell
+from nbsafe.guard.cell_log import CellLog
 from nbsafe.guard.objects import attributes, is_a
-from nbsafe.runtime.state import InheritedState
 
 
 class Place(NamedTuple):
     cell: Cell
     line: int
-
-
-class CellLog(Protocol):
-    """What the guard needs of the shell's log of cells."""
-
-    @property
-    def began(self) -> float: ...
-    @property
-    def cells(self) -> Sequence[Cell]: ...
-    @property
-    def files(self) -> Mapping[str, Cell]: ...
-    @property
-    def running(self) -> Cell | None: ...
-
-
-class _NoCells(NamedTuple):
-    began: float = float("inf")
-    cells: Sequence[Cell] = ()
-    files: Mapping[str, Cell] = {}
-    running: Cell | None = None
-
-
-class ShellLog(InheritedState):
-    """For `nbsafe.check`, to which the user passes nothing but an object. A script has no cells."""
-
-    def __init__(self) -> None:
-        self.log: CellLog = _NoCells()
 
 
 class Sources:

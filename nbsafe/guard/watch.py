@@ -28,7 +28,7 @@ from nbsafe.guard.workers.inheritance import kernel_state
 from nbsafe.guard.workers.pools import Pools
 from nbsafe.runtime.faults import surviving
 from nbsafe.senders.listener import Follower, Objects, Returned
-from nbsafe.tasks.kernel.dispatch import Dispatcher
+from nbsafe.tasks.kernel.host import Host
 from nbsafe.wire.route import Route, StartMethod
 
 # A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
@@ -106,7 +106,7 @@ class Guard:
         context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
 
         def report(problem: Problem) -> None:
-            with Dispatcher.here().delivery.lock:  # so that no worker is forked with a stream's lock held
+            with Host.here().output_lock:  # so that no worker is forked with a stream's lock held
                 context.copy().run(self.report, bare, [problem])
 
         return report

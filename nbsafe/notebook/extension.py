@@ -10,7 +10,7 @@ from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
 from nbsafe.notebook.magics import commands
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.pickling import by_value, class_tracking, sentinels
+from nbsafe.pickling import class_tracking, messages, sentinels
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState
 from nbsafe.senders import adapters
@@ -41,7 +41,7 @@ def load(shell: Any) -> None:
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
     patches.on_undo(sentinels.Sentinels.here().patches.undo)
     class_tracking.share_with_joblib(patches)
-    by_value.announce_other_messages(patches)
+    messages.announce_other_messages(patches)
     patches.at_exit(saving.flush)
     spool.remove_abandoned()
     if hasattr(shell, "kernel"):

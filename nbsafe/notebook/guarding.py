@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.diagnostics.output import Policy, publish
-from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.cell_log import ShellLog
 from nbsafe.notebook.history import CellRun, History, history_of
 from nbsafe.notebook.settings import NBSafe
 from nbsafe.runtime.patches import Patches
@@ -39,6 +39,7 @@ def check_expression(shell: Any, expr: str) -> None:
     from IPython.core.error import UsageError
 
     from nbsafe.guard import check, locating
+    from nbsafe.guard.sources import Sources
 
     if not expr.strip():
         raise UsageError("say what to check, as in `%portable check my_function`")
@@ -60,6 +61,7 @@ class _Connection:
 
     @functools.cached_property
     def _guard(self) -> Guard:
+        from nbsafe.guard.sources import Sources
         from nbsafe.guard.watch import Guard
 
         return Guard(Sources(self._history), self._settings)

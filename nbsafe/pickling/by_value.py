@@ -14,9 +14,9 @@ from nbsafe.definitions import modules, registry
 from nbsafe.definitions.parts import is_importable, is_notebook_function, own_variables
 from nbsafe.pickling import entry_points, references
 from nbsafe.pickling.functions import reduce_cell, reduce_function
+from nbsafe.pickling.messages import announce_messages
 from nbsafe.runtime import upcalls
 from nbsafe.runtime.patches import Patches
-from nbsafe.wire import current
 from nbsafe.wire.call import Call
 
 _CACHED = type(functools.cache(len))
@@ -42,32 +42,6 @@ def extend(patches: Patches, pickler_class: type) -> None:
         install()
     else:
         patches.add(registry.Registry.here().first_portable_hooks, install)
-
-
-def announce_messages(patches: Patches, owner: Any, name: str, *, on_cluster: bool = False) -> None:
-    """Says that what this function pickles goes straight to a related process, and is read there once."""
-    dump = getattr(owner, name)
-
-    @functools.wraps(dump)
-    def dump_message(*args: Any, **named: Any) -> Any:
-        __tracebackhide__ = True
-        thread = current.state.thread
-        outer = thread.message, thread.is_for_cluster
-        thread.message, thread.is_for_cluster = args, on_cluster
-        try:
-            return dump(*args, **named)
-        finally:
-            thread.message, thread.is_for_cluster = outer
-
-    patches.set_attribute(owner, name, dump_message)
-
-
-def announce_other_messages(patches: Patches) -> None:
-    """loky and Dask have picklers of their own."""
-    for name in ("distributed.protocol.pickle", "distributed.client"):
-        patches.when_imported(name, lambda module: announce_messages(patches, module, "dumps", on_cluster=True))
-    for name in ("loky.backend.reduction", "joblib.externals.loky.backend.reduction"):
-        patches.when_imported(name, lambda reduction: announce_messages(patches, reduction, "dump"))
 
 
 def _is_the_notebooks(obj: Any) -> bool:

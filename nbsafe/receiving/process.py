@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.pickling import by_value, class_tracking
+from nbsafe.pickling import by_value, class_tracking, messages
 from nbsafe.runtime import upcalls
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
@@ -35,7 +35,7 @@ class Receiving(ProcessState):
         patches.when_imported("numba", lambda _: upcalls.install_numba(patches))
         for name in ("multiprocessing.reduction", "multiprocess.reduction"):
             patches.when_imported(name, lambda found: by_value.extend(patches, found.ForkingPickler))
-        by_value.announce_other_messages(patches)
+        messages.announce_other_messages(patches)
         class_tracking.share_with_joblib(patches)
         patches.at_exit(_flush)
 

@@ -6,10 +6,13 @@ import importlib
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from nbsafe.runtime.patches import Patches
 from nbsafe.senders.hooks import Hooks
-from nbsafe.senders.listener import Listener
+
+if TYPE_CHECKING:
+    from nbsafe.senders.listener import Listener
 
 # A library's module, and the `file.function` here that hooks it once the user has imported it.
 ADAPTERS = {

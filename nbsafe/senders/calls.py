@@ -120,7 +120,7 @@ class Call:
                     self._series = Series(moment, heading, work[0])  # for the items after this one
             if carried is not work or place.is_portable:
                 return PoolTask(moment, self.route, carried[0], chunk, first, heading), carried[1], carried[2]
-            if self.route.pool in moment.dispatcher.ordered_pools:
+            if self.route.pool in moment.dispatcher.host.ordered_pools:
                 return UnmarkedTask(work[0]), work[1], work[2]
         return carried
 

@@ -9,14 +9,16 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-from nbsafe.senders.listener import Follower, Listener, Objects, Returned
-from nbsafe.senders.tasks import Launcher, Unpacker
-from nbsafe.wire.route import Route, StartMethod
+
+if TYPE_CHECKING:
+    from nbsafe.senders.listener import Follower, Listener, Objects, Returned
+    from nbsafe.senders.tasks import Launcher, Unpacker
+    from nbsafe.wire.route import Route, StartMethod
 
 T = TypeVar("T")
 Proceed = Callable[..., Any]

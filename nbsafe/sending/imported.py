@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, own_variables
-from nbsafe.pickling import loading
 from nbsafe.pickling.layouts import layout_of
 from nbsafe.runtime.patches import Patches
 from nbsafe.wire.call import Call
@@ -65,7 +64,9 @@ class Container:
         self._changes: list[Any] = []
 
     def stand_in(self, notes: object) -> Call:
-        return Call(loading.import_container, self.module, self.path, type(self.obj))
+        from nbsafe.pickling.loading import import_container
+
+        return Call(import_container, self.module, self.path, type(self.obj))
 
     def changes(self, reader: Reader) -> list[Any]:
         """What `receiving.imported.apply` takes. It is the same object for as long as the container is unchanged."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import pickle
 
-import xxhash
-
 from nbsafe.definitions import lookups, modules, registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.runtime import stack
@@ -29,6 +27,8 @@ def lasting_module(module: str, name: str, *, mention: bool) -> str | None:
 
     None if that is no portable definition.
     """
+    import xxhash
+
     found = modules.published(module, name)
     if found is None:
         return None

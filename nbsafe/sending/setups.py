@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from nbsafe.definitions.parts import ABSENT, is_code, is_plain_data
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import loading
 from nbsafe.wire.call import Call
 from nbsafe.wire.records import PLAIN
 
@@ -19,7 +18,9 @@ class Resource(NamedTuple):
     name: str
 
     def stand_in(self, notes: Any) -> Call:
-        return Call(loading.find_bound_by_needed, notes.position_of(self.setup), self.name)
+        from nbsafe.pickling.loading import find_bound_by_needed  # not at `%load_ext`, which imports this file
+
+        return Call(find_bound_by_needed, notes.position_of(self.setup), self.name)
 
 
 class Setups:

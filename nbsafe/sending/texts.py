@@ -8,10 +8,13 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from nbsafe.analysis.bytecode import Usage, is_a_formula, names_in_query, names_in_text
 from nbsafe.analysis.cell import Cell
 from nbsafe.runtime.state import InheritedState
+
+if TYPE_CHECKING:  # `%load_ext` imports this file, and reads no code
+    from nbsafe.analysis.bytecode import Usage
 
 
 class _Named(InheritedState):
@@ -30,6 +33,8 @@ def names_in_given_texts(usage: Usage, *, is_given_formula: bool) -> list[str]:
     is_given_query = "pandas" in sys.modules and not usage.attributes.isdisjoint(("query", "eval"))
     if not (is_given_query or is_given_formula):
         return []
+    from nbsafe.analysis.bytecode import is_a_formula, names_in_query, names_in_text
+
     named = _Named.here()
     while named.unread:
         for text in _strings_in(named.unread.pop().tree):

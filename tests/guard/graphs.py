@@ -19,8 +19,9 @@ import numpy as np
 from joblib.externals.loky.backend import reduction as loky
 
 from nbsafe.guard.case import Case
+from nbsafe.guard.cell_log import ShellLog
 from nbsafe.guard.rules import checks
-from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.workers.pools import PoolMemory
 from nbsafe.wire.route import Route

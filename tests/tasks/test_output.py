@@ -289,8 +289,8 @@ def test_a_task_does_not_wait_for_the_kernel_to_read(kernel_with):
     kernel = kernel_with("spawn")
     kernel.portable(f"{WAIT}\ndef chatter():\n    print('y' * 500_000)\n    open('said', 'w').close()")
     result = kernel.run("""
-        from nbsafe.tasks.kernel.dispatch import Dispatcher
-        with Dispatcher.here().delivery.lock:
+        from nbsafe.tasks.kernel.host import Host
+        with Host.here().output_lock:
             wait = start(chatter)
             wait_for("said")
         wait()
@@ -337,9 +337,9 @@ def test_the_channel_is_private_and_is_opened_only_for_a_portable_task(kernel):
     with_workers(kernel, "spawn")
     assert kernel.value(threads) == 0
     kernel.run("""
-        from nbsafe.tasks.kernel.dispatch import Dispatcher
+        from nbsafe.tasks.kernel.host import Host
         remote(silent)
-        folder = Dispatcher.here().mailbox.folder
+        folder = Host.here().mailbox.folder
         os.utime(folder, (0, 0))
         remote(silent)
     """)

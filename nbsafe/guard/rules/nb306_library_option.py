@@ -23,7 +23,7 @@ from nbsafe.guard.sources import Place
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.sending import inspection
-from nbsafe.tasks.kernel.dispatch import Dispatcher
+from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.settings import GROUPS, Environment
 
 
@@ -63,7 +63,7 @@ def environment_stays(case: Case) -> Iterator[Problem]:
     from nbsafe.senders.dask import client, environment
 
     is_local = client.is_on_this_machine(case.route.pool)
-    part = Dispatcher.here().reader.read().get(Environment.name)
+    part = Host.here().reader.read().get(Environment.name)
     if part is None or (is_local and case.settings_follow):
         return
     setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from IPython.core.error import UsageError
 
 from nbsafe.definitions import registry
-from nbsafe.tasks.kernel import dispatch
+from nbsafe.tasks.kernel import dispatch, host
 
 
 def run_again(words: list[str]) -> object:
@@ -18,7 +18,7 @@ def run_again(words: list[str]) -> object:
     __tracebackhide__ = True
     if len(words) > 1 or not all(word.isdecimal() for word in words):
         raise UsageError("%portable debug takes nothing, or the number that a worker's traceback gives.")
-    dispatch.catch_up()
+    host.catch_up()
     failures = dispatch.Dispatcher.here().failures
     number = int(words[0]) if words else failures.latest(getattr(sys, "last_value", None))
     if number is None:

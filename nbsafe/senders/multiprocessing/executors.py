@@ -21,7 +21,7 @@ from nbsafe.senders.multiprocessing.processes import pool_launcher, route_of_sta
 from nbsafe.senders.tasks import Launch, Task
 from nbsafe.sending import forks
 from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel import dispatch
+from nbsafe.tasks.kernel import host
 from nbsafe.wire.route import Route, StartMethod
 
 _CHUNK = Place(chunks.EXECUTOR, is_counted=True)
@@ -160,7 +160,7 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
 
     def receive() -> Any:
         data = reader.recv_bytes()
-        dispatch.catch_up()
+        host.catch_up()
         try:
             item = connection._ForkingPickler.loads(data)
         except CouldNotLoad as error:

@@ -15,7 +15,7 @@ from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
 from nbsafe.senders.multiprocessing.pool_worker import could_not_load
 from nbsafe.senders.tasks import Task
-from nbsafe.tasks.kernel import dispatch
+from nbsafe.tasks.kernel import host
 from nbsafe.wire.route import Route
 
 _NO_JOB = -1  # the pool passes over an answer for a job that it does not have
@@ -33,7 +33,7 @@ class Traffic:
         self._send, self._receive_bytes = pool._quick_put, reader.recv_bytes
         self._writer, self._job, self._send_in_job = pool._inqueue._writer, _NO_JOB, self._send
         self._connection = sys.modules[type(reader).__module__]
-        self._dispatcher = dispatch.Dispatcher.here()
+        self._host = host.Host.here()
         self._unanswered: dict[tuple[int, int], Any] = {}
         self._explained: tuple[object, BaseException | None] = (None, None)
         self.crew = Crew(module.__package__, pool._processes, self._unanswered)
@@ -94,8 +94,8 @@ class Traffic:
 
     def _get(self) -> Any:
         data = self._receive_bytes()
-        if self._dispatcher.mailbox is not None:  # else there has been no portable task
-            dispatch.catch_up()
+        if self._host.mailbox is not None:  # else there has been no portable task
+            host.catch_up()
         try:
             message = self._connection._ForkingPickler.loads(data)
         except Exception as error:

@@ -7,7 +7,6 @@ import functools
 import logging
 import pickle
 import sys
-import threading
 import warnings
 from typing import Any
 
@@ -16,13 +15,13 @@ from nbsafe.tasks import handlers, protocol, watched
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.audience import Audience
 from nbsafe.tasks.kernel.failures import Failures
+from nbsafe.tasks.kernel.host import Host
 
 _AUDIENCES_KEPT = 1000  # output for an older one goes to the latest
 
 
 class Delivery:
     def __init__(self, failures: Failures) -> None:
-        self.lock = threading.RLock()
         self._failures = failures
         self._audiences: dict[int, Audience] = {}
 
@@ -31,7 +30,7 @@ class Delivery:
         self._audiences.pop(audience.number - _AUDIENCES_KEPT, None)
 
     def deliver(self, message: bytes, author: object) -> None:
-        with self.lock, surviving("showing what a worker said"):
+        with Host.here().output_lock, surviving("showing what a worker said"):
             number, kind, details = pickle.loads(message)
             audience = self._audiences.get(number) or self._audiences[max(self._audiences.copy())]
             details, passed = (details, None) if kind == protocol.RECORD else audience.allowance.spend(kind, details)

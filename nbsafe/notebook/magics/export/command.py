@@ -13,7 +13,8 @@ from IPython.core.error import UsageError
 
 from nbsafe.compiled import inspection
 from nbsafe.definitions import parts, registry
-from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.cell_log import ShellLog
+from nbsafe.guard.sources import Sources
 from nbsafe.notebook.magics.export.module import Module
 from nbsafe.notebook.magics.export.needs import Needs
 from nbsafe.notebook.magics.export.proof import why_import_fails

@@ -17,7 +17,7 @@ from nbsafe.guard.sources import Sources
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.assignments import changes_in
 from nbsafe.sending.origin import Origin
-from nbsafe.tasks.kernel.dispatch import Dispatcher
+from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.settings import Environment
 
 
@@ -69,7 +69,7 @@ class Surroundings:
 
     def _variables(self) -> Iterator[str]:
         """Never their values, which may be passwords."""
-        if part := Dispatcher.here().reader.read().get(Environment.name):
+        if part := Host.here().reader.read().get(Environment.name):
             for name, value in part.values.items():
                 quoted = f"[\"']{re.escape(name)}[\"']"
                 is_set_there = re.search(rf"{quoted}\]\s*=(?!=)", self._text)
