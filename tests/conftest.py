@@ -9,8 +9,8 @@ from tests.kernel import FOLDERS, Kernel, assert_no_faults
 def kernels_in(folder):
     with contextlib.ExitStack() as stack:
 
-        def start(load=True, **environment):
-            kernel = Kernel(folder, **environment)
+        def start(load=True, with_debugger=False, **environment):
+            kernel = Kernel(folder, with_debugger=with_debugger, **environment)
             stack.callback(kernel.close)
             if load:
                 kernel.run("%load_ext nbsafe")

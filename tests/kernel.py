@@ -16,6 +16,11 @@ from jupyter_client import KernelManager
 
 DIAGNOSTIC = "application/vnd.nbsafe.diagnostic+json"
 FOLDERS = set()  # where any process of these tests may have logged a fault
+# Importing the debugger takes a third of a kernel's start, and few tests need it.
+WITHOUT_DEBUGGER = (
+    "import runpy, sys; sys.modules['debugpy'] = None; "
+    "runpy.run_module('ipykernel_launcher', run_name='__main__', alter_sys=True)"
+)
 
 
 @dataclass
@@ -82,8 +87,9 @@ def run_script(folder, source, **extra):
 
 
 class Kernel:
-    def __init__(self, folder, **extra_environment):
+    def __init__(self, folder, *, with_debugger=True, **extra_environment):
         self.folder = folder
+        self._launcher = ["-m", "ipykernel_launcher"] if with_debugger else ["-c", WITHOUT_DEBUGGER]
         self.closed = False
         self.expects_faults = False  # a test that sets this must look at `take_faults` itself
         try:
@@ -97,7 +103,7 @@ class Kernel:
 
     def _start(self, extra_environment):
         self.manager = KernelManager(ip="127.0.0.1")
-        self.manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        self.manager.kernel_spec.argv = [sys.executable, *self._launcher, "-f", "{connection_file}"]
         self.manager.start_kernel(
             cwd=str(self.folder),
             env=environment(self.folder, **extra_environment),

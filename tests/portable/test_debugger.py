@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 CELL = "%%portable\nx = [1]\ndef f(a=x):\n    return a\nclass A:\n    n = x\nf()\ndone = True"
 
 
-def test_stepping_stays_in_the_cell_and_check_passes_a_healthy_function(kernel):
-    numbers = itertools.count(1)
+def test_stepping_stays_in_the_cell_and_check_passes_a_healthy_function(start_kernel):
+    kernel, numbers = start_kernel(with_debugger=True), itertools.count(1)
 
     def request(command, **arguments):
         content = {"type": "request", "seq": next(numbers), "command": command, "arguments": arguments}
