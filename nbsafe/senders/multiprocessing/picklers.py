@@ -7,7 +7,7 @@ import sys
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from nbsafe.pickling import by_value
+from nbsafe.pickling import messages
 from nbsafe.senders import hooks, trials
 from nbsafe.wire.route import Pickler, Trial
 
@@ -57,7 +57,7 @@ def _stock_pickler(package: str) -> Pickler:
 def _is_stock(cls: Any, package: str) -> bool:
     override = getattr(cls, "reducer_override", None)
     is_extended = override is not None and not str(override.__module__).startswith(("nbsafe.", "dill."))
-    has_own_dump = "dump" in vars(cls) and not is_written_in(cls.dump, by_value.__name__)
+    has_own_dump = "dump" in vars(cls) and not is_written_in(cls.dump, messages.__name__)
     return cls.__module__ == f"{package}.reduction" and not has_own_dump and not is_extended
 
 
