@@ -5,6 +5,13 @@ import pytest
 from tests.kernel import FOLDERS, Kernel, assert_no_faults
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.slow)
+
+
 @contextlib.contextmanager
 def kernels_in(folder):
     with contextlib.ExitStack() as stack:

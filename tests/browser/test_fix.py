@@ -33,6 +33,7 @@ def calling(arguments):
     return CALL.replace("square, [1, 2, 3]", arguments)
 
 
+@pytest.mark.slow
 def test_it_runs_only_the_warned_cell_and_so_loses_no_work(app):
     notebook = app.open(LOAD, "pass", "pass", "pass")
     notebook.run(0)

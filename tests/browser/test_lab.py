@@ -297,7 +297,7 @@ def test_two_notebooks_with_the_same_cell_ids_stay_apart(lab):
     expect(second.output(2)).to_contain_text(RESULT)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_five_hundred_cells(lab):
     cells = [LOAD, *(f"x = {index}" for index in range(1, 500))]
     cells[150], cells[300], cells[499] = SQUARE, "%%portable\ndef far(): ...", CALL

@@ -1,8 +1,11 @@
 """The main path in Notebook 7. With `-m slow`, test_fix.py and test_truth.py run there too."""
 
+import pytest
+
 from tests.browser.app import SQUARE, expect, warned
 
 
+@pytest.mark.slow
 def test_see_the_warning_click_the_fix_get_the_result(notebook7):
     notebook = warned(notebook7)
     expect(notebook.cards).to_contain_text("NB101")

@@ -69,7 +69,7 @@ def test_a_build_of_older_sources_is_not_shipped(release, checkout, no_node, tmp
     assert_has_only_the_package(tmp_path / "site", said)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_a_git_url_builds_the_extension_where_node_exists(checkout, tmp_path):
     if None in (shutil.which("npm"), shutil.which("git")):

@@ -33,6 +33,7 @@ print(future.result())
 pool.shutdown()"""
 
 
+@pytest.mark.slow
 def test_a_slow_tasks_print_and_plot_appear_in_the_calling_cell_while_it_runs(lab):
     pytest.importorskip("matplotlib")
     notebook = lab.open(LOAD, TASK, SUBMIT, WAIT)

@@ -95,12 +95,14 @@ def test_cold_workers_compile_once_between_them(open_notebook):
     assert sorted(compiled.in_workers) == ["pipeline", "scale"]
 
 
+@pytest.mark.slow
 def test_a_killed_holder_of_the_lock_blocks_nobody(open_notebook):
     notebook = open_notebook()
     start_two_workers_with_one_held(notebook).kill()
     assert notebook.value("second.result(timeout=60)") == 7  # well within the time that a live holder is given
 
 
+@pytest.mark.slow
 def test_closures_compiled_in_different_processes_do_not_share_a_symbol(open_notebook):
     notebook = open_notebook()
     notebook.portable("""
@@ -144,6 +146,7 @@ SURROUNDINGS = {
 }
 
 
+@pytest.mark.exhaustive
 def test_other_surroundings_have_their_own_entries(tmp_path, open_notebook):
     def compiled_in_a_script(first="", **variables):
         log = tmp_path / "compilations.log"
@@ -160,6 +163,7 @@ def test_other_surroundings_have_their_own_entries(tmp_path, open_notebook):
         assert compiled_in_a_script(first, **variables) == ["pipeline", "scale"], name
 
 
+@pytest.mark.exhaustive
 def test_a_setting_changed_in_a_running_kernel_takes_effect(open_notebook):
     notebook = open_notebook()
     source = "@njit\ndef second(a): return a[1]"
@@ -170,6 +174,7 @@ def test_a_setting_changed_in_a_running_kernel_takes_effect(open_notebook):
     assert notebook.attempt("second(np.arange(2)[:1])").error.startswith("IndexError")
 
 
+@pytest.mark.slow
 def test_code_compiled_before_loading_is_not_built_into_an_entry(open_notebook):
     callee = "from numba import njit\nX = {}\n@njit\ndef g(): return X\n"
     notebook = open_notebook(callee.format(1) + "g(); X = 2")
@@ -180,6 +185,7 @@ def test_code_compiled_before_loading_is_not_built_into_an_entry(open_notebook):
     assert notebook.value("f()") == 2
 
 
+@pytest.mark.exhaustive
 def test_the_off_switch_and_the_size_limit(open_notebook):
     notebook = open_notebook()
     notebook.run("%config NBSafe.compile_cache = False")
@@ -198,6 +204,7 @@ def test_the_off_switch_and_the_size_limit(open_notebook):
     assert compiled.in_kernel == []
 
 
+@pytest.mark.exhaustive
 def test_a_store_that_cannot_hold_the_cache_only_costs_time(open_notebook):
     notebook = open_notebook()
     notebook.portable("def anything(): pass")
@@ -233,7 +240,7 @@ def test_loaded_code_can_be_inspected_and_recompiled(notebook):
     assert notebook.value("[stepped(1), *in_both(stepped, 1)]") == [3] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_threaded_dask_workers_keep_each_tasks_values_while_entries_are_evicted(open_notebook):
     pytest.importorskip("distributed")
     notebook = open_notebook()

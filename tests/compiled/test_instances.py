@@ -196,7 +196,7 @@ def test_a_function_field_outlives_the_pickle(notebook):
     assert notebook.value("in_both(call, Caller(times(4)))") == [8, 8]
 
 
-@pytest.mark.core
+@pytest.mark.exhaustive
 def test_a_long_list_and_a_ring(notebook):
     notebook.portable(NODE)
     notebook.run("""
@@ -209,6 +209,7 @@ def test_a_long_list_and_a_ring(notebook):
     """)
 
 
+@pytest.mark.exhaustive
 def test_a_linked_class_is_made_again_around_code_from_the_cache(notebook):
     reader = "self.next = None\n    def total(self): return self.value + BONUS"
     notebook.portable(NODE.replace("self.next = None", reader) + "def total(node): return node.total(), node")
@@ -241,6 +242,7 @@ def lead(team, walker, twin):
     assert notebook.value("in_both(lead, team, team.left, Walker(track))") == [(1, 1, 0, 7)] * 2
 
 
+@pytest.mark.exhaustive
 def test_typed_containers_as_fields_and_around_instances(notebook):
     notebook.portable(
         WALKER
@@ -288,6 +290,7 @@ CONTAINERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.core] * (name == "numbers")) for name in CONTAINERS]
 )
@@ -360,6 +363,7 @@ def test_a_jitclass_from_a_factory(notebook):
     """)
 
 
+@pytest.mark.exhaustive
 def test_a_jitclass_from_a_factory_follows_its_globals_in_warm_workers(notebook):
     notebook.portable("""
         def make_probe():
@@ -409,6 +413,7 @@ def test_an_address_is_refused(notebook):
     assert "an address in this process" in notebook.attempt("pickle.dumps(Handle())").error
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_other_start_methods(open_notebook, method):
     if method not in multiprocessing.get_all_start_methods():

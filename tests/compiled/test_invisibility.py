@@ -34,13 +34,13 @@ def test_a_random_program_is_the_same_cold_warm_and_off(notebook):
     assert check_cold_warm_and_off(Program(0, 4, threads=False), lambda: notebook) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(1, 21))
 def test_more_random_programs(notebook, seed):
     check_cold_warm_and_off(Program(seed, 6, threads=False), lambda: notebook)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(21, 25))
 def test_random_programs_with_threads_across_restarts(open_notebook, seed):
     opened = []
@@ -163,7 +163,7 @@ def test_an_unmarked_callee_that_was_compiled_first_is_loaded_with_its_caller(no
     assert compiled.in_kernel == []
 
 
-@pytest.mark.core
+@pytest.mark.slow
 def test_threads_and_recursion_after_a_restart(open_notebook):
     source = """
         @njit(parallel=True)

@@ -122,6 +122,7 @@ def test_an_edit_is_compiled_and_no_edit_is_not(notebook, name):
         assert compiled.in_kernel == []
 
 
+@pytest.mark.slow
 def test_a_jitclass_follows_its_globals_across_kernels(open_notebook):
     source = """
         @jitclass([("x", int64)])
@@ -188,6 +189,7 @@ def test_flags_that_a_callee_took_from_another_caller_are_not_cached(notebook):
     assert notebook.attempt("strict(0.0)").error.startswith("ZeroDivisionError")
 
 
+@pytest.mark.slow
 def test_a_traceback_names_the_line_where_the_code_is_now(open_notebook):
     source = "@njit\ndef check(x):\n    if x < 0:\n        raise ValueError('negative')\n"
     last_frame = """
@@ -204,7 +206,7 @@ def test_a_traceback_names_the_line_where_the_code_is_now(open_notebook):
         notebook.close()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 6))])
 def test_random_edits_never_meet_stale_code(notebook, seed):
     """Few values, so that states recur and hits are common. Plain Python says what each result should be."""
     choose = random.Random(seed).choice

@@ -6,8 +6,6 @@ import pytest
 
 from nbsafe.diagnostics.catalogue import CODES
 
-pytestmark = pytest.mark.core
-
 TASK = "def count():\n    return DB.execute('select count(*) from runs').fetchone()[0]"
 CALL = "Parallel(n_jobs=2)([delayed(count)()])"
 FILL = "DB.executescript('drop table if exists runs; create table runs (n)')\nDB.execute('insert into runs values (1)')"

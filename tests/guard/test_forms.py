@@ -14,8 +14,6 @@ from nbsafe.diagnostics.model import CellToMark, CellToRun, DefinedIn, Diagnosti
 from nbsafe.diagnostics.output import Policy
 from tests.kernel import run_script
 
-pytestmark = pytest.mark.core
-
 MARKUP = '<script>alert(1)</script><img src=x onerror="a">&lt;\''
 READER = Path(__file__).parents[2] / "labextension" / "src" / "diagnostic.ts"
 

@@ -13,6 +13,7 @@ STORIES = list(stories_in(*sorted(Path(__file__).with_name("messages").glob("*.t
 DOCS = Path(__file__).parents[2] / "docs" / "diagnostics.md"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("story", parameters(STORIES))
 def test_message_and_its_remedy(story, request):
     notebook = story.open_notebook(request)

@@ -4,8 +4,6 @@ import pytest
 
 from tests.kernel import take_faults
 
-pytestmark = pytest.mark.core
-
 PREPARE = """
 stream = (n for n in range(3))
 

@@ -6,7 +6,7 @@ import pytest
 
 LEVELS = 3  # a name reads only names of lower levels, so every call ends
 NOTEBOOKS = 6
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 4))]
 
 # `pick` chooses its wrapper by what it sees, so a worker that saw anything else gives another answer.
 START = """

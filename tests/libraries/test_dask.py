@@ -218,6 +218,7 @@ def test_the_local_process_scheduler(kernel):
     assert result.error and "unmarked" in result.warnings[0]["message"]
 
 
+@pytest.mark.slow
 @needs("xarray")
 def test_xarray(kernel):
     kernel.portable("""

@@ -120,6 +120,7 @@ def kernel(cluster, tmp_path_factory):
         yield kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["first", "second"])
 def test_functions_gufuncs_and_jitclass_instances(kernel, name):
     assert kernel.value(f"work_on({name!r})") == ((7, name), 3, 2)
@@ -152,6 +153,7 @@ def test_a_worker_that_joins_late_or_restarts(cluster, kernel):
     kernel.run("wait_for('first', 'second')")
 
 
+@pytest.mark.slow
 def test_a_late_worker_without_nbsafe_is_reported(cluster, kernel):
     kernel.run("client.submit(look_up, 1).result()")
     cluster.add_worker("bare", WITHOUT_NBSAFE)

@@ -38,6 +38,7 @@ def test_examples_are_stored_valid_and_without_outputs(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
+@pytest.mark.slow
 @needs("sklearn", "matplotlib")
 def test_tour(tmp_path):
     tour = Executed("tour", tmp_path)
@@ -51,7 +52,7 @@ def test_tour(tmp_path):
     assert (tour.notes, tour.plots) == ([], 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @needs("torch", "matplotlib")
 def test_torch_example(tmp_path):
     example = Executed("torch_data_loader", tmp_path)
@@ -60,7 +61,7 @@ def test_torch_example(tmp_path):
     assert (example.warnings, example.plots) == ([], 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @needs("distributed", "matplotlib")
 def test_dask_example(tmp_path):
     example = Executed("dask_cluster", tmp_path)

@@ -18,6 +18,7 @@ def kernel(shared_kernel):
     return shared_kernel
 
 
+@pytest.mark.slow
 @needs("sklearn")
 def test_scikit_learn_follows_edits_in_warm_workers(kernel):
     kernel.run("""

@@ -118,7 +118,7 @@ def changes_seen(seed, graphs):
 """
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (1, 2))])
 def test_a_worker_sees_any_one_change(anywhere, seed):
     pytest.importorskip("pandas")
     anywhere.portable(GRAPHS)

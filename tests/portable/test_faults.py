@@ -95,6 +95,7 @@ def test_a_store_at_an_awkward_path(start_kernel, tmp_path):
     assert run_script(tmp_path, f"import pickle; print(pickle.loads({name!r})())", NBSAFE_DIR=store) == "é"
 
 
+@pytest.mark.slow
 def test_eight_kernels_share_one_store(start_kernel, tmp_path):
     with ThreadPoolExecutor(4) as threads:
         kernels = list(threads.map(lambda _: start_kernel(), range(8)))
@@ -316,7 +317,7 @@ def held():
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_thousand_edits_and_values_leave_memory_flat(fresh):
     """Each round holds 200 kB in a default, a class attribute and a global; 1,000 rounds would be 600 MB."""
     fresh.portable(MEMORY)

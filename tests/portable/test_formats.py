@@ -35,6 +35,7 @@ def test_saved_objects(folder, name):
     assert run_script(folder, script) == "3 kg NET True 17 70000 0.333 TooHeavy('5 > 3')"
 
 
+@pytest.mark.slow
 def test_saved_numba_objects(folder):
     script = "import pickle; doubled, sample = pickle.load(open('numba.pickle', 'rb')); print(doubled(sample.total()))"
     assert run_script(folder, script) == "8.0"
@@ -106,16 +107,19 @@ def test_saved_closures_and_methods(folder):
     assert found == {"closure": "13", "local_function": "16", "method": "6"}
 
 
+@pytest.mark.slow
 def test_saved_boxes_and_loops(folder):
     found = answers(folder, numba_named="type(f[1]) is f[0], f[1].n, f[2](np.arange(2)).tolist()")
     assert found["numba_named"] == "(True, 7, [1.0, 2.0])"
 
 
+@pytest.mark.slow
 def test_a_saved_structref(folder):
     needs_its_own_python(folder)
     assert answers(folder, numba_structref="f[1](f[0])") == {"numba_structref": "5.0"}
 
 
+@pytest.mark.slow
 def test_saved_numba_objects_from_a_factory(folder):
     needs_its_own_python(folder)
     scalars = "[float(f[kind](2.0)) for kind in ('function', 'cfunc', 'ufunc', 'parallel')]"

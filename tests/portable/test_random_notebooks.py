@@ -7,7 +7,7 @@ import pytest
 from tests.portable.conftest import EXECUTOR, require
 
 LEVELS = 4  # a name reads only names of lower levels, so every call ends
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 4))]
 STEPS = 45
 
 COMPARE = """
@@ -78,7 +78,7 @@ def notebook(rng):
         yield definition(rng, rng.randrange(LEVELS)) if rng.random() < 0.35 else change(rng)
 
 
-@pytest.mark.core
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_warm_worker_agrees_with_the_kernel(anywhere, seed):
     rng = random.Random(f"{anywhere.workers} {seed}")

@@ -63,6 +63,7 @@ def test_a_worker_holds_no_descriptor_for_each_array(warm):
     play(warm, notebook)
 
 
+@pytest.mark.slow
 def test_a_cluster_gets_each_value_once_and_frees_it(start_kernel):
     require("distributed")
     notebook = """
