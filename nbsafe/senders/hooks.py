@@ -79,7 +79,9 @@ class Hooks:
 
         def install(handler: Callable[..., Any]) -> None:
             with surviving(f"hooking {name}, which this version of the library may not have"):
-                self.patches.set_attribute(owner, name, self._intercept(getattr(owner, name), handler, unless, risk))
+                hook = self._intercept(getattr(owner, name), handler, unless, risk)
+                is_static = isinstance(vars(owner).get(name), staticmethod)
+                self.patches.set_attribute(owner, name, staticmethod(hook) if is_static else hook)
 
         return install
 

@@ -15,6 +15,7 @@ from nbsafe.senders.calls import ALONE, ITEM, Call, Place, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.pool_crew import Crew
+from nbsafe.senders.multiprocessing.pool_ending import hook_ending
 from nbsafe.senders.multiprocessing.pool_traffic import Traffic
 from nbsafe.senders.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
 from nbsafe.senders.tasks import Launch, Task
@@ -43,6 +44,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         )
 
     hooks.launchers[module.worker] = launch
+    hook_ending(hooks, module)
 
     def route_of(pool: Any, call: str) -> Route | None:
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
