@@ -60,3 +60,18 @@ def test_a_closed_pool_still_gives_every_result(shared_kernel):
     shared_kernel.run(POOL)
     shared_kernel.run("results = pool.imap(bytes, [10**6] * 8)\npool.close()\npool.join()", timeout=60)
     assert shared_kernel.value("list(map(len, results))") == [10**6] * 8
+
+
+@pytest.mark.parametrize("meanwhile", ["pass", "%unload_ext nbsafe"])
+def test_the_tasks_that_it_discards_do_nothing_to_the_kernel(kernel, meanwhile):
+    kernel.portable("import time\nDELAYS = [0.05]\ndef nap(n): time.sleep(DELAYS[0])")
+    kernel.run("""
+        import decimal, multiprocessing, sys
+        decimal.getcontext().prec, streams = 5, (sys.stdout, sys.stderr)
+        pool = multiprocessing.get_context("spawn").Pool(1)
+        next(pool.imap(nap, range(100_000)))
+        decimal.getcontext().prec, DELAYS[0] = 7, 1
+    """)
+    kernel.run(meanwhile)
+    kernel.run("pool.terminate()", timeout=60)
+    assert kernel.value("decimal.getcontext().prec, DELAYS, streams == (sys.stdout, sys.stderr)") == (7, [1], True)

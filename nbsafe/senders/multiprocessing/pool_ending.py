@@ -1,4 +1,4 @@
-"""Keeps `Pool.terminate` from hanging while workers are sending results, as here:
+"""Makes `Pool.terminate` safe while tasks and results are on their way, as here:
 
     with Pool() as pool:
         next(pool.imap(make_large_array, items))
@@ -26,6 +26,12 @@ def hook_ending(hooks: Hooks, module: Any) -> None:
 
     def applies(results: Any) -> bool:
         return hasattr(results, "_reader") and "_state" in vars(threading.current_thread())  # not to a `ThreadPool`
+
+    @hooks.around(module.Pool, "_help_stuff_finish")
+    def discard_tasks(proceed: Proceed, tasks: Any, *rest: Any) -> Any:
+        """`terminate` empties the pipe of tasks by loading them, and the kernel must not act on them as a worker."""
+        reader = SimpleNamespace(poll=tasks._reader.poll, recv=tasks._reader.recv_bytes)
+        return proceed(SimpleNamespace(_rlock=tasks._rlock, _reader=reader), *rest)
 
     @hooks.around(module.Pool, "_handle_tasks")
     def send_tasks(proceed: Proceed, tasks: Any, put: Any, results: Any, workers: Any, jobs: Any) -> Any:

@@ -99,6 +99,8 @@ class Task(Running):
         """`data` is the packed orders. The function is in the `sealed` pickle, or else comes afterwards as state."""
         self._worker = worker = _Worker.here()
         if data != worker.data:
+            if worker.stage.is_kernel:  # after `%unload_ext`, `Pool.terminate` loads the tasks that it discards
+                return
             worker.take(data)
         self.orders, self.call, self.number, self.first, self.shape = worker.orders, call, number, first, shape
         self.voices = {}

@@ -153,7 +153,7 @@ class Stage(ProcessState):
 
     def __init__(self) -> None:
         self.only: Running | None = None  # in a pool's worker, which runs one at a time
-        self.is_kernel = False  # a Dask worker on the kernel's own threads needs no orders
+        self.is_kernel = False  # it takes no orders, even where it runs a Dask worker on its own threads
         self.find: Any = None  # in Dask's: gives this thread's
 
     def speaker(self) -> Running | None:
