@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from nbsafe.runtime.files import patiently
 from nbsafe.wire.errors import StoreError
 
 STORE_FORMAT = 1
@@ -69,18 +70,10 @@ def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -
             file.write(data)
         if timestamp is not None:
             os.utime(partial, (timestamp, timestamp))
-        _replace(partial, path)
+        patiently(lambda: os.replace(partial, path))
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-
-
-def _replace(partial: Path, path: Path) -> None:
-    for _ in range(20 if sys.platform == "win32" else 0):  # which refuses while another process reads the old file
-        with contextlib.suppress(PermissionError):
-            return os.replace(partial, path)
-        time.sleep(0.05)
-    os.replace(partial, path)
 
 
 def remove_abandoned() -> None:
@@ -136,7 +129,7 @@ def read_checked(folder: str, filename: str) -> bytes | None:
     if not path.is_file():
         return None
     require_private(path)
-    data = path.read_bytes()
+    data = patiently(path.read_bytes)
     content = data.partition(b"\n")[2]
     if with_checksum(content) != data:
         raise StoreError(f"{path} is damaged or was edited; run its notebook cell again to write it afresh")

@@ -8,10 +8,12 @@ import os
 import pickle
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
-from nbsafe.runtime.state import InheritedState
+from nbsafe.runtime.files import patiently
+from nbsafe.runtime.state import InheritedState, ProcessState
 from nbsafe.wire import cluster_bytes
 
 LARGE = 64 * 1024
@@ -33,6 +35,27 @@ class _Mappings(InheritedState):
         mapping = mmap.mmap(descriptor, 0, access=access)
         self.open.append(weakref.ref(mapping))
         return mapping
+
+
+class _ReadLinks(ProcessState):
+    """Windows deletes no link while any process has the file open, so one that stays is tried again with later ones."""
+
+    def __init__(self) -> None:
+        self._left: deque[str] = deque()
+
+    def remove(self, path: str) -> None:
+        self._left.append(path)
+        for _ in range(min(len(self._left), 3)):
+            with contextlib.suppress(IndexError):  # another thread has taken the rest
+                self._unlink(self._left.popleft())
+
+    def _unlink(self, path: str) -> None:
+        try:
+            os.unlink(path)
+        except PermissionError:
+            self._left.append(path)
+        except OSError:
+            pass
 
 
 class LargeBytes:
@@ -59,7 +82,8 @@ class LargeBytes:
     def _read(self, access: int) -> Any:
         assert self.path is not None
         has_link = bool(self.link) and os.path.exists(self.path + self.link)
-        with open(self.path + self.link if has_link else self.path, "rb") as file:
+        path = self.path + self.link if has_link else self.path
+        with patiently(lambda: open(path, "rb")) as file:  # another reader may be deleting its own link
             size = os.fstat(file.fileno()).st_size
             may_map = size >= _WORTH_MAPPING and not (has_link and sys.platform == "win32")  # it could not be deleted
             mapping = _Mappings.here().map(file.fileno(), access) if may_map else None
@@ -76,8 +100,7 @@ class LargeBytes:
     def release(self) -> None:
         """Its message has been read."""
         if self.link and self.path is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(self.path + self.link)
+            _ReadLinks.here().remove(self.path + self.link)
             self.link = ""
 
     def whole(self) -> LargeBytes:

@@ -39,6 +39,32 @@ def test_a_file_that_a_worker_has_mapped_goes_once_it_can(start_kernel, tmp_path
     assert spooled(tmp_path) == []
 
 
+def test_readers_of_one_file_neither_fail_nor_leave_their_links(start_kernel, tmp_path):
+    """Each message has a link to the file, and Windows locks all the links while one is being read or deleted."""
+    kernel = with_own_temporary_folder(start_kernel, tmp_path)
+    kernel.portable("""
+        import multiprocessing
+        FACTOR = 2
+        def double(x): return FACTOR * x
+        def serve(inbox, outbox):
+            for function in iter(inbox.get, None):
+                outbox.put(function(1))
+    """)
+    kernel.run("""
+        spawn = multiprocessing.get_context("spawn")
+        outbox, pipes = spawn.Queue(), [spawn.SimpleQueue() for _ in range(3)]
+        workers = [spawn.Process(target=serve, args=(pipe, outbox)) for pipe in pipes]
+        for worker in workers: worker.start()
+        def ask(pipes):
+            for pipe in pipes: pipe.put(double)
+            return sum(outbox.get(timeout=60) for _ in pipes)
+    """)
+    kernel.run("for FACTOR in range(150):\n    assert ask(pipes) == 3 * FACTOR")
+    assert kernel.value("{ask([pipe]) for pipe in pipes for _ in range(50)}") == {149}
+    kernel.run("for pipe in pipes: pipe.put(None)\nfor worker in workers: worker.join()")
+    assert [path for path in spooled(tmp_path) if "." in path.name] == []
+
+
 def test_paths_and_names_that_no_code_page_holds(tmp_path):
     folder = tmp_path / "Zoë's 研究 (ü)"
     folder.mkdir()
