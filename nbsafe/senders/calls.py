@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from nbsafe.senders.multiprocessing import managers
 from nbsafe.sending import residents
 from nbsafe.sending.submission import Sealed, Submission, Work, sealed_before
 from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher
+from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher, Moment
 from nbsafe.tasks.kernel.pools import Heading, PoolTask, Series, UnmarkedTask
 from nbsafe.tasks.watched import Order, WatchedTask
 from nbsafe.wire.route import Route
@@ -104,8 +105,9 @@ class Call:
         if (moment := self.moment) is None:
             return carried
         series = self._series
-        if series is not None and carried[0] is series.task and (args := series.add(work[1][0], self._items_sent)):
+        if series is not None and carried[0] is series.task and (args := series.add(work[1], self._items_sent)):
             self._items_sent += 1
+            self._tasks_sent += 1
             return series, args, work[2]
         with _SENDING_SETTINGS:
             chunk, first = (place.shape, *work), place.first
@@ -116,8 +118,8 @@ class Call:
             heading = None
             if self._tasks_sent > MANY_TASKS and type(carried[0]) is Sealed:
                 heading = self._heading_for(moment.orders(self.route.pool), carried[0])
-                if place is ITEM:
-                    self._series = Series(moment, heading, work[0])  # for the items after this one
+                if place.shape in (chunks.SINGLE, chunks.EXECUTOR) and self._items_sent == self._tasks_sent:
+                    self._series = Series(moment, heading, place.shape, work[0])  # for the items after this one
             if carried is not work or place.is_portable:
                 return PoolTask(moment, self.route, carried[0], chunk, first, heading), carried[1], carried[2]
             if self.route.pool in moment.dispatcher.host.ordered_pools:
@@ -176,17 +178,35 @@ class TightLoop:
         return count > self._FIRST and count % self._SAMPLE != 0
 
 
-def carry_again(route: Route, function: object, args: tuple[object, ...]) -> object:
-    """What `Call.carry` would give for a lone task, if it has been sealed before and nothing that it reads has changed.
+class Repeats:
+    """Lone tasks that have been sealed before. This is for a `TightLoop`, since it does not tell the guard."""
 
-    None if it needs a `Call`. This is for a `TightLoop`, since it does not tell the guard.
-    """
-    sealed = sealed_before(route, function, args)
-    if sealed is None:
-        return None
-    managers.update_servers()
-    moment = Dispatcher.here().now()
-    return sealed if moment is None else PoolTask(moment, route, sealed, (chunks.SINGLE, function, args, {}), None)
+    def __init__(self) -> None:
+        self._series: Callable[[], Series | None] = lambda: None  # only its waiting tasks keep it, and its files
+        self._since_heading = 0
+
+    def carry(self, route: Route, function: object, args: tuple[object, ...]) -> tuple[Any, Sequence[Any]] | None:
+        """The function and arguments that `Call.carry` would give. None if what the task reads has changed."""
+        sealed = sealed_before(route, function, args)
+        if sealed is None:
+            return None
+        managers.update_servers()
+        if (moment := Dispatcher.here().now()) is None:
+            return sealed, args
+        series, orders = self._series(), moment.orders(route.pool)
+        if series is None or series.task is not sealed or series.heading.orders is not orders:
+            self._since_heading = (self._since_heading + 1) % MANY_TASKS
+            series = None if self._since_heading else self._begin(moment, Heading(orders, route.call, sealed), function)
+        elif series.is_full():
+            series = self._begin(moment, series.heading, function)
+        if series is not None and (numbered := series.add(args, None)):
+            return series, numbered
+        return PoolTask(moment, route, sealed, (chunks.SINGLE, function, args, {}), None), args
+
+    def _begin(self, moment: Moment, heading: Heading, function: object) -> Series:
+        series = Series(moment, heading, chunks.SINGLE, function)
+        self._series = weakref.ref(series)
+        return series
 
 
 class Batch(NamedTuple):

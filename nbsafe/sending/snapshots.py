@@ -42,7 +42,7 @@ class Taken:
         self.leaves_out_inherited = any(node.body[0] is records.INHERITED for node in nodes.values())
         self.data_names: list[str] = []  # in a plain snapshot: the globals that are not code
         self.references: dict[object, tuple[Any, ...]] = {}  # in a plain snapshot: to the parts of its root
-        self.sealed: dict[object, object] = {}  # the carriers of functions that need nothing else
+        self.sealed: dict[object, Any] = {}  # the carriers of functions that need nothing else
         table, large = tables.encode(nodes, always)
         is_for_file = delivery in LOCAL and len(table) > _LARGEST_TABLE
         self.snapshot = Snapshot(delivery, (is_for_file and spool.write([table])) or table, large, self.leaves)

@@ -226,7 +226,7 @@ def _delivery_by(route: Route) -> str:
     return CLUSTER if not route.is_local else FORK if route.start_method == "fork" else POOL
 
 
-def sealed_before(route: Route, function: object, args: tuple[object, ...]) -> object:
+def sealed_before(route: Route, function: object, args: tuple[object, ...]) -> Sealed | None:
     """The carrier in which this function last went alone, if that has its present values. Or else None."""
     located = registry.locate(function) if type(function) is FunctionType else None
     if located is None or not ATOMS.issuperset(map(type, args)) or _is_passed_on(located[0].owner):

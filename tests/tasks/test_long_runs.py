@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.portable.test_large_values import spooled
 from tests.tasks.conftest import EXECUTOR, with_workers
 
@@ -96,12 +98,32 @@ def test_a_tight_loop_of_submits_sees_each_change_at_once(kernel):
         from nbsafe.senders.calls import TightLoop
         TightLoop._GAP = 60
         futures, expected = [], []
-        for n in range(400):
-            OFFSET += n % 50 == 20
-            TABLE["deep"][0] += n % 50 == 30
-            look.mark += n % 50 == 40
-            decimal.getcontext().prec += n % 50 == 45
+        for n in range(2400):  # between two changes, there is room for a series to begin
+            OFFSET += n % 1200 == 299
+            TABLE["deep"][0] += n % 1200 == 599
+            look.mark += n % 1200 == 899
+            decimal.getcontext().prec += n % 1200 == 1199
             futures.append(pool.submit(look, n))
             expected.append(look(n))
         assert [future.result() for future in futures] == expected
     """)
+
+
+LONG_CALLS = {
+    "submit": "[each.result() for each in [pool.submit(check, n, 'text') for n in range(700)]]",
+    "map": "list(pool.map(check, range(700), ['text'] * 700))",
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("call", LONG_CALLS)
+def test_a_late_failure_in_an_executor_runs_again_with_its_arguments(start_kernel, tmp_path, call):
+    kernel = start_kernel(**dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(tmp_path / "tmp")))
+    kernel.run(EXECUTOR.format("spawn") + "from nbsafe.senders.calls import TightLoop\nTightLoop._GAP = 60")
+    kernel.portable("def check(n, text):\n    if n == 650:\n        raise ValueError(n, text)\n    return n")
+    result = kernel.attempt(LONG_CALLS[call])
+    assert ("Item 650 of" if call == "map" else "A task of ProcessPoolExecutor.submit") in result.traceback
+    assert kernel.attempt("%portable debug").error == "ValueError: (650, 'text')"
+    kernel.run("pool.shutdown()")
+    kernel.run("import gc, sys\nsys.last_value = sys.last_exc = sys.last_traceback = None\ngc.collect()")
+    assert spooled(tmp_path) == []

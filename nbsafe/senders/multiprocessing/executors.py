@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import select
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
 from types import MethodType
@@ -13,7 +14,7 @@ from typing import Any
 from nbsafe.definitions.registry import any_portable
 from nbsafe.pickling import by_value
 from nbsafe.senders import failures, pool_sizes
-from nbsafe.senders.calls import ALONE, Call, Place, TightLoop, carry_again, take_batch
+from nbsafe.senders.calls import ALONE, Call, Place, Repeats, TightLoop, take_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.senders.multiprocessing import picklers
 from nbsafe.senders.multiprocessing.executor_worker import CouldNotLoad, Inbox
@@ -55,6 +56,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         if not loky:  # loky's may grow
             pool_sizes.note(call_queue, executor._max_workers)
         _watch_results(hooks, module, executor, route_through(call_queue))
+        hooks.attempt(_reuse_poller, executor)
 
     def launch(calls: Any, results: Any, *rest: Any) -> Launch:
         def equip(worker: Any) -> None:
@@ -74,16 +76,16 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     hooks.unpackers.append(unpack_chunk)
     hooks.launchers[module._process_worker] = launch
 
-    loop = TightLoop()
+    loop, repeats = TightLoop(), Repeats()
 
     def is_routine(given: tuple[Any, ...]) -> bool:
         return not any_portable() and len(given) > 1 and loop.goes_on(given[0], given[1], given[2:])
 
-    def sent_again(executor: Any, function: Any, args: tuple[Any, ...]) -> object:
+    def sent_again(executor: Any, function: Any, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]] | None:
         if not any_portable() or not loop.goes_on(executor, function, args):
             return None
         queue = executor._call_queue
-        return carry_again(Route(lone, start_method=start_methods[queue], pool=queue), function, args)
+        return repeats.carry(Route(lone, start_method=start_methods[queue], pool=queue), function, args)
 
     @hooks.around(module.ProcessPoolExecutor, "submit", unless=is_routine, risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,8 +107,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
                 maps[function] = Call(route_through(queue, f"{library}.map")), partial(function)
             (call, function), place = maps[function], _CHUNK
             first, arguments = (function.args[0], args[0][0], {}), chain.from_iterable(args[0])
-        elif not kwargs and (task := sent_again(executor, function, args)):
-            return proceed(executor, task, *args)
+        elif not kwargs and (again := sent_again(executor, function, args)):
+            return proceed(executor, again[0], *again[1])
         else:
             call, first, arguments = Call(route_through(queue)), (function, args, kwargs), (*args, *kwargs.values())
             place = ALONE
@@ -176,6 +178,14 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
         return item
 
     reader.recv = receive
+
+
+def _reuse_poller(executor: Any) -> None:
+    """Pays for the watching: twice for each task, the executor's thread builds a selector just to look at one pipe."""
+    if sys.platform != "win32" and hasattr(select, "poll"):
+        reader, poller = executor._executor_manager_thread_wakeup._reader, select.poll()
+        poller.register(reader.fileno(), select.POLLIN)
+        reader._poll = lambda timeout: bool(poller.poll(None if timeout is None else timeout * 1000))
 
 
 def _explain_if_unsent(hooks: Hooks, route: Route, error: BaseException) -> None:

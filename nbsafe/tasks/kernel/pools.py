@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbsafe.sending.submission import Sealed, Work
@@ -21,7 +21,7 @@ _LARGEST_IN_SERIES = 1000  # bytes; an item is kept until the last of its series
 
 
 class Heading:
-    """What all the tasks of a long `map` begin with, in a temporary file that they need only name.
+    """What all the tasks of a long `map` or loop begin with, in a temporary file that they need only name.
 
     The environment stays in each task, as it holds passwords.
     """
@@ -82,30 +82,37 @@ class PoolTask:
 class Series:
     """One `PoolTask` for a run of small, immutable items, since one for each would add a fifth to their time.
 
-    What differs, the task's number and its place in the call, goes ahead of the item as two more arguments.
+    What differs, the task's number and its place in the call, goes ahead of its arguments as two more.
     """
 
-    def __init__(self, moment: Moment, heading: Heading, function: object) -> None:
-        self.task, self._function, self._items = heading.carrier, function, dict[int, object]()  # by number
+    def __init__(self, moment: Moment, heading: Heading, shape: int, function: object) -> None:
+        self.heading, self.task, self._shape, self._function = heading, heading.carrier, shape, function
+        self._arguments: dict[int, Sequence[Any]] = {}  # by number
         self._ledger, failures = moment.dispatcher.ledger, moment.dispatcher.failures
         self._version, self._next_number = self._ledger.version, failures.next_number
         self._reduced = heading.reduced(pools.IN_ARGUMENTS, None, chunks.SINGLE)
         failures.register_series(self)
 
-    def add(self, item: object, place: int) -> tuple[int, int, object] | None:
-        """The task's arguments, or None if it cannot be one of this series."""
-        items, is_stale = self._items, self._version != self._ledger.version
-        if is_stale or len(items) >= _LONGEST_SERIES or sys.getsizeof(item) > _LARGEST_IN_SERIES:
+    def is_full(self) -> bool:
+        return len(self._arguments) >= _LONGEST_SERIES
+
+    def add(self, args: Sequence[Any], place: int | None) -> tuple[Any, ...] | None:
+        """What to send in place of a task's arguments, or None if it cannot be one of this series."""
+        items = (args,) if self._shape == chunks.SINGLE else args[0]
+        if self._version != self._ledger.version or self.is_full() or len(items) != 1:
+            return None
+        if sum(map(sys.getsizeof, items[0])) > _LARGEST_IN_SERIES:
             return None
         number = self._next_number()
-        items[number] = item
-        return number, place, item
+        self._arguments[number] = args
+        return number, place, *args
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
 
     def item_numbered(self, number: int) -> chunks.Item | None:
-        return (self._function, (self._items[number],), {}) if number in self._items else None
+        args = self._arguments.get(number)
+        return None if args is None else chunks.item_at(0, self._shape, self._function, args, {})
 
 
 class UnmarkedTask:
