@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.timing import marked, medians, row, side_by_side
 
+ROUNDS = 15
 SECONDS = """
 import multiprocessing, pickle, statistics, time
 def seconds(action, repeats=5):
@@ -192,17 +193,44 @@ class Pickled:
 """,
     ("put(Point(n, 0))", "put(Pickled(Point(n, 0)))"),
 )
+ROUND_TRIP_FLOOR = Floor(
+    "a class in a module, with a reducer that adds 670 bytes",
+    """
+import copyreg
+PAYLOAD = bytes(670)
+def restore(payload, x, y): return Point(x, y)
+copyreg.pickle(Point, lambda point: (restore, (PAYLOAD, point.x, point.y)))
+""",
+    ("", ""),
+)
+CLUSTER_FLOOR = Floor(
+    "the same without nbsafe, but hashing the array at each submit and not sending it",
+    "import xxhash\ndef hashed(n): return xxhash.xxh3_128_digest(FIELD) and n",
+    ("submit(task, n,", "submit(abs, hashed(n),"),
+)
 
 
-def beside(folder: Path, work: str, cell: str, timed: str, against: str, most: float, peer: str = "") -> dict:
+def beside(
+    folder: Path,
+    work: str,
+    cell: str,
+    timed: str,
+    against: str,
+    most: float,
+    peer: str = "",
+    floor: Floor | None = None,
+) -> list[dict]:
     """`cell` is portable on one side. On the other it is unmarked, or in a module that gives `peer`."""
     if peer:
         (folder / f"{peer.lower()}_module.py").write_text(cell, encoding="utf-8")
     plain = f"from {peer.lower()}_module import {peer}" if peer else cell
     notebooks = {"ours": [*marked(cell), SECONDS + timed], "theirs": [plain, SECONDS + timed]}
-    ours, theirs = medians(folder, notebooks, 3 if "distributed" in timed else 7)
+    if floor:
+        notebooks["floor"] = [plain, floor.cell, SECONDS + timed.replace(*floor.change)]
+    ours, theirs, *least = medians(folder, notebooks, ROUNDS)
     target = f"{1 / most:g} times faster" if most < 1 else f"at most {most:g} times as long"
-    return row(work, against, ours, theirs, target if most < 100 else "none: a peer", ours <= most * theirs)
+    rows = [row(work, against, ours, theirs, target if most < 100 else "none: a peer", ours <= most * theirs)]
+    return [*rows, row("the row above: its floor", floor.name, ours, *least, "none: a floor", True)] if floor else rows
 
 
 def sharing(folder: Path) -> dict:
@@ -212,39 +240,25 @@ def sharing(folder: Path) -> dict:
     return row(work, "300 such globals", ours, theirs, target, ours <= 12 * theirs)
 
 
-def with_floor(folder: Path, work: str, cell: str, timed: str, against: str, most: float, floor: Floor) -> list[dict]:
-    notebooks = {
-        "ours": [*marked(cell), SECONDS + timed],
-        "theirs": [cell, SECONDS + timed],
-        "floor": [cell, floor.cell, SECONDS + timed.replace(*floor.change)],
-    }
-    ours, theirs, least = medians(folder, notebooks, 7)
-    return [
-        row(work, against, ours, theirs, f"at most {most:g} times as long", ours <= most * theirs),
-        row(work, floor.name, ours, least, "none: a floor", True),
-    ]
-
-
 def loops(folder: Path) -> list[dict]:
     forked, queued = "the same without nbsafe, on a forked pool", "5,000 instances of a dataclass through a Queue"
+    pickled = "pickle.dumps and loads of one such instance"
     return [
-        *with_floor(folder, "a loop of 3,000 submits", TASK, SUBMITTING, forked, 1.5, SUBMITTING_FLOOR),
-        beside(folder, "3,000 submits of a task that reaches 300 definitions", MANY, SUBMITTING, forked, 4),
-        *with_floor(folder, queued, POINT, QUEUE, "the same without nbsafe", 3, QUEUE_FLOOR),
-        beside(
-            folder, "pickle.dumps and loads of one such instance", POINT, ROUND_TRIP, "a class in a module", 10, "Point"
-        ),
+        *beside(folder, "a loop of 3,000 submits", TASK, SUBMITTING, forked, 1.5, floor=SUBMITTING_FLOOR),
+        *beside(folder, "3,000 submits of a task that reaches 300 definitions", MANY, SUBMITTING, forked, 4),
+        *beside(folder, queued, POINT, QUEUE, "the same without nbsafe", 3, floor=QUEUE_FLOOR),
+        *beside(folder, pickled, POINT, ROUND_TRIP, "a class in a module", 10, "Point", ROUND_TRIP_FLOOR),
     ]
 
 
 def on_dask(folder: Path) -> list[dict]:
-    work = "10 Dask submits that read an unchanged 50 MB global"
-    return [beside(folder, work, "\ndef task(n): return FIELD[n]", CLUSTER, "the same, unmarked", 0.25)]
+    work, cell = "10 Dask submits that read an unchanged 50 MB global", "\ndef task(n): return FIELD[n]"
+    return beside(folder, work, cell, CLUSTER, "the same, unmarked", 0.25, floor=CLUSTER_FLOOR)
 
 
 def sampling(folder: Path) -> list[dict]:
     work = "emcee, 100 steps over a DataFrame of 100,000 rows"
-    return [beside(folder, work, LIKELIHOOD, SAMPLING, "a real module", 100, "log_probability")]
+    return beside(folder, work, LIKELIHOOD, SAMPLING, "a real module", 100, "log_probability")
 
 
 PARTS = {

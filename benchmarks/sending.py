@@ -34,7 +34,7 @@ def tiny_tasks(folder: Path) -> dict:
     call, expected = "executor.map(square, range(10_000))", "[x * x for x in range(10_000)]"
     timed = EXECUTOR + TIMED.format(before="", call=call, expected=expected)
     ours, theirs = medians(
-        folder, {"ours": [*marked(SQUARE), timed], "module": ["from squares import square", timed]}, 9
+        folder, {"ours": [*marked(SQUARE), timed], "module": ["from squares import square", timed]}, 25
     )
     work = "10,000 tiny tasks, ProcessPoolExecutor.map"
     return row(work, "the function in a real module", ours, theirs, "at most 1.25 times as long", ours <= 1.25 * theirs)

@@ -9,7 +9,7 @@ from benchmarks.timing import marked, row
 from tests.kernel import Kernel
 
 SETTINGS = """
-import concurrent.futures, logging, multiprocessing, time, warnings
+import concurrent.futures, gc, logging, multiprocessing, time, warnings
 import distributed, joblib, matplotlib, numpy, pandas
 
 logging.basicConfig(level=logging.INFO)
@@ -24,6 +24,7 @@ from nbsafe.tasks.kernel.host import Host
 def timed(with_orders):
     Host.here().shell = get_ipython() if with_orders else None
     items = range({count})
+    gc.collect()  # or a full collection comes every second round, and so always on one side
     start = time.perf_counter()
     results = list({call})
     seconds = time.perf_counter() - start
@@ -52,7 +53,7 @@ def tiny_tasks(folder: Path, name: str) -> list[dict]:
         for cell in [*marked("\ndef square(x):\n    return x * x\n"), SETTINGS]:
             kernel.run(cell)
         kernel.run(f"pool = {pool}" + TIMED.format(count=count, call=call))
-        rounds = [kernel.value("timed(True), timed(False)") for _ in range(10)]
+        rounds = [kernel.value("timed(True), timed(False)") for _ in range(26)]
     ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
     work, against = f"{count:,} tiny tasks, {name}", "the same, without settings or output"
     return [row(work, against, ours, theirs, "at most 10% more", ours <= 1.1 * theirs)]
