@@ -111,6 +111,44 @@ def test_a_cluster_gets_each_value_once_and_frees_it(start_kernel):
 
 
 @pytest.mark.slow
+def test_clients_of_one_cluster_share_its_values(start_kernel):
+    require("distributed")
+    notebook = """
+        # %% portable
+        import distributed, numpy, time
+        FIELD = numpy.ones(500_000)
+        def sample(n): return float(FIELD[0])
+        # %%
+        cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None)
+        first = distributed.Client(cluster)
+        assert first.submit(sample, 0).result() == 1
+        second = distributed.Client(cluster)
+        FIELD += 1
+        quick, waiting = second.map(sample, [1, second.submit(distributed.Event("go").wait)])
+        assert quick.result() == 2
+        FIELD += 1
+        # %%
+        assert second.submit(sample, 2).result() == 3
+        time.sleep(2.5)
+        distributed.Event("go").set()
+        assert waiting.result() == 2
+        del quick, waiting
+        first.close()
+        second.close()
+        FIELD += 1
+        # %%
+        with distributed.Client(cluster) as third:
+            assert third.submit(sample, 3).result() == 4
+            deadline = time.monotonic() + 40
+            while sum("nbsafe-value" in name for name in list(cluster.scheduler.worker_plugins)) > 1:
+                assert time.monotonic() < deadline
+                time.sleep(0.2)
+        cluster.close()
+    """
+    play(start_kernel(), notebook)
+
+
+@pytest.mark.slow
 def test_a_dask_worker_frees_superseded_classes(kernel):
     with_workers(kernel, "distributed")
     source = """

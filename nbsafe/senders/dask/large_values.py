@@ -31,20 +31,29 @@ _INTERVAL = 1.0  # seconds between looks for values to free
 
 
 class _Cluster:
-    def __init__(self, client: Any) -> None:
-        self._client = weakref.ref(client)
+    """One scheduler. A cell that connects to it may be run again, so it can have several clients."""
+
+    def __init__(self) -> None:
+        self._clients: list[weakref.ref[Any]] = []
         self.deliveries: dict[str, concurrent.futures.Future[Any]] = {}
         self.users: dict[str, list[weakref.ref[LargeBytes]]] = {}  # in the kernel, by name
         self.keys: dict[str, set[object]] = {}  # by name: of the results that may need it
-        self._is_freeing = False
-        self._lock = threading.Lock()  # freeing happens on the client's event loop
+        self._freer: weakref.ref[Any] | None = None  # the client that looks for values to free
+        self._lock = threading.Lock()  # freeing happens on that client's event loop
+
+    def client(self) -> Any:
+        """None if all are closed."""
+        return next(filter(_is_running, (each() for each in self._clients)), None)
+
+    def add_client(self, client: Any) -> None:
+        self._clients = [weakref.ref(client), *(each for each in self._clients if _is_running(each()))]
 
     def has(self, name: str) -> bool:
         delivery = self.deliveries.get(name)
         return delivery is not None and delivery.done() and not delivery.cancelled() and delivery.exception() is None
 
     def deliver(self, name: str, large: LargeBytes, *, wait: bool) -> None:
-        client: Any = self._client()
+        client = self.client()
         with self._lock:
             users = self.users.setdefault(name, [])
             users += [] if any(user() is large for user in users) else [weakref.ref(large)]
@@ -52,25 +61,33 @@ class _Cluster:
                 return
         sending = self._register(client, name, large.content)
         self.deliveries[name] = asyncio.run_coroutine_threadsafe(sending, client.loop.asyncio_loop)
+        self.keep_freeing()
         if wait:
             concurrent.futures.wait([self.deliveries[name]], _PATIENCE)
 
     async def _register(self, client: Any, name: str, content: Any) -> None:
         plugin = sys.modules["distributed"].WorkerPlugin()
         plugin.content = content
-        if not self._is_freeing:
-            self._is_freeing = True
-            client.loop.add_callback(self._free_unused)
         with unwatched():
             await client.register_plugin(plugin, name=name)
 
-    async def _free_unused(self) -> None:
-        while self.deliveries and (client := self._client()) is not None and client.status == "running":
+    def keep_freeing(self) -> None:
+        """A new client takes over what a closed one has left."""
+        with self._lock:
+            if self.deliveries and not (self._freer and _is_running(self._freer())) and (client := self.client()):
+                self._freer = weakref.ref(client)
+                client.loop.add_callback(self._free_unused, self._freer)
+
+    async def _free_unused(self, freer: weakref.ref[Any]) -> None:
+        while _is_running(client := freer()):
+            with self._lock:
+                if not self.deliveries:
+                    self._freer = None
+                    return
             with surviving("freeing a value on a cluster"), unwatched(), contextlib.suppress(OSError, RuntimeError):
                 await self._free(client)
             del client
             await asyncio.sleep(_INTERVAL)
-        self._is_freeing = False
 
     def _is_unused(self, name: str) -> bool:
         return self.deliveries[name].done() and not any(user() for user in self.users[name])
@@ -100,19 +117,27 @@ class _Cluster:
 class _Clusters(ProcessState):
     def __init__(self) -> None:
         self.by_client: WeakKeys[_Cluster] = WeakKeys()
+        self.by_scheduler: dict[object, _Cluster] = {}
         self.named: weakref.WeakSet[LargeBytes] = weakref.WeakSet()
 
     def running(self) -> list[_Cluster]:
-        return [cluster for client, cluster in self.by_client.items() if getattr(client, "status", "") == "running"]
+        return [cluster for cluster in list(self.by_scheduler.values()) if cluster.client() is not None]
+
+
+def _is_running(client: Any) -> bool:
+    return getattr(client, "status", "") == "running"
 
 
 def meet(client: Any) -> None:
     """A value goes by name only if every cluster has it: a local scheduler pickles without saying for which."""
     clusters = _Clusters.here()
-    if clusters.by_client.get(client) is None:
+    if (cluster := clusters.by_client.get(client)) is None:
         for large in list(clusters.named):
             large.name = ""
-        clusters.by_client[client] = _Cluster(client)
+        scheduler = client.scheduler_info().get("id") or client.id
+        cluster = clusters.by_client[client] = clusters.by_scheduler.setdefault(scheduler, _Cluster())
+        cluster.add_client(client)
+    cluster.keep_freeing()
 
 
 def share(client: Any, values: Iterable[LargeBytes]) -> None:
