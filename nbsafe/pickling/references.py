@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 from typing import Any
 
 from nbsafe.definitions import lookups, registry
@@ -21,6 +23,19 @@ def reduce_reference(obj: object) -> tuple[Any, ...] | None:
     """For reducers of objects that pickle does not save by name."""
     found = registry.locate(obj)
     return found and _reduce(*found, entry_points.restore_object, loading.find_needed_part)
+
+
+class Pickler(pickle.Pickler):
+    """Plain pickle, but for looking a portable object up by its name, where it takes an interrupt for a wrong name."""
+
+    def reducer_override(self, obj: object) -> Any:
+        return reduce_reference(obj) or NotImplemented
+
+
+def dumps(obj: object) -> bytes:
+    file = io.BytesIO()
+    Pickler(file).dump(obj)
+    return file.getvalue()
 
 
 def _reduce(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> tuple[Any, ...]:

@@ -56,6 +56,8 @@ def report_unpicklable(hooks: Hooks, route: Route, sent: Task, error: BaseExcept
 def report_unloadable(hooks: Hooks, route: Route, sent: Sequence[Task], traceback: str) -> BaseException | None:
     """A worker could not load one of `sent`."""
     raised = re.findall(r'(?m)^ +(?:File ".*\n)(?: .*\n)*([\w.]+)', traceback)
+    if raised[-1:] == ["KeyboardInterrupt"]:  # the stop button, which loky's idle workers die of
+        return None
     return hooks.cannot_load(*_suspects(hooks, route, sent), raised[-1].rpartition(".")[2] if raised else "Exception")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.pickling import by_value
+from nbsafe.runtime.state import ProcessState
 from nbsafe.senders.calls import Batch, OuterCall, Place, current_batch
 from nbsafe.senders.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.senders.tasks import Task
@@ -15,8 +16,15 @@ from nbsafe.tasks import chunks
 NAME = "joblib.Parallel"
 
 
+class _OpenCalls(ProcessState):
+    """By `Parallel` object, each with joblib's id for it. They outlive `%reload_ext`, as a generator of results may."""
+
+    def __init__(self) -> None:
+        self.calls: weakref.WeakKeyDictionary[Any, tuple[str, OuterCall]] = weakref.WeakKeyDictionary()
+
+
 def hook_parallel(hooks: Hooks, module: Any) -> None:
-    calls: weakref.WeakKeyDictionary[Any, OuterCall] = weakref.WeakKeyDictionary()
+    calls = _OpenCalls.here().calls
 
     # Not `__call__`: by now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
     @hooks.around(module.Parallel, "_dispatch", risk=STALE_VALUES)
@@ -24,12 +32,12 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
         backend = parallel._backend
         if getattr(backend, "uses_threads", False):
             return proceed(parallel, batch)
-        if parallel.n_dispatched_batches == 0 or parallel not in calls:
+        call_id, call = calls.get(parallel, (None, None))
+        if call is None or call_id != parallel._call_id:
             # If it gives a generator, the notebook goes on running while later tasks wait.
-            calls[parallel] = OuterCall(NAME, parallel._original_iterator if parallel.return_generator else None)
-        with setting(
-            current_batch, Batch(calls[parallel], batch.items, Place(chunks.JOBLIB, parallel.n_dispatched_tasks))
-        ):
+            call = OuterCall(NAME, parallel._original_iterator if parallel.return_generator else None)
+            calls[parallel] = parallel._call_id, call
+        with setting(current_batch, Batch(call, batch.items, Place(chunks.JOBLIB, parallel.n_dispatched_tasks))):
             return proceed(parallel, batch)
 
     @hooks.around(module.Parallel, "_terminate_and_reset")

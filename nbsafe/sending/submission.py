@@ -15,7 +15,7 @@ from nbsafe.analysis.bytecode import usage_of
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ATOMS
 from nbsafe.definitions.registry import Definition, Receiver
-from nbsafe.pickling import entry_points
+from nbsafe.pickling import entry_points, references
 from nbsafe.pickling.contents import signature_of
 from nbsafe.sending import arguments, forks, snapshots
 from nbsafe.sending.origin import Origin, origin_for
@@ -127,7 +127,7 @@ class Submission:
         if carrier is None:
             try:
                 with self:
-                    data = pickle.dumps((sent,))
+                    data = references.dumps((sent,))
             except (pickle.PicklingError, AttributeError, TypeError):  # a wrapper that needs the library's own pickler
                 return Carrier(sent, self)
             if is_bare:  # it must not hold `taken`: in a cycle, the files would wait for a collection

@@ -82,7 +82,7 @@ def remove_abandoned() -> None:
         with contextlib.suppress(OSError, ValueError):
             for partial in private_folder(name, create=False).glob(".*.partial"):
                 _, pid, machine, *_ = partial.name.split(".")
-                is_dead = machine == machine_id() and not _is_running(int(pid))  # another machine has other processes
+                is_dead = machine == machine_id() and not is_running(int(pid))  # another machine has other processes
                 if is_dead or time.time() - partial.stat().st_ctime > 24 * 3600:
                     partial.unlink()
 
@@ -93,7 +93,8 @@ def machine_id() -> str:
     return hashlib.sha256(socket.gethostname().encode(errors="replace")).hexdigest()[:8]
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
+    """True in doubt, and so always on Windows."""
     try:
         if sys.platform != "win32":  # where this would kill it
             os.kill(pid, 0)

@@ -8,6 +8,7 @@ import zlib
 from typing import Any, NamedTuple
 
 UNSET: Any = ...  # the value of a setting that does not exist; it survives pickling
+LATE_START = "_nbsafe_late_start"  # an attribute of a worker's `Process` object
 
 
 class Change(NamedTuple):
@@ -48,6 +49,15 @@ CONFLICT, VALUES_CONFLICT = "conflict", "values conflict"
 # In the mailbox's files, each message follows its length. A length of 0 ends the file.
 LENGTH = struct.Struct("<Q")
 BELL = "bell"  # a file of one byte, which a worker sets after it has written
+
+
+def file_name(time_ns: int, writer: int, serial: int) -> str:
+    return f"{time_ns:016x}-{writer:x}-{serial:012x}"
+
+
+def writer_of(name: str) -> int:
+    return int(name.split("-")[1], 16)
+
 
 _CHARACTERS, _DISPLAYS = "characters of text", "displays"
 _SHOWN = "warnings and log records on the screen"

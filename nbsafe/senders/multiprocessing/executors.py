@@ -173,7 +173,7 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
             raise
         if type(item) is remote_traceback:
             hooks.attempt(explain_unloadable, item.tb)
-        if (raised := getattr(item, "exception", None)) is not None:
+        if isinstance(raised := getattr(item, "exception", None), Exception):  # and not the stop button
             hooks.attempt(_explain_if_unsent, hooks, route, raised)
         return item
 

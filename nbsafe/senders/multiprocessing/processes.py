@@ -95,7 +95,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route, launch.objects)
 
-        dispatch.note_start(route, has_initializer="initializer" in launch.objects)
+        dispatch.note_start(process, route, has_initializer="initializer" in launch.objects)
         if launch.first and "initializer" in launch.objects and any_portable():
             keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
         if launch.equip is not None and runs_this_python(module, method):

@@ -32,7 +32,8 @@ class Ledger:
         self._poolless: deque[dict[str, Values]] = deque(maxlen=16)  # that of other processes, such as Dask's
         self._set_up: dict[str, Values] = {}
 
-    def note_start(self, reading: Reading, route: Route, *, has_initializer: bool) -> None:
+    def note_start(self, reading: Reading, route: Route, *, has_initializer: bool) -> dict[str, Values]:
+        """Gives what the process inherits."""
         names = reading if route.start_method == "fork" else reading.keys() & {Environment.name}
         inherited = {name: reading[name].values for name in names}
         if route.start_method == "forkserver":
@@ -46,6 +47,20 @@ class Ledger:
         if not any(is_same(inherited, each) for each in known):
             known.append(inherited)
             self.version += 1
+        return inherited
+
+    def late_start(self, reading: Reading, pool: object, inherited: dict[str, Values]) -> dict[str, bytes]:
+        """The changes that take a new worker back to what its pool's first inherited, as waiting tasks assume."""
+        found = {}
+        for name, values in inherited.items():
+            first = self._pools[pool].inherited[0].get(name, reading[name].defaults)
+            keys = {*first, *values} if GROUPS[name].may_be_unset else first.keys() & values.keys()
+            pairs = (
+                (key, first.get(key, UNSET), values.get(key, UNSET)) for key in keys - {*self._set_up.get(name, ())}
+            )
+            if changes := {key: Change(old, False, (new,)) for key, old, new in pairs if not is_same(old, new)}:
+                found[name] = _pickled(name, changes)
+        return found
 
     def note_set_up(self, before: Reading, after: Reading) -> None:
         for name, part in after.items():

@@ -17,7 +17,7 @@ from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.kernel.mailbox import Mailbox
 from nbsafe.tasks.kernel.readings import Reading
 from nbsafe.tasks.kernel.settings_files import SettingsFiles
-from nbsafe.tasks.protocol import Orders
+from nbsafe.tasks.protocol import LATE_START, Orders
 from nbsafe.tasks.worker.running import Stage
 from nbsafe.wire.route import Route
 
@@ -119,9 +119,14 @@ class _Issued:
         self.data, self.uses = orders.packed(), 0
 
 
-def note_start(route: Route, *, has_initializer: bool) -> None:
+def note_start(process: object, route: Route, *, has_initializer: bool) -> None:
     """Adapters call this before a process starts, as it may inherit settings that the kernel later undoes."""
     dispatcher = Dispatcher.here()
     if dispatcher.host.shell is not None:
         with surviving("noting the settings that a worker inherits"):
-            dispatcher.ledger.note_start(dispatcher.host.reader.read(), route, has_initializer=has_initializer)
+            ledger, reading = dispatcher.ledger, dispatcher.host.reader.read()
+            inherited = ledger.note_start(reading, route, has_initializer=has_initializer)
+            if route.pool in dispatcher.host.ordered_pools and (
+                late := ledger.late_start(reading, route.pool, inherited)
+            ):
+                setattr(process, LATE_START, late)

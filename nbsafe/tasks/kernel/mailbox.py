@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafe.runtime.faults import surviving
-from nbsafe.storage import spool
-from nbsafe.tasks.protocol import BELL, LENGTH
+from nbsafe.storage import spool, store
+from nbsafe.tasks.protocol import BELL, LENGTH, writer_of
 
 _INTERVAL = 0.1  # seconds
 
@@ -71,6 +71,8 @@ class Mailbox:
 
     def _read(self, name: str) -> None:
         path, at, has_ended = os.path.join(self.folder, name), self._offsets.get(name, 0), False
+        is_abandoned = name in self._offsets and not store.is_running(writer_of(name))  # its worker was killed
+        self._offsets[name] = at
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size  # no further, or a busy task would keep the others waiting
             file.seek(at)
@@ -80,7 +82,7 @@ class Mailbox:
                 if length and at <= size:  # else the rest is being written
                     self._offsets[name] = at
                     self._deliver(file.read(length), name)
-        if has_ended:
+        if has_ended or is_abandoned:
             with contextlib.suppress(OSError):  # Windows, until the worker has closed it
                 os.unlink(path)
                 self._offsets.pop(name, None)

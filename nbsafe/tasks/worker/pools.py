@@ -24,7 +24,7 @@ from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.settings import Environment, WarningFilters
 from nbsafe.tasks.worker import output
-from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in
+from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in, groups_in
 from nbsafe.tasks.worker.filters import Filters
 from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_named
 
@@ -53,7 +53,7 @@ class _Worker(ProcessState):
         if self.orders.file:
             self._read_file()
         with surviving("applying the kernel's settings"):
-            self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
+            self.applied = Applied(self.orders, groups_in(self.orders), self.refusals.append)
         if self.orders.forwards_output:
             output.install(self.hooks)
             output.begin_cell(self.orders)
@@ -70,7 +70,7 @@ class _Worker(ProcessState):
         with surviving("applying the kernel's settings"):
             self._undo()
             self.refusals += self.lost
-            self.applied = Applied(self.orders, self.orders.changes, self.refusals.append)
+            self.applied = Applied(self.orders, groups_in(self.orders), self.refusals.append)
             self.filters = Filters(changes_in(self.orders, WarningFilters.name))
         self.settled_at = len(sys.modules)
 
@@ -81,12 +81,12 @@ class _Worker(ProcessState):
             self.hooks.undo()
 
     def _undo(self) -> None:
-        applied, filters, self.applied, self.filters = self.applied, self.filters, None, None
         self.refusals.clear()
-        if applied is not None:
-            applied.undo()
-        if filters is not None:
-            filters.retire()
+        if self.applied is not None:
+            self.applied.undo()
+        if self.filters is not None:
+            self.filters.retire()
+        self.applied = self.filters = None  # last, in case of an interrupt
 
 
 class Task(Running):
@@ -171,7 +171,7 @@ class _Names(ProcessState):
 
     def new(self) -> str:
         self._time = max(self._time, time.time_ns())
-        return f"{self._time:016x}-{os.getpid():x}-{next(self._serials):012x}"
+        return protocol.file_name(self._time, os.getpid(), next(self._serials))
 
 
 class _File:
