@@ -160,6 +160,7 @@ class Builder:
 
     def take(self, key: str, what: str, value: object, definition: Definition | None = None, slot: Any = None) -> None:
         if key not in self.values:
+            self.origin.read_keys.add(key)
             resets = 0 if self.delivery == PLAIN else self.origin.resets.get(key, 0)
             self.values[key] = _Taken(what, self._versions.observe(key, value, resets, definition), slot)
             self._unplaced.append((key, self.values[key]))

@@ -37,6 +37,7 @@ class Origin(Owner):
         self.running_cell: ast.AST | None = None
         self.directories: dict[str, None] = {}  # that the kernel has been in
         self.resets: dict[str, int] = {}  # by key
+        self.read_keys: set[str] = set()  # that any snapshot has held
         self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
         self.costs = Costs()
         self.before_snapshot: Callable[[], None] = lambda: None
@@ -61,15 +62,16 @@ class Origin(Owner):
     def count_reset(self, name: str, *attributes: str) -> None:
         """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
         definition = registry.definition_of(self.namespace.get(name))
-        self.revision += 1
         if definition is None or definition.record is None or not attributes:
             key = GLOBAL + name
         elif attributes[-1] == "cache_clear":
             definition.record.clearings += 1
+            self.revision += 1
             return
         else:
             key = f"{SLOT}{definition.recipe.serial}.{attributes[0]}"
         self.resets[key] = self.resets.get(key, 0) + 1
+        self.revision += key in self.read_keys  # a loop may reset its own variables between every two calls
 
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
         return self.imports.source_of(name, value)

@@ -74,6 +74,90 @@ def test_a_worker_keeps_its_own_state_until_the_kernel_rebinds_it(warm, method):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_reset_in_a_loop_a_branch_or_a_function_empties_a_workers_cache(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        import functools, pathlib
+        FILE = pathlib.Path("k.txt")
+        K, model, MEMO, LOADS = 0, None, {{}}, []
+        @functools.cache
+        def load(): return int(FILE.read_text())
+        def read():
+            global model
+            if model is None:
+                model = [K]
+                LOADS.append(K)
+            return model[0], MEMO.setdefault("k", K), load()
+        def loads(): return len(LOADS)
+        def reset(k):
+            global K, model
+            K, model = k, None
+            MEMO.clear()
+            FILE.write_text(str(k))
+            load.cache_clear()
+        def experiment(k):
+            reset(k)
+            return pool.apply(read)
+        # %%
+        pool = multiprocessing.get_context({method!r}).Pool(1)
+        for K in (1, 2, 3):
+            model = None
+            MEMO.clear()
+            FILE.write_text(str(K))
+            load.cache_clear()
+            assert [pool.apply(read) for _ in range(3)] == [(K, K, K)] * 3
+        # %%
+        assert pool.apply(read) == (3, 3, 3) and pool.apply(loads) == 3  # once for each pass
+        assert [experiment(4), experiment(5), *map(experiment, (6, 7))] == [(k, k, k) for k in (4, 5, 6, 7)]
+        assert pool.apply(read) == (7, 7, 7) and pool.apply(loads) == 7
+        # %%
+        reset(8)
+        # %%
+        while K < 11:
+            assert pool.apply(read)[0] == K
+            K += 1
+            model = None
+        # %%
+        assert pool.apply(read) == (11, 8, 8)
+        if K:
+            K, model = 12, None
+        assert pool.apply(read) == (12, 8, 8)
+        pool.terminate()
+    """
+    play(warm, notebook)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_reset_before_a_pool_starts_does_not_undo_its_initializer(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        def prepare(value):
+            global offset
+            offset = value
+        def read(): return offset
+        def start(value):
+            global offset
+            offset = None
+            return multiprocessing.get_context({method!r}).Pool(1, prepare, (value,))
+        # %%
+        for value in (1, 2):
+            offset = None
+            with multiprocessing.get_context({method!r}).Pool(1, prepare, (value,)) as pool:
+                assert pool.apply(read) == value
+                assert pool.apply(read) == value
+        # %%
+        pool = start(3)
+        assert pool.apply(read) == 3
+        # %%
+        assert pool.apply(read) == 3
+        pool.terminate()
+    """
+    play(warm, notebook)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_what_an_initializer_did_outlives_a_change_to_a_global_that_shares_an_object(warm, method):
     require(method)
     notebook = f"""

@@ -6,7 +6,6 @@ A worker keeps what it put in a global until the kernel resets it, and nothing b
 from __future__ import annotations
 
 import ast
-import os
 import sys
 import threading
 import traceback
@@ -15,6 +14,8 @@ from inspect import CO_OPTIMIZED
 from types import FrameType, TracebackType
 
 from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
+from nbsafe.notebook.recording.nested_resets import NestedResets
+from nbsafe.runtime.state import PROCESS
 from nbsafe.sending.origin import Origin
 
 _IN_MAIN = "__name__ == '__main__'"
@@ -22,23 +23,27 @@ _IN_MAIN = "__name__ == '__main__'"
 
 class Rebindings:
     def __init__(self, origin: Origin) -> None:
-        self._origin = origin
+        self._origin, self._nested = origin, NestedResets(origin)
         self._waiting: dict[str, list[tuple[int, tuple[str, ...]]]] = {}  # by file
         self._threads: dict[str, int] = {}  # by file; each subshell has its own
         self._counted_at: tuple[FrameType | None, set[int]] = (None, set())
 
     def expect(self, filename: str, tree: ast.Module) -> None:
         self._counted_at = None, set()
-        if resets := list(_resets(tree.body)):
+        sure = list(_sure_to_run(tree.body))
+        resets = [(each.end_lineno or 0, name) for each in sure for name in _resets_in(each)]
+        if self._nested.expect(filename, tree, set(sure)) or resets:
             self._threads[filename] = threading.get_ident()
             self._waiting[filename] = resets[::-1]
 
     def catch_up(self) -> None:
         """Counts the assignments above the line that is running."""
+        if self._nested and PROCESS.pid == self._origin.pid:
+            self._nested.catch_up(sys._getframe())
         frame, instructions = self._counted_at
         if (frame is not None and frame.f_lasti in instructions) or not any(self._waiting.values()):
             return  # this runs at every submission, and a loop's need not look at the stack
-        if os.getpid() == self._origin.pid:
+        if PROCESS.pid == self._origin.pid:
             frames = self._running()
             for filename, each in frames.items():
                 self._count(filename, each.f_lineno)
@@ -52,7 +57,9 @@ class Rebindings:
         own = {filename for filename, thread in list(self._threads.items()) if thread == threading.get_ident()}
         for filename in own - self._running().keys():
             self._count(filename, stops.get(filename, sys.maxsize))
+            self._nested.finish(filename, stops.get(filename, sys.maxsize))
             del self._waiting[filename], self._threads[filename]
+        self._nested.forget_passes()
 
     def _running(self) -> dict[str, FrameType]:
         """The top-level frame of each waiting cell."""
@@ -72,17 +79,21 @@ class Rebindings:
             self._origin.count_reset(*waiting.pop()[1])
 
 
-def _resets(body: list[ast.stmt]) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The last line and the dotted name of each one that is sure to run."""
+def _sure_to_run(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in body:
-        line = statement.end_lineno or 0
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            yield from ((line, (name,)) for name in bound_names(statement))
-            yield from ((line, name) for name in map(dotted_name, targets) if name and len(name) > 1)
-        elif isinstance(statement, ast.With) or (
+        if isinstance(statement, ast.With) or (
             isinstance(statement, ast.If) and ast.unparse(statement.test) == _IN_MAIN
         ):
-            yield from _resets(statement.body)
-        elif (callee := callee_of(statement)) and callee[-1] in ("clear", "cache_clear"):
-            yield line, callee
+            yield from _sure_to_run(statement.body)
+        else:
+            yield statement
+
+
+def _resets_in(statement: ast.stmt) -> Iterator[tuple[str, ...]]:
+    """The dotted name of each."""
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        yield from ((name,) for name in bound_names(statement))
+        yield from (name for name in map(dotted_name, targets) if name and len(name) > 1)
+    elif (callee := callee_of(statement)) and callee[-1] in ("clear", "cache_clear"):
+        yield callee
