@@ -21,6 +21,7 @@ def plugin(function):
     PLUGINS[function.__name__] = function
     return function
 def register_hidden(function): _HIDDEN.function = function
+def register_on(holder, function): holder.hook = function
 class Catalogue:
     def __init__(self): self.entries = {}
     def add(self, cls): self.entries[cls.__name__] = cls
@@ -72,6 +73,8 @@ def test_a_bare_call_is_never_made_again_and_one_whose_entry_cannot_be_seen_is_w
     assert library.value("remote(jobs), open('jobs.txt').read()") == (1, "train ")
     [warning] = library.attempt("%%portable\nworks.register_hidden(train)").warnings
     assert (warning["code"], warning["path"]) == ("NB307", "works.register_hidden → train")
+    library.portable("own = works.Catalogue()\nworks.register_on(own, train)\ndef hooked(): return own.hook is train")
+    assert library.value("remote(hooked)")
 
 
 @pytest.mark.skipif(importlib.util.find_spec("gymnasium") is None, reason="needs gymnasium")

@@ -57,11 +57,13 @@ class KeptEntries:
             origin.revision += 1
             if kept or not registrars.suggests_registering(name, origin, is_call=self._is_call):
                 continue
-            given = (resolve(each, origin.namespace) for each in registrars.named_arguments(applier))
+            given = [resolve(each, origin.namespace) for each in registrars.named_arguments(applier)]
             if decorated is not None and package is not None:
                 origin.imports.with_package.setdefault(package, {})[decorated.name] = decorated
             elif self._is_call and (definition := next(filter(None, map(registry.definition_of, given)), None)):
-                notices.registration_not_sent(".".join(name), definition.name)
+                holders = [each for each in given if not registry.is_portable(each)]
+                if definition not in search(holders, limit=10_000).definitions:  # else it travels inside that argument
+                    notices.registration_not_sent(".".join(name), definition.name)
 
 
 def _places(name: tuple[str, ...], origin: Origin) -> Iterator[tuple[str, str, Any]]:
