@@ -407,3 +407,25 @@ def test_bad_arguments_and_existing_files(notebook):
     assert values.read_text() == "mine" and not path.exists()
     assert IMPORTS in notebook.run("%portable export --force 'my modèle.py' data").stdout
     assert not list(notebook.folder.glob(".*.partial"))
+
+
+def test_it_names_what_a_copy_loses(notebook):
+    pytest.importorskip("pandas")
+    notebook.portable("""
+        import numpy, pandas
+        whole, table = numpy.zeros(6), pandas.DataFrame({"a": [1]})
+        part, table.unit = whole[:3], "m"
+        def fill():
+            whole[:] = 1
+            return part.sum(), table.unit
+        def read(): return whole.sum() + part.sum() + len(table)
+    """)
+    report = Export(notebook, "fill").report
+    assert "share memory only in the notebook" in report and "`table.unit` is left out" in report
+    report = Export(notebook, "read").report
+    assert "share memory" not in report and "left out" not in report
+
+
+def test_a_complex_number_keeps_the_signs_of_its_zeros(notebook):
+    notebook.run("CUTS = [complex(0, -0.0), complex(-1, -0.0), complex(0, -1), 1 + 2j]")
+    Export(notebook, "CUTS").assert_agrees("CUTS")

@@ -55,7 +55,7 @@ def _lost_sharing(case: Case, read: Read, writer: FunctionType, views: list[Read
             yield _problem(case, read, message, f"each worker gets a private copy of `{read.name}`", advice)
         return
     for other in views:
-        if other.trail.obj is not array and _overlap(array, other.trail.obj):
+        if other.trail.obj is not array and overlap(array, other.trail.obj):
             message = f"in a worker, `{other.name}` will not show what `{name}` writes to `{read.name}`"
             note = "they are views of one array, and arrive as separate arrays"
             yield _problem(
@@ -63,7 +63,7 @@ def _lost_sharing(case: Case, read: Read, writer: FunctionType, views: list[Read
             )
 
 
-def _overlap(first: Any, second: Any) -> bool:
+def overlap(first: Any, second: Any) -> bool:
     try:
         return bool(sys.modules["numpy"].shares_memory(first, second, max_work=10_000))
     except RuntimeError:  # NumPy gave up, on arrays whose bounds do overlap
@@ -71,7 +71,7 @@ def _overlap(first: Any, second: Any) -> bool:
 
 
 def _lost_attributes(case: Case, read: Read, reader: FunctionType) -> Iterator[Problem]:
-    lost = _left_out_of_pickle(read.trail.obj)
+    lost = left_out_of_pickle(read.trail.obj)
     chains = chains_of(reader.__code__) if lost else ()
     used = {chain.path[1] for chain in chains if chain.is_global and chain.path[0] == read.name and chain.path[1:]}
     for attribute in sorted(lost & used - changes(reader.__code__).attributes):
@@ -80,7 +80,7 @@ def _lost_attributes(case: Case, read: Read, reader: FunctionType) -> Iterator[P
         yield _problem(case, read, message, note, "keep it in a variable of its own, and read that instead")
 
 
-def _left_out_of_pickle(value: Any) -> set[str]:
+def left_out_of_pickle(value: Any) -> set[str]:
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
     if package == "pandas" and kind.__name__ in ("DataFrame", "Series"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import enum
 import math
 import pathlib
@@ -32,8 +33,9 @@ def _is_simple(value: Any) -> bool:
     kind = type(value)
     if kind in (str, bytes):
         return len(value) <= _LONGEST_TEXT
-    if kind in (float, complex):
-        return math.isfinite(value.real) and math.isfinite(value.imag)
+    if kind in (float, complex):  # the text of a complex number can lose the sign of a zero
+        is_finite = math.isfinite(value.real) and math.isfinite(value.imag)
+        return is_finite and (kind is float or repr(ast.literal_eval(repr(value))) == repr(value))
     return value is None or kind in (bool, range) or (kind is int and value.bit_length() < 1000)
 
 

@@ -15,6 +15,7 @@ from nbsafe.compiled import inspection
 from nbsafe.definitions import parts, registry
 from nbsafe.guard.cell_log import ShellLog
 from nbsafe.guard.sources import Sources
+from nbsafe.notebook.magics.export.copies import losses
 from nbsafe.notebook.magics.export.module import Module
 from nbsafe.notebook.magics.export.needs import Needs
 from nbsafe.notebook.magics.export.proof import why_import_fails
@@ -116,6 +117,7 @@ def _report(needs: Needs, module: Module, around: Surroundings, path: Path, besi
         lines += [f"  {magic}" for magic in needs.magics]
     if unused := [setup.cell for setup in needs.origin.setups if setup not in needs.definitions]:
         lines.append(f"The set-up cell {', '.join(unused)} is left out, as nothing here uses a name from it.")
+    lines += losses(needs)
     if needs.computes_names:
         lines.append("Some code uses `eval` or `globals()`. Add any variable that it finds in that way to the command.")
     for definition in needs.definitions:
