@@ -52,8 +52,8 @@ class _Cluster:
         delivery = self.deliveries.get(name)
         return delivery is not None and delivery.done() and not delivery.cancelled() and delivery.exception() is None
 
-    def deliver(self, name: str, large: LargeBytes, *, wait: bool) -> None:
-        client = self.client()
+    def deliver(self, name: str, large: LargeBytes, caller: Any) -> None:
+        client = caller if any(each() is caller for each in self._clients) else self.client()
         with self._lock:
             users = self.users.setdefault(name, [])
             users += [] if any(user() is large for user in users) else [weakref.ref(large)]
@@ -62,7 +62,7 @@ class _Cluster:
         sending = self._register(client, name, large.content)
         self.deliveries[name] = asyncio.run_coroutine_threadsafe(sending, client.loop.asyncio_loop)
         self.keep_freeing()
-        if wait:
+        if not (caller.asynchronous or client.asynchronous):  # else waiting would block the loop that sends it
             concurrent.futures.wait([self.deliveries[name]], _PATIENCE)
 
     async def _register(self, client: Any, name: str, content: Any) -> None:
@@ -145,7 +145,7 @@ def share(client: Any, values: Iterable[LargeBytes]) -> None:
         name = f"nbsafe-value-{xxhash.xxh3_128_hexdigest(large.content)}"
         clusters = _Clusters.here().running()
         for cluster in clusters:
-            cluster.deliver(name, large, wait=not client.asynchronous)
+            cluster.deliver(name, large, client)
         if clusters and all(cluster.has(name) for cluster in clusters):
             large.name = name
             _Clusters.here().named.add(large)
