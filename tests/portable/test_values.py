@@ -114,10 +114,11 @@ def test_a_reset_in_a_loop_a_branch_or_a_function_empties_a_workers_cache(warm, 
         # %%
         reset(8)
         # %%
-        while K < 11:
+        while True:
             assert pool.apply(read)[0] == K
-            K += 1
-            model = None
+            K, model = K + 1, None
+            if K == 11:
+                break
         # %%
         assert pool.apply(read) == (11, 8, 8)
         if K:

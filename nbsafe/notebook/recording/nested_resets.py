@@ -171,7 +171,7 @@ def _set_to_the_same(target: ast.expr, value: ast.expr | None) -> list[Name]:
 
 
 def _variables_of(loop: ast.For | ast.AsyncFor | ast.While) -> list[str]:
-    parts: list[ast.AST] = [loop.test] if isinstance(loop, ast.While) else [loop.target]
-    if isinstance(loop, ast.While):
-        parts += [each.target for each in loop.body if isinstance(each, ast.AugAssign)]
-    return [node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)]
+    if not isinstance(loop, ast.While):
+        return [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
+    tested = [node.id for node in ast.walk(loop.test) if isinstance(node, ast.Name)]
+    return tested + [name for each in loop.body if not isinstance(each, _LOOPS) for name in bound_names(each)]
