@@ -17,6 +17,7 @@ from nbsafe.sending import residents
 from nbsafe.sending.submission import Sealed, Submission, Work, sealed_before
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher, Moment
+from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.kernel.pools import Heading, PoolTask, Series, UnmarkedTask
 from nbsafe.tasks.watched import Order, WatchedTask
 from nbsafe.wire.route import Route
@@ -159,7 +160,8 @@ class OuterCall:
 class TightLoop:
     """Lets most of a run of like submissions skip their handler if nothing is portable, and else their `Call`.
 
-    The guard hears of the first few and of a sample of the rest. One that fails is explained in any case.
+    The guard hears of each cell's first few, of each that follows a pause, and of a sample of the rest. One that fails
+    is explained in any case.
     """
 
     _GAP = 0.00025  # seconds; less than passes between two cells
@@ -170,12 +172,16 @@ class TightLoop:
         self._likeness: object = None
         self._latest = 0.0
         self._count = 0
+        self._cell: object = None
 
     def goes_on(self, pool: object, function: object, arguments: Iterable[object]) -> bool:
         likeness, now = (id(pool), id(function), *map(id, map(type, arguments))), time.perf_counter()
-        count = self._count + 1 if likeness == self._likeness and now - self._latest < self._GAP else 1
+        count, is_tight = self._count + 1 if likeness == self._likeness else 1, now - self._latest < self._GAP
+        if not is_tight:  # most often, the pool's own threads have had their turn
+            cell = getattr(Host.here().shell, "execution_count", None)
+            count, self._cell = count if cell == self._cell else 1, cell
         self._likeness, self._latest, self._count = likeness, now, count
-        return count > self._FIRST and count % self._SAMPLE != 0
+        return is_tight and count > self._FIRST and count % self._SAMPLE != 0
 
 
 class Repeats:

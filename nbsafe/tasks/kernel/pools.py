@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,11 +97,12 @@ class Series:
 
     def add(self, args: Sequence[Any], place: int | None) -> tuple[Any, ...] | None:
         """What to send in place of a task's arguments, or None if it cannot be one of this series."""
-        items = (args,) if self._shape == chunks.SINGLE else args[0]
-        if self._version != self._ledger.version or self.is_full() or len(items) != 1:
+        given = args if self._shape == chunks.SINGLE else args[0][0]
+        if self._version != self._ledger.version or len(self._arguments) >= _LONGEST_SERIES:
             return None
-        if sum(map(sys.getsizeof, items[0])) > _LARGEST_IN_SERIES:
-            return None
+        for each in given:
+            if each.__sizeof__() > _LARGEST_IN_SERIES:
+                return None
         number = self._next_number()
         self._arguments[number] = args
         return number, place, *args
