@@ -43,7 +43,7 @@ def draw(rows: list[dict], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [textwrap.fill(row["work"], 36) for row in rows], fontsize=9)
     times = [row[key] for row in rows for key in ("ours", "theirs")]
     axes.set(
-        xscale="log", xlabel="seconds, on a log scale; shorter is better", xlim=(min(times) / 2, 30_000 * max(times))
+        xscale="log", xlabel="seconds, on a log scale; shorter is better", xlim=(min(times) / 2, 200_000 * max(times))
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
