@@ -119,7 +119,9 @@ class NestedResets:
         calling: list[_Site] = []
         for frame in reversed(frames):
             sites = [site for site in self._sites.get(frame.f_code.co_filename, ()) if site.is_in(frame)]
-            values, line, under_way = frame.f_locals if sites else {}, frame.f_lineno or 0, []
+            # A cell's `f_locals` may show only the variables of the comprehension that it is running.
+            values = frame.f_locals if sites and sites[0].function else frame.f_globals
+            line, under_way = frame.f_lineno or 0, []
             for site in sites:
                 this_pass = site.pass_in(values, callers)
                 if site.first <= line <= site.last:
