@@ -31,6 +31,14 @@ WORKING = [
     ForkingPickler.register(Local, lambda local: (dict, ()))
     given = Local()
     """,
+    # networkx's `Graph` has such a default, for a keyword that it does not take.
+    """
+    source = "class Graph:\\n    def __new__(cls, *, backend=None): return object.__new__(cls)\\n"
+    with open("graphs.py", "w") as file:
+        file.write(source + "Graph.__new__.__kwdefaults__['other'] = None")
+    import graphs
+    given = graphs.Graph()
+    """,
 ]
 
 

@@ -38,7 +38,8 @@ def _takes(function: FunctionType, count: int) -> bool:
     code = function.__code__
     fewest = code.co_argcount - len(function.__defaults__ or ())
     has_room = count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
-    return fewest <= count and has_room and code.co_kwonlyargcount == len(function.__kwdefaults__ or ())
+    keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    return fewest <= count and has_room and set(keywords).issubset(function.__kwdefaults__ or ())
 
 
 def own_loader(cls: type) -> str | None:
