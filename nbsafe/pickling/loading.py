@@ -69,6 +69,10 @@ def load(pickled: Pickled, needs: tuple[str, ...], surroundings: Surroundings) -
     thread.surroundings, thread.needs = surroundings, needs
     try:
         linked = itertools.chain.from_iterable(pickle.loads(buffers.pop(0))) if pickled.has_links else ()
+        if pickled.names_nans:
+            from nbsafe.pickling import nans
+
+            return nans.loads(stream, buffers=itertools.chain(linked, buffers))
         return pickle.loads(stream, buffers=itertools.chain(linked, buffers))
     finally:
         vars(thread).clear()

@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from nbsafe.pickling import arrays
+from nbsafe.pickling import arrays, nans
 from nbsafe.pickling.reducing import Notes, ValuePickler
 from nbsafe.storage import spool
 from nbsafe.wire.large import LARGE, LargeBytes, padded
@@ -29,13 +29,20 @@ _STACK_PER_LEVEL = 1024
 _LARGEST_STACK = (255 if sys.platform == "win32" else 1024) * 2**20
 
 
+class _MetNan(Exception):
+    pass
+
+
 class _Sections:
-    def __init__(self) -> None:
+    def __init__(self, *, stops_at_nan: bool = False) -> None:
+        self._stops_at_nan = stops_at_nan
         self.stream: list[Any] = []
         self.buffers: list[memoryview] = []
 
     def write(self, piece: Any) -> None:
         self.stream.append(piece if type(piece) is bytes else bytes(memoryview(piece).cast("B")))
+        if self._stops_at_nan and nans.may_be_in(self.stream[-1]):
+            raise _MetNan
 
     def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
@@ -52,7 +59,7 @@ class Dump:
         self.error: BaseException | None = None
         self.written: dict[tuple[int, int], bytes] = {}  # by an array's place: the digest of the bytes that were copied
         self._sections: list[list[Any]] = []
-        self._has_links = bool(links)
+        self._has_links, self._names_nans = bool(links), False
         self._pickled: Pickled | None = None
         _with_room_for(levels, lambda: self._dump(value, links))
         self._sizes = tuple(sum(map(len, section)) for section in self._sections)
@@ -60,11 +67,13 @@ class Dump:
 
     def _dump(self, value: object, links: Sequence[Link]) -> None:
         linked = [obj for objects, _ in links for obj in objects]
-        main, side = _Sections(), _Sections()
+        main, side = _Sections(stops_at_nan=not self._names_nans), _Sections()
         try:
             with self.notes.taken():
                 pickler = ValuePickler(main, protocol=5, buffer_callback=main.take_buffer)
                 pickler.notes = self.notes
+                if self._names_nans:
+                    pickler.persistent_id = nans.naming()
                 if links:
                     linker = ValuePickler(side, protocol=5)
                     linker.notes = self.notes
@@ -72,6 +81,9 @@ class Dump:
                     pickler.memo = {id(obj): (index, obj) for index, obj in enumerate(linked)}
                     main.write(_TAKE_LINK * len(linked))
                 pickler.dump(value)
+        except _MetNan:
+            self._names_nans = True
+            return self._dump(value, links)
         except Exception as error:  # the user's reducers may raise anything
             self.error = error.with_traceback(None)
             return
@@ -98,7 +110,7 @@ class Dump:
                 for piece in self._copied():
                     content += piece
                 data = LargeBytes(content) if self.size >= LARGE else bytes(content)
-            self._pickled, self._sections = Pickled(data, self._sizes, "", self._has_links), []
+            self._pickled, self._sections = Pickled(data, self._sizes, "", self._has_links, self._names_nans), []
         return self._pickled
 
     def _copied(self) -> Iterator[Any]:
