@@ -233,6 +233,7 @@ class Chain(NamedTuple):
     path: tuple[str, ...]  # ("self", "rng", "normal")
     is_global: bool
     is_only_kept: bool  # its value is stored, tested or returned, and not handed to anything
+    number: int | None  # a constant that comes straight after it, as the first argument of a call does
 
 
 @functools.lru_cache(maxsize=2048)
@@ -250,7 +251,8 @@ def chains_of(code: CodeType) -> tuple[Chain, ...]:
                 path.append(name)
                 continue
             if path:
-                chains[Chain(tuple(path), is_global, operation.startswith(_KEEPING))] = None
+                number = name if operation in ("LOAD_CONST", "LOAD_SMALL_INT") and type(name) is int else None
+                chains[Chain(tuple(path), is_global, operation.startswith(_KEEPING), number)] = None
             is_global = operation == "LOAD_GLOBAL"
             is_head = is_global or operation == "LOAD_DEREF" or "LOAD_FAST" in operation
             path = [name[-1] if type(name) is tuple else name] if is_head else []  # from 3.13, two in one instruction

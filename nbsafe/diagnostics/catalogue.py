@@ -150,7 +150,7 @@ CODES: dict[str, Rule] = {
         "note",
         "A task writes to a global",
         "A worker changes its own copy of a global, and the kernel never sees the change. Return the value from the "
-        "task and collect the results in the kernel.",
+        "task and collect the results in the kernel. A library's setting that a task changes stays in its worker too.",
     ),
     "NB402": Rule(
         "note",

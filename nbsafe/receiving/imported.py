@@ -6,27 +6,26 @@ from typing import Any
 
 from nbsafe.definitions.parts import ABSENT, ATOMS
 from nbsafe.pickling import loading
-from nbsafe.runtime.state import InheritedState
 from nbsafe.wire.records import PLAIN
 
-
-class _Applied(InheritedState):
-    def __init__(self) -> None:
-        self.keys: dict[tuple[str, str], set[object]] = {}  # by a container: those that the kernel last had
+Keys = list[object] | None
 
 
-def apply(module: str, path: str, kind: type, entries: Any, removed: list[object] | None, *, is_fresh: bool) -> None:
-    """`removed` is None if the kernel does not know what the module began with. `is_fresh`: it was just imported."""
+def apply(
+    module: str, path: str, kind: type, entries: Any, removed: Keys, left_out: Keys = None, *, is_fresh: bool
+) -> None:
+    """If the kernel does not know what the module began with, it sends every entry, or lists it as `left_out`.
+
+    `is_fresh`: the module was just imported, so no other entry can be an initializer's or a task's.
+    """
     container: Any = loading.import_container(module, path, kind)
     if entries is None:
         return
     if isinstance(entries, dict):
         table = container if isinstance(container, dict) else vars(container)
-        known = _Applied.here().keys
-        if removed is None:
-            removed = [key for key in (table if is_fresh else known.get((module, path), ())) if key not in entries]
-            known[module, path] = set(entries)
-        for key in removed:
+        if is_fresh and left_out is not None:
+            removed = list(table.keys() - {*entries, *left_out})
+        for key in removed or ():
             table.pop(key, None)
         for key, value in entries.items():
             table[key] = _own_if_alike(table.get(key, ABSENT), value)

@@ -1,4 +1,4 @@
-"""What no adapter can know about a pickle, read from the stack. In doubt, each answer is the one that loses nothing."""
+"""What no adapter can know about a call, read from the stack. In doubt, each answer is the one that loses nothing."""
 
 from __future__ import annotations
 
@@ -87,3 +87,13 @@ def copies_globals() -> bool:
 def is_copying() -> bool:
     """Whether a reducer's caller is `copy`, which uses the same table of reducers as pickle."""
     return _module_of(sys._getframe(2)) == "copy"
+
+
+def is_importing(within: str) -> bool:
+    """Whether an import is under way, between the caller's caller and the nearest frame of the package `within`."""
+    frame: FrameType | None = sys._getframe(1).f_back
+    while frame is not None and not _module_of(frame).startswith(within):
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            return True
+        frame = frame.f_back
+    return False

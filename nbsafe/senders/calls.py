@@ -16,7 +16,7 @@ from nbsafe.senders.multiprocessing import managers
 from nbsafe.sending import residents
 from nbsafe.sending.submission import Sealed, Submission, Work, sealed_before
 from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher, Moment
+from nbsafe.tasks.kernel.dispatch import MANY_TASKS, Dispatcher
 from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.kernel.pools import Heading, PoolTask, Series, UnmarkedTask
 from nbsafe.tasks.watched import Order, WatchedTask
@@ -189,6 +189,7 @@ class Repeats:
 
     def __init__(self) -> None:
         self._series: Callable[[], Series | None] = lambda: None  # only its waiting tasks keep it, and its files
+        self._pool: Callable[[], object] = lambda: None  # that series'
         self._since_heading = 0
 
     def carry(self, route: Route, function: object, args: tuple[object, ...]) -> tuple[Any, Sequence[Any]] | None:
@@ -199,20 +200,21 @@ class Repeats:
         managers.update_servers()
         if (moment := Dispatcher.here().now()) is None:
             return sealed, args
-        series, orders = self._series(), moment.orders(route.pool)
-        if series is None or series.task is not sealed or series.heading.orders is not orders:
+        series = self._series()
+        if series is None or series.task is not sealed or series.moment is not moment or self._pool() is not route.pool:
+            series = None
+        elif numbered := series.add(args, None):
+            return series, numbered
+        orders = moment.orders(route.pool)
+        heading = series.heading if series is not None and series.heading.orders is orders else None
+        if heading is None:
             self._since_heading = (self._since_heading + 1) % MANY_TASKS
-            series = None if self._since_heading else self._begin(moment, Heading(orders, route.call, sealed), function)
-        elif series.is_full():
-            series = self._begin(moment, series.heading, function)
-        if series is not None and (numbered := series.add(args, None)):
+            heading = None if self._since_heading else Heading(orders, route.call, sealed)
+        series = Series(moment, heading, chunks.SINGLE, function) if heading else None
+        if series and (numbered := series.add(args, None)):
+            self._series, self._pool = weakref.ref(series), weakref.ref(route.pool)
             return series, numbered
         return PoolTask(moment, route, sealed, (chunks.SINGLE, function, args, {}), None), args
-
-    def _begin(self, moment: Moment, heading: Heading, function: object) -> Series:
-        series = Series(moment, heading, chunks.SINGLE, function)
-        self._series = weakref.ref(series)
-        return series
 
 
 class Batch(NamedTuple):

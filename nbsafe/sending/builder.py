@@ -294,7 +294,7 @@ class Builder:
 
 
 def _may_be_a_marker(value: Any) -> bool:
-    return type(value) in (str, bytes) and len(value) > 1
+    return len(value) > 1 if type(value) in (str, bytes) else type(value) is float and value != value
 
 
 def _is_librarys_table(value: object) -> bool:

@@ -82,6 +82,8 @@ def forking(pool: object, *objects: object, replaces_workers: bool = False) -> I
     """
     state = Forks.here()
     with surviving("preparing a fork"):
+        for container in [each for origin in kernels() for each in list(origin.imports.containers.values())]:
+            container.note_keys()
         state.forking[get_ident()] = _prepare(pool, objects, replaces_workers) if registry.any_portable() else {}
     try:
         yield

@@ -61,7 +61,14 @@ class Container:
         self.contents: Contents | None = None
         self._at_import, self._new_alone = at_import, new_alone
         self._touched: set[Any] = set()  # from then on, so that a change can be taken back
+        self._had: set[Any] = set()  # without `at_import`: the keys that a worker may have, and must lose
         self._changes: list[Any] = []
+        self.note_keys()
+
+    def note_keys(self) -> None:
+        """Call this whenever a worker may get the container as it is now, as by a fork."""
+        if self._at_import is None and (isinstance(self.obj, dict) or type(self.obj) not in _CONTAINERS):
+            self._had.update(entries_of(self.obj))
 
     def stand_in(self, notes: object) -> Call:
         from nbsafe.pickling.loading import import_container
@@ -77,13 +84,13 @@ class Container:
             self.contents = walk.contents()
             entries: Any = entries_of(self.obj)
             if isinstance(entries, dict):
-                entries, removed = self._changed_entries(entries, reader if walk.errors else None)
+                changes = self._changed_entries(entries, reader if walk.errors else None)
             else:
-                entries, removed = self._changed_items(entries, bool(walk.errors)), None
-            self._changes = [self.module, self.path, type(self.obj), entries, removed]
+                changes = [self._changed_items(entries, bool(walk.errors)), None]
+            self._changes = [self.module, self.path, type(self.obj), *changes]
         return self._changes
 
-    def _changed_entries(self, entries: dict[Any, Any], reader: Reader | None) -> tuple[Any, list[Any] | None]:
+    def _changed_entries(self, entries: dict[Any, Any], reader: Reader | None) -> list[Any]:
         from nbsafe.pickling.contents import Walk, is_walked
 
         before: Mapping[Any, Any] | None = self._at_import
@@ -97,7 +104,10 @@ class Container:
             cannot_travel = reader is not None and is_walked(value, reader) and Walk([value], reader).errors
             if key in self._touched or (may_differ and not cannot_travel):
                 sent[key] = value
-        return sent, None if before is None else [key for key in self._touched if key not in entries]
+        if before is not None:
+            return [sent, [key for key in self._touched if key not in entries]]
+        self._had.update(entries)
+        return [sent, list(self._had - entries.keys()), list(entries.keys() - sent.keys())]
 
     def _changed_items(self, items: list[Any], cannot_travel: bool) -> list[Any] | None:
         before = self._at_import

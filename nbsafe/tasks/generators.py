@@ -25,7 +25,13 @@ def is_generator(obj: object) -> bool:
     return any(cls and issubclass(type(obj), cls) for cls in classes) and type(obj).__name__ != "SystemRandom"
 
 
+def is_seed_sequence(obj: object) -> bool:
+    return type(obj) is getattr(sys.modules.get("numpy.random"), "__dict__", {}).get("SeedSequence")
+
+
 def state_of(generator: Any) -> State:
+    if is_seed_sequence(generator):
+        return State(pickle.dumps(generator), None)
     if hasattr(generator, "initial_seed"):
         return State(bytes(generator.get_state().tolist()), generator.initial_seed())
     if hasattr(generator, "getstate"):

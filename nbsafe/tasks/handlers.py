@@ -1,10 +1,12 @@
-"""Tells whether a log handler in a worker and one in the kernel write to the same place."""
+"""Tells whether a log handler or filter in a worker does the work of one in the kernel."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 from typing import Any
+
+from nbsafe.tasks.settings import name_of
 
 
 def chain(logger: Any) -> Iterator[Any]:
@@ -21,3 +23,8 @@ def destination(logger: Any, handler: Any) -> tuple[str, str, str]:
     stream = getattr(handler, "stream", None)  # one with no name is in memory, and is its process's own
     place = "" if stream is None else str(getattr(stream, "name", os.getpid()))
     return logger.name, type(handler).__qualname__, place
+
+
+def filter_name(each: Any) -> tuple[str, str]:
+    """Equal for a logger's filter and its twin in a worker: inherited, or made by a set-up cell or an import."""
+    return name_of(each if hasattr(each, "__qualname__") else type(each))

@@ -44,7 +44,7 @@ class Orders(NamedTuple):
 # A message is (audience, kind, details). These are the kinds.
 TEXT, RECORD, WARNING, DISPLAY, CLEAR = "text", "record", "warning", "display", "clear"
 CUT, FAILURE, REFUSAL, MOVES = "cut", "failure", "refusal", "moves"
-CONFLICT, VALUES_CONFLICT = "conflict", "values conflict"
+CONFLICT, VALUES_CONFLICT, LEFTOVER = "conflict", "values conflict", "leftover"
 
 # In the mailbox's files, each message follows its length. A length of 0 ends the file.
 LENGTH = struct.Struct("<Q")

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from nbsafe.tasks import colormaps
 from nbsafe.tasks.protocol import UNSET
 
 Values = dict[Any, Any]
 Check = Callable[[], object]
+Containers = list[Any]
 
 
 class Group:
@@ -46,6 +48,10 @@ class Group:
     def watch(self) -> Check:
         """A check that nothing has changed since now. It runs at every `submit`, so most groups have a quicker one."""
         return _same_result(self.read)
+
+    def containers(self) -> Containers:
+        """The dicts and lists that `watch` looks into, if it looks at nothing else. It can then be skipped."""
+        return []
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -181,6 +187,10 @@ class Environment(Group):
         """Private: the dict behind `os.environ`, which need not be decoded."""
         data = getattr(self.library.environ, "_data", None)
         return partial(operator.eq, data, data.copy()) if type(data) is dict else super().watch()
+
+    def containers(self) -> Containers:
+        data = getattr(self.library.environ, "_data", None)
+        return [data] if type(data) is dict else []
 
 
 class RecursionLimit(Group):
@@ -318,7 +328,10 @@ class PandasOptions(Group):
 
     def watch(self) -> Check:
         # The values of all the sections, in one call.
-        return _same_result(partial(gc.get_referents, *(section for _, section in self._sections())))
+        return _same_result(partial(gc.get_referents, *self.containers()))
+
+    def containers(self) -> Containers:
+        return [section for _, section in self._sections()]
 
 
 class SklearnConfig(Group):
@@ -355,12 +368,14 @@ class RcParams(Group):
         return {name: list(value) if type(value) is list else value for name, value in items}
 
     def read(self) -> Values:
-        return self._copy(self.library.rcParams)
+        values = self._copy(self.library.rcParams)
+        return {**values, "image.cmap": colormaps.with_colormap(self.library, values["image.cmap"])}
 
     def defaults(self) -> Values:
         return self._first
 
     def write(self, key: Any, value: Any) -> None:
+        value = colormaps.lend(self.library, value) if type(value) is colormaps.Named else value
         dict.__setitem__(self.library.rcParams, key, list(value) if type(value) is list else value)
 
     def watch(self) -> Check:
@@ -368,6 +383,31 @@ class RcParams(Group):
         lists = [value for value in values if type(value) is list]
         first, first_lists = [*values], [list(each) for each in lists]
         return lambda: [*values] == first and lists == first_lists
+
+    def containers(self) -> Containers:
+        return [self.library.rcParams, *(value for value in dict.values(self.library.rcParams) if type(value) is list)]
+
+
+class ColourCodes(Group):
+    """A seaborn theme changes what `"b"` or `"r"` means."""
+
+    name, module = "matplotlib's colour codes", "matplotlib"
+
+    def read(self) -> Values:
+        return {code: self.library.colors.get_named_colors_mapping()[code] for code in self.defaults()}
+
+    def defaults(self) -> Values:
+        return dict(self.library.colors.BASE_COLORS)
+
+    def write(self, key: Any, value: Any) -> None:
+        self.library.colors.get_named_colors_mapping()[key] = value
+
+    def watch(self) -> Check:
+        table = self.library.colors.get_named_colors_mapping()
+        return _same_result(partial(operator.itemgetter(*self.defaults()), table))
+
+    def containers(self) -> Containers:
+        return [self.library.colors.get_named_colors_mapping()]
 
 
 class TorchDtype(Group):
@@ -431,6 +471,7 @@ GROUPS: dict[str, type[Group]] = {
         PandasOptions,
         SklearnConfig,
         RcParams,
+        ColourCodes,
         TorchDtype,
         JaxConfig,
     )

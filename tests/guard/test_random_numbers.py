@@ -10,7 +10,7 @@ HELPERS = """
 import operator, random
 import numpy.random
 rng, legacy, plain = np.random.default_rng(), np.random.RandomState(), random.Random()
-streams = rng.spawn(2)
+streams, root = rng.spawn(2), np.random.SeedSequence()
 
 class Walker:
     def __init__(self):
@@ -64,6 +64,10 @@ TASKS = {
     "return in_a_library('random', 1000 * (i + 1))[0]": True,
     "return in_a_library('random', 1_000_000)[0]": True,
     "in_a_library('seed', i); return in_a_library('random')": False,
+    "return rng.spawn(1)[0].random()": True,
+    "return np.random.default_rng(root.spawn(1)[0]).random()": True,
+    "return rng.spawn(2)[i].random()": False,
+    "return np.random.default_rng([i, root.entropy]).random()": False,
     "return random.random()": False,
     "np.random.seed(i); return np.random.random()": False,
     "plain.seed(i); return plain.random()": False,
@@ -87,6 +91,8 @@ CALLS = {
     "in_joblib(delayed(draw_with)(each) for each in rng.spawn(2))": False,
     "in_joblib(delayed(draw_with)(np.random.default_rng(i)) for i in range(2))": False,
     "in_joblib(delayed(draw_with)(rng) for i in range(2))": True,
+    "in_joblib(delayed(lambda rng: rng.spawn(1)[0].random())(rng) for i in range(2))": True,
+    "in_joblib(delayed(lambda i, rng: rng.spawn(2)[i].random())(i, rng) for i in range(2))": False,
     "in_joblib(delayed(draw_for)(i, rng=rng) for i in range(2))": True,
     "in_joblib(delayed(walker.step)() for i in range(2))": True,
     "in_joblib(delayed(made_with(rng))() for i in range(2))": True,

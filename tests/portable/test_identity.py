@@ -1,5 +1,7 @@
 """One object in the kernel is one object in a worker, and what was imported is the worker's own import."""
 
+import multiprocessing
+
 import pytest
 
 from tests.portable.notebooks import play
@@ -43,6 +45,18 @@ EVERYWHERE = {
             return [each is GUESS for each in (columns, rows, Table.columns, OPTIONS["columns"])]
         # %%
         assert remote(marks) == ([True] * 4, True)
+    """,
+    "a NaN, which only identity can find": """
+        # %% portable
+        import math, numpy
+        LABELS, NO_VALUE = {numpy.nan: "missing"}, float("nan")
+        COLUMN = numpy.array([*map(str, range(20_000)), numpy.nan, math.nan, float("nan")], dtype=object)
+        def found(marker=NO_VALUE):
+            ends = [[each is nan for each in COLUMN[-3:]] for nan in (numpy.nan, math.nan)]
+            return LABELS.get(numpy.nan), ends, marker is NO_VALUE, COLUMN[-4]
+        # %%
+        for LABELS[1] in ("one", "changed"):
+            assert remote(found) == ("missing", [[True, False, False], [False, True, False]], True, "19999")
     """,
     "an instance that is a marker while a class is made": """
         # %% portable
@@ -167,6 +181,32 @@ def test_an_argument_has_the_kernels_content_whatever_tasks_did_to_the_workers_o
         remote(spoil)
         assert [remote(attempt, JOBS[0]) for _ in range(3)] == [(1, True)] * 3
         assert remote(tries) == 0
+    """
+    play(warm, notebook)
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_dict_that_another_module_imported_first_loses_what_the_kernel_deletes(warm, method):
+    source = "import threading\nOPTIONS = {'tol': 1, 'old': 2, 'lock': threading.Lock()}\n"
+    (warm.folder / f"conf_{method}.py").write_text(source, encoding="utf-8")
+    notebook = f"""
+        # %%
+        import importlib
+        importlib.invalidate_caches()
+        importlib.import_module("conf_{method}")
+        # %% portable
+        from conf_{method} import OPTIONS
+        def options(): return sorted(OPTIONS)
+        # %%
+        del OPTIONS["old"]
+        OPTIONS["early"] = OPTIONS["late"] = 1
+        pool = multiprocessing.get_context({method!r}).Pool(1)
+        # %%
+        with pool:
+            del OPTIONS["early"]
+            assert (got := pool.apply(options)) == ["late", "lock", "tol"], got
+            del OPTIONS["late"]
+            assert (got := pool.apply(options)) == ["lock", "tol"], got
     """
     play(warm, notebook)
 

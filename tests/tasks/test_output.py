@@ -162,6 +162,21 @@ def test_no_handler_gets_a_record_twice(kernel_with, method):
     assert (kernel.folder / f"{module}.log").read_text("utf-8") == "fitted\n"
 
 
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_each_of_a_loggers_filters_runs_once(kernel_with, method):
+    kernel = kernel_with("spawn")
+    kernel.portable(f"import logging\nlog = logging.getLogger('tags_{method}')\ndef fit(): log.warning('fitted')")
+    result = kernel.run(f"""
+        def tagging(tag):
+            return lambda record: setattr(record, "msg", record.msg + tag) or True
+        log.addFilter(tagging(" early"))
+        with multiprocessing.get_context({method!r}).Pool(1) as fresh:
+            log.addFilter(tagging(" late"))
+            fresh.apply(fit)
+    """)
+    assert result.stderr == "fitted early late\n"
+
+
 def test_the_users_own_queue_of_records_is_not_doubled(kernel_with):
     kernel = kernel_with("spawn")
     kernel.portable("""

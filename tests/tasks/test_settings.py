@@ -218,6 +218,80 @@ def test_loading_a_task_sees_the_environment_but_not_an_error_filter(kernel_with
     assert kernel.value("seen") == ["here"] * 12
 
 
+def test_an_error_filter_spares_an_import_that_the_kernel_made_before_it(anywhere):
+    (anywhere.folder / "ancient.py").write_text("import warnings\nwarnings.warn('old', FutureWarning)\n", "utf-8")
+    anywhere.run("import importlib; importlib.invalidate_caches(); import ancient")
+    anywhere.portable(f"""{HELPERS}
+def attempt():
+    import importlib
+    importlib.invalidate_caches()
+    return raises(lambda: __import__("ancient")), raises(lambda: warnings.warn("new", FutureWarning))
+""")
+    anywhere.run("""
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", FutureWarning)
+            seen = attempt(), remote(attempt)
+    """)
+    assert anywhere.value("seen") == ((False, True),) * 2
+
+
+@pytest.mark.slow
+def test_scikit_learn_can_pass_a_tasks_error_filter_on(kernel):
+    """It copies the filters, field by field, into each of its own jobs."""
+    pytest.importorskip("sklearn")
+    with_workers(kernel, "spawn")
+    kernel.portable(f"""{HELPERS}
+from sklearn.utils.parallel import Parallel, delayed
+def nested():
+    return Parallel(2, backend="threading")([delayed(raises)(lambda: warnings.warn("x", FutureWarning))])
+""")
+    kernel.run("warnings.simplefilter('error', FutureWarning)")
+    assert kernel.value("remote(nested)") == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["spawn", "joblib", "dask"])
+def test_a_theme_whose_colormap_its_own_package_registers(kernel, workers):
+    """The task draws as the kernel does, and may then import that package."""
+    pytest.importorskip("seaborn")
+    source = "import matplotlib as mpl\nmpl.colormaps.register(mpl.colors.ListedColormap(['r', 'c']), name='sea')\n"
+    (kernel.folder / "ocean.py").write_text(source, "utf-8")
+    with_workers(kernel, workers)
+    kernel.portable("""
+        import hashlib, matplotlib.figure
+        def picture(package=None):
+            figure = matplotlib.figure.Figure()
+            axes = figure.subplots()
+            axes.imshow([[0, 1], [2, 3]])
+            axes.plot([0, 1], "b")
+            figure.savefig(f"{os.getpid()}.rgba")
+            __import__(package or "os")
+            with open(f"{os.getpid()}.rgba", "rb") as file:
+                return hashlib.sha256(file.read()).hexdigest()
+    """)
+    plain = kernel.value("picture()")
+    kernel.run("import seaborn; seaborn.set_theme()")
+    assert kernel.value("remote(picture, 'seaborn')") == kernel.value("picture()") != plain
+    kernel.run("import ocean; matplotlib.rc('image', cmap='sea')")
+    assert kernel.value("remote(picture, 'ocean')") == kernel.value("picture()")
+
+
+@pytest.mark.parametrize("workers", ["spawn", "dask"])
+def test_a_setting_that_a_task_left_in_its_worker_is_named_once(kernel, workers):
+    with_workers(kernel, workers)
+    kernel.run("%%portable --setup\nimport pandas\npandas.set_option('display.width', 33)")
+    kernel.portable("""
+        def change(_):
+            time.sleep(0.05)
+            pandas.set_option("display.precision", 2)
+        def look(_):
+            time.sleep(0.05)
+    """)
+    calls = [kernel.run(f"each({task}, range(12))") for task in ("look", "change", "look", "look")]
+    notes = [[(each["code"], each["path"]) for each in call.diagnostics] for call in calls]
+    assert notes == [[], [], [("NB401", "display.precision")], []]
+
+
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_an_initializers_settings_stay_until_the_kernel_changes_them(kernel_with, method):
     kernel = kernel_with("spawn")

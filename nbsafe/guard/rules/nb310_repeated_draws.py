@@ -140,7 +140,9 @@ def _is_replaced(case: Case, draw: Draw) -> bool:
     """Or seeded, in the worker, before the task draws from it."""
     functions = [function for function, _ in case.survey.functions]
     if draw.holder.root == "args":
-        return "spawn" in case.survey.names or _assigns_attribute(case, draw)  # as in `rng = rng.spawn(n)[i]`
+        chains = (chain for function in functions for chain in chains_of(function.__code__))
+        picks_a_child = any(chain.path[-1] == "spawn" and chain.number != 1 for chain in chains)  # `rng.spawn(n)[i]`
+        return picks_a_child or _assigns_attribute(case, draw)
     assigned = case.pool.initializer_assigns.union(*(global_use(each.__code__).assigned for each in functions))
     is_seeded = any(map(reseeds, case.pool.initializer_mentions))
     return is_seeded or draw.holder.key in assigned or _assigns_attribute(case, draw)

@@ -17,7 +17,7 @@ from nbsafe.guard.walk.survey import INITIALIZERS, Means, Survey, Visit
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.senders.listener import Objects
 from nbsafe.sending import inspection
-from nbsafe.tasks.generators import is_generator
+from nbsafe.tasks.generators import is_generator, is_seed_sequence
 
 # After one of these, a copy of a generator no longer gives what the others do.
 _MOVES = frozenset({"set_state", "setstate", "set_bit_generator", "bit_generator", "advance", "jumped"})
@@ -134,8 +134,10 @@ def _follow(chain: Chain, holder: Trail, function: FunctionType, visit: Visit) -
         rest = chain.path[length:]
         if is_a(obj, ModuleType):
             means, module = "imported", vars(obj).get("__name__")
-        elif is_generator(obj):
-            if not (_is_draw(rest[0]) if rest else not chain.is_only_kept):
+        elif is_generator(obj) or is_seed_sequence(obj):
+            is_drawn = is_generator(obj) and (_is_draw(rest[0]) if rest else not chain.is_only_kept)
+            # Every copy's next child is the same. Of several, each task may pick its own.
+            if not (is_drawn or (rest == ("spawn",) and chain.number == 1)):
                 return None
             name = ".".join(chain.path[:length])
             return Draw(obj, name, function, visit.trail, holder, means, module, _is_copied(holder, visit))

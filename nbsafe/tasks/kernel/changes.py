@@ -31,6 +31,7 @@ class Ledger:
         self._fork_server: dict[str, Values] | None = None  # its workers get the environment that it began with
         self._poolless: deque[dict[str, Values]] = deque(maxlen=16)  # that of other processes, such as Dask's
         self._set_up: dict[str, Values] = {}
+        self._mentioned: set[tuple[str, str]] = set()
 
     def note_start(self, reading: Reading, route: Route, *, has_initializer: bool) -> dict[str, Values]:
         """Gives what the process inherits."""
@@ -70,6 +71,12 @@ class Ledger:
                 if not is_same(value := part.values.get(key, UNSET), earlier.get(key, UNSET)):
                     self._set_up.setdefault(name, {})[key] = value
         self.version += 1
+
+    def unmentioned(self, group: str, keys: list[str]) -> list[str]:
+        """Of these settings that differ in a worker, those that are no set-up cell's. Each is given once."""
+        new = [key for key in keys if key not in self._set_up.get(group, ()) and (group, key) not in self._mentioned]
+        self._mentioned.update((group, key) for key in new)
+        return new
 
     def beginnings(self, pool: object, reading: Reading) -> Beginnings:
         """For a cluster, or a pool that has not started a worker since nbsafe was loaded, they are taken now."""

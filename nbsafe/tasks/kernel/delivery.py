@@ -14,6 +14,7 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.tasks import handlers, protocol, watched
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.audience import Audience
+from nbsafe.tasks.kernel.changes import Ledger
 from nbsafe.tasks.kernel.failures import Failures
 from nbsafe.tasks.kernel.host import Host
 
@@ -21,8 +22,8 @@ _AUDIENCES_KEPT = 1000  # output for an older one goes to the latest
 
 
 class Delivery:
-    def __init__(self, failures: Failures) -> None:
-        self._failures = failures
+    def __init__(self, failures: Failures, ledger: Ledger) -> None:
+        self._failures, self._ledger = failures, ledger
         self._audiences: dict[int, Audience] = {}
 
     def expect(self, audience: Audience) -> None:
@@ -63,6 +64,8 @@ class Delivery:
                 notices.values_conflict(details)
             case protocol.REFUSAL:
                 notices.setting_stays(*details)
+            case protocol.LEFTOVER if keys := self._ledger.unmentioned(*details):
+                notices.setting_left_over(details[0], keys)
             case protocol.MOVES:
                 watched.hear(*details)
 
@@ -71,14 +74,16 @@ def _log(
     audience: Audience,
     fields: dict[str, Any],
     extras: dict[str, tuple[bytes, str]],
+    passed: list[tuple[str, str]],
     last: str,
     written: list[tuple[str, str, str]],
     console: list[tuple[str, str, str]],
 ) -> None:
     """As `Logger.handle`, up to the `last` logger that the record reached in the worker.
 
-    The worker's own handlers have `written` it to some places. What they would print is shown if their logger has no
-    handler here: else that is the same handler, or is the reason why `basicConfig` would not have made one.
+    It has `passed` the filters that its logger has there. The worker's own handlers have `written` it to some places.
+    What they would print is shown if their logger has no handler here: else that is the same handler, or is the reason
+    why `basicConfig` would not have made one.
     """
     for name, (data, text) in extras.items():
         fields[name] = text
@@ -86,7 +91,7 @@ def _log(
             fields[name] = pickle.loads(data)
     record = logging.makeLogRecord(fields)
     logger = logging.getLogger(record.name)
-    if logger.disabled or not (kept := logger.filter(record)):
+    if logger.disabled or not (kept := _filters_besides(passed, logger).filter(record)):
         return
     record = kept if isinstance(kept, logging.LogRecord) else record
     chain = list(handlers.chain(logger))
@@ -103,6 +108,17 @@ def _log(
     for name, stream, text in console:
         if not logging.getLogger(name).handlers and _has_room(audience):
             audience.write(stream, text, None)
+
+
+def _filters_besides(passed: list[tuple[str, str]], logger: logging.Logger) -> logging.Filterer:
+    """A filter may change a record, so none runs twice."""
+    others = logging.Filterer()
+    for each in list(logger.filters):
+        if (name := handlers.filter_name(each)) in passed:
+            passed.remove(name)
+        else:
+            others.filters.append(each)
+    return others
 
 
 def _has_room(audience: Audience) -> bool:

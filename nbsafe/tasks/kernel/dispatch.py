@@ -29,7 +29,7 @@ class Dispatcher(ProcessState):
 
     def __init__(self) -> None:
         self.host, self.ledger, self.failures = Host.here(), Ledger(), Failures()
-        self.delivery = Delivery(self.failures)
+        self.delivery = Delivery(self.failures, self.ledger)
         self.settings_files = SettingsFiles()
         self.audience_numbers = itertools.count()
         self._latest: tuple[tuple[object, ...], Moment | None] = (), None

@@ -14,6 +14,13 @@ def setting_stays(group: str, key: str, why: str) -> None:
     _show("NB306", f"workers will not have the kernel's {'value of ' if key else ''}{what}", key, advice, why)
 
 
+def setting_left_over(group: str, keys: Sequence[str]) -> None:
+    named = ", ".join(f"`{key}`" for key in keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+    note = "later tasks in that worker run with it, and setting the default in the notebook does not take it back"
+    advice = "in a task, change settings inside a `with` block; new workers start without the change"
+    _show("NB401", f"an earlier task changed {named} in {group}, and its worker keeps that", keys[0], advice, note)
+
+
 def settings_conflict(groups: Sequence[str]) -> None:
     message = f"tasks on one worker's threads need different settings: {', '.join(groups)}"
     note = "these belong to the whole process, so for as long as the tasks overlap, all have those of the latest"

@@ -85,15 +85,13 @@ class Series:
     """
 
     def __init__(self, moment: Moment, heading: Heading, shape: int, function: object) -> None:
-        self.heading, self.task, self._shape, self._function = heading, heading.carrier, shape, function
+        self.moment, self.heading, self.task = moment, heading, heading.carrier
+        self._shape, self._function = shape, function
         self._arguments: dict[int, Sequence[Any]] = {}  # by number
         self._ledger, failures = moment.dispatcher.ledger, moment.dispatcher.failures
         self._version, self._next_number = self._ledger.version, failures.next_number
         self._reduced = heading.reduced(pools.IN_ARGUMENTS, None, chunks.SINGLE)
         failures.register_series(self)
-
-    def is_full(self) -> bool:
-        return len(self._arguments) >= _LONGEST_SERIES
 
     def add(self, args: Sequence[Any], place: int | None) -> tuple[Any, ...] | None:
         """What to send in place of a task's arguments, or None if it cannot be one of this series."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,20 +52,34 @@ class Reader:
         return self._read_again(reading)
 
     def _read_again(self, earlier: Reading) -> Reading:
-        reading = {}
-        for name, group in list(self._groups.items()):
+        reading, groups = {}, self._groups.copy()
+        quick, covered = _quick_checks(groups)  # first, so that a change from here on is seen next time
+        for name, group in groups.items():
             if name in earlier and _holds(earlier[name].is_current):
                 reading[name] = earlier[name]
                 continue
             with surviving(f"reading {name}"):
                 check = group.watch()  # first, so that a change between the two is seen next time
                 reading[name] = Part(group.read(), group.defaults(), check)
-        self._latest = reading, tuple(part.is_current for part in reading.values())
+        if reading.keys() == earlier.keys() and all(reading[name] is earlier[name] for name in reading):
+            reading = earlier  # something was changed and put back
+        self._latest = reading, (*quick, *(part.is_current for name, part in reading.items() if name not in covered))
         return reading
 
     def unreadable(self) -> list[str]:
         """The groups whose library has changed so that they cannot be read."""
         return [name for name in list(self._groups) if name not in self._latest[0]]
+
+
+def _quick_checks(groups: dict[str, Group]) -> tuple[list[Check], set[str]]:
+    """One check in place of several groups' own, where that is possible; and the names of those groups."""
+    from nbsafe.tasks.kernel import dict_versions
+
+    with contextlib.suppress(Exception):  # a library has changed, and reading it will say so
+        found = {name: containers for name, group in groups.items() if (containers := group.containers())}
+        if dict_versions.are_readable():
+            return [dict_versions.untouched_since_now([*itertools.chain(*found.values())])], set(found)
+    return [], set()
 
 
 def _holds(check: Check) -> bool:

@@ -25,7 +25,7 @@ class _Found(ProcessState):
         self.values: dict[str, Values] | None = None
 
 
-def _found(orders: Orders) -> dict[str, Values]:
+def first_found(orders: Orders) -> dict[str, Values]:
     state = _Found.here()
     if state.values is None:
         values = {}
@@ -68,7 +68,7 @@ class Applied:
     """
 
     def __init__(self, orders: Orders, groups: Iterable[str], refuse: Callable[[Refusal], object]) -> None:
-        self._orders, self._refuse, self._found = orders, refuse, _found(orders)
+        self._orders, self._refuse, self._found = orders, refuse, first_found(orders)
         self._waiting = Patches()
         self._written: list[tuple[Group, Values, Values]] = []  # with the values before, and those written
         try:

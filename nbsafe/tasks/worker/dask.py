@@ -27,7 +27,7 @@ from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import UNSET, Orders
 from nbsafe.tasks.settings import GROUPS, LogLevels, WarningFilters, is_being_imported, is_same
 from nbsafe.tasks.watched import Look, Order
-from nbsafe.tasks.worker import output
+from nbsafe.tasks.worker import leftovers, output
 from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in
 from nbsafe.tasks.worker.filters import Filters
 from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_named
@@ -334,6 +334,8 @@ class _Threads(ProcessState):
                 task.voice.say(protocol.CONFLICT, differing)
             self._running[task] = None
             self._follow(task)
+            for leftover in leftovers.find(task.orders) if len(self._running) == 1 else ():
+                task.voice.say(protocol.LEFTOVER, leftover)
 
     def leave(self, task: _Task) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ import builtins
 import warnings
 from typing import Any
 
+from nbsafe.runtime import stack
 from nbsafe.tasks.protocol import UNSET, Change
 from nbsafe.tasks.settings import WarningFilters, name_of
 
@@ -42,7 +43,24 @@ def forget_shown() -> None:
 
 def _entry(action: str, message: Any, names: tuple[tuple[str, str], ...], module: Any, line: int) -> tuple[Any, ...]:
     categories = tuple(map(_category, names))
-    return action, _pattern(message), categories[0] if len(names) == 1 else categories, _pattern(module), line
+    place = _OutsideImports(_pattern(module)) if action == "error" else _pattern(module)
+    return action, _pattern(message), categories[0] if len(names) == 1 else categories, place, line
+
+
+class _OutsideImports:
+    """An "error" filter's module. An import that the kernel made long ago may be a worker's first, and warn again.
+
+    Such a warning is shown, and not raised. Like a regular expression it has a `pattern`, which scikit-learn reads.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self.pattern, self.flags = getattr(module, "pattern", module or ""), getattr(module, "flags", 0)
+
+    def match(self, name: str) -> bool:
+        module = self._module
+        matches = module is None or (name == module if isinstance(module, str) else module.match(name))
+        return bool(matches) and not stack.is_importing(within=__package__)
 
 
 def _pattern(sent: Any) -> Any:

@@ -23,7 +23,7 @@ from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.settings import Environment, WarningFilters
-from nbsafe.tasks.worker import output
+from nbsafe.tasks.worker import leftovers, output
 from nbsafe.tasks.worker.applying import Applied, Refusal, changes_in, groups_in
 from nbsafe.tasks.worker.filters import Filters
 from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_named
@@ -42,18 +42,18 @@ class _Worker(ProcessState):
         self.settled_at = _NOT_YET  # the number of modules when they were last applied
         self.applied: Applied | None = None
         self.filters: Filters | None = None
-        self.refusals: list[Refusal] = []
-        self.lost: list[Refusal] = []  # if the orders' file could not be read
+        self.news: list[tuple[str, object]] = []  # for the next task to tell the kernel: kinds and details
+        self.lost: Refusal | None = None  # if the orders' file could not be read
         self.hooks = Patches()
 
     def take(self, data: bytes) -> None:
         """Before the task is loaded, since its imports may read the environment."""
         self.release()
-        self.data, self.orders, self.lost = data, Orders.unpacked(data), []
+        self.data, self.orders, self.lost = data, Orders.unpacked(data), None
         if self.orders.file:
             self._read_file()
         with surviving("applying the kernel's settings"):
-            self.applied = Applied(self.orders, groups_in(self.orders), self.refusals.append)
+            self.applied = Applied(self.orders, groups_in(self.orders), self._refuse)
         if self.orders.forwards_output:
             output.install(self.hooks)
             output.begin_cell(self.orders)
@@ -63,14 +63,20 @@ class _Worker(ProcessState):
             with open(self.orders.file, "rb") as file:
                 self.orders.changes.update(pickle.load(file))
         except OSError as error:
-            self.lost = [("settings", "", f"a worker could not read them from their temporary file: {error}")]
+            self.lost = "settings", "", f"a worker could not read them from their temporary file: {error}"
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self.news.append((protocol.REFUSAL, refusal))
 
     def settle(self) -> None:
         """Again after it is loaded, since an import or a set-up cell may have set what the kernel changed later."""
         with surviving("applying the kernel's settings"):
             self._undo()
-            self.refusals += self.lost
-            self.applied = Applied(self.orders, groups_in(self.orders), self.refusals.append)
+            if self.lost:
+                self._refuse(self.lost)
+            else:
+                self.news += [(protocol.LEFTOVER, each) for each in leftovers.find(self.orders)]
+            self.applied = Applied(self.orders, groups_in(self.orders), self._refuse)
             self.filters = Filters(changes_in(self.orders, WarningFilters.name))
         self.settled_at = len(sys.modules)
 
@@ -81,7 +87,7 @@ class _Worker(ProcessState):
             self.hooks.undo()
 
     def _undo(self) -> None:
-        self.refusals.clear()
+        self.news.clear()
         if self.applied is not None:
             self.applied.undo()
         if self.filters is not None:
@@ -131,8 +137,8 @@ class Task(Running):
             worker.stage.only = None
             if filters is not None:
                 warnings.filters = filters.own
-            while worker.refusals:
-                self.voice.say(protocol.REFUSAL, worker.refusals.pop())
+            while worker.news:
+                self.voice.say(*worker.news.pop())
             if self.voices:
                 self.voice.close()
 

@@ -1,0 +1,36 @@
+"""Takes the default colormap along with its name.
+
+sns.set_theme()  # the default is now "rocket", which only a process that has imported seaborn knows
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class Named(str):
+    colormap: Any
+
+
+def with_colormap(matplotlib: Any, name: object) -> object:
+    if not isinstance(name, str) or name not in getattr(matplotlib, "colormaps", ()):
+        return name
+    named = Named(name)
+    named.colormap = matplotlib.colormaps[name]
+    return named
+
+
+def lend(matplotlib: Any, named: Named) -> str:
+    """Gives the plain name. The colormap makes way for its package's own, which could not be registered otherwise."""
+    registry, lent = matplotlib.colormaps, str(named)
+    if lent not in registry:
+        register = registry.register
+        register(named.colormap, name=lent)
+
+        def register_in_its_place(cmap: Any, *, name: str | None = None, **options: Any) -> None:
+            if (name or getattr(cmap, "name", None)) == lent:
+                registry.unregister(lent)
+            register(cmap, name=name, **options)
+
+        registry.register = register_in_its_place
+    return lent
