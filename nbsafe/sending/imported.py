@@ -70,6 +70,11 @@ class Container:
         if self._at_import is None and (isinstance(self.obj, dict) or type(self.obj) not in _CONTAINERS):
             self._had.update(entries_of(self.obj))
 
+    def had_at_import(self, entry: object) -> bool:
+        """If so, and it cannot travel, it is left out, and a worker uses its own."""
+        before = self._at_import
+        return any(each is entry for each in (before.values() if isinstance(before, dict) else before or ()))
+
     def stand_in(self, notes: object) -> Call:
         from nbsafe.pickling.loading import import_container
 

@@ -16,6 +16,7 @@ from nbsafe.wire.records import POOL
 __all__ = [
     "goes_by_value",
     "goes_with",
+    "is_made_by_import",
     "is_made_by_setup",
     "method_goes_by_function",
     "pickled_size",
@@ -86,3 +87,9 @@ def _dump(value: object) -> Any:
 def is_made_by_setup(value: object) -> bool:
     """A global that holds it gets the worker's own instead."""
     return any(id(value) in origin.setups.resources() for origin in kernels())
+
+
+def is_made_by_import(holder: object, entry: object) -> bool:
+    """Whether a module's container has held this entry since its import, so that a worker has its own."""
+    containers = (origin.imports.containers.get(id(holder)) for origin in kernels())
+    return any(container is not None and container.had_at_import(entry) for container in containers)

@@ -155,8 +155,8 @@ class LogLevels(Group):
         """Private: setting any logger's level empties the root's cache."""
         root = self.library.root
         root.isEnabledFor(self._PROBE)
-        cache = getattr(root, "_cache", {})
-        return partial(operator.contains, cache, self._PROBE) if self._PROBE in cache else super().watch()
+        cache, probe = getattr(root, "_cache", {}), self._PROBE
+        return (lambda: probe in cache) if probe in cache else super().watch()
 
 
 class Environment(Group):

@@ -201,14 +201,29 @@ def test_a_dict_that_another_module_imported_first_loses_what_the_kernel_deletes
         del OPTIONS["old"]
         OPTIONS["early"] = OPTIONS["late"] = 1
         pool = multiprocessing.get_context({method!r}).Pool(1)
-        # %%
-        with pool:
-            del OPTIONS["early"]
-            assert (got := pool.apply(options)) == ["late", "lock", "tol"], got
-            del OPTIONS["late"]
-            assert (got := pool.apply(options)) == ["lock", "tol"], got
     """
     play(warm, notebook)
+    result = warm.attempt("""
+        with pool:
+            del OPTIONS["early"]
+            print(pool.apply(options))
+            del OPTIONS["late"]
+            print(pool.apply(options))
+    """)
+    assert result.stdout == "['late', 'lock', 'tol']\n['lock', 'tol']\n"
+    # Nothing saw the import, so the lock may be the notebook's, which only a forked worker would have.
+    assert [warning["code"] for warning in result.warnings] == ([] if method == "fork" else ["NB103"])
+
+
+def test_a_lock_that_a_modules_dict_began_with_is_not_warned_of_and_one_that_the_kernel_added_is(warm):
+    source = "import threading\nLOCKS = {'own': threading.Lock()}\n"
+    (warm.folder / "locking.py").write_text(source, encoding="utf-8")
+    warm.run("import importlib, threading; importlib.invalidate_caches()")
+    warm.portable("from locking import LOCKS\ndef is_free(name): return not LOCKS[name].locked()")
+    call = "with multiprocessing.get_context('spawn').Pool(1) as pool: assert pool.apply(is_free, [{!r}])"
+    warm.run(call.format("own"))
+    result = warm.attempt("LOCKS['added'] = threading.Lock()\n" + call.format("added"))
+    assert [(each["code"], each["path"]) for each in result.warnings] == [("NB103", 'task → is_free → LOCKS["added"]')]
 
 
 def test_what_an_initializer_put_in_an_imported_dict_stays(warm):

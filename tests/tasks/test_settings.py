@@ -3,10 +3,12 @@
 import importlib
 import multiprocessing
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
+from nbsafe.tasks.kernel import dict_versions
 from nbsafe.tasks.settings import GROUPS
 from tests.tasks.conftest import WORKERS, with_workers
 
@@ -120,6 +122,18 @@ def test_each_group_can_read_its_library(name):
     group = GROUPS[name](pytest.importorskip(GROUPS[name].module))
     assert group.watch()()
     assert group.defaults().keys() & group.read().keys()
+
+
+@pytest.mark.core
+def test_a_dicts_version_can_be_read_on_the_pythons_that_have_one():
+    assert dict_versions.are_readable() == (sys.version_info < (3, 14))
+
+
+def test_settings_follow_where_a_dicts_version_cannot_be_read(kernel):
+    pytest.importorskip("matplotlib")
+    kernel.run("from nbsafe.tasks.kernel import dict_versions; dict_versions.are_readable = bool")
+    with_workers(kernel, "spawn").run("import matplotlib, pandas")
+    follows(kernel, {**STANDARD, "pandas": LIBRARIES["pandas"], "matplotlib": LIBRARIES["matplotlib"]})
 
 
 def test_the_table_in_the_docs_lists_every_group():

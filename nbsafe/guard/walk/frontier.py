@@ -12,6 +12,7 @@ from nbsafe.guard.walk import rebuilding
 from nbsafe.guard.walk.survey import PICKLED, Cause, Means, Obstacle, Survey, Visit
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.senders.listener import Objects
+from nbsafe.sending import inspection
 from nbsafe.wire.route import Route
 
 
@@ -84,7 +85,9 @@ class Frontier:
         return bool(self.queue)
 
     def obstruct(self, cause: Cause, visit: Visit, when_loading: bool = False, detail: str = "") -> None:
-        self.found.obstacles.append(Obstacle(cause, visit, when_loading, detail))
+        steps = (each for each in visit.trail.upwards() if cause == "unpicklable" and visit.means == "carried")
+        if not any(each.parent and inspection.is_made_by_import(each.parent.obj, each.obj) for each in steps):
+            self.found.obstacles.append(Obstacle(cause, visit, when_loading, detail))
 
     def needs_import(self, visit: Visit, module: str) -> None:
         if not visit.if_marked:
