@@ -70,6 +70,8 @@ class Describer:
         self._items += len(value)
         if self._items > _MOST_ITEMS:
             return self._unknown(value)
+        if type(value) in (tuple, list):  # nearly all, at every check before a call
+            return ("builtins", type(value).__name__), list(map(self.describe, value))
         items = [self.describe(item) for item in (value.items() if isinstance(value, Mapping) else value)]
         if isinstance(value, set | frozenset):
             items.sort(key=ascii)

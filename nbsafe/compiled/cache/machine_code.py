@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import pickle
 from collections.abc import Callable
 from types import FunctionType
@@ -35,6 +36,7 @@ class _Saved(NamedTuple):
     environments: dict[str, list[object]]  # the constants of each
     boxes: list[str]
     external_symbols: list[str]
+    own_symbols: list[str]
 
 
 def linker(tokens: set[str]) -> Callable[[Any], str]:
@@ -65,6 +67,7 @@ def dump(result: Any, arguments: tuple[Any, ...], tokens: set[str]) -> bytes:
     descriptor.typemap = descriptor.calltypes = descriptor.global_dict = descriptor.modname = descriptor.argtypes = None
     found = [environment.lookup_environment(name) for name in variables if name.startswith(_ENVIRONMENT)]
     declared = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
+    linked = result.library._get_module_for_linking()
     saved = _Saved(
         result.library.serialize_using_object_code(),
         descriptor,
@@ -73,6 +76,7 @@ def dump(result: Any, arguments: tuple[Any, ...], tokens: set[str]) -> bytes:
         {each.env_name: each.consts for each in (result.environment, *found) if each is not None},
         [name.removeprefix(class_tokens.BOX_SYMBOL) for name in variables if name.startswith(class_tokens.BOX_SYMBOL)],
         [name for name in declared if binding.address_of_symbol(name)],
+        [each.name for each in (*linked.functions, *linked.global_variables) if not each.is_declaration],
     )
     try:
         return class_tokens.dumps(saved, linker(tokens))
@@ -104,7 +108,7 @@ def load(data: bytes, function: FunctionType, arguments: tuple[Any, ...], contex
     descriptor.argtypes = arguments
     descriptor.modname = utils._dynamic_modname if function.__module__ is None else str(function.__module__)
     environments = {name: _environment(name, constants, function) for name, constants in saved.environments.items()}
-    library = context.codegen().unserialize_library(saved.library)
+    library = _library(saved, context.codegen())
     if hasattr(library, "_reload_init"):  # newer releases of numba pass these on to its callers
         library._reload_init.update(saved.starters)
     own = environments[descriptor.env_name]
@@ -126,6 +130,19 @@ def load(data: bytes, function: FunctionType, arguments: tuple[Any, ...], contex
     )
     recursion.announce(result)
     return result
+
+
+def _library(saved: _Saved, codegen: Any) -> Any:
+    """numba would parse the bitcode and list its symbols, which is most of a load. Only compiling a caller needs it."""
+    name, form, (object_code, bitcode) = saved.library
+    known = getattr(codegen._engine, "_defined_symbols", None)
+    if type(known) is not set or not hasattr(codegen._library_class, "_get_module_for_linking"):
+        return codegen.unserialize_library(saved.library)
+    library = codegen.unserialize_library((name, form, (object_code, binding.parse_assembly("").as_bitcode())))
+    library._shared_module = None
+    library._get_module_for_linking = functools.cache(functools.partial(binding.parse_bitcode, bitcode))
+    known.update(saved.own_symbols)
+    return library
 
 
 def _require(names: list[str], context: Any) -> None:
