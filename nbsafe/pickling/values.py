@@ -104,7 +104,8 @@ class Dump:
         if self.error is not None:
             return Pickled(problem=not_sent(what, self.error))
         if self._pickled is None:
-            data: bytes | LargeBytes | None = spool.write(self._copied()) if in_file and self.size >= LARGE else None
+            is_for_file = in_file and self.size >= LARGE
+            data: bytes | LargeBytes | None = spool.write(self._copied(), self.size) if is_for_file else None
             if data is None:
                 content = bytearray()
                 for piece in self._copied():
