@@ -142,6 +142,15 @@ def test_the_table_in_the_docs_lists_every_group():
     assert rows == {name: "thread" if group.per_thread else "process" for name, group in GROUPS.items()}
 
 
+def test_the_next_cells_tasks_have_the_kernels_setting_whatever_a_task_did_to_it(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable(
+        "import os\ndef swap(new):\n    old, os.environ['STAGE'] = os.environ['STAGE'], new\n    return old"
+    )
+    kernel.run("os.environ['STAGE'] = 'kernel'")
+    assert [kernel.value("remote(swap, 'task')") for _ in range(4)] == ["kernel"] * 4
+
+
 def test_settings_are_those_of_the_moment_of_the_call(anywhere):
     anywhere.portable("import decimal\ndef digits():\n    time.sleep(0.05)\n    return decimal.getcontext().prec")
     if anywhere.workers == "dask":  # once its event loop has a context, each task's thread gets that same one

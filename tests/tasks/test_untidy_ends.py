@@ -28,11 +28,13 @@ def interrupt_after(writes):
 """
 
 
-@pytest.mark.parametrize("writes", [1, 3], ids=["undoing", "applying"])
+@pytest.mark.parametrize("writes", [1, 2], ids=["undoing", "applying"])
 def test_an_interrupt_between_two_settings(kernel, writes):
     kernel.run(EXECUTOR.format("spawn").replace("Executor(2", "Executor(1"))
     kernel.portable(LOOK + INTERRUPT_AFTER_WRITES)
-    kernel.run(f"start(interrupt_after, {writes})()\nos.environ.update(A='1', B='2')")
+    kernel.run(f"start(interrupt_after, {writes})()")
+    kernel.run("%%portable --setup\nos.environ['A'] = 'from loading the task, so that its settings are applied again'")
+    kernel.run("os.environ.update(A='1', B='2')")
     assert kernel.value("type(pool.submit(look).exception()).__name__") == "KeyboardInterrupt"
     kernel.run("del os.environ['A'], os.environ['B']")
     assert kernel.value("start(look)()") == (None, None, 28)

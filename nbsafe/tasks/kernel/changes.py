@@ -20,6 +20,9 @@ class Beginnings:
         self.first = first  # when its initializer ran
         self.is_customised, self.saw_start = is_customised, saw_start
         self.inherited: list[dict[str, Values]] = []  # by group: all of them at a fork, and else the environment
+        self.compared: dict[
+            str, tuple[Part, int, dict[Any, Change]]
+        ] = {}  # by group; the number is the ledger's version
 
 
 class Ledger:
@@ -88,6 +91,12 @@ class Ledger:
         return {name: _pickled(name, changes) for name, changes in found.items() if changes}
 
     def _changes_in(self, name: str, part: Part, pool: Beginnings) -> dict[Any, Change]:
+        known = pool.compared.get(name)
+        if known is None or known[0] is not part or known[1] != self.version:
+            known = pool.compared[name] = part, self.version, self._compare(name, part, pool)
+        return known[2]
+
+    def _compare(self, name: str, part: Part, pool: Beginnings) -> dict[Any, Change]:
         inheritances = pool.inherited if pool.saw_start else [{}, *self._poolless]
         starts = [each.get(name, part.defaults) for each in inheritances]
         if name == Environment.name and self._fork_server:
@@ -95,7 +104,7 @@ class Ledger:
         first, set_up = _values(pool.first, name, part), self._set_up.get(name, {})
         may_be_unset = GROUPS[name].may_be_unset
         keys = dict.fromkeys(part.values)
-        for values in (part.defaults, first, *starts) if may_be_unset else ():
+        for values in (part.defaults, first, set_up, *starts) if may_be_unset else ():
             keys.update(dict.fromkeys(values))
         changes = {}
         for key in keys:

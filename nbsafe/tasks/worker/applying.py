@@ -13,7 +13,17 @@ from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks.protocol import LATE_START, UNSET, Change, Orders
-from nbsafe.tasks.settings import GROUPS, Environment, Group, LogLevels, OwnLogger, Values, WarningFilters, is_same
+from nbsafe.tasks.settings import (
+    GROUPS,
+    Check,
+    Environment,
+    Group,
+    LogLevels,
+    OwnLogger,
+    Values,
+    WarningFilters,
+    is_same,
+)
 
 Refusal = tuple[str, str, str]  # a group, a key, and why the worker could not take it
 
@@ -68,7 +78,8 @@ class Applied:
     """
 
     def __init__(self, orders: Orders, groups: Iterable[str], refuse: Callable[[Refusal], object]) -> None:
-        self._orders, self._refuse, self._found = orders, refuse, first_found(orders)
+        self._orders, self._tell_refusal, self._found = orders, refuse, first_found(orders)
+        self._checks: list[Check] = []  # that each group is as it was left here
         self._waiting = Patches()
         self._written: list[tuple[Group, Values, Values]] = []  # with the values before, and those written
         try:
@@ -78,8 +89,20 @@ class Applied:
             self.undo()
             raise
 
+    def fulfils(self, orders: Orders) -> bool:
+        """Whether applying these orders instead would change nothing."""
+        try:
+            return orders.changes == self._orders.changes and all(check() for check in self._checks)
+        except Exception:  # a new value that cannot be compared
+            return False
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self._checks.append(bool)  # it fails, so that the next cell is told too
+        self._tell_refusal(refusal)
+
     def undo(self) -> None:
         """If it is interrupted, call it again."""
+        self._checks = [bool]
         self._waiting.undo()
         while self._written:
             _restore(*self._written[-1])
@@ -103,6 +126,7 @@ class Applied:
         self._write(group, before, {key: change for key, change in changes.items() if key not in waiting})
         for key, module in waiting.items():
             self._waiting.when_imported(module, partial(self._write_late, group, key, changes[key]))
+        self._checks.append(bool if waiting else group.watch())
 
     def _write_late(self, group: Group, key: Any, change: Change, module: object) -> None:
         if not group.waits_for(key):

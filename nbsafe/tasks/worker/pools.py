@@ -48,12 +48,13 @@ class _Worker(ProcessState):
 
     def take(self, data: bytes) -> None:
         """Before the task is loaded, since its imports may read the environment."""
-        self.release()
+        self.settled_at = _NOT_YET
         self.data, self.orders, self.lost = data, Orders.unpacked(data), None
         if self.orders.file:
             self._read_file()
         with surviving("applying the kernel's settings"):
-            self.applied = Applied(self.orders, groups_in(self.orders), self._refuse)
+            self.hooks.undo()
+            self._apply()
         if self.orders.forwards_output:
             output.install(self.hooks)
             output.begin_cell(self.orders)
@@ -71,12 +72,12 @@ class _Worker(ProcessState):
     def settle(self) -> None:
         """Again after it is loaded, since an import or a set-up cell may have set what the kernel changed later."""
         with surviving("applying the kernel's settings"):
-            self._undo()
+            self._retire_filters()
+            self._apply()
             if self.lost:
                 self._refuse(self.lost)
             else:
                 self.news += [(protocol.LEFTOVER, each) for each in leftovers.find(self.orders)]
-            self.applied = Applied(self.orders, groups_in(self.orders), self._refuse)
             self.filters = Filters(changes_in(self.orders, WarningFilters.name))
         self.settled_at = len(sys.modules)
 
@@ -84,15 +85,24 @@ class _Worker(ProcessState):
         self.data, self.settled_at = b"", _NOT_YET
         with surviving("putting back a worker's settings"):
             self._undo()
+            self._retire_filters()
             self.hooks.undo()
+
+    def _apply(self) -> None:
+        if self.applied is None or not self.applied.fulfils(self.orders):
+            self._undo()
+            self.applied = Applied(self.orders, groups_in(self.orders), self._refuse)
 
     def _undo(self) -> None:
         self.news.clear()
         if self.applied is not None:
             self.applied.undo()
+        self.applied = None  # last, in case of an interrupt
+
+    def _retire_filters(self) -> None:
         if self.filters is not None:
             self.filters.retire()
-        self.applied = self.filters = None  # last, in case of an interrupt
+        self.filters = None
 
 
 class Task(Running):
