@@ -9,7 +9,7 @@ import itertools
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from nbsafe.definitions import registry
 from nbsafe.wire.records import Path, Step
@@ -32,10 +32,18 @@ _CONTAINERS = (list, tuple, set, frozenset, dict)
 _WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
 
 
+def is_instance(obj: object, kinds: Any) -> TypeGuard[Any]:
+    """For any of the user's objects. `isinstance` asks for its `__class__`, which raises for a dead weak proxy."""
+    try:
+        return isinstance(obj, kinds)
+    except Exception:
+        return issubclass(type(obj), kinds)
+
+
 def own_variables(obj: object) -> Mapping[str, Any]:
     """`vars`, without running any `__getattr__` of the user's."""
     try:
-        variables = (type if isinstance(obj, type) else object).__getattribute__(obj, "__dict__")
+        variables = (type if is_instance(obj, type) else object).__getattribute__(obj, "__dict__")
     except (AttributeError, TypeError):
         return {}
     return variables if isinstance(variables, Mapping) else {}
@@ -79,7 +87,7 @@ def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
     def is_foreign(obj: Any) -> bool:
         if type(obj) in ATOMS or id(obj) in given or registry.is_portable(obj):
             return True
-        return (isinstance(obj, FunctionType | type) or "__qualname__" in own_variables(obj)) and is_importable(obj)
+        return (is_instance(obj, FunctionType | type) or "__qualname__" in own_variables(obj)) and is_importable(obj)
 
     parts: dict[Path, Any] = {}
     seen = set()
@@ -100,10 +108,10 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
         members: Mapping[str, Any] = obj.__members__
         yield from (((ATTRIBUTE, name), member) for name, member in members.items())
     for step, child in slots_of(obj):
-        if isinstance(child, type):
+        if is_instance(child, type):
             is_part = isinstance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{step[1]}"
         elif step[0] == VARIABLE and (isinstance(obj, type) or step[1] == "__wrapped__"):
-            is_part = isinstance(child, (FunctionType, *_WRAPPER_ATTRIBUTES)) or _wraps_function(child)
+            is_part = is_instance(child, (FunctionType, *_WRAPPER_ATTRIBUTES)) or _wraps_function(child)
         else:
             is_part = is_notebook_function(child) or "__wrapped__" in own_variables(child)
         if is_part:

@@ -11,7 +11,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.definitions import modules, registry
-from nbsafe.definitions.parts import is_importable, is_notebook_function, own_variables
+from nbsafe.definitions.parts import is_importable, is_instance, is_notebook_function, own_variables
 from nbsafe.pickling import entry_points, references
 from nbsafe.pickling.functions import reduce_cell, reduce_function
 from nbsafe.pickling.messages import announce_messages
@@ -129,7 +129,7 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
 
 def within_closure(contents: object) -> object:
     """Portable code reaches what its closures hold, wherever that was made."""
-    if isinstance(contents, ModuleType):
+    if is_instance(contents, ModuleType):
         return Call(importlib.import_module, contents.__name__)
     if is_notebook_function(contents) and not registry.is_portable(contents) and not goes_by_value(contents):
         return _Reduced(_reduce_by_value(contents))

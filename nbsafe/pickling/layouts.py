@@ -9,6 +9,8 @@ import sys
 from types import BuiltinFunctionType, CodeType, GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from nbsafe.definitions.parts import is_instance
+
 PRIMITIVES = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _FROZEN = {
     "builtins": {"range", "NotImplementedType", "method_descriptor", "wrapper_descriptor", "getset_descriptor"},
@@ -52,7 +54,7 @@ def is_imported(obj: Any) -> bool:
     """Whether it is a module, or a built-in function of one, that a worker gets by importing."""
     if type(obj) is BuiltinFunctionType:
         return obj.__self__ is None or isinstance(obj.__self__, ModuleType)
-    return isinstance(obj, ModuleType) and getattr(obj, "__name__", None) in sys.modules
+    return is_instance(obj, ModuleType) and getattr(obj, "__name__", None) in sys.modules
 
 
 def layout_of(kind: type) -> Layout | None:

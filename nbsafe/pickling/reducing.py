@@ -13,7 +13,7 @@ import cloudpickle
 
 from nbsafe.analysis.bytecode import Usage, usage_of
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import is_importable, own_variables
+from nbsafe.definitions.parts import is_importable, is_instance, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.pickling import arrays, loading, references
@@ -100,7 +100,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce(self, obj: Any) -> Any:
         """What pickle would be given for this object."""
         reduced = self.reducer_override(obj)
-        if reduced is not NotImplemented or isinstance(obj, FunctionType | type):
+        if reduced is not NotImplemented or is_instance(obj, FunctionType | type):
             return reduced
         reducer = self.dispatch_table.get(type(obj))
         return reducer(obj) if reducer else obj.__reduce_ex__(5)
@@ -117,7 +117,7 @@ def is_bare_marker(obj: object) -> bool:
     """A sentinel such as `dataclasses.MISSING`: it has nothing but its identity, so a copy is no use."""
     kind = type(obj)
     has_no_state = kind.__dictoffset__ != 0 and kind.__module__ != "builtins" and not own_variables(obj)
-    return kind is object or (kind.__eq__ is object.__eq__ and has_no_state and not isinstance(obj, type))
+    return kind is object or (kind.__eq__ is object.__eq__ and has_no_state and not is_instance(obj, type))
 
 
 def _is_global_generator(obj: object) -> bool:
@@ -137,7 +137,7 @@ def _reduce_logger(obj: Any) -> tuple[Any, ...] | None:
 
 def _reduce_imported(obj: Any) -> tuple[Any, ...] | None:
     """A marker, function or class that its module has under some name other than its own."""
-    if isinstance(obj, FunctionType | type):
+    if is_instance(obj, FunctionType | type):
         module = None if is_importable(obj) else obj.__module__
     else:
         module = type(obj).__module__ if is_bare_marker(obj) and is_importable(type(obj)) else None

@@ -13,7 +13,7 @@ import xxhash
 
 from nbsafe.analysis.bytecode import Usage, usage_of
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import is_importable
+from nbsafe.definitions.parts import is_importable, is_instance
 from nbsafe.definitions.registry import Definition
 from nbsafe.pickling import arrays
 from nbsafe.pickling.layouts import PRIMITIVES, Layout, is_frozen, is_imported, layout_of
@@ -61,7 +61,7 @@ class Reader:
 
     def is_leaf(self, obj: object) -> bool:
         """Whether a worker has it by name, so that what it holds does not travel."""
-        if isinstance(obj, FunctionType | type) or type(obj).__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
+        if is_instance(obj, FunctionType | type) or type(obj).__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
             return is_importable(obj) or (type(obj) is type and obj.__module__ == "builtins")
         return is_imported(obj)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from nbsafe.analysis.graphs import reachable
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ATOMS, own_variables
+from nbsafe.definitions.parts import ATOMS, is_instance, own_variables
 from nbsafe.pickling import arrays, by_value
 from nbsafe.sending.groups import Group
 from nbsafe.sending.search import Findings, search
@@ -35,7 +35,7 @@ def shared_among(
     places = {}
     for key, obj in found.items():
         group = next((each for each in lineage(owners[key].key) if each in nodes), None)
-        if group and not isinstance(obj, _CODE):  # cloudpickle knows a class again by itself
+        if group and not is_instance(obj, _CODE):  # cloudpickle knows a class again by itself
             places[key] = group, owners[key].label_of(obj)
     return {key: found[key] for key in places}, places
 
@@ -56,7 +56,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, 4)
         holders: dict[int, list[int]] = {}
         for identity, obj in objects.items():
-            if identity not in shared and not isinstance(obj, _CODE):
+            if identity not in shared and not is_instance(obj, _CODE):
                 for child in _children(obj):
                     if id(child) in objects or id(child) in shared:
                         holders.setdefault(id(child), []).append(identity)
@@ -74,7 +74,7 @@ class _Pickler(pickle.Pickler):
             self.met[id(obj)] = obj
         elif type(obj) in ATOMS or id(obj) in self._on_the_way:
             return None
-        elif id(obj) in self._objects or isinstance(obj, (*_CODE, BuiltinFunctionType)) or registry.is_portable(obj):
+        elif id(obj) in self._objects or is_instance(obj, (*_CODE, BuiltinFunctionType)) or registry.is_portable(obj):
             self._numbers[id(obj)] = len(self.leaves)
             self.leaves.append(obj)
         return self._numbers.get(id(obj))

@@ -7,7 +7,7 @@ from types import CodeType, ModuleType
 
 from nbsafe.analysis.bytecode import usage_of
 from nbsafe.definitions import parts, registry
-from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.parts import ABSENT, is_instance
 from nbsafe.definitions.registry import Definition, Receiver
 from nbsafe.pickling import loading
 from nbsafe.sending.inputs import Input
@@ -52,7 +52,7 @@ class DefinitionNodes:
             # It saw the same whether that travels as a pickle or as the value, so a switch is no cause to remake it.
             (self._needs if given.follows else self._reaches).append(self._input_key(name))
             self._needs += () if given.follows else given.definitions
-            if isinstance(name, str) and isinstance(module := builder.watch.read_global(name), ModuleType):
+            if isinstance(name, str) and is_instance(module := builder.watch.read_global(name), ModuleType):
                 self._reaches += submodules_of(module, record.usage.attributes, builder)
         for slot, value, is_first in record.state(builder.moment.reader_for(PLAIN)):
             if not (is_first and record.cannot_travel(slot, value)):  # a lock, say: the worker has made its own

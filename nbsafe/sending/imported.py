@@ -8,7 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, own_variables
+from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_instance, own_variables
 from nbsafe.pickling.layouts import layout_of
 from nbsafe.runtime.patches import Patches
 from nbsafe.wire.call import Call
@@ -34,7 +34,7 @@ def is_container(obj: object) -> bool:
     kind = type(obj)
     if kind in _CONTAINERS:
         return True
-    if kind in ATOMS or callable(obj) or isinstance(obj, ModuleType | MutableMapping) or not own_variables(obj):
+    if kind in ATOMS or callable(obj) or is_instance(obj, ModuleType | MutableMapping) or not own_variables(obj):
         return False
     return is_importable(kind) and layout_of(kind) == (None, True, ())
 

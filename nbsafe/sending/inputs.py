@@ -8,6 +8,7 @@ from typing import Any
 
 from nbsafe.analysis.bytecode import Usage
 from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_instance
 from nbsafe.definitions.registry import Definition, Owner
 from nbsafe.pickling import loading
 from nbsafe.pickling.contents import Contents, Walk, is_walked
@@ -54,7 +55,7 @@ class Input:
         self.definitions, self.usages = list(walk.definitions), walk.usages
         self.error = next((error for _, error in walk.errors), None)
         self.holds_classes = any(
-            isinstance(each, type) and each.__module__ == "__main__" for each in walk.members.values()
+            is_instance(each, type) and each.__module__ == "__main__" for each in walk.members.values()
         )
         self.is_large = not walk.is_complete or sum(size for _, size in reader.digests) > LARGEST_COPY
         if self.error or self.follows:

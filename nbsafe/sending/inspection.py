@@ -38,7 +38,7 @@ def reads_of(obj: object) -> dict[str, object]:
 
 
 def _usage(obj: Any) -> tuple[Usage, dict[str, Any]] | None:
-    definition = obj if isinstance(obj, Definition) else registry.definition_of(obj)
+    definition = obj if type(obj) is Definition else registry.definition_of(obj)
     if definition is not None and definition.record is not None:
         return definition.record.usage, definition.namespace
     if type(obj) is FunctionType and (parts.is_notebook_function(obj) or obj.__globals__.get("__name__") == "__main__"):

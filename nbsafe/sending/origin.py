@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.parts import ABSENT, is_instance
 from nbsafe.definitions.registry import Definition, Owner, Receiver
 from nbsafe.runtime.weak import WeakKeys, WeakValues
 from nbsafe.sending.costs import Costs
@@ -77,7 +77,7 @@ class Origin(Owner):
         return self.imports.source_of(name, value)
 
     def is_imported(self, name: str, value: object) -> bool:
-        return isinstance(value, ModuleType) or self.import_source(name, value) is not None
+        return is_instance(value, ModuleType) or self.import_source(name, value) is not None
 
     def note_directory(self) -> str | None:
         try:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from nbsafe.analysis.bytecode import Usage, is_a_formula, names_in_text, points_into_main, texts_in
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, ATOMS
+from nbsafe.definitions.parts import ABSENT, ATOMS, is_instance
 from nbsafe.definitions.registry import Definition
 from nbsafe.pickling import loading
 from nbsafe.pickling.layouts import is_imported
@@ -61,7 +61,7 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
     names, roots = list(usage.reads), list[Root]()
     namespace, values = builder.origin.namespace, list(map(builder.watch.read_global, usage.reads))
     for value in values:
-        if isinstance(value, ModuleType):
+        if is_instance(value, ModuleType):
             roots += submodules_of(value, usage.attributes, builder)
             roots += _containers_in(value, usage.attributes, builder)
     texts, reads_formulas = [text for value in values for text in texts_in(value)], _reads_formulas(usage, values)
@@ -98,7 +98,7 @@ def _kept_by_packages(usage: Usage, values: list[object], origin: Origin) -> lis
     if not kept:
         return []
     modules = [
-        vars(each).get("__name__") if isinstance(each, ModuleType) else getattr(each, "__module__", "")
+        vars(each).get("__name__") if is_instance(each, ModuleType) else getattr(each, "__module__", "")
         for each in values
     ]
     used = {str(module).partition(".")[0] for module in modules} | (usage.attributes & sys.modules.keys())
@@ -112,7 +112,7 @@ def _reads_formulas(usage: Usage, values: list[object]) -> bool:
     if sys.modules.keys().isdisjoint(("statsmodels", "patsy", "formulaic")):
         return False
     for value in values:
-        home = vars(value).get("__name__") if isinstance(value, ModuleType) else None
+        home = vars(value).get("__name__") if is_instance(value, ModuleType) else None
         home = value.__module__ if type(value) is FunctionType else home
         is_readers_method = type(value) is MethodType and getattr(value, "__name__", "") in _FORMULA_ATTRIBUTES  # `ols`
         if is_readers_method or str(home).startswith(_FORMULA_MODULES):

@@ -113,13 +113,13 @@ class Record:
     def _is_data(self, slot: Slot, value: object, given: Collection[int]) -> bool:
         """Running the statement again might give another value, or a copy where the kernel shares an object."""
         if not self._is_the_users(slot, value) or (
-            isinstance(value, FunctionType | type) and parts.is_importable(value)
+            parts.is_instance(value, FunctionType | type) and parts.is_importable(value)
         ):
             return False
         part, (how, name) = self._definition.parts[slot[0]], slot[1]
         if how == parts.CELL:
             return True
-        if how == parts.VARIABLE and not isinstance(part, FunctionType | type) and not _is_from_library(part):
+        if how == parts.VARIABLE and not parts.is_instance(part, FunctionType | type) and not _is_from_library(part):
             return True
         if how == parts.VARIABLE and (not name.startswith("_") or self._is_assigned_in_source(name)):
             is_filled = type(value) not in _CONTAINERS or bool(value)  # a library may hold on to an empty one
@@ -138,14 +138,14 @@ class Record:
         """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""
         part, (how, name) = self._definition.parts[slot[0]], slot[1]
         if how == parts.CELL:
-            is_bound = isinstance(value, _BOUND) and not parts.is_code(
+            is_bound = parts.is_instance(value, _BOUND) and not parts.is_code(
                 value.__self__
             )  # as in `default_factory=rng.random`
             return parts.is_notebook_function(part) and (is_bound or not _is_generated(part))
         if how != parts.VARIABLE:
             return True
         if name.startswith("__") and name.endswith("__"):
-            is_method = isinstance(value, FunctionType | staticmethod | classmethod) or value is parts.ABSENT
+            is_method = parts.is_instance(value, FunctionType | staticmethod | classmethod) or value is parts.ABSENT
             is_set_by_nbsafe = getattr(value, "__module__", "") == exceptions.__name__
             is_bookkeeping = name in ("__annotate_func__", "__firstlineno__", "__wrapped__")
             return name == "__doc__" or (is_method and not is_set_by_nbsafe and not is_bookkeeping)

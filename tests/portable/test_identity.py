@@ -226,6 +226,21 @@ def test_a_lock_that_a_modules_dict_began_with_is_not_warned_of_and_one_that_the
     assert [(each["code"], each["path"]) for each in result.warnings] == [("NB103", 'task → is_free → LOCKS["added"]')]
 
 
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_an_object_that_raises_when_asked_its_class_stops_no_task_that_leaves_it_alone(warm, method):
+    warm.run("import weakref\ngone = weakref.proxy(set())\nNODE = {'parent': gone, 'size': 3}")
+    warm.portable("""
+        class Tree:
+            root, parent = NODE, gone
+        def size(n, node=NODE, parent=gone):
+            return n + node["size"] + Tree.root["size"] if n else gone
+    """)
+    result = warm.attempt(f"with multiprocessing.get_context({method!r}).Pool(1) as pool: print(pool.map(size, [1]))")
+    assert (result.stdout, result.error) == ("[7]\n", None)
+    warm.run("%portable")
+    warm.run("del gone, NODE, Tree, size")
+
+
 def test_what_an_initializer_put_in_an_imported_dict_stays(warm):
     notebook = """
         # %%

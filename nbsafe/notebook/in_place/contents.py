@@ -17,7 +17,7 @@ from typing import Any
 from traitlets.config import Configurable
 
 from nbsafe.compiled import inspection as compiled
-from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_notebook_function
+from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_instance, is_notebook_function
 
 # Each of these leads to most of the process, and none takes its contents along to a worker.
 _DEAD_ENDS = (ModuleType, CodeType, FrameType, io.IOBase, logging.Logger, threading.Thread, Configurable, str)
@@ -97,8 +97,8 @@ def look_up(name: Sequence[str], namespace: Mapping[str, object]) -> Any:
 
 def package_of(obj: object) -> str:
     """The top-level package that a module, function or class comes from, or else that the object's class does."""
-    if isinstance(obj, ModuleType):
-        return obj.__name__.partition(".")[0]
+    if is_instance(obj, ModuleType):
+        return str(obj.__name__).partition(".")[0]
     is_routine = is_function_or_class(obj) or type(obj).__name__ == "builtin_function_or_method"
     return str(getattr(obj if is_routine else type(obj), "__module__", "")).partition(".")[0]
 

@@ -13,7 +13,7 @@ from typing import Any
 from nbsafe.analysis import statements
 from nbsafe.analysis.bytecode import nested_code, usage_of
 from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once, replace_sites
-from nbsafe.definitions.parts import ABSENT, is_code, is_notebook_function, own_variables
+from nbsafe.definitions.parts import ABSENT, is_code, is_instance, is_notebook_function, own_variables
 from nbsafe.notebook.in_place.changes import only_adds_to
 from nbsafe.notebook.in_place.contents import functions_in, is_notebook_class, look_up
 from nbsafe.notebook.in_place.expressions import Expressions
@@ -85,7 +85,7 @@ class Reads:
         if is_called and is_notebook_function(value):
             self._callees.append(value)
         elif is_called:
-            self._callees += self._methods(value if isinstance(value, type) else type(value), is_called=True)
+            self._callees += self._methods(value if is_instance(value, type) else type(value), is_called=True)
             self._callees += filter(is_notebook_function, [own_variables(value).get("__wrapped__")])  # type: ignore[arg-type]
 
     def _methods(self, cls: type, *, is_called: bool) -> list[FunctionType]:

@@ -29,7 +29,7 @@ class TakenAlong:
         namespace = self._origin.namespace
         readers: list[object] = [None, *senders]
         for reader in readers:
-            bases = getattr(reader.obj, "__mro__", ())[1:] if isinstance(reader, Definition) else ()
+            bases = getattr(reader.obj, "__mro__", ())[1:] if type(reader) is Definition else ()
             readers += filter(None, map(registry.definition_of, bases[:1]))
             found.update((label, value) for label, value in _held_by(reader) if self._is_worth_naming(value))
             reads = inspection.reads_of(reader) if reader is not None else {n: namespace.get(n, ABSENT) for n in names}
@@ -57,8 +57,8 @@ class TakenAlong:
 
 def _held_by(sender: object) -> Iterator[tuple[str, object]]:
     """Its defaults, closures and class attributes, under the names that its source gives them."""
-    pieces = sender.parts.values() if isinstance(sender, Definition) else [sender]
-    for part in [each for each in pieces if isinstance(each, FunctionType | type)]:
+    pieces = sender.parts.values() if type(sender) is Definition else [sender]
+    for part in [each for each in pieces if parts.is_instance(each, FunctionType | type)]:
         for (how, which), value in parts.slots_of(part):
             if how == parts.VARIABLE and not which.startswith("__"):
                 yield f"{part.__qualname__}.{which}", value

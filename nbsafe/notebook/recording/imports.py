@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
 from nbsafe.analysis.statements import blocks, bound_names
-from nbsafe.definitions.parts import is_importable
+from nbsafe.definitions.parts import is_importable, is_instance
 from nbsafe.sending.origin import Origin
 
 _WIDTH = 88
@@ -37,18 +37,18 @@ def note_imports(tree: ast.Module, origin: Origin) -> None:
 def import_lines(name: str, value: object, origin: Origin, attributes: Iterable[str]) -> list[str]:
     """Statements that bind `name` to `value` in another process; none if it is the notebook's own."""
     source = origin.import_source(name, value)
-    if source is None and isinstance(value, FunctionType | type) and is_importable(value):
+    if source is None and is_instance(value, FunctionType | type) and is_importable(value):
         source = (value.__module__, value.__qualname__)
     if source is not None and "." not in source[1]:
         return [f"from {source[0]} import {source[1]}" + (f" as {name}" if source[1] != name else "")]
-    if not isinstance(value, ModuleType) or sys.modules.get(module := value.__name__) is not value:
+    if not is_instance(value, ModuleType) or sys.modules.get(module := value.__name__) is not value:
         return []
     if not all(part.isidentifier() for part in module.split(".")):
         return []
     if module != name:
         return [f"import {module} as {name}"]
     named = {each for each in origin.imports.submodules if each.startswith(module + ".")}
-    named.update(f"{module}.{attribute}" for attribute in attributes if _is_submodule(value, attribute))
+    named.update(f"{module}.{attribute}" for attribute in attributes if _is_submodule(sys.modules[module], attribute))
     return [f"import {each}" for each in sorted(named & sys.modules.keys()) or [module]]
 
 

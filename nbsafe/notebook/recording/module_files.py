@@ -17,7 +17,7 @@ import xxhash
 from nbsafe.analysis import statements
 from nbsafe.analysis.bytecode import Usage
 from nbsafe.definitions import modules, registry
-from nbsafe.definitions.parts import ABSENT, force_attribute, is_plain_data, own_variables
+from nbsafe.definitions.parts import ABSENT, force_attribute, is_instance, is_plain_data, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.diagnostics import notices
 from nbsafe.notebook.recording.candidates import Candidate
@@ -63,7 +63,7 @@ class ModuleFile:
         """The same from one kernel to the next. A registry, which the cell itself fills, counts by its type alone."""
         if definition := registry.definition_of(value):
             return f"{definition.recipe.module}.{definition.name}"
-        if isinstance(value, ModuleType | FunctionType | type):
+        if is_instance(value, ModuleType | FunctionType | type):
             return f"{getattr(value, '__module__', '')}.{value.__name__}"
         if is_plain_data(value) and not (type(value) in (list, dict, set) and not value):
             is_unordered = type(value) in (set, frozenset)  # the order of strings differs between processes

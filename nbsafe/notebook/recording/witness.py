@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, find_parts, is_code, is_plain_data, own_variables, slots_of
+from nbsafe.definitions.parts import ABSENT, find_parts, is_code, is_instance, is_plain_data, own_variables, slots_of
 from nbsafe.notebook.recording.candidates import Candidate, Reading
 from nbsafe.pickling import loading
 from nbsafe.pickling.values import not_sent
@@ -54,7 +54,7 @@ class Witness:
             if name not in self._direct and (value := self._value(name)) is not ABSENT:
                 self._direct[name] = self._indirect.get(name) or self._see_global(name, value)
         values = {name: self._direct[name].value for name in reading.names if name in self._direct}
-        hooks = [hook for value in values.values() if isinstance(value, type) for hook in _subclassing_hooks(value)]
+        hooks = [hook for value in values.values() if is_instance(value, type) for hook in _subclassing_hooks(value)]
         self.see_reads_of([*hooks, *(value for name, value in values.items() if name in reading.called)])
 
     def see_reads_of(self, callees: list[object]) -> None:
@@ -86,7 +86,7 @@ class Witness:
             may_hold_the_class = candidate.kind == "class" and (seen.given.holds_classes or seen.given.usages)
             if not may_hold_the_class:
                 given.inputs[number] = seen.as_input(made)
-            if not may_hold_the_class or not isinstance(seen.value, FunctionType | type):
+            if not may_hold_the_class or not is_instance(seen.value, FunctionType | type):
                 given.identities.add(id(seen.value))  # either way its present value is sent
         reading = candidate.reading(frozenset(number for number in given.inputs if isinstance(number, int)))
         self.see_names(reading)
@@ -132,7 +132,7 @@ def _survives(value: object, attribute: str, made: object) -> bool:
     """Whether it is simply the attribute's value, rather than a descriptor or an order to the metaclass."""
     if hasattr(type(value), "__get__") or hasattr(type(value), "__set_name__"):
         return False
-    classes = [made, *(each for each in own_variables(made).values() if isinstance(each, type))]
+    classes = [made, *(each for each in own_variables(made).values() if is_instance(each, type))]
     if isinstance(made, enum.EnumMeta) and attribute in made.__members__:
         return getattr(made.__members__[attribute], "value", None) is value
     return any(own_variables(cls).get(attribute, ABSENT) is value for cls in classes)
