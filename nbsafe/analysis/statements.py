@@ -18,7 +18,7 @@ _INDENTED = "if True:\n"  # lets an indented statement stand alone; changing its
 
 def split_lines(source: str) -> list[str]:
     """Lines as Python's parser counts them: unlike `splitlines`, it does not break at U+2028 or a form feed."""
-    return [line + "\n" for line in re.split(r"\r\n|\r|\n", source)]
+    return [line + "\n" for line in source.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
 
 
 def blocks(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:

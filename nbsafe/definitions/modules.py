@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import contextlib
 import os
 import sys
@@ -219,6 +218,8 @@ def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
         return
     for path, part in definition.parts.items():
         if path and type(part) is FunctionType and _qualified_name(part).isidentifier():
+            import binascii
+
             # The same name in every process and after every run of the cell, since `joblib.Memory` keys on it.
             name = f"{definition.recipe.module}__in{binascii.crc32(repr(path).encode()):x}"
             module = module_named(name, definition.namespace)

@@ -17,12 +17,12 @@ from nbsafe.definitions.modules import PACKAGE, notebook_behind, unmarked_name
 from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.hooks import Hooks, Proceed
 
-_GENERATED = re.compile(rf"{re.escape(PACKAGE)}\.\w+")
-_BEFORE_EXCEPTION = re.compile(rf"^({_GENERATED.pattern})\.(?=[\w.<>]+(?::|$))", re.MULTILINE)
+_GENERATED = rf"{re.escape(PACKAGE)}\.\w+"
+_BEFORE_EXCEPTION = rf"(?m)^({_GENERATED})\.(?=[\w.<>]+(?::|$))"
 
 
 def _unmarked_text(text: str) -> str:
-    return _GENERATED.sub(lambda found: unmarked_name(found[0]), text)
+    return re.sub(_GENERATED, lambda found: unmarked_name(found[0]), text)
 
 
 def _nothing_portable(args: tuple[Any, ...]) -> bool:
@@ -52,7 +52,7 @@ def hook_doctest(hooks: Hooks, doctest: Any) -> None:
     def check_output(proceed: Proceed, /, self: object, want: str, got: str, optionflags: int) -> Any:
         if PACKAGE not in want:
             got = _unmarked_text(
-                _BEFORE_EXCEPTION.sub(lambda found: "" if notebook_behind(found[1]) else found[0], got)
+                re.sub(_BEFORE_EXCEPTION, lambda found: "" if notebook_behind(found[1]) else found[0], got)
             )
         return proceed(self, want, got, optionflags)
 
