@@ -3,8 +3,7 @@
 Saved files hold these, so a change to one needs a new FORMAT, and a reader for the old one in `tables.py`.
 """
 
-from __future__ import annotations
-
+# Annotations are not postponed here: `NamedTuple` would compile each one, in every worker.
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
