@@ -19,6 +19,7 @@ from nbsafe.pickling import arrays, by_value
 _DEAD_ENDS = ATOMS | {ModuleType, FrameType, CodeType, weakref.ref, *weakref.ProxyTypes}
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
 _TEXT = frozenset({str, bytes})
+_HEAP_TYPE, _flags_of = 1 << 9, vars(type)["__flags__"].__get__
 # Their objects lead to the whole process, and are pickled by name or address, if at all.
 _MACHINERY = frozenset(
     {
@@ -62,10 +63,13 @@ def _children(level: dict[int, Any], findings: Findings) -> list[Any]:
     if dict in kinds:
         for origin in registry.origins.values():
             level.pop(id(origin.namespace), None)
+    if kinds <= _CONTAINERS:
+        return gc.get_referents(*level.values())
     special = {kind for kind in kinds - _CONTAINERS if _is_special(kind)}
+    classes = [kind for kind in kinds if _flags_of(kind) & _HEAP_TYPE]  # any other is written in C
     if not special:
-        return [*(kinds - _CONTAINERS), *gc.get_referents(*level.values())]
-    children = [*(kinds - _CONTAINERS), *gc.get_referents(*(obj for obj in level.values() if type(obj) not in special))]
+        return [*classes, *gc.get_referents(*level.values())]
+    children = [*classes, *gc.get_referents(*(obj for obj in level.values() if type(obj) not in special))]
     for obj in compress(level.values(), map(special.__contains__, map(type, level.values()))):
         children += _look_into(obj, findings)
     return children
@@ -93,7 +97,7 @@ def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
         return [*obj.__bases__, *own_variables(obj).values()] if tag == "__main__" else ()
     if arrays.is_array(obj):
         elements = arrays.raw_bytes(obj).tolist() if obj.dtype.hasobject else []
-        return [*own_variables(obj).values(), *elements]
+        return [*own_variables(obj).values(), *elements] if type(obj).__dictoffset__ else elements
     return [own_variables(obj).get("__wrapped__")]
 
 
