@@ -68,12 +68,17 @@ class Container:
     def note_keys(self) -> None:
         """Call this whenever a worker may get the container as it is now, as by a fork."""
         if self._at_import is None and (isinstance(self.obj, dict) or type(self.obj) not in _CONTAINERS):
+            known = len(self._had)
             self._had.update(entries_of(self.obj))
+            self.contents = self.contents if len(self._had) == known else None  # its changes lack the new keys
 
     def had_at_import(self, entry: object) -> bool:
-        """If so, and it cannot travel, it is left out, and a worker uses its own."""
-        before = self._at_import
-        return any(each is entry for each in (before.values() if isinstance(before, dict) else before or ()))
+        """Under each of its keys. If so, and it cannot travel, it is left out, and a worker uses its own."""
+        before, entries = self._at_import, entries_of(self.obj)
+        if not isinstance(before, dict) or not isinstance(entries, dict):
+            return False
+        keys = [key for key, each in entries.items() if each is entry]
+        return bool(keys) and all(before.get(key, ABSENT) is entry and key not in self._touched for key in keys)
 
     def stand_in(self, notes: object) -> Call:
         from nbsafe.pickling.loading import import_container
@@ -89,14 +94,17 @@ class Container:
             self.contents = walk.contents()
             entries: Any = entries_of(self.obj)
             if isinstance(entries, dict):
-                changes = self._changed_entries(entries, reader if walk.errors else None)
+                changes = self._changed_entries(entries, reader, has_errors=bool(walk.errors))
             else:
                 changes = [self._changed_items(entries, bool(walk.errors)), None]
             self._changes = [self.module, self.path, type(self.obj), *changes]
         return self._changes
 
-    def _changed_entries(self, entries: dict[Any, Any], reader: Reader | None) -> list[Any]:
+    def _changed_entries(self, entries: dict[Any, Any], reader: Reader, *, has_errors: bool) -> list[Any]:
         from nbsafe.pickling.contents import Walk, is_walked
+
+        def can_travel(obj: object) -> bool:
+            return type(obj) in ATOMS or not (is_walked(obj, reader) and Walk([obj], reader).errors)
 
         before: Mapping[Any, Any] | None = self._at_import
         if before is not None:
@@ -106,13 +114,12 @@ class Container:
         sent = {}
         for key, value in entries.items():
             may_differ = before is None or (type(value) not in ATOMS and not self._new_alone)
-            cannot_travel = reader is not None and is_walked(value, reader) and Walk([value], reader).errors
-            if key in self._touched or (may_differ and not cannot_travel):
+            if key in self._touched or (may_differ and (not has_errors or can_travel(value))):
                 sent[key] = value
         if before is not None:
-            return [sent, [key for key in self._touched if key not in entries]]
+            return [sent, list(filter(can_travel, self._touched - entries.keys()))]
         self._had.update(entries)
-        return [sent, list(self._had - entries.keys()), list(entries.keys() - sent.keys())]
+        return [sent, list(filter(can_travel, self._had - entries.keys())), list(entries.keys() - sent.keys())]
 
     def _changed_items(self, items: list[Any], cannot_travel: bool) -> list[Any] | None:
         before = self._at_import

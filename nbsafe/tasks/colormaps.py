@@ -10,6 +10,20 @@ from typing import Any
 
 class Named(str):
     colormap: Any
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """A cell that is run again may register other colours under the same name."""
+        return str.__eq__(self, other) is True and (type(other) is not Named or bool(self.colormap == other.colormap))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def registered(matplotlib: Any) -> dict[str, Any]:
+    """Private: the table behind `colormaps`, whose public face gives a new copy each time."""
+    table = getattr(getattr(matplotlib, "colormaps", None), "_cmaps", None)
+    return table if type(table) is dict else {}
 
 
 def with_colormap(matplotlib: Any, name: object) -> object:
@@ -23,6 +37,8 @@ def with_colormap(matplotlib: Any, name: object) -> object:
 def lend(matplotlib: Any, named: Named) -> str:
     """Gives the plain name. The colormap makes way for its package's own, which could not be registered otherwise."""
     registry, lent = matplotlib.colormaps, str(named)
+    if lent in registry and registry[lent] != named.colormap:
+        registry.unregister(lent)
     if lent not in registry:
         register = registry.register
         register(named.colormap, name=lent)

@@ -25,6 +25,7 @@ def destination(logger: Any, handler: Any) -> tuple[str, str, str]:
     return logger.name, type(handler).__qualname__, place
 
 
-def filter_name(each: Any) -> tuple[str, str]:
-    """Equal for a logger's filter and its twin in a worker: inherited, or made by a set-up cell or an import."""
-    return name_of(each if hasattr(each, "__qualname__") else type(each))
+def filter_name(each: Any) -> tuple[object, ...]:
+    """Equal for the filters that a set-up cell, or a library's import, makes in both processes."""
+    code = getattr(each, "__code__", None)
+    return *name_of(each if hasattr(each, "__qualname__") else type(each)), code and code.co_firstlineno

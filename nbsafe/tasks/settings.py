@@ -382,10 +382,13 @@ class RcParams(Group):
         values = dict.values(self.library.rcParams)
         lists = [value for value in values if type(value) is list]
         first, first_lists = [*values], [list(each) for each in lists]
-        return lambda: [*values] == first and lists == first_lists
+        table, name = colormaps.registered(self.library), str(dict.get(self.library.rcParams, "image.cmap"))
+        colormap = table.get(name)
+        return lambda: [*values] == first and lists == first_lists and table.get(name) is colormap
 
     def containers(self) -> Containers:
-        return [self.library.rcParams, *(value for value in dict.values(self.library.rcParams) if type(value) is list)]
+        lists = (value for value in dict.values(self.library.rcParams) if type(value) is list)
+        return [self.library.rcParams, colormaps.registered(self.library), *lists]
 
 
 class ColourCodes(Group):

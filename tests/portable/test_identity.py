@@ -226,6 +226,42 @@ def test_a_lock_that_a_modules_dict_began_with_is_not_warned_of_and_one_that_the
     assert [(each["code"], each["path"]) for each in result.warnings] == [("NB103", 'task → is_free → LOCKS["added"]')]
 
 
+def test_an_imported_dicts_entry_that_stays_behind_for_a_lock_inside_it_is_warned_of(warm):
+    source = "import threading\nCONFIG = {'db': {'host': 'a', 'lock': threading.Lock()}}\n"
+    (warm.folder / "servers.py").write_text(source, encoding="utf-8")
+    warm.run("import importlib; importlib.invalidate_caches()")
+    warm.portable("from servers import CONFIG\ndef host(): return CONFIG['db']['host']")
+    warm.run("CONFIG['db']['host'] = 'b'")
+    result = warm.attempt("with multiprocessing.get_context('spawn').Pool(1) as pool: pool.apply(host)")
+    assert [each["code"] for each in result.warnings] == ["NB103"]
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_keys_that_came_and_went_between_calls_leave_no_trace(warm, method):
+    (warm.folder / f"table_{method}.py").write_text("TABLE = {'own': 1}\n", encoding="utf-8")
+    notebook = f"""
+        # %%
+        import importlib, threading
+        importlib.invalidate_caches()
+        importlib.import_module("table_{method}")
+        # %% portable
+        from table_{method} import TABLE
+        def keys(): return list(map(str, TABLE))
+        # %%
+        assert remote(keys) == ["own"]
+        # %%
+        TABLE["early"] = TABLE[threading.Lock()] = 1
+        # %%
+        pool = multiprocessing.get_context({method!r}).Pool(1)
+        # %%
+        TABLE.clear()
+        TABLE["own"] = 1
+        with pool:
+            assert "early" not in pool.apply(keys)
+    """
+    play(warm, notebook)
+
+
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_an_object_that_raises_when_asked_its_class_stops_no_task_that_leaves_it_alone(warm, method):
     warm.run("import weakref\ngone = weakref.proxy(set())\nNODE = {'parent': gone, 'size': 3}")

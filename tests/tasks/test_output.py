@@ -177,6 +177,22 @@ def test_each_of_a_loggers_filters_runs_once(kernel_with, method):
     assert result.stderr == "fitted early late\n"
 
 
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_filter_that_has_replaced_its_namesake_runs(kernel_with, method):
+    kernel = kernel_with("spawn")
+    kernel.portable(f"import logging\nlog = logging.getLogger('hush_{method}')\ndef say(text): log.warning(text)")
+    result = kernel.run(f"""
+        def without(word):
+            return lambda record: word not in record.msg
+        log.addFilter(without("nothing"))
+        with multiprocessing.get_context({method!r}).Pool(1) as fresh:
+            log.filters.clear()
+            log.addFilter(without("secret"))
+            fresh.map(say, ["secret", "public"])
+    """)
+    assert result.stderr == "public\n"
+
+
 def test_the_users_own_queue_of_records_is_not_doubled(kernel_with):
     kernel = kernel_with("spawn")
     kernel.portable("""

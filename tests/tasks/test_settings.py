@@ -242,13 +242,15 @@ def test_loading_a_task_sees_the_environment_but_not_an_error_filter(kernel_with
 
 
 def test_an_error_filter_spares_an_import_that_the_kernel_made_before_it(anywhere):
-    (anywhere.folder / "ancient.py").write_text("import warnings\nwarnings.warn('old', FutureWarning)\n", "utf-8")
+    (anywhere.folder / "ancient.py").write_text(
+        "import warnings\ndef old(): warnings.warn('old', FutureWarning)\nold()\n", "utf-8"
+    )
     anywhere.run("import importlib; importlib.invalidate_caches(); import ancient")
     anywhere.portable(f"""{HELPERS}
 def attempt():
     import importlib
     importlib.invalidate_caches()
-    return raises(lambda: __import__("ancient")), raises(lambda: warnings.warn("new", FutureWarning))
+    return raises(lambda: __import__("ancient")), raises(lambda: __import__("ancient").old())
 """)
     anywhere.run("""
         with warnings.catch_warnings():
@@ -268,8 +270,9 @@ from sklearn.utils.parallel import Parallel, delayed
 def nested():
     return Parallel(2, backend="threading")([delayed(raises)(lambda: warnings.warn("x", FutureWarning))])
 """)
-    kernel.run("warnings.simplefilter('error', FutureWarning)")
-    assert kernel.value("remote(nested)") == [True]
+    for category in ("FutureWarning", "(FutureWarning, BytesWarning)"):
+        kernel.run(f"warnings.simplefilter('error', {category})")
+        assert kernel.value("remote(nested)") == [True]
 
 
 @pytest.mark.slow
@@ -297,6 +300,21 @@ def test_a_theme_whose_colormap_its_own_package_registers(kernel, workers):
     assert kernel.value("remote(picture, 'seaborn')") == kernel.value("picture()") != plain
     kernel.run("import ocean; matplotlib.rc('image', cmap='sea')")
     assert kernel.value("remote(picture, 'ocean')") == kernel.value("picture()")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_the_default_colormap_follows_new_colours_under_its_name(kernel, method):
+    pytest.importorskip("matplotlib")
+    kernel.portable(
+        "import matplotlib as mpl\ndef lowest(): return mpl.colormaps[mpl.rcParams['image.cmap']].colors[0]"
+    )
+    register = "mpl.colormaps.register(mpl.colors.ListedColormap([{!r}, 'k']), name='mine', force=True)"
+    kernel.run(register.format("r") + "; mpl.rc('image', cmap='mine')")
+    kernel.run(f"import multiprocessing; pool = multiprocessing.get_context({method!r}).Pool(1)")
+    for colour in "rgb":
+        kernel.run(register.format(colour))
+        assert kernel.value("pool.apply(lowest)") == colour
 
 
 @pytest.mark.parametrize("workers", ["spawn", "dask"])

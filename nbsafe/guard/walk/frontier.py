@@ -85,8 +85,9 @@ class Frontier:
         return bool(self.queue)
 
     def obstruct(self, cause: Cause, visit: Visit, when_loading: bool = False, detail: str = "") -> None:
-        steps = (each for each in visit.trail.upwards() if cause == "unpicklable" and visit.means == "carried")
-        if not any(each.parent and inspection.is_made_by_import(each.parent.obj, each.obj) for each in steps):
+        # Not one level deeper: the whole entry is left out, with whatever else the kernel has changed in it.
+        holder = visit.trail.parent if cause == "unpicklable" and visit.means == "carried" else None
+        if holder is None or not inspection.is_made_by_import(holder.obj, visit.trail.obj):
             self.found.obstacles.append(Obstacle(cause, visit, when_loading, detail))
 
     def needs_import(self, visit: Visit, module: str) -> None:

@@ -74,7 +74,7 @@ def _log(
     audience: Audience,
     fields: dict[str, Any],
     extras: dict[str, tuple[bytes, str]],
-    passed: list[tuple[str, str]],
+    passed: list[object],
     last: str,
     written: list[tuple[str, str, str]],
     console: list[tuple[str, str, str]],
@@ -110,11 +110,11 @@ def _log(
             audience.write(stream, text, None)
 
 
-def _filters_besides(passed: list[tuple[str, str]], logger: logging.Logger) -> logging.Filterer:
+def _filters_besides(passed: list[object], logger: logging.Logger) -> logging.Filterer:
     """A filter may change a record, so none runs twice."""
     others = logging.Filterer()
     for each in list(logger.filters):
-        if (name := handlers.filter_name(each)) in passed:
+        if (name := id(each) if id(each) in passed else handlers.filter_name(each)) in passed:
             passed.remove(name)
         else:
             others.filters.append(each)

@@ -31,6 +31,7 @@ class Host(ProcessState):
         self.output_lock = threading.RLock()
         self.ordered_pools: weakref.WeakSet[object] = weakref.WeakSet()  # their workers keep a task's settings
         self._forks: list[bool] = []
+        self._forked_filters: dict[int, object] = {}  # a worker names them by address, which no other may take
 
     def install(self, patches: Patches, shell: Any) -> None:
         self.shell = shell
@@ -47,6 +48,7 @@ class Host(ProcessState):
 
     def _before_fork(self) -> None:
         """In the middle of a delivery, a child would inherit the lock of ipykernel's stream, and hang at its print."""
+        self._forked_filters.update({id(each): each for each in inheritance.of_loggers("filters")})
         self._forks.append(self.output_lock.acquire(timeout=_FORK_PATIENCE))
 
     def _after_fork(self) -> None:

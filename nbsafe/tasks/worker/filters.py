@@ -21,6 +21,7 @@ class Filters:
         # The worker's own are newer than the kernel's, but for those that the kernel has added since it started.
         place = max((index + 1 for index, (_, change) in enumerate(kernels) if change.is_later), default=0)
         self.merged[place:place] = [entry for entry in self.own if WarningFilters.key(entry) not in changes]
+        self.merged = [each for entry in self.merged for each in _sparing_imports(entry, self.own)]
         self._first = list(self.merged)
         forget_shown()
 
@@ -43,24 +44,33 @@ def forget_shown() -> None:
 
 def _entry(action: str, message: Any, names: tuple[tuple[str, str], ...], module: Any, line: int) -> tuple[Any, ...]:
     categories = tuple(map(_category, names))
-    place = _OutsideImports(_pattern(module)) if action == "error" else _pattern(module)
-    return action, _pattern(message), categories[0] if len(names) == 1 else categories, place, line
+    return action, _pattern(message), categories[0] if len(names) == 1 else categories, _pattern(module), line
 
 
-class _OutsideImports:
-    """An "error" filter's module. An import that the kernel made long ago may be a worker's first, and warn again.
+def _sparing_imports(entry: tuple[Any, ...], own: Any) -> list[tuple[Any, ...]]:
+    """An import that the kernel made long ago may be a worker's first, and warn again. That is shown, and not raised.
 
-    Such a warning is shown, and not raised. Like a regular expression it has a `pattern`, which scikit-learn reads.
+    Under any action but "always", Python would remember the warning, and skip it when the task itself gives it.
     """
+    action, message, category, module, line = entry
+    if action != "error" or any(entry is each for each in own):
+        return [entry]
+    categories = category if isinstance(category, tuple) else (category,)
+    return [*(("always", message, each, _DuringImports(module), line) for each in categories), entry]
+
+
+class _DuringImports:
+    """In place of a filter's module."""
+
+    pattern, flags = "(?!)", 0  # scikit-learn copies filters by these, and such a copy must match nothing
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self.pattern, self.flags = getattr(module, "pattern", module or ""), getattr(module, "flags", 0)
 
     def match(self, name: str) -> bool:
         module = self._module
         matches = module is None or (name == module if isinstance(module, str) else module.match(name))
-        return bool(matches) and not stack.is_importing(within=__package__)
+        return bool(matches) and stack.is_importing(within=__package__)
 
 
 def _pattern(sent: Any) -> Any:

@@ -23,9 +23,13 @@ def note() -> None:
     """Runs in a child of the kernel, just after the fork."""
     inheritance = Inheritance.here()
     inheritance.add(sys.stdout, sys.stderr, *open_figures())
-    if (logging := sys.modules.get("logging")) is not None:
-        for logger in (logging.root, *logging.root.manager.loggerDict.values()):
-            inheritance.add(*getattr(logger, "handlers", ()))
+    inheritance.add(*of_loggers("handlers"), *of_loggers("filters"))
+
+
+def of_loggers(attribute: str) -> list[object]:
+    logging: Any = sys.modules.get("logging")
+    loggers = (logging.root, *logging.root.manager.loggerDict.copy().values()) if hasattr(logging, "root") else ()
+    return [each for logger in loggers for each in getattr(logger, attribute, ())]
 
 
 def open_figures() -> list[Any]:

@@ -78,7 +78,7 @@ def _route(logging: Any, voice: Voice, logger: Any, record: Any) -> None:
                 handler.handleError(record)
     if any(_passes_records_on(handler) for _, handler in own):
         return
-    passed = list(map(handlers.filter_name, logger.filters))
+    passed = [id(each) if each in inherited else handlers.filter_name(each) for each in logger.filters]
     if not voice.say(protocol.RECORD, (fields, extras, passed, chain[-1].name, written, console)):
         for _, name, text in console:
             getattr(sys, name).write(text)
