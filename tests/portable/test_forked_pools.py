@@ -70,7 +70,7 @@ def test_nothing_is_pickled_until_it_changes(forking):
         DATA.rows = numpy.zeros(500_000)
         from nbsafe.storage import spool
         write, written = spool.write, []
-        spool.write = lambda pieces: written.append(1) or write(pieces)
+        spool.write = lambda *args: written.append(1) or write(*args)
         try:
             pool = fork.Pool(1)
             assert (pool.apply(is_copy), written) == (False, [])
