@@ -61,6 +61,13 @@ def is_same(one: Any, other: Any) -> bool:
         return False
 
 
+def holds(check: Check) -> bool:
+    try:
+        return bool(check())
+    except Exception:  # a new value that cannot be compared
+        return False
+
+
 def _same_result(function: Callable[[], object]) -> Check:
     first = function()
     return lambda: function() == first
@@ -184,11 +191,11 @@ class Environment(Group):
             self.library.environ[key] = value
 
     def watch(self) -> Check:
-        """Private: the dict behind `os.environ`, which need not be decoded."""
-        data = getattr(self.library.environ, "_data", None)
-        return partial(operator.eq, data, data.copy()) if type(data) is dict else super().watch()
+        found = self.containers()
+        return partial(operator.eq, found[0], found[0].copy()) if found else super().watch()
 
     def containers(self) -> Containers:
+        """Private: the dict behind `os.environ`, which need not be decoded."""
         data = getattr(self.library.environ, "_data", None)
         return [data] if type(data) is dict else []
 
@@ -379,10 +386,10 @@ class RcParams(Group):
         dict.__setitem__(self.library.rcParams, key, list(value) if type(value) is list else value)
 
     def watch(self) -> Check:
-        values = dict.values(self.library.rcParams)
-        lists = [value for value in values if type(value) is list]
+        params, table, *lists = self.containers()
+        values = dict.values(params)
         first, first_lists = [*values], [list(each) for each in lists]
-        table, name = colormaps.registered(self.library), str(dict.get(self.library.rcParams, "image.cmap"))
+        name = str(dict.get(params, "image.cmap"))
         colormap = table.get(name)
         return lambda: [*values] == first and lists == first_lists and table.get(name) is colormap
 
@@ -396,21 +403,23 @@ class ColourCodes(Group):
 
     name, module = "matplotlib's colour codes", "matplotlib"
 
+    def _table(self) -> Any:
+        return self.library.colors.get_named_colors_mapping()
+
     def read(self) -> Values:
-        return {code: self.library.colors.get_named_colors_mapping()[code] for code in self.defaults()}
+        return {code: self._table()[code] for code in self.defaults()}
 
     def defaults(self) -> Values:
         return dict(self.library.colors.BASE_COLORS)
 
     def write(self, key: Any, value: Any) -> None:
-        self.library.colors.get_named_colors_mapping()[key] = value
+        self._table()[key] = value
 
     def watch(self) -> Check:
-        table = self.library.colors.get_named_colors_mapping()
-        return _same_result(partial(operator.itemgetter(*self.defaults()), table))
+        return _same_result(partial(operator.itemgetter(*self.defaults()), self._table()))
 
     def containers(self) -> Containers:
-        return [self.library.colors.get_named_colors_mapping()]
+        return [self._table()]
 
 
 class TorchDtype(Group):

@@ -20,9 +20,7 @@ class Beginnings:
         self.first = first  # when its initializer ran
         self.is_customised, self.saw_start = is_customised, saw_start
         self.inherited: list[dict[str, Values]] = []  # by group: all of them at a fork, and else the environment
-        self.compared: dict[
-            str, tuple[Part, int, dict[Any, Change]]
-        ] = {}  # by group; the number is the ledger's version
+        self.compared: dict[str, tuple[Part, int, dict[Any, Change]]] = {}  # by group, with the ledger's version
 
 
 class Ledger:

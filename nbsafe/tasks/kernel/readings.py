@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-from nbsafe.tasks.settings import GROUPS, Check, Group, Values
+from nbsafe.tasks.settings import GROUPS, Check, Group, Values, holds
 
 
 class Part(NamedTuple):
@@ -55,7 +55,7 @@ class Reader:
         reading, groups = {}, self._groups.copy()
         quick, covered = _quick_checks(groups)  # first, so that a change from here on is seen next time
         for name, group in groups.items():
-            if name in earlier and _holds(earlier[name].is_current):
+            if name in earlier and holds(earlier[name].is_current):
                 reading[name] = earlier[name]
                 continue
             with surviving(f"reading {name}"):
@@ -80,10 +80,3 @@ def _quick_checks(groups: dict[str, Group]) -> tuple[list[Check], set[str]]:
         if dict_versions.are_readable():
             return [dict_versions.untouched_since_now([*itertools.chain(*found.values())])], set(found)
     return [], set()
-
-
-def _holds(check: Check) -> bool:
-    try:
-        return bool(check())
-    except Exception:
-        return False

@@ -22,6 +22,7 @@ from nbsafe.tasks.settings import (
     OwnLogger,
     Values,
     WarningFilters,
+    holds,
     is_same,
 )
 
@@ -91,10 +92,7 @@ class Applied:
 
     def fulfils(self, orders: Orders) -> bool:
         """Whether applying these orders instead would change nothing."""
-        try:
-            return orders.changes == self._orders.changes and all(check() for check in self._checks)
-        except Exception:  # a new value that cannot be compared
-            return False
+        return orders.changes == self._orders.changes and all(map(holds, self._checks))
 
     def _refuse(self, refusal: Refusal) -> None:
         self._checks.append(bool)  # it fails, so that the next cell is told too
