@@ -289,6 +289,14 @@ def test_plt_show(kernel, workers):
     assert (result.value, result.displays) == ("1", [])
 
 
+def test_an_inline_cells_figures_are_closed_even_if_the_backend_then_changes(kernel):
+    pytest.importorskip("matplotlib")
+    kernel.portable("import matplotlib.pyplot as plt\ndef draw():\n    plt.figure()\n    return len(plt.get_fignums())")
+    kernel.run("import multiprocessing; pool = multiprocessing.get_context('spawn').Pool(1)")
+    cells = ["", "plt.switch_backend('agg'); ", ""]
+    assert [kernel.run(cell + "draw(), pool.apply(draw)").value for cell in cells] == ["(1, 1)", "(1, 1)", "(2, 2)"]
+
+
 @pytest.mark.parametrize("workers", ["spawn", "dask"])
 def test_a_flood_is_cut_with_a_note(kernel_with, workers):
     kernel = kernel_with(workers)

@@ -110,16 +110,17 @@ def _hook_pyplot(patches: Patches, pyplot: Any) -> None:
 class _Figures(ProcessState):
     def __init__(self) -> None:
         self.cell: int | None = None
+        self.was_inline = False  # the kernel's backend, in that cell
         self.workers_own: list[object] = []  # open before its first portable task, and not inherited
 
 
 def begin_cell(orders: Orders) -> None:
-    """Closes the figures that earlier cells' tasks left open, as the kernel does when a cell ends."""
+    """Closes the figures that earlier cells' tasks left open, as the kernel does when an inline cell ends."""
     state = _Figures.here()
     if state.cell is None:
         state.workers_own = [figure for figure in open_figures() if figure not in Inheritance.here()]
-    if state.cell != orders.cell and orders.figures:
+    if state.cell != orders.cell and (state.was_inline or orders.figures):
         for figure in open_figures():
             if figure not in state.workers_own:
                 sys.modules["matplotlib.pyplot"].close(figure)
-    state.cell = orders.cell
+    state.cell, state.was_inline = orders.cell, bool(orders.figures)
