@@ -8,10 +8,11 @@ import functools
 import re
 from collections.abc import Iterator
 
-from nbsafe.analysis.statements import parse_quietly, split_lines
+from nbsafe.analysis.statements import parse_quietly
+from nbsafe.analysis.text import split_lines
 
 # Cell magics whose body is Python that runs in the notebook's namespace.
-_PYTHON_MAGIC = re.compile(r"\s*%%(?:portable|time|timeit|capture|prun)\b")
+_PYTHON_MAGIC = r"\s*%%(?:portable|time|timeit|capture|prun)\b"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
@@ -39,7 +40,7 @@ class Cell:
         """The number of lines above the body of its cell magics."""
         count = 0
         for number, line in enumerate(self.lines, 1):
-            if _PYTHON_MAGIC.match(line):
+            if re.match(_PYTHON_MAGIC, line):
                 count = number
             elif line.strip() and not line.lstrip().startswith("#"):
                 break

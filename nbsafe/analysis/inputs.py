@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
-from nbsafe.analysis.statements import FUNCTIONS, appliers_of, blocks, bound_names, dotted_name
+from nbsafe.analysis.statements import FUNCTIONS, appliers_of, blocks, bound_names, dotted_name, parse_statement
 
 Replace = Callable[[int, str, ast.expr], ast.expr]
 DEFAULT, ATTRIBUTE, ARGUMENT = "default", "attribute", "argument"
@@ -19,6 +19,17 @@ DEFAULT, ATTRIBUTE, ARGUMENT = "default", "attribute", "argument"
 def replace_sites(statement: ast.stmt, replace: Replace) -> None:
     """Puts `replace(number, role, expression)` in place of each site, inner ones first."""
     _Sites(replace).statement(statement)
+
+
+def with_sites_from(table: str, sites: Container[int], source: str, line: int) -> ast.Module:
+    """The statement, with each of these sites looked up by its number in the global named `table`."""
+
+    def look_up(site: int, role: str, value: ast.expr) -> ast.expr:
+        return ast.Subscript(ast.Name(table, ast.Load()), ast.Constant(site), ast.Load()) if site in sites else value
+
+    statement = parse_statement(source, line)
+    replace_sites(statement, look_up)
+    return ast.Module([statement], [])
 
 
 class _Sites:
@@ -59,7 +70,8 @@ class _Sites:
         if any(isinstance(node, ast.NamedExpr) for node in ast.walk(value)):
             return value
         self._count += 1
-        return ast.fix_missing_locations(ast.copy_location(self._replace(self._count, role, value), value))
+        new = self._replace(self._count, role, value)
+        return value if new is value else ast.fix_missing_locations(ast.copy_location(new, value))
 
 
 def names_read_at_once(body: Iterable[ast.AST], bound: Iterable[str] = ()) -> list[str]:

@@ -1,17 +1,16 @@
 """The line that marks a cell as portable: `%%portable`, or the comment `# nbsafe: portable`."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 SETUP = "--setup"
-_MAGIC = re.compile(r"\s*%%portable(?:\s+([^#]*)(?:#.*)?)?", re.DOTALL)
-_COMMENT = re.compile(r"\s*#\s*nbsafe:\s*portable(?:\s+(--setup))?\s*")
+# Not compiled here, which every `%load_ext` would wait for.
+_MAGIC = r"(?s)\s*%%portable(?:\s+([^#]*)(?:#.*)?)?"
+_COMMENT = r"\s*#\s*nbsafe:\s*portable(?:\s+(--setup))?\s*"
 # The cell magics that run their body as the notebook's own code.
-_RUNS_ITS_BODY = re.compile(r"\s*%%(?:portable|time|capture)(?:\s|$)")
+_RUNS_ITS_BODY = r"\s*%%(?:portable|time|capture)(?:\s|$)"
 # A line that may be a marker, or else a comment or a string, inside which nothing is one.
 _TOKEN = r"""(?sm)^((?:%%|#)[^\n]*)|#[^\n]*|("{3}|'{3})(?:\\.|[^\\])*?(?:\2|\Z)|(["'])(?:\\.|[^\\\n])*?\3"""
 
@@ -45,7 +44,7 @@ def _markers(lines: Sequence[str]) -> tuple[Marker | None, list[Marker]]:
     top = next(filter(None, (_as_marker(row, line) for row, line in enumerate(header))), None)
     if not any("portable" in line for line in lines[len(header) :]):
         return top, []
-    if any(_is_cell_magic(line) and not _RUNS_ITS_BODY.match(line) for line in header):
+    if any(_is_cell_magic(line) and not re.match(_RUNS_ITS_BODY, line) for line in header):
         return top, []
     text = "\n".join(line.rstrip("\r\n") for line in lines)
     rows = [text.count("\n", 0, match.start()) for match in re.finditer(_TOKEN, text) if "portable" in (match[1] or "")]
@@ -59,8 +58,8 @@ def _header(lines: Sequence[str]) -> list[str]:
 
 
 def _as_marker(row: int, line: str) -> Marker | None:
-    match = _MAGIC.fullmatch(line) or _COMMENT.fullmatch(line)
-    return match and Marker(row, tuple((match[1] or "").split()), match.re is _MAGIC)
+    match = re.fullmatch(_MAGIC, line) or re.fullmatch(_COMMENT, line)
+    return match and Marker(row, tuple((match[1] or "").split()), match.re.pattern == _MAGIC)
 
 
 def remove_marker(lines: list[str]) -> list[str]:

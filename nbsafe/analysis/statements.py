@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import re
-import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from nbsafe.analysis.text import quietly, standalone
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SCOPES = (*FUNCTIONS, ast.ClassDef)
 _BINDING_NOTHING = (ast.Constant, ast.expr_context, ast.Lambda, ast.comprehension)
-_QUIET = [("ignore", re.compile(""), kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
-_INDENTED = "if True:\n"  # lets an indented statement stand alone; changing its indent would change its strings
-
-
-def split_lines(source: str) -> list[str]:
-    """Lines as Python's parser counts them: unlike `splitlines`, it does not break at U+2028 or a form feed."""
-    return [line + "\n" for line in source.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
 
 
 def blocks(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
@@ -104,36 +95,19 @@ def source_of(statement: ast.stmt, lines: Sequence[str]) -> tuple[int, str]:
     return first, b"".join(encoded).decode() + "\n"
 
 
-def standalone(source: str) -> str:
-    return _INDENTED + source if source[0] in " \t" else source
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The cell has shown its compile-time warnings already. `catch_warnings` is not safe on several threads."""
-    filters: Any = warnings.filters
-    filters[:0] = _QUIET
-    try:
-        yield
-    finally:
-        for each in _QUIET:
-            with contextlib.suppress(ValueError):  # the filters were reset meanwhile
-                filters.remove(each)
-
-
 def parse_quietly(source: str) -> ast.Module:
     with quietly():
         return ast.parse(source)
 
 
-def parse_statement(source: str, line: int) -> ast.stmt:
-    """The inverse of `source_of`, with the cell's line numbers."""
+def parse_statement(source: str, line: int = 1) -> ast.stmt:
+    """The inverse of `source_of`. Its lines are numbered from `line`."""
     text = standalone(source)
     statement = parse_quietly(text).body[0]
-    if text is source:
-        return ast.increment_lineno(statement, line - 1)
-    assert isinstance(statement, ast.If)
-    return ast.increment_lineno(statement.body[0], line - 2)
+    if text is not source:
+        assert isinstance(statement, ast.If)
+        statement, line = statement.body[0], line - 1
+    return statement if line == 1 else ast.increment_lineno(statement, line - 1)
 
 
 def bound_names(statement: ast.stmt) -> list[str]:

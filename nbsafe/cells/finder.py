@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from nbsafe.definitions import modules
+from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.storage import store
 
 
@@ -26,7 +27,7 @@ class StorePath:
 class StoreFinder:
     def find_spec(self, name: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
         package, _, stem = name.rpartition(".")
-        if package != modules.PACKAGE:
+        if package != PACKAGE:
             return None
         has_source = (store.folder_path(store.MODULES) / modules.module_filename(name)).is_file()
         if not (

@@ -13,6 +13,7 @@ from typing import Any
 
 from nbsafe.definitions import lookups, registry
 from nbsafe.definitions.exceptions import make_round_trip
+from nbsafe.definitions.module_names import PACKAGE, notebook_behind
 from nbsafe.definitions.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.tag import ModuleTag
@@ -22,8 +23,6 @@ from nbsafe.runtime.state import InheritedState
 from nbsafe.runtime.weak import WeakValues
 from nbsafe.wire.call import Call
 from nbsafe.wire.records import Path
-
-PACKAGE = "nbsafe.cells"
 
 
 class Modules(InheritedState):
@@ -140,21 +139,6 @@ def _without_keeping(namespace: dict[str, Any]) -> Callable[[], dict[str, Any]]:
         return lambda: namespace
     reference = weakref.ref(owner)
     return lambda: getattr(reference(), "namespace", {})
-
-
-def notebook_behind(name: object) -> ModuleType | None:
-    """The module in which the cell of this generated module ran, if it ran in this process."""
-    module = sys.modules.get(name) if isinstance(name, str) else None
-    if not isinstance(module, GeneratedModule):
-        return None
-    is_here = any(origin.namespace is module._namespace for origin in registry.origins.values())
-    return sys.modules.get(module._namespace.get("__name__", "")) if is_here else None
-
-
-def unmarked_name(module: Any) -> Any:
-    """What this `__module__` would be if its cell were not portable."""
-    notebook = notebook_behind(module)
-    return module if notebook is None else notebook.__name__
 
 
 def published(module: str, name: str) -> tuple[Definition, Path] | None:

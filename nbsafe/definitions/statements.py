@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 from types import CodeType
+from typing import Any
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import replace_sites
+from nbsafe.analysis.text import quietly, standalone
 from nbsafe.wire.records import Recipe
 
 KEPT = "__nbsafe_kept__"
+_MOST_BLANK_LINES = 2000  # beyond which it is quicker to renumber a tree
 
 
 def compile_statement(recipe: Recipe) -> CodeType:
-    return _compiled(recipe.source, recipe.line, recipe.filename, recipe.flags, frozenset(recipe.inputs))
+    kept = frozenset(site for site in recipe.inputs if isinstance(site, int))
+    return _compiled(recipe.source, recipe.line, recipe.filename, recipe.flags, kept)
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled(source: str, line: int, filename: str, flags: int, kept: frozenset[str | int]) -> CodeType:
-    def use_kept(site: int, role: str, value: ast.expr) -> ast.expr:
-        return ast.Subscript(ast.Name(KEPT, ast.Load()), ast.Constant(site), ast.Load()) if site in kept else value
+def _compiled(source: str, line: int, filename: str, flags: int, kept: frozenset[int]) -> CodeType:
+    if not kept and line <= _MOST_BLANK_LINES and standalone(source) is source:
+        return compile_quietly("\n" * (line - 1) + source, filename, flags)
+    from nbsafe.analysis.inputs import with_sites_from
 
-    statement = statements.parse_statement(source, line)
-    replace_sites(statement, use_kept)
-    return compile_alone(statement, filename, flags)
+    return compile_quietly(with_sites_from(KEPT, kept, source, line), filename, flags)
 
 
-def compile_alone(statement: ast.stmt, filename: str, flags: int) -> CodeType:
-    with statements.quietly():
-        code: CodeType = compile(ast.Module([statement], []), filename, "exec", flags, True)
+def compile_quietly(module: Any, filename: str, flags: int) -> CodeType:
+    """`module` is source text or a tree."""
+    with quietly():
+        code: CodeType = compile(module, filename, "exec", flags, True)
     return code

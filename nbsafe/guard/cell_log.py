@@ -1,7 +1,5 @@
 """The shell's log of cells, as the guard sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 

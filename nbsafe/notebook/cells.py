@@ -12,13 +12,14 @@ from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.analysis import statements
 from nbsafe.analysis.marker import SETUP, find_marker, remove_marker
-from nbsafe.definitions import modules, registry
+from nbsafe.analysis.text import split_lines
+from nbsafe.definitions import registry
+from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.recording.imports import note_imports
 from nbsafe.notebook.recording.rebinding import Rebindings
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-from nbsafe.sending import saving
 from nbsafe.sending.origin import Origin
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Cells:
 
     def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
         run = self._current_run()
-        lines = statements.split_lines(source)
+        lines = split_lines(source)
         marker = find_marker(lines)
         is_portable = run.portable or marker is not None
         while is_portable and self._unread:
@@ -102,9 +103,10 @@ class Cells:
 
     def module_files(self) -> ModuleFiles:
         if self._files is None:
+            from nbsafe.definitions import modules
             from nbsafe.notebook.recording.module_files import ModuleFiles
 
-            importlib.import_module(modules.PACKAGE)
+            importlib.import_module(PACKAGE)
             self._files = ModuleFiles(self.origin)
             modules.Modules.here().file_writers.append(self._files.write)
         return self._files
@@ -119,7 +121,7 @@ class Cells:
         registry.add_portable_file(filename)
         binds = _names_bound_by(tree)
         self.origin.portable_names |= binds
-        lines = statements.split_lines(source)
+        lines = split_lines(source)
         shaped = dict(enumerate(statements.candidates(tree)))
         naming = {i for i, each in shaped.items() if registrars.names_module(each, self.origin)}
         defined = {statements.name_of(shaped[i]) for i in naming} - {""}
@@ -138,10 +140,12 @@ class Cells:
         instrument(tree, chosen, number, is_setup=is_setup)
 
     def _after_run(self, result: Any) -> None:
+        self.origin.running_cell = None  # a tree takes a hundred times the memory of its text
         with surviving("finishing a cell", _NOT_CURRENT if registry.any_portable() else ""):
             self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
             if registry.any_portable():
                 from nbsafe.notebook.recording import recorder
+                from nbsafe.sending import saving
 
                 recorder.forget_finished()
                 saving.flush()

@@ -13,8 +13,8 @@ from nbsafe.notebook.settings import NBSafe
 from nbsafe.pickling import class_tracking, messages, sentinels
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState
-from nbsafe.senders import adapters
-from nbsafe.sending import saving, texts
+from nbsafe.senders import adapters, by_name
+from nbsafe.sending import texts
 from nbsafe.storage import spool
 
 
@@ -42,7 +42,7 @@ def load(shell: Any) -> None:
     patches.on_undo(sentinels.Sentinels.here().patches.undo)
     class_tracking.share_with_joblib(patches)
     messages.announce_other_messages(patches)
-    patches.at_exit(saving.flush)
+    patches.at_exit(by_name.flush)
     spool.remove_abandoned()
     if hasattr(shell, "kernel"):
         shell.observe(_remove_temporary_files, "exit_now")
@@ -51,7 +51,7 @@ def load(shell: Any) -> None:
 
 def unload(shell: Any) -> None:
     if shell in _Shells.here().loaded:
-        saving.flush()
+        by_name.flush()
         _Shells.here().loaded.pop(shell).undo()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.analysis.cell import Cell
 from nbsafe.analysis.marker import SETUP, find_marker
-from nbsafe.analysis.statements import split_lines
+from nbsafe.analysis.text import split_lines
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState

@@ -10,7 +10,8 @@ import pickle
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbsafe.definitions import modules, registry
+from nbsafe.definitions import registry
+from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.definitions.parts import is_importable, is_instance, is_notebook_function, own_variables
 from nbsafe.pickling import entry_points, references
 from nbsafe.pickling.functions import reduce_cell, reduce_function
@@ -47,7 +48,7 @@ def extend(patches: Patches, pickler_class: type) -> None:
 def _is_the_notebooks(obj: Any) -> bool:
     """A library that can send the rest by itself does so, as it would if no cell were portable."""
     if type(obj) is FunctionType:
-        return is_notebook_function(obj) or str(obj.__module__).startswith(modules.PACKAGE + ".")
+        return is_notebook_function(obj) or str(obj.__module__).startswith(PACKAGE + ".")
     return type(obj) is not CellType
 
 
@@ -97,7 +98,7 @@ def goes_by_value(obj: Any) -> bool:
         methods = [member for member in own_variables(obj).values() if type(member) is FunctionType]
         is_made_by_portable_code = "<locals>" in obj.__qualname__ or any(map(goes_by_value, methods))
     else:
-        wraps_definition = str(obj.__module__).startswith(modules.PACKAGE + ".")
+        wraps_definition = str(obj.__module__).startswith(PACKAGE + ".")
         is_made_by_portable_code = (
             wraps_definition or not is_notebook_function(obj) or registry.is_portable_code(obj.__code__)
         )

@@ -15,7 +15,7 @@ from nbsafe.analysis.bytecode import Usage, usage_of
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable, is_instance
 from nbsafe.definitions.registry import Definition
-from nbsafe.pickling import arrays
+from nbsafe.pickling import arrays, buffers
 from nbsafe.pickling.layouts import PRIMITIVES, Layout, is_frozen, is_imported, layout_of
 from nbsafe.pickling.reducing import Notes, ValuePickler
 from nbsafe.wire.records import LOCAL, PLAIN
@@ -89,7 +89,7 @@ class Reader:
         if flat.nbytes < 16384 or not (array.flags.c_contiguous or array.flags.f_contiguous):
             return xxhash.xxh3_128_digest(flat)
         if (place := arrays.place_of(flat)) not in self.digests:
-            self.digests[place] = (xxhash.xxh3_128_digest(flat), flat)
+            self.digests[place] = (buffers.digest(flat), flat)
         return self.digests[place][0]
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
 
 import xxhash
 
-from nbsafe.pickling import arrays, nans
+from nbsafe.pickling import arrays, buffers, nans
 from nbsafe.pickling.reducing import Notes, ValuePickler
 from nbsafe.storage import spool
 from nbsafe.wire.large import LARGE, LargeBytes, padded
@@ -21,7 +22,6 @@ from nbsafe.wire.records import Pickled
 Link = tuple[Sequence[object], object]
 
 _OUT_OF_BAND = 16 * 1024
-_CHUNK = 256 * 1024  # stays in the processor's cache between being copied, hashed and written
 # An unpickler's memo cannot be set, so the pickle fills it: it takes each linked object as if it were a buffer.
 _TAKE_LINK = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 _SAFE_DEPTH = 5000
@@ -105,29 +105,19 @@ class Dump:
             return Pickled(problem=not_sent(what, self.error))
         if self._pickled is None:
             is_for_file = in_file and self.size >= LARGE
-            data: bytes | LargeBytes | None = spool.write(self._copied(), self.size) if is_for_file else None
+            data: bytes | LargeBytes | None = spool.fill(self._copy_to, self.size) if is_for_file else None
             if data is None:
-                content = bytearray()
-                for piece in self._copied():
-                    content += piece
-                data = LargeBytes(content) if self.size >= LARGE else bytes(content)
+                self._copy_to(content := io.BytesIO())
+                data = LargeBytes(content.getvalue()) if self.size >= LARGE else content.getvalue()
             self._pickled, self._sections = Pickled(data, self._sizes, "", self._has_links, self._names_nans), []
         return self._pickled
 
-    def _copied(self) -> Iterator[Any]:
-        """Another thread may be writing to an array, so what is hashed and what is sent must be one copy."""
-        scratch = memoryview(bytearray(_CHUNK if self.size >= _OUT_OF_BAND else 0))
+    def _copy_to(self, file: BinaryIO) -> None:
         for piece in padded(self._sections):
-            if not (type(piece) is memoryview and arrays.is_array(array := _exporter(piece))):
-                yield piece
-                continue
-            digest = xxhash.xxh3_128()
-            for start in range(0, len(piece), _CHUNK):
-                chunk = scratch[: len(piece) - start]
-                chunk[:] = piece[start : start + _CHUNK]
-                digest.update(chunk)
-                yield chunk
-            self.written[arrays.place_of(array)] = digest.digest()
+            if type(piece) is memoryview and arrays.is_array(array := _exporter(piece)):
+                self.written[arrays.place_of(array)] = buffers.copy(piece, file)
+            else:
+                file.write(piece)
 
 
 def _exporter(view: memoryview) -> object:

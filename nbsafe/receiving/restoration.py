@@ -212,8 +212,10 @@ class Restoration:
         registry.add_portable_file(recipe.filename)
         namespaces = [replica.namespace, replica.view] if recipe.kind == "class" else [replica.view, replica.namespace]
         if recipe.kind == "setup":
+            from nbsafe.receiving.setup_cells import run_setup
+
             with contextlib.suppress(*[Exception] * recipe.may_fail):
-                replay.run_setup(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
+                run_setup(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
             replica.sent_names.update(recipe.binds)
             definition = Definition(recipe, replica, namespaces[0], None, {})
         else:

@@ -3,8 +3,6 @@
 A module keeps nothing mutable at its top level. It declares a `ProcessState` subclass, and asks for `Subclass.here()`.
 """
 
-from __future__ import annotations
-
 import os
 from _thread import get_ident
 from collections.abc import Callable

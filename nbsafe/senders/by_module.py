@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import Any
 
-from nbsafe.definitions.modules import PACKAGE, notebook_behind, unmarked_name
+from nbsafe.definitions.module_names import PACKAGE, notebook_behind, unmarked_name
 from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.hooks import Hooks, Proceed
 

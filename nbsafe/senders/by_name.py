@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafe.definitions.registry import any_portable
 from nbsafe.senders.hooks import Hooks, Proceed
 
 UNSAVED_VALUES = "another process that opens what was just saved may not get the notebook's values"
@@ -11,9 +12,10 @@ UNSAVED_VALUES = "another process that opens what was just saved may not get the
 
 def flush() -> None:
     """Stores the values for names that old pickle protocols have looked up, without waiting for the cell to end."""
-    from nbsafe.sending import saving
+    if any_portable():
+        from nbsafe.sending import saving
 
-    saving.flush()
+        saving.flush()
 
 
 def _flush_first(proceed: Proceed, /, *args: Any, **named: Any) -> Any:

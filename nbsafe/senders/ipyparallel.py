@@ -17,7 +17,7 @@ from typing import Any
 
 from nbsafe.compiled.kinds import kind_of
 from nbsafe.definitions import registry
-from nbsafe.definitions.modules import notebook_behind, unmarked_name
+from nbsafe.definitions.module_names import notebook_behind, unmarked_name
 from nbsafe.definitions.tag import ModuleTag, tag_reducer
 from nbsafe.pickling.references import is_packing
 from nbsafe.senders.hooks import Hooks, Proceed, setting

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_instance, own_variables
-from nbsafe.pickling.layouts import layout_of
 from nbsafe.runtime.patches import Patches
 from nbsafe.wire.call import Call
 from nbsafe.wire.records import IMPORTED
@@ -36,6 +35,8 @@ def is_container(obj: object) -> bool:
         return True
     if kind in ATOMS or callable(obj) or is_instance(obj, ModuleType | MutableMapping) or not own_variables(obj):
         return False
+    from nbsafe.pickling.layouts import layout_of
+
     return is_importable(kind) and layout_of(kind) == (None, True, ())
 
 

@@ -163,7 +163,7 @@ def usage_of_statement(recipe: Recipe) -> Usage:
     if recipe.kind == "setup":
         return Usage((), frozenset(), False)
     usage = usage_of(compile_statement(recipe))
-    annotations = names_in_annotations(parse_statement(recipe.source, recipe.line))
+    annotations = names_in_annotations(parse_statement(recipe.source))
     return usage._replace(reads=tuple(dict.fromkeys([*usage.reads, *annotations])))
 
 

@@ -45,14 +45,14 @@ class Taken:
         self.sealed: dict[object, Any] = {}  # the carriers of functions that need nothing else
         table, large = tables.encode(nodes, always)
         is_for_file = delivery in LOCAL and len(table) > _LARGEST_TABLE
-        self.snapshot = Snapshot(delivery, (is_for_file and spool.write([table])) or table, large, self.leaves)
+        self.snapshot = Snapshot(delivery, (is_for_file and spool.write(table)) or table, large, self.leaves)
         self.has_large_bytes = any(isinstance(each, LargeBytes) for each in (self.snapshot.table, *large))
         self._fields, self._table_in_file = tuple(self.snapshot), self.snapshot.table
 
     def table_in_file(self) -> bytes | LargeBytes:
         """For a pipe that nobody may be reading yet, and that must not fill sooner than it would unmarked."""
         if isinstance(self._table_in_file, bytes):
-            self._table_in_file = spool.write([self._table_in_file]) or self._table_in_file
+            self._table_in_file = spool.write(self._table_in_file) or self._table_in_file
         return self._table_in_file
 
     def fields(self) -> tuple[Any, ...]:

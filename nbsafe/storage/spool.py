@@ -9,8 +9,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import BinaryIO
 
 from nbsafe.runtime.state import ProcessState
 from nbsafe.storage.locks import FileLock
@@ -48,11 +48,13 @@ class _Spool(ProcessState):
         return os.path.join(self.folder, f"{next(self.names):x}")
 
 
-def write(pieces: Iterable[Any], at_least: int = 0) -> LargeBytes | None:
-    """The file lives as long as the result. None if it cannot be written, as on a full disk.
+def write(content: bytes) -> LargeBytes | None:
+    """The file lives as long as the result. None if it cannot be written, as on a full disk."""
+    return fill(lambda file: file.write(content))
 
-    Room for `at_least` so many bytes is reserved first, which makes writing them a tenth faster.
-    """
+
+def fill(writer: Callable[[BinaryIO], object], at_least: int = 0) -> LargeBytes | None:
+    """The same. Room for `at_least` so many bytes is reserved first, which makes writing them a tenth faster."""
     spool = _Spool.here()
     sweep()
     try:
@@ -64,7 +66,7 @@ def write(pieces: Iterable[Any], at_least: int = 0) -> LargeBytes | None:
             if at_least and hasattr(os, "posix_fallocate"):
                 with contextlib.suppress(OSError):  # the file system cannot; if it is full, writing will tell
                     os.posix_fallocate(file.fileno(), 0, at_least)
-            file.writelines(pieces)
+            writer(file)
     except OSError:
         return None
     return large
@@ -138,21 +140,28 @@ def close() -> None:
 
 def remove_abandoned() -> None:
     """Deletes the folders of kernels that were killed. The system releases a dead process's lock."""
-    import shutil
     import tempfile
+
+    with contextlib.suppress(OSError):
+        for name in os.listdir(temporary := tempfile.gettempdir()):
+            if name.startswith(_PREFIX):
+                with contextlib.suppress(OSError):
+                    _remove_if_abandoned(temporary, name)
+
+
+def _remove_if_abandoned(parent: str, name: str) -> None:
+    import shutil
     from pathlib import Path
 
     from nbsafe.storage.store import machine_id, require_private
 
-    for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "*"):
-        with contextlib.suppress(OSError):
-            require_private(folder)
-            if (folder / _MACHINE_NAME).exists():
-                if (folder / _MACHINE_NAME).read_text(encoding="utf-8") != machine_id():
-                    continue  # a shared disk may not show another machine's locks
-            elif time.time() - folder.stat().st_mtime < 60:
-                continue  # its owner may not have taken the lock yet
-            lock = FileLock(folder / _LOCK_NAME)
-            if lock.acquire():
-                lock.release()
-                shutil.rmtree(folder)
+    require_private(folder := Path(parent, name))
+    if (folder / _MACHINE_NAME).exists():
+        if (folder / _MACHINE_NAME).read_text(encoding="utf-8") != machine_id():
+            return  # a shared disk may not show another machine's locks
+    elif time.time() - folder.stat().st_mtime < 60:
+        return  # its owner may not have taken the lock yet
+    lock = FileLock(folder / _LOCK_NAME)
+    if lock.acquire():
+        lock.release()
+        shutil.rmtree(folder)

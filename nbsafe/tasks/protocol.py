@@ -1,7 +1,5 @@
 """What goes to a worker with a task, and what comes back. None of it is saved, so the format has no version."""
 
-from __future__ import annotations
-
 import pickle
 import struct
 import zlib
@@ -37,7 +35,7 @@ class Orders(NamedTuple):
         return zlib.compress(pickle.dumps(tuple(self)))
 
     @classmethod
-    def unpacked(cls, data: bytes) -> Orders:
+    def unpacked(cls, data: bytes) -> "Orders":
         return cls(*pickle.loads(zlib.decompress(data)))
 
 

@@ -132,13 +132,13 @@ def test_a_write_by_another_thread_while_an_array_is_sent_spoils_no_later_call(w
     warm.portable("import numpy\nFRAME = numpy.zeros(100_000)\ndef total(): return float(FRAME.sum())")
     source = """
         from nbsafe.storage import spool
-        def write_while_it_changes(*args, write=spool.write):
+        def write_while_it_changes(*args, write=spool.fill):
             FRAME[:] = -1
             try:
                 return write(*args)
             finally:
-                FRAME[:], spool.write = 0, write
-        spool.write = write_while_it_changes
+                FRAME[:], spool.fill = 0, write
+        spool.fill = write_while_it_changes
         assert (remote(total), remote(total)) == (-100_000, 0)
     """
     warm.run(source)

@@ -69,15 +69,15 @@ def test_nothing_is_pickled_until_it_changes(forking):
         import multiprocessing.connection, numpy
         DATA.rows = numpy.zeros(500_000)
         from nbsafe.storage import spool
-        write, written = spool.write, []
-        spool.write = lambda *args: written.append(1) or write(*args)
+        write, written = spool.fill, []
+        spool.fill = lambda *args: written.append(1) or write(*args)
         try:
             pool = fork.Pool(1)
             assert (pool.apply(is_copy), written) == (False, [])
             DATA.rows[-1] = 1
             assert (pool.apply(is_copy), written) == (True, [1])
         finally:
-            spool.write = write
+            spool.fill = write
     """
     play(forking, notebook)
 

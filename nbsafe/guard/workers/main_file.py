@@ -10,7 +10,7 @@ import functools
 import os
 
 from nbsafe.analysis.cell import outside_functions
-from nbsafe.analysis.statements import quietly
+from nbsafe.analysis.text import quietly
 from nbsafe.guard.objects import main_is_importable, notebook
 from nbsafe.wire.route import Route
 

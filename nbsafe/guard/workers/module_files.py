@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nbsafe.analysis.bytecode import nested_code
 from nbsafe.analysis.cell import outside_functions
-from nbsafe.analysis.statements import quietly
+from nbsafe.analysis.text import quietly
 from nbsafe.guard.objects import attributes
 from nbsafe.guard.workers.fingerprints import of_code
 

@@ -15,6 +15,7 @@ from types import CodeType
 from IPython.core.inputtransformer2 import TransformerManager
 
 from nbsafe.analysis import statements
+from nbsafe.analysis.text import split_lines
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.notebook.history import CellRun, History
 
@@ -39,7 +40,7 @@ class Source:
 
     @functools.cached_property
     def lines(self) -> list[str]:
-        return statements.split_lines(self.text)
+        return split_lines(self.text)
 
 
 @dataclass(eq=False)

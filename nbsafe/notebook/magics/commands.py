@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 
 from nbsafe.analysis.marker import SETUP, find_marker
-from nbsafe.analysis.statements import split_lines
+from nbsafe.analysis.text import split_lines
 from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:

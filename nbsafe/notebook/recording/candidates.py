@@ -9,6 +9,8 @@ from typing import NamedTuple
 from nbsafe.analysis import statements
 from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE, names_called_at_once, names_read_at_once, replace_sites
 
+_LOAD = ast.Load()  # shared, as the parser's is
+
 
 class Site(NamedTuple):
     role: str
@@ -25,16 +27,16 @@ class Candidate:
         self.line, self.source = statements.source_of(statement, lines)
         self.name = statements.name_of(statement)
         self.kind = statements.kind_of(statement) or ""
-        self.reading = functools.cache(self._reading)
+        self._readings: dict[frozenset[int], Reading] = {}
 
     @functools.cached_property
     def statement(self) -> ast.stmt:
-        return statements.parse_statement(self.source, self.line)
+        return statements.parse_statement(self.source)
 
     @functools.cached_property
     def sites(self) -> dict[int, Site]:
-        statement = statements.parse_statement(self.source, self.line)
-        assignments = [node for node in ast.walk(statement) if isinstance(node, ast.Assign | ast.AnnAssign)]
+        nodes = ast.walk(self.statement) if self.kind == "class" else ()
+        assignments = [node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign)]
         names = {id(assignment.value): statements.name_of(assignment) for assignment in assignments}
         sites = {}
 
@@ -44,7 +46,7 @@ class Candidate:
             sites[number] = Site(role, names_read_at_once([value]), is_lookup, name, value)
             return value
 
-        replace_sites(statement, note)
+        replace_sites(self.statement, note)
         return sites
 
     @functools.cached_property
@@ -52,11 +54,14 @@ class Candidate:
         """What its decorators and bases read, as opposed to its defaults and class attributes."""
         return self.reading(frozenset(number for number, site in self.sites.items() if site.role != ARGUMENT))
 
-    def _reading(self, kept: frozenset[int]) -> Reading:
+    def reading(self, kept: frozenset[int]) -> Reading:
         """What it does as it runs, when the values of these sites are given."""
+        return self._readings.get(kept) or self._readings.setdefault(kept, self._read(kept))
+
+    def _read(self, kept: frozenset[int]) -> Reading:
         statement = self.statement
         if kept:
-            statement = statements.parse_statement(self.source, self.line)
+            statement = statements.parse_statement(self.source)
             replace_sites(statement, lambda number, role, value: ast.Constant(None) if number in kept else value)
         return Reading(names_read_at_once([statement]), names_called_at_once(statement), _awaits(statement))
 
@@ -100,11 +105,11 @@ def instrument(tree: ast.Module, chosen: dict[int, ast.stmt], cell: int, *, is_s
 
 
 def _hook(function: str, place: ast.expr | ast.stmt, *arguments: int | ast.expr) -> ast.expr:
-    callee: ast.expr = ast.Call(ast.Name("__import__", ast.Load()), [ast.Constant("nbsafe")], [])
+    callee: ast.expr = ast.Call(ast.Name("__import__", _LOAD), [ast.Constant("nbsafe")], [])
     for attribute in ("notebook", "recording", "recorder", function):
-        callee = ast.Attribute(callee, attribute, ast.Load())
+        callee = ast.Attribute(callee, attribute, _LOAD)
     call = ast.Call(callee, [ast.Constant(each) if isinstance(each, int) else each for each in arguments], [])
     ast.copy_location(call, place)
     if isinstance(place, ast.stmt):  # a debugger must not step through the whole body for it
         call.end_lineno, call.end_col_offset = place.lineno, place.col_offset
-    return ast.fix_missing_locations(call)
+    return call

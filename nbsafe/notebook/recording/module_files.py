@@ -14,9 +14,10 @@ from typing import Any
 
 import xxhash
 
-from nbsafe.analysis import statements
 from nbsafe.analysis.bytecode import Usage
+from nbsafe.analysis.text import split_lines, standalone
 from nbsafe.definitions import modules, registry
+from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.definitions.parts import ABSENT, force_attribute, is_instance, is_plain_data, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.diagnostics import notices
@@ -57,7 +58,7 @@ class ModuleFile:
             digest.update(f"\0{name}={self._identity(self._origin.namespace.get(name))}".encode(errors="replace"))
         names = sorted((each for each in found if each.name), key=lambda each: each.kind == "assignment")
         stem = re.sub(r"[^a-z0-9]+", "_", names[0].name.lower() if names else "").lstrip("_0123456789")[:32].rstrip("_")
-        self.name = f"{modules.PACKAGE}.{stem or 'cell'}_{digest.hexdigest()[:12]}"
+        self.name = f"{PACKAGE}.{stem or 'cell'}_{digest.hexdigest()[:12]}"
 
     def _identity(self, value: Any) -> str:
         """The same from one kernel to the next. A registry, which the cell itself fills, counts by its type alone."""
@@ -82,7 +83,7 @@ class ModuleFile:
         text = self._text().encode(errors="replace")
         filename = modules.module_filename(self.name)
         path = str(store.folder_path(store.MODULES) / filename)
-        lines = statements.split_lines(store.with_checksum(text).decode())[:-1]
+        lines = split_lines(store.with_checksum(text).decode())[:-1]
         linecache.cache[path] = (0, None, lines, path)  # so that `inspect` works whatever becomes of the store
         try:
             store.write_checked(store.MODULES, filename, text, timestamp=_TIMESTAMP)
@@ -95,7 +96,7 @@ class ModuleFile:
         pieces = [_DOCSTRING, *(["\n"] if early else []), *(line + "\n" for line in in_order(early))]
         row = 2 + len(pieces)  # the checksum comes first
         for entry in entries:
-            text = statements.standalone(entry.recipe.source)
+            text = standalone(entry.recipe.source)
             entry.move_classes(row + 2 + (text != entry.recipe.source))
             pieces += ["\n\n", text]
             row += 2 + text.count("\n")

@@ -15,7 +15,8 @@ import warnings
 from types import FrameType
 from typing import Any
 
-from nbsafe.analysis.statements import SCOPES, quietly
+from nbsafe.analysis.statements import SCOPES
+from nbsafe.analysis.text import quietly
 from nbsafe.senders.hooks import Hooks, Proceed, Stop
 
 _MAIN_PATH = "init_main_from_path"

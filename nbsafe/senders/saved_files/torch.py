@@ -12,14 +12,15 @@ import pickletools
 from types import SimpleNamespace
 from typing import Any
 
-from nbsafe.definitions import lookups, modules, registry
+from nbsafe.definitions import lookups, registry
+from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.runtime.faults import surviving
 from nbsafe.senders.by_name import UNSAVED_VALUES
 from nbsafe.senders.hooks import Hooks, Proceed
 from nbsafe.sending import saving
 
-_GENERATED = f"{modules.PACKAGE}."
+_GENERATED = f"{PACKAGE}."
 
 
 def hook_save(hooks: Hooks, serialization: Any) -> None:

@@ -29,7 +29,7 @@ class Heading:
         self.orders, self.carrier = orders, carrier
         unpacked = Orders.unpacked(orders)
         environment = unpacked.changes.pop(Environment.name, b"")
-        self.file = spool.write([pickle.dumps((tuple(unpacked), call, carrier.data))])
+        self.file = spool.write(pickle.dumps((tuple(unpacked), call, carrier.data)))
         self._make: Callable[..., pools.Task] = pools.Task
         self._fields: tuple[object, ...] = orders, call, carrier.data
         if self.file is not None:

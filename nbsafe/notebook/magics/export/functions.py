@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 
 from nbsafe.analysis import statements
 from nbsafe.analysis.bytecode import behaviour_of, global_use, nested_code
+from nbsafe.analysis.text import quietly, split_lines
 from nbsafe.notebook.magics.export.source_text import Edit, edited, indented
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -88,8 +89,8 @@ def _may_be(node: Function, code: CodeType) -> bool:
 
 def _text_of(node: Function, cell: str) -> str:
     if not isinstance(node, ast.Lambda):
-        return indented("".join(statements.split_lines(cell)[node.lineno - 1 : node.end_lineno]))
-    text = statements.source_of(ast.copy_location(ast.Expr(node), node), statements.split_lines(cell))[1]
+        return indented("".join(split_lines(cell)[node.lineno - 1 : node.end_lineno]))
+    text = statements.source_of(ast.copy_location(ast.Expr(node), node), split_lines(cell))[1]
     return text if node.lineno == node.end_lineno else f"({text.rstrip()})\n"
 
 
@@ -110,7 +111,7 @@ def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
     if not isinstance(node, ast.Lambda) and node.name not in free:
         outer.body.insert(0, ast.copy_location(ast.Global([node.name]), outer))
     try:
-        with statements.quietly():
+        with quietly():
             module = compile(tree, "<export>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return None

@@ -1,0 +1,34 @@
+"""Source code as text. It does without `ast`, which takes a worker as long to import as ten of nbsafe's files."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_QUIET = [("ignore", re.compile(""), kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
+_INDENTED = "if True:\n"  # lets an indented statement stand alone; changing its indent would change its strings
+
+
+def split_lines(source: str) -> list[str]:
+    """Lines as Python's parser counts them: unlike `splitlines`, it does not break at U+2028 or a form feed."""
+    return [line + "\n" for line in source.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
+
+
+def standalone(source: str) -> str:
+    return _INDENTED + source if source[0] in " \t" else source
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The cell has shown its compile-time warnings already. `catch_warnings` is not safe on several threads."""
+    filters: Any = warnings.filters
+    filters[:0] = _QUIET
+    try:
+        yield
+    finally:
+        for each in _QUIET:
+            with contextlib.suppress(ValueError):  # the filters were reset meanwhile
+                filters.remove(each)
