@@ -36,8 +36,9 @@ class Workers(NamedTuple):
 
 
 def planned_calls(tree: ast.Module, resolve: Resolver) -> list[PlannedCall]:
-    mentioned = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree)}
-    return [] if mentioned & _RECONFIGURING else list(_Reader(resolve).block(tree.body))
+    planned = list(_Reader(resolve).block(tree.body))
+    mentioned = (getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree))
+    return planned if planned and _RECONFIGURING.isdisjoint(mentioned) else []
 
 
 class _Reader:

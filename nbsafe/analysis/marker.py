@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nbsafe.analysis.text import split_lines
+
 SETUP = "--setup"
 # Not compiled here, which every `%load_ext` would wait for.
 _MAGIC = r"(?s)\s*%%portable(?:\s+([^#]*)(?:#.*)?)?"
@@ -24,6 +26,10 @@ class Marker(NamedTuple):
     @property
     def is_valid(self) -> bool:
         return self.options in ((), (SETUP,)) and not self.is_half_setup
+
+
+def marker_in(source: str) -> Marker | None:
+    return find_marker(split_lines(source)) if "portable" in source else None
 
 
 def find_marker(lines: Sequence[str]) -> Marker | None:

@@ -113,7 +113,7 @@ def parse_statement(source: str, line: int = 1) -> ast.stmt:
 def bound_names(statement: ast.stmt) -> list[str]:
     """The names that a statement binds in its own scope, when every branch of it runs."""
     names: list[str] = []
-    pending: list[ast.AST] = [statement]
+    pending: list[object] = [statement]
     while pending:
         node = pending.pop()
         if isinstance(node, SCOPES):
@@ -123,6 +123,8 @@ def bound_names(statement: ast.stmt) -> list[str]:
         elif isinstance(node, ast.Name):
             if isinstance(node.ctx, ast.Store):
                 names.append(node.id)
-        elif not isinstance(node, _BINDING_NOTHING):
-            pending.extend(ast.iter_child_nodes(node))
+        elif isinstance(node, ast.AST) and not isinstance(node, _BINDING_NOTHING):
+            for field in node._fields:  # this runs for every cell, and `iter_child_nodes` takes twice as long
+                child = getattr(node, field, None)
+                pending += child if type(child) is list else (child,)
     return names

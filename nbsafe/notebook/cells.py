@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.analysis import statements
-from nbsafe.analysis.marker import SETUP, find_marker, remove_marker
+from nbsafe.analysis.marker import SETUP, marker_in, remove_marker
 from nbsafe.analysis.text import split_lines
 from nbsafe.definitions import registry
 from nbsafe.definitions.module_names import PACKAGE
@@ -79,8 +79,7 @@ class Cells:
 
     def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
         run = self._current_run()
-        lines = split_lines(source)
-        marker = find_marker(lines)
+        marker = marker_in(source)
         is_portable = run.portable or marker is not None
         while is_portable and self._unread:
             note_imports(_parse_if_possible(self._unread.pop(0)), self.origin)

@@ -11,8 +11,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from nbsafe.analysis.cell import Cell
-from nbsafe.analysis.marker import SETUP, find_marker
-from nbsafe.analysis.text import split_lines
+from nbsafe.analysis.marker import SETUP, marker_in
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
 from nbsafe.runtime.state import InheritedState
@@ -20,7 +19,7 @@ from nbsafe.runtime.state import InheritedState
 
 class CellRun(Cell):
     def __init__(self, raw: str, count: int | None, cell_id: str | None, *, auto: bool) -> None:
-        marker = find_marker(split_lines(raw))
+        marker = marker_in(raw)
         super().__init__(raw, count, cell_id, auto or (marker is not None and marker.is_valid))
         self.setup = marker is not None and marker.options == (SETUP,)
         self.has_begun_setup = False
@@ -152,8 +151,10 @@ class Nesting(NamedTuple):
     @classmethod
     def here(cls) -> Nesting:
         """Read from the stack, since IPython's events do not come in pairs when a cell is empty or interrupted."""
-        frames = traceback.walk_stack(sys._getframe())
-        return cls(get_ident(), sum(frame.f_code.co_name == "run_cell_async" for frame, _ in frames))
+        depth, frame = 0, sys._getframe().f_back
+        while frame is not None:
+            depth, frame = depth + (frame.f_code.co_name == "run_cell_async"), frame.f_back
+        return cls(get_ident(), depth)
 
     def has_ended_by(self, now: Nesting) -> bool:
         return now.thread == self.thread and (now.depth < self.depth or not now.depth)

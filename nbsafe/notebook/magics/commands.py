@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbsafe.analysis.marker import SETUP, find_marker
-from nbsafe.analysis.text import split_lines
+from nbsafe.analysis.marker import SETUP, marker_in
 from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ class _Magics:
             hint = " Did you mean `%portable`, with one %?" if options[0] in _COMMANDS else ""
             raise UsageError(f"%%portable does not take `{' '.join(options)}`; its only option is {SETUP}.{hint}")
         source = f"%%portable {' '.join(options)}\n{cell}"
-        if (marker := find_marker(split_lines(source))) and marker.is_half_setup:
+        if (marker := marker_in(source)) and marker.is_half_setup:
             raise UsageError(
                 f"only a part of this cell is marked {SETUP}, and workers run the whole of a set-up cell. "
                 "Split the cell at its second marker, or keep one marker, on the first line."

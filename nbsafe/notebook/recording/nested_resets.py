@@ -30,7 +30,9 @@ class _Function:
     def __init__(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         self._node = node
         self.place = node.name, range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        self.parameters = tuple(each.arg for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg))
+        given = node.args
+        parameters = (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg)
+        self.parameters = tuple([each.arg for each in parameters if each])
 
     def is_global(self, name: Name) -> bool:
         if name[0] in self.parameters:
@@ -101,10 +103,11 @@ class NestedResets:
                     yield from self._find(getattr(node, field, []), scope, inner, sure)
             else:
                 own = [] if node in sure else [name for name in _resets_in(node) if not scope or scope.is_global(name)]
-                yield from (_Site(node, name, scope, variables) for name in {*own, *self._called_by(node)})
+                for name in {*own, *self._called_by(node)} if self._functions else set(own):
+                    yield _Site(node, name, scope, variables)
 
     def _called_by(self, statement: ast.stmt) -> Iterator[Name]:
-        for node in ast.walk(statement) if self._functions else ():
+        for node in ast.walk(statement):
             if isinstance(node, ast.Call):
                 yield from self._functions.get(getattr(node.func, "id", None) or getattr(node.func, "attr", ""), ())
 

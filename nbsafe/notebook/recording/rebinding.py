@@ -93,7 +93,7 @@ def _resets_in(statement: ast.stmt) -> Iterator[tuple[str, ...]]:
     """The dotted name of each."""
     if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        yield from ((name,) for name in bound_names(statement))
+        yield from zip(bound_names(statement))
         yield from (name for name in map(dotted_name, targets) if name and len(name) > 1)
     elif (callee := callee_of(statement)) and callee[-1] in ("clear", "cache_clear"):
         yield callee
