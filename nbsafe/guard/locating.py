@@ -32,11 +32,11 @@ def sites_of(frame: FrameType | None, sources: Sources) -> list[Site]:
     """The notebook's frames on a stack, innermost first."""
     sites = []
     while frame is not None:
-        code, line = frame.f_code, frame.f_lineno or 1
-        if place := sources.place_of(code.co_filename, line):
+        code = frame.f_code
+        if sources.has_file(code.co_filename) and (place := sources.place_of(code.co_filename, frame.f_lineno or 1)):
             sites.append(Site(*place, code, frame.f_lasti))
         elif code.co_filename in _MAGIC_BODIES and sources.current and _is_in_timed_cell(sources.current, code):
-            sites.append(Site(sources.current, _line_in_timed_cell(sources.current, line)))
+            sites.append(Site(sources.current, _line_in_timed_cell(sources.current, frame.f_lineno or 1)))
         frame = frame.f_back
     return sites
 

@@ -29,6 +29,9 @@ class Sources:
     def current(self) -> Cell | None:
         return self._log.running
 
+    def has_file(self, filename: str) -> bool:
+        return filename in self._log.files
+
     def place_of(self, filename: str, line: int) -> Place | None:
         cell = self._log.files.get(filename)
         return None if cell is None else Place(cell, cell.line_in_editor(filename, line))

@@ -226,6 +226,14 @@ class Batch(NamedTuple):
     # For pools that are called where nobody would see an exception.
     fail: Callable[[BaseException], object] | None = None
 
+    def objects(self) -> list[object]:
+        """Its functions and their arguments, out of the containers that a search would take a step for each of."""
+        found: list[object] = []
+        for function, args, kwargs in self.tasks:
+            is_plain = type(args) is tuple and type(kwargs) is dict
+            found += (function, *args, *kwargs.values()) if is_plain else (function, args, kwargs)
+        return found
+
 
 current_batch: ContextVar[Batch | None] = ContextVar("nbsafe_batch", default=None)
 

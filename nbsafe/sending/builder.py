@@ -77,12 +77,17 @@ class Builder:
                 GLOBAL + name for name in sorted(self._versions.large_names) if self.watch.read_global(name) is ABSENT
             ]
         if delivery in records.IN_PLACE:
-            roots.append(self.context(CONTEXT + "path", loading.follow_import_path, tuple(map(str, sys.path))))
+            roots.append(self._paths("path", loading.follow_import_path, tuple(map(str, sys.path))))
             if directory := origin.note_directory():
-                roots.append(
-                    self.context(CONTEXT + "cwd", loading.follow_directory, directory, tuple(origin.directories))
-                )
+                roots.append(self._paths("cwd", loading.follow_directory, directory, tuple(origin.directories)))
         return roots
+
+    def _paths(self, name: str, function: object, *paths: str | tuple[str, ...]) -> str:
+        """A context that is pickled again only when these change."""
+        key, call = CONTEXT + name, Call(function, *paths)
+        last: Any = self._versions.latest.get(key)
+        self.take(key, key, last.value if last and last.value.__reduce__() == call.__reduce__() else call)
+        return key
 
     def reach(self, roots: Iterable[Root], *, follow: bool = True) -> None:
         self.meet(roots)

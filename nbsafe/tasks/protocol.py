@@ -32,7 +32,8 @@ class Orders(NamedTuple):
 
     def packed(self) -> bytes:
         """Every task carries this, and a tiny one pays for each byte."""
-        return zlib.compress(pickle.dumps(tuple(self)))
+        packer = zlib.compressobj(wbits=12, memLevel=4)  # the default's tables take longer to clear than this to fill
+        return packer.compress(pickle.dumps(tuple(self))) + packer.flush()
 
     @classmethod
     def unpacked(cls, data: bytes) -> "Orders":

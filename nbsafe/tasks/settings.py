@@ -27,6 +27,7 @@ class Group:
     module: str
     per_thread = False
     may_be_unset = False  # else a setting that has no default has an unknown one
+    is_plain = False  # its values are text and numbers, whose pickle cannot go out of date
 
     def __init__(self, library: Any) -> None:
         self.library = library
@@ -82,7 +83,7 @@ def name_of(category: type) -> tuple[str, str]:
 class WarningFilters(Group):
     """Each filter is a key, in order. A worker does not write them one by one: see worker/filters.py."""
 
-    name, module, may_be_unset = "warning filters", "warnings", True
+    name, module, may_be_unset, is_plain = "warning filters", "warnings", True, True
 
     @staticmethod
     def key(entry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -125,7 +126,7 @@ class OwnLogger(str):
 class LogLevels(Group):
     """By logger's name. Handlers stay in the kernel, where the records go."""
 
-    name, module, may_be_unset = "log levels", "logging", True
+    name, module, may_be_unset, is_plain = "log levels", "logging", True, True
     _DISABLE = ("disable",)
     ALWAYS = ("", _DISABLE)  # the keys that every process has
     _PROBE = -7919  # a level that nobody asks about
@@ -167,7 +168,7 @@ class LogLevels(Group):
 
 
 class Environment(Group):
-    name, module, may_be_unset = "environment variables", "os", True
+    name, module, may_be_unset, is_plain = "environment variables", "os", True, True
 
     def __init__(self, library: Any) -> None:
         super().__init__(library)
@@ -201,7 +202,7 @@ class Environment(Group):
 
 
 class RecursionLimit(Group):
-    name, module = "recursion limit", "sys"
+    name, module, is_plain = "recursion limit", "sys", True
 
     def read(self) -> Values:
         return {"limit": sys.getrecursionlimit()}

@@ -71,6 +71,7 @@ class Extensions(InheritedState):
         self._by_target: dict[int, list[Extension]] = {}  # numba keeps the targets alive
         self._read: dict[int, int] = {}  # how far, by the id of a list that numba only appends to
         self._filed: dict[tuple[int, int], object] = {}
+        self._tables: dict[int, dict[Any, Any]] = {}  # as they were last read
 
     def of(self, target: object) -> list[Extension]:
         return self._by_target.get(id(target), [])
@@ -107,10 +108,13 @@ class Extensions(InheritedState):
         return news
 
     def _file_table(self, number: int, table: Any) -> None:
-        for target, handler in list(table.items()):
+        if (entries := dict(table)) == self._tables.get(number):
+            return
+        for target, handler in entries.items():
             if self._filed.get((number, id(target))) is not handler:
                 self._filed[number, id(target)] = handler
                 self._file([target], handler, number, target)
+        self._tables[number] = entries
 
     def _file(self, targets: list[Any], implementation: Any, *details: object) -> None:
         if isinstance(implementation, FunctionType) and implementation.__globals__ is vars(templates):

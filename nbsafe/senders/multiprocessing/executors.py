@@ -98,9 +98,9 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
                 forks.expect(queue, function, args, executor._initializer, executor._initargs)
         arguments: Iterable[object]
         if batch is not None:
-            call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], [batch.tasks]
+            call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], batch.objects()
             place = batch.place
-            if loky and not call.announced and any_portable() and call.take_values(batch.tasks):
+            if loky and not call.announced and any_portable() and call.take_values(*arguments):
                 _renew_if_outdated(hooks, executor)
         elif is_chunk(function):
             if function not in maps:  # the call keeps what it sends, so it gets a copy, and the key can go

@@ -123,7 +123,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             return proceed(pool, func, args, kwds, *rest, **named)
         call, tasks = (batch.call.through(route), batch.tasks) if batch else (Call(route), [(func, args, kwds)])
         call.announce(hooks, Task(*tasks[0]).objects())
-        given = [tasks] if batch or kwds or type(args) not in (tuple, list) else args
+        given = batch.objects() if batch else [tasks] if kwds or type(args) not in (tuple, list) else args
         work = call.carry((func, args, kwds), tasks[0][0], given, batch.place if batch else ALONE)
         result = proceed(pool, *work, *rest, **named)
         if work[0] is not func:

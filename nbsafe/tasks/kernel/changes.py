@@ -13,6 +13,12 @@ from nbsafe.tasks.settings import GROUPS, Environment, Values, WarningFilters, i
 from nbsafe.wire.route import Route
 
 
+class _Compared:
+    def __init__(self, part: Part, version: int, changes: dict[Any, Change]) -> None:
+        self.part, self.version, self.changes = part, version, changes  # the version is the ledger's
+        self.data = b""
+
+
 class Beginnings:
     """The settings with which one pool's workers began."""
 
@@ -20,7 +26,7 @@ class Beginnings:
         self.first = first  # when its initializer ran
         self.is_customised, self.saw_start = is_customised, saw_start
         self.inherited: list[dict[str, Values]] = []  # by group: all of them at a fork, and else the environment
-        self.compared: dict[str, tuple[Part, int, dict[Any, Change]]] = {}  # by group, with the ledger's version
+        self.compared: dict[str, _Compared] = {}  # by group
 
 
 class Ledger:
@@ -85,14 +91,15 @@ class Ledger:
 
     def changes(self, reading: Reading, pool: Beginnings, *, is_local: bool) -> dict[str, bytes]:
         names = (name for name in reading if is_local or name != Environment.name)  # it holds passwords
-        found = {name: self._changes_in(name, reading[name], pool) for name in names}
-        return {name: _pickled(name, changes) for name, changes in found.items() if changes}
+        return {name: data for name in names if (data := self._changes_in(name, reading[name], pool))}
 
-    def _changes_in(self, name: str, part: Part, pool: Beginnings) -> dict[Any, Change]:
+    def _changes_in(self, name: str, part: Part, pool: Beginnings) -> bytes:
         known = pool.compared.get(name)
-        if known is None or known[0] is not part or known[1] != self.version:
-            known = pool.compared[name] = part, self.version, self._compare(name, part, pool)
-        return known[2]
+        if known is None or known.part is not part or known.version != self.version:
+            known = pool.compared[name] = _Compared(part, self.version, self._compare(name, part, pool))
+        if known.changes and not (known.data and GROUPS[name].is_plain):
+            known.data = _pickled(name, known.changes)
+        return known.data
 
     def _compare(self, name: str, part: Part, pool: Beginnings) -> dict[Any, Change]:
         inheritances = pool.inherited if pool.saw_start else [{}, *self._poolless]
