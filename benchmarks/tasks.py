@@ -1,11 +1,10 @@
 """What it costs a tiny task to take the kernel's settings along, and to be able to talk back."""
 
 import contextlib
-import statistics
 from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import marked, row
+from benchmarks.timing import marked, paired, row
 from tests.kernel import Kernel
 
 SETTINGS = """
@@ -23,6 +22,7 @@ from nbsafe.tasks.kernel.host import Host
 
 def timed(with_orders):
     Host.here().shell = get_ipython() if with_orders else None
+    Host.here().revision += 1
     items = range({count})
     gc.collect()  # or a full collection comes every second round, and so always on one side
     start = time.perf_counter()
@@ -53,8 +53,9 @@ def tiny_tasks(folder: Path, name: str) -> list[dict]:
         for cell in [*marked("\ndef square(x):\n    return x * x\n"), SETTINGS]:
             kernel.run(cell)
         kernel.run(f"pool = {pool}" + TIMED.format(count=count, call=call))
-        rounds = [kernel.value("timed(True), timed(False)") for _ in range(26)]
-    ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+        turns = ["timed(True), timed(False)", "(timed(False), timed(True))[::-1]"]
+        rounds = [kernel.value(turn) for turn in turns * (15 if "Dask" in name else 50)][2:]
+    ours, theirs = paired(rounds)
     work, against = f"{count:,} tiny tasks, {name}", "the same, without settings or output"
     return [row(work, against, ours, theirs, "at most 10% more", ours <= 1.1 * theirs)]
 

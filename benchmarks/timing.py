@@ -26,6 +26,12 @@ def medians(folder: Path, notebooks: dict[str, list[str]], rounds: int = 5) -> l
     return [statistics.median(seconds) for seconds in side_by_side(folder, notebooks, rounds).values()]
 
 
+def paired(rounds: list) -> tuple[float, float]:
+    """Our figure and the peer's. Ours is scaled from the rounds' own ratios, so that the machine's drift cancels."""
+    theirs = statistics.median(peer for _, peer in rounds)
+    return theirs * statistics.median(ours / peer for ours, peer in rounds), theirs
+
+
 def row(work: str, against: str, ours: float, theirs: float | None, target: str, met: bool, unit: str = "s") -> dict:
     return {
         "work": work,

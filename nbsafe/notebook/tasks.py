@@ -21,6 +21,7 @@ def install(patches: Patches, shell: Any, history: History, settings: NBSafe) ->
 
     def follow_setting(change: object = None) -> None:
         host.forwards_output = settings.worker_output
+        host.revision += 1
 
     follow_setting()
     settings.observe(follow_setting, "worker_output")

@@ -198,13 +198,13 @@ class Repeats:
         if sealed is None:
             return None
         managers.update_servers()
+        series = self._series()
+        if series is None or series.task is not sealed or self._pool() is not route.pool:
+            series = None
+        elif series.moment.is_current.holds() and (numbered := series.add(args, None)):
+            return series, numbered
         if (moment := Dispatcher.here().now()) is None:
             return sealed, args
-        series = self._series()
-        if series is None or series.task is not sealed or series.moment is not moment or self._pool() is not route.pool:
-            series = None
-        elif numbered := series.add(args, None):
-            return series, numbered
         orders = moment.orders(route.pool)
         heading = series.heading if series is not None and series.heading.orders is orders else None
         if heading is None:

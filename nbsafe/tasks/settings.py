@@ -10,14 +10,49 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat, starmap
 from typing import Any
 
 from nbsafe.tasks import colormaps
 from nbsafe.tasks.protocol import UNSET
 
 Values = dict[Any, Any]
-Check = Callable[[], object]
 Containers = list[Any]
+
+
+class Check:
+    """Holds while `looks` gives something equal to `first`.
+
+    An endless iterator in place of a function, so that C code alone can make all the checks at a `submit`.
+    """
+
+    def __init__(self, looks: Iterator[object], first: object) -> None:
+        self.looks, self.first = looks, first
+        self._parts: list[Check] = []
+
+    @classmethod
+    def of_all(cls, checks: list[Check]) -> Check:
+        parts = [part for each in checks for part in each._parts or [each]]
+        whole = cls(zip(*(each.looks for each in parts), strict=False), tuple(each.first for each in parts))
+        whole._parts = parts
+        return whole
+
+    @classmethod
+    def of_result(cls, function: Callable[..., object], *args: object) -> Check:
+        return cls(results_of(function, *args), function(*args))
+
+    def holds(self) -> bool:
+        try:
+            return bool(next(self.looks) == self.first)
+        except Exception:  # a new value that cannot be compared
+            return False
+
+
+NEVER = Check(repeat(False), True)
+
+
+def results_of(function: Callable[..., Any], *args: object) -> Iterator[Any]:
+    return starmap(function, repeat(args))
 
 
 class Group:
@@ -48,7 +83,7 @@ class Group:
 
     def watch(self) -> Check:
         """A check that nothing has changed since now. It runs at every `submit`, so most groups have a quicker one."""
-        return _same_result(self.read)
+        return Check.of_result(self.read)
 
     def containers(self) -> Containers:
         """The dicts and lists that `watch` looks into, if it looks at nothing else. It can then be skipped."""
@@ -60,18 +95,6 @@ def is_same(one: Any, other: Any) -> bool:
         return one is other or bool(one == other)
     except Exception:  # an array, say
         return False
-
-
-def holds(check: Check) -> bool:
-    try:
-        return bool(check())
-    except Exception:  # a new value that cannot be compared
-        return False
-
-
-def _same_result(function: Callable[[], object]) -> Check:
-    first = function()
-    return lambda: function() == first
 
 
 def name_of(category: type) -> tuple[str, str]:
@@ -113,8 +136,7 @@ class WarningFilters(Group):
 
     def watch(self) -> Check:
         get = self._getter()
-        first = list(get())
-        return lambda: get() == first
+        return Check(results_of(get), list(get()))
 
 
 class OwnLogger(str):
@@ -164,7 +186,7 @@ class LogLevels(Group):
         root = self.library.root
         root.isEnabledFor(self._PROBE)
         cache, probe = getattr(root, "_cache", {}), self._PROBE
-        return (lambda: probe in cache) if probe in cache else super().watch()
+        return Check(results_of(operator.contains, cache, probe), True) if probe in cache else super().watch()
 
 
 class Environment(Group):
@@ -193,7 +215,7 @@ class Environment(Group):
 
     def watch(self) -> Check:
         found = self.containers()
-        return partial(operator.eq, found[0], found[0].copy()) if found else super().watch()
+        return Check(repeat(found[0]), found[0].copy()) if found else super().watch()
 
     def containers(self) -> Containers:
         """Private: the dict behind `os.environ`, which need not be decoded."""
@@ -214,7 +236,7 @@ class RecursionLimit(Group):
         sys.setrecursionlimit(value)
 
     def watch(self) -> Check:
-        return _same_result(sys.getrecursionlimit)
+        return Check.of_result(sys.getrecursionlimit)
 
 
 class DecimalContext(Group):
@@ -240,8 +262,7 @@ class DecimalContext(Group):
     def watch(self) -> Check:
         get, fields = self.library.getcontext, operator.attrgetter(*self._FIELDS, "traps")
         copy = get().copy()  # its traps point into it, so the check must keep it
-        first = fields(copy)
-        return lambda: fields(get()) == first and copy is not None
+        return Check.of_all([Check(map(fields, results_of(get)), fields(copy)), Check(repeat(copy), copy)])
 
 
 class _InContextVariable(Group):
@@ -252,11 +273,7 @@ class _InContextVariable(Group):
 
     def watch(self) -> Check:
         variable = getattr(sys.modules.get(self._variable[0]), self._variable[1], None)
-        if variable is None:
-            return super().watch()
-        get = variable.get
-        first = get()
-        return lambda: get() is first
+        return super().watch() if variable is None else Check.of_result(variable.get)
 
 
 class NumpyErrors(_InContextVariable):
@@ -336,7 +353,7 @@ class PandasOptions(Group):
 
     def watch(self) -> Check:
         # The values of all the sections, in one call.
-        return _same_result(partial(gc.get_referents, *self.containers()))
+        return Check.of_result(gc.get_referents, *self.containers())
 
     def containers(self) -> Containers:
         return [section for _, section in self._sections()]
@@ -356,7 +373,7 @@ class SklearnConfig(Group):
         self.library.set_config(**{key: value})
 
     def watch(self) -> Check:
-        return _same_result(self.library.get_config)
+        return Check.of_result(self.library.get_config)
 
 
 class RcParams(Group):
@@ -388,11 +405,9 @@ class RcParams(Group):
 
     def watch(self) -> Check:
         params, table, *lists = self.containers()
-        values = dict.values(params)
-        first, first_lists = [*values], [list(each) for each in lists]
-        name = str(dict.get(params, "image.cmap"))
-        colormap = table.get(name)
-        return lambda: [*values] == first and lists == first_lists and table.get(name) is colormap
+        values = Check.of_result(tuple, dict.values(params))
+        colormap = Check.of_result(table.get, str(dict.get(params, "image.cmap")))
+        return Check.of_all([values, Check(repeat(lists), list(map(list, lists))), colormap])
 
     def containers(self) -> Containers:
         lists = (value for value in dict.values(self.library.rcParams) if type(value) is list)
@@ -417,7 +432,7 @@ class ColourCodes(Group):
         self._table()[key] = value
 
     def watch(self) -> Check:
-        return _same_result(partial(operator.itemgetter(*self.defaults()), self._table()))
+        return Check.of_result(operator.itemgetter(*self.defaults()), self._table())
 
     def containers(self) -> Containers:
         return [self._table()]
@@ -436,7 +451,7 @@ class TorchDtype(Group):
         self.library.set_default_dtype(getattr(self.library, value))
 
     def watch(self) -> Check:
-        return _same_result(self.library.get_default_dtype)
+        return Check.of_result(self.library.get_default_dtype)
 
 
 class JaxConfig(Group):
@@ -463,7 +478,7 @@ class JaxConfig(Group):
         if holders is None:
             return super().watch()
         value = operator.attrgetter("value")
-        return _same_result(lambda: list(map(value, holders.values())))
+        return Check.of_result(lambda: list(map(value, holders.values())))
 
 
 def is_being_imported(module: Any) -> bool:

@@ -120,7 +120,7 @@ def test_the_settings_of_large_libraries(kernel, workers):
 def test_each_group_can_read_its_library(name):
     """Several use a private name, which a new version may move. The test above covers those that are slow to import."""
     group = GROUPS[name](pytest.importorskip(GROUPS[name].module))
-    assert group.watch()()
+    assert group.watch().holds()
     assert group.defaults().keys() & group.read().keys()
 
 

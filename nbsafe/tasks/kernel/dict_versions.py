@@ -10,19 +10,21 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
+
+from nbsafe.tasks.settings import Check
 
 _OFFSET = object.__basicsize__ + struct.calcsize("n")  # after the object's header and the number of items
 _SIZE = 8
 
 
-def untouched_since_now(containers: Sequence[Any]) -> Callable[[], bool]:
+def untouched_since_now(containers: Sequence[Any]) -> Check:
     """A check that none of these dicts has been written to, and that the lists among them hold what they do now."""
     views = [_version_of(each) for each in containers if isinstance(each, dict)]
     lists = [each for each in containers if not isinstance(each, dict)]
-    join = b"".join
-    versions, copies = join(views), list(map(list, lists))
-    return lambda: join(views) == versions and lists == copies
+    versions = Check.of_result(b"".join, views)
+    return Check.of_all([versions, Check(repeat(lists), list(map(list, lists)))])
 
 
 def _version_of(table: dict[Any, Any]) -> Any:
@@ -47,7 +49,7 @@ def are_readable() -> bool:
     ]
     for change in changes:
         try:
-            is_untouched = untouched_since_now([table])
+            is_untouched = untouched_since_now([table]).holds
         except Exception:  # there is no ctypes, or an audit hook forbids this
             return False
         before = is_untouched()

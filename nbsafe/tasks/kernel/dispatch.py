@@ -18,6 +18,7 @@ from nbsafe.tasks.kernel.mailbox import Mailbox
 from nbsafe.tasks.kernel.readings import Reading
 from nbsafe.tasks.kernel.settings_files import SettingsFiles
 from nbsafe.tasks.protocol import LATE_START, Orders
+from nbsafe.tasks.settings import NEVER, Check
 from nbsafe.tasks.worker.running import Stage
 from nbsafe.wire.route import Route
 
@@ -32,26 +33,30 @@ class Dispatcher(ProcessState):
         self.delivery = Delivery(self.failures, self.ledger)
         self.settings_files = SettingsFiles()
         self.audience_numbers = itertools.count()
-        self._latest: tuple[tuple[object, ...], Moment | None] = (), None
+        self._latest: Moment | None = None
 
     def now(self) -> Moment | None:
         """Call this on the thread that makes the call. It takes a few microseconds if nothing has changed."""
-        host = self.host
-        if (shell := host.shell) is None:
+        shell, moment = self.host.shell, self._latest
+        if shell is None:
             return None
-        reading = host.reader.read()
-        request = getattr(shell, "parent_header", None)
-        streams = (sys.stdout, sys.stderr, shell.display_pub)
-        place = (request, shell.execution_count, streams, host.forwards_output, host.times_loaded)
-        earlier, moment = self._latest
-        if moment is None or place != earlier:
-            moment = Moment(self, reading, Audience(next(self.audience_numbers), shell))
-        elif reading is not moment.reading:
-            moment = Moment(self, reading, moment.audience)
-        else:
+        if moment is not None and moment.is_current.holds():
             return moment
-        self._latest, Stage.here().is_kernel = (place, moment), True
+        reading, has_same_settings = self.host.reader.watch()
+        if moment is None or not moment.is_same_place.holds():
+            is_same_place = self._watch_place(shell)
+            moment = Moment(self, reading, Audience(next(self.audience_numbers), shell), is_same_place)
+        elif reading is not moment.reading:
+            moment = Moment(self, reading, moment.audience, moment.is_same_place)
+        moment.is_current = Check.of_all([has_same_settings, moment.is_same_place])
+        self._latest, Stage.here().is_kernel = moment, True
         return moment
+
+    def _watch_place(self, shell: object) -> Check:
+        """A check that output still belongs where it does now."""
+        of_shell = ["execution_count", "display_pub", *["parent_header"] * hasattr(shell, "parent_header")]
+        names = [(self.host, ["revision"]), (shell, of_shell), (sys, ["stdout", "stderr"])]
+        return Check.of_all([Check.of_result(getattr, owner, name) for owner, its in names for name in its])
 
     def mailbox_folder(self) -> str:
         """Empty if there is no room for one, and workers then print as they do without nbsafe."""
@@ -72,8 +77,9 @@ class Dispatcher(ProcessState):
 class Moment:
     """The settings and the audience of a call. Calls share one until either changes."""
 
-    def __init__(self, dispatcher: Dispatcher, reading: Reading, audience: Audience) -> None:
+    def __init__(self, dispatcher: Dispatcher, reading: Reading, audience: Audience, is_same_place: Check) -> None:
         self.dispatcher, self.reading, self.audience = dispatcher, reading, audience
+        self.is_same_place, self.is_current = is_same_place, NEVER  # the latter checks the settings too
         self._forwards_output, self._figures = dispatcher.host.forwards_output, figure_options()
         self._orders: dict[int, _Issued] = {}  # by pool
 

@@ -24,7 +24,7 @@ class Host(ProcessState):
 
     def __init__(self) -> None:
         self.shell: Any = None  # None while nbsafe is not loaded
-        self.times_loaded = 0
+        self.revision = 0  # counts the changes to `shell` and `forwards_output`
         self.forwards_output = True
         self.reader = Reader()
         self.mailbox: Mailbox | None = None
@@ -35,7 +35,7 @@ class Host(ProcessState):
 
     def install(self, patches: Patches, shell: Any) -> None:
         self.shell = shell
-        self.times_loaded += 1
+        self.revision += 1
         self.reader.install(patches)
         patches.when_imported("ipykernel.iostream", partial(hook_streams, patches))
         patches.at_fork(self._before_fork, self._after_fork, inheritance.note)
@@ -43,6 +43,7 @@ class Host(ProcessState):
 
     def _stand_down(self) -> None:
         mailbox, self.shell, self.mailbox = self.mailbox, None, None
+        self.revision += 1
         if mailbox is not None:
             mailbox.close()
 

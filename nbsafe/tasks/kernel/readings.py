@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.patches import Patches
-from nbsafe.tasks.settings import GROUPS, Check, Group, Values, holds
+from nbsafe.tasks.settings import GROUPS, NEVER, Check, Group, Values
 
 
 class Part(NamedTuple):
@@ -27,7 +27,8 @@ Reading = dict[str, Part]  # by group; never changed, so the same object means t
 class Reader:
     def __init__(self) -> None:
         self._groups: dict[str, Group] = {}
-        self._latest: tuple[Reading, tuple[Check, ...]] = {}, ()
+        self._added: list[str] = []  # it only grows
+        self._latest: tuple[Reading, Check] = {}, NEVER
 
     def install(self, patches: Patches) -> None:
         for group in GROUPS.values():
@@ -36,26 +37,23 @@ class Reader:
     def _add(self, group: Callable[[Any], Group], library: Any) -> None:
         made = group(library)
         self._groups[made.name] = made
-        self._latest = self._latest[0], (bool,)  # a check that fails
+        self._added.append(made.name)
 
     def read(self) -> Reading:
         """As this thread has them."""
-        reading, checks = self._latest
-        try:
-            for check in checks:
-                if not check():
-                    break
-            else:
-                return reading
-        except Exception:  # a new value that cannot be compared
-            pass
-        return self._read_again(reading)
+        return self.watch()[0]
 
-    def _read_again(self, earlier: Reading) -> Reading:
+    def watch(self) -> tuple[Reading, Check]:
+        """The same, and a check that it is still so."""
+        latest = self._latest
+        return latest if latest[1].holds() else self._read_again(latest[0])
+
+    def _read_again(self, earlier: Reading) -> tuple[Reading, Check]:
+        same_groups = Check.of_result(self._added.__len__)
         reading, groups = {}, self._groups.copy()
         quick, covered = _quick_checks(groups)  # first, so that a change from here on is seen next time
         for name, group in groups.items():
-            if name in earlier and holds(earlier[name].is_current):
+            if name in earlier and earlier[name].is_current.holds():
                 reading[name] = earlier[name]
                 continue
             with surviving(f"reading {name}"):
@@ -63,8 +61,9 @@ class Reader:
                 reading[name] = Part(group.read(), group.defaults(), check)
         if reading.keys() == earlier.keys() and all(reading[name] is earlier[name] for name in reading):
             reading = earlier  # something was changed and put back
-        self._latest = reading, (*quick, *(part.is_current for name, part in reading.items() if name not in covered))
-        return reading
+        others = [part.is_current for name, part in reading.items() if name not in covered]
+        latest = self._latest = reading, Check.of_all([same_groups, *quick, *others])
+        return latest
 
     def unreadable(self) -> list[str]:
         """The groups whose library has changed so that they cannot be read."""

@@ -15,6 +15,7 @@ from nbsafe.runtime.state import ProcessState
 from nbsafe.tasks.protocol import LATE_START, UNSET, Change, Orders
 from nbsafe.tasks.settings import (
     GROUPS,
+    NEVER,
     Check,
     Environment,
     Group,
@@ -22,7 +23,6 @@ from nbsafe.tasks.settings import (
     OwnLogger,
     Values,
     WarningFilters,
-    holds,
     is_same,
 )
 
@@ -92,15 +92,15 @@ class Applied:
 
     def fulfils(self, orders: Orders) -> bool:
         """Whether applying these orders instead would change nothing."""
-        return orders.changes == self._orders.changes and all(map(holds, self._checks))
+        return orders.changes == self._orders.changes and all(map(Check.holds, self._checks))
 
     def _refuse(self, refusal: Refusal) -> None:
-        self._checks.append(bool)  # it fails, so that the next cell is told too
+        self._checks.append(NEVER)  # it fails, so that the next cell is told too
         self._tell_refusal(refusal)
 
     def undo(self) -> None:
         """If it is interrupted, call it again."""
-        self._checks = [bool]
+        self._checks = [NEVER]
         self._waiting.undo()
         while self._written:
             _restore(*self._written[-1])
@@ -124,7 +124,7 @@ class Applied:
         self._write(group, before, {key: change for key, change in changes.items() if key not in waiting})
         for key, module in waiting.items():
             self._waiting.when_imported(module, partial(self._write_late, group, key, changes[key]))
-        self._checks.append(bool if waiting else group.watch())
+        self._checks.append(NEVER if waiting else group.watch())
 
     def _write_late(self, group: Group, key: Any, change: Change, module: object) -> None:
         if not group.waits_for(key):
