@@ -36,6 +36,7 @@ def install(patches: Patches, shell: Any, history: History, settings: NBSafe) ->
     before_set_up: dict[CellRun, Reading] = {}
 
     def begin_cell(run: CellRun) -> None:
+        host.revision += 1
         if run.setup:
             before_set_up[run] = host.reader.read()
 

@@ -405,7 +405,7 @@ class RcParams(Group):
 
     def watch(self) -> Check:
         params, table, *lists = self.containers()
-        values = Check.of_result(tuple, dict.values(params))
+        values = Check.of_result(list, dict.values(params))
         colormap = Check.of_result(table.get, str(dict.get(params, "image.cmap")))
         return Check.of_all([values, Check(repeat(lists), list(map(list, lists))), colormap])
 

@@ -54,7 +54,7 @@ class Dispatcher(ProcessState):
 
     def _watch_place(self, shell: object) -> Check:
         """A check that output still belongs where it does now."""
-        of_shell = ["execution_count", "display_pub", *["parent_header"] * hasattr(shell, "parent_header")]
+        of_shell = ["display_pub", "parent_header"] if hasattr(shell, "parent_header") else ["display_pub"]
         names = [(self.host, ["revision"]), (shell, of_shell), (sys, ["stdout", "stderr"])]
         return Check.of_all([Check.of_result(getattr, owner, name) for owner, its in names for name in its])
 

@@ -24,7 +24,7 @@ class Host(ProcessState):
 
     def __init__(self) -> None:
         self.shell: Any = None  # None while nbsafe is not loaded
-        self.revision = 0  # counts the changes to `shell` and `forwards_output`
+        self.revision = 0  # counts cells, and the changes to `shell` and `forwards_output`
         self.forwards_output = True
         self.reader = Reader()
         self.mailbox: Mailbox | None = None

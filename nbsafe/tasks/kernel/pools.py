@@ -30,13 +30,15 @@ class Heading:
         unpacked = Orders.unpacked(orders)
         environment = unpacked.changes.pop(Environment.name, b"")
         self.file = spool.write(pickle.dumps((tuple(unpacked), call, carrier.data)))
-        self._make: Callable[..., pools.Task] = pools.Task
-        self._fields: tuple[object, ...] = orders, call, carrier.data
-        if self.file is not None:
-            self._make, self._fields = pools.filed, (self.file.path, environment)
+        self._fields = (orders, call, carrier.data) if self.file is None else (self.file.path, environment)
 
     def reduced(self, number: int, first: int | None, shape: int) -> tuple[Any, ...]:
-        return self._make, (number, first, shape, *self._fields)
+        return pools.filed if self.file else pools.Task, (number, first, shape, *self._fields)
+
+    def reduced_for_series(self) -> tuple[Any, ...]:
+        if self.file is None:
+            return pools.SeriesTask, (0, None, chunks.SINGLE, *self._fields)
+        return pools.of_series, self._fields
 
 
 class PoolTask:
@@ -90,7 +92,7 @@ class Series:
         self._arguments: dict[int, Sequence[Any]] = {}  # by number
         self._ledger, failures = moment.dispatcher.ledger, moment.dispatcher.failures
         self._version, self._next_number = self._ledger.version, failures.next_number
-        self._reduced = heading.reduced(pools.IN_ARGUMENTS, None, chunks.SINGLE)
+        self._reduced = heading.reduced_for_series()
         failures.register_series(self)
 
     def add(self, args: Sequence[Any], place: int | None) -> tuple[Any, ...] | None:

@@ -30,7 +30,6 @@ from nbsafe.tasks.worker.running import Outbox, Running, Stage, under_frame_name
 
 T = TypeVar("T")
 _NOT_YET = -1
-IN_ARGUMENTS = 0  # in place of a task's number: that and its place come as its first two arguments
 
 
 class _Worker(ProcessState):
@@ -45,10 +44,11 @@ class _Worker(ProcessState):
         self.news: list[tuple[str, object]] = []  # for the next task to tell the kernel: kinds and details
         self.lost: Refusal | None = None  # if the orders' file could not be read
         self.hooks = Patches()
+        self.series: tuple[object, SeriesTask | None] = None, None  # the latest: its heading, and its one task
 
     def take(self, data: bytes) -> None:
         """Before the task is loaded, since its imports may read the environment."""
-        self.settled_at = _NOT_YET
+        self.settled_at, self.series = _NOT_YET, (None, None)
         self.data, self.orders, self.lost = data, Orders.unpacked(data), None
         if self.orders.file:
             self._read_file()
@@ -82,7 +82,7 @@ class _Worker(ProcessState):
         self.settled_at = len(sys.modules)
 
     def release(self) -> None:
-        self.data, self.settled_at = b"", _NOT_YET
+        self.data, self.settled_at, self.series = b"", _NOT_YET, (None, None)
         with surviving("putting back a worker's settings"):
             self._undo()
             self._retire_filters()
@@ -106,10 +106,11 @@ class _Worker(ProcessState):
 
 
 class Task(Running):
-    """What the kernel's `PoolTask` or `Series` unpickles to."""
+    """What the kernel's `PoolTask` unpickles to."""
 
     __slots__ = ("_worker", "function")
     function: Any
+    is_of_series = False
 
     def __init__(self, number: int, first: int | None, shape: int, data: bytes, call: str, sealed: bytes = b"") -> None:
         """`data` is the packed orders. The function is in the `sealed` pickle, or else comes afterwards as state."""
@@ -128,8 +129,8 @@ class Task(Running):
         if worker.settled_at != len(sys.modules):
             worker.settle()
         given: Sequence[Any] = args
-        if self.number == IN_ARGUMENTS:
-            self.number, self.first, *given = args
+        if self.is_of_series:
+            self.number, self.first, given = args[0], args[1], args[2:]
         elif shape != chunks.SINGLE:
             function, given, kwargs = self.count_items(function, args, kwargs)
         filters = worker.filters
@@ -150,10 +151,30 @@ class Task(Running):
             while worker.news:
                 self.voice.say(*worker.news.pop())
             if self.voices:
+                worker.series = None, None
                 self.voice.close()
 
     def open_outbox(self) -> Outbox:
         return _File(self.orders.address)
+
+
+class SeriesTask(Task):
+    """What a `Series` unpickles to. Its number and its place come as its first two arguments."""
+
+    __slots__ = ()
+    is_of_series = True
+
+
+def of_series(path: str, environment: bytes) -> Task:
+    """A worker runs each task before it loads the next, so one object serves until it has spoken."""
+    worker, heading = _Worker.here(), _heading_in(path, environment)
+    latest, task = worker.series
+    if task is None or latest is not heading:
+        task = SeriesTask(0, None, chunks.SINGLE, *heading)
+        worker.series = heading, task
+    else:
+        task.function = upcalls.load_task(heading[2])
+    return task
 
 
 def filed(number: int, first: int | None, shape: int, path: str, environment: bytes) -> Task:
