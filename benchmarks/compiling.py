@@ -100,6 +100,8 @@ def timed():
 
 timed()
 """
+PORTABLE_PIPELINE = [*marked(PIPELINE.format(options="")), NEW_WORKERS]
+PORTABLE_GUFUNC = [*marked(GUFUNC), WARM_WORKERS]
 
 
 def new_workers(folder: Path) -> list[dict]:
@@ -109,7 +111,7 @@ def new_workers(folder: Path) -> list[dict]:
     results = side_by_side(
         folder,
         {
-            "ours": [*marked(source), NEW_WORKERS],
+            "ours": PORTABLE_PIPELINE,
             "unmarked": [source, NEW_WORKERS],
             "trivial": ["from trivial import run", NEW_WORKERS],
             "cached": ["from cached import run", NEW_WORKERS],
@@ -142,7 +144,7 @@ def new_workers(folder: Path) -> list[dict]:
 
 
 def gufunc_tasks(folder: Path) -> list[dict]:
-    ours, unmarked = medians(folder, {"ours": [*marked(GUFUNC), WARM_WORKERS], "unmarked": [GUFUNC, WARM_WORKERS]}, 3)
+    ours, unmarked = medians(folder, {"ours": PORTABLE_GUFUNC, "unmarked": [GUFUNC, WARM_WORKERS]}, 3)
     work = "a gufunc as the task, 100 times, warm joblib workers"
     return [row(work, "the same, unmarked", ours, unmarked, "10 times faster", 10 * ours <= unmarked)]
 

@@ -4,7 +4,7 @@ import statistics
 from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import row, side_by_side
+from benchmarks.timing import paired, row, side_by_side
 from tests.kernel import run_script
 
 # Both sides run in one kernel, since two kernels that are alike can differ by more than the target.
@@ -47,6 +47,7 @@ CALLS = {
         "[future.result() for future in [workers.submit(neg, x) for x in numbers]]",
     ),
 }
+NAMES = dict(zip(("joblib", "imap", "submit"), CALLS, strict=True))
 
 CELLS = """
 import statistics, time
@@ -79,11 +80,14 @@ KINDS_OF_CELL = {
 }
 
 
-def tiny_tasks(folder: Path, name: str) -> list[dict]:
+def tasks_cell(name: str) -> str:
     workers, call = CALLS[name]
-    cell = TASKS.format(workers=workers, call=call, repeats=1 if "submit" in name else 7)
-    [rounds] = side_by_side(folder, {"both": [cell]}, rounds=11).values()
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    return TASKS.format(workers=workers, call=call, repeats=1 if "submit" in name else 7)
+
+
+def tiny_tasks(folder: Path, name: str) -> list[dict]:
+    [rounds] = side_by_side(folder, {"both": [tasks_cell(name)]}, rounds=11).values()
+    ours, theirs = paired(rounds)
     return [row(f"10,000 tiny tasks, {name}", "without nbsafe", ours, theirs, "at most 5% more", ours <= 1.05 * theirs)]
 
 
@@ -98,6 +102,6 @@ def cells(folder: Path) -> list[dict]:
 
 
 PARTS = {
-    **{part: partial(tiny_tasks, name=name) for part, name in zip(("joblib", "imap", "submit"), CALLS, strict=True)},
+    **{part: partial(tiny_tasks, name=name) for part, name in NAMES.items()},
     "cells": cells,
 }

@@ -27,58 +27,57 @@ SQUARE = "\ndef square(x):\n    return x * x\n"
 SIGNAL = "import time, numpy as np\nSIGNAL = np.arange(12_500_000, dtype=float)"
 SAMPLE = "\ndef sample(i):\n    return float(SIGNAL[i])\n"
 NEW_VALUE = "SIGNAL[-1] += 1"  # so that each round has to send the array afresh
+TINY = EXECUTOR + TIMED.format(
+    before="", call="executor.map(square, range(10_000))", expected="[x * x for x in range(10_000)]"
+)
+LARGE_JOBLIB = "from joblib import Parallel, delayed" + TIMED.format(
+    before=NEW_VALUE, call="Parallel(n_jobs=2)(delayed(sample)(i) for i in range(200))", expected="[*range(200)]"
+)
+LARGE_EXECUTOR = EXECUTOR + TIMED.format(
+    before=NEW_VALUE, call="executor.map(TASK, range(50))", expected="[*range(50)]"
+)
+PORTABLE_TINY = [*marked(SQUARE), TINY]
+PORTABLE_LARGE_JOBLIB = [SIGNAL, *marked(SAMPLE), LARGE_JOBLIB]
+PORTABLE_LARGE_EXECUTOR = [SIGNAL, *marked(SAMPLE), LARGE_EXECUTOR.replace("TASK", "sample")]
 
 
 def tiny_tasks(folder: Path) -> dict:
     (folder / "squares.py").write_text(SQUARE, encoding="utf-8")
-    call, expected = "executor.map(square, range(10_000))", "[x * x for x in range(10_000)]"
-    timed = EXECUTOR + TIMED.format(before="", call=call, expected=expected)
-    ours, theirs = medians(
-        folder, {"ours": [*marked(SQUARE), timed], "module": ["from squares import square", timed]}, 25
-    )
+    ours, theirs = medians(folder, {"ours": PORTABLE_TINY, "module": ["from squares import square", TINY]}, 25)
     work = "10,000 tiny tasks, ProcessPoolExecutor.map"
     return row(work, "the function in a real module", ours, theirs, "at most 1.25 times as long", ours <= 1.25 * theirs)
 
 
 def large_global_in_joblib(folder: Path) -> dict:
-    call = "Parallel(n_jobs=2)(delayed(sample)(i) for i in range(200))"
-    timed = "from joblib import Parallel, delayed" + TIMED.format(before=NEW_VALUE, call=call, expected="[*range(200)]")
-    ours, theirs = medians(folder, {"ours": [SIGNAL, *marked(SAMPLE), timed], "unmarked": [SIGNAL, SAMPLE, timed]}, 9)
+    ours, theirs = medians(folder, {"ours": PORTABLE_LARGE_JOBLIB, "unmarked": [SIGNAL, SAMPLE, LARGE_JOBLIB]}, 9)
     work = "200 joblib tasks that read a 100 MB global"
     return row(work, "the same, unmarked", ours, theirs, "at most 1.2 times as long", ours <= 1.2 * theirs)
 
 
 def large_global_in_executor(folder: Path) -> dict:
     (folder / "samples.py").write_text("def sample(signal, i):\n    return float(signal[i])\n", encoding="utf-8")
-
-    def timed(task: str) -> str:
-        return EXECUTOR + TIMED.format(
-            before=NEW_VALUE, call=f"executor.map({task}, range(50))", expected="[*range(50)]"
-        )
-
-    notebooks = {
-        "ours": [SIGNAL, *marked(SAMPLE), timed("sample")],
-        "module": [SIGNAL, "from samples import sample", timed("functools.partial(sample, SIGNAL)")],
-    }
-    ours, theirs = medians(folder, notebooks, 3)
+    module = [SIGNAL, "from samples import sample", LARGE_EXECUTOR.replace("TASK", "functools.partial(sample, SIGNAL)")]
+    ours, theirs = medians(folder, {"ours": PORTABLE_LARGE_EXECUTOR, "module": module}, 3)
     work = "50 tasks in one ProcessPoolExecutor.map that read a 100 MB global"
     return row(
         work, "a real module, the array bound with partial", ours, theirs, "10 times faster", 10 * ours <= theirs
     )
 
 
-def loading(folder: Path) -> list[dict]:
+def load_once(folder: Path, **environment: str) -> list[float]:
+    """The seconds for a new kernel, and for a new worker."""
     timer = "import time\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
-    in_kernel = []
-    for _ in range(6):
-        with contextlib.closing(Kernel(folder, PYTHONDONTWRITEBYTECODE="")) as kernel:
-            in_kernel.append(float(kernel.run(timer.format("%load_ext nbsafe")).stdout.split()[-1]))
-            kernel.portable(SQUARE)
-            task = kernel.value("__import__('pickle').dumps(square)")
+    with contextlib.closing(Kernel(folder, **environment)) as kernel:
+        in_kernel = float(kernel.run(timer.format("%load_ext nbsafe")).stdout.split()[-1])
+        kernel.portable(SQUARE)
+        task = kernel.value("__import__('pickle').dumps(square)")
     worker = "import concurrent.futures.process, pickle\n" + timer.format(f"assert pickle.loads({task!r})(3) == 9")
-    in_worker = [float(run_script(folder, worker, PYTHONDONTWRITEBYTECODE="")) for _ in range(10)]
-    # The first run of each writes bytecode, which an install would have done.
-    load, imports = statistics.median(in_kernel[1:]), statistics.median(in_worker[1:])
+    return [in_kernel, statistics.median(float(run_script(folder, worker, **environment)) for _ in range(3))]
+
+
+def loading(folder: Path) -> list[dict]:
+    rounds = [load_once(folder, PYTHONDONTWRITEBYTECODE="") for _ in range(6)]
+    load, imports = map(statistics.median, zip(*rounds[1:], strict=True))  # the first writes bytecode, as pip would
     return [
         row("%load_ext nbsafe", "", load, None, "100 ms", load <= 0.1),
         row("a worker imports nbsafe and loads its first task", "", imports, None, "30 ms", imports <= 0.03),
@@ -95,7 +94,7 @@ executor.submit(square, 1).result()
 np.ones(400_000_000)  # a virtual machine is many times slower with memory that it has not used lately
 before, start = memory(), time.perf_counter()
 {work}
-print(time.perf_counter() - start, memory() - before)
+print(time.perf_counter() - start, (memory() - before) / 1e6)
 """
 DEFINITIONS = """
 cell = "".join(f"def f{{n}}(x):\\n    return x + {{n}}\\n" for n in range({0}))
@@ -109,19 +108,21 @@ assert executor.submit(lambda: SIGNAL.sum()).result() == {0} * 125_000
 """
 
 
-def growth(folder: Path, work: str, small: int, name: str) -> list[dict]:
-    def once(size: int) -> list[float]:
-        with contextlib.closing(Kernel(folder)) as kernel:
-            for cell in [*marked(SQUARE), "import numpy as np" + EXECUTOR, "executor.submit(np.sum, 1).result()"]:
-                kernel.run(cell)
-            return [float(word) for word in kernel.portable(GROWTH.format(work=work.format(size))).stdout.split()]
+def grow_once(folder: Path, work: str, **environment: str) -> list[float]:
+    """Its seconds and megabytes, in a new kernel."""
+    with contextlib.closing(Kernel(folder, **environment)) as kernel:
+        for cell in [*marked(SQUARE), "import numpy as np" + EXECUTOR, "executor.submit(np.sum, 1).result()"]:
+            kernel.run(cell)
+        return [float(word) for word in kernel.portable(GROWTH.format(work=work)).stdout.split()]
 
-    rounds = [once(small) + once(10 * small) for _ in range(3)]
+
+def growth(folder: Path, work: str, small: int, name: str) -> list[dict]:
+    rounds = [grow_once(folder, work.format(small)) + grow_once(folder, work.format(10 * small)) for _ in range(3)]
     small_time, small_memory, time, memory = map(statistics.median, zip(*rounds, strict=True))
     large, against, target = name.format(10 * small), name.format(small), "about 10 times as much, at most 12"
     return [
         row(f"{large}: time", against, time, small_time, target, time <= 12 * small_time),
-        row(f"{large}: memory", against, memory / 1e6, small_memory / 1e6, target, memory <= 12 * small_memory, "MB"),
+        row(f"{large}: memory", against, memory, small_memory, target, memory <= 12 * small_memory, "MB"),
     ]
 
 
