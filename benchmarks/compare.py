@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("revision", help="as git names it; what it depends on must be installed")
     parser.add_argument("names", nargs="*", help=f"of {', '.join(WORK)}; all by default")
     parser.add_argument("--pairs", type=int, default=6, help="of kernels, as two that are alike can differ by a tenth")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if unknown := set(options.names) - {*WORK}:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if options.pairs < 2:
