@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -226,13 +226,11 @@ class Batch(NamedTuple):
     # For pools that are called where nobody would see an exception.
     fail: Callable[[BaseException], object] | None = None
 
-    def objects(self) -> list[object]:
+    def objects(self) -> Iterator[object]:
         """Its functions and their arguments, out of the containers that a search would take a step for each of."""
-        found: list[object] = []
         for function, args, kwargs in self.tasks:
             is_plain = type(args) is tuple and type(kwargs) is dict
-            found += (function, *args, *kwargs.values()) if is_plain else (function, args, kwargs)
-        return found
+            yield from (function, *args, *kwargs.values()) if is_plain else (function, args, kwargs)
 
 
 current_batch: ContextVar[Batch | None] = ContextVar("nbsafe_batch", default=None)

@@ -170,3 +170,17 @@ def test_unloading_undoes_every_hook_and_reloading_keeps_what_was_portable(start
     assert kernel.value("hooks() == before") is True
     assert "not found" in kernel.attempt("%%portable\npass").stderr
     assert kernel.value("scaled(3), pool.submit(scaled, 3).result()") == (9, 9)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("blank_lines", [0, 7, 2500])
+def test_a_worker_has_the_kernels_line_numbers_however_it_compiles_a_definition(warm, blank_lines):
+    """From its text; or from a tree if it is indented, has a kept default, or stands very far down."""
+    definitions = [
+        "def plain():\n    return sys._getframe().f_lineno",
+        "def with_default(start=[0]):\n    return sys._getframe().f_lineno",
+        "if True:\n    def indented():\n        return sys._getframe().f_lineno",
+        "def lines(): return [plain(), with_default(), indented()]",
+    ]
+    warm.portable("import sys" + "\n" * (1 + blank_lines) + "\n".join(definitions))
+    assert warm.value("remote(lines)") == warm.value("lines()") == [line + blank_lines for line in (4, 6, 9)]

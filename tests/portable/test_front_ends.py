@@ -64,3 +64,4 @@ def test_a_worker_imports_neither_ipython_nor_cloudpickle(kernel):
     script = "import pickle, sys; assert pickle.load(open('f.pkl', 'rb'))() == 1; print(*sys.modules)"
     loaded = set(run_script(kernel.folder, script).split())
     assert not loaded & {"IPython", "cloudpickle", "numpy", "traitlets", "nbsafe.notebook", "nbsafe.compiled"}
+    assert "nbsafe.analysis.statements" not in loaded  # it imports `ast`

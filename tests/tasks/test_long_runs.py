@@ -127,3 +127,21 @@ def test_a_late_failure_in_an_executor_runs_again_with_its_arguments(start_kerne
     kernel.run("pool.shutdown()")
     kernel.run("import gc, sys\nsys.last_value = sys.last_exc = sys.last_traceback = None\ngc.collect()")
     assert spooled(tmp_path) == []
+
+
+def test_a_tight_loop_sends_each_tasks_output_where_it_belonged_at_its_submit(kernel):
+    kernel.run(EXECUTOR.format("spawn"))
+    kernel.portable("def say(n):\n    if n % 100 in (97, 98):\n        print(n, end='')")
+    result = kernel.run("""
+        import contextlib, io
+        from nbsafe.senders.calls import TightLoop
+        TightLoop._GAP, aside = 60, io.StringIO()
+        futures = [pool.submit(say, n) for n in range(300)]
+        with contextlib.redirect_stdout(aside):
+            futures += [pool.submit(say, n) for n in range(300, 600)]
+        futures += [pool.submit(say, n) for n in range(600, 900)]
+        assert {future.result() for future in futures} == {None}
+    """)
+    said = [n for n in range(900) if n % 100 in (97, 98)]
+    assert sorted(map(int, kernel.value("aside.getvalue()").split())) == said[6:12]
+    assert sorted(map(int, result.stdout.split())) == said[:6] + said[12:]

@@ -100,7 +100,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         if batch is not None:
             call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], batch.objects()
             place = batch.place
-            if loky and not call.announced and any_portable() and call.take_values(*arguments):
+            if loky and not call.announced and any_portable() and call.take_values(*batch.objects()):
                 _renew_if_outdated(hooks, executor)
         elif is_chunk(function):
             if function not in maps:  # the call keeps what it sends, so it gets a copy, and the key can go
