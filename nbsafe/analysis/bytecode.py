@@ -20,11 +20,11 @@ _LOADS = (*_LOOKUPS, "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 _NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
 _KEEPING = ("STORE_", "JUMP", "POP_JUMP", "COPY", "TO_BOOL", "IS_OP", "RETURN_")
 _ANY_NAME = frozenset({"eval", "exec", "globals"})
-_FORMULA = re.compile(r"~(?![/\\]|$)")  # and not the home folder
+_FORMULA = r"~(?![/\\]|$)"  # and not the home folder
 _FORMULA_READERS = frozenset({"dmatrix", "dmatrices", "model_matrix"})  # theirs need no "~"
-_IN_MAIN = re.compile(r"__main__[:.]([^\W\d]\w*)")
-_AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
-_QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
+_IN_MAIN = r"__main__[:.]([^\W\d]\w*)"
+_AT_NAME = r"(?<!\w)@([^\W\d]\w*)"
+_QUOTED = r"`[^`]*`|'[^']*'|\"[^\"]*\""
 _LONGEST_EXPRESSION = 10_000
 _LARGEST_TABLE = 100
 _TABLE_DEPTH = 3
@@ -146,29 +146,29 @@ def texts_in(value: object) -> list[str]:
 
 def is_a_formula(text: str) -> bool:
     """As in `"y ~ hinge(x, KNEE)"`, whose names patsy and formulaic look up in their caller's globals."""
-    return _FORMULA.search(text, 0, _LONGEST_EXPRESSION) is not None
+    return "~" in text and re.search(_FORMULA, text[:_LONGEST_EXPRESSION]) is not None
 
 
 def names_in_query(text: str) -> list[str]:
     """Those after an "@", if the text could be a pandas expression at all. An address or a tweet could not."""
     if "@" not in text or len(text) > _LONGEST_EXPRESSION:
         return []
-    plain = _QUOTED.sub("_", text)
+    plain = re.sub(_QUOTED, "_", text)
     try:
-        parse_quietly("\n".join(map(str.strip, _AT_NAME.sub(r"\1", plain).splitlines())))
+        parse_quietly("\n".join(map(str.strip, re.sub(_AT_NAME, r"\1", plain).splitlines())))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
-    return _AT_NAME.findall(plain)
+    return re.findall(_AT_NAME, plain)
 
 
 def points_into_main(text: str) -> bool:
     """As the entry point `"__main__:Maze"` does."""
-    return _IN_MAIN.match(text) is not None
+    return text.startswith("__main__") and re.match(_IN_MAIN, text) is not None
 
 
 def names_in_text(text: str, attributes: Collection[str], *, is_formula: bool = False) -> list[str]:
     """The globals that a string may name, in code that uses these attributes and builtins."""
-    if entry_point := _IN_MAIN.match(text):
+    if points_into_main(text) and (entry_point := re.match(_IN_MAIN, text)):
         return [entry_point[1]]
     if is_formula or not _ANY_NAME.isdisjoint(attributes) or not _FORMULA_READERS.isdisjoint(attributes):
         return re.findall(r"[^\W\d]\w*", text[:_LONGEST_EXPRESSION])

@@ -75,14 +75,14 @@ def unmarked_problem(obj: Any) -> str | None:
     return None
 
 
-def frozen_changes(obj: object) -> list[str]:
-    """The globals that have changed since numba compiled them into `obj`, or into a function that it calls."""
-    source = defining_object(obj)
-    if not (kinds.kind_of(source) is Kind.JITCLASS or kinds.function_of(source)):
+def frozen_changes(*objects: object) -> list[str]:
+    """The globals that have changed since numba compiled them into these, or into a function that they call."""
+    found = map(defining_object, objects)
+    if not (sources := [each for each in found if kinds.kind_of(each) is Kind.JITCLASS or kinds.function_of(each)]):
         return []
     from nbsafe.compiled.cache import frozen_values
 
-    return frozen_values.frozen_changes(source)
+    return frozen_values.frozen_changes(*sources)
 
 
 def _class_problem(instance: Any) -> str | None:

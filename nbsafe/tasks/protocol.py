@@ -1,5 +1,6 @@
 """What goes to a worker with a task, and what comes back. None of it is saved, so the format has no version."""
 
+import functools
 import pickle
 import struct
 import zlib
@@ -32,12 +33,17 @@ class Orders(NamedTuple):
 
     def packed(self) -> bytes:
         """Every task carries this, and a tiny one pays for each byte."""
-        packer = zlib.compressobj(wbits=12, memLevel=4)  # the default's tables take longer to clear than this to fill
-        return packer.compress(pickle.dumps(tuple(self))) + packer.flush()
+        rest = pickle.dumps(tuple(self._replace(audience=0, cell=0)))  # the same from cell to cell, as a rule
+        return _NUMBERS.pack(self.audience, self.cell) + _compressed(rest)
 
     @classmethod
     def unpacked(cls, data: bytes) -> "Orders":
-        return cls(*pickle.loads(zlib.decompress(data)))
+        audience, cell = _NUMBERS.unpack_from(data)
+        return cls(*pickle.loads(zlib.decompress(data[_NUMBERS.size :])))._replace(audience=audience, cell=cell)
+
+
+_NUMBERS = struct.Struct("<Ii")
+_compressed = functools.lru_cache(maxsize=4)(zlib.compress)
 
 
 # A message is (audience, kind, details). These are the kinds.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import random
 import struct
 import weakref
@@ -45,6 +46,8 @@ class Describer:
             return value
         if cls in (float, complex):
             return cls.__name__, struct.pack("dd", value.real, value.imag)
+        if cls is tuple or cls is list:
+            return self._collection(value)
         if issubclass(cls, enum.Enum):
             return "member", self.describe(cls), value.name
         if issubclass(cls, tuple | list | set | frozenset | dict | MappingProxyType):
@@ -75,7 +78,7 @@ class Describer:
         items = [self.describe(item) for item in (value.items() if isinstance(value, Mapping) else value)]
         if isinstance(value, set | frozenset):
             items.sort(key=ascii)
-        return self.describe(type(value)), items
+        return self._class(type(value)), items
 
     def _numpy(self, value: Any) -> object:
         if isinstance(value, np.dtype):
@@ -111,7 +114,12 @@ class Describer:
             identity = typ.key
         else:
             identity = {name: value for name, value in vars(typ).items() if name != "_code"}
-        return "type", self.describe(type(typ)), self.describe(identity)
+        return "type", self._class(type(typ)), self.describe(identity)
+
+    def _class(self, cls: type) -> object:
+        """The same as `describe`, and quicker for the few that every signature is made of."""
+        is_usual = cls is dict or cls.__module__.startswith("numba.core.types.")
+        return (is_usual and _name_of_usual_class(cls)) or self.describe(cls)
 
     def _named(self, value: Any) -> object:
         kind = kinds.kind_of(value)
@@ -134,6 +142,11 @@ class Describer:
         if (cfunc := kinds.cfunc_behind(value)) is not None:
             return "pointer", self.describe(cfunc)
         return self._unknown(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _name_of_usual_class(cls: type) -> tuple[str, ...] | None:
+    return core_name(cls)
 
 
 def core_name(value: Any) -> tuple[str, ...] | None:

@@ -54,8 +54,8 @@ def was_altered(inputs: Inputs) -> bool:
     return any(obj in _History.here().altered for obj in inputs.objects)
 
 
-def frozen_changes(obj: object) -> list[str]:
-    return _changes(Inputs(obj))
+def frozen_changes(*objects: object) -> list[str]:
+    return _changes(Inputs(*objects))
 
 
 def _changes(inputs: Inputs, excluding: object = None) -> list[str]:

@@ -12,9 +12,8 @@ import os
 import sys
 import sysconfig
 import weakref
-from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import compiler, ir, types
 from numba.core.compiler_machinery import CompilerPass
@@ -38,8 +37,7 @@ _CLASS_BOOKKEEPING = {
 }
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     digest: str
     nodes: tuple[Node, ...] = ()
     live_arrays: tuple[weakref.ref[Any], ...] = ()
@@ -48,15 +46,15 @@ class Value:
 NOTHING = Value("")
 
 
-@dataclass(eq=False)
 class Node:
     """A function, a class or one of numba's wrappers around them."""
 
-    reference: weakref.ref[Any]
-    own: Value = NOTHING  # its code and options
-    overloads: Value = NOTHING  # more may be added, without changing what the earlier ones do
-    reads: dict[str, Value] = field(default_factory=dict)  # by name; without the names that are unbound
-    available: Value = NOTHING  # what a caller may or may not have compiled in: methods, declared signatures
+    def __init__(self, reference: weakref.ref[Any]) -> None:
+        self.reference = reference
+        self.own = NOTHING  # its code and options
+        self.overloads = NOTHING  # more may be added, without changing what the earlier ones do
+        self.reads: dict[str, Value] = {}  # by name; without the names that are unbound
+        self.available = NOTHING  # what a caller may or may not have compiled in: methods, declared signatures
 
 
 class Inputs:

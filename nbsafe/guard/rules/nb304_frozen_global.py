@@ -19,12 +19,14 @@ from nbsafe.guard.walk.survey import Visit
 
 
 def check(case: Case) -> Iterator[Problem]:
+    # A forked worker has the kernel's machine code, unless portable code makes it compile anew.
+    at_risk = [each for each in case.survey.compiled if case.route.start_method != "fork" or each.means == "replayed"]
+    if not compiled.frozen_changes(*(visit.trail.obj for visit in at_risk)):
+        return  # one by one, each callee would be read again for each of its callers
     holders: dict[str, list[Visit]] = {}  # callers first, and last the function that reads the global
-    for visit in case.survey.compiled:
-        # A forked worker has the kernel's machine code, unless portable code makes it compile anew.
-        if case.route.start_method != "fork" or visit.means == "replayed":
-            for name in compiled.frozen_changes(visit.trail.obj):
-                holders.setdefault(name, []).append(visit)
+    for visit in at_risk:
+        for name in compiled.frozen_changes(visit.trail.obj):
+            holders.setdefault(name, []).append(visit)
     for name, visits in holders.items():
         definitions = [compiled.defining_object(visit.trail.obj) for visit in reversed(visits)]
         places = {case.namer.name(each): case.place_of(each) for each in definitions}
