@@ -139,7 +139,8 @@ class Cells:
         instrument(tree, chosen, number, is_setup=is_setup)
 
     def _after_run(self, result: Any) -> None:
-        self.origin.running_cell = None  # a tree takes a hundred times the memory of its text
+        if self._history.running is self._history.current:  # else the tree may be that of another shell's cell
+            self.origin.running_cell = None  # it takes a hundred times the memory of its text
         with surviving("finishing a cell", _NOT_CURRENT if registry.any_portable() else ""):
             self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
             if registry.any_portable():

@@ -151,7 +151,7 @@ class LogLevels(Group):
     name, module, may_be_unset, is_plain = "log levels", "logging", True, True
     _DISABLE = ("disable",)
     ALWAYS = ("", _DISABLE)  # the keys that every process has
-    _PROBE = -7919  # a level that nobody asks about
+    _PROBE, _MARK = -7919, -7927  # levels that nobody asks about
 
     def read(self) -> Values:
         root = self.library.root
@@ -185,8 +185,11 @@ class LogLevels(Group):
         """Private: setting any logger's level empties the root's cache."""
         root = self.library.root
         root.isEnabledFor(self._PROBE)
-        cache, probe = getattr(root, "_cache", {}), self._PROBE
-        return Check(results_of(operator.contains, cache, probe), True) if probe in cache else super().watch()
+        cache = getattr(root, "_cache", {})
+        if self._PROBE not in cache:
+            return super().watch()
+        mark = cache.setdefault(self._MARK, object())  # new after each change, so an old check never holds again
+        return Check(results_of(cache.get, self._MARK), mark)
 
 
 class Environment(Group):

@@ -145,3 +145,45 @@ def test_a_tight_loop_sends_each_tasks_output_where_it_belonged_at_its_submit(ke
     said = [n for n in range(900) if n % 100 in (97, 98)]
     assert sorted(map(int, kernel.value("aside.getvalue()").split())) == said[6:12]
     assert sorted(map(int, result.stdout.split())) == said[:6] + said[12:]
+
+
+LEVEL = "import logging\ndef level(n): return logging.getLogger('survey').getEffectiveLevel()"
+
+
+def test_a_tight_loop_keeps_a_new_log_level(kernel):
+    """The check that a level is unchanged must not hold again once the new one has been read."""
+    kernel.run(EXECUTOR.format("spawn"))
+    kernel.portable(LEVEL)
+    kernel.run("""
+        from nbsafe.senders.calls import TightLoop
+        TightLoop._GAP, futures = 60, []
+        for n in range(900):
+            if n % 300 == 0:
+                logging.getLogger("survey").setLevel(10 + n // 30)
+            futures.append(pool.submit(level, n))
+        assert [future.result() for future in futures] == [10] * 300 + [20] * 300 + [30] * 300
+    """)
+
+
+def test_each_new_pool_in_a_cell_has_the_log_level_of_its_time(kernel):
+    kernel.portable(LEVEL)
+    kernel.run("""
+        import multiprocessing
+        for wanted in (40, 10):
+            logging.getLogger("survey").setLevel(wanted)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.map(level, [0]) == [wanted]
+    """)
+
+
+def test_ending_a_pool_after_unloading_loads_none_of_its_waiting_tasks_in_the_kernel(kernel):
+    kernel.portable("import time\ndef wait(n):\n    time.sleep(60 * (n == 150))")
+    kernel.run("""
+        import multiprocessing
+        from nbsafe.receiving.process import state
+        pool = multiprocessing.get_context("spawn").Pool(1)
+        results = pool.imap(wait, range(200))
+        assert [next(results) for _ in range(150)] == [None] * 150
+    """)
+    kernel.run("%unload_ext nbsafe")
+    kernel.run("pool.terminate()\nassert not state.is_in_task")

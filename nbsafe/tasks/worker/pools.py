@@ -171,7 +171,7 @@ def of_series(path: str, environment: bytes) -> Task:
     latest, task = worker.series
     if task is None or latest is not heading:
         task = SeriesTask(0, None, chunks.SINGLE, *heading)
-        worker.series = heading, task
+        worker.series = (None, None) if worker.stage.is_kernel else (heading, task)
     else:
         task.function = upcalls.load_task(heading[2])
     return task
