@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 _IN_HALVES = 16 * 1024 * 1024  # bytes; from here on the digest is that of each half
-_CHUNK = 256 * 1024  # stays in the processor's cache between being copied, hashed and written
+_CHUNK = 512 * 1024  # stays in the processor's cache between being copied, hashed and written
 
 
 def digest(flat: Any) -> bytes:
@@ -48,9 +48,11 @@ def _hash(flat: Any) -> bytes:
 
 def _write(flat: Any, file: BinaryIO) -> bytes:
     hashed, scratch = xxhash.xxh3_128(), flat[:_CHUNK].copy()
-    for start in range(0, len(flat), _CHUNK):
-        chunk = scratch[: len(flat) - start]
-        chunk[:] = flat[start : start + _CHUNK]
+    # Linux takes a quarter less time over chunks that begin at round places in the file.
+    for start in range(-(file.tell() % _CHUNK), len(flat), _CHUNK):
+        source = flat[max(start, 0) : start + _CHUNK]
+        chunk = scratch[: len(source)]
+        chunk[:] = source
         hashed.update(chunk)
         file.write(chunk)
     return hashed.digest()

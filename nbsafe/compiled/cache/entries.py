@@ -33,11 +33,11 @@ class Entry:
         self.path = store.private_folder(store.COMPILED) / f"{key}.code"
         self._lock = FileLock(self.path.with_suffix(".lock"))
 
-    def read(self) -> bytes | None:
+    def read(self) -> memoryview | None:
         """None if there is no sound entry. Empty if the function turned out to be one that cannot be cached."""
         try:
             store.require_private(self.path)
-            data = self.path.read_bytes()
+            data = memoryview(self.path.read_bytes())
         except OSError:
             return None
         if self._checksum(data[16:]) != data[:16]:
@@ -55,8 +55,10 @@ class Entry:
             writing.unchecked_bytes = 0
             prune(self.path.parent, limit)
 
-    def _checksum(self, content: bytes) -> bytes:
-        return xxhash.xxh3_128_digest(_FORMAT + self.path.name.encode() + content)
+    def _checksum(self, content: bytes | memoryview) -> bytes:
+        hashed = xxhash.xxh3_128(_FORMAT + self.path.name.encode())
+        hashed.update(content)
+        return hashed.digest()
 
     def claim(self) -> None:
         """Takes the right to compile this entry, or else waits until the process that has it is done.
