@@ -66,6 +66,41 @@ def test_new_workers_and_the_next_kernel_compile_nothing(open_notebook):
     assert compiled.in_kernel == []
 
 
+LOAD_AND_THEN_COMPILE = """
+import pickle, numba, numpy
+from numba.core.runtime import nrtdynmod, rtsys
+
+made, make = [], nrtdynmod.create_nrt_module
+nrtdynmod.create_nrt_module = lambda context: made.append(1) or make(context)
+doubled = pickle.load(open("doubled.pickle", "rb"))
+assert doubled(numpy.arange(3)).tolist() == [0, 2, 4] and doubled.stats.cache_hits
+
+@numba.njit
+def down(n): return 0 if n == 0 else up(n)
+@numba.njit
+def up(n): return 0 if n < 0 else doubled(numpy.arange(3)).sum() + down(n - 1)
+
+assert down(4) == 24
+counts = rtsys.get_allocation_stats()
+assert counts.alloc == counts.free > 8, counts
+print(len(made))
+"""
+
+
+@pytest.mark.core
+def test_numbas_runtime_is_compiled_once_and_serves_code_that_is_compiled_later(tmp_path, open_notebook):
+    def runtimes_compiled():
+        return int(run_script(tmp_path, LOAD_AND_THEN_COMPILE, NUMBA_NRT_STATS="1"))
+
+    notebook = open_notebook(NUMBA_NRT_STATS="1")
+    notebook.portable("@njit\ndef doubled(a): return 2 * a\ndoubled(np.arange(3))")
+    notebook.run("with open('doubled.pickle', 'wb') as file: pickle.dump(doubled, file)")
+    assert [runtimes_compiled(), runtimes_compiled()] == [1, 0]
+    (entry,) = notebook.entries()[0].parent.glob("*.runtime")
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert runtimes_compiled() == 1
+
+
 def start_two_workers_with_one_held(notebook):
     (notebook.folder / "holding.py").write_text(HOLD_FIRST_COMPILER, encoding="utf-8")
     notebook.portable(

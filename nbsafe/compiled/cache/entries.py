@@ -16,7 +16,7 @@ from nbsafe.storage.locks import FileLock
 
 PATIENCE = 120.0  # seconds to wait for a process that is alive, but may be stopped or stuck
 _FORMAT = b"2:"  # in the checksum, so that an entry of another format counts as damaged
-_ABANDONED = 24 * 3600  # seconds after which a lock or a half-written file is litter
+_ABANDONED = 24 * 3600  # seconds after which any file but a function's is litter, such as a lock or a half-written one
 
 
 class _Writing(ProcessState):
@@ -28,9 +28,9 @@ class _Writing(ProcessState):
 
 
 class Entry:
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, suffix: str = ".code") -> None:
         self.key = key
-        self.path = store.private_folder(store.COMPILED) / f"{key}.code"
+        self.path = store.private_folder(store.COMPILED) / f"{key}{suffix}"
         self._lock = FileLock(self.path.with_suffix(".lock"))
 
     def read(self) -> memoryview | None:

@@ -63,8 +63,12 @@ def tokens_in(inputs: Inputs) -> list[str]:
 
 
 def key_of(inputs: Inputs, context: Any) -> str:
-    processor = context.codegen().magic_tuple()
-    return digest(_versions(), processor, list(_Settings.here().seen), inputs.digest(), tokens_in(inputs))
+    return digest(surroundings(context), inputs.digest(), tokens_in(inputs))
+
+
+def surroundings(context: Any) -> str:
+    """A digest of what all machine code depends on: the versions, the processor and numba's settings."""
+    return digest(_versions(), context.codegen().magic_tuple(), list(_Settings.here().seen))
 
 
 @functools.cache

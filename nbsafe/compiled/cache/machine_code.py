@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 from numba.core import compiler, environment, typing, utils
-from numba.core.runtime import rtsys
 
-from nbsafe.compiled.cache import class_tokens, recursion, symbols, threads
+from nbsafe.compiled.cache import class_tokens, recursion, runtime, symbols, threads
 from nbsafe.runtime.state import InheritedState
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # every function has one such symbol, which stays even when it is inlined
@@ -98,7 +97,7 @@ def _check_symbol(name: str, tokens: set[str]) -> None:
 
 def load(data: bytes, function: FunctionType, arguments: tuple[Any, ...], context: Any) -> Any:
     """Unlike numba's own cache, this does not start the compiler, which takes longer than importing numba."""
-    rtsys.initialize(context)
+    runtime.start(context)
     saved: _Saved = pickle.loads(data)
     for token in saved.boxes:
         class_tokens.bind_box(token)
