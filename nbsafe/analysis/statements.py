@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from nbsafe.analysis.text import quietly, standalone
 
@@ -128,3 +129,8 @@ def bound_names(statement: ast.stmt) -> list[str]:
                 child = getattr(node, field, None)
                 pending += child if type(child) is list else (child,)
     return names
+
+
+def with_more_on_their_line(statements: list[ast.stmt]) -> set[ast.stmt]:
+    """Those that a semicolon joins to the next."""
+    return {one for one, after in pairwise(statements) if getattr(after, "lineno", None) == one.end_lineno}

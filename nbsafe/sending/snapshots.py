@@ -87,7 +87,7 @@ class Snapshots:
     def take(
         self, origin: Origin, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str] = frozenset()
     ) -> Taken:
-        origin.before_snapshot()
+        unsure_resets = origin.before_snapshot()
         key = (delivery, inherited, *roots)
         with self.lock:
             taken, watch = self._kept.get(key, (None, None))
@@ -101,7 +101,16 @@ class Snapshots:
                     return taken
             del taken, watch
             self._kept.pop(key, None)
-            return self._build(origin, key, roots, moment or Moment(origin.session, delivery), inherited)
+            versions = self.versions(delivery)
+            earlier = versions.states() if unsure_resets else {}
+            taken = self._build(origin, key, roots, moment or Moment(origin.session, delivery), inherited)
+            if not versions.have_changed_since(earlier):
+                return taken
+            for name in unsure_resets:  # a worker's cache may have been filled from what has changed
+                origin.count_unsure_reset(*name)
+            del taken
+            self._kept.pop(key, None)
+            return self._build(origin, key, roots, Moment(origin.session, delivery), inherited)
 
     def _build(
         self, origin: Origin, key: tuple[Any, ...], roots: tuple[Root, ...], moment: Moment, inherited: frozenset[str]

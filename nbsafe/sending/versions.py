@@ -44,6 +44,14 @@ class Versions:
             version.text, version.since = last.text, last.since
         return version
 
+    def states(self) -> dict[str, tuple[int, str]]:
+        return {key: (version.resets, version.text) for key, version in self.latest.items() if version.text}
+
+    def have_changed_since(self, states: dict[str, tuple[int, str]]) -> bool:
+        """Whether any of those values has, other than by a reset."""
+        pairs = ((self.latest.get(key), *state) for key, state in states.items())
+        return any(now is not None and now.resets == resets and now.text != text for now, resets, text in pairs)
+
     def release_unbound(self, namespace: dict[str, object], in_use: Container[str] = ()) -> None:
         """Lets go of values that the notebook no longer has."""
         for key, version in list(self.latest.items()):

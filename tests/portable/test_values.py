@@ -129,6 +129,77 @@ def test_a_reset_in_a_loop_a_branch_or_a_function_empties_a_workers_cache(warm, 
     play(warm, notebook)
 
 
+MEMO = """
+    # %% portable
+    import itertools
+    CONFIG, MEMO, FILLS = {"k": [0]}, {}, []
+    def read(*_):
+        if not MEMO:
+            MEMO["k"] = CONFIG["k"][0]
+            FILLS.append(1)
+        return MEMO["k"]
+    def fills(): return len(FILLS)
+    # %%
+    found, k = [], CONFIG["k"]
+    def call(): found.append({*(future.result() for future in [_pool.submit(read, n) for n in range(20)])})
+    assert remote(read) == 0
+    # %%
+"""
+LIKE_PASSES = {
+    "while": "while k[0] < 3:\n    k[0] += 1\n    MEMO.clear()\n    call()",
+    "until break": "while True:\n    k[0] += 1\n    MEMO.clear()\n    call()\n    if k == [3]:\n        break",
+    "reset last": "k[0] = 1\nMEMO.clear()\nwhile k[0] < 4:\n    call()\n    k[0] += 1\n    MEMO.clear()",
+    "equal items": "for step in [1, 1, 1]:\n    k[0] += step\n    MEMO.clear()\n    call()",
+    "called by a library": "def trial(step):\n    k[0] += step\n    MEMO.clear()\n    call()\n[*map(trial, [1] * 3)]",
+}
+SHARED_LINES = {
+    "in a loop": "for n in range(1, 4):\n    k[0] = n\n    MEMO.clear(); call()",
+    "in a function": "def trial(n): k[0] = n; MEMO.clear(); call()\n[*map(trial, (1, 2, 3))]",
+    "on each line": "k[0] += 1; MEMO.clear(); call()\n" * 3,
+    "all on one": "k[0] += 1; MEMO.clear(); call(); " * 3,
+    "in a branch": "if k:\n    " + "k[0] += 1; MEMO.clear(); call(); " * 3,
+}
+
+
+@pytest.mark.parametrize("name", [*LIKE_PASSES, *SHARED_LINES])
+def test_a_reset_counts_in_passes_that_look_alike_and_on_the_line_of_the_call(warm, name):
+    play(warm, MEMO + "    pass")
+    warm.run({**LIKE_PASSES, **SHARED_LINES}[name])
+    assert warm.value("found, remote(fills) <= 4") == ([{1}, {2}, {3}], True)  # not once for each task
+
+
+def test_a_change_within_a_pass_keeps_a_cache_where_passes_cannot_look_alike(warm):
+    play(warm, MEMO + "    pass")
+    warm.run("for n in range(2):\n    MEMO.clear()\n    for step in (1, 2):\n        k[0] += 1\n        call()")
+    assert warm.value("found") == [{1}, {1}, {3}, {3}]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_reset_that_may_have_run_again_does_not_undo_an_initializer(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        def prepare(value):
+            global offset
+            offset = value
+        def read(): return offset + SCALE
+        def start(): return multiprocessing.get_context({method!r}).Pool(1, prepare, (10,))
+        # %%
+        SCALE = 0
+        offset = None; pool = start(); assert pool.apply(read) == 10; assert pool.apply(read) == 10
+        assert pool.apply(read) == 10
+        pool.terminate()
+        # %%
+        for step in [1]:
+            offset = None
+            with start() as pool:
+                assert pool.apply(read) == 10
+                SCALE += step
+                assert pool.apply(read) == 11
+    """
+    play(warm, notebook)
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_reset_before_a_pool_starts_does_not_undo_its_initializer(warm, method):
     require(method)

@@ -5,19 +5,21 @@
         pool.map(predict, rows)
 
 Cells are not instrumented, so a reset counts once for each pass through it that the stack shows. One in a branch counts
-whether or not the branch was taken: a worker then only fills its cache again.
+whether or not the branch was taken: a worker then only fills its cache again. Two passes may look alike on the stack,
+so such a reset is also given as *unsure*, and counts again if another value that the task reads has changed.
 """
 
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from inspect import CO_OPTIMIZED
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from nbsafe.analysis.statements import FUNCTIONS, blocks, bound_names, callee_of, dotted_name
+from nbsafe.analysis.statements import FUNCTIONS, blocks, bound_names, callee_of, dotted_name, with_more_on_their_line
 from nbsafe.definitions.parts import ATOMS
 from nbsafe.sending.origin import Origin
 
@@ -49,14 +51,29 @@ class _Function:
         return {name for each in self._node.body for name in bound_names(each)}
 
 
+class _Passes(NamedTuple):
+    """What is known of the passes through one block."""
+
+    variables: tuple[str, ...] = ()  # those that tell one from the next
+    unsure_lines: range = range(0)  # while these run, a new one may have begun with the variables as they were
+
+    def inside(self, loop: ast.For | ast.AsyncFor | ast.While) -> _Passes:
+        lines = range(0) if _never_repeats(loop) else range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
+        return _Passes((*self.variables, *_variables_of(loop)), self.unsure_lines or lines)
+
+
 class _Site:
     """A reset, or a call of a function that has one."""
 
-    def __init__(self, statement: ast.stmt, name: Name, scope: _Function | None, variables: tuple[str, ...]) -> None:
-        self.name, self.first, self.last = name, statement.lineno, statement.end_lineno or statement.lineno
+    def __init__(self, node: ast.stmt, name: Name, scope: _Function | None, passes: _Passes, shares_line: bool) -> None:
+        self.name, self.first, self.last = name, node.lineno, node.end_lineno or node.lineno
         self.function = scope.place if scope else None
-        self.variables = variables  # those that tell one pass from the next
+        self.variables, self.unsure_lines = passes
+        self.shares_line = shares_line  # with a later statement, which may be the one that is running
         self.seen: tuple[object, bool] | None = None  # the latest pass, and whether it had got past this
+        self.seen_on_line: tuple[object, int] | None = (
+            None  # the latest pass and instruction at which it counted for that reason
+        )
 
     def is_in(self, frame: FrameType) -> bool:
         if self.function is None:
@@ -80,39 +97,39 @@ class NestedResets:
     def expect(self, filename: str, tree: ast.Module, sure: set[ast.stmt]) -> bool:
         """Whether the cell has any. The `sure` statements are counted elsewhere."""
         self._sites.pop(filename, None)
-        if sites := list(self._find(tree.body, None, (), sure)):
+        if sites := list(self._find(tree.body, None, _Passes(), sure)):
             self._sites[filename] = sites
         return bool(sites)
 
-    def _find(
-        self, body: list[Any], scope: _Function | None, variables: tuple[str, ...], sure: set[ast.stmt]
-    ) -> Iterator[_Site]:
+    def _find(self, body: list[Any], scope: _Function | None, passes: _Passes, sure: set[ast.stmt]) -> Iterator[_Site]:
         for node in body:
             if isinstance(node, FUNCTIONS):
                 function = _Function(node)
-                sites = list(self._find(node.body, function, function.parameters, sure))
+                sites = list(self._find(node.body, function, _Passes(function.parameters, range(sys.maxsize)), sure))
                 self._functions.pop(node.name, None)
                 if sites:
                     self._functions[node.name] = {site.name for site in sites}
                 yield from sites
             elif isinstance(node, ast.ClassDef):
-                yield from self._find([each for each in node.body if isinstance(each, FUNCTIONS)], None, (), sure)
+                methods = [each for each in node.body if isinstance(each, FUNCTIONS)]
+                yield from self._find(methods, None, _Passes(), sure)
             elif hasattr(node, "body") or hasattr(node, "cases"):
-                inner = (*variables, *_variables_of(node)) if isinstance(node, _LOOPS) else variables
+                inner = passes.inside(node) if isinstance(node, _LOOPS) else passes
                 for field in ("body", "handlers", "cases", "orelse", "finalbody"):
                     yield from self._find(getattr(node, field, []), scope, inner, sure)
             else:
                 own = [] if node in sure else [name for name in _resets_in(node) if not scope or scope.is_global(name)]
                 for name in {*own, *self._called_by(node)} if self._functions else set(own):
-                    yield _Site(node, name, scope, variables)
+                    yield _Site(node, name, scope, passes, node in with_more_on_their_line(body))
 
     def _called_by(self, statement: ast.stmt) -> Iterator[Name]:
         for node in ast.walk(statement):
             if isinstance(node, ast.Call):
                 yield from self._functions.get(getattr(node.func, "id", None) or getattr(node.func, "attr", ""), ())
 
-    def catch_up(self, innermost: FrameType | None) -> None:
-        """Counts what the frames on this stack have passed since the last look."""
+    def catch_up(self, innermost: FrameType | None) -> list[Name]:
+        """Counts what the frames on this stack have passed since the last look, and gives the unsure resets."""
+        unsure: list[Name] = []
         frames, frame = [], innermost
         while frame is not None:
             if frame.f_globals is self._origin.namespace:
@@ -127,6 +144,10 @@ class NestedResets:
             line, under_way = frame.f_lineno or 0, []
             for site in sites:
                 this_pass = site.pass_in(values, callers)
+                if line in site.unsure_lines and site.seen and site.seen[0] == this_pass:
+                    unsure.append(site.name)
+                if site.shares_line and line == site.last:
+                    self._see_on_its_line(site, this_pass, frame.f_lasti)
                 if site.first <= line <= site.last:
                     if site.seen != (this_pass, True):
                         site.seen = this_pass, False
@@ -138,6 +159,7 @@ class NestedResets:
                         call.seen = call.seen[0], True
             callers = (*callers, frame.f_lasti, *(site.seen and site.seen[0] for site in under_way))
             calling += under_way
+        return unsure
 
     def finish(self, filename: str, line: int) -> None:
         """That cell has ended, at this line. Its functions stay."""
@@ -152,7 +174,15 @@ class NestedResets:
         """A call in the next cell is a new pass, even with the same arguments."""
         for sites in list(self._sites.values()):
             for site in sites:
-                site.seen = None if site.function else site.seen
+                if site.function:
+                    site.seen = site.seen_on_line = None
+
+    def _see_on_its_line(self, site: _Site, this_pass: object, instruction: int) -> None:
+        earlier, site.seen_on_line = site.seen_on_line, (this_pass, instruction)
+        if earlier is None or earlier[0] != this_pass:
+            self._origin.count_reset(*site.name)
+        elif earlier[1] != instruction:
+            self._origin.count_unsure_reset(*site.name)
 
     def _see(self, site: _Site, this_pass: object, is_past: bool) -> None:
         earlier, site.seen = site.seen, (this_pass, is_past)
@@ -173,6 +203,14 @@ def _set_to_the_same(target: ast.expr, value: ast.expr | None) -> list[Name]:
         return [name for pair in zip(target.elts, value.elts, strict=False) for name in _set_to_the_same(*pair)]
     name = dotted_name(target) if isinstance(value, _MAY_BE_THE_SAME) else None
     return [name] if name else []
+
+
+def _never_repeats(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+    """Whether each pass is sure to give its variables other values than the one before did."""
+    items = getattr(loop, "iter", None)
+    if isinstance(items, ast.Tuple | ast.List):
+        return len({each.value for each in items.elts if isinstance(each, ast.Constant)}) == len(items.elts)
+    return isinstance(items, ast.Call) and dotted_name(items.func) == ("range",)
 
 
 def _variables_of(loop: ast.For | ast.AsyncFor | ast.While) -> list[str]:

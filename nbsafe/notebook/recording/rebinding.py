@@ -11,35 +11,50 @@ import threading
 import traceback
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
+from itertools import takewhile
 from types import FrameType, TracebackType
 
-from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
-from nbsafe.notebook.recording.nested_resets import NestedResets
+from nbsafe.analysis.statements import bound_names, callee_of, dotted_name, with_more_on_their_line
+from nbsafe.notebook.recording.nested_resets import Name, NestedResets
 from nbsafe.runtime.state import PROCESS
 from nbsafe.sending.origin import Origin
 
 _IN_MAIN = "__name__ == '__main__'"
 
 
+class _Reset:
+    def __init__(self, line: int, name: Name, shares_line: bool) -> None:
+        self.line, self._name = line, name
+        self.shares_line = shares_line  # with a later statement, which may be the one that is running
+        self._was_counted = False
+
+    def count(self, origin: Origin) -> None:
+        (origin.count_unsure_reset if self._was_counted else origin.count_reset)(*self._name)
+        self._was_counted = True
+
+
 class Rebindings:
     def __init__(self, origin: Origin) -> None:
         self._origin, self._nested = origin, NestedResets(origin)
-        self._waiting: dict[str, list[tuple[int, tuple[str, ...]]]] = {}  # by file
+        self._waiting: dict[str, list[_Reset]] = {}  # by file
         self._threads: dict[str, int] = {}  # by file; each subshell has its own
         self._counted_at: tuple[FrameType | None, set[int]] = (None, set())
 
     def expect(self, filename: str, tree: ast.Module) -> None:
         self._counted_at = None, set()
         sure = list(_sure_to_run(tree.body))
-        resets = [(each.end_lineno or 0, name) for each in sure for name in _resets_in(each)]
+        sharing = with_more_on_their_line(sure)
+        resets = [_Reset(each.end_lineno or 0, name, each in sharing) for each in sure for name in _resets_in(each)]
         if self._nested.expect(filename, tree, set(sure)) or resets:
             self._threads[filename] = threading.get_ident()
             self._waiting[filename] = resets[::-1]
 
-    def catch_up(self) -> None:
-        """Counts the assignments above the line that is running."""
-        if self._nested and PROCESS.pid == self._origin.pid:
-            self._nested.catch_up(sys._getframe())
+    def catch_up(self) -> list[Name]:
+        """Counts the resets above the line that is running. Gives those that may have run again unseen."""
+        self._count_the_sure()
+        return self._nested.catch_up(sys._getframe()) if self._nested and PROCESS.pid == self._origin.pid else []
+
+    def _count_the_sure(self) -> None:
         frame, instructions = self._counted_at
         if (frame is not None and frame.f_lasti in instructions) or not any(self._waiting.values()):
             return  # this runs at every submission, and a loop's need not look at the stack
@@ -75,8 +90,11 @@ class Rebindings:
 
     def _count(self, filename: str, line: int) -> None:
         waiting = self._waiting.get(filename, [])
-        while waiting and waiting[-1][0] < line:
-            self._origin.count_reset(*waiting.pop()[1])
+        while waiting and waiting[-1].line < line:
+            waiting.pop().count(self._origin)
+        for reset in takewhile(lambda each: each.line == line, reversed(waiting)):
+            if reset.shares_line:  # it may have run, and may be yet to
+                reset.count(self._origin)
 
 
 def _sure_to_run(body: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -89,7 +107,7 @@ def _sure_to_run(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def _resets_in(statement: ast.stmt) -> Iterator[tuple[str, ...]]:
+def _resets_in(statement: ast.stmt) -> Iterator[Name]:
     """The dotted name of each."""
     if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
