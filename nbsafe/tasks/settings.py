@@ -28,12 +28,13 @@ class Check:
 
     def __init__(self, looks: Iterator[object], first: object) -> None:
         self.looks, self.first = looks, first
-        self._parts: list[Check] = []
+        self._parts: list[Check] | None = None
 
     @classmethod
     def of_all(cls, checks: list[Check]) -> Check:
-        parts = [part for each in checks for part in each._parts or [each]]
-        whole = cls(zip(*(each.looks for each in parts), strict=False), tuple(each.first for each in parts))
+        parts = [part for each in checks for part in ([each] if each._parts is None else each._parts)]
+        looks = zip(*(each.looks for each in parts), strict=False) if parts else repeat(())
+        whole = cls(looks, tuple(each.first for each in parts))
         whole._parts = parts
         return whole
 

@@ -581,3 +581,38 @@ def test_unloading_gives_warm_workers_their_own_settings(kernel, workers):
     assert kernel.value("each(os.getenv, ['PHASE'] * 6)") == [None] * 6
     kernel.run("%load_ext nbsafe")
     assert kernel.value("each(phase, range(6))") == ["two"] * 6
+
+
+def test_what_a_task_sets_gives_way_to_the_kernels_value_in_the_same_cell(anywhere):
+    anywhere.portable("""
+        import decimal, os
+        def meddle(_):
+            decimal.getcontext().prec, os.environ["GENOME"] = 50, "hg19"
+        def look(_): return decimal.getcontext().prec, os.environ["GENOME"]
+    """)
+    anywhere.run("""
+        decimal.getcontext().prec, os.environ["GENOME"] = 5, "hg38"
+        each(meddle, range(30))
+        seen = set(each(look, range(30)))
+        decimal.getcontext().prec = 28
+        del os.environ["GENOME"]
+    """)
+    assert anywhere.value("seen") == {(5, "hg38")}
+
+
+@pytest.mark.parametrize("formatter", ["rounded", "lambda x: f'{x:.{DIGITS}f}'", "Rounder()"])
+def test_a_setting_that_holds_a_function_follows_its_globals_within_a_cell(anywhere, formatter):
+    anywhere.portable("""
+        import numpy as np
+        def rounded(x): return f"{x:.{DIGITS}f}"
+        class Rounder:
+            def __call__(self, x): return rounded(x)
+        def show(): return str(np.ones(1) / 3)
+    """)
+    anywhere.run(f"""
+        seen = []
+        with np.printoptions(formatter={{"float": {formatter}}}):
+            for DIGITS in (1, 2, 3):
+                seen.append(remote(show))
+    """)
+    assert anywhere.value("seen") == ["[0.3]", "[0.33]", "[0.333]"]

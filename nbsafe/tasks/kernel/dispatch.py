@@ -8,7 +8,7 @@ import weakref
 
 from nbsafe.runtime.faults import surviving
 from nbsafe.runtime.state import ProcessState
-from nbsafe.tasks.kernel import notices
+from nbsafe.tasks.kernel import notices, setting_code
 from nbsafe.tasks.kernel.audience import Audience, figure_options
 from nbsafe.tasks.kernel.changes import Ledger
 from nbsafe.tasks.kernel.delivery import Delivery
@@ -46,9 +46,9 @@ class Dispatcher(ProcessState):
         if moment is None or not moment.is_same_place.holds():
             is_same_place = self._watch_place(shell)
             moment = Moment(self, reading, Audience(next(self.audience_numbers), shell), is_same_place)
-        elif reading is not moment.reading:
+        elif reading is not moment.reading or not moment.has_same_code.holds():
             moment = Moment(self, reading, moment.audience, moment.is_same_place)
-        moment.is_current = Check.of_all([has_same_settings, moment.is_same_place])
+        moment.is_current = Check.of_all([has_same_settings, moment.is_same_place, moment.has_same_code])
         self._latest, Stage.here().is_kernel = moment, True
         return moment
 
@@ -80,6 +80,9 @@ class Moment:
     def __init__(self, dispatcher: Dispatcher, reading: Reading, audience: Audience, is_same_place: Check) -> None:
         self.dispatcher, self.reading, self.audience = dispatcher, reading, audience
         self.is_same_place, self.is_current = is_same_place, NEVER  # the latter checks the settings too
+        self.has_same_code = Check.of_all([])
+        with surviving("reading the functions among the kernel's settings"):
+            self.has_same_code = setting_code.watch(reading)
         self._forwards_output, self._figures = dispatcher.host.forwards_output, figure_options()
         self._orders: dict[int, _Issued] = {}  # by pool
 
