@@ -13,7 +13,6 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, is_instance
 from nbsafe.definitions.registry import Definition, Owner, Receiver
-from nbsafe.runtime.state import ProcessState
 from nbsafe.runtime.weak import WeakKeys, WeakValues
 from nbsafe.sending.costs import Costs
 from nbsafe.sending.imported import Imports
@@ -21,11 +20,6 @@ from nbsafe.sending.setups import Setups
 from nbsafe.wire.records import DEFINITION, GLOBAL, SLOT, serial_in
 
 _FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
-
-
-class Initializers(ProcessState):
-    def __init__(self) -> None:
-        self.started = 0  # pools that have one
 
 
 class Origin(Owner):
@@ -43,11 +37,10 @@ class Origin(Owner):
         self.running_cell: ast.AST | None = None
         self.directories: dict[str, None] = {}  # that the kernel has been in
         self.resets: dict[str, int] = {}  # by key
-        self._initializers_at: dict[tuple[str, ...], int] = {}  # by name: how many had started at its last reset
         self.read_keys: set[str] = set()  # that any snapshot has held
         self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
         self.costs = Costs()
-        # Counts resets, and gives those that may have run again unseen.
+        # Counts resets, and gives those that have run again if any value has changed.
         self.before_snapshot: Callable[[], list[tuple[str, ...]]] = list
         self.first_directory = self.note_directory() or ""
         self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]
@@ -69,7 +62,6 @@ class Origin(Owner):
 
     def count_reset(self, name: str, *attributes: str) -> None:
         """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
-        self._initializers_at[(name, *attributes)] = Initializers.here().started
         definition = registry.definition_of(self.namespace.get(name))
         if definition is None or definition.record is None or not attributes:
             key = GLOBAL + name
@@ -81,11 +73,6 @@ class Origin(Owner):
             key = f"{SLOT}{definition.recipe.serial}.{attributes[0]}"
         self.resets[key] = self.resets.get(key, 0) + 1
         self.revision += key in self.read_keys  # a loop may reset its own variables between every two calls
-
-    def count_unsure_reset(self, *name: str) -> None:
-        """It may have run again. A cache would only be filled again, but what an initializer made would be lost."""
-        if self._initializers_at.get(name) in (None, Initializers.here().started):
-            self.count_reset(*name)
 
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
         return self.imports.source_of(name, value)

@@ -107,7 +107,7 @@ class Snapshots:
             if not versions.have_changed_since(earlier):
                 return taken
             for name in unsure_resets:  # a worker's cache may have been filled from what has changed
-                origin.count_unsure_reset(*name)
+                origin.count_reset(*name)
             del taken
             self._kept.pop(key, None)
             return self._build(origin, key, roots, Moment(origin.session, delivery), inherited)

@@ -1,5 +1,7 @@
 """Which values a worker sees, and when it keeps its own."""
 
+import sys
+
 import pytest
 
 from tests.portable.conftest import require
@@ -141,7 +143,7 @@ MEMO = """
     def fills(): return len(FILLS)
     # %%
     found, k = [], CONFIG["k"]
-    def call(): found.append({*(future.result() for future in [_pool.submit(read, n) for n in range(20)])})
+    def call(): found.append({*_pool.map(read, range(20))})
     assert remote(read) == 0
     # %%
 """
@@ -150,6 +152,8 @@ LIKE_PASSES = {
     "until break": "while True:\n    k[0] += 1\n    MEMO.clear()\n    call()\n    if k == [3]:\n        break",
     "reset last": "k[0] = 1\nMEMO.clear()\nwhile k[0] < 4:\n    call()\n    k[0] += 1\n    MEMO.clear()",
     "equal items": "for step in [1, 1, 1]:\n    k[0] += step\n    MEMO.clear()\n    call()",
+    "submits": "while k[0] < 3:\n    k[0] += 1\n    MEMO.clear()\n"
+    "    found.append({future.result() for future in [_pool.submit(read) for _ in range(20)]})",
     "called by a library": "def trial(step):\n    k[0] += step\n    MEMO.clear()\n    call()\n[*map(trial, [1] * 3)]",
 }
 SHARED_LINES = {
@@ -163,39 +167,49 @@ SHARED_LINES = {
 
 @pytest.mark.parametrize("name", [*LIKE_PASSES, *SHARED_LINES])
 def test_a_reset_counts_in_passes_that_look_alike_and_on_the_line_of_the_call(warm, name):
+    if name in SHARED_LINES and sys.version_info < (3, 11):
+        pytest.skip("its instructions have no columns")
     play(warm, MEMO + "    pass")
     warm.run({**LIKE_PASSES, **SHARED_LINES}[name])
     assert warm.value("found, remote(fills) <= 4") == ([{1}, {2}, {3}], True)  # not once for each task
 
 
-def test_a_change_within_a_pass_keeps_a_cache_where_passes_cannot_look_alike(warm):
-    play(warm, MEMO + "    pass")
-    warm.run("for n in range(2):\n    MEMO.clear()\n    for step in (1, 2):\n        k[0] += 1\n        call()")
+WITHIN_A_PASS = {
+    "a loop": "for step in (1, 2):\n        k[0] += 1\n        call()",
+    "two statements": "trial(1)\n    trial(1)",
+    "a helper's loop": "sweep()",
+    "a comprehension": "[trial(1) for _ in range(2)]",
+    "a library": "heapq.nsmallest(2, [1, 1], key=lambda step: trial(step) or 0)",
+}
+
+
+@pytest.mark.parametrize("name", WITHIN_A_PASS)
+def test_a_change_within_a_pass_does_not_count_its_reset_again(warm, name):
+    play(warm, MEMO + "    import heapq")
+    warm.run("def trial(step):\n    k[0] += step\n    call()\ndef sweep():\n    for step in (1, 1): trial(step)")
+    warm.run(f"for name in 'ab':\n    MEMO.clear()\n    {WITHIN_A_PASS[name]}")
     assert warm.value("found") == [{1}, {1}, {3}, {3}]
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_a_reset_that_may_have_run_again_does_not_undo_an_initializer(warm, method):
+def test_a_reset_that_is_yet_to_run_does_not_undo_an_initializer(warm, method):
     require(method)
     notebook = f"""
         # %% portable
-        def prepare(value):
-            global offset
-            offset = value
-        def read(): return offset + SCALE
+        STATE = {{}}
+        def prepare(value): STATE["offset"] = value
+        def read(): return STATE["offset"] + SCALE
         def start(): return multiprocessing.get_context({method!r}).Pool(1, prepare, (10,))
         # %%
-        SCALE = 0
-        offset = None; pool = start(); assert pool.apply(read) == 10; assert pool.apply(read) == 10
-        assert pool.apply(read) == 10
-        pool.terminate()
+        SCALE, pool = 0, start()
+        found = pool.apply(read); STATE.clear(); pool.terminate()
+        assert found == 10
         # %%
-        for step in [1]:
-            offset = None
+        for name in "ab":
             with start() as pool:
-                assert pool.apply(read) == 10
-                SCALE += step
-                assert pool.apply(read) == 11
+                for SCALE in range(3):
+                    assert pool.apply(read) == 10 + SCALE
+            STATE.clear()
     """
     play(warm, notebook)
 

@@ -583,21 +583,17 @@ def test_unloading_gives_warm_workers_their_own_settings(kernel, workers):
     assert kernel.value("each(phase, range(6))") == ["two"] * 6
 
 
-def test_what_a_task_sets_gives_way_to_the_kernels_value_in_the_same_cell(anywhere):
-    anywhere.portable("""
-        import decimal, os
-        def meddle(_):
-            decimal.getcontext().prec, os.environ["GENOME"] = 50, "hg19"
-        def look(_): return decimal.getcontext().prec, os.environ["GENOME"]
+def test_what_a_task_sets_lasts_for_its_cell_and_then_gives_way_to_the_kernels_value(kernel):
+    kernel.portable("""
+        import multiprocessing, os
+        def genome(item):
+            if item == 0:
+                os.environ["GENOME"] = "hg19"
+            return os.environ["GENOME"]
     """)
-    anywhere.run("""
-        decimal.getcontext().prec, os.environ["GENOME"] = 5, "hg38"
-        each(meddle, range(30))
-        seen = set(each(look, range(30)))
-        decimal.getcontext().prec = 28
-        del os.environ["GENOME"]
-    """)
-    assert anywhere.value("seen") == {(5, "hg38")}
+    kernel.run("os.environ['GENOME'] = 'hg38'\npool = multiprocessing.get_context('spawn').Pool(1)")
+    assert kernel.value("pool.map(genome, [1, 0, 1, 1], 1)") == ["hg38", "hg19", "hg19", "hg19"]  # as a serial loop
+    assert kernel.value("pool.apply(genome, [1])") == "hg38"
 
 
 @pytest.mark.parametrize("formatter", ["rounded", "lambda x: f'{x:.{DIGITS}f}'", "Rounder()"])

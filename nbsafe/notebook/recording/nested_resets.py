@@ -5,20 +5,23 @@
         pool.map(predict, rows)
 
 Cells are not instrumented, so a reset counts once for each pass through it that the stack shows. One in a branch counts
-whether or not the branch was taken: a worker then only fills its cache again. Two passes may look alike on the stack,
-so such a reset is also given as *unsure*, and counts again if another value that the task reads has changed.
+whether or not the branch was taken: a worker then only fills its cache again.
+
+The loop's variables may be the same in two passes. If nothing but a new pass explains that the frame has got no further
+although a value has changed, the reset counts again. Counting on less would drop what an initializer has made.
 """
 
 from __future__ import annotations
 
 import ast
-import sys
 from collections.abc import Iterator
 from functools import cached_property
 from inspect import CO_OPTIMIZED
+from itertools import dropwhile, pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
+from nbsafe.analysis.bytecode import column_of, has_loop
 from nbsafe.analysis.statements import FUNCTIONS, blocks, bound_names, callee_of, dotted_name, with_more_on_their_line
 from nbsafe.definitions.parts import ATOMS
 from nbsafe.sending.origin import Origin
@@ -26,6 +29,13 @@ from nbsafe.sending.origin import Origin
 Name = tuple[str, ...]
 _MAY_BE_THE_SAME = (ast.Constant, ast.Name, ast.Attribute, ast.UnaryOp)  # any other value shows as a new object
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_THEIR_CODE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+class _Loop(NamedTuple):
+    lines: range
+    is_comprehension: bool
 
 
 class _Function:
@@ -51,34 +61,33 @@ class _Function:
         return {name for each in self._node.body for name in bound_names(each)}
 
 
-class _Passes(NamedTuple):
-    """What is known of the passes through one block."""
-
-    variables: tuple[str, ...] = ()  # those that tell one from the next
-    unsure_lines: range = range(0)  # while these run, a new one may have begun with the variables as they were
-
-    def inside(self, loop: ast.For | ast.AsyncFor | ast.While) -> _Passes:
-        lines = range(0) if _never_repeats(loop) else range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
-        return _Passes((*self.variables, *_variables_of(loop)), self.unsure_lines or lines)
-
-
 class _Site:
     """A reset, or a call of a function that has one."""
 
-    def __init__(self, node: ast.stmt, name: Name, scope: _Function | None, passes: _Passes, shares_line: bool) -> None:
-        self.name, self.first, self.last = name, node.lineno, node.end_lineno or node.lineno
+    def __init__(self, statement: ast.stmt, name: Name, scope: _Function | None, variables: tuple[str, ...]) -> None:
+        self.name, self.first, self.last = name, statement.lineno, statement.end_lineno or statement.lineno
         self.function = scope.place if scope else None
-        self.variables, self.unsure_lines = passes
-        self.shares_line = shares_line  # with a later statement, which may be the one that is running
+        self.variables = variables  # those that tell one pass from the next
         self.seen: tuple[object, bool] | None = None  # the latest pass, and whether it had got past this
-        self.seen_on_line: tuple[object, int] | None = (
-            None  # the latest pass and instruction at which it counted for that reason
-        )
+        self.instruction = -1  # where its frame was then
+        self.end_column: int | None = None  # if another statement follows on its last line
+        self.loops: list[_Loop] = []  # all of its cell's
 
     def is_in(self, frame: FrameType) -> bool:
         if self.function is None:
             return not frame.f_code.co_flags & CO_OPTIMIZED
         return frame.f_code.co_name == self.function[0] and frame.f_lineno in self.function[1]
+
+    def is_behind(self, frame: FrameType, line: int) -> bool:
+        if self.end_column is not None and line == self.last:
+            return self.end_column <= column_of(frame)
+        return self.last < line
+
+    def comes_round_with(self, line: int, *, is_in_a_helper: bool) -> bool:
+        """Whether that line can run again only after this has. A comprehension changes values only through a helper."""
+        around = [each for each in self.loops if line in each.lines and (is_in_a_helper or not each.is_comprehension)]
+        is_repeated = bool(around or self.function)
+        return is_repeated and all(self.first in each.lines and not each.is_comprehension for each in around)
 
     def pass_in(self, values: Any, callers: tuple[object, ...] = ()) -> object:
         found = map(values.get, self.variables)
@@ -97,30 +106,36 @@ class NestedResets:
     def expect(self, filename: str, tree: ast.Module, sure: set[ast.stmt]) -> bool:
         """Whether the cell has any. The `sure` statements are counted elsewhere."""
         self._sites.pop(filename, None)
-        if sites := list(self._find(tree.body, None, _Passes(), sure)):
-            self._sites[filename] = sites
+        if sites := list(self._find(tree.body, None, (), sure)):
+            self._sites[filename], loops = sites, _loops_in(tree)
+            for site in sites:
+                site.loops = loops
         return bool(sites)
 
-    def _find(self, body: list[Any], scope: _Function | None, passes: _Passes, sure: set[ast.stmt]) -> Iterator[_Site]:
+    def _find(
+        self, body: list[Any], scope: _Function | None, variables: tuple[str, ...], sure: set[ast.stmt]
+    ) -> Iterator[_Site]:
+        sharing_a_line = with_more_on_their_line(body)
         for node in body:
             if isinstance(node, FUNCTIONS):
                 function = _Function(node)
-                sites = list(self._find(node.body, function, _Passes(function.parameters, range(sys.maxsize)), sure))
+                sites = list(self._find(node.body, function, function.parameters, sure))
                 self._functions.pop(node.name, None)
                 if sites:
                     self._functions[node.name] = {site.name for site in sites}
                 yield from sites
             elif isinstance(node, ast.ClassDef):
-                methods = [each for each in node.body if isinstance(each, FUNCTIONS)]
-                yield from self._find(methods, None, _Passes(), sure)
+                yield from self._find([each for each in node.body if isinstance(each, FUNCTIONS)], None, (), sure)
             elif hasattr(node, "body") or hasattr(node, "cases"):
-                inner = passes.inside(node) if isinstance(node, _LOOPS) else passes
+                inner = (*variables, *_variables_of(node)) if isinstance(node, _LOOPS) else variables
                 for field in ("body", "handlers", "cases", "orelse", "finalbody"):
                     yield from self._find(getattr(node, field, []), scope, inner, sure)
             else:
                 own = [] if node in sure else [name for name in _resets_in(node) if not scope or scope.is_global(name)]
                 for name in {*own, *self._called_by(node)} if self._functions else set(own):
-                    yield _Site(node, name, scope, passes, node in with_more_on_their_line(body))
+                    site = _Site(node, name, scope, variables)
+                    site.end_column = node.end_col_offset if node in sharing_a_line else None
+                    yield site
 
     def _called_by(self, statement: ast.stmt) -> Iterator[Name]:
         for node in ast.walk(statement):
@@ -128,7 +143,10 @@ class NestedResets:
                 yield from self._functions.get(getattr(node.func, "id", None) or getattr(node.func, "attr", ""), ())
 
     def catch_up(self, innermost: FrameType | None) -> list[Name]:
-        """Counts what the frames on this stack have passed since the last look, and gives the unsure resets."""
+        """Counts what the frames on this stack have passed since the last look.
+
+        Gives the resets that have run again if any value has changed since then.
+        """
         unsure: list[Name] = []
         frames, frame = [], innermost
         while frame is not None:
@@ -143,19 +161,19 @@ class NestedResets:
             values = frame.f_locals if sites and sites[0].function else frame.f_globals
             line, under_way = frame.f_lineno or 0, []
             for site in sites:
-                this_pass = site.pass_in(values, callers)
-                if line in site.unsure_lines and site.seen and site.seen[0] == this_pass:
+                this_pass, is_past = site.pass_in(values, callers), site.is_behind(frame, line)
+                earlier, site.instruction = site.instruction, frame.f_lasti
+                is_no_further = site.seen and site.seen[0] == this_pass and frame.f_lasti <= earlier
+                if is_no_further and _repeats_only_with(site, frame, frames):
                     unsure.append(site.name)
-                if site.shares_line and line == site.last:
-                    self._see_on_its_line(site, this_pass, frame.f_lasti)
-                if site.first <= line <= site.last:
+                if site.first <= line and not is_past:
                     if site.seen != (this_pass, True):
                         site.seen = this_pass, False
                     under_way.append(site)
                     continue
-                self._see(site, this_pass, site.last < line)
+                self._see(site, this_pass, is_past)
                 for call in calling:  # the call need not count when it returns
-                    if call.name == site.name and call.seen and site.last < line:
+                    if call.name == site.name and call.seen and is_past:
                         call.seen = call.seen[0], True
             callers = (*callers, frame.f_lasti, *(site.seen and site.seen[0] for site in under_way))
             calling += under_way
@@ -174,20 +192,25 @@ class NestedResets:
         """A call in the next cell is a new pass, even with the same arguments."""
         for sites in list(self._sites.values()):
             for site in sites:
-                if site.function:
-                    site.seen = site.seen_on_line = None
-
-    def _see_on_its_line(self, site: _Site, this_pass: object, instruction: int) -> None:
-        earlier, site.seen_on_line = site.seen_on_line, (this_pass, instruction)
-        if earlier is None or earlier[0] != this_pass:
-            self._origin.count_reset(*site.name)
-        elif earlier[1] != instruction:
-            self._origin.count_unsure_reset(*site.name)
+                site.seen = None if site.function else site.seen
 
     def _see(self, site: _Site, this_pass: object, is_past: bool) -> None:
         earlier, site.seen = site.seen, (this_pass, is_past)
         if earlier != site.seen and (is_past or (earlier is not None and not earlier[1])):
             self._origin.count_reset(*site.name)
+
+
+def _loops_in(tree: ast.Module) -> list[_Loop]:
+    loops = (node for node in ast.walk(tree) if isinstance(node, (*_LOOPS, *_COMPREHENSIONS)))
+    return [_Loop(range(node.lineno, (node.end_lineno or 0) + 1), not isinstance(node, _LOOPS)) for node in loops]
+
+
+def _repeats_only_with(site: _Site, frame: FrameType, frames: list[FrameType]) -> bool:
+    """Whether nothing between that frame and the parallel call could make the call again. `frames` go outwards."""
+    inner = frames[: frames.index(frame)]
+    helpers = list(dropwhile(lambda each: each.f_code.co_name in _THEIR_CODE, inner))
+    is_direct = all(each.f_back is caller and not has_loop(each.f_code) for each, caller in pairwise([*helpers, frame]))
+    return is_direct and site.comes_round_with(frame.f_lineno or 0, is_in_a_helper=bool(helpers))
 
 
 def _resets_in(statement: ast.stmt) -> list[Name]:
@@ -203,14 +226,6 @@ def _set_to_the_same(target: ast.expr, value: ast.expr | None) -> list[Name]:
         return [name for pair in zip(target.elts, value.elts, strict=False) for name in _set_to_the_same(*pair)]
     name = dotted_name(target) if isinstance(value, _MAY_BE_THE_SAME) else None
     return [name] if name else []
-
-
-def _never_repeats(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
-    """Whether each pass is sure to give its variables other values than the one before did."""
-    items = getattr(loop, "iter", None)
-    if isinstance(items, ast.Tuple | ast.List):
-        return len({each.value for each in items.elts if isinstance(each, ast.Constant)}) == len(items.elts)
-    return isinstance(items, ast.Call) and dotted_name(items.func) == ("range",)
 
 
 def _variables_of(loop: ast.For | ast.AsyncFor | ast.While) -> list[str]:

@@ -11,46 +11,37 @@ import threading
 import traceback
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
-from itertools import takewhile
 from types import FrameType, TracebackType
 
-from nbsafe.analysis.statements import bound_names, callee_of, dotted_name, with_more_on_their_line
+from nbsafe.analysis.bytecode import column_of
+from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
 from nbsafe.notebook.recording.nested_resets import Name, NestedResets
 from nbsafe.runtime.state import PROCESS
 from nbsafe.sending.origin import Origin
 
 _IN_MAIN = "__name__ == '__main__'"
-
-
-class _Reset:
-    def __init__(self, line: int, name: Name, shares_line: bool) -> None:
-        self.line, self._name = line, name
-        self.shares_line = shares_line  # with a later statement, which may be the one that is running
-        self._was_counted = False
-
-    def count(self, origin: Origin) -> None:
-        (origin.count_unsure_reset if self._was_counted else origin.count_reset)(*self._name)
-        self._was_counted = True
+_Place = tuple[int, int]  # a line and a column
 
 
 class Rebindings:
     def __init__(self, origin: Origin) -> None:
         self._origin, self._nested = origin, NestedResets(origin)
-        self._waiting: dict[str, list[_Reset]] = {}  # by file
+        self._waiting: dict[str, list[tuple[_Place, Name]]] = {}  # by file; each with where it ends
         self._threads: dict[str, int] = {}  # by file; each subshell has its own
         self._counted_at: tuple[FrameType | None, set[int]] = (None, set())
 
     def expect(self, filename: str, tree: ast.Module) -> None:
         self._counted_at = None, set()
         sure = list(_sure_to_run(tree.body))
-        sharing = with_more_on_their_line(sure)
-        resets = [_Reset(each.end_lineno or 0, name, each in sharing) for each in sure for name in _resets_in(each)]
+        resets = [
+            ((each.end_lineno or 0, each.end_col_offset or 0), name) for each in sure for name in _resets_in(each)
+        ]
         if self._nested.expect(filename, tree, set(sure)) or resets:
             self._threads[filename] = threading.get_ident()
             self._waiting[filename] = resets[::-1]
 
     def catch_up(self) -> list[Name]:
-        """Counts the resets above the line that is running. Gives those that may have run again unseen."""
+        """Counts the resets before the statement that is running. Gives those that count if a value has changed."""
         self._count_the_sure()
         return self._nested.catch_up(sys._getframe()) if self._nested and PROCESS.pid == self._origin.pid else []
 
@@ -61,7 +52,7 @@ class Rebindings:
         if PROCESS.pid == self._origin.pid:
             frames = self._running()
             for filename, each in frames.items():
-                self._count(filename, each.f_lineno)
+                self._count(filename, (each.f_lineno, column_of(each)))
             if len(self._threads) == len(frames) == 1:
                 self._counted_at = each, {each.f_lasti, *(instructions if each is frame else ())}
 
@@ -71,7 +62,7 @@ class Rebindings:
         stops = {frame.f_code.co_filename: line for frame, line in reversed(list(traceback.walk_tb(error)))}
         own = {filename for filename, thread in list(self._threads.items()) if thread == threading.get_ident()}
         for filename in own - self._running().keys():
-            self._count(filename, stops.get(filename, sys.maxsize))
+            self._count(filename, (stops.get(filename, sys.maxsize), 0))
             self._nested.finish(filename, stops.get(filename, sys.maxsize))
             del self._waiting[filename], self._threads[filename]
         self._nested.forget_passes()
@@ -88,13 +79,10 @@ class Rebindings:
                 frame = frame.f_back
         return frames
 
-    def _count(self, filename: str, line: int) -> None:
+    def _count(self, filename: str, place: _Place) -> None:
         waiting = self._waiting.get(filename, [])
-        while waiting and waiting[-1].line < line:
-            waiting.pop().count(self._origin)
-        for reset in takewhile(lambda each: each.line == line, reversed(waiting)):
-            if reset.shares_line:  # it may have run, and may be yet to
-                reset.count(self._origin)
+        while waiting and waiting[-1][0] <= place:
+            self._origin.count_reset(*waiting.pop()[1])
 
 
 def _sure_to_run(body: list[ast.stmt]) -> Iterator[ast.stmt]:

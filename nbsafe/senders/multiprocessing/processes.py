@@ -22,7 +22,6 @@ from nbsafe.senders.multiprocessing import channels, managers, picklers
 from nbsafe.senders.multiprocessing.process_loading import LoadWatch
 from nbsafe.senders.tasks import Launch, Launcher
 from nbsafe.sending import forks
-from nbsafe.sending.origin import Initializers
 from nbsafe.sending.residents import keep_current
 from nbsafe.tasks.kernel import dispatch
 from nbsafe.wire.route import Route, StartMethod
@@ -130,7 +129,6 @@ def hook_process(hooks: Hooks, module: Any) -> None:
 
         channels.note_holder(process, waited_on, watch)
         if launch.pool is not None:
-            Initializers.here().started += launch.first and "initializer" in launch.objects
             hooks.started_pools.add(launch.pool)
             hooks.workers_started(launch.pool, method, _has_ended(process))
 

@@ -81,7 +81,6 @@ class Applied:
     def __init__(self, orders: Orders, groups: Iterable[str], refuse: Callable[[Refusal], object]) -> None:
         self._orders, self._tell_refusal, self._found = orders, refuse, first_found(orders)
         self._checks: list[Check] = []  # that each group is as it was left here
-        self._is_whole = True
         self._waiting = Patches()
         self._written: list[tuple[Group, Values, Values]] = []  # with the values before, and those written
         try:
@@ -93,14 +92,10 @@ class Applied:
 
     def fulfils(self, orders: Orders) -> bool:
         """Whether applying these orders instead would change nothing."""
-        return orders.changes == self._orders.changes and self._is_whole and not self.is_disturbed()
-
-    def is_disturbed(self) -> bool:
-        """Whether something, such as a task, has changed one of these groups since."""
-        return not all(map(Check.holds, self._checks))
+        return orders.changes == self._orders.changes and all(map(Check.holds, self._checks))
 
     def _refuse(self, refusal: Refusal) -> None:
-        self._is_whole = False  # so that the next cell is told too
+        self._checks.append(NEVER)  # it fails, so that the next cell is told too
         self._tell_refusal(refusal)
 
     def undo(self) -> None:
@@ -129,8 +124,7 @@ class Applied:
         self._write(group, before, {key: change for key, change in changes.items() if key not in waiting})
         for key, module in waiting.items():
             self._waiting.when_imported(module, partial(self._write_late, group, key, changes[key]))
-        self._is_whole &= not waiting
-        self._checks.append(group.watch())
+        self._checks.append(NEVER if waiting else group.watch())
 
     def _write_late(self, group: Group, key: Any, change: Change, module: object) -> None:
         if not group.waits_for(key):

@@ -194,8 +194,7 @@ class _Threads(ProcessState):
         self._module: Any = None
         self._running: dict[_Task, None] = {}  # the latest last
         self._in_force: dict[str, bytes] | None = None
-        self._applied: Applied | None = None
-        self._hooks = Patches()
+        self._settings, self._hooks = Patches(), Patches()
         self._filters: Filters | None = None
         self._modules, self._idle_since = 0, 0.0
         self._catches_output = self._will_release = False
@@ -369,16 +368,14 @@ class _Threads(ProcessState):
         """Makes the process's settings those of this task, or the worker's own."""
         wanted = task.groups(per_thread=False) if task else None
         has_imported = len(sys.modules) != self._modules  # which may have set what the kernel changed later
-        is_disturbed = has_imported or (self._applied is not None and self._applied.is_disturbed())
-        if wanted != self._in_force or (is_disturbed and list(self._running) == [_current.get()]):
-            if self._applied is not None:
-                self._applied.undo()
+        if wanted != self._in_force or (has_imported and list(self._running) == [_current.get()]):
+            self._settings.undo()
             if self._filters is not None:
                 self._filters.retire()
                 warnings.filters = self._filters.own
-            self._in_force, self._applied, self._filters = wanted, None, None
+            self._in_force, self._filters = wanted, None
             if task is not None:
-                self._applied = Applied(task.orders, task.groups(per_thread=False), task.refuse)
+                self._settings.on_undo(Applied(task.orders, task.groups(per_thread=False), task.refuse).undo)
                 self._filters = Filters(changes_in(task.orders, WarningFilters.name))
             self._modules = len(sys.modules)
         if self._filters is not None and warnings.filters is self._filters.own:

@@ -59,11 +59,6 @@ class _Worker(ProcessState):
             output.install(self.hooks)
             output.begin_cell(self.orders)
 
-    def apply_again(self) -> None:
-        """An earlier task has changed a setting, and the kernel may have a value of its own for it."""
-        with surviving("applying the kernel's settings"):
-            self._apply()
-
     def _read_file(self) -> None:
         try:
             with open(self.orders.file, "rb") as file:
@@ -124,8 +119,6 @@ class Task(Running):
             if worker.stage.is_kernel:  # after `%unload_ext`, `Pool.terminate` loads the tasks that it discards
                 return
             worker.take(data)
-        elif worker.applied is not None and worker.applied.is_disturbed():
-            worker.apply_again()
         self.orders, self.call, self.number, self.first, self.shape = worker.orders, call, number, first, shape
         self.voices = {}
         if sealed:
