@@ -6,8 +6,7 @@ import dis
 import functools
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from nbsafe.analysis.statements import parse_quietly
@@ -57,12 +56,6 @@ def has_loop(code: CodeType) -> bool:
     return any(
         each.opcode in dis.hasjrel + dis.hasjabs and each.argval <= each.offset for each in dis.get_instructions(code)
     )
-
-
-def column_of(frame: FrameType) -> int:
-    """Where the running instruction begins on its line. Python 3.10 does not know, and gives 0."""
-    positions: Any = getattr(frame.f_code, "co_positions", tuple)()
-    return next((column or 0 for _, _, column, _ in islice(positions, max(frame.f_lasti, 0) // 2, None)), 0)
 
 
 def _inner_code(code: CodeType) -> list[CodeType]:

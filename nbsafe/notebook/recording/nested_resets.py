@@ -17,11 +17,10 @@ import ast
 from collections.abc import Iterator
 from functools import cached_property
 from inspect import CO_OPTIMIZED
-from itertools import dropwhile, pairwise
+from itertools import dropwhile, islice, pairwise
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from nbsafe.analysis.bytecode import column_of, has_loop
 from nbsafe.analysis.statements import FUNCTIONS, blocks, bound_names, callee_of, dotted_name, with_more_on_their_line
 from nbsafe.definitions.parts import ATOMS
 from nbsafe.sending.origin import Origin
@@ -31,11 +30,7 @@ _MAY_BE_THE_SAME = (ast.Constant, ast.Name, ast.Attribute, ast.UnaryOp)  # any o
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _THEIR_CODE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
-
-
-class _Loop(NamedTuple):
-    lines: range
-    is_comprehension: bool
+_Loop = tuple[range, bool]  # its lines, and whether it is a comprehension
 
 
 class _Function:
@@ -85,9 +80,9 @@ class _Site:
 
     def comes_round_with(self, line: int, *, is_in_a_helper: bool) -> bool:
         """Whether that line can run again only after this has. A comprehension changes values only through a helper."""
-        around = [each for each in self.loops if line in each.lines and (is_in_a_helper or not each.is_comprehension)]
-        is_repeated = bool(around or self.function)
-        return is_repeated and all(self.first in each.lines and not each.is_comprehension for each in around)
+        loops = (each for each in self.loops if line in each[0] and (is_in_a_helper or not each[1]))
+        have_it = [self.first in lines and not is_comprehension for lines, is_comprehension in loops]
+        return bool(have_it or self.function) and all(have_it)
 
     def pass_in(self, values: Any, callers: tuple[object, ...] = ()) -> object:
         found = map(values.get, self.variables)
@@ -200,13 +195,21 @@ class NestedResets:
             self._origin.count_reset(*site.name)
 
 
+def column_of(frame: FrameType) -> int:
+    """Where the running instruction begins on its line. Python 3.10 does not know, and gives 0."""
+    positions: Any = getattr(frame.f_code, "co_positions", tuple)()
+    return next((column or 0 for _, _, column, _ in islice(positions, max(frame.f_lasti, 0) // 2, None)), 0)
+
+
 def _loops_in(tree: ast.Module) -> list[_Loop]:
     loops = (node for node in ast.walk(tree) if isinstance(node, (*_LOOPS, *_COMPREHENSIONS)))
-    return [_Loop(range(node.lineno, (node.end_lineno or 0) + 1), not isinstance(node, _LOOPS)) for node in loops]
+    return [(range(node.lineno, (node.end_lineno or 0) + 1), not isinstance(node, _LOOPS)) for node in loops]
 
 
 def _repeats_only_with(site: _Site, frame: FrameType, frames: list[FrameType]) -> bool:
     """Whether nothing between that frame and the parallel call could make the call again. `frames` go outwards."""
+    from nbsafe.analysis.bytecode import has_loop
+
     inner = frames[: frames.index(frame)]
     helpers = list(dropwhile(lambda each: each.f_code.co_name in _THEIR_CODE, inner))
     is_direct = all(each.f_back is caller and not has_loop(each.f_code) for each, caller in pairwise([*helpers, frame]))

@@ -13,9 +13,8 @@ from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import FrameType, TracebackType
 
-from nbsafe.analysis.bytecode import column_of
 from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
-from nbsafe.notebook.recording.nested_resets import Name, NestedResets
+from nbsafe.notebook.recording.nested_resets import Name, NestedResets, column_of
 from nbsafe.runtime.state import PROCESS
 from nbsafe.sending.origin import Origin
 
