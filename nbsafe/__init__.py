@@ -8,13 +8,16 @@ if TYPE_CHECKING:
     from typing import Any
 
     from nbsafe.diagnostics.model import ParallelCallError
+    from nbsafe.errors import NotPortableError
     from nbsafe.guard.check import check
-    from nbsafe.wire.errors import NotPortableError
 
 __version__ = "0.2.0"
 __all__ = ["NotPortableError", "ParallelCallError", "check", "load"]
 
-_HOMES = {"NotPortableError": "wire.errors", "ParallelCallError": "diagnostics.model", "check": "guard.check"}
+_HOMES = {"NotPortableError": "errors", "ParallelCallError": "diagnostics.model", "check": "guard.check"}
+
+# Old files name packages that have gone, such as `nbsafe.wire`.
+__path__.append(f"{__path__[0]}/saved/old_formats/former_packages")
 
 
 def __getattr__(name: str) -> Any:

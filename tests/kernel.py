@@ -197,3 +197,17 @@ def is_running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.contextmanager
+def kernels_in(folder):
+    with contextlib.ExitStack() as stack:
+
+        def start(load=True, with_debugger=False, **environment):
+            kernel = Kernel(folder, with_debugger=with_debugger, **environment)
+            stack.callback(kernel.close)
+            if load:
+                kernel.run("%load_ext nbsafe")
+            return kernel
+
+        yield start

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from nbsafe.definitions import modules
+from nbsafe.definitions import modules, store
 from nbsafe.definitions.module_names import PACKAGE
-from nbsafe.storage import store
 
 
 class StorePath:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import importlib
 
-import nbsafe.transport  # noqa: F401  (saved files name modules that were once in this package)
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 # Imported late, as they import numba. With each, what the user risks if it does not fit the installed numba.
 _UNSENDABLE = "numba's objects may fail to reach workers"
@@ -21,6 +20,9 @@ _PARTS = {
     "pickling.added_signatures": "a numba function may choose other types in a worker than it does here",
     "forks": "a worker that is forked while numba compiles may hang",
 }
+
+# Format 1 names modules that were once in this package. They must be in `sys.modules` before Python looks for them.
+importlib.import_module("nbsafe.transport")
 
 
 class _Installation(InheritedState):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 
 
 def install(patches: Patches) -> None:

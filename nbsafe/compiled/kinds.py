@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 
 class Kind(enum.Enum):

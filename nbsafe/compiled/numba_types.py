@@ -8,6 +8,8 @@ from typing import Any
 from numba.core import types
 from numba.core.datamodel import default_manager
 
+from nbsafe.entry_points import entry_point
+
 
 def parts_of(typ: Any) -> Iterator[Any]:
     """`typ` and every type inside it."""
@@ -39,6 +41,7 @@ def reduce_structref_type(typ: Any) -> tuple[Any, ...]:
     return _structref_type, (type(typ), state)
 
 
+@entry_point
 def _structref_type(cls: Any, state: dict[str, Any]) -> Any:
     """It is compared by its name, which holds the address of any jitclass among its fields."""
     typ = object.__new__(cls)

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions.parts import force_attribute
+from nbsafe.entry_points import entry_point
 
 _HEAP_TYPE = 1 << 9
 
@@ -27,11 +28,13 @@ def _builtin_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if issubclass(base, BaseException) and not base.__flags__ & _HEAP_TYPE)
 
 
+@entry_point
 def _reduce(error: BaseException) -> tuple[Any, ...]:
     _, arguments, *state = _builtin_base(type(error)).__reduce__(error)
     return rebuild, (type(error), arguments), *state
 
 
+@entry_point
 def rebuild(cls: type, arguments: tuple[object, ...]) -> Any:
     base = _builtin_base(cls)
     error = base.__new__(cls, *arguments)

@@ -10,9 +10,9 @@ import threading
 from _thread import get_ident
 
 from nbsafe.definitions.registry import Definition
-from nbsafe.runtime import stack
-from nbsafe.runtime.state import ProcessState
-from nbsafe.wire import current
+from nbsafe.hooks import stack
+from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot import current
 
 Entry = tuple[str, str]  # a module and a name in it
 

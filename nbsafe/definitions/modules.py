@@ -17,12 +17,12 @@ from nbsafe.definitions.module_names import PACKAGE, notebook_behind
 from nbsafe.definitions.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.tag import ModuleTag
-from nbsafe.runtime import upcalls
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.state import InheritedState
-from nbsafe.runtime.weak import WeakValues
-from nbsafe.wire.call import Call
-from nbsafe.wire.records import Path
+from nbsafe.hooks import upcalls
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import InheritedState
+from nbsafe.hooks.weak import WeakValues
+from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.records import Path
 
 
 class Modules(InheritedState):
@@ -65,7 +65,7 @@ class GeneratedModule(ModuleType):
         """cloudpickle saves a TypeVar as an attribute of its module's object."""
         parts = {name: definition.parts[self._path] for name, definition in self._entries.items()}
         reduced = {name: upcalls.reduce_reference(part) for name, part in parts.items()}
-        return SimpleNamespace, (), {name: Call(each[0], *each[1]) for name, each in reduced.items() if each}
+        return SimpleNamespace, (), {name: OnLoad(each[0], *each[1]) for name, each in reduced.items() if each}
 
     def __getattr__(self, name: str) -> Any:
         definition = self._entries.get(name)
@@ -73,7 +73,7 @@ class GeneratedModule(ModuleType):
             lookups.note(definition, self.__name__, name)
             return definition.parts[self._path]
         if name == "__file__":
-            from nbsafe.storage import store
+            from nbsafe.definitions import store
 
             write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))

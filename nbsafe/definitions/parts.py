@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 from nbsafe.definitions import registry
-from nbsafe.wire.records import Path, Step
+from nbsafe.snapshot.records import Path, Step
 
 ABSENT: Any = object()
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from nbsafe.runtime.state import PROCESS, InheritedState
-from nbsafe.runtime.weak import WeakValues
-from nbsafe.wire.records import Node, Path, Recipe, Reference, Snapshot, definition_key
+from nbsafe.hooks.state import PROCESS, InheritedState
+from nbsafe.hooks.weak import WeakValues
+from nbsafe.snapshot.records import Node, Path, Recipe, Reference, Snapshot, definition_key
 
 OWNER = "__nbsafe_view__"  # in a replica's namespace: an object with the `owner` and the namespace's `identity`
 

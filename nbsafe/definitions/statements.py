@@ -6,8 +6,8 @@ import functools
 from types import CodeType
 from typing import Any
 
-from nbsafe.analysis.text import quietly, standalone
-from nbsafe.wire.records import Recipe
+from nbsafe.definitions.source.text import quietly, standalone
+from nbsafe.snapshot.records import Recipe
 
 KEPT = "__nbsafe_kept__"
 _MOST_BLANK_LINES = 2000  # beyond which it is quicker to renumber a tree
@@ -22,7 +22,7 @@ def compile_statement(recipe: Recipe) -> CodeType:
 def _compiled(source: str, line: int, filename: str, flags: int, kept: frozenset[int]) -> CodeType:
     if not kept and line <= _MOST_BLANK_LINES and standalone(source) is source:
         return compile_quietly("\n" * (line - 1) + source, filename, flags)
-    from nbsafe.analysis.inputs import with_sites_from
+    from nbsafe.definitions.source.inputs import with_sites_from
 
     return compile_quietly(with_sites_from(KEPT, kept, source, line), filename, flags)
 

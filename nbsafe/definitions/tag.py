@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from typing import Any, SupportsIndex
 
 from nbsafe.definitions.registry import Definition
-from nbsafe.runtime import upcalls
-from nbsafe.wire.records import Path
+from nbsafe.hooks import upcalls
+from nbsafe.snapshot.records import Path
 
 # Set by an adapter whose library has its own idea of what a notebook's name means. It may give None, to decline.
 tag_reducer: ContextVar[Callable[[ModuleTag], tuple[Any, ...] | None] | None] = ContextVar("nbsafe_tag", default=None)

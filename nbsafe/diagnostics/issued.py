@@ -7,7 +7,7 @@ from typing import Any
 
 from nbsafe.diagnostics.forms import as_json
 from nbsafe.diagnostics.model import Diagnostic
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.state import ProcessState
 
 KEPT = 500
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import Diagnostic

@@ -12,8 +12,8 @@ from nbsafe.guard.sources import Place, Sources
 from nbsafe.guard.walk.survey import Survey
 from nbsafe.guard.walk.trail import Namer, Trail
 from nbsafe.guard.workers.pools import PoolMemory
-from nbsafe.senders.listener import Objects
-from nbsafe.wire.route import Route
+from nbsafe.libraries.listener import Objects
+from nbsafe.snapshot.route import Route
 
 
 @dataclass

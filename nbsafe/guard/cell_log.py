@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from nbsafe.analysis.cell import Cell
-from nbsafe.runtime.state import InheritedState
+from nbsafe.definitions.source.cell import Cell
+from nbsafe.hooks.state import InheritedState
 
 
 class CellLog(Protocol):

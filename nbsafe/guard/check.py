@@ -18,7 +18,7 @@ from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.pools import PoolMemory
-from nbsafe.wire.route import Route
+from nbsafe.snapshot.route import Route
 
 _ROOT = "object"
 

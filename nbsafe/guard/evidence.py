@@ -15,7 +15,7 @@ from nbsafe.guard.rules import checks
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.walk.survey import Obstacle
 from nbsafe.guard.workers import main_file
-from nbsafe.senders import pickles, trials
+from nbsafe.libraries import pickles, trials
 
 _SECONDS_FOR_A_PROBE = 30
 

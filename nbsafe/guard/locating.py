@@ -9,7 +9,7 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from nbsafe.analysis.cell import Cell
+from nbsafe.definitions.source.cell import Cell
 from nbsafe.diagnostics.location import Location
 from nbsafe.guard.sources import Place, Sources
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from nbsafe.guard import probe_worker
-from nbsafe.senders.hooks import unwatched
+from nbsafe.libraries.hooks import unwatched
 
 
 class Outcome(NamedTuple):

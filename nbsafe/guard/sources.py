@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from nbsafe.analysis.cell import Cell
+from nbsafe.definitions.source.cell import Cell
 from nbsafe.guard.cell_log import CellLog
 from nbsafe.guard.objects import attributes, is_a
 

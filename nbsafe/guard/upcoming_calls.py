@@ -10,8 +10,8 @@ from multiprocessing.process import BaseProcess
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import cast
 
-from nbsafe.analysis.calls import PlannedCall, Workers, planned_calls
-from nbsafe.analysis.cell import Cell
+from nbsafe.definitions.source.calls import PlannedCall, Workers, planned_calls
+from nbsafe.definitions.source.cell import Cell
 from nbsafe.diagnostics.model import ParallelCallError
 from nbsafe.guard import evidence
 from nbsafe.guard.case import Case
@@ -25,9 +25,9 @@ from nbsafe.guard.sources import Place
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.walk.survey import Survey
 from nbsafe.guard.watch import Guard
-from nbsafe.senders import trials
-from nbsafe.senders.multiprocessing import picklers
-from nbsafe.wire.route import Route, StartMethod
+from nbsafe.libraries import trials
+from nbsafe.libraries.multiprocessing import picklers
+from nbsafe.snapshot.route import Route, StartMethod
 
 _DEFAULT_OF_LOKY = picklers.Pickling("cloudpickle", trials.with_cloudpickle)
 

@@ -26,10 +26,10 @@ from nbsafe.guard.walk.frontier import Limits
 from nbsafe.guard.walk.survey import Survey
 from nbsafe.guard.workers.inheritance import kernel_state
 from nbsafe.guard.workers.pools import Pools
-from nbsafe.runtime.faults import surviving
-from nbsafe.senders.listener import Follower, Objects, Returned
+from nbsafe.hooks.faults import surviving
+from nbsafe.libraries.listener import Follower, Objects, Returned
+from nbsafe.snapshot.route import Route, StartMethod
 from nbsafe.tasks.kernel.host import Host
-from nbsafe.wire.route import Route, StartMethod
 
 # A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
 ALWAYS_CHECKED = 8

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.compilerop import CachingCompiler
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.marker import SETUP, marker_in, remove_marker
-from nbsafe.analysis.text import split_lines
 from nbsafe.definitions import registry
 from nbsafe.definitions.module_names import PACKAGE
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.marker import SETUP, marker_in, remove_marker
+from nbsafe.definitions.source.text import split_lines
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.recording.imports import note_imports
 from nbsafe.notebook.recording.rebinding import Rebindings
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 if TYPE_CHECKING:
     from nbsafe.notebook.recording.module_files import ModuleFiles
@@ -145,7 +145,7 @@ class Cells:
             self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
             if registry.any_portable():
                 from nbsafe.notebook.recording import recorder
-                from nbsafe.sending import saving
+                from nbsafe.snapshot.sending import saving
 
                 recorder.forget_finished()
                 saving.flush()
@@ -157,7 +157,7 @@ class Cells:
 
 
 def _tidy(origin: Origin) -> None:
-    from nbsafe.sending import forks, snapshots
+    from nbsafe.snapshot.sending import forks, snapshots
 
     snapshots.tidy(origin)
     forks.release()

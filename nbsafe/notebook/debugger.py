@@ -9,7 +9,7 @@ import os
 from types import FrameType
 from typing import Any
 
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 
 _NOTEBOOK = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.normcase(os.path.dirname(os.path.dirname(__file__)) + os.sep)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
+from nbsafe.libraries import adapters, by_name
 from nbsafe.notebook import frontend, guarding, tasks
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
 from nbsafe.notebook.magics import commands
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.pickling import class_tracking, messages, sentinels
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
-from nbsafe.senders import adapters, by_name
-from nbsafe.sending import texts
-from nbsafe.storage import spool
+from nbsafe.snapshot.files import spool
+from nbsafe.snapshot.pickling import class_tracking, messages, sentinels
+from nbsafe.snapshot.sending import texts
 
 
 class _Shells(InheritedState):

@@ -11,9 +11,9 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from nbsafe.hooks.faults import log_fault
+from nbsafe.hooks.patches import Patches
 from nbsafe.notebook import debugger
-from nbsafe.runtime.faults import log_fault
-from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.notebook.cells import Cells
@@ -105,7 +105,7 @@ def _mention_missing_extension(patches: Patches, shell: Any) -> None:
 def _first_time_in_this_environment() -> bool:
     import xxhash
 
-    from nbsafe.storage.store import private_folder
+    from nbsafe.definitions.store import private_folder
 
     try:
         name = xxhash.xxh64_hexdigest(os.fsencode(sys.prefix))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbsafe.diagnostics.output import Policy, publish
 from nbsafe.guard.cell_log import ShellLog
+from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.history import CellRun, History, history_of
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.runtime.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import ParallelCallError

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from nbsafe.analysis.cell import Cell
-from nbsafe.analysis.marker import SETUP, marker_in
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.definitions.source.cell import Cell
+from nbsafe.definitions.source.marker import SETUP, marker_in
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 
 class CellRun(Cell):

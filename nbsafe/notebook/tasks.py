@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
 from nbsafe.tasks.kernel import tracebacks, unloading
 from nbsafe.tasks.kernel.host import Host, catch_up
 from nbsafe.tasks.kernel.readings import Reading

@@ -7,8 +7,8 @@ import re
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_notebook_function
-from nbsafe.pickling.by_value import goes_by_value
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.pickling.by_value import goes_by_value
+from nbsafe.snapshot.sending.origin import Origin
 
 _OUTPUT_OR_INPUT = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|__\w+__")
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from nbsafe.definitions import registry
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks import generators
 from nbsafe.tasks.generators import State
 

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from nbsafe.analysis.marker import find_marker
+from nbsafe.definitions.source.marker import find_marker
 from tests.browser.app import CALL, LOAD, MARKED, RESULT, SQUARE, code, expect, warned
 
 MIME_TYPE = "application/vnd.nbsafe.diagnostic+json"

@@ -4,7 +4,7 @@ import pytest
 import xxhash
 
 from tests.compiled.programs import Program
-from tests.portable.write_formats import FORMATS
+from tests.saved.write_formats import FORMATS
 
 
 def observed(notebook, program, calls, *, cache):

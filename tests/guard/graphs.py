@@ -24,7 +24,7 @@ from nbsafe.guard.rules import checks
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.workers.pools import PoolMemory
-from nbsafe.wire.route import Route
+from nbsafe.snapshot.route import Route
 
 LOCK = threading.Lock()
 Pair = collections.namedtuple("Pair", "left right")

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from nbsafe.analysis.calls import planned_calls
+from nbsafe.definitions.source.calls import planned_calls
 
 pytestmark = pytest.mark.core
 

@@ -8,7 +8,7 @@ import pytest
 
 from nbsafe.guard.walk import traversal
 from nbsafe.guard.walk.trail import Namer
-from nbsafe.wire.route import Route
+from nbsafe.snapshot.route import Route
 
 pytestmark = pytest.mark.core
 

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from tests.conftest import kernels_in
+from tests.kernel import kernels_in
 from tests.libraries.notebooks import needs
 
 pytestmark = needs("distributed")

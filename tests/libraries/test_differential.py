@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import kernels_in
+from tests.kernel import kernels_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.differential, pytest.mark.timeout(600)]
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.kernel import run_script
+from tests.libraries.adapters.work import METHODS
 from tests.libraries.notebooks import needs
-from tests.senders.work import METHODS
 
 pytestmark = needs("torch")
 

@@ -5,7 +5,7 @@ import multiprocessing
 
 import pytest
 
-from tests.conftest import kernels_in
+from tests.kernel import kernels_in
 
 POOL = """
 import multiprocessing

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.portable.test_large_values import spooled
+from tests.snapshot.test_large_values import spooled
 from tests.tasks.conftest import EXECUTOR, with_workers
 
 LOOK = """
@@ -95,7 +95,7 @@ def test_a_tight_loop_of_submits_sees_each_change_at_once(kernel):
         look.mark = 0
     """)
     kernel.run("""
-        from nbsafe.senders.calls import TightLoop
+        from nbsafe.libraries.calls import TightLoop
         TightLoop._GAP = 60
         futures, expected = [], []
         for n in range(2400):  # between two changes, there is room for a series to begin
@@ -119,7 +119,7 @@ LONG_CALLS = {
 @pytest.mark.parametrize("call", LONG_CALLS)
 def test_a_late_failure_in_an_executor_runs_again_with_its_arguments(start_kernel, tmp_path, call):
     kernel = start_kernel(**dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(tmp_path / "tmp")))
-    kernel.run(EXECUTOR.format("spawn") + "from nbsafe.senders.calls import TightLoop\nTightLoop._GAP = 60")
+    kernel.run(EXECUTOR.format("spawn") + "from nbsafe.libraries.calls import TightLoop\nTightLoop._GAP = 60")
     kernel.portable("def check(n, text):\n    if n == 650:\n        raise ValueError(n, text)\n    return n")
     result = kernel.attempt(LONG_CALLS[call])
     assert ("Item 650 of" if call == "map" else "A task of ProcessPoolExecutor.submit") in result.traceback
@@ -134,7 +134,7 @@ def test_a_tight_loop_sends_each_tasks_output_where_it_belonged_at_its_submit(ke
     kernel.portable("def say(n):\n    if n % 100 in (97, 98):\n        print(n, end='')")
     result = kernel.run("""
         import contextlib, io
-        from nbsafe.senders.calls import TightLoop
+        from nbsafe.libraries.calls import TightLoop
         TightLoop._GAP, aside = 60, io.StringIO()
         futures = [pool.submit(say, n) for n in range(300)]
         with contextlib.redirect_stdout(aside):
@@ -155,7 +155,7 @@ def test_a_tight_loop_keeps_a_new_log_level(kernel):
     kernel.run(EXECUTOR.format("spawn"))
     kernel.portable(LEVEL)
     kernel.run("""
-        from nbsafe.senders.calls import TightLoop
+        from nbsafe.libraries.calls import TightLoop
         TightLoop._GAP, futures = 60, []
         for n in range(900):
             if n % 300 == 0:
@@ -180,7 +180,7 @@ def test_ending_a_pool_after_unloading_loads_none_of_its_waiting_tasks_in_the_ke
     kernel.portable("import time\ndef wait(n):\n    time.sleep(60 * (n == 150))")
     kernel.run("""
         import multiprocessing
-        from nbsafe.receiving.process import state
+        from nbsafe.snapshot.receiving.process import state
         pool = multiprocessing.get_context("spawn").Pool(1)
         results = pool.imap(wait, range(200))
         assert [next(results) for _ in range(150)] == [None] * 150

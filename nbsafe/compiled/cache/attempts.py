@@ -30,7 +30,7 @@ from nbsafe.compiled.cache.inputs import Declared, Inputs
 from nbsafe.compiled.cache.machine_code import Unsafe
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions import registry
-from nbsafe.runtime.faults import surviving
+from nbsafe.hooks.faults import surviving
 
 
 class _Content(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from nbsafe.analysis.bytecode import Lookup, global_use, lookups_of
+from nbsafe.definitions.source.bytecode import Lookup, global_use, lookups_of
 
 _MEANINGFUL_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 

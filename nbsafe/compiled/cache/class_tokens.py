@@ -28,9 +28,9 @@ from nbsafe.compiled.cache.extensions import is_core
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 # With this prefix numba's own cache refuses the code, which it could not link in another process.
 BOX_SYMBOL = "numba.dynamic.globals.nbsafe.box."

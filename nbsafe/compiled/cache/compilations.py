@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from numba.core.compiler import Flags
 from numba.core.targetconfig import ConfigStack
 
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 Arguments = tuple[Any, ...]  # numba's types
 

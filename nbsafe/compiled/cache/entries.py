@@ -10,9 +10,9 @@ from pathlib import Path
 import xxhash
 
 from nbsafe.compiled import settings
-from nbsafe.runtime.state import ProcessState
-from nbsafe.storage import store
-from nbsafe.storage.locks import FileLock
+from nbsafe.definitions import store
+from nbsafe.hooks.locks import FileLock
+from nbsafe.hooks.state import ProcessState
 
 PATIENCE = 120.0  # seconds to wait for a process that is alive, but may be stopped or stuck
 _FORMAT = b"2:"  # in the checksum, so that an entry of another format counts as damaged

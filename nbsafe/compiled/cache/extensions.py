@@ -23,7 +23,7 @@ from numba.core.typing.typeof import typeof_impl
 
 from nbsafe.compiled.kinds import Kind, kind_of
 from nbsafe.definitions.parts import is_importable
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 # What these do is settled by the versions of Python, NumPy and numba.
 CORE_PACKAGES = {

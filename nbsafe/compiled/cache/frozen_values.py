@@ -18,7 +18,7 @@ from nbsafe.compiled.cache import compilations
 from nbsafe.compiled.cache.compilations import Compilation
 from nbsafe.compiled.cache.inputs import Inputs, Node, Value, is_compiler, taken_by_stencil
 from nbsafe.compiled.kinds import Kind
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 
 class _Frozen(NamedTuple):

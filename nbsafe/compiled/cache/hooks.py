@@ -19,9 +19,9 @@ from nbsafe.compiled import kinds
 from nbsafe.compiled.cache import class_tokens, compilations, recursion, symbols, tracebacks
 from nbsafe.compiled.cache.compilations import Compilation, OverloadUse
 from nbsafe.compiled.cache.extensions import is_numbas
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 if TYPE_CHECKING:
     from nbsafe.compiled.cache.attempts import Attempt

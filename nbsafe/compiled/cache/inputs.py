@@ -21,13 +21,13 @@ from numba.core.rewrites import Rewrite
 from numba.experimental.structref import StructRefProxy
 from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 
-from nbsafe.analysis.bytecode import Lookup
 from nbsafe.compiled import kinds
 from nbsafe.compiled.cache.bytecode import digest, read_code
 from nbsafe.compiled.cache.descriptions import Describer
 from nbsafe.compiled.cache.extensions import CORE_PACKAGES, Extension, Extensions, compiler_changes, is_core, is_nbsafes
 from nbsafe.compiled.kinds import Kind
-from nbsafe.runtime.state import InheritedState
+from nbsafe.definitions.source.bytecode import Lookup
+from nbsafe.hooks.state import InheritedState
 
 _UNBOUND: Any = object()
 _CLASS_BOOKKEEPING = {

@@ -18,7 +18,7 @@ from nbsafe.compiled.cache import class_tokens
 from nbsafe.compiled.cache.bytecode import digest
 from nbsafe.compiled.cache.extensions import compiler_changes
 from nbsafe.compiled.cache.inputs import Inputs
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 # These are read when the code runs, or concern other things. joblib gives its workers fewer threads than the kernel.
 _IRRELEVANT = ("CACHE_", "COLOR_SCHEME", "CUDA", "DEBUG_CACHE", "NUM_THREADS", "THREADING_LAYER")

@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.core import compiler, environment, typing, utils
 
 from nbsafe.compiled.cache import class_tokens, recursion, runtime, symbols, threads
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # every function has one such symbol, which stays even when it is inlined
 

@@ -13,7 +13,7 @@ from numba.core import caching
 
 from nbsafe.compiled import kinds
 from nbsafe.definitions import registry
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 
 
 def _is_portable(function: Any) -> bool:

@@ -16,8 +16,8 @@ from typing import Any
 from numba.core import base, funcdesc, types
 
 from nbsafe.compiled.cache import compilations
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 
 class _Symbols(InheritedState):

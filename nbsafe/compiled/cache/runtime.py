@@ -10,7 +10,7 @@ from numba.core.runtime import nrtdynmod, rtsys
 
 from nbsafe.compiled.cache import keys
 from nbsafe.compiled.cache.entries import Entry
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 
 
 def start(context: Any) -> None:

@@ -12,8 +12,8 @@ import re
 
 from numba.core import bytecode
 
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 _LOW_SERIAL = re.compile(r"B\dv\d{1,8}B")
 

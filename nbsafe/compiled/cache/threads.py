@@ -9,8 +9,8 @@ from typing import Any
 from numba.core import codegen, typed_passes
 from numba.np.ufunc import parallel
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 
 _PARALLEL_LOOP = "numba_parallel_for"
 _SYMBOLS = frozenset({_PARALLEL_LOOP, "get_num_threads", "get_thread_id", "get_parallel_chunksize"})

@@ -11,8 +11,9 @@ from numba.core import callconv
 from nbsafe.compiled.cache import class_tokens
 from nbsafe.compiled.cache.bytecode import read_code
 from nbsafe.compiled.cache.extensions import is_numbas
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.entry_points import entry_point
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 Place = tuple[str, str, int]  # function, file and line
 
@@ -38,6 +39,7 @@ class _Relative:
         return _place_now, (self.digest, self.offset, self.original)
 
 
+@entry_point
 def _place_now(digest: str, offset: int, original: Place) -> Place:
     code = _Functions.here().latest.get(digest)
     return (original[0], code.co_filename, code.co_firstlineno + offset) if code else original

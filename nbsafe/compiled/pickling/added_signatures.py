@@ -23,8 +23,9 @@ from nbsafe.compiled.cache import compilations
 from nbsafe.compiled.pickling import type_reducers
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
+from nbsafe.entry_points import entry_point
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 
 _ATTRIBUTE = "nbsafe_signatures"  # it travels as any attribute does that the notebook sets on a definition
 _COMPILE_UNDER = "compile under"  # a call that is no method: argument types, and the flags to inherit
@@ -59,6 +60,7 @@ def _log_of(obj: object) -> _Log:
     return log
 
 
+@entry_point
 def _catch_up(obj: Any, calls: list[Call]) -> _Log:
     log = _log_of(obj)
     missing = [call for call in calls if call not in log.calls]  # a forked worker has made some already

@@ -10,9 +10,10 @@ from numba.experimental.jitclass import boxing
 from nbsafe.compiled import kinds
 from nbsafe.compiled.pickling import reducers
 from nbsafe.definitions import registry
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import InheritedState
+from nbsafe.entry_points import entry_point
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import InheritedState
 
 
 class _Boxes(InheritedState):
@@ -46,6 +47,7 @@ def _portable_box(plain: Any) -> type:
     return BoxType(plain.__name__, (plain,), members)
 
 
+@entry_point
 def _box_of(jitclass: Any) -> Any:
     return boxing._specialize_box(jitclass.class_type.instance_type)
 

@@ -17,7 +17,8 @@ from nbsafe import compiled
 from nbsafe.compiled import inspection, kinds
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions import registry
-from nbsafe.runtime.state import InheritedState
+from nbsafe.entry_points import entry_point
+from nbsafe.hooks.state import InheritedState
 
 _CONSTRUCTOR = "_StructRefProxy__numba_ctor"
 _EXPECTED_OF_A_CLASS = ("__firstlineno__", "__static_attributes__")  # by numba, from Python 3.13
@@ -63,6 +64,7 @@ def _constructed_by(dispatcher: Any) -> type | None:
     return None
 
 
+@entry_point
 def _structref_constructor(cls: Any) -> Any:
     compiled.install_for_good()
     return vars(cls).get(_CONSTRUCTOR) or numba.njit(lambda *fields: cls(*fields))
@@ -79,6 +81,7 @@ def _portable_files(obj: object) -> list[str]:
     return [each.__code__.co_filename for each in inspection.python_functions(obj) if kinds.has_portable_code(each)]
 
 
+@entry_point
 def _arrive(portable_files: list[str], make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """It may be the first portable thing in this process, and the factory that made it may never come."""
     for filename in portable_files:
@@ -101,6 +104,7 @@ def _once(identity: str, make: Callable[[], Any]) -> Any:
     return known.objects[identity]
 
 
+@entry_point
 def _remake(identity: str, make: Callable[..., Any], source: bytes, *details: object) -> Any:
     return _once(identity, lambda: make(pickle.loads(source), *details))
 
@@ -137,6 +141,7 @@ def _as_written(signatures: Iterable[Any], compiler: object) -> list[Any]:
     return [each if each in Declared.here().signatures.get(compiler, ()) else each.args for each in signatures]
 
 
+@entry_point
 def _ufunc(states: dict[str, object], cls: Any) -> Any:
     return cls._rebuild(**states)
 
@@ -151,18 +156,22 @@ def _members(cls: type) -> dict[str, object]:
     }
 
 
+@entry_point
 def _jitclass(members: dict[str, object], name: str, fields: list[tuple[str, object]]) -> Any:
     return numba.experimental.jitclass(type(name, (), members), fields)
 
 
+@entry_point
 def _cfunc(function: object, signature: object, options: dict[str, object]) -> Any:
     return numba.cfunc(signature, **options)(function)
 
 
+@entry_point
 def _stencil(function: object, options: dict[str, object]) -> Any:
     return numba.stencil(function, **options)
 
 
+@entry_point
 def _parallel_ufunc(function: object, arguments: tuple[object, ...], options: dict[str, object]) -> Any:
     decorator = numba.vectorize if len(arguments) == 1 else numba.guvectorize
     return decorator(*arguments, target="parallel", **options)(function)
@@ -180,10 +189,12 @@ def reduce_deferred_type(typ: Any) -> tuple[Any, ...]:
     )
 
 
+@entry_point
 def _deferred_type(identity: str) -> Any:
     return _once(identity, types.DeferredType)
 
 
+@entry_point
 def _define(typ: Any, meaning: object) -> None:
     if typ._define is None:
         typ.define(meaning)

@@ -24,7 +24,8 @@ from nbsafe import compiled
 from nbsafe.compiled import kinds, numba_types, settings
 from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.pickling import struct_fields, type_reducers, typed_containers
-from nbsafe.runtime.state import InheritedState
+from nbsafe.entry_points import entry_point
+from nbsafe.hooks.state import InheritedState
 
 T = TypeVar("T")
 _NATIVE = (Kind.INSTANCE, Kind.STRUCTREF, *kinds.CONTAINERS)
@@ -175,6 +176,7 @@ class _Array:
         return [self._array]
 
 
+@entry_point
 def _writable(array: Any) -> Any:
     """Compiled code writes without looking, and joblib sends large arrays as read-only memory maps."""
     return array if array.flags.writeable and array.flags.aligned else np.array(array, order="A")
@@ -201,6 +203,7 @@ def _layout(typ: Any) -> str:
     return re.sub("#[0-9a-f]+", "", typ.name) if isinstance(typ, types.ClassInstanceType) else ""
 
 
+@entry_point
 def _allocate(typ: Any, layout: str, proxy_class: type | None) -> Any:
     compiled.install_for_good()
     if layout != _layout(typ):
@@ -208,6 +211,7 @@ def _allocate(typ: Any, layout: str, proxy_class: type | None) -> Any:
     return _access(typ).allocate(typ)
 
 
+@entry_point
 def _finish(root: Any, steps: Any) -> Any:
     if isinstance(root, _Shell):  # `copy.copy` calls this without copying the arguments
         return _shallow_copy(root.contents.obj)

@@ -17,9 +17,9 @@ from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.pickling import by_value, type_reducers
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
-from nbsafe.pickling.references import reduce_reference
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.snapshot.pickling.references import reduce_reference
 
 _FUNCTIONS = (Kind.FUNCTION, Kind.UFUNC, Kind.GUFUNC, Kind.CFUNC, Kind.STENCIL, Kind.INTRINSIC)
 

@@ -15,8 +15,8 @@ from nbsafe.compiled.kinds import Kind
 from nbsafe.compiled.pickling import by_value
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
-from nbsafe.pickling import references
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
+from nbsafe.snapshot.pickling import references
 
 
 def is_active() -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbsafe.analysis.bytecode import global_use
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
+from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import (
     CONTAINERS,
@@ -22,9 +22,9 @@ from nbsafe.guard.walk import picklers
 from nbsafe.guard.walk.survey import Obstacle
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers.fingerprints import fingerprint
-from nbsafe.pickling.annotated import ANNOTATED
-from nbsafe.sending import inspection
-from nbsafe.wire.route import Route
+from nbsafe.snapshot.pickling.annotated import ANNOTATED
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending import inspection
 
 MOST_WORDED = 50
 

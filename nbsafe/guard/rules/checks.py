@@ -23,7 +23,7 @@ from nbsafe.guard.rules import nb312_unfaithful_copy as nb312
 from nbsafe.guard.rules import nb401_lost_write as nb401
 from nbsafe.guard.rules import nb402_large_global as nb402
 from nbsafe.guard.rules.problem import Problem
-from nbsafe.runtime.faults import surviving
+from nbsafe.hooks.faults import surviving
 
 Check = Callable[[Case], Iterable[Problem]]
 

@@ -14,16 +14,23 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from nbsafe.analysis.bytecode import global_use, names_in_query, names_in_text, nested_code, points_into_main, texts_in
 from nbsafe.definitions import registry
+from nbsafe.definitions.source.bytecode import (
+    global_use,
+    names_in_query,
+    names_in_text,
+    nested_code,
+    points_into_main,
+    texts_in,
+)
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import is_notebook_function, notebook
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.workers import main_file
 from nbsafe.guard.workers.fingerprints import fingerprint
-from nbsafe.sending import snapshots
-from nbsafe.sending.origin import kernels
-from nbsafe.wire.records import CONTEXT, GLOBAL
+from nbsafe.snapshot.records import CONTEXT, GLOBAL
+from nbsafe.snapshot.sending import snapshots
+from nbsafe.snapshot.sending.origin import kernels
 
 
 def check(case: Case) -> Iterator[Problem]:

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe.analysis.bytecode import global_use
-from nbsafe.analysis.effects import changes
+from nbsafe.definitions.source.bytecode import global_use
+from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import (

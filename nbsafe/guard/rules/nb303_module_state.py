@@ -14,7 +14,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from nbsafe.analysis.effects import ENVIRONMENT, changes
+from nbsafe.definitions.source.effects import ENVIRONMENT, changes
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import (
     MISSING,
@@ -26,7 +26,7 @@ from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers import module_files
 from nbsafe.guard.workers.assignments import PASSED_ON, Change, Target, changes_in
 from nbsafe.guard.workers.fingerprints import fingerprint
-from nbsafe.sending import inspection
+from nbsafe.snapshot.sending import inspection
 from nbsafe.tasks.settings import Environment
 
 _ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")

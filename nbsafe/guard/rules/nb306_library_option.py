@@ -14,15 +14,15 @@ import functools
 import re
 from collections.abc import Iterator
 
-from nbsafe.analysis.cell import Cell
-from nbsafe.analysis.effects import ENVIRONMENT, changes
+from nbsafe.definitions.source.cell import Cell
+from nbsafe.definitions.source.effects import ENVIRONMENT, changes
 from nbsafe.guard.case import Case
 from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, advice_to_take_settings
 from nbsafe.guard.rules.problem import Problem, line_name
 from nbsafe.guard.sources import Place
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.fingerprints import fingerprint
-from nbsafe.sending import inspection
+from nbsafe.snapshot.sending import inspection
 from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.settings import GROUPS, Environment
 
@@ -60,7 +60,7 @@ def check(case: Case) -> Iterator[Problem]:
 def environment_stays(case: Case) -> Iterator[Problem]:
     if case.route.pickler != "dask" or case.route.pool is None or not case.survey.names & ENVIRONMENT:
         return
-    from nbsafe.senders.dask import client, environment
+    from nbsafe.libraries.dask import client, environment
 
     is_local = client.is_on_this_machine(case.route.pool)
     part = Host.here().reader.read().get(Environment.name)

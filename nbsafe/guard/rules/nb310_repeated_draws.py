@@ -17,14 +17,14 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable
 
-from nbsafe.analysis.bytecode import chains_of, global_use
+from nbsafe.definitions.source.bytecode import chains_of, global_use
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import is_notebook_function
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.walk.draws import Draw, draws_in, holds, is_numpys_own, is_pythons_own, reseeds
-from nbsafe.runtime.state import ProcessState
-from nbsafe.senders import pool_sizes
-from nbsafe.sending import inspection
+from nbsafe.hooks.state import ProcessState
+from nbsafe.libraries import pool_sizes
+from nbsafe.snapshot.sending import inspection
 from nbsafe.tasks import watched
 from nbsafe.tasks.generators import state_of
 from nbsafe.tasks.watched import Address, Move, Order

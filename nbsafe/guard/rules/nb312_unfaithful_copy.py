@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from nbsafe.analysis.bytecode import chains_of
-from nbsafe.analysis.effects import changes
 from nbsafe.definitions.parts import own_variables
+from nbsafe.definitions.source.bytecode import chains_of
+from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.case import Case
 from nbsafe.guard.rules.problem import Problem
 from nbsafe.guard.walk.survey import INITIALIZERS, Read
-from nbsafe.pickling import arrays
-from nbsafe.sending.inspection import is_made_by_setup
+from nbsafe.snapshot.pickling import arrays
+from nbsafe.snapshot.sending.inspection import is_made_by_setup
 
 
 def check(case: Case) -> Iterator[Problem]:

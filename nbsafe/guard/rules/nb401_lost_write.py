@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe.analysis.effects import changes
+from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import (
     ATOMS,

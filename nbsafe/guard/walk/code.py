@@ -7,10 +7,10 @@ import sys
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbsafe.analysis.bytecode import global_use, mentioned_names
-from nbsafe.analysis.effects import only_tested_for
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
+from nbsafe.definitions.source.bytecode import global_use, mentioned_names
+from nbsafe.definitions.source.effects import only_tested_for
 from nbsafe.guard.objects import (
     MISSING,
     attributes,
@@ -30,7 +30,7 @@ from nbsafe.guard.walk.frontier import Frontier
 from nbsafe.guard.walk.survey import PICKLED, Read, Visit
 from nbsafe.guard.walk.trail import Trail
 from nbsafe.guard.workers import main_file
-from nbsafe.sending import inspection
+from nbsafe.snapshot.sending import inspection
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NOT_FOR_WORKERS = ("__repr__", "__str__", "__getstate__", "__reduce__", "__reduce_ex__", "__init_subclass__")

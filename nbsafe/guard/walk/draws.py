@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from nbsafe.analysis.bytecode import Chain, chains_of, global_use
 from nbsafe.compiled import inspection as compiled
+from nbsafe.definitions.source.bytecode import Chain, chains_of, global_use
 from nbsafe.guard.objects import ATOMS, CONTAINERS, MISSING, attributes, class_attribute, is_a, is_users_own
 from nbsafe.guard.walk import parts
 from nbsafe.guard.walk.survey import INITIALIZERS, Means, Survey, Visit
 from nbsafe.guard.walk.trail import Trail
-from nbsafe.senders.listener import Objects
-from nbsafe.sending import inspection
+from nbsafe.libraries.listener import Objects
+from nbsafe.snapshot.sending import inspection
 from nbsafe.tasks.generators import is_generator, is_seed_sequence
 
 # After one of these, a copy of a generator no longer gives what the others do.

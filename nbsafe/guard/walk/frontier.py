@@ -11,9 +11,9 @@ from nbsafe.definitions import registry
 from nbsafe.guard.walk import rebuilding
 from nbsafe.guard.walk.survey import PICKLED, Cause, Means, Obstacle, Survey, Visit
 from nbsafe.guard.walk.trail import Trail
-from nbsafe.senders.listener import Objects
-from nbsafe.sending import inspection
-from nbsafe.wire.route import Route
+from nbsafe.libraries.listener import Objects
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending import inspection
 
 
 class Limits(NamedTuple):

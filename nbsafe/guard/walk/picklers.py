@@ -16,9 +16,9 @@ import cloudpickle
 
 from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
 from nbsafe.guard.walk.survey import Means
-from nbsafe.senders.trials import PROCESS_PACKAGES
-from nbsafe.sending import inspection
-from nbsafe.wire.route import Route
+from nbsafe.libraries.trials import PROCESS_PACKAGES
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending import inspection
 
 # Protocol 5 lets arrays hand over their memory without a copy.
 _PROTOCOL = 5

@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Literal, NamedTuple
 
 from nbsafe.guard.walk.trail import Trail
-from nbsafe.wire.route import Pickler
+from nbsafe.snapshot.route import Pickler
 
 # The first steps of a path that run once in each worker, before its tasks.
 INITIALIZERS = frozenset({"initializer", "initargs", "worker_init_fn"})

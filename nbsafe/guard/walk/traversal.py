@@ -26,10 +26,10 @@ from nbsafe.guard.walk.code import CodeWalk
 from nbsafe.guard.walk.frontier import Limits
 from nbsafe.guard.walk.survey import PICKLED, Means, Survey, Visit
 from nbsafe.guard.walk.trail import Trail
-from nbsafe.runtime.faults import surviving
-from nbsafe.senders.listener import Objects
-from nbsafe.sending import inspection
-from nbsafe.wire.route import Route
+from nbsafe.hooks.faults import surviving
+from nbsafe.libraries.listener import Objects
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending import inspection
 
 BEFORE_A_CALL = Limits(objects=5_000, items=1_000, all_items=100_000, depth=60)
 AFTER_A_FAILURE = Limits(objects=200_000, items=200_000, all_items=5_000_000, depth=1_000)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import NamedTuple
 
-from nbsafe.analysis.cell import Cell
-from nbsafe.analysis.effects import MUTATORS, changes
+from nbsafe.definitions.source.cell import Cell
+from nbsafe.definitions.source.effects import MUTATORS, changes
 from nbsafe.guard.objects import (
     MISSING,
     attributes,

@@ -9,10 +9,10 @@ import ast
 import functools
 import os
 
-from nbsafe.analysis.cell import outside_functions
-from nbsafe.analysis.text import quietly
+from nbsafe.definitions.source.cell import outside_functions
+from nbsafe.definitions.source.text import quietly
 from nbsafe.guard.objects import main_is_importable, notebook
-from nbsafe.wire.route import Route
+from nbsafe.snapshot.route import Route
 
 
 def is_run_by_workers(route: Route) -> bool:

@@ -11,9 +11,9 @@ from collections.abc import Hashable
 from types import ModuleType
 from typing import NamedTuple
 
-from nbsafe.analysis.bytecode import nested_code
-from nbsafe.analysis.cell import outside_functions
-from nbsafe.analysis.text import quietly
+from nbsafe.definitions.source.bytecode import nested_code
+from nbsafe.definitions.source.cell import outside_functions
+from nbsafe.definitions.source.text import quietly
 from nbsafe.guard.objects import attributes
 from nbsafe.guard.workers.fingerprints import of_code
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbsafe.guard.workers.fingerprints import fingerprint
-from nbsafe.runtime.faults import surviving
+from nbsafe.hooks.faults import surviving
 
 
 class Setter(NamedTuple):

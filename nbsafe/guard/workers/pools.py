@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
-from nbsafe.analysis.bytecode import global_use
-from nbsafe.analysis.effects import changes
+from nbsafe.definitions.source.bytecode import global_use
+from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.objects import (
     ATOMS,
     CONTAINERS,

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from nbsafe.analysis.bytecode import nested_code
-from nbsafe.analysis.inputs import names_read_at_once
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, ATOMS, is_code
+from nbsafe.definitions.source.bytecode import nested_code
+from nbsafe.definitions.source.inputs import names_read_at_once
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.in_place.plan import Addition, Plan
 from nbsafe.notebook.recording import makers
 from nbsafe.notebook.recording.candidates import Candidate
 from nbsafe.notebook.recording.module_files import ModuleFile
 from nbsafe.notebook.recording.recorder import Altered, PortableCell
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 
 def carry_out(plan: Plan, cells: Cells) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from nbsafe.analysis import statements
 from nbsafe.definitions import parts
 from nbsafe.definitions.parts import ABSENT, is_notebook_function, own_variables
+from nbsafe.definitions.source import statements
 from nbsafe.notebook.in_place.contents import look_up
 from nbsafe.notebook.in_place.expressions import ClassBody
 from nbsafe.notebook.in_place.timeline import Step, Timeline
-from nbsafe.wire.records import Step as SlotName
+from nbsafe.snapshot.records import Step as SlotName
 
 _ANY = "*"
 _BOOKKEEPING = frozenset({"_abc_impl", "_is_protocol", "_is_runtime_protocol"})

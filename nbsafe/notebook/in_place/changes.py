@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nbsafe.analysis import statements
 from nbsafe.definitions.parts import ATOMS, is_code, is_notebook_function
+from nbsafe.definitions.source import statements
 from nbsafe.notebook.in_place.contents import contents, is_unchangeable, look_up, package_of
 from nbsafe.notebook.in_place.timeline import Step, Timeline, magic_of
 

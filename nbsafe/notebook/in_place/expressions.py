@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import ATTRIBUTE, DEFAULT, names_read_at_once, replace_sites
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions.parts import ABSENT, is_plain_data, own_variables
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.inputs import ATTRIBUTE, DEFAULT, names_read_at_once, replace_sites
 from nbsafe.notebook.in_place.contents import (
     contents,
     functions_in,
@@ -27,7 +27,7 @@ from nbsafe.notebook.in_place.contents import (
 )
 from nbsafe.notebook.in_place.hindsight import Unknown
 from nbsafe.notebook.in_place.timeline import Step, code_place
-from nbsafe.sending.inspection import why_not_sendable
+from nbsafe.snapshot.sending.inspection import why_not_sendable
 
 # The same arguments always give these the same result.
 _PURE_PACKAGES = frozenset({"collections", "decimal", "fractions", "functools", "math", "operator", "re", "typing"})

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.bytecode import usage_of
-from nbsafe.analysis.cell import Cell
-from nbsafe.analysis.inputs import names_read_at_once
 from nbsafe.definitions.parts import is_notebook_function
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.definitions.source.cell import Cell
+from nbsafe.definitions.source.inputs import names_read_at_once
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.in_place.pools import unusable_pools
 from nbsafe.notebook.in_place.request import CannotAdd, Request

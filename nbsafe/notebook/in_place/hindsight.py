@@ -7,15 +7,15 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import names_read_at_once
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions.parts import ABSENT, is_code, own_variables
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.inputs import names_read_at_once
 from nbsafe.notebook.in_place.changes import Changes
 from nbsafe.notebook.in_place.contents import contents, is_notebook_class, is_unchangeable, look_up
 from nbsafe.notebook.in_place.locating import Locator
 from nbsafe.notebook.in_place.timeline import Step, Timeline
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 # Evaluating these again runs none of the notebook's code, and draws nothing.
 _PLAIN_EXPRESSIONS = (

@@ -7,12 +7,12 @@ import gc
 from types import FunctionType
 from typing import Any
 
-from nbsafe.analysis import statements
 from nbsafe.definitions.parts import is_importable, is_notebook_function, own_variables
+from nbsafe.definitions.source import statements
 from nbsafe.notebook.in_place.contents import functions_in, is_function_or_class, is_notebook_class
 from nbsafe.notebook.in_place.timeline import Step, Timeline, code_place
 from nbsafe.notebook.recording import makers
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 
 class Locator:

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.bytecode import usage_of
-from nbsafe.analysis.inputs import names_in_annotations
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, is_importable, is_notebook_function, own_variables
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.definitions.source.inputs import names_in_annotations
 from nbsafe.notebook.in_place.alterations import Alterations, assignments_in
 from nbsafe.notebook.in_place.contents import (
     contents,
@@ -30,8 +30,8 @@ from nbsafe.notebook.in_place.locating import Locator
 from nbsafe.notebook.in_place.reads import Reads
 from nbsafe.notebook.in_place.timeline import Step, Timeline
 from nbsafe.notebook.recording import registrars
-from nbsafe.sending.inspection import why_not_sendable
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.inspection import why_not_sendable
+from nbsafe.snapshot.sending.origin import Origin
 
 _LATE_ANNOTATIONS = __future__.annotations.compiler_flag
 _LITERALS = (int, float, str, bytes, tuple, list, dict)

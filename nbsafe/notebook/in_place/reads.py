@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.bytecode import nested_code, usage_of
-from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once, replace_sites
 from nbsafe.definitions.parts import ABSENT, is_code, is_instance, is_notebook_function, own_variables
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import nested_code, usage_of
+from nbsafe.definitions.source.inputs import names_called_at_once, names_read_at_once, replace_sites
 from nbsafe.notebook.in_place.changes import only_adds_to
 from nbsafe.notebook.in_place.contents import functions_in, is_notebook_class, look_up
 from nbsafe.notebook.in_place.expressions import Expressions

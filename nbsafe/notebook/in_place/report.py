@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 
-from nbsafe.analysis import statements
 from nbsafe.definitions.parts import is_code
+from nbsafe.definitions.source import statements
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.diagnostics.wording import listed, quoted
 from nbsafe.notebook.in_place.contents import contents

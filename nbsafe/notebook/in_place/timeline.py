@@ -14,8 +14,8 @@ from types import CodeType
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.text import split_lines
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.text import split_lines
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.notebook.history import CellRun, History
 

@@ -7,9 +7,9 @@ import linecache
 import sys
 import traceback
 
+from nbsafe.hooks.faults import surviving
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import History
-from nbsafe.runtime.faults import surviving
 
 
 def switch_auto(history: History, cells: Cells, *, on: bool) -> str:

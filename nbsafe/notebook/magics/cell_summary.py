@@ -5,16 +5,16 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from nbsafe.analysis import statements
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source import statements
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.guard.sources import Sources
 from nbsafe.notebook.history import CellRun, History
 from nbsafe.notebook.magics.taken_along import TakenAlong
 from nbsafe.notebook.variables import travels_as_code
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 
 class CellSummary:

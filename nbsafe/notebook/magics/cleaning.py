@@ -8,12 +8,11 @@ from pathlib import Path
 
 from IPython.core.error import UsageError
 
-from nbsafe.definitions import modules
+from nbsafe.definitions import modules, store
+from nbsafe.errors import StoreError
 from nbsafe.notebook.magics.tables import size_text, table
-from nbsafe.sending import saving
-from nbsafe.sending.origin import Origin
-from nbsafe.storage import store
-from nbsafe.wire.errors import StoreError
+from nbsafe.snapshot.sending import saving
+from nbsafe.snapshot.sending.origin import Origin
 
 _FOLDERS = {store.MODULES: "generated modules", store.VALUES: "values for saved files", store.COMPILED: "compiled code"}
 _BEING_WRITTEN = 600  # seconds for which a partial file or a lock may belong to another kernel

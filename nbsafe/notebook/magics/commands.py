@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbsafe.analysis.marker import SETUP, marker_in
-from nbsafe.runtime.patches import Patches
+from nbsafe.definitions.source.marker import SETUP, marker_in
+from nbsafe.hooks.patches import Patches
 
 if TYPE_CHECKING:
     from nbsafe.notebook.cells import Cells

@@ -17,7 +17,7 @@ from nbsafe.notebook.magics.cell_summary import CellSummary, read_by_setup
 from nbsafe.notebook.magics.tables import table_bundle
 from nbsafe.notebook.magics.taken_along import TakenAlong
 from nbsafe.notebook.variables import travels_as_code, user_variables
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 _HEADINGS = ("Name", "Kind", "Cell", "Module", "Takes along")
 _LONGEST_CALL = 40

@@ -9,8 +9,8 @@ from nbsafe.definitions import parts, registry
 from nbsafe.definitions.parts import ABSENT, is_code, is_notebook_function
 from nbsafe.definitions.registry import Definition
 from nbsafe.notebook.magics.tables import size_text
-from nbsafe.sending import inspection
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending import inspection
+from nbsafe.snapshot.sending.origin import Origin
 
 _WORTH_NAMING = 10_000  # bytes, for a default or an attribute; every global is named
 

@@ -6,8 +6,14 @@ import ast
 import functools
 from typing import NamedTuple
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE, names_called_at_once, names_read_at_once, replace_sites
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.inputs import (
+    ARGUMENT,
+    ATTRIBUTE,
+    names_called_at_once,
+    names_read_at_once,
+    replace_sites,
+)
 
 _LOAD = ast.Load()  # shared, as the parser's is
 

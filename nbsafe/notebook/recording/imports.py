@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
-from nbsafe.analysis.statements import blocks, bound_names
 from nbsafe.definitions.parts import is_importable, is_instance
-from nbsafe.sending.origin import Origin
+from nbsafe.definitions.source.statements import blocks, bound_names
+from nbsafe.snapshot.sending.origin import Origin
 
 _WIDTH = 88
 

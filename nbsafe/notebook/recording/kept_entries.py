@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from nbsafe.analysis.statements import appliers_of, callee_of, dotted_name
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import own_variables
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source.statements import appliers_of, callee_of, dotted_name
 from nbsafe.diagnostics import notices
 from nbsafe.notebook.recording import registrars
 from nbsafe.notebook.recording.makers import package_of, resolve
-from nbsafe.sending.imported import entries_of, is_container, is_local_module
-from nbsafe.sending.origin import Origin
-from nbsafe.sending.search import search
+from nbsafe.snapshot.sending.imported import entries_of, is_container, is_local_module
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.sending.search import search
 
 _LONGEST = 100_000
 

@@ -6,8 +6,8 @@ import ast
 import functools
 from typing import Any
 
-from nbsafe.analysis.statements import appliers_of, callee_of, dotted_name, kind_of
-from nbsafe.sending.origin import Origin
+from nbsafe.definitions.source.statements import appliers_of, callee_of, dotted_name, kind_of
+from nbsafe.snapshot.sending.origin import Origin
 
 _TYPING = {"NamedTuple", "NewType", "ParamSpec", "TypeAliasType", "TypeVar", "TypeVarTuple", "TypedDict"}
 MAKERS = {

@@ -14,22 +14,21 @@ from typing import Any
 
 import xxhash
 
-from nbsafe.analysis.bytecode import Usage
-from nbsafe.analysis.text import split_lines, standalone
-from nbsafe.definitions import modules, registry
+from nbsafe.definitions import modules, registry, store
 from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.definitions.parts import ABSENT, force_attribute, is_instance, is_plain_data, own_variables
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source.bytecode import Usage
+from nbsafe.definitions.source.text import split_lines, standalone
 from nbsafe.diagnostics import notices
 from nbsafe.notebook.recording.candidates import Candidate
 from nbsafe.notebook.recording.imports import import_lines, in_order
-from nbsafe.pickling.reducing import Notes
-from nbsafe.pickling.values import Dump
-from nbsafe.sending.inputs import Input
-from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import usage_of_statement
-from nbsafe.storage import store
-from nbsafe.wire.records import PLAIN
+from nbsafe.snapshot.pickling.reducing import Notes
+from nbsafe.snapshot.pickling.values import Dump
+from nbsafe.snapshot.records import PLAIN
+from nbsafe.snapshot.sending.inputs import Input
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.sending.record import usage_of_statement
 
 _DOCSTRING = '"""Written by nbsafe from a %%portable cell. To change it, edit the cell."""\n'
 _TIMESTAMP = 1_000_000_000  # the same for every write, or `%autoreload` would take one for an edit

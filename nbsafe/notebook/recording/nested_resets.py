@@ -21,9 +21,16 @@ from itertools import dropwhile, islice, pairwise
 from types import FrameType
 from typing import Any
 
-from nbsafe.analysis.statements import FUNCTIONS, blocks, bound_names, callee_of, dotted_name, with_more_on_their_line
 from nbsafe.definitions.parts import ATOMS
-from nbsafe.sending.origin import Origin
+from nbsafe.definitions.source.statements import (
+    FUNCTIONS,
+    blocks,
+    bound_names,
+    callee_of,
+    dotted_name,
+    with_more_on_their_line,
+)
+from nbsafe.snapshot.sending.origin import Origin
 
 Name = tuple[str, ...]
 _MAY_BE_THE_SAME = (ast.Constant, ast.Name, ast.Attribute, ast.UnaryOp)  # any other value shows as a new object
@@ -208,7 +215,7 @@ def _loops_in(tree: ast.Module) -> list[_Loop]:
 
 def _repeats_only_with(site: _Site, frame: FrameType, frames: list[FrameType]) -> bool:
     """Whether nothing between that frame and the parallel call could make the call again. `frames` go outwards."""
-    from nbsafe.analysis.bytecode import has_loop
+    from nbsafe.definitions.source.bytecode import has_loop
 
     inner = frames[: frames.index(frame)]
     helpers = list(dropwhile(lambda each: each.f_code.co_name in _THEIR_CODE, inner))

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import FrameType, TracebackType
 
-from nbsafe.analysis.statements import bound_names, callee_of, dotted_name
+from nbsafe.definitions.source.statements import bound_names, callee_of, dotted_name
+from nbsafe.hooks.state import PROCESS
 from nbsafe.notebook.recording.nested_resets import Name, NestedResets, column_of
-from nbsafe.runtime.state import PROCESS
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 _IN_MAIN = "__name__ == '__main__'"
 _Place = tuple[int, int]  # a line and a column

@@ -13,23 +13,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.inputs import names_called_at_once, names_read_at_once
 from nbsafe.definitions import modules, parts, registry
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.inputs import names_called_at_once, names_read_at_once
 from nbsafe.diagnostics import notices
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import InheritedState
 from nbsafe.notebook.history import CellRun, Nesting
 from nbsafe.notebook.recording import makers, registrars
 from nbsafe.notebook.recording.candidates import Candidate, Reading
 from nbsafe.notebook.recording.kept_entries import KeptEntries
 from nbsafe.notebook.recording.module_files import ModuleFile
 from nbsafe.notebook.recording.witness import Witness
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.state import InheritedState
-from nbsafe.sending.inspection import why_not_sendable
-from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import Given, Record
-from nbsafe.wire.records import Recipe, Step
+from nbsafe.snapshot.records import Recipe, Step
+from nbsafe.snapshot.sending.inspection import why_not_sendable
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.sending.record import Given, Record
 
 T = TypeVar("T")
 _FUTURE_FLAGS = __future__.annotations.compiler_flag

@@ -6,12 +6,12 @@ import ast
 import re
 from types import MethodType
 
-from nbsafe.analysis.statements import appliers_of, callee_of, dotted_name
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_notebook_function
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source.statements import appliers_of, callee_of, dotted_name
 from nbsafe.notebook.recording.makers import may_make, own_name, package_of, resolve
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 _ACCESSORS = {
     f"register_{kind}_accessor" for kind in ("dataarray", "dataframe", "dataset", "datatree", "index", "series")

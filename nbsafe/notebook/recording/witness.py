@@ -8,18 +8,18 @@ from collections.abc import Collection, Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from nbsafe.analysis.inputs import ARGUMENT, ATTRIBUTE
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, find_parts, is_code, is_instance, is_plain_data, own_variables, slots_of
+from nbsafe.definitions.source.inputs import ARGUMENT, ATTRIBUTE
 from nbsafe.notebook.recording.candidates import Candidate, Reading
-from nbsafe.pickling import loading
-from nbsafe.pickling.values import not_sent
-from nbsafe.sending import inspection
-from nbsafe.sending.inputs import Input
-from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import Given
-from nbsafe.wire.call import Call
-from nbsafe.wire.placeholder import Placeholder
+from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.pickling import loading
+from nbsafe.snapshot.pickling.values import not_sent
+from nbsafe.snapshot.placeholder import Placeholder
+from nbsafe.snapshot.sending import inspection
+from nbsafe.snapshot.sending.inputs import Input
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.sending.record import Given
 
 _LONG_REGISTRY = 256
 
@@ -104,7 +104,7 @@ class Witness:
                 given.inputs[name] = seen.as_input()
             else:
                 given.unsendable.add(id(seen.value))
-                given.inputs[name] = self._see(Call(Placeholder, not_sent(f"`{name}`", seen.given.error))).given
+                given.inputs[name] = self._see(OnLoad(Placeholder, not_sent(f"`{name}`", seen.given.error))).given
 
     def _value(self, name: str) -> object:
         is_left_out = name in ("__name__", "__builtins__") or self._is_own_in_workers(name)
@@ -121,7 +121,7 @@ class Witness:
         source = self._origin.import_source(name, value)
         if source is not None and not is_code(value) and not is_plain_data(value):
             # A library's registry or marker: a copy would be no use.
-            return _Seen(value, self._see(Call(loading.import_name, *source)).given)
+            return _Seen(value, self._see(OnLoad(loading.import_name, *source)).given)
         return self._see(value)
 
     def _see(self, value: object) -> _Seen:

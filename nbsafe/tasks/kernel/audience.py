@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 from nbsafe.tasks.protocol import Allowance
 
 _IN_THE_NOTEBOOK = ("inline", "ipympl", "widget", "nbagg", "notebook")

@@ -6,11 +6,11 @@ import weakref
 from collections import deque
 from typing import Any
 
+from nbsafe.snapshot.route import Route
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.readings import Part, Reading
 from nbsafe.tasks.protocol import UNSET, Change
 from nbsafe.tasks.settings import GROUPS, Environment, Values, WarningFilters, is_same
-from nbsafe.wire.route import Route
 
 
 class _Compared:

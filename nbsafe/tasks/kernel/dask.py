@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Moment
 from nbsafe.tasks.watched import Order

@@ -10,7 +10,7 @@ import sys
 import warnings
 from typing import Any
 
-from nbsafe.runtime.faults import surviving
+from nbsafe.hooks.faults import surviving
 from nbsafe.tasks import handlers, protocol, watched
 from nbsafe.tasks.kernel import notices
 from nbsafe.tasks.kernel.audience import Audience

@@ -6,8 +6,9 @@ import itertools
 import sys
 import weakref
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot.route import Route
 from nbsafe.tasks.kernel import notices, setting_code
 from nbsafe.tasks.kernel.audience import Audience, figure_options
 from nbsafe.tasks.kernel.changes import Ledger
@@ -20,7 +21,6 @@ from nbsafe.tasks.kernel.settings_files import SettingsFiles
 from nbsafe.tasks.protocol import LATE_START, Orders
 from nbsafe.tasks.settings import NEVER, Check
 from nbsafe.tasks.worker.running import Stage
-from nbsafe.wire.route import Route
 
 MANY_TASKS = 100  # after these, it pays to prepare for more of the same
 

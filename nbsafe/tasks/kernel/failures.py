@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from nbsafe.runtime.weak import WeakValues
+from nbsafe.hooks.weak import WeakValues
 from nbsafe.tasks.chunks import Item
 from nbsafe.tasks.protocol import FAILURE_NUMBER
 

@@ -7,8 +7,8 @@ import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks.kernel.audience import hook_streams
 from nbsafe.tasks.kernel.readings import Reader
 from nbsafe.tasks.worker import inheritance

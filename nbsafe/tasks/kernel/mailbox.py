@@ -13,8 +13,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.storage import spool, store
+from nbsafe.definitions import store
+from nbsafe.hooks.faults import surviving
+from nbsafe.snapshot.files import spool
 from nbsafe.tasks.protocol import BELL, LENGTH, writer_of
 
 _INTERVAL = 0.1  # seconds

@@ -6,14 +6,14 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbsafe.sending.submission import Sealed, Work
-from nbsafe.storage import spool
+from nbsafe.snapshot.files import spool
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending.submission import Sealed, Work
 from nbsafe.tasks import chunks
 from nbsafe.tasks.kernel.dispatch import Moment
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.settings import Environment
 from nbsafe.tasks.worker import pools
-from nbsafe.wire.route import Route
 
 _LONGEST_SERIES = 256
 _LARGEST_IN_SERIES = 1000  # bytes; an item is kept until the last of its series has been answered

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 from nbsafe.tasks.settings import GROUPS, NEVER, Check, Group, Values
 
 

@@ -10,8 +10,8 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbsafe.analysis.bytecode import usage_of
 from nbsafe.definitions.parts import ATOMS, is_importable
+from nbsafe.definitions.source.bytecode import usage_of
 from nbsafe.tasks.kernel.readings import Reading
 from nbsafe.tasks.settings import GROUPS, Check
 

@@ -9,7 +9,7 @@ import contextlib
 import os
 import pickle
 
-from nbsafe.storage import spool
+from nbsafe.snapshot.files import spool
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.settings import Environment
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 from nbsafe.tasks.protocol import FAILURE_FILE
 
 # Private: the exception that holds the text, by module. Without one, the text keeps its file names.

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks.protocol import LATE_START, UNSET, Change, Orders
 from nbsafe.tasks.settings import (
     GROUPS,

@@ -19,10 +19,10 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-from nbsafe.receiving.overlapping_tasks import values_of_call
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot.receiving.overlapping_tasks import values_of_call
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import UNSET, Orders
 from nbsafe.tasks.settings import GROUPS, LogLevels, WarningFilters, is_being_imported, is_same

@@ -8,8 +8,8 @@ import sys
 from functools import partial
 from typing import Any
 
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks import protocol
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.worker.inheritance import Inheritance, open_figures

@@ -6,7 +6,7 @@ import builtins
 import warnings
 from typing import Any
 
-from nbsafe.runtime import stack
+from nbsafe.hooks import stack
 from nbsafe.tasks.protocol import UNSET, Change
 from nbsafe.tasks.settings import WarningFilters, name_of
 

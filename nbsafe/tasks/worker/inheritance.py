@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from nbsafe.runtime.state import InheritedState
+from nbsafe.hooks.state import InheritedState
 
 
 class Inheritance(InheritedState):

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import sys
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks.protocol import UNSET, Orders
 from nbsafe.tasks.settings import GROUPS, is_being_imported, is_same
 from nbsafe.tasks.worker.applying import changes_in, first_found

@@ -9,7 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 from nbsafe.tasks import handlers, protocol
 from nbsafe.tasks.settings import name_of
 from nbsafe.tasks.worker.inheritance import Inheritance

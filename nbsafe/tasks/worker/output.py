@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.worker import displays, logs, streams
 

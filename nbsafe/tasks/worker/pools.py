@@ -16,10 +16,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from nbsafe.runtime import upcalls
-from nbsafe.runtime.faults import surviving
-from nbsafe.runtime.patches import Patches
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks import upcalls
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import Orders
 from nbsafe.tasks.settings import Environment, WarningFilters

@@ -10,8 +10,8 @@ from operator import length_hint
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, Protocol
 
-from nbsafe.runtime.faults import log_fault
-from nbsafe.runtime.state import ProcessState
+from nbsafe.hooks.faults import log_fault
+from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks import chunks, protocol
 from nbsafe.tasks.protocol import Allowance, Orders
 

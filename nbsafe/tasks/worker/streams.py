@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 from nbsafe.tasks.worker.inheritance import Inheritance
 from nbsafe.tasks.worker.running import Stage
 

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from nbsafe.runtime.patches import Patches
+from nbsafe.hooks.patches import Patches
 
 FOLDER = os.environ["COMPILATION_LOGS"]
 

@@ -21,7 +21,7 @@ from nbsafe.notebook.magics.export.needs import Needs
 from nbsafe.notebook.magics.export.proof import why_import_fails
 from nbsafe.notebook.magics.export.source_text import is_name
 from nbsafe.notebook.magics.export.surroundings import Surroundings, imports_for_effect
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 _ARGUMENT = re.compile(r"""\"([^"]*)"|'([^']*)'|(#.*)|(\S+)""")  # not shlex, which eats Windows's backslashes
 _USAGE = "name one file that ends in .py, then what to write, as in `%portable export models.py model`"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import combinations
 from types import FunctionType
 
-from nbsafe.analysis.effects import changes
+from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.rules.nb312_unfaithful_copy import left_out_of_pickle, overlap
 from nbsafe.notebook.magics.export.needs import Needs
-from nbsafe.pickling import arrays
+from nbsafe.snapshot.pickling import arrays
 
 
 def losses(needs: Needs) -> Iterator[str]:

@@ -8,9 +8,9 @@ import copy
 import linecache
 from types import CodeType, FunctionType
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.bytecode import behaviour_of, global_use, nested_code
-from nbsafe.analysis.text import quietly, split_lines
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import behaviour_of, global_use, nested_code
+from nbsafe.definitions.source.text import quietly, split_lines
 from nbsafe.notebook.magics.export.source_text import Edit, edited, indented
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

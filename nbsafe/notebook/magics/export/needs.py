@@ -10,12 +10,12 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.bytecode import usage_of
-from nbsafe.analysis.inputs import names_read_at_once, replace_sites
 from nbsafe.definitions import parts, registry
 from nbsafe.definitions.parts import ABSENT, ATOMS
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.definitions.source.inputs import names_read_at_once, replace_sites
 from nbsafe.notebook.magics.export import recorded
 from nbsafe.notebook.magics.export.functions import FunctionSource, quoted
 from nbsafe.notebook.magics.export.recorded import Slot
@@ -23,7 +23,7 @@ from nbsafe.notebook.magics.export.source_text import Edit, as_typed, indented, 
 from nbsafe.notebook.magics.export.values import Maker, Values
 from nbsafe.notebook.recording.imports import import_lines
 from nbsafe.notebook.recording.literals import literal
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 
 _CONTAINERS = (list, dict, set)
 _IPYTHONS = ("In", "Out", "exit", "get_ipython", "open", "quit")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from nbsafe.analysis.bytecode import Usage
 from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
-from nbsafe.sending.origin import Origin
-from nbsafe.sending.record import Record
-from nbsafe.wire.placeholder import Placeholder
-from nbsafe.wire.records import Path, Step
+from nbsafe.definitions.source.bytecode import Usage
+from nbsafe.snapshot.placeholder import Placeholder
+from nbsafe.snapshot.records import Path, Step
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.sending.record import Record
 
 
 class Slot(NamedTuple):

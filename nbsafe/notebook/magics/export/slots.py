@@ -10,7 +10,7 @@ from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
 from nbsafe.notebook.magics.export.recorded import Slot
 from nbsafe.notebook.magics.export.source_text import is_name
-from nbsafe.wire.records import Path
+from nbsafe.snapshot.records import Path
 
 
 def spelled(name: str, definition: Definition, path: Path) -> str:

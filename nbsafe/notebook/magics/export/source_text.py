@@ -9,8 +9,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from nbsafe.analysis import statements
-from nbsafe.analysis.text import split_lines
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.text import split_lines
 
 Edit = tuple[ast.expr | ast.stmt, str]
 _IPYTHON_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")  # what `%` and `!` are turned into

@@ -16,7 +16,7 @@ from nbsafe.guard.objects import MISSING, is_user_module
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.assignments import changes_in
-from nbsafe.sending.origin import Origin
+from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.tasks.kernel.host import Host
 from nbsafe.tasks.settings import Environment
 

@@ -1,0 +1,97 @@
+"""One run of a cell: its text as the editor shows it, and what that text binds."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+
+from nbsafe.definitions.source.statements import parse_quietly
+from nbsafe.definitions.source.text import split_lines
+
+# Cell magics whose body is Python that runs in the notebook's namespace.
+_PYTHON_MAGIC = r"\s*%%(?:portable|time|timeit|capture|prun)\b"
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+def _without_magics(source: str) -> str:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    return TransformerManager().transform_cell(source)
+
+
+class Cell:
+    """Everything but its text is worked out only when it is needed."""
+
+    def __init__(self, raw: str, count: int | None, cell_id: str | None, portable: bool = False) -> None:
+        self.raw, self.count, self.cell_id, self.portable = raw, count, cell_id, portable
+        self.stopped_at: int | None = None  # the line at which an error ended it
+        self.files: dict[str, str] = {}  # what IPython compiled: the whole cell, and the body of each magic in it
+        self.thread = 0  # each subshell has its own
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        return [line[:-1] for line in split_lines(self.raw)]
+
+    @functools.cached_property
+    def header(self) -> int:
+        """The number of lines above the body of its cell magics."""
+        count = 0
+        for number, line in enumerate(self.lines, 1):
+            if re.match(_PYTHON_MAGIC, line):
+                count = number
+            elif line.strip() and not line.lstrip().startswith("#"):
+                break
+        return count
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        """With the editor's line numbers, and looking inside `%%time` and the like."""
+        body = self.lines[self.header :]
+        blank = next((index for index, line in enumerate(body) if line.strip()), 0)
+        for translate in (str, _without_magics):  # IPython's translation is slow, and most cells do not need it
+            with contextlib.suppress(SyntaxError, ValueError, RuntimeError):
+                return parse_quietly("\n" * (self.header + blank) + translate("\n".join(body[blank:])))
+        return ast.Module([], [])
+
+    @functools.cached_property
+    def bindings(self) -> dict[str, int]:
+        """The line on which it last binds each name."""
+        found = {}
+        for node in outside_functions(self.tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                found[node.name] = node.lineno
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                found[node.id] = node.lineno
+            elif isinstance(node, ast.alias):
+                found[(node.asname or node.name).partition(".")[0]] = node.lineno
+        return found
+
+    @functools.cached_property
+    def stored_attributes(self) -> set[str]:
+        nodes = ast.walk(self.tree)
+        return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+
+    def line_in_editor(self, filename: str, line: int) -> int:
+        """For a line of one of its `files`."""
+        return min(line + _lines_dropped(self, split_lines(self.files[filename]), line), len(self.lines))
+
+
+def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, _SCOPES):
+            yield from outside_functions(child)
+
+
+def _lines_dropped(cell: Cell, compiled: list[str], line: int) -> int:
+    """IPython drops blank lines at the top of a cell, and a cell magic runs its body as a file of its own."""
+    wanted = compiled[line - 1].strip() if 0 < line <= len(compiled) else None
+    blank = next((index for index, text in enumerate(cell.lines) if text.strip()), 0)
+    if "run_cell_magic(" in compiled[0]:
+        return blank
+    body = next((index for index, text in enumerate(cell.lines) if index >= cell.header and text.strip()), 0)
+    candidates = [dropped for dropped in (blank, body, *range(body)) if 0 < line + dropped <= len(cell.lines)]
+    return next((dropped for dropped in candidates if cell.lines[line + dropped - 1].strip() == wanted), blank)

@@ -1,0 +1,151 @@
+"""What a definition evaluates while it is being made: decorators, bases, defaults, class attributes.
+
+In `def lookup(i, salt=random.random())` the default is a *site*: the kernel keeps its value, and a worker is given that
+value in place of the expression. Both number the sites in the same way, from the same source.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator
+
+from nbsafe.definitions.source.statements import (
+    FUNCTIONS,
+    appliers_of,
+    blocks,
+    bound_names,
+    dotted_name,
+    parse_statement,
+)
+
+Replace = Callable[[int, str, ast.expr], ast.expr]
+DEFAULT, ATTRIBUTE, ARGUMENT = "default", "attribute", "argument"
+
+
+def replace_sites(statement: ast.stmt, replace: Replace) -> None:
+    """Puts `replace(number, role, expression)` in place of each site, inner ones first."""
+    _Sites(replace).statement(statement)
+
+
+def with_sites_from(table: str, sites: Container[int], source: str, line: int) -> ast.Module:
+    """The statement, with each of these sites looked up by its number in the global named `table`."""
+
+    def look_up(site: int, role: str, value: ast.expr) -> ast.expr:
+        return ast.Subscript(ast.Name(table, ast.Load()), ast.Constant(site), ast.Load()) if site in sites else value
+
+    statement = parse_statement(source, line)
+    replace_sites(statement, look_up)
+    return ast.Module([statement], [])
+
+
+class _Sites:
+    def __init__(self, replace: Replace) -> None:
+        self._replace = replace
+        self._count = 0
+
+    def statement(self, node: ast.stmt) -> None:
+        for applier in appliers_of(node):
+            self._arguments(applier)
+        if isinstance(node, FUNCTIONS):
+            node.args.defaults = [self._site(DEFAULT, value) for value in node.args.defaults]
+            node.args.kw_defaults = [value and self._site(DEFAULT, value) for value in node.args.kw_defaults]
+        elif isinstance(node, ast.ClassDef):
+            for keyword in node.keywords:
+                keyword.value = self._argument(keyword.value)
+            for member in [member for block in blocks(node.body) for member in block]:
+                if isinstance(member, (*FUNCTIONS, ast.ClassDef)):
+                    self.statement(member)
+                elif isinstance(member, ast.Assign | ast.AnnAssign) and member.value:
+                    self._arguments(member.value)
+                    member.value = self._site(ATTRIBUTE, member.value)
+
+    def _arguments(self, call: ast.expr) -> None:
+        if isinstance(call, ast.Call):
+            self._arguments(call.func)
+            call.args = [self._argument(argument) for argument in call.args]
+            for keyword in call.keywords:
+                keyword.value = self._argument(keyword.value)
+
+    def _argument(self, value: ast.expr) -> ast.expr:
+        does_work = any(isinstance(node, ast.Call | ast.Subscript | ast.Await) for node in ast.walk(value))
+        return self._site(ARGUMENT, value) if does_work or isinstance(value, ast.Attribute) else value
+
+    def _site(self, role: str, value: ast.expr) -> ast.expr:
+        if isinstance(value, ast.Constant | ast.Lambda | ast.Starred):
+            return value
+        if any(isinstance(node, ast.NamedExpr) for node in ast.walk(value)):
+            return value
+        self._count += 1
+        new = self._replace(self._count, role, value)
+        return value if new is value else ast.fix_missing_locations(ast.copy_location(new, value))
+
+
+def names_read_at_once(body: Iterable[ast.AST], bound: Iterable[str] = ()) -> list[str]:
+    """The outer names that these statements read as they run, leaving out the bodies of their functions."""
+    names: list[str] = []
+    local = set(bound)
+    for statement in body:
+        names += [name for name in _reads(statement) if name not in local]
+        if isinstance(statement, ast.stmt):
+            local.update(bound_names(statement))
+    return list(dict.fromkeys(names))
+
+
+def _reads(root: ast.AST) -> Iterator[str]:
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name):
+            if isinstance(node.ctx, ast.Load):
+                yield node.id
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
+            pending.append(node.value)
+        elif isinstance(node, ast.Lambda):
+            pending.append(node.args)
+        elif isinstance(node, ast.For):
+            yield from names_read_at_once([*node.body, *node.orelse], bound_names(ast.Expr(node.target)))
+            pending.append(node.iter)
+        elif isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+            targets = [name for loop in node.generators for name in bound_names(ast.Expr(loop.target))]
+            yield from names_read_at_once(ast.iter_child_nodes(node), targets)
+            pending.append(node.generators[0].iter)
+        elif isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
+            if isinstance(node, ast.ClassDef):
+                yield from names_read_at_once(node.body)
+        else:
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def names_in_annotations(statement: ast.stmt) -> list[str]:
+    """Libraries evaluate annotations late, and quoted ones too: `get_type_hints`, dataclasses, pydantic."""
+    pending = [
+        annotation
+        for node in ast.walk(statement)
+        if (annotation := getattr(node, "annotation", None) or getattr(node, "returns", None))
+    ]
+    names: dict[str, None] = {}
+    while pending:
+        for node in ast.walk(pending.pop()):
+            if isinstance(node, ast.Name):
+                names[node.id] = None
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                with contextlib.suppress(SyntaxError, ValueError):
+                    pending.append(ast.parse(node.value, mode="eval").body)
+    return list(names)
+
+
+def names_called_at_once(statement: ast.stmt) -> set[str]:
+    """The first name of everything that the statement calls as it runs, its decorators included."""
+    callees: list[ast.expr] = []
+    pending: list[ast.AST] = [statement]
+    while pending:
+        node = pending.pop()
+        callees += [node.func] if isinstance(node, ast.Call) else getattr(node, "decorator_list", [])
+        if isinstance(node, ast.ClassDef):
+            callees += [keyword.value for keyword in node.keywords if keyword.arg == "metaclass"]
+        has_later_body = isinstance(node, FUNCTIONS)
+        pending += [each for each in ast.iter_child_nodes(node) if not (has_later_body and isinstance(each, ast.stmt))]
+    return {name[0] for name in map(dotted_name, callees) if name}

@@ -1,0 +1,137 @@
+"""The per-user folder that holds generated modules, saved values and compiled code.
+
+It holds code that will run, so it is private to its user, written atomically and checked when read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import time
+from pathlib import Path
+
+from nbsafe.errors import StoreError
+from nbsafe.hooks.files import patiently
+
+STORE_FORMAT = 1
+MODULES, VALUES, COMPILED = "cells", "values", "compiled"
+_HEADER = b"# nbsafe store format %d, sha256 %s\n"
+_STARTED_IN = os.getcwd() if "NBSAFE_DIR" in os.environ else ""  # a relative NBSAFE_DIR must outlast os.chdir
+
+
+def store_path() -> Path:
+    chosen = os.environ.get("NBSAFE_DIR")
+    return Path(_STARTED_IN, os.path.expanduser(chosen)).absolute() if chosen else _default_path()
+
+
+@functools.cache
+def _default_path() -> Path:
+    import platformdirs
+
+    return Path(platformdirs.user_data_dir("nbsafe", appauthor=False))
+
+
+def folder_path(name: str) -> Path:
+    return store_path() / f"v{STORE_FORMAT}" / name
+
+
+def private_folder(name: str, *, create: bool = True) -> Path:
+    folder = folder_path(name)
+    try:
+        for level in (folder.parent.parent, folder.parent, folder):
+            if create:
+                level.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if level.is_dir():
+                require_private(level)
+    except StoreError:
+        raise
+    except OSError as error:
+        raise StoreError(f"the store {store_path()} cannot be made: {error.strerror}") from error
+    return folder
+
+
+def require_private(path: Path) -> None:
+    if sys.platform == "win32":  # the per-user folder is protected by its access list, which mode bits do not show
+        return
+    status = path.stat()
+    if status.st_uid != os.geteuid():
+        raise StoreError(f"{path} is refused as part of the store: another user owns it")
+    if status.st_mode & 0o022:
+        raise StoreError(f"{path} is refused as part of the store: other users can write to it (chmod go-w mends that)")
+
+
+def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -> None:
+    partial = path.with_name(f".{os.getpid()}.{machine_id()}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+        if timestamp is not None:
+            os.utime(partial, (timestamp, timestamp))
+        patiently(lambda: os.replace(partial, path))
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def remove_abandoned() -> None:
+    """Deletes what writers that were killed left half done."""
+    for name in (MODULES, VALUES, COMPILED):
+        with contextlib.suppress(OSError, ValueError):
+            for partial in private_folder(name, create=False).glob(".*.partial"):
+                _, pid, machine, *_ = partial.name.split(".")
+                is_dead = machine == machine_id() and not is_running(int(pid))  # another machine has other processes
+                if is_dead or time.time() - partial.stat().st_ctime > 24 * 3600:
+                    partial.unlink()
+
+
+def machine_id() -> str:
+    import socket
+
+    return hashlib.sha256(socket.gethostname().encode(errors="replace")).hexdigest()[:8]
+
+
+def is_running(pid: int) -> bool:
+    """True in doubt, and so always on Windows."""
+    try:
+        if sys.platform != "win32":  # where this would kill it
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
+def values_filename(module: str, name: str) -> str:
+    """The name goes in as a digest: file systems differ on case, length and which letters they allow."""
+    return f"{module.rpartition('.')[2]}.{hashlib.sha256(name.encode()).hexdigest()[:12]}.pickle"
+
+
+def with_checksum(content: bytes) -> bytes:
+    return _HEADER % (STORE_FORMAT, hashlib.sha256(content).hexdigest().encode()) + content
+
+
+def write_checked(folder: str, filename: str, content: bytes, *, timestamp: int | None = None) -> None:
+    path = private_folder(folder) / filename
+    data = with_checksum(content)
+    try:
+        if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
+            write_atomically(path, data, timestamp=timestamp)
+    except OSError as error:
+        raise StoreError(f"the store {store_path()} cannot be written: {error.strerror}") from error
+
+
+def read_checked(folder: str, filename: str) -> bytes | None:
+    """The file's content without its header, or None if there is no such file."""
+    path = private_folder(folder, create=False) / filename
+    if not path.is_file():
+        return None
+    require_private(path)
+    data = patiently(path.read_bytes)
+    content = data.partition(b"\n")[2]
+    if with_checksum(content) != data:
+        raise StoreError(f"{path} is damaged or was edited; run its notebook cell again to write it afresh")
+    return content

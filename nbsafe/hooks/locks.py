@@ -1,0 +1,80 @@
+"""A lock between processes, which the system releases when its holder dies.
+
+Not `filelock`: importing that installs fork and audit hooks, which refuse a fork from a second thread, deadlock with a
+fork during compilation, and slow `copy.deepcopy` in the whole process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+
+from nbsafe.hooks.state import ProcessState
+
+_POLL = 0.02  # seconds
+
+
+class _Held(ProcessState):
+    def __init__(self) -> None:
+        self.descriptors: dict[FileLock, int] = {}
+
+    def after_fork(self) -> None:
+        for descriptor in self.descriptors.values():
+            os.close(descriptor)  # or the lock would outlive a parent that is killed
+        self.descriptors = {}
+
+
+class FileLock:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+
+    def acquire(self, timeout: float = 0) -> bool:
+        """False if someone else still holds it after `timeout` seconds. OSError if the file cannot be opened."""
+        deadline = time.monotonic() + timeout
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
+        try:
+            while not _try_lock(descriptor):
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(_POLL)
+            _Held.here().descriptors[self] = descriptor
+            return True
+        finally:
+            if self not in _Held.here().descriptors:
+                os.close(descriptor)
+
+    def release(self) -> None:
+        """Does nothing unless this process holds it."""
+        if (descriptor := _Held.here().descriptors.pop(self, None)) is not None:
+            with contextlib.suppress(OSError):
+                _unlock(descriptor)
+            os.close(descriptor)
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _try_lock(descriptor: int) -> bool:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
+    def _unlock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _try_lock(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _unlock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -1,0 +1,122 @@
+"""Hooks into other libraries: made when the user imports the library, and undone as a set."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Callable, MutableMapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import PROCESS, ForkHook, InheritedState
+
+_UNSET: Any = object()
+Action = Callable[[], object]
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Action] = []
+
+    def on_undo(self, action: Action) -> None:
+        self._undo.append(action)
+
+    def set_attribute(self, owner: Any, name: str, value: object) -> None:
+        before = vars(owner).get(name, _UNSET)
+        setattr(owner, name, value)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not value:
+                return  # someone has wrapped ours; removing it would remove theirs
+            if before is _UNSET:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        self.on_undo(undo)
+
+    def set_item(self, table: MutableMapping[Any, Any], key: object, value: object) -> None:
+        before = table.get(key, _UNSET)
+        table[key] = value
+
+        def undo() -> None:
+            if table.get(key) is not value:
+                return
+            if before is _UNSET:
+                del table[key]
+            else:
+                table[key] = before
+
+        self.on_undo(undo)
+
+    def add(self, items: list[Any], item: object, *, first: bool = False) -> None:
+        items.insert(0 if first else len(items), item)
+        self.on_undo(lambda: items.remove(item) if item in items else None)
+
+    def at_fork(
+        self, before: Action | None = None, in_parent: Action | None = None, in_child: Action | None = None
+    ) -> None:
+        self.add(PROCESS.fork_hooks, ForkHook(before, in_parent, in_child))
+
+    def at_exit(self, action: Action) -> None:
+        atexit.register(action)
+        self.on_undo(lambda: atexit.unregister(action))
+
+    def when_imported(self, name: str, hook: Callable[[Any], object]) -> None:
+        """Calls `hook(module)` now if the module is loaded, or else right after its import. Never imports it."""
+        if sys.modules.get(name) is not None:
+            _run_hook(hook, sys.modules[name])
+            return
+        watcher = _ImportWatcher.here()
+        if watcher not in sys.meta_path:
+            sys.meta_path.insert(0, watcher)
+        watcher.hooks.setdefault(name, []).append(hook)
+        self.on_undo(lambda: watcher.forget(name, hook))
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def _run_hook(hook: Callable[[Any], object], module: ModuleType) -> None:
+    with surviving(f"hooking {module.__name__}"):
+        hook(module)
+
+
+class _ImportWatcher(InheritedState):
+    def __init__(self) -> None:
+        self.hooks: dict[str, list[Callable[[Any], object]]] = {}
+
+    def forget(self, name: str, hook: Callable[[Any], object]) -> None:
+        if hook in self.hooks.get(name, ()):
+            self.hooks[name].remove(hook)
+        if not any(self.hooks.values()) and self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not self.hooks.get(name):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _WatchedLoader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _WatchedLoader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for hook in _ImportWatcher.here().hooks.pop(self._spec.name, []):
+            _run_hook(hook, module)

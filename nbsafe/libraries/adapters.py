@@ -1,0 +1,76 @@
+"""Which adapter hooks which library. Neither is imported until the user imports the library."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from nbsafe.hooks.patches import Patches
+from nbsafe.libraries.hooks import Hooks
+
+if TYPE_CHECKING:
+    from nbsafe.libraries.listener import Listener
+
+# A library's module, and the `file.function` here that hooks it once the user has imported it.
+ADAPTERS = {
+    "multiprocessing.process": "multiprocessing.processes.hook_process",
+    "multiprocessing.reduction": "multiprocessing.processes.hook_reduction",
+    "multiprocessing.pool": "multiprocessing.pools.hook_pool",
+    "multiprocessing.spawn": "multiprocessing.main_script.hook_spawn",
+    "multiprocessing.queues": "multiprocessing.queues.hook_queue",
+    "multiprocess.process": "multiprocessing.processes.hook_process",
+    "multiprocess.reduction": "multiprocessing.processes.hook_reduction",
+    "multiprocess.pool": "multiprocessing.pools.hook_pool",
+    "multiprocess.spawn": "multiprocessing.main_script.hook_spawn",
+    "multiprocess.queues": "multiprocessing.queues.hook_queue",
+    "concurrent.futures.process": "multiprocessing.executors.hook_executor",
+    "loky.process_executor": "multiprocessing.executors.hook_executor",
+    "joblib.externals.loky.process_executor": "multiprocessing.executors.hook_executor",
+    "loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
+    "joblib.externals.loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
+    "concurrent.futures.interpreter": "interpreters.hook_executor",
+    "pebble.common": "pebble.hook_decorator",
+    "pandarallel.core": "pandarallel.hook_function_pickling",
+    "joblib.parallel": "joblib.hook_parallel",
+    "joblib.pool": "joblib.hook_pool_pickler",
+    "joblib._dask": "joblib.hook_dask_backend",
+    "distributed.actor": "dask.actors.hook_actor",
+    "distributed.client": "dask.client.hook_client",
+    "dask.multiprocessing": "dask.local_scheduler.hook_scheduler",
+    "torch.utils.data._utils.worker": "torch.hook_loader_workers",
+    "torch.utils.data.dataloader": "torch.hook_persistent_workers",
+    "torch._utils": "torch.hook_worker_errors",
+    "torch.multiprocessing.spawn": "torch.hook_spawn",
+    "pymc.sampling.parallel": "pymc.hook_sampler",
+    "pymc.sampling.population": "pymc.hook_population_sampler",
+    "pymc.smc.parallel": "pymc.hook_smc_sampler",
+    "gluonts.core.serde._base": "gluonts.hook_names",
+    "gluonts.model.predictor": "gluonts.hook_predictors",
+    "torch.serialization": "saved_files.torch.hook_save",
+    "torch._weights_only_unpickler": "saved_files.torch.hook_safe_globals",
+    "joblib.numpy_pickle": "saved_files.joblib.hook_dump",
+    "subprocess": "by_name.hook_subprocess",
+    "pexpect.pty_spawn": "by_name.hook_shell_escape",
+    "yaml": "by_name.hook_yaml",
+    "ipyparallel.serialize": "ipyparallel.hook_serializer",
+    "inspect": "by_module.hook_inspect",
+    "IPython.extensions.storemagic": "by_module.hook_store_magic",
+    "storemagic": "by_module.hook_store_magic",  # its name in IPython 7
+    "doctest": "by_module.hook_doctest",
+    "pydoc": "by_module.hook_pydoc",
+    "unittest": "by_module.hook_unittest",
+}
+
+
+def install(patches: Patches, listener: Callable[[], Listener | None]) -> None:
+    hooks = Hooks(patches, listener)
+    for library, adapter in ADAPTERS.items():
+        patches.when_imported(library, partial(_adapt, hooks, adapter))
+
+
+def _adapt(hooks: Hooks, adapter: str, module: ModuleType) -> None:
+    file, _, function = adapter.rpartition(".")
+    getattr(importlib.import_module(f"{__package__}.{file}"), function)(hooks, module)

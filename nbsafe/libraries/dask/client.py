@@ -1,0 +1,303 @@
+"""Dask's `Client`."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice
+from types import MethodType
+from typing import Any
+
+from nbsafe.definitions.registry import any_portable
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import ProcessState
+from nbsafe.libraries import pickles, trials
+from nbsafe.libraries.calls import STALE_SETTINGS, Call, current_batch
+from nbsafe.libraries.dask import large_values, worker
+from nbsafe.libraries.dask.cluster import ClusterWatch
+from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.libraries.listener import Objects
+from nbsafe.libraries.multiprocessing.processes import runs_this_python, start_method_of
+from nbsafe.libraries.tasks import Task
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending.residents import keep_current
+from nbsafe.snapshot.sending.search import search
+from nbsafe.tasks import chunks
+from nbsafe.tasks.kernel import dask as dask_tasks
+from nbsafe.tasks.kernel.dask import DaskTask
+
+_sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
+_confined: ContextVar[Callable[[], bool]] = ContextVar("nbsafe_dask_confined", default=bool)
+# The tasks of the `submit` or `map` that is being sent, and those of them that are in the graph at hand, by key.
+_unsent: ContextVar[Iterable[DaskTask]] = ContextVar("nbsafe_dask_unsent", default=())
+_in_graph: ContextVar[Callable[[], dict[Any, DaskTask]]] = ContextVar("nbsafe_dask_in_graph", default=dict)
+_OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
+_OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
+
+
+class _Clusters(ProcessState):
+    def __init__(self) -> None:
+        self.watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()  # by client
+        self.met: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
+    return Route(
+        call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, takes_settings=dask_tasks.can_follow()
+    )
+
+
+def _is_local(client: Any) -> bool:
+    return isinstance(client.cluster, getattr(sys.modules["distributed"], "LocalCluster", ()))
+
+
+def is_on_this_machine(client: Any) -> bool:
+    """A `LocalCluster` that listens on other addresses may have workers elsewhere, and a loopback may be a tunnel."""
+    host = str(client.scheduler.address).partition("://")[2].rpartition(":")[0]
+    return _is_local(client) and host in ("127.0.0.1", "[::1]", "localhost")
+
+
+def has_remote_workers(client: Any) -> bool:
+    """False when the workers are threads of the kernel, which find whatever the notebook has defined."""
+    if client.scheduler is None or (_is_local(client) and not client.cluster.processes):
+        return False
+    return not str(client.scheduler.address).startswith("inproc://")
+
+
+def _meet(hooks: Hooks, client: Any) -> None:
+    """Local workers can be forked (`distributed.worker.multiprocessing-method`), and then hold the notebook."""
+    _Clusters.here().met.add(client)
+    for nanny in list(client.cluster.workers.values()) if _is_local(client) else ():
+        process = getattr(getattr(getattr(nanny, "process", None), "process", None), "_process", None)
+        if process is not None and start_method_of(process) == "fork":
+            hooks.workers_started(client, "fork")
+            return
+
+
+def _is_confined(graph: Any, named: dict[str, Any]) -> bool:
+    """Whether some of its tasks may go only to certain workers, by an argument or by `dask.annotate`."""
+    layers = getattr(graph, "layers", {}).values()
+    of_graph = graph.__dask_annotations__() if hasattr(graph, "__dask_annotations__") else {}
+    tables = [named, sys.modules["dask"].get_annotations(), of_graph, *(layer.annotations or {} for layer in layers)]
+    return any(table.get("workers") or table.get("resources") for table in tables)
+
+
+def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
+    watches = _Clusters.here().watches
+    if client not in watches and not _is_local(client):
+        watches[client] = ClusterWatch(hooks, client)
+        hooks.patches.on_undo(watches.clear)
+    return watches.get(client)
+
+
+def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = ()) -> None:
+    """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
+    if has_remote_workers(client):
+        if client not in _Clusters.here().met:
+            _meet(hooks, client)
+        call.announce(hooks, first)
+        if call.take_values(*first.values(), rest):
+            large_values.meet(client)
+            if watch := _watch(hooks, client):
+                watch.start(wait=True)
+            large_values.share(client, call.submission.large_values())
+
+
+def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
+    """For what is not a graph. It is pickled on the client's event loop while the caller waits, so values stay."""
+    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)._replace(takes_settings=False)), objects)
+    if (watch := _Clusters.here().watches.get(client)) and search(objects.values()).definitions:
+        watch.check(may_go_to_any_worker=False)
+
+
+def _note_resident(client: Any, obj: object) -> None:
+    """It stays in the workers, where later tasks use it without naming its class."""
+    if any_portable():
+        keep_current(client, obj, local=False)
+
+
+def _task(function: object, args: object, named: dict[str, Any]) -> Objects:
+    return Task(function, args, {name: value for name, value in named.items() if name not in _OPTIONS}).objects()
+
+
+def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> Iterator[DaskTask]:
+    for index, args in enumerate(zip(*iterables, strict=False)):
+        yield DaskTask((chunks.SINGLE, function, args, kwargs), index)
+
+
+def _with_shared_owner(call: Call, function: Any) -> Any:
+    """The object of a method is an argument too."""
+    shared: Any = call.with_shared(function) if type(function) is MethodType else function
+    if shared is not function:
+        shared.__name__ = getattr(function, "__name__", "method")  # Dask names the task after it
+    return shared
+
+
+def hook_client(hooks: Hooks, module: Any) -> None:
+    with surviving("hooking Dask's futures"):
+        dask_tasks.install(hooks.patches, module.FutureState)
+    # Dask's dashboard shows the code that made each call; it should pass over the hooks to find it.
+    skipped = sys.modules["dask"].config.get("distributed.diagnostics.computations.ignore-modules", None)
+    if isinstance(skipped, list):
+        hooks.patches.add(skipped, "nbsafe.libraries")
+
+    def send(call: Call, client: Any, first: Objects, rest: object, go: Any, tasks: Iterable[DaskTask] = ()) -> Any:
+        """`go` pickles the graph on this thread."""
+        if _sending.get() is not None or not has_remote_workers(client):
+            return go()
+        prepare(hooks, client, call, first, rest)
+        try:
+            with setting(_sending, call), setting(_unsent, tasks), call.submission:
+                futures = go()
+            large_values.keep_for(client, call.submission, futures)
+            return futures
+        except (TypeError, RuntimeError) as error:
+            # Dask pickles a task twice: to make its key, and to send it.
+            if type(error).__name__ == "TokenizationError" or "Could not serialize" in str(error):
+                objects = {**first, "args": rest} if rest else first
+                hooks.cannot_pickle(call.route._replace(hangs=False), objects, error.__cause__ or error)
+            raise
+
+    @hooks.around(module.Client, "submit", risk=STALE_VALUES)
+    def submit(proceed: Proceed, client: Any, /, func: Any, *args: Any, **named: Any) -> Any:
+        call = Call(route_to(client, "Client.submit"))
+
+        def go() -> Any:
+            keywords = {name: each if name in _OPTIONS else call.with_shared(each) for name, each in named.items()}
+            return proceed(client, _with_shared_owner(call, func), *map(call.with_shared, args), **keywords)
+
+        if named.get("actor") or named.get("actors"):
+            _note_resident(client, func)
+        batch = current_batch.get()
+        objects = _task(func, args, named)
+        chunk: Any = (batch.place.shape if batch else chunks.SINGLE, func, args, objects["kwargs"])
+        if batch is None:
+            return send(call, client, objects, (), go, [DaskTask(chunk, None)])
+        try:
+            call = batch.call.through(route_to(client, "Client.submit"))
+            return send(call, client, {"tasks": batch.tasks}, (), go, [DaskTask(chunk, batch.place.first)])
+        except Exception as error:
+            if batch.fail is not None:
+                batch.fail(error.error if isinstance(error, Stop) else error)
+            raise
+
+    @hooks.around(module.Client, "map", risk=STALE_VALUES)
+    def map_(proceed: Proceed, client: Any, /, func: Any, *iterables: Any, **named: Any) -> Any:
+        args = tuple(items[0] if type(items) in (list, tuple, range) and items else None for items in iterables)
+        call, first = Call(route_to(client, "Client.map")), _task(func, args, named)
+
+        def go() -> Any:
+            for args in islice(zip(*iterables, strict=False), call.follower.size) if call.follower else ():
+                call.show(func, (args, first["kwargs"]))
+            given = [list(map(call.with_shared, each)) if type(each) in (list, tuple) else each for each in iterables]
+            return proceed(client, _with_shared_owner(call, func), *given, **named)
+
+        return send(call, client, first, iterables, go, _tasks_of_map(func, iterables, first["kwargs"]))
+
+    @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
+    def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
+        graph = args[0] if args else named.get("expr", named.get("dsk"))
+        call = Call(route_to(client, "Client.compute"))
+        keys = args[1] if len(args) > 1 else named["keys"]
+        new_keys = [key for key in keys if key not in client.futures]
+        tasks: dict[Any, DaskTask] = {}
+
+        def name_tasks() -> dict[Any, DaskTask]:
+            for key, task in zip(keys, _unsent.get(), strict=False):
+                tasks.setdefault(key, task)
+            return tasks
+
+        try:
+            with setting(_confined, lambda: _is_confined(graph, named)), setting(_in_graph, name_tasks):
+                futures = send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
+        except Exception:
+            # The traceback keeps their futures alive, and a second try would wait for those instead of sending.
+            for key in new_keys:
+                client.futures.pop(key, None)
+            raise
+        dask_tasks.keep(tasks, futures.values())
+        return futures
+
+    @hooks.around(module.Client, "_send_to_scheduler")
+    def watch_graph(proceed: Proceed, client: Any, message: Any) -> Any:
+        """The guard has seen the first task. The pickle shows what all the others need from the notebook."""
+        call = _sending.get()
+        if call is not None and message.get("op") == "update-graph":
+            data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
+            hooks.sending_names(call.route, pickles.notebook_objects(data))
+            is_portable = pickles.needs_nbsafe(data)
+            if is_portable and (watch := _watch(hooks, client)):
+                watch.check(may_go_to_any_worker=not _confined.get()())
+            if is_portable and call.moment is not None:
+                with surviving("sending the kernel's settings", STALE_SETTINGS):
+                    tasks, is_local = _in_graph.get()(), is_on_this_machine(client)
+                    snapshots = call.submission.snapshots_with_classes()
+                    dask_tasks.annotate(
+                        message, call.moment, client, call.route.call, tasks, call.order, snapshots, is_local=is_local
+                    )
+        return proceed(client, message)
+
+    @hooks.around(module.Client, "scatter", risk=STALE_VALUES)
+    def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
+        if current_batch.get() is None:
+            _prepare_direct(hooks, client, "Client.scatter", {"data": data}, hangs=True)
+            _note_resident(client, data)
+        return proceed(client, data, *rest, **named)
+
+    def hook_run(name: str) -> None:
+        @hooks.around(module.Client, name)
+        def run(proceed: Proceed, client: Any, /, function: Any, *args: Any, **named: Any) -> Any:
+            _prepare_direct(hooks, client, f"Client.{name}", _task(function, args, named))
+            return proceed(client, function, *args, **named)
+
+    hook_run("run")
+    hook_run("run_on_scheduler")
+
+    @hooks.around(module.Client, "register_plugin", risk=STALE_VALUES)
+    def register(proceed: Proceed, client: Any, /, plugin: Any, *rest: Any, **named: Any) -> Any:
+        _prepare_direct(hooks, client, "Client.register_plugin", {"plugin": plugin})
+        _note_resident(client, plugin)
+        return proceed(client, plugin, *rest, **named)
+
+    def fetch(proceed: Proceed, owner: Any, /, *args: Any, **named: Any) -> Any:
+        try:
+            return proceed(owner, *args, **named)
+        except (TypeError, RuntimeError) as error:
+            route = route_to(owner if isinstance(owner, module.Client) else owner.client, "Client.gather", hangs=False)
+            text = error.args[0] if error.args and type(error.args[0]) is str else ""
+            if text.startswith("Could not serialize object"):
+                hooks.cannot_return(route, error, "result")
+            elif text.startswith("Error during deserialization of the task graph"):
+                hooks.cannot_load(route, {}, type(error.__cause__ or error).__name__)
+            elif text.startswith(worker.COULD_NOT_LOAD):
+                hooks.cannot_load(route, {}, text.removeprefix(worker.COULD_NOT_LOAD))
+            raise
+
+    hooks.around(module.Client, "gather")(fetch)
+    hooks.around(module.Future, "result")(fetch)
+
+    def hook_local_workers(processes: Any) -> None:
+        @hooks.around(processes.AsyncProcess, "__init__")
+        def make_process(proceed: Proceed, made: Any, /, *args: Any, **named: Any) -> None:
+            proceed(made, *args, **named)
+            if runs_this_python(sys.modules["multiprocessing.process"], start_method_of(made._process)):
+                made._process._target = partial(worker.run, made._process._target)
+
+    hooks.patches.when_imported("distributed.process", hook_local_workers)
+
+    @hooks.around(module.Client, "restart")
+    def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
+        result = proceed(client, *args, **named)
+        hooks.workers_started(client, "cluster")
+        _meet(hooks, client)
+        return result
+
+    @hooks.around(module.Client, "start")
+    def start(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
+        result = proceed(client, *args, **named)
+        if client.status == "running":
+            _meet(hooks, client)
+        return result

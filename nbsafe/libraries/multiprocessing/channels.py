@@ -1,0 +1,129 @@
+"""The queues, pipes and events on which a notebook waits for a `Process`.
+
+Nothing tells them that the process could not load its target. So a wait without a time limit raises an error once
+that has happened, there is nothing to receive, and no other process that was given the channel is running.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from nbsafe.hooks.state import ProcessState
+from nbsafe.libraries.hooks import Hooks, Proceed, Stop
+from nbsafe.libraries.multiprocessing.connections import hook_connections, hook_simple_queues
+from nbsafe.libraries.multiprocessing.process_loading import LoadWatch
+
+_SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
+_PAUSE = 0.002  # seconds
+
+
+class _Holder(NamedTuple):
+    is_running: Callable[[], bool]
+    watch: LoadWatch | None  # None if it was forked
+
+
+class _Channels(ProcessState):
+    def __init__(self) -> None:
+        self.holders: weakref.WeakKeyDictionary[Any, list[_Holder]] = weakref.WeakKeyDictionary()
+        self.other_ends: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+        self.in_doubt: dict[int, weakref.ref[Any]] = {}  # by id: a holder is loading, or has failed to
+
+
+def is_channel(argument: object) -> bool:
+    package, _, module = str(type(argument).__module__).partition(".")
+    is_waited_on = module in ("queues", "connection") or type(argument).__name__ in _SIGNALS
+    return package in ("multiprocessing", "multiprocess") and is_waited_on
+
+
+def note_holder(process: Any, channels: Iterable[object], watch: LoadWatch | None) -> None:
+    """`process` has just been started with these channels."""
+    state = _Channels.here()
+    for given in channels:
+        holder = _Holder(functools.partial(_is_running, weakref.ref(process._popen)), watch)
+        channel = state.other_ends[given]() if given in state.other_ends else given
+        if channel is None:
+            continue
+        earlier = [each for each in state.holders.get(channel, ()) if _has_failed(each) or each.is_running()]
+        state.holders[channel] = [*earlier, holder]
+        if watch is not None:
+            state.in_doubt[id(channel)] = weakref.ref(channel, functools.partial(state.in_doubt.pop, id(channel)))
+
+
+def _is_running(popen: Callable[[], Any]) -> bool:
+    """Not by `is_alive`: that reaps the child, and would race with a `join` on another thread."""
+    from multiprocessing.connection import wait
+
+    try:
+        return getattr(found := popen(), "returncode", 0) is None and not wait([found.sentinel], 0)
+    except (OSError, ValueError):  # it has been joined and closed meanwhile
+        return False
+
+
+def _has_failed(holder: _Holder) -> bool:
+    return holder.watch is not None and holder.watch.refusal is not None
+
+
+def _wait_while_in_doubt(channel: object, is_ready: Callable[[Any], bool]) -> None:
+    state = _Channels.here()
+    while True:
+        holders = state.holders.get(channel, [])
+        running = [each for each in holders if each.is_running()]
+        is_loading = any(each.watch and each.watch.is_loading for each in running)
+        refusal = next((each.watch.refusal for each in holders if each.watch and _has_failed(each)), None)
+        if refusal is None and not is_loading:
+            state.in_doubt.pop(id(channel), None)
+            return
+        if is_ready(channel):  # asked last, since a process may answer just before it ends
+            return
+        if refusal is not None and not running:
+            state.holders[channel] = []
+            raise Stop(refusal)
+        time.sleep(_PAUSE)
+
+
+def hook_channels(hooks: Hooks, package: str) -> None:
+    def is_settled(given: tuple[Any, ...]) -> bool:
+        return not given or id(given[0]) not in _Channels.here().in_doubt
+
+    def hook_wait(cls: type, name: str, is_ready: Callable[[Any], bool], has_limit: Callable[..., bool] = bool) -> None:
+        @hooks.around(cls, name, unless=is_settled)
+        def wait(proceed: Proceed, channel: Any, *args: Any, **named: Any) -> Any:
+            if not has_limit(*args, **named):
+                _wait_while_in_doubt(channel, is_ready)
+            return proceed(channel, *args, **named)
+
+    def hook_queues(module: Any) -> None:
+        def has_limit(block: bool = True, timeout: float | None = None) -> bool:
+            return not block or timeout is not None
+
+        hook_wait(module.Queue, "get", lambda queue: _can_read(queue._reader), has_limit)
+        hook_wait(module.SimpleQueue, "get", lambda queue: _can_read(queue._reader))
+        hook_wait(module.JoinableQueue, "join", lambda queue: queue._unfinished_tasks._semlock._is_zero())
+        hook_simple_queues(hooks, module)
+
+    def hook_events(module: Any) -> None:
+        hook_wait(module.Event, "wait", module.Event.is_set, lambda timeout=None: timeout is not None)
+
+    def hook_pipes(module: Any) -> None:
+        hook_wait(module._ConnectionBase, "recv", _can_read)
+        hook_connections(hooks, module)
+
+        @hooks.around(module, "Pipe")
+        def pipe(proceed: Proceed, *args: Any, **named: Any) -> Any:
+            first, second = ends = proceed(*args, **named)
+            _Channels.here().other_ends.update({first: weakref.ref(second), second: weakref.ref(first)})
+            return ends
+
+    for name, hook in {"queues": hook_queues, "synchronize": hook_events, "connection": hook_pipes}.items():
+        hooks.patches.when_imported(f"{package}.{name}", hook)
+
+
+def _can_read(connection: Any) -> bool:
+    try:
+        return bool(connection.poll())
+    except OSError:  # it is closed, as reading it will say
+        return True

@@ -1,0 +1,36 @@
+"""The user's own objects, as an adapter reads them out of what a library hands to its workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from nbsafe.libraries.listener import Objects
+
+
+class Task(NamedTuple):
+    function: Any
+    args: Any
+    kwargs: Any
+
+    def objects(self) -> Objects:
+        return {"task": self.function, "args": self.args, "kwargs": self.kwargs}
+
+
+class Launch(NamedTuple):
+    """What a process is started for."""
+
+    call: str
+    objects: Objects
+    pool: object | None = None
+    hangs: bool = False
+    first: bool = True  # False when these objects have already gone to a sibling
+    reported: bool = False  # the guard has heard of them from another hook
+    replaces_workers: bool = False  # each worker retires after some tasks
+    equip: Callable[[Any], object] | None = None  # given the process before it starts
+
+
+# Takes the arguments of the function that a library's workers run.
+Launcher = Callable[..., Launch]
+# Looks inside one library's wrappers, and gives the name of the call and the user's tasks, or None.
+Unpacker = Callable[[Task], "tuple[str, Iterable[Task]] | None"]

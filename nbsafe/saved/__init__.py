@@ -1,0 +1,1 @@
+"""Pickles that are not for workers, and so hold names."""

@@ -1,0 +1,3 @@
+"""Imported as `nbsafe.wire` by a file that an earlier release saved."""
+
+import nbsafe.saved.old_formats.names  # noqa: F401

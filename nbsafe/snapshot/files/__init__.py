@@ -1,0 +1,1 @@
+"""The temporary files in which large pickles go to workers on this machine."""

@@ -1,0 +1,157 @@
+"""Teaches `multiprocessing`'s pickler the lambdas, local functions and local classes that portable code makes."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+import io
+import pickle
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.module_names import PACKAGE
+from nbsafe.definitions.parts import is_importable, is_instance, is_notebook_function, own_variables
+from nbsafe.entry_points import entry_point
+from nbsafe.hooks import upcalls
+from nbsafe.hooks.patches import Patches
+from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.pickling import entry_points, references
+from nbsafe.snapshot.pickling.functions import reduce_cell, reduce_function
+from nbsafe.snapshot.pickling.messages import announce_messages
+
+_CACHED = type(functools.cache(len))
+
+
+def extend(patches: Patches, pickler_class: type) -> None:
+    """Waits for the first portable cell: until then the override could only slow pickling down."""
+    inherited = getattr(pickler_class, "reducer_override", None)
+    has_own_way = any(base.__module__.partition(".")[0] in ("dill", "cloudpickle") for base in pickler_class.__mro__)
+
+    def reducer_override(self: object, obj: object) -> Any:
+        is_left = has_own_way and not _is_the_notebooks(obj)
+        reduced = NotImplemented if is_left else reduce_for_plain_pickler(obj)
+        return inherited(self, obj) if inherited and reduced is NotImplemented else reduced
+
+    def install() -> None:
+        # It is called for nearly every object, so the usual case is spared a frame.
+        override = reducer_override if inherited or has_own_way else staticmethod(reduce_for_plain_pickler)
+        patches.set_attribute(pickler_class, "reducer_override", override)
+        announce_messages(patches, pickler_class, "dump")
+
+    if registry.any_portable():
+        install()
+    else:
+        patches.add(registry.Registry.here().first_portable_hooks, install)
+
+
+def _is_the_notebooks(obj: Any) -> bool:
+    """A library that can send the rest by itself does so, as it would if no cell were portable."""
+    if type(obj) is FunctionType:
+        return is_notebook_function(obj) or str(obj.__module__).startswith(PACKAGE + ".")
+    return type(obj) is not CellType
+
+
+def reduce_for_plain_pickler(obj: Any) -> Any:
+    kind = type(obj)
+    if kind is FunctionType or issubclass(kind, type):
+        return references.reduce_reference(obj) or (_reduce_by_value(obj) if goes_by_value(obj) else NotImplemented)
+    if kind is CellType:
+        return reduce_cell(obj, within_closure)
+    if kind is MethodType:
+        return _reduce_method(obj)
+    if kind is _CACHED:
+        return references.reduce_reference(obj) or NotImplemented  # it may have no usable name
+    if issubclass(kind, enum.Enum) and registry.is_portable(obj):
+        return getattr, (kind, obj.name)  # pickle would look it up by its value, which may not equal its own copy
+    return NotImplemented
+
+
+def _reduce_method(method: MethodType) -> Any:
+    """Pickle sends a method as its object and a name, which for a lambda or a replaced method leads elsewhere."""
+    if not method_goes_by_function(method):
+        return NotImplemented
+    return bind, (within_closure(method.__func__), method.__self__)
+
+
+def method_goes_by_function(method: MethodType) -> bool:
+    owner, function = method.__self__, method.__func__
+    cls = owner if isinstance(owner, type) else type(owner)
+    if not (registry.is_portable(cls) or registry.is_portable(function)):
+        return False
+    name = getattr(function, "__name__", "")
+    found = next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), None)
+    return getattr(found, "__func__", found) is not function
+
+
+@entry_point
+def bind(function: Any, owner: object) -> MethodType:
+    return MethodType(function, owner)
+
+
+def goes_by_value(obj: Any) -> bool:
+    """What an unmarked cell made is left to fail as it does without nbsafe, and the guard explains that."""
+    if not registry.any_portable() or is_importable(obj) or registry.is_portable(obj):
+        return False
+    if isinstance(obj, type):
+        if obj.__module__ != "__main__":
+            return False
+        methods = [member for member in own_variables(obj).values() if type(member) is FunctionType]
+        is_made_by_portable_code = "<locals>" in obj.__qualname__ or any(map(goes_by_value, methods))
+    else:
+        wraps_definition = str(obj.__module__).startswith(PACKAGE + ".")
+        is_made_by_portable_code = (
+            wraps_definition or not is_notebook_function(obj) or registry.is_portable_code(obj.__code__)
+        )
+    if kernels := registry.kernels():
+        names = [(kernel.namespace, name) for kernel in kernels for name in list(kernel.portable_names)]
+        return is_made_by_portable_code or any(namespace.get(name) is obj for namespace, name in names)
+    # A forked worker shares the kernel's names, and by value a class that it inherited would come back as a copy.
+    has_kernels_name = any(origin.namespace.get(obj.__qualname__) is obj for origin in registry.origins.values())
+    return not (has_kernels_name and obj.__module__ == "__main__")
+
+
+def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
+    if is_notebook_function(obj):
+        return reduce_function(obj, _Namespace(obj))
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, inner: Any) -> Any:
+            if type(inner) is CellType:
+                return reduce_cell(inner)
+            if is_notebook_function(inner) and not registry.is_portable(inner):
+                return reduce_function(inner, _Namespace(inner))
+            return references.reduce_reference(inner) or super().reducer_override(inner)
+
+    file = io.BytesIO()
+    Pickler(file).dump(obj)
+    return pickle.loads, (file.getvalue(),)
+
+
+def within_closure(contents: object) -> object:
+    """Portable code reaches what its closures hold, wherever that was made."""
+    if is_instance(contents, ModuleType):
+        return OnLoad(importlib.import_module, contents.__name__)
+    if is_notebook_function(contents) and not registry.is_portable(contents) and not goes_by_value(contents):
+        return _Reduced(_reduce_by_value(contents))
+    return contents
+
+
+class _Reduced:
+    def __init__(self, reduced: tuple[Any, ...]) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class _Namespace:
+    """Unpickles to the function's globals, brought up to date."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return entry_points.restore_namespace, upcalls.refer_to_namespace(self._function)

@@ -1,0 +1,50 @@
+"""Runs a definition's statement again, with what it saw the first time."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.source.text import split_lines
+from nbsafe.definitions.statements import KEPT, compile_statement
+from nbsafe.snapshot.records import Recipe
+
+
+def replay(recipe: Recipe, inputs: dict[str | int, object], namespaces: Sequence[dict[str, Any]]) -> object:
+    """Runs in the first namespace. Decorators from the notebook may read the others."""
+    remember_source(recipe)
+    names = {name: value for name, value in inputs.items() if isinstance(name, str)}
+    bound: dict[str, object] = {}
+    with overriding(namespaces, names), overriding(namespaces[:1], {KEPT: inputs, "__name__": recipe.module}):
+        exec(compile_statement(recipe), namespaces[0], bound)
+    return bound.get(recipe.name)
+
+
+@contextlib.contextmanager
+def overriding(namespaces: Sequence[dict[str, Any]], values: dict[str, object]) -> Iterator[None]:
+    shadowed = [(namespace, name, namespace.get(name, ABSENT)) for namespace in namespaces for name in values]
+    for namespace in namespaces:
+        namespace.update(values)
+    try:
+        yield
+    finally:
+        for namespace, name, value in reversed(shadowed):
+            if value is ABSENT:
+                namespace.pop(name, None)
+            else:
+                namespace[name] = value
+
+
+def remember_source(recipe: Recipe) -> None:
+    """Tracebacks and `inspect` read the cell's lines from `linecache`. Only those of its definitions travel."""
+    entry: Any = linecache.cache.get(recipe.filename)
+    lines = entry[2] if entry and len(entry) == 4 else []
+    own = split_lines(recipe.source.removesuffix("\n"))
+    lines += ["\n"] * (recipe.line - 1 + len(own) - len(lines))
+    for index, line in enumerate(own, recipe.line - 1):
+        if lines[index] == "\n":
+            lines[index] = line
+    linecache.cache[recipe.filename] = (0, None, lines, recipe.filename)  # no time stamp: never checked against disk

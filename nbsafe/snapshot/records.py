@@ -1,0 +1,141 @@
+"""The records that travel. A snapshot is a graph of nodes: definitions, and the values that they read.
+
+Saved files hold these, so a change to one needs a new FORMAT, and a reader for the old one in `tables.py`.
+"""
+
+# Annotations are not postponed here: `NamedTuple` would compile each one, in every worker.
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from nbsafe.errors import NotPortableError
+from nbsafe.graphs import reachable
+from nbsafe.snapshot.files.large import LargeBytes
+
+FORMAT = 2
+
+# A snapshot's delivery: what its reader must know of the route, to treat the notebook's namespace rightly.
+POOL = "pool"  # to a local worker that runs one task at a time
+FORK = "fork"  # the same, and the worker was forked from the sender
+CLUSTER = "cluster"  # to Dask, where tasks wait and run side by side
+MESSAGE = "message"  # down a queue or pipe, from the kernel
+FORWARDED = "forwarded"  # onward or back, as some process received it
+PLAIN = "plain"  # by a pickler that no adapter announced, perhaps to a file
+IN_PLACE = (POOL, FORK)
+TASKS = (POOL, FORK, CLUSTER)
+LOCAL = (POOL, FORK, MESSAGE)
+
+# A node's key is one of these prefixes and a name.
+DEFINITION, GLOBAL, SLOT, INPUT, GROUP, IMPORTED, CONTEXT = "d:", "g:", "s:", "i:", "o:", "m:", "c:"
+EVERY_TASK = "*"  # in place of a key, for a failure that no task of the snapshot may outlive
+
+Step = tuple[str, Any]
+Path = tuple[Step, ...]  # from a definition's object to one of its parts
+
+
+class Pickled(NamedTuple):
+    """The pickle of one value or group, or the reason that there is none."""
+
+    data: bytes | LargeBytes = b""
+    sizes: tuple[int, ...] = ()  # of the sections in `data`: the pickle, its links if any, its out-of-band buffers
+    problem: str = ""
+    has_links: bool = False
+    names_nans: bool = False  # by persistent ids; see pickling/nans.py
+
+
+INHERITED = Pickled(problem="it was left out, as the pool's workers were forked with it")
+
+
+class Recipe(NamedTuple):
+    """One run of a statement."""
+
+    serial: int
+    name: str
+    kind: str
+    module: str
+    cell: str
+    filename: str
+    line: int
+    source: str
+    flags: int  # of `from __future__` imports
+    inputs: dict[str | int, str]  # by global name or site number: the key of the node that holds it
+    freezes: bool  # its object may remember the globals it has read: a cache, or compiled code
+    inner: dict[int, int]  # for a set-up cell: the serial of each definition in it, by position
+    binds: tuple[str, ...]  # for a set-up cell: the names for which workers have their own values
+    may_fail: bool = False  # for a set-up cell of format 1
+    order: int = 0  # in which the kernel ran them
+    digest: int = 0  # the same for each run of the same statement, in any kernel
+
+
+class Value(NamedTuple):
+    """With neither `pickled` nor `member`, it says that the kernel has no such value."""
+
+    pickled: Pickled | None = None
+    member: tuple[str, int] | None = None  # a group's key, and the object's label in it
+    slot: tuple[int, Path, Step] | None = None  # for an attribute or default: whose, and which
+    holds_functions: bool = False  # pickled by value, and bound to the receiver's namespace
+    at_fork: tuple[bytes, bytes] | None = None  # a group's addresses and signature, by which a fork knows its own
+
+
+class Node(NamedTuple):
+    version: str
+    since: int  # the sender's clock when it first saw this version
+    needs: tuple[str, ...]  # it holds their objects; its pickle refers to them by position
+    reaches: tuple[str, ...]  # it looks them up when it runs
+    body: Recipe | Value
+
+
+class Reference(NamedTuple):
+    """Names one part of a definition. In a plain pickle the session and serial are the same in every kernel."""
+
+    session: str
+    serial: int
+    path: Path
+    module: str
+    name: str
+    is_class: bool
+    depth: int  # the dots in the part's qualified name
+    is_current: bool  # as opposed to one that its name no longer means
+    made_as: tuple[str, int] | None = None  # in a plain pickle that need not be repeatable: the real session and serial
+    is_copy: bool = False  # in a plain pickle: its pickler sends an unmarked function with a copy of its globals
+
+
+class Snapshot(NamedTuple):
+    """A graph of nodes, as the library's pickler sees it."""
+
+    delivery: str
+    table: bytes | LargeBytes  # the nodes
+    large: tuple[LargeBytes, ...]
+    leaves: dict[int, object]  # objects that only the library's own pickler can send
+
+
+def definition_key(serial: int) -> str:
+    return f"{DEFINITION}{serial}"
+
+
+def serial_in(key: str) -> int:
+    return int(key[len(DEFINITION) :])
+
+
+def lineage(group: str) -> list[str]:
+    """A group's key, and those of the groups that it was split from, nearest first."""
+    keys = [group]
+    while "/" in keys[-1]:
+        keys.append(keys[-1].rpartition("/")[0])
+    return keys
+
+
+def closure(roots: Iterable[str], nodes: Mapping[str, Node]) -> dict[str, Node]:
+    keys = reachable(roots, lambda key: node.needs + node.reaches if (node := nodes.get(key)) else ())
+    return {key: nodes[key] for key in keys if key in nodes}
+
+
+def size_of(node: Node) -> int:
+    return sum(node.body.pickled.sizes) if isinstance(node.body, Value) and node.body.pickled else 0
+
+
+def require_known_format(version: int) -> None:
+    if version > FORMAT:
+        raise NotPortableError(
+            f"this was pickled by a newer nbsafe (format {version}; this one reads up to format {FORMAT}). "
+            "Install the notebook's version of nbsafe here."
+        )

@@ -1,0 +1,135 @@
+"""The node of one definition in a snapshot, and those of its inputs and slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+
+from nbsafe.definitions import parts, registry
+from nbsafe.definitions.parts import ABSENT, is_instance
+from nbsafe.definitions.registry import Definition, Receiver
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.pickling import loading
+from nbsafe.snapshot.records import DEFINITION, GLOBAL, INPUT, PLAIN, SLOT, Node, Value, serial_in
+from nbsafe.snapshot.sending.inputs import Input
+from nbsafe.snapshot.sending.reads import IMPORT, Building, Root, roots_read_by, submodules_of, unique
+from nbsafe.snapshot.sending.record import Record, Slot
+
+
+class DefinitionNodes:
+    def __init__(self, builder: Building, definition: Definition) -> None:
+        self._builder, self._definition = builder, definition
+        self._serial = builder.serial_of(definition)
+        self._needs: list[Root] = []
+        self._reaches: list[Root] = []
+        self.nodes: dict[str, Node] = {}
+        version, since = self._read_received() if definition.record is None else self._read_record(definition.record)
+        recipe = definition.recipe._replace(inputs={name: self._input_key(name) for name in definition.recipe.inputs})
+        inner = {place: each for place, serial in recipe.inner.items() if (each := self._definition_with(serial))}
+        self._reaches += inner.values()
+        if builder.delivery == PLAIN:
+            serials = {place: builder.serial_of(each) for place, each in inner.items()}
+            recipe = recipe._replace(serial=self._serial, inner=serials)
+            recipe = recipe._replace(cell="a portable cell", filename=f"<{recipe.module}>")
+        needs, reaches = unique(builder.meet(self._needs)), unique(builder.meet(self._reaches))
+        self.nodes[builder.key_of(definition)] = Node(version, since, needs, reaches, recipe)
+
+    def _definition_with(self, serial: int) -> Definition | None:
+        return self._definition.owner.definitions.get(serial)
+
+    def _input_key(self, name: str | int) -> str:
+        return f"{INPUT}{self._serial}:{name}"
+
+    def _read_record(self, record: Record) -> tuple[str, int]:
+        builder = self._builder
+        self._needs += record.registrants.values()
+        clearings = 0 if builder.delivery == PLAIN else record.clearings
+        version = " ".join([*map(builder.key_of, self._needs), str(clearings)])
+        self._reaches += roots_read_by(record.usage, builder)
+        for name, given in record.inputs.items():
+            self._take_input(self._input_key(name), given)
+            # It saw the same whether that travels as a pickle or as the value, so a switch is no cause to remake it.
+            (self._needs if given.follows else self._reaches).append(self._input_key(name))
+            self._needs += () if given.follows else given.definitions
+            if isinstance(name, str) and is_instance(module := builder.watch.read_global(name), ModuleType):
+                self._reaches += submodules_of(module, record.usage.attributes, builder)
+        for slot, value, is_first in record.state(builder.moment.reader_for(PLAIN)):
+            if not (is_first and record.cannot_travel(slot, value)):  # a lock, say: the worker has made its own
+                self._reaches.append(self._take_slot(slot, value))
+        builder.watch.contents += [(contents, PLAIN) for contents in record.watched.values()]
+        self._reaches += self._subclasses()
+        return version, len(record.registrants) + clearings
+
+    def _take_input(self, key: str, given: Input) -> None:
+        builder = self._builder
+        given.check(builder.moment.reader_for(PLAIN))
+        if given.dump is None or not given.has_changed:
+            builder.watch.contents += [(given.contents, PLAIN)] if given.contents else []
+            self._take_input_value(key, given.get())
+            return
+        needs: list[Root] = []
+        for need, position in given.dump.notes.needs.items():
+            needs.append(f"{key}.{position}" if isinstance(need, Input) else need)
+            if isinstance(need, Input):
+                self._take_input(f"{key}.{position}", need)
+        body = Value(given.dump.pickled(""), holds_functions=bool(given.dump.notes.usages))
+        self.nodes[key] = Node(given.dump.digest, 0, tuple(builder.meet(needs)), builder.reached_by(given.dump), body)
+
+    def _take_input_value(self, key: str, value: object) -> None:
+        self._builder.take(key, f"what `{self._definition.name}` was defined with", value, self._definition)
+
+    def _take_slot(self, slot: Slot, value: object) -> str:
+        spelling = parts.label_of(*slot)
+        key = f"{SLOT}{self._serial}{spelling}"
+        if slot[1][0] == parts.DISPATCH and value is not ABSENT:
+            value = OnLoad(tuple, value)  # it is made afresh each time, so only its content counts
+        if slot[1] == parts.CODE and isinstance(value, CodeType):
+            self._reaches += roots_read_by(usage_of(value), self._builder)
+        self._builder.take(key, f"`{self._definition.name}{spelling}`", value, self._definition, (self._serial, *slot))
+        return key
+
+    def _subclasses(self) -> Iterator[Root]:
+        """They go along for `__subclasses__()`. Those that were redefined stay behind."""
+        cls, builder = self._definition.obj, self._builder
+        subclasses: list[type] = type.__subclasses__(cls) if isinstance(cls, type) else []
+        for subclass in subclasses:
+            found = registry.definition_of(subclass)
+            is_named = builder.watch.read_global(found.name if found else subclass.__name__) is subclass
+            if found and is_named and found.owner.session == builder.origin.session:
+                yield found
+            elif is_named and builder.origin.lists_subclasses:
+                yield GLOBAL + subclass.__name__  # from an unmarked cell
+
+    def _read_received(self) -> tuple[str, int]:
+        """In a replica. Its recipe and inputs go on as they came; its slots and globals go as they are here."""
+        node = self._definition.received[self._definition.key]
+        self._needs += filter(None, map(self._pass_on, node.needs))
+        self._reaches += filter(None, map(self._pass_on, node.reaches))
+        return "" if self._builder.delivery == PLAIN else node.version, node.since
+
+    def _pass_on(self, key: str) -> Root | None:
+        definition, builder = self._definition, self._builder
+        if key.startswith(DEFINITION):
+            return self._definition_with(serial_in(key))
+        if key.startswith(IMPORT):
+            return builder.context(key, loading.import_if_possible, key[len(IMPORT) :])
+        if key not in definition.received:
+            return key if key.startswith(GLOBAL) else None
+        node = definition.received[key]
+        assert isinstance(node.body, Value) and isinstance(definition.owner, Receiver)
+        if node.body.slot is not None:
+            _, path, step = node.body.slot
+            value = dict(parts.slots_of(definition.parts[path])).get(step, ABSENT)
+            value = value if value is ABSENT else parts.value_to_send(definition.parts[path], step, value)
+            return self._take_slot((path, step), value)
+        renamed = self._input_key(key.split(":", 2)[2])
+        if key in definition.seen or node.body.member is not None:
+            self._take_input_value(
+                renamed, definition.seen[key] if key in definition.seen else definition.owner.input_value(key)
+            )
+        else:
+            needs = builder.meet(self._pass_on(need) or "" for need in node.needs)
+            reaches = builder.meet(filter(None, map(self._pass_on, node.reaches)))
+            self.nodes[renamed] = node._replace(needs=tuple(needs), reaches=tuple(reaches))
+        return renamed

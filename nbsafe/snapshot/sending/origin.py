@@ -1,0 +1,126 @@
+"""The notebook in the process that sends from it: what its cells have defined, imported and reset."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import itertools
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import ABSENT, is_instance
+from nbsafe.definitions.registry import Definition, Owner, Receiver
+from nbsafe.hooks.weak import WeakKeys, WeakValues
+from nbsafe.snapshot.records import DEFINITION, GLOBAL, SLOT, serial_in
+from nbsafe.snapshot.sending.costs import Costs
+from nbsafe.snapshot.sending.imported import Imports
+from nbsafe.snapshot.sending.setups import Setups
+
+_FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
+
+
+class Origin(Owner):
+    def __init__(self, namespace: dict[str, Any], session: str = "") -> None:
+        super().__init__(session or os.urandom(8).hex(), namespace)
+        self.serials = itertools.count(1)
+        self.revision = 0  # counts whatever a snapshot depends on, other than the namespace and its objects
+        self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
+        # By pool: whether it is local, and the definitions whose objects stay in its workers.
+        self.residents: WeakKeys[tuple[bool, WeakValues[int, Definition]]] = WeakKeys()
+        self.setups = Setups(namespace)
+        self.imports = Imports()
+        self.shell_values: dict[str, object] = {}  # what IPython bound
+        self.lists_subclasses = False  # some cell mentions `__subclasses__`
+        self.running_cell: ast.AST | None = None
+        self.directories: dict[str, None] = {}  # that the kernel has been in
+        self.resets: dict[str, int] = {}  # by key
+        self.read_keys: set[str] = set()  # that any snapshot has held
+        self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
+        self.costs = Costs()
+        # Counts resets, and gives those that have run again if any value has changed.
+        self.before_snapshot: Callable[[], list[tuple[str, ...]]] = list
+        self.first_directory = self.note_directory() or ""
+        self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]
+
+    def notebook_path(self) -> str:
+        named = self.namespace.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME") or ""
+        return os.path.join(self.first_directory, str(named))
+
+    def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
+        """`is_local` is None where the reader is not a worker."""
+        pools = [found for _, (is_its_local, found) in self.residents.items() if is_its_local is is_local]
+        residents = {definition: None for found in pools for definition in found.values()}
+        return [*self.setups, *self.everywhere.values(), *residents]
+
+    def is_own_in_workers(self, name: str) -> bool:
+        """A set-up cell or IPython bound it, so it is not sent."""
+        is_shells = name in _FROM_THE_SHELL and self.shell_values.get(name) is self.namespace.get(name, ABSENT)
+        return is_shells or self.setups.owns(name)
+
+    def count_reset(self, name: str, *attributes: str) -> None:
+        """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
+        definition = registry.definition_of(self.namespace.get(name))
+        if definition is None or definition.record is None or not attributes:
+            key = GLOBAL + name
+        elif attributes[-1] == "cache_clear":
+            definition.record.clearings += 1
+            self.revision += 1
+            return
+        else:
+            key = f"{SLOT}{definition.recipe.serial}.{attributes[0]}"
+        self.resets[key] = self.resets.get(key, 0) + 1
+        self.revision += key in self.read_keys  # a loop may reset its own variables between every two calls
+
+    def import_source(self, name: str, value: object) -> tuple[str, str] | None:
+        return self.imports.source_of(name, value)
+
+    def is_imported(self, name: str, value: object) -> bool:
+        return is_instance(value, ModuleType) or self.import_source(name, value) is not None
+
+    def note_directory(self) -> str | None:
+        try:
+            directory = os.getcwd()
+        except OSError:
+            return None
+        self.directories[directory] = None
+        return directory
+
+    def forget_cells(self) -> None:
+        self.setups.clear()
+        self.portable_names.clear()
+
+
+class WorkersOrigin(Origin):
+    """A replica, as the origin of what its process sends onward."""
+
+    def __init__(self, replica: Receiver) -> None:
+        super().__init__(replica.namespace, replica.session)
+        self._replica, self.notebook = replica, replica.notebook
+        inherited = registry.origins.get(replica.session)
+        if isinstance(inherited, Origin) and inherited.namespace is replica.namespace:
+            self.imports, self.shell_values = inherited.imports, inherited.shell_values
+
+    def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
+        keys = [key for key in self._replica.always if key.startswith(DEFINITION)]
+        return list(filter(None, (self._replica.definitions.get(serial_in(key)) for key in keys)))
+
+    def is_own_in_workers(self, name: str) -> bool:
+        is_setups = any(name in definition.recipe.binds for definition in self.for_every_task(is_local=None))
+        return super().is_own_in_workers(name) or (is_setups and not self._replica.has_received(GLOBAL + name))
+
+
+def origin_for(owner: Owner) -> Origin:
+    """A forked process has both its parent's origin and, once it has had a task, a replica that is more up to date."""
+    if isinstance(owner, Origin) and (registry.kernel_of(owner.session) or owner.session not in registry.replicas):
+        return owner
+    replica = owner if isinstance(owner, Receiver) else registry.replicas[owner.session]
+    origin: Origin = replica.origin or WorkersOrigin(replica)
+    replica.origin = origin
+    return origin
+
+
+def kernels() -> list[Origin]:
+    return [each for each in registry.kernels() if isinstance(each, Origin)]

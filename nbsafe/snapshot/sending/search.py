@@ -1,0 +1,110 @@
+"""Finds everything portable in a task and its arguments. It runs none of their code, and looks a level at a time."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable
+from itertools import compress
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import ATOMS, is_importable, is_notebook_function, own_variables
+from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.snapshot.pickling import arrays, by_value
+
+_DEAD_ENDS = ATOMS | {ModuleType, FrameType, CodeType, weakref.ref, *weakref.ProxyTypes}
+_CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
+_TEXT = frozenset({str, bytes})
+_HEAP_TYPE, _flags_of = 1 << 9, vars(type)["__flags__"].__get__
+# Their objects lead to the whole process, and are pickled by name or address, if at all.
+_MACHINERY = frozenset(
+    {
+        *("IPython", "asyncio", "concurrent", "distributed", "ipykernel", "llvmlite", "logging", "multiprocess"),
+        *("multiprocessing", "nbsafe", "numba", "py4j", "socket", "threading", "tornado", "zmq"),
+    }
+)
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.definitions: list[Definition] = []
+        self.functions: list[FunctionType] = []  # that go by value
+        self.objects: dict[int, Any] = {}  # all that were met, by id, but for numbers and strings
+        self.texts: list[str | bytes] = []
+
+
+def search(objects: Iterable[object], limit: float = float("inf")) -> Findings:
+    """A `limit` on the number of objects is for callers that only want to save time later."""
+    findings = Findings()
+    children: list[Any] = list(objects)
+    while children and len(findings.objects) + len(children) < limit:
+        kinds = set(map(type, children))
+        if not kinds.isdisjoint(_TEXT):
+            findings.texts += compress(children, map(_TEXT.__contains__, map(type, children)))
+        kinds -= _DEAD_ENDS
+        found = list(compress(children, map(kinds.__contains__, map(type, children)))) if kinds else []
+        level = dict(zip(map(id, found), found, strict=True))
+        for identity in list(filter(findings.objects.__contains__, level)):
+            del level[identity]
+        findings.objects.update(level)
+        for identity, definition in registry.portable_among(level).items():
+            findings.definitions.append(definition)
+            del level[identity]
+        children = _children(level, findings)
+    return findings
+
+
+def _children(level: dict[int, Any], findings: Findings) -> list[Any]:
+    kinds = set(map(type, level.values()))
+    if dict in kinds:
+        for origin in registry.origins.values():
+            level.pop(id(origin.namespace), None)
+    if kinds <= _CONTAINERS:
+        return gc.get_referents(*level.values())
+    special = {kind for kind in kinds - _CONTAINERS if _is_special(kind)}
+    classes = [kind for kind in kinds if _flags_of(kind) & _HEAP_TYPE]  # any other is written in C
+    if not special:
+        return [*classes, *gc.get_referents(*level.values())]
+    children = [*classes, *gc.get_referents(*(obj for obj in level.values() if type(obj) not in special))]
+    for obj in compress(level.values(), map(special.__contains__, map(type, level.values()))):
+        children += _look_into(obj, findings)
+    return children
+
+
+def _is_special(kind: type) -> bool:
+    if kind in (FunctionType, GeneratorType, BuiltinFunctionType) or issubclass(kind, type | ModuleType):
+        return True
+    is_machinery = str(kind.__module__).partition(".")[0] in _MACHINERY and not registry.is_portable(kind)
+    return is_machinery or issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
+    if type(obj) is FunctionType:
+        return _look_into_function(obj, findings)
+    if type(obj) is BuiltinFunctionType:
+        return [obj.__self__]
+    if type(obj) is GeneratorType:  # what its items will be made from
+        names = obj.gi_frame.f_globals if obj.gi_frame else {}
+        return [names.get(name) for name in usage_of(obj.gi_code).reads] if registry.owner_of(names) else ()
+    if issubclass(type(obj), type):
+        tag = own_variables(obj).get("__module__")
+        if hasattr(tag, "definition"):  # the class of a jitclass's instances
+            findings.definitions.append(tag.definition)  # type: ignore[union-attr]
+        return [*obj.__bases__, *own_variables(obj).values()] if tag == "__main__" else ()
+    if arrays.is_array(obj):
+        elements = arrays.raw_bytes(obj).tolist() if obj.dtype.hasobject else []
+        return [*own_variables(obj).values(), *elements] if type(obj).__dictoffset__ else elements
+    return [own_variables(obj).get("__wrapped__")]
+
+
+def _look_into_function(function: FunctionType, findings: Findings) -> Iterable[object]:
+    held = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
+    if not is_notebook_function(function):
+        return () if is_importable(function) else held
+    if by_value.goes_by_value(function):
+        findings.functions.append(function)
+    return [*held, *(function.__globals__.get(name) for name in usage_of(function.__code__).reads)]

@@ -1,1 +1,0 @@
-"""The store, temporary files and file locks."""

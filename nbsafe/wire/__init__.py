@@ -1,1 +1,0 @@
-"""The records that travel, how they travel, and the format's version."""

@@ -1,0 +1,70 @@
+import multiprocessing
+import pickle
+import threading
+from multiprocessing import reduction
+
+import pytest
+
+from nbsafe.libraries.hooks import setting
+from nbsafe.libraries.multiprocessing import processes
+from nbsafe.snapshot.route import Route
+from tests.libraries.adapters import work
+
+pytestmark = pytest.mark.core
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@pytest.mark.parametrize("method", work.METHODS)
+def test_a_process_is_reported_with_its_start_method(heard, method):
+    process = multiprocessing.get_context(method).Process(target=work.remember, args=(1,))
+    process.start()
+    process.join()
+    seen = heard.only_departure()
+    assert seen.objects == {"task": work.remember, "args": (1,), "kwargs": {}}
+    assert (seen.inherited, seen.start_method) == (method == "fork", method)
+    assert (seen.starts_process, seen.pool, seen.hangs, process.exitcode) == (True, None, False, 0)
+
+
+def test_a_subclass_is_reported_with_its_own_attributes(heard):
+    ours, theirs = SPAWN.Pipe()
+    process = work.Reporter(theirs)
+    process.start()
+    assert ours.recv() == "ran"
+    process.join()
+    assert heard.only_departure().objects == {"process": work.Reporter, "process.pipe": theirs}
+
+
+@pytest.mark.parametrize("make", [SPAWN.Queue, SPAWN.Event, lambda: SPAWN.Pipe()[0]])
+def test_a_process_that_must_answer_would_leave_the_notebook_waiting(heard, make):
+    channel = make()
+    process = SPAWN.Process(target=work.remember, args=(channel,))
+    process.start()
+    process.join()
+    assert heard.only_departure().hangs
+
+
+def test_a_pickling_error_is_reported_and_raised(heard):
+    with pytest.raises(TypeError, match="lock") as caught:
+        SPAWN.Process(target=work.remember, args=(threading.Lock(),)).start()
+    assert [error for _, error in heard.failures] == [caught.value]
+
+
+def test_a_start_that_would_block_on_a_full_pipe_is_an_error(heard, stranded):
+    heard.refusal = RuntimeError("it would hang")
+    with pytest.raises(RuntimeError, match="it would hang"):
+        SPAWN.Process(target=stranded, args=(bytes(1_000_000),)).start()
+    ((departure, _),) = heard.failures
+    assert (departure.objects, departure.hangs) == ({"stranded": stranded}, True)
+
+
+def test_a_pickle_that_goes_straight_into_the_pipe_is_read_before_it_is_written(heard, stranded, tmp_path):
+    """Windows gives `dump` the pipe itself, where other systems give it a buffer."""
+    heard.refusal = RuntimeError("it would hang")
+    with setting(processes._starting, Route("Process.start")), open(tmp_path / "pipe", "wb") as pipe:
+        reduction.dump([stranded], pipe)
+        with pytest.raises(RuntimeError, match="it would hang"):
+            reduction.dump([stranded, bytes(5000)], pipe)
+        reduction.dump(bytes(100_000), pipe)
+    with open(tmp_path / "pipe", "rb") as pipe:
+        assert (pickle.load(pipe), pickle.load(pipe), pipe.read()) == ([stranded], bytes(100_000), b"")

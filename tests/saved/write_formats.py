@@ -1,0 +1,277 @@
+"""Writes the files that pin a format: `python tests/saved/write_formats.py NUMBER` fills `formats/NUMBER`.
+
+Each notebook below runs in its own process, with whichever nbsafe is importable. A file that is there already is kept.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+FORMATS = Path(__file__).with_name("formats")
+PRELUDE = """%load_ext nbsafe
+%config NBSafe.compile_cache = False
+def save(name, value, dumps=__import__("pickle").dumps):
+    with open(name + ".pickle", "wb") as file:
+        file.write(dumps(value))
+"""
+CLASSES = [
+    """%%portable --setup
+import decimal
+decimal.getcontext().prec = 3
+""",
+    """%%portable
+import dataclasses, enum, functools, random
+from math import floor
+UNIT, UNSET, PADDING = "kg", object(), bytes(70_000)
+
+class Kind(enum.Enum):
+    NET = 1
+
+class TooHeavy(ValueError):
+    def __init__(self, amount, limit):
+        super().__init__(f"{amount} > {limit}")
+
+@functools.singledispatch
+def shown(value): return str(value)
+
+@shown.register
+def _(value: float): return str(floor(value))
+
+@dataclasses.dataclass
+class Mass:
+    amount: float
+    kind: Kind = Kind.NET
+    scale = 1
+
+    def describe(self, note=UNSET, salt=random.Random(1).randrange(100)):
+        third = decimal.Decimal(1) / 3
+        return f"{shown(self.amount * self.scale)} {UNIT} {self.kind.name} {note is UNSET} {salt} {len(PADDING)} {third}"
+
+def halved(x): return x / 2
+""",
+    """%%portable
+import numba, numpy as np
+from numba.experimental import jitclass
+
+@numba.vectorize(["f8(f8)"], target="parallel")
+def doubled(x): return 2 * x
+
+@jitclass([("values", numba.float64[:]), ("names", numba.types.DictType(numba.types.unicode_type, numba.int64))])
+class Sample:
+    def __init__(self, values):
+        self.values, self.names = values, {"first": 1}
+
+    def total(self): return self.values.sum() + self.names["first"]
+""",
+    """%%portable
+import joblib, pickle
+Mass.scale = 2
+for protocol in (2, 4, 5):
+    with open(f"protocol{protocol}.pickle", "wb") as file:
+        pickle.dump((Mass(1.75), TooHeavy(5, 3)), file, protocol)
+joblib.dump((Mass(1.75), TooHeavy(5, 3)), "saved.joblib", compress=True)
+with open("numba.pickle", "wb") as file:
+    pickle.dump((doubled, Sample(np.ones(3))), file)
+step = lambda x: x + 1
+def stepped(x): return step(x)
+with open("lambda.pickle", "wb") as file:
+    pickle.dump(stepped, file)
+with open("names.txt", "w") as file:
+    file.write(f"{halved.__module__} {'%d.%d' % __import__('sys').version_info[:2]}")
+""",
+]
+VALUES = [
+    """%%portable --setup
+import threading
+GATE = threading.Lock()
+""",
+    """import multiprocessing, threading, xml.dom.minidom
+from dataclasses import MISSING
+from os import environ
+from random import random as draw
+from nbsafe import NotPortableError
+HOLDER = {"gate": GATE}
+SHARED_LOCK = multiprocessing.Lock()
+LOCAL_LOCK = threading.Lock()
+MARKERS = [MISSING]
+""",
+    """%%portable
+import random
+
+def holds_the_gate(): return HOLDER["gate"] is GATE and not GATE.locked()
+def uses_a_shared_lock(): return SHARED_LOCK.acquire()
+def has_the_marker(marker): return MARKERS[0] is marker and MISSING is marker
+def reads_the_environment(): return environ["PINNED"]
+def parses(text): return xml.dom.minidom.parseString(text).documentElement.tagName
+def error_class(): return NotPortableError
+
+def draws():
+    random.seed(1)
+    return draw()
+
+def uses_a_default(lock=LOCAL_LOCK): return lock.acquire()
+""",
+    """for function in (holds_the_gate, uses_a_shared_lock, has_the_marker, reads_the_environment, parses, error_class,
+                 draws, uses_a_default):
+    save(function.__name__, function)
+""",
+]
+FUNCTIONS = [
+    """%%portable
+OFFSET = 10
+
+def adder(n): return lambda x: x + n + OFFSET
+add_two = adder(2)
+def added(x): return add_two(x)
+
+class Scale:
+    factor = 3
+    def triple(self, x): return self.factor * x
+""",
+    """from multiprocessing.connection import Client, Listener
+def as_message(value):
+    with Listener(("127.0.0.1", 0)) as listener, Client(listener.address) as sender, listener.accept() as reader:
+        sender.send(value)
+        return reader.recv_bytes()
+save("closure", added)
+save("local_function", adder(5), as_message)
+method = Scale().triple
+Scale.triple = None
+save("method", method, as_message)
+""",
+]
+IN_A_WORKER = [
+    """import numpy as np
+np.arange(4.0).tofile("mapped.bin")
+MAPPED = np.memmap("mapped.bin", "f8", "r")
+MAPPED.filename = "mapped.bin"  # in place of this machine's path
+""",
+    """%%portable
+import pickle
+class Table: pass
+Table.values = MAPPED
+def mapped_total(): return float(Table.values.sum())
+def pickled_there(): return pickle.dumps(mapped_total)
+""",
+    """import multiprocessing
+with multiprocessing.get_context("spawn").Pool(1) as pool:
+    save("from_a_worker", pool.apply(pickled_there), bytes)
+""",
+]
+NUMBA = [
+    """%%portable
+import numba, numpy as np
+from numba.core import types
+from numba.experimental import jitclass, structref
+
+@jitclass([("n", numba.int64)])
+class Count:
+    def __init__(self, n): self.n = n
+
+@structref.register
+class PointType(types.StructRef):
+    pass
+
+class Point(structref.StructRefProxy):
+    pass
+
+structref.define_proxy(Point, PointType, ["x", "y"])
+
+@numba.njit
+def length(point): return (point.x**2 + point.y**2) ** 0.5
+
+@numba.vectorize
+def lazy(x): return x + 1
+
+def made(n):
+    link = numba.deferred_type()
+
+    @jitclass([("value", numba.int64), ("next", numba.optional(link))])
+    class Link:
+        def __init__(self, value, next): self.value, self.next = value, next
+        def scaled(self): return n * self.value
+
+    link.define(Link.class_type.instance_type)
+
+    def fill(row, out): out[0] = n * row.sum()
+
+    return {
+        "link": link,
+        "function": numba.njit(lambda x: n * x),
+        "cfunc": numba.cfunc("f8(f8)")(lambda x: n * x),
+        "stencil": numba.stencil(lambda a: a[-1] + a[1]),
+        "ufunc": numba.vectorize(["f8(f8)"])(lambda x: n * x),
+        "gufunc": numba.guvectorize(["f8[:], f8[:]"], "(n) -> ()")(fill),
+        "parallel": numba.vectorize(["f8(f8)"], target="parallel")(lambda x: n * x),
+        "links": Link(1, Link(2, None)),
+    }
+""",
+    """lazy(np.ones(2))
+save("numba_named", (type(Count(1)), Count(7), lazy))
+save("numba_structref", (Point(3.0, 4.0), length))
+save("numba_made", made(3))
+""",
+]
+COMPILED = [
+    "%config NBSafe.compile_cache = True",
+    """%%portable
+import numba
+
+@numba.njit
+def released(): return 1
+
+@numba.njit
+def refuses(): raise ValueError("no")
+""",
+    r"""import os, pathlib, re
+def take_entry():
+    (entry,) = pathlib.Path(os.environ["NBSAFE_DIR"]).glob("*/compiled/*.code")
+    data = entry.read_bytes()
+    entry.unlink()
+    return data
+
+released()
+pathlib.Path("returns_one.code").write_bytes(take_entry())
+
+# numba's own cache keeps this pickle, which machine code holds, for an unmarked caller with `cache=True`.
+refuses.compile(())
+take_entry()
+constants = refuses.overloads[()].library._final_module.global_variables
+text = next(str(each) for each in constants if "_place_now" in str(each)).partition(' c"')[2].rpartition('"')[0]
+escape = lambda found: b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
+save("raised_in_machine_code", re.sub(rb"\\(\\|..)", escape, text.encode()), bytes)
+""",
+]
+NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA, COMPILED]
+
+
+def run_notebook(cells):
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance()
+    for cell in [PRELUDE, *cells]:
+        shell.run_cell(cell, store_history=True).raise_error()
+
+
+def write(target):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "files")
+        folder.mkdir()
+        variables = {**os.environ, "NBSAFE_DIR": str(folder / "store"), "IPYTHONDIR": str(Path(scratch, "ipython"))}
+        for number in range(len(NOTEBOOKS)):
+            subprocess.run([sys.executable, __file__, "--notebook", str(number)], cwd=folder, env=variables, check=True)
+        for path in folder.rglob("*"):
+            copy = target / path.relative_to(folder)
+            if path.is_file() and not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--notebook":
+        run_notebook(NOTEBOOKS[int(sys.argv[2])])
+    else:
+        write(FORMATS / sys.argv[1])
