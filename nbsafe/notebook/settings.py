@@ -32,6 +32,7 @@ class NBSafe(Configurable):
     assume_spawn = Bool(False, help="Judge forked calls as Windows and macOS would run them.").tag(config=True)
     check_timeout = Float(60.0, min=0.1, help="Seconds that `%portable check` waits for its worker.").tag(config=True)
     worker_output = Bool(True, help="Show what portable tasks print, log, warn of and display.").tag(config=True)
+    progress = Bool(True, help="Show a line of progress under a long parallel call.").tag(config=True)
     compile_cache = Bool(True, help="Share numba's machine code between the kernel and workers.").tag(config=True)
     compile_cache_mb = Int(
         cache_settings.DEFAULT_LIMIT_BYTES // _MB, min=0, help="How large the compile cache may grow, in megabytes."
