@@ -1,16 +1,20 @@
-"""The net for nbsafe's own faults, which must not break the user's call."""
+"""Keeps a fault in nbsafe from breaking the user's call, in any process.
+
+Every fault is logged to the `nbsafe` logger, at the debug level. One that may change a result is also shown, as NB308.
+The imports are inside the functions because each worker loads this module as it starts, and few ever have a fault.
+"""
 
 from __future__ import annotations
 
 import os
 from types import TracebackType
 
-# Names a file that gets every fault of every process. The tests set it.
+# The environment variable that names a file for the faults of every process. The tests set it, and fail on any.
 FAULT_LOG = "NBSAFE_FAULT_LOG"
 
 
 def log_fault(doing: str, error: BaseException | None = None) -> None:
-    """Records `error`, or else the exception being handled."""
+    """Records `error`, or else the exception being handled. `doing` completes "nbsafe failed while"."""
     import logging
 
     logging.getLogger("nbsafe").debug("nbsafe failed while %s", doing, exc_info=error or True)
@@ -24,7 +28,7 @@ def log_fault(doing: str, error: BaseException | None = None) -> None:
 
 
 class surviving:
-    """Logs an exception from the block, and goes on after it.
+    """A context manager that logs an exception from its block, and goes on after it. An interrupt passes through.
 
     If the fault may change a result, give `risk`: it says how, and the user is told.
     """

@@ -13,6 +13,7 @@ _PAUSES = (0.001, 0.01, *[0.05] * 20) if sys.platform == "win32" else ()  # seco
 
 
 def patiently(action: Callable[[], T]) -> T:
+    """Calls `action`, and on Windows tries again for about a second while it raises PermissionError."""
     for pause in _PAUSES:
         with contextlib.suppress(PermissionError):
             return action()

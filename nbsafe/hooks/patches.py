@@ -1,4 +1,8 @@
-"""Hooks into other libraries: made when the user imports the library, and undone as a set."""
+"""Changes to other libraries: made when the user imports the library, and undone as a set.
+
+The kernel has one `Patches` for each `%load_ext`, which `%unload_ext` undoes. A worker has its own. To wrap a library's
+function, an adapter uses `Hooks.around` in `libraries/hooks.py`, which is built on this.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from nbsafe.hooks.faults import surviving
-from nbsafe.hooks.state import PROCESS, ForkHook, InheritedState
+from nbsafe.hooks.state import PROCESS, Action, ForkHook, InheritedState
 
 _UNSET: Any = object()
-Action = Callable[[], object]
 
 
 class Patches:
+    """Makes changes, and remembers how to take each one back."""
+
     def __init__(self) -> None:
         self._undo: list[Action] = []
 
@@ -24,6 +29,7 @@ class Patches:
         self._undo.append(action)
 
     def set_attribute(self, owner: Any, name: str, value: object) -> None:
+        """Sets an attribute of a module, class or instance. It need not exist yet."""
         before = vars(owner).get(name, _UNSET)
         setattr(owner, name, value)
 
@@ -52,12 +58,14 @@ class Patches:
         self.on_undo(undo)
 
     def add(self, items: list[Any], item: object, *, first: bool = False) -> None:
+        """Puts an item in someone's list, such as a list of callbacks."""
         items.insert(0 if first else len(items), item)
         self.on_undo(lambda: items.remove(item) if item in items else None)
 
     def at_fork(
         self, before: Action | None = None, in_parent: Action | None = None, in_child: Action | None = None
     ) -> None:
+        """Like `os.register_at_fork`, but it can be undone. `ForkHook` says what an interrupt does to the actions."""
         self.add(PROCESS.fork_hooks, ForkHook(before, in_parent, in_child))
 
     def at_exit(self, action: Action) -> None:
@@ -76,6 +84,7 @@ class Patches:
         self.on_undo(lambda: watcher.forget(name, hook))
 
     def undo(self) -> None:
+        """Takes every change back, the latest first."""
         while self._undo:
             self._undo.pop()()
 
@@ -86,6 +95,8 @@ def _run_hook(hook: Callable[[Any], object], module: ModuleType) -> None:
 
 
 class _ImportWatcher(InheritedState):
+    """A finder on `sys.meta_path`. It lets the other finders find a module, and wraps the loader that they give."""
+
     def __init__(self) -> None:
         self.hooks: dict[str, list[Callable[[Any], object]]] = {}
 
@@ -108,6 +119,8 @@ class _ImportWatcher(InheritedState):
 
 
 class _WatchedLoader:
+    """Runs a module with its real loader, and then the hooks that wait for it."""
+
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
@@ -116,7 +129,7 @@ class _WatchedLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
+        self._spec.loader = module.__loader__ = self._loader  # the module never sees this wrapper
         self._loader.exec_module(module)
         for hook in _ImportWatcher.here().hooks.pop(self._spec.name, []):
             _run_hook(hook, module)

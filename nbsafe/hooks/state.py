@@ -1,6 +1,8 @@
-"""The one object that holds this process's state, and renews it at a fork.
+"""Holds what nbsafe remembers in this process, and renews it in the child after a fork.
 
-A module keeps nothing mutable at its top level. It declares a `ProcessState` subclass, and asks for `Subclass.here()`.
+A module keeps nothing mutable at its top level, where a forked worker would inherit it unnoticed: a lock that another
+thread held, say, or the kernel's temporary files. It declares a `ProcessState` subclass, and asks for
+`Subclass.here()`. Such a part is reset in the child, unless its class says otherwise.
 """
 
 import os
@@ -8,7 +10,10 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from nbsafe.hooks.faults import surviving
+
 S = TypeVar("S", bound="ProcessState")
+Action = Callable[[], object]
 
 
 class ProcessState:
@@ -32,40 +37,63 @@ class InheritedState(ProcessState):
 
 
 class ForkHook(NamedTuple):
-    before: Callable[[], object] | None
-    in_parent: Callable[[], object] | None
-    in_child: Callable[[], object] | None
+    """What to do around a fork.
+
+    An interrupt can cut any of the three short. `in_parent` and `in_child` are then called again, and they are called
+    even if `before` did not finish. So they must look at what is left to do, such as whether a lock is held.
+    """
+
+    before: Action | None
+    in_parent: Action | None
+    in_child: Action | None
 
 
 class _Process:
+    """The parts of this process's state, and its fork hooks."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.parts: dict[type, Any] = {}
         self.fork_hooks: list[ForkHook] = []  # Python's own cannot be removed, and these can
-        self._forking: dict[int, list[ForkHook]] = {}  # by thread: those that must see this fork through
+        # By the thread that is forking: what is still to be done on each side.
+        self._left_in_parent: dict[int, list[Action]] = {}
+        self._left_in_child: dict[int, list[Action]] = {}
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child)
+            # An interrupt that arrives during the fork is raised in the first Python code after it. Python drops it,
+            # and goes on to the next hook, so these second calls finish what the first ones could not.
+            os.register_at_fork(after_in_parent=self._in_parent, after_in_child=self._in_child)
 
     def _before(self) -> None:
-        started = self._forking[get_ident()] = []
-        for hook in self.fork_hooks[::-1]:
+        hooks = list(self.fork_hooks)
+        self._left_in_parent[get_ident()] = [hook.in_parent for hook in hooks if hook.in_parent]
+        self._left_in_child[get_ident()] = [hook.in_child for hook in hooks if hook.in_child]
+        for hook in reversed(hooks):
             if hook.before:
-                hook.before()
-            started.insert(0, hook)
+                with surviving("preparing for a fork"):
+                    hook.before()
 
     def _in_parent(self) -> None:
-        for hook in self._forking.pop(get_ident(), ()):
-            if hook.in_parent:
-                hook.in_parent()
+        _work_off(self._left_in_parent.get(get_ident(), []))
+        self._left_in_parent.pop(get_ident(), None)
+        self._left_in_child.pop(get_ident(), None)
 
     def _in_child(self) -> None:
-        self.pid = os.getpid()
-        hooks, self._forking = self._forking.get(get_ident(), []), {}
-        for part in list(self.parts.values()):
-            part.after_fork()
-        for hook in hooks:
-            if hook.in_child:
-                hook.in_child()
+        left = self._left_in_child.setdefault(get_ident(), [])
+        if self.pid != os.getpid():
+            left[:0] = [part.after_fork for part in self.parts.values()]
+            self.pid = os.getpid()
+        _work_off(left)
+        self._left_in_parent.clear()
+        self._left_in_child.clear()
+
+
+def _work_off(actions: list[Action]) -> None:
+    """Calls each action, and only then takes it off the list, so that an interrupted one is still there."""
+    while actions:
+        with surviving("tidying up after a fork"):
+            actions[0]()
+        del actions[0]
 
 
 PROCESS = _Process()

@@ -1,6 +1,7 @@
-"""A table of weak references that runs no Python code when an object dies.
+"""Tables of weak references that run no Python code when an object dies.
 
-`weakref.WeakValueDictionary` and `weakref.finalize` do, and an interrupt that arrives just then is lost.
+`weakref.WeakValueDictionary` and `weakref.finalize` run a callback. If the stop button's KeyboardInterrupt lands in
+it, Python prints "Exception ignored in", and the cell runs on. These tables drop dead entries as they are used instead.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ V = TypeVar("V")
 
 
 class WeakValues(Generic[K, V]):
+    """Like `weakref.WeakValueDictionary`. Dead entries are dropped each time that the table has doubled."""
+
     def __init__(self) -> None:
         self._references: dict[K, weakref.ref[V]] = {}
         self._next_purge = 32
@@ -44,13 +47,13 @@ class WeakValues(Generic[K, V]):
 
 
 class WeakKeys(Generic[V]):
-    """By the key's identity. A dead key's value goes at the next `items` or assignment."""
+    """Like `weakref.WeakKeyDictionary`, but by identity. A dead key's value goes at the next `items` or assignment."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[object], V]] = {}
 
     def __setitem__(self, key: object, value: V) -> None:
-        self.items()
+        self.items()  # drops dead keys
         self._entries[id(key)] = (weakref.ref(key), value)
 
     def get(self, key: object) -> V | None:

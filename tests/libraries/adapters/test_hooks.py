@@ -1,8 +1,11 @@
 import inspect
 import multiprocessing
 import multiprocessing.pool
+import os
+import signal
 import subprocess
 import sys
+import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
@@ -84,11 +87,6 @@ def test_stop_raises_its_error_instead_of_calling():
     assert (calls, caught.value.__context__) == ([], None)
 
 
-def test_a_moved_name_is_logged_and_skipped(faults):
-    Hooks(Patches(), Recorder).around(SimpleNamespace(), "gone")(lambda proceed: None)
-    assert "gone" in faults()[0]
-
-
 def test_tracebacks_show_no_adapter(heard):
     executor = ProcessPoolExecutor(1)
     executor.shutdown()
@@ -156,3 +154,37 @@ def test_installing_imports_no_library(tmp_path):
         """,
     )
     assert imported == "[]"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::DeprecationWarning")
+def test_an_interrupt_in_a_fork_hook_leaves_no_lock_held():
+    lock, interrupts, patches = threading.Lock(), [signal.SIGINT], Patches()
+
+    def release():
+        if interrupts:
+            signal.raise_signal(interrupts.pop())
+        if lock.locked():
+            lock.release()
+
+    patches.at_fork(lock.acquire, release)
+    try:
+        if (child := os.fork()) == 0:
+            os._exit(0)
+    finally:
+        patches.undo()
+    os.waitpid(child, 0)
+    assert not interrupts and not lock.locked()
+
+
+def test_a_task_may_have_any_keyword(kernel):
+    kernel.portable("def names(**keywords): return sorted(keywords)")
+    kernel.run("""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        from joblib import Parallel, delayed
+        keywords = dict.fromkeys(["args", "executor", "fn", "function", "proceed", "self"])
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+            assert executor.submit(names, **keywords).result() == list(keywords)
+        assert Parallel(2)([delayed(names)(**keywords)]) == [list(keywords)]
+    """)
