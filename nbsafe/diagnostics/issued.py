@@ -21,6 +21,10 @@ def remember(diagnostic: Diagnostic) -> None:
     _Issued.here().diagnostics.append(diagnostic)
 
 
+def find(identifier: str) -> Diagnostic | None:
+    return next((each for each in list(_Issued.here().diagnostics) if each.id == identifier), None)
+
+
 def lookup(identifier: str) -> dict[str, Any] | None:
     return next((as_json(each) for each in list(_Issued.here().diagnostics) if each.id == identifier), None)
 

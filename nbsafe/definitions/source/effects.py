@@ -1,4 +1,8 @@
-"""What a function changes, and what it only consults, from its source."""
+"""Answers "what does this source change?", for a cell's statements and for a function's body.
+
+Everything here reads source, so it says what code *may* do. The guard uses it to explain and to advise. It decides
+nothing about what is sent to a worker.
+"""
 
 from __future__ import annotations
 
@@ -7,63 +11,100 @@ import functools
 import inspect
 import linecache
 import textwrap
+from collections.abc import Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nbsafe.definitions.source.bytecode import global_use, mentioned_names
 from nbsafe.definitions.source.statements import parse_quietly
 
+# The methods of built-in containers that are called as a statement to put something in.
 MUTATORS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault"})
 ENVIRONMENT = frozenset({"environ", "getenv"})
 
 
-class Changes(NamedTuple):
-    changed: frozenset[str]  # `name = ...` after `global name`, `name[k] = ...`, `name.append(...)`
-    consulted: frozenset[str]  # read for any other purpose than changing them
-    attributes: frozenset[str] = frozenset()  # of any object, that it assigns or changes in place
-    environment_reads: tuple[str, ...] = ()  # variables that it looks up by a literal name, and does not set
+class Effect(NamedTuple):
+    """One assignment, deletion or bare call.
+
+    | Source                   | `kind`      | `names`                     |
+    | ------------------------ | ----------- | --------------------------- |
+    | `rate = 2`               | "name"      | ("rate",)                   |
+    | `config.rate = 2`        | "attribute" | ("config", "rate")          |
+    | `config.paths["a"] = 2`  | "item"      | ("config", "paths")         |
+    | `config.paths.clear()`   | "call"      | ("config", "paths", "clear") |
+    """
+
+    names: tuple[str, ...]
+    kind: Literal["name", "attribute", "item", "call"]
+    node: ast.expr
+
+    @property
+    def changed(self) -> tuple[str, ...] | None:
+        """The dotted name that is rebound or changed in place. None for a call whose effect is unknown."""
+        if self.kind != "call":
+            return self.names
+        return self.names[:-1] if len(self.names) > 1 and self.names[-1] in MUTATORS else None
+
+
+def effects_in(tree: ast.AST) -> Iterator[Effect]:
+    """Every effect in the tree, including those inside functions."""
+    return filter(None, map(effect_of, ast.walk(tree)))
+
+
+def effect_of(node: ast.AST) -> Effect | None:
+    """The effect of an assignment's or deletion's target, or of a statement that is only a call.
+
+    None for any other node, and for one that does not begin with a name, such as `make().rate = 2`.
+    """
+    match node:
+        case ast.Name(id=name, ctx=ast.Store() | ast.Del()):
+            return Effect((name,), "name", node)
+        case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+            if names := dotted_name(node):
+                has_subscript = any(isinstance(part, ast.Subscript) for part in ast.walk(node))
+                return Effect(names, "item" if has_subscript else "attribute", node)
+        case ast.Expr(value=ast.Call(ast.Name(id="setattr"), [owner, ast.Constant(value=str(name)), _]) as call):
+            if names := dotted_name(owner):
+                return Effect((*names, name), "attribute", call)
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=receiver, attr=method)) as call):
+            if names := dotted_name(receiver):
+                return Effect((*names, method), "call", call)
+        case ast.Expr(value=ast.Call(func=ast.Name(id=name)) as call):
+            return Effect((name,), "call", call)
+    return None
+
+
+def dotted_name(node: ast.expr) -> tuple[str, ...]:
+    """The names in `a.b.c[0].d`, up to the first subscript. Empty if the expression does not begin with a name."""
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        attributes = [node.attr, *attributes] if isinstance(node, ast.Attribute) else []
+        node = node.value
+    return (node.id, *attributes) if isinstance(node, ast.Name) else ()
+
+
+class FunctionChanges(NamedTuple):
+    changed: frozenset[str]  # globals: `name = ...` after `global name`, `name[key] = ...`, `name.append(...)`
+    attributes: frozenset[str]  # of any object, that it assigns or changes in place
 
 
 @functools.lru_cache(maxsize=4096)
-def changes(code: CodeType) -> Changes:
+def changes(code: CodeType) -> FunctionChanges:
+    """What a function's own statements change. Without its source, only the globals that it assigns are known."""
     use = global_use(code)
-    needs_source = use.stores or not mentioned_names(code).isdisjoint(MUTATORS | ENVIRONMENT)
-    if not needs_source or (tree := _source_of(code)) is None:
-        return Changes(use.assigned, frozenset(use.names) - use.assigned_first)
-    targets = [target for node in ast.walk(tree) if (target := _changed_in_place(node))]
-    receivers = {target for target in targets if isinstance(target, ast.Name)}
-    stored = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store))
-    attributes = frozenset(node.attr for node in (*targets, *stored) if isinstance(node, ast.Attribute))
-    loads = {node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    changed = use.assigned | {node.id for node in receivers}
-    consulted = frozenset(node.id for node in loads - receivers)
-    return Changes(changed & set(use.names), consulted & set(use.names), attributes, _environment_reads(tree))
+    targets = [effect.changed for effect in effects_in(_source_of(code)) if effect.changed]
+    changed = {target[0] for target in targets}.intersection(use.names)
+    return FunctionChanges(use.assigned | changed, frozenset(name for target in targets for name in target[1:]))
 
 
 @functools.lru_cache(maxsize=4096)
-def only_tested_for(code: CodeType) -> frozenset[str]:
-    """The names that appear nowhere but in `isinstance(x, name)`."""
-    tree = _source_of(code) if "isinstance" in mentioned_names(code) else None
-    nodes = list(ast.walk(tree)) if tree else []
-    tests = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance")
-    tested = {node for test in tests for classes in test.args[1:] for node in ast.walk(classes)}
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    return frozenset(node.id for node in names) - {node.id for node in names if node not in tested}
-
-
-def _source_of(code: CodeType) -> ast.Module | None:
-    """Not by `inspect.getsource`, which searches every module for each function of a notebook."""
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
-    try:
-        return parse_quietly(textwrap.dedent("".join(inspect.getblock(lines)))) if lines else None
-    except Exception:  # a lambda in the middle of a statement
-        return None
-
-
-def _environment_reads(tree: ast.Module) -> tuple[str, ...]:
+def environment_reads(code: CodeType) -> tuple[str, ...]:
+    """The environment variables that a function looks up by a literal name, and does not set itself."""
+    if ENVIRONMENT.isdisjoint(mentioned_names(code)):
+        return ()
     read: set[str] = set()
     written: set[str] = set()
-    for node in ast.walk(tree):
+    for node in ast.walk(_source_of(code)):
         match node:
             case ast.Subscript(value=table, slice=ast.Constant(value=str(name))):
                 if ast.unparse(table).endswith("environ"):
@@ -74,14 +115,25 @@ def _environment_reads(tree: ast.Module) -> tuple[str, ...]:
     return tuple(sorted(read - written))
 
 
-def _changed_in_place(node: ast.AST) -> ast.expr | None:
-    match node:
-        case ast.Subscript(value=target, ctx=ast.Store()) | ast.Attribute(value=target, ctx=ast.Store()):
-            pass
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=target, attr=method))) if method in MUTATORS:
-            pass
-        case _:
-            return None
-    while isinstance(target, ast.Subscript):
-        target = target.value
-    return target
+@functools.lru_cache(maxsize=4096)
+def only_tested_for(code: CodeType) -> frozenset[str]:
+    """The names that a function uses nowhere but in `isinstance(x, name)`, so that it cannot be calling them."""
+    if "isinstance" not in mentioned_names(code):
+        return frozenset()
+    nodes = list(ast.walk(_source_of(code)))
+    tests = [node for node in nodes if isinstance(node, ast.Call) and dotted_name(node.func) == ("isinstance",)]
+    tested = {node for test in tests for classes in test.args[1:] for node in ast.walk(classes)}
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    return frozenset(node.id for node in names) - {node.id for node in names if node not in tested}
+
+
+def _source_of(code: CodeType) -> ast.Module:
+    """The function's statement, parsed; or an empty module if that cannot be had.
+
+    It does not use `inspect.getsource`, which searches every imported module for each function of a notebook.
+    """
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    try:
+        return parse_quietly(textwrap.dedent("".join(inspect.getblock(lines))))
+    except Exception:  # there are no lines, or it is a lambda in the middle of a statement
+        return ast.Module([], [])

@@ -14,7 +14,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from nbsafe.definitions.source.effects import ENVIRONMENT, changes
+from nbsafe.definitions.source.effects import ENVIRONMENT, changes, environment_reads
 from nbsafe.guard.case import Case
 from nbsafe.guard.objects import (
     MISSING,
@@ -124,7 +124,7 @@ def environment_changed(case: Case) -> Iterator[Problem]:
         return
     setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
     for function, visit in case.survey.functions:
-        for name in changes(function.__code__).environment_reads:
+        for name in environment_reads(function.__code__):
             can_follow = not Environment.limits_threads(name)
             if can_follow and case.settings_follow:
                 continue

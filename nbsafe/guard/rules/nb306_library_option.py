@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterator
 
 from nbsafe.definitions.source.cell import Cell
-from nbsafe.definitions.source.effects import ENVIRONMENT, changes
+from nbsafe.definitions.source.effects import ENVIRONMENT, environment_reads
 from nbsafe.guard.case import Case
 from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, advice_to_take_settings
 from nbsafe.guard.rules.problem import Problem, line_name
@@ -67,7 +67,7 @@ def environment_stays(case: Case) -> Iterator[Problem]:
     if part is None or (is_local and case.settings_follow):
         return
     setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
-    reads = {name: visit for each, visit in case.survey.functions for name in changes(each.__code__).environment_reads}
+    reads = {name: visit for each, visit in case.survey.functions for name in environment_reads(each.__code__)}
     for name, visit in reads.items():
         if part.values.get(name) == part.defaults.get(name) or name in setups:
             continue

@@ -30,7 +30,7 @@ _PLAIN_PACKAGES = ("builtins", "collections", "numpy", "pandas")
 def check(case: Case) -> Iterator[Problem]:
     """Only for a global that the task never consults: one that it also reads is the worker's cache."""
     functions = [(function, visit) for function, visit in case.survey.functions if is_notebook_function(function)]
-    consulted = set(case.pool.initialized).union(*(changes(function.__code__).consulted for function, _ in functions))
+    consulted = set(case.pool.initialized)
     for function, visit in functions:
         if visit.trail.root in INITIALIZERS:
             continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.definitions import parts, registry
 from nbsafe.definitions.registry import Definition
@@ -66,6 +66,19 @@ def setup_sources() -> list[str]:
 def why_not_sendable(value: object) -> BaseException | None:
     """Why some part of it would not reach a local worker as a global."""
     return None if type(value) in parts.ATOMS else _dump(value).error
+
+
+class Measurement(NamedTuple):
+    size: int | None  # bytes as pickled; None if some part cannot be sent
+    definitions: list[Definition]  # the portable definitions that it holds
+    reads: list[str]  # the globals read by the notebook functions that it holds by value
+
+
+def measure(value: object) -> Measurement:
+    """What a trial pickle shows of a value. Large arrays are not copied."""
+    dump = _dump(value)
+    reads = [name for usage in dump.notes.usages for name in usage.reads]
+    return Measurement(None if dump.error else dump.size, dump.notes.definitions, reads)
 
 
 def pickled_size(value: object) -> int | None:
