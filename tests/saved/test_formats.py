@@ -133,6 +133,43 @@ def test_an_exception_in_machine_code(folder):
     assert found["raised_in_machine_code"] == "(ValueError('no'), 8)"
 
 
+def needs(folder, name):
+    if not (folder / name).exists():
+        pytest.skip(f"this format has no {name}")
+
+
+def test_values_that_share_objects_or_hold_pickles(folder):
+    needs(folder, "shares_a_row.pickle")
+    found = answers(folder, shares_a_row="f()", takes_a_default="f()", was_decorated="f()", opens_an_envelope="f()")
+    assert list(found.values()) == ["(True, 'b')", "(5, True)", "(5, True)", "4"]
+
+
+def test_a_message_with_mapped_arrays(folder):
+    needs(folder, "mapped_arrays.pickle")
+    assert answers(folder, mapped_arrays="f()") == {"mapped_arrays": "(6.0, 4.0)"}
+
+
+@pytest.mark.parametrize(("worker", "gain"), [("spawn", 1), ("fork", 2), ("dask3", 3), ("dask4", 4)])
+def test_models_that_tasks_saved(folder, worker, gain):
+    needs(folder, "model_from_fork.pickle")
+    files = [f"model_from_{worker}.{suffix}" for suffix in ("pickle", "joblib")]
+    script = f"import joblib; print([joblib.load(file).predict() for file in {files}])"
+    assert run_script(folder, script) == repr([(gain, 70_000)] * 2)
+
+
+def test_functions_that_a_dask_task_saved(folder):
+    needs(folder, "functions_from_dask.pickle")
+    assert answers(folder, functions_from_dask="[each() for each in f]") == {"functions_from_dask": "[10, 4]"}
+
+
+@pytest.mark.slow
+def test_torch_checkpoints_keep_their_values(folder):
+    needs(folder, "net2.pt")
+    pytest.importorskip("torch")
+    script = "import torch; print([torch.load(f'net{k}.pt', weights_only=False)(1) for k in (2, 3)])"
+    assert run_script(folder, script) == "[2, 3]"
+
+
 def test_a_newer_format_is_refused_by_name():
     from nbsafe import NotPortableError
     from nbsafe.snapshot.pickling.entry_points import restore_object

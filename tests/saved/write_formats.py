@@ -245,7 +245,103 @@ escape = lambda found: b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].de
 save("raised_in_machine_code", re.sub(rb"\\(\\|..)", escape, text.encode()), bytes)
 """,
 ]
-NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA, COMPILED]
+LINKS = [
+    """%%portable --setup
+import os, shutil
+open("unrelated_setup_ran.txt", "a").close()
+""",
+    """%%portable
+import functools, pickle
+ROW = [1, 2]
+GRID, LIMITS = {"row": ROW}, {"row": ROW, "most": 5}
+
+def shares_a_row(): return GRID["row"] is ROW, os.path.basename("a/b")
+def takes_a_default(limit=dict(LIMITS)["most"], limits=LIMITS): return limit, limits["row"] is ROW
+def wrapping(most, row): return lambda function: functools.wraps(function)(lambda: (most, row is ROW))
+
+@wrapping(**LIMITS)
+def was_decorated(): pass
+
+class Inner:
+    size = 4
+
+class Envelope:
+    def __reduce__(self): return pickle.loads, (pickle.dumps(Inner()),)
+
+ENVELOPE = Envelope()
+def opens_an_envelope(): return ENVELOPE.size
+""",
+    """LIMITS["most"] = 6
+for function in (shares_a_row, takes_a_default, was_decorated, opens_an_envelope):
+    save(function.__name__, function)
+os.remove("unrelated_setup_ran.txt")
+""",
+]
+MESSAGES = [
+    """import mmap, numpy as np
+np.arange(4.0).tofile("mapped.bin")
+MAPPED = np.memmap("mapped.bin", "f8", "r")
+MAPPED.filename = "mapped.bin"
+SHARED = np.frombuffer(mmap.mmap(-1, 16), "f8")
+SHARED[:] = 2
+""",
+    """%%portable
+def totals(): return float(MAPPED.sum()), float(SHARED.sum())
+""",
+    """from multiprocessing.connection import Client, Listener
+with Listener(("127.0.0.1", 0)) as listener, Client(listener.address) as sender, listener.accept() as reader:
+    sender.send(totals)
+    save("mapped_arrays", reader.recv_bytes(), bytes)
+""",
+]
+IN_TASKS = [
+    """open("rates.py", "w").write("RATES = {'a': 1}\\n")
+import sys
+sys.path.insert(0, "")
+from rates import RATES
+RATES["a"] = 10
+""",
+    """%%portable
+import joblib, pickle, sys
+PADDING = bytes(70_000)
+
+class Model:
+    def predict(self): return GAIN, len(PADDING)
+
+def rate(): return RATES["a"]
+def by_name(): return sys.modules[__name__].GAIN
+
+def write(where):
+    joblib.dump(Model(), f"model_from_{where}.joblib")
+    with open(f"model_from_{where}.pickle", "wb") as file:
+        pickle.dump(Model(), file)
+
+def write_functions():
+    with open("functions_from_dask.pickle", "wb") as file:
+        pickle.dump((rate, by_name), file)
+""",
+    """import multiprocessing, distributed
+for GAIN, method in enumerate(["spawn", "fork"], 1):
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        pool.apply(write, [method])
+with distributed.Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    for GAIN in (3, 4):
+        client.submit(write, f"dask{GAIN}").result()
+    client.submit(write_functions).result()
+""",
+]
+TORCH = [
+    """%%portable
+import torch
+
+class Net(torch.nn.Module):
+    def forward(self, x): return x * SCALE
+""",
+    """for SCALE in (2, 3):
+    torch.save(Net(), f"net{SCALE}.pt")
+""",
+]
+NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA, COMPILED, LINKS, MESSAGES, IN_TASKS, TORCH]
 
 
 def run_notebook(cells):
@@ -265,7 +361,7 @@ def write(target):
             subprocess.run([sys.executable, __file__, "--notebook", str(number)], cwd=folder, env=variables, check=True)
         for path in folder.rglob("*"):
             copy = target / path.relative_to(folder)
-            if path.is_file() and not copy.exists():
+            if path.is_file() and path.suffix != ".pyc" and not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
 

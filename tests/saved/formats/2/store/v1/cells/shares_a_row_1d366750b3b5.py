@@ -1,0 +1,30 @@
+# nbsafe store format 1, sha256 8f326bd31cc383daba85140ca5d5f7a017af67478b7406acfea39ebb1f2376fa
+"""Written by nbsafe from a %%portable cell. To change it, edit the cell."""
+
+import functools
+import os
+import pickle
+
+
+def shares_a_row(): return GRID["row"] is ROW, os.path.basename("a/b")
+
+
+def takes_a_default(limit=dict(LIMITS)["most"], limits=LIMITS): return limit, limits["row"] is ROW
+
+
+def wrapping(most, row): return lambda function: functools.wraps(function)(lambda: (most, row is ROW))
+
+
+@wrapping(**LIMITS)
+def was_decorated(): pass
+
+
+class Inner:
+    size = 4
+
+
+class Envelope:
+    def __reduce__(self): return pickle.loads, (pickle.dumps(Inner()),)
+
+
+def opens_an_envelope(): return ENVELOPE.size
