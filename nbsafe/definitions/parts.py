@@ -62,6 +62,18 @@ def is_importable(obj: Any) -> bool:
     return found is obj
 
 
+def import_name_of(module: ModuleType) -> str | None:
+    """The name by which another process imports this module; None if it is not in `sys.modules`.
+
+    That is not always its `__name__`. For example, `_pydecimal` calls itself "decimal", which is another module.
+    """
+    variables = own_variables(module)
+    for name in (variables.get("__name__"), getattr(variables.get("__spec__"), "name", None)):
+        if isinstance(name, str) and sys.modules.get(name) is module:
+            return name
+    return next((name for name, each in list(sys.modules.items()) if each is module), None)
+
+
 def is_notebook_function(obj: object) -> bool:
     return type(obj) is FunctionType and registry.owner_of(obj.__globals__) is not None
 

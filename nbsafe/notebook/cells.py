@@ -5,10 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import itertools
-import weakref
 from typing import TYPE_CHECKING, Any
-
-from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.module_names import PACKAGE
@@ -17,9 +14,9 @@ from nbsafe.definitions.source.marker import SETUP, marker_in, remove_marker
 from nbsafe.definitions.source.text import split_lines
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.notebook.history import CellRun, History
+from nbsafe.notebook.history import CellRun, History, listen
 from nbsafe.notebook.recording.imports import note_imports
-from nbsafe.notebook.recording.rebinding import Rebindings
+from nbsafe.notebook.resets import Resets
 from nbsafe.snapshot.sending.origin import Origin
 
 if TYPE_CHECKING:
@@ -37,22 +34,16 @@ class Cells:
         self.origin = Origin(shell.user_global_ns)
         registry.origins[self.origin.session] = self.origin
         self._shell, self._history = shell, history
-        self._rebindings = Rebindings(self.origin)
+        self._resets = Resets(self.origin, history)
         self._unread: list[str] = []  # cells that ran before nbsafe was loaded
-        self._parsed: weakref.WeakKeyDictionary[ast.AST, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._files: ModuleFiles | None = None
         self._numbers = itertools.count()
         self.origin.shell_values = shell.user_ns_hidden
-        self.origin.before_snapshot = self._rebindings.catch_up
+        self.origin.before_snapshot = self._resets.count
 
     def install(self, patches: Patches) -> None:
-        shell, parse, reset = self._shell, CachingCompiler.ast_parse, self._shell.reset
+        shell, reset = self._shell, self._shell.reset
         self._unread = [source for source in shell.history_manager.input_hist_parsed if "import" in source]
-
-        def ast_parse(compiler: Any, source: str, filename: str = "<unknown>", *rest: Any, **named: Any) -> Any:
-            tree = parse(compiler, source, filename, *rest, **named)  # AST transformers are not told the source
-            self._parsed[tree] = source, filename
-            return tree
 
         def reset_and_keep_spawning(*args: Any, **named: Any) -> None:
             reset(*args, **named)
@@ -61,20 +52,27 @@ class Cells:
             _tidy(self.origin)
 
         patches.add(shell.input_transformer_manager.cleanup_transforms, remove_marker, first=True)
-        patches.set_attribute(CachingCompiler, "ast_parse", ast_parse)
         patches.add(shell.ast_transformers, self, first=True)
-        patches.add(shell.events.callbacks["post_run_cell"], self._after_run)
-        patches.add(shell.events.callbacks["post_execute"], self._after_silent_run)
+        listen(patches, shell, "post_run_cell", self._after_run)
+        listen(patches, shell, "post_execute", self._after_silent_run)
         patches.on_undo(self.origin.imports.patches.undo)
-        patches.at_fork(before=self._rebindings.catch_up)
+        self._resets.install(patches)
         patches.set_attribute(shell, "reset", reset_and_keep_spawning)
 
     def visit(self, tree: ast.Module) -> ast.Module:
         """IPython calls this on each cell, and on the body of magics such as `%%time`."""
         run = self._history.current
         with surviving("preparing a cell", _NOT_PORTABLE if run is not None and run.portable else ""):
-            if isinstance(tree, ast.Module) and (parsed := self._parsed.pop(tree, None)):
-                self._prepare(tree, parsed[0], _TIMED if parsed[1] == "<unknown>" else parsed[1])
+            if isinstance(tree, ast.Module) and (parsed := self._history.parsed.pop(tree, None)):
+                self._prepare(tree, parsed.source, parsed.filename or _TIMED)
+                if tree.body and (registry.any_portable() or "portable" in parsed.source):
+                    self._resets.note_functions(tree)
+                    self._resets.instrument(
+                        tree.body,
+                        is_portable=self._current_run().portable,
+                        shows_last=self._shell.ast_node_interactivity == "last_expr_or_assign",
+                        is_local=parsed.is_local,
+                    )
         return tree
 
     def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
@@ -85,7 +83,6 @@ class Cells:
             note_imports(_parse_if_possible(self._unread.pop(0)), self.origin)
         note_imports(tree, self.origin)
         self.origin.lists_subclasses |= "__subclasses__" in source
-        self._rebindings.expect(filename, tree)
         self.origin.running_cell = tree
         self.origin.revision += 1
         if not run.setup:
@@ -142,7 +139,7 @@ class Cells:
         if self._history.running is self._history.current:  # else the tree may be that of another shell's cell
             self.origin.running_cell = None  # it takes a hundred times the memory of its text
         with surviving("finishing a cell", _NOT_CURRENT if registry.any_portable() else ""):
-            self._rebindings.finish(getattr(getattr(result, "error_in_exec", None), "__traceback__", None))
+            self._resets.count()
             if registry.any_portable():
                 from nbsafe.notebook.recording import recorder
                 from nbsafe.snapshot.sending import saving

@@ -1,14 +1,22 @@
-"""The one log of cells: every run in order, what IPython compiled for it, and which is running in each shell."""
+"""The log of cells: every run in order, the code that IPython compiled for it, and which cell is running now.
+
+It lives in the kernel. The guard reads it to say where a line or a definition is, and `cells.py` to learn whether the
+code that IPython is about to run belongs to a portable cell.
+"""
 
 from __future__ import annotations
 
+import ast
 import linecache
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
+
+from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.definitions.source.cell import Cell
 from nbsafe.definitions.source.marker import SETUP, marker_in
@@ -16,26 +24,42 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
 
+_NO_FILE = "<unknown>"
+
 
 class CellRun(Cell):
+    """One run of a cell in this kernel."""
+
     def __init__(self, raw: str, count: int | None, cell_id: str | None, *, auto: bool) -> None:
         marker = marker_in(raw)
         super().__init__(raw, count, cell_id, auto or (marker is not None and marker.is_valid))
         self.setup = marker is not None and marker.options == (SETUP,)
         self.has_begun_setup = False
         self.was_watched = False  # else it ended while nbsafe was not loaded, and `stopped_at` is unknown
+        self.lines_added = 0  # marker lines that were put above its code after it ran
+        self.expects_code = True  # the next code that IPython parses is the cell's, or the body of a magic in it
+
+
+class ParsedCode(NamedTuple):
+    """Where a tree came from. IPython does not tell its AST transformers."""
+
+    source: str
+    filename: str | None  # None for the body of `%time` or `%timeit`
+    is_local: bool  # it runs inside a function, as `%timeit`'s does
 
 
 class History:
-    """Outlives `%reload_ext`. Subshells share one IPython shell, and each runs its cells on a thread of its own."""
+    """One shell's log. It outlives `%reload_ext`. Subshells share a shell, and each runs cells on its own thread."""
 
     def __init__(self, shell: Any) -> None:
-        self.auto = False
+        self.auto = False  # the switch of `%portable auto`
         self.began = time.time()
         self.cells: list[CellRun] = []
         self.files: dict[str, CellRun] = {}
-        self.runs_by_id: dict[str, CellRun] = {}
+        self.runs_by_id: dict[str, CellRun] = {}  # the latest run of each cell that is still in the notebook
+        self.parsed: weakref.WeakKeyDictionary[ast.AST, ParsedCode] = weakref.WeakKeyDictionary()
         self.before_run: list[Callable[[CellRun], object]] = []  # called once a cell's code has its file name
+        self.when_deleted: list[Callable[[str], object]] = []  # called with the id of a cell that the user deleted
         self._running: dict[int, CellRun] = {}  # by thread
         self._shell = shell
         self._next_count: int = shell.execution_count  # versions of IPython advance theirs at different moments
@@ -54,34 +78,49 @@ class History:
         self._running.clear()
         with surviving("reading the cells that ran before nbsafe was loaded"):
             self._catch_up()
-        cache = self._shell.compile.cache
+        parse = CachingCompiler.ast_parse
 
-        def name_code(python: str, number: int = 0, raw_code: str | None = None) -> Any:
-            filename = cache(python, number, raw_code=raw_code)
-            with surviving("reading a cell"):
-                self._compiling(filename, python, raw_code or python)
-            return filename
+        # No event gives a cell's file name. The class is patched because `%run script.ipy` makes its own compiler.
+        def ast_parse(compiler: Any, source: str, filename: str = _NO_FILE, *rest: Any, **named: Any) -> Any:
+            has_file = filename != _NO_FILE
+            if has_file:
+                with surviving("reading a cell"):
+                    self._note_code(filename, source)
+            tree = parse(compiler, source, filename, *rest, **named)
+            is_timeit = sys._getframe(1).f_code.co_name == "timeit"
+            self.parsed[tree] = ParsedCode(source, filename if has_file else None, is_timeit)
+            return tree
 
-        patches.set_attribute(self._shell.compile, "cache", name_code)
-        patches.add(self._shell.events.callbacks["pre_run_cell"], self._start)
-        patches.add(self._shell.events.callbacks["post_run_cell"], self._end)
+        patches.set_attribute(CachingCompiler, "ast_parse", ast_parse)
+        listen(patches, self._shell, "pre_run_cell", self._start)
+        listen(patches, self._shell, "post_run_cell", self._end)
+
+    def add_file(self, run: CellRun, filename: str, python: str) -> None:
+        run.files[filename] = python
+        self.files[filename] = run
 
     def _catch_up(self) -> None:
+        """Logs the cells that ran while nbsafe was not loaded, from IPython's own history."""
         known = {(run.count, run.raw.rstrip("\n")): run for run in self.cells}
         runs: dict[int, CellRun] = {}
         for count, raw in enumerate(self._shell.history_manager.input_hist_raw):
-            if raw:
-                runs[count] = known.get((count, raw)) or self._add(CellRun(raw, count, None, auto=False))
-        if runs and Nesting.here().depth:  # the cell that is loading nbsafe
-            loading = runs[max(runs)]
+            if (count, raw) in known:
+                runs[count] = known[count, raw]
+            elif raw:
+                runs[count] = CellRun(raw, count, None, auto=False)
+                self.cells.append(runs[count])
+        if runs and Nesting.here().depth:
+            loading = runs[max(runs)]  # the cell that is loading nbsafe
             loading.cell_id = loading.cell_id or self._requested_cell_id()
+            loading.expects_code = False
             self._enter(loading)
         for count, run in runs.items():
-            for filename in [name for name in self._files_of(count, run.raw) if name not in self.files]:
-                self._add_file(run, filename, "".join(linecache.getlines(filename)))
+            for filename in self._files_of(count, run.raw):
+                if filename not in self.files:
+                    self.add_file(run, filename, "".join(linecache.getlines(filename)))
 
     def _files_of(self, count: int, raw: str) -> list[str]:
-        """Without these, a definition from an earlier cell is found by its name instead of by its code."""
+        """The file names that IPython gave to the code of an earlier cell."""
         compiler = self._shell.compile
         if (known := getattr(compiler, "_filename_map", None)) is not None:  # private, and new in IPython 8
             return [filename for filename, number in known.items() if number == count]
@@ -90,19 +129,15 @@ class History:
         names = (compiler.get_code_name(text, self._shell.transform_cell(text), count) for text in texts)
         return [name for name in dict.fromkeys(names) if name in linecache.cache]
 
-    def _requested_cell_id(self) -> str | None:
+    def _request_metadata(self) -> dict[str, Any]:
+        """What the front end sent along with the running cell. Terminal IPython has none."""
         request = getattr(self._shell, "parent_header", None) or {}
-        metadata = request.get("metadata", {})
+        return request.get("metadata") or {}
+
+    def _requested_cell_id(self) -> str | None:
+        metadata = self._request_metadata()
         cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         return cell_id
-
-    def _add(self, run: CellRun) -> CellRun:
-        self.cells.append(run)
-        return run
-
-    def _add_file(self, run: CellRun, filename: str, python: str) -> None:
-        run.files[filename] = python
-        self.files[filename] = run
 
     def _enter(self, run: CellRun) -> None:
         run.thread, run.was_watched = get_ident(), True
@@ -112,34 +147,59 @@ class History:
 
     def _start(self, info: Any) -> None:
         if Nesting.here().depth > 1:
-            return  # a magic such as `%%capture` is running its body, which is part of the same cell
-        cell_id = getattr(info, "cell_id", None) or self._requested_cell_id()
-        count = self._next_count if info.store_history else None
-        self._next_count += count is not None  # for a subshell that starts a cell before this one ends
-        self._enter(self._add(CellRun(info.raw_cell, count, cell_id, auto=self.auto)))
-
-    def _compiling(self, filename: str, python: str, raw: str) -> None:
-        run = self.current
-        if run is None or raw.strip() not in run.raw:
+            # A magic such as `%%capture` runs its body as a cell, and `%run` may run text from elsewhere.
+            if self.current is not None:
+                self.current.expects_code = info.raw_cell.strip() in self.current.raw
             return
-        is_first = not run.files
-        self._add_file(run, filename, python)
-        for action in self.before_run if is_first else ():
-            action(run)
+        cell_id = getattr(info, "cell_id", None) or self._requested_cell_id()
+        with surviving("noting deleted cells"):
+            self._forget_deleted_cells(cell_id)
+        count = self._next_count if info.store_history else None
+        if count is not None:
+            self._next_count += 1  # for a subshell that starts a cell before this one ends
+        run = CellRun(info.raw_cell, count, cell_id, auto=self.auto)
+        self.cells.append(run)
+        self._enter(run)
+
+    def _forget_deleted_cells(self, running_id: str | None) -> None:
+        """JupyterLab lists them in the next request to run a cell."""
+        for cell_id in self._request_metadata().get("deletedCells") or ():
+            if cell_id != running_id and self.runs_by_id.pop(cell_id, None):
+                for action in self.when_deleted:
+                    action(cell_id)
+
+    def _note_code(self, filename: str, python: str) -> None:
+        run = self.current
+        if run is None or not run.expects_code:
+            return
+        run.expects_code, is_first = False, not run.files
+        self.add_file(run, filename, python)
+        if is_first:
+            for action in self.before_run:
+                action(run)
 
     def _end(self, result: Any) -> None:
         if Nesting.here().depth:
-            return
-        run, self._next_count = self._running.pop(get_ident(), None), self._shell.execution_count
-        if run is not None and result is not None:  # there is none if the cell was cancelled
+            return  # it was only a magic's body
+        run = self._running.pop(get_ident(), None)
+        self._next_count = self._shell.execution_count
+        if run is not None and result is not None:  # there is no result if the cell was cancelled
             with surviving("noting where a cell stopped"):
                 run.stopped_at = 0 if result.error_before_exec is not None else _line_of(result.error_in_exec, run)
 
 
 def _line_of(error: BaseException | None, run: CellRun) -> int | None:
-    first = None if error is None else error.__traceback__
-    steps = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(first))
-    return next((run.line_in_editor(filename, line) for filename, line in steps if filename in run.files), None)
+    """The editor's line of the top-level statement that raised the error."""
+    for frame, line in traceback.walk_tb(None if error is None else error.__traceback__):
+        if frame.f_code.co_filename in run.files:
+            return run.line_in_editor(frame.f_code.co_filename, line)
+    return None
+
+
+def listen(patches: Patches, shell: Any, event: str, callback: Callable[..., object]) -> None:
+    """Registers a callback for one of IPython's events, until `patches` is undone."""
+    shell.events.register(event, callback)
+    patches.on_undo(lambda: shell.events.unregister(event, callback))
 
 
 class Nesting(NamedTuple):
@@ -150,11 +210,9 @@ class Nesting(NamedTuple):
 
     @classmethod
     def here(cls) -> Nesting:
-        """Read from the stack, since IPython's events do not come in pairs when a cell is empty or interrupted."""
-        depth, frame = 0, sys._getframe().f_back
-        while frame is not None:
-            depth, frame = depth + (frame.f_code.co_name == "run_cell_async"), frame.f_back
-        return cls(get_ident(), depth)
+        """Reads it from the stack, since IPython's events do not come in pairs when a cell is empty or interrupted."""
+        frames = traceback.walk_stack(sys._getframe())
+        return cls(get_ident(), sum(frame.f_code.co_name == "run_cell_async" for frame, _ in frames))
 
     def has_ended_by(self, now: Nesting) -> bool:
         return now.thread == self.thread and (now.depth < self.depth or not now.depth)

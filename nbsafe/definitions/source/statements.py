@@ -1,10 +1,13 @@
-"""Which statements of a cell may be definitions, and their source text."""
+"""Questions about a cell's statements: which may be definitions, what they bind and call, and their source text.
+
+The kernel asks these as it records a cell. A worker asks the same of the source that it is sent, and must get the same
+answers, so nothing here looks at a namespace.
+"""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 from nbsafe.definitions.source.text import quietly, standalone
 
@@ -12,9 +15,11 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SCOPES = (*FUNCTIONS, ast.ClassDef)
 _BINDING_NOTHING = (ast.Constant, ast.expr_context, ast.Lambda, ast.comprehension)
 
+DottedName = tuple[str, ...]  # ("numba", "njit")
+
 
 def blocks(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-    """`body` and every list of statements inside it that runs in the same scope."""
+    """`body`, and every list of statements inside it that runs in the same scope, such as the branches of an `if`."""
     yield body
     for statement in list(body):
         if isinstance(statement, SCOPES):
@@ -25,18 +30,28 @@ def blocks(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
                     yield from blocks(inner)
 
 
+def in_scope(body: list[ast.stmt]) -> list[ast.stmt]:
+    """The statements of all those blocks."""
+    return [statement for block in blocks(body) for statement in block]
+
+
 def candidates(tree: ast.Module) -> list[ast.stmt]:
-    """Statements with the shape of a definition. For a call, only the callee can tell, once the cell runs."""
-    found = [statement for block in blocks(tree.body) for statement in block if kind_of(statement)]
+    """The statements that have the shape of a definition, in the order of the text.
+
+    Every call has that shape; whether it makes a definition depends on what is called. A set-up cell's recipe names
+    its definitions by their positions in this list.
+    """
+    found = filter(kind_of, in_scope(tree.body))
     return sorted(found, key=lambda statement: (statement.lineno, statement.col_offset))
 
 
 def kind_of(statement: ast.stmt) -> str | None:
+    """One of "function", "class", "alias" (`type A = ...`), "assignment" (`a = f()`) and "call" (`f()`), or None."""
     if isinstance(statement, FUNCTIONS):
         return "function"
     if isinstance(statement, ast.ClassDef):
         return "class"
-    if type(statement).__name__ == "TypeAlias":
+    if type(statement).__name__ == "TypeAlias":  # new in Python 3.12
         return "alias"
     if callee_of(statement) is None:
         return None
@@ -56,14 +71,15 @@ def name_of(statement: ast.stmt) -> str:
     return target.id if isinstance(target, ast.Name) else ""
 
 
-def callee_of(statement: ast.stmt) -> tuple[str, ...] | None:
+def callee_of(statement: ast.stmt) -> DottedName | None:
+    """What a statement such as `f(x)` or `y = module.f(x)` calls."""
     if isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Call):
         return dotted_name(statement.value)
     return None
 
 
-def dotted_name(expression: ast.expr) -> tuple[str, ...] | None:
-    """`("numba", "njit")` for `numba.njit` and for `numba.njit(cache=True)(f)`."""
+def dotted_name(expression: ast.expr) -> DottedName | None:
+    """`("numba", "njit")` for `numba.njit`, and for `numba.njit(cache=True)(f)`."""
     while isinstance(expression, ast.Call):
         expression = expression.func
     attributes: list[str] = []
@@ -74,7 +90,7 @@ def dotted_name(expression: ast.expr) -> tuple[str, ...] | None:
 
 
 def appliers_of(statement: ast.stmt) -> list[ast.expr]:
-    """Its decorators, or the call that it makes."""
+    """The statement's decorators, or else the call that it makes."""
     if isinstance(statement, SCOPES):
         return statement.decorator_list
     value = getattr(statement, "value", None)
@@ -87,10 +103,11 @@ def source_of(statement: ast.stmt, lines: Sequence[str]) -> tuple[int, str]:
     if isinstance(statement, SCOPES):
         if statement.decorator_list:
             first = statement.decorator_list[0].lineno
-            while not lines[first - 1].lstrip().startswith("@"):
+            while not lines[first - 1].lstrip().startswith("@"):  # the expression may be in brackets, lines below
                 first -= 1
         return first, "".join(lines[first - 1 : last])
-    encoded = [line.encode() for line in lines[first - 1 : last]]  # columns count UTF-8 bytes
+    # Any other statement may share its lines, as in `a = 1; f = njit(g)`. Columns count UTF-8 bytes.
+    encoded = [line.encode() for line in lines[first - 1 : last]]
     encoded[-1] = encoded[-1][: statement.end_col_offset]
     encoded[0] = encoded[0][statement.col_offset :]
     return first, b"".join(encoded).decode() + "\n"
@@ -102,17 +119,17 @@ def parse_quietly(source: str) -> ast.Module:
 
 
 def parse_statement(source: str, line: int = 1) -> ast.stmt:
-    """The inverse of `source_of`. Its lines are numbered from `line`."""
+    """The inverse of `source_of`. The statement's lines are numbered from `line`."""
     text = standalone(source)
     statement = parse_quietly(text).body[0]
-    if text is not source:
+    if text is not source:  # it was indented, and has been put under an `if`
         assert isinstance(statement, ast.If)
         statement, line = statement.body[0], line - 1
     return statement if line == 1 else ast.increment_lineno(statement, line - 1)
 
 
 def bound_names(statement: ast.stmt) -> list[str]:
-    """The names that a statement binds in its own scope, when every branch of it runs."""
+    """The names that a statement binds in its own scope, if every branch of it runs."""
     names: list[str] = []
     pending: list[object] = [statement]
     while pending:
@@ -125,12 +142,14 @@ def bound_names(statement: ast.stmt) -> list[str]:
             if isinstance(node.ctx, ast.Store):
                 names.append(node.id)
         elif isinstance(node, ast.AST) and not isinstance(node, _BINDING_NOTHING):
+            if isinstance(node, ast.ExceptHandler | ast.MatchAs | ast.MatchStar) and node.name:
+                names.append(node.name)
             for field in node._fields:  # this runs for every cell, and `iter_child_nodes` takes twice as long
                 child = getattr(node, field, None)
                 pending += child if type(child) is list else (child,)
     return names
 
 
-def with_more_on_their_line(statements: list[ast.stmt]) -> set[ast.stmt]:
-    """Those that a semicolon joins to the next."""
-    return {one for one, after in pairwise(statements) if getattr(after, "lineno", None) == one.end_lineno}
+def names_bound_by(body: list[ast.stmt]) -> list[str]:
+    """The same for several statements, without repeats."""
+    return list(dict.fromkeys(name for statement in body for name in bound_names(statement)))

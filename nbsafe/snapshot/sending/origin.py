@@ -36,12 +36,12 @@ class Origin(Owner):
         self.lists_subclasses = False  # some cell mentions `__subclasses__`
         self.running_cell: ast.AST | None = None
         self.directories: dict[str, None] = {}  # that the kernel has been in
-        self.resets: dict[str, int] = {}  # by key
+        self.resets: dict[str, int] = {}  # how often each was reset, by its key
+        self.rebindings: dict[str, int] = {}  # the same, counting only `name = ...` and `del name`
         self.read_keys: set[str] = set()  # that any snapshot has held
         self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
         self.costs = Costs()
-        # Counts resets, and gives those that have run again if any value has changed.
-        self.before_snapshot: Callable[[], list[tuple[str, ...]]] = list
+        self.before_snapshot: Callable[[], Any] = lambda: None  # counts the resets that have run meanwhile
         self.first_directory = self.note_directory() or ""
         self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]
 
@@ -60,9 +60,12 @@ class Origin(Owner):
         is_shells = name in _FROM_THE_SHELL and self.shell_values.get(name) is self.namespace.get(name, ABSENT)
         return is_shells or self.setups.owns(name)
 
-    def count_reset(self, name: str, *attributes: str) -> None:
-        """The kernel rebound or emptied this. Even if that changed nothing, a worker must drop what it put there."""
-        definition = registry.definition_of(self.namespace.get(name))
+    def count_reset(self, name: str, *attributes: str, is_rebinding: bool = False) -> None:
+        """Notes that a statement rebound or emptied this. Even if nothing changed, workers must drop their writes."""
+        value = self.namespace.get(name)
+        definition = registry.definition_of(value)
+        if is_instance(value, ModuleType) and not is_rebinding:
+            return  # as in `os.environ["A"] = "1"`: workers have their own module, which this could not reset
         if definition is None or definition.record is None or not attributes:
             key = GLOBAL + name
         elif attributes[-1] == "cache_clear":
@@ -72,7 +75,10 @@ class Origin(Owner):
         else:
             key = f"{SLOT}{definition.recipe.serial}.{attributes[0]}"
         self.resets[key] = self.resets.get(key, 0) + 1
-        self.revision += key in self.read_keys  # a loop may reset its own variables between every two calls
+        if is_rebinding:
+            self.rebindings[key] = self.rebindings.get(key, 0) + 1
+        if key in self.read_keys:  # a loop may reset variables of its own between every two calls
+            self.revision += 1
 
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
         return self.imports.source_of(name, value)

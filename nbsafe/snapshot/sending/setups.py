@@ -46,6 +46,10 @@ class Setups:
             if _cannot_travel(self._namespace[name], setup):
                 self._resources[name] = Resource(setup, name)
 
+    def of_cell(self, cell_id: str | None) -> Definition | None:
+        """The run of that cell which workers repeat, if any."""
+        return next((setup for setup, its_id in self._cell_ids.items() if cell_id and its_id == cell_id), None)
+
     def remove_cell(self, cell_id: str | None) -> None:
         for setup in [setup for setup, its_id in self._cell_ids.items() if cell_id and its_id == cell_id]:
             self.withdraw(setup)
