@@ -1,40 +1,31 @@
 /** The card that stands for a diagnostic among a cell's outputs. */
 
-import type { ICellModel } from '@jupyterlab/cells';
-import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import type { Cell } from '@jupyterlab/cells';
+import type { Notebook } from '@jupyterlab/notebook';
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 
-import { cellName, findCell, lineOf, reveal } from './cells';
-import {
-  type CellReference,
-  type Diagnostic,
-  MIME_TYPE,
-  plainMessage,
-  readDiagnostic,
-  SEVERITY_LABELS
-} from './diagnostic';
-import { button, element, type Fact, facts, prose } from './dom';
+import { cellName, findCell, findLocation, reveal, textOf } from './cells';
+import { type Diagnostic, MIME_TYPE, plainMessage, readDiagnostic, SEVERITY_LABELS } from './diagnostic';
+import { button, element, type Fact, facts, paragraph, prose } from './dom';
 import { FixButton } from './fixbutton';
+import type { Host } from './host';
 import { severityIcons } from './icons';
-import type { Provenance } from './provenance';
-import type { Settings } from './settings';
+import type { Standing } from './provenance';
 
-const FROM_AN_EARLIER_KERNEL =
-  'This message did not come from the running kernel, so its cell numbers are out of date. Run the cell again.';
+/** What a card says of itself. Only a live one is in colour, and has the button. */
+const STATUS: Record<Standing, string> = {
+  live: '',
+  stale: 'This message did not come from the running kernel, so its cell numbers are out of date. Run the cell again.',
+  unconfirmed: 'This message may be from an earlier kernel. That will be known once the running kernel is free.'
+};
 
-export interface Host {
-  panel: NotebookPanel;
-  tracker: INotebookTracker;
-  settings: Settings;
-  provenance: Provenance;
-}
-
-/** Without a host, cards have no links and no fix. */
+/** Makes cards for a notebook. Without a host, as in a console, they have no links and no fix. */
 export function rendererFactory(host: Host | null): IRenderMime.IRendererFactory {
   return { safe: true, mimeTypes: [MIME_TYPE], defaultRank: 0, createRenderer: () => new Card(host) };
 }
 
+/** The first line of a card, which a squiggle's tooltip shows too. */
 export function headline({ severity, code, message }: Diagnostic): HTMLElement {
   const node = element(
     'div',
@@ -50,7 +41,7 @@ export function headline({ severity, code, message }: Diagnostic): HTMLElement {
   return node;
 }
 
-/** In this kernel, `In [2]` is some other cell. */
+/** Rewords the cell numbers of an earlier kernel, since `In [2]` is some other cell in this one. */
 function asFormer(text: string): string {
   return text.replace(/\bIn \[\d+\]/g, 'the former $&');
 }
@@ -64,7 +55,7 @@ class Card extends Widget implements IRenderMime.IRenderer {
   private readonly status = element('div', 'nbsafe-status');
   private fixButton: FixButton | null = null;
   private diagnostic: Diagnostic | null = null;
-  private isStale = false;
+  private standing: Standing = 'live';
 
   constructor(private readonly host: Host | null) {
     super();
@@ -88,36 +79,36 @@ class Card extends Widget implements IRenderMime.IRenderer {
     super.dispose();
   }
 
-  private onProvenance(provenance: Provenance): void {
-    if (this.diagnostic && provenance.isStale(this.diagnostic.id) !== this.isStale) {
+  private onProvenance(): void {
+    if (this.diagnostic && this.host?.provenance.standingOf(this.diagnostic.id) !== this.standing) {
       this.draw(this.diagnostic);
     }
   }
 
   private draw(diagnostic: Diagnostic): void {
     this.fixButton?.dispose();
-    this.isStale = this.host?.provenance.isStale(diagnostic.id) ?? false;
-    this.say(this.isStale ? FROM_AN_EARLIER_KERNEL : '');
-    this.node.replaceChildren(this.build(this.isStale ? withFormerCounts(diagnostic) : diagnostic));
+    this.standing = this.host?.provenance.standingOf(diagnostic.id) ?? 'live';
+    this.say(STATUS[this.standing]);
+    this.node.replaceChildren(this.build(this.standing === 'stale' ? withFormerCounts(diagnostic) : diagnostic));
   }
 
   private build(diagnostic: Diagnostic): HTMLElement {
     const { severity, code, explanation, hasFix } = diagnostic;
     const card = element('div', 'nbsafe-card', headline(diagnostic), facts(this.rows(diagnostic)));
-    card.classList.toggle('nbsafe-stale', this.isStale);
+    card.classList.toggle('nbsafe-stale', this.standing !== 'live');
     card.dataset.nbsafeSeverity = severity;
     card.setAttribute('role', 'group');
     card.setAttribute('aria-label', `nbsafe ${severity} ${code}`);
 
     const actions = element('div', 'nbsafe-actions', this.status);
-    if (this.host && hasFix && !this.isStale) {
+    if (this.host && hasFix && this.standing === 'live') {
       this.fixButton = new FixButton(this.host, diagnostic.id, text => this.say(text));
       actions.prepend(this.fixButton.node);
     }
     card.append(actions);
     if (explanation) {
       const summary = element('summary', '', `About ${code}`);
-      card.append(element('details', 'nbsafe-explanation', summary, element('p', '', prose(explanation))));
+      card.append(element('details', 'nbsafe-explanation', summary, paragraph(explanation)));
     }
     return card;
   }
@@ -128,14 +119,14 @@ class Card extends Widget implements IRenderMime.IRenderer {
       rows.push(['Path', element('code', 'nbsafe-path', path)]);
     }
     if (location) {
-      rows.push(['Where', this.link(location, cell => lineOf(cell, location.line) === location.sourceLine)]);
+      rows.push(['Where', this.link(location, notebook => findLocation(notebook, location))]);
     }
     if (definedIn.length) {
       const places = definedIn.flatMap(({ name, ...place }, index) => [
         index ? '; ' : '',
         element('code', '', name),
         ' in ',
-        this.link(place, cell => cell.sharedModel.getSource().includes(name))
+        this.link(place, notebook => findCell(notebook, place, cell => textOf(cell).includes(name)))
       ]);
       rows.push(['Defined', element('span', '', ...places)]);
     }
@@ -146,18 +137,19 @@ class Card extends Widget implements IRenderMime.IRenderer {
     return rows;
   }
 
+  /** "In [2], line 1", as a link to that line. The cell is looked for at the click, as it may have moved. */
   private link(
-    place: CellReference & { line: number | null },
-    resembles: (cell: ICellModel) => boolean
+    place: { count: number | null; line: number | null },
+    find: (notebook: Notebook) => Cell | undefined
   ): Node | string {
-    const name = this.isStale ? asFormer(cellName(place.count)) : cellName(place.count);
+    const name = this.standing === 'stale' ? asFormer(cellName(place.count)) : cellName(place.count);
     const label = place.line ? `${name}, line ${place.line}` : name;
     const notebook = this.host?.panel.content;
     if (!notebook) {
       return label;
     }
     return button('nbsafe-link', label, () => {
-      const cell = findCell(notebook, place, resembles);
+      const cell = find(notebook);
       if (cell) {
         void reveal(notebook, cell, place.line);
       } else {

@@ -3,9 +3,11 @@
 import type { Cell, ICellModel, ICodeCellModel } from '@jupyterlab/cells';
 import { type Notebook, NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
 
-import type { CellReference } from './diagnostic';
+import type { CellReference, Location } from './diagnostic';
 
 /**
+ * The cell that the kernel means.
+ *
  * Notebooks run by nbclient or saved in an old format give no usable id. The execution count then stands in, but counts
  * repeat from one kernel to the next, so the cell must also pass `resembles`.
  */
@@ -18,6 +20,15 @@ export function findCell(
   return (
     cells.find(({ model }) => model.id === id) ??
     cells.find(({ model }) => count !== null && executionCount(model) === count && resembles(model))
+  );
+}
+
+/** The cell that a diagnostic points into. */
+export function findLocation(notebook: Notebook, location: Location): Cell | undefined {
+  return findCell(
+    notebook,
+    location,
+    cell => textOf(cell).split(/\r\n?|\n/)[location.line - 1] === location.sourceLine
   );
 }
 
@@ -37,8 +48,8 @@ export function cellName(count: number | null): string {
   return count === null ? 'another cell' : `In [${count}]`;
 }
 
-export function lineOf(cell: ICellModel, line: number): string | undefined {
-  return cell.sharedModel.getSource().split(/\r\n?|\n/)[line - 1];
+export function textOf(cell: ICellModel): string {
+  return cell.sharedModel.getSource();
 }
 
 /** Scrolls to a cell, which may have no editor yet, and puts the cursor on a line of it. */
@@ -62,7 +73,7 @@ export async function reveal(notebook: Notebook, cell: Cell, line: number | null
   }
 }
 
-/** Returns whether the cell ran to its end. */
+/** Runs one cell, and says whether it ran to its end. */
 export function run({ content, sessionContext }: NotebookPanel, cell: Cell): Promise<boolean> {
   if (typeof NotebookActions.runCells === 'function') {
     return NotebookActions.runCells(content, [cell], sessionContext);

@@ -1,4 +1,8 @@
-/** The JSON form of a diagnostic, and its reader. A saved output can hold anything, so every field is checked. */
+/**
+ * Reads the JSON form of a diagnostic, which the kernel writes (see nbsafe/diagnostics/).
+ *
+ * A saved output can hold anything, so every field is checked. The small readers at the end throw on a wrong type.
+ */
 
 import type { ICellModel, ICodeCellModel } from '@jupyterlab/cells';
 
@@ -12,6 +16,7 @@ const LONGEST_LIST = 100;
 export const SEVERITY_LABELS = { error: 'Error', warning: 'Warning', note: 'Note' };
 export type Severity = keyof typeof SEVERITY_LABELS;
 
+/** A cell as the kernel knows it: by its id, and by the execution count of one run. */
 export interface CellReference {
   id: string | null;
   count: number | null;
@@ -79,6 +84,7 @@ export function plainMessage(bundle: Readonly<Record<string, unknown>>): string 
   return text(found ?? 'This nbsafe message cannot be read. Run the cell again to see it.');
 }
 
+/** The readable diagnostics among a cell's outputs. */
 export function diagnosticsIn(cell: ICellModel): Diagnostic[] {
   if (cell.type !== 'code') {
     return [];

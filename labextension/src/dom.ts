@@ -1,7 +1,8 @@
+/** Builds the page's elements and sentences. Strings become text nodes, so nothing is ever read as HTML. */
+
 type Child = Node | string;
 export type Fact = [label: string, value: Child];
 
-/** Strings become text nodes, so nothing that goes through here is ever read as HTML. */
 export function element<Tag extends keyof HTMLElementTagNameMap>(
   tag: Tag,
   className = '',
@@ -15,11 +16,22 @@ export function element<Tag extends keyof HTMLElementTagNameMap>(
   return node;
 }
 
-/** Text in which pairs of backticks mark code. */
+/** Text in which pairs of backticks mark code, and lines of three backticks a block of code. */
 export function prose(text: string): DocumentFragment {
   const fragment = document.createDocumentFragment();
-  text.split(/`([^`\n]+)`/).forEach((part, index) => fragment.append(index % 2 ? element('code', '', part) : part));
+  // `split` puts what the pattern's group matched at the odd places.
+  text.split(/\n?```\w*\n([^]*?)\n```\n?/).forEach((section, index) => {
+    if (index % 2) {
+      fragment.append(element('pre', 'nbsafe-block', section));
+    } else {
+      fragment.append(...section.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? element('code', '', part) : part)));
+    }
+  });
   return fragment;
+}
+
+export function paragraph(text: string): HTMLElement {
+  return element('p', '', prose(text));
 }
 
 /** The same text for a place that cannot mark code, such as a notification. */
@@ -48,6 +60,7 @@ export function listed(items: string[]): string {
   return items.length < 2 ? items.join('') : `${items.slice(0, -1).join(', ')} and ${items[items.length - 1]}`;
 }
 
+/** A list of names, each marked as code. */
 export function quoted(names: string[]): string {
   return listed(names.map(name => `\`${name}\``));
 }

@@ -1,3 +1,5 @@
+/** The extension's icons. The class `jp-icon3` lets the theme, and our style sheets, colour them. */
+
 import { LabIcon } from '@jupyterlab/ui-components';
 
 import type { Severity } from './diagnostic';

@@ -1,3 +1,13 @@
+/**
+ * nbsafe's extension for JupyterLab and Notebook 7. It runs in the browser, and nbsafe works without it.
+ *
+ *     card        shows a diagnostic among a cell's outputs; `diagnostic` reads one, and `provenance` knows if it is live
+ *     fixbutton   the card's button; `fix` does its work, on the cells that `plan` picks
+ *     watchers    follow each notebook, and draw a cell's `squiggles` and `badge`
+ *     toggle      the command that adds or removes the `marker`
+ *     kernel      the messages to the kernel
+ */
+
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
@@ -5,9 +15,9 @@ import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
 
 import { rendererFactory } from './card';
-import { addToggleCommand } from './commands';
-import { NotebookWatcher } from './notebook';
 import { Settings } from './settings';
+import { addToggleCommand } from './toggle';
+import { NotebookWatcher } from './watchers';
 
 const plugin: JupyterFrontEndPlugin<void> = {
   id: 'nbsafe:plugin',

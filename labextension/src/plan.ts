@@ -1,85 +1,104 @@
-/** Matches what the kernel proposes to the notebook as it is now, after any edits, splits, merges and deletions. */
+/**
+ * Matches what the kernel proposes to the notebook as it is on screen.
+ *
+ * The kernel knows cells as they ran. Since then they may have been edited, split, merged, copied or deleted, so a cell
+ * is recognised by its text as well as by its id. Nothing here changes the notebook.
+ */
 
 import type { Cell } from '@jupyterlab/cells';
 import type { Notebook } from '@jupyterlab/notebook';
 
-import { cellName, codeCells, findCell, modelsOf } from './cells';
-import { diagnosticsIn } from './diagnostic';
-import type { Proposal, Statement } from './kernel';
+import { cellName, codeCells, findCell, modelsOf, textOf } from './cells';
+import type { Proposal, Statement, WarnedCell } from './kernel';
 import { markerOf, whyNotMarkable, withoutMarkers } from './marker';
 
 export interface Plan {
+  /** Why the fix cannot work in this notebook. */
+  refusal: string | null;
   mark: Cell[];
   rerun: Cell | null;
-  /** What is no longer as it was at the warning, in sentences. The user is asked if there is any. */
-  surprises: string[];
+  /** What the user may not expect, in sentences. If there is any, the user is asked first. */
+  questions: string[];
 }
 
-export function planFix(notebook: Notebook, id: string, proposal: Proposal): Plan {
+/** `clicked` is the cell that shows the card. It is undefined for a card in a view of its own. */
+export function planFix(notebook: Notebook, proposal: Proposal, clicked: Cell | undefined): Plan {
+  const warned = proposal.rerun;
+  const calling = warned && callingCell(notebook, warned, clicked);
+  const rerun = proposal.obstacle ? null : calling;
   const mark = new Set<Cell>();
-  const surprises = new Set(
-    proposal.redefined.map(
-      ({ name, count }) =>
-        `\`${name}\` was defined again in ${cellName(count)} after this warning. Workers will get the newer one.`
-    )
-  );
+  const questions = new Set(proposal.questions);
+
   for (const statement of proposal.statements) {
-    const [cell, name] = [cellOf(notebook, statement), cellName(statement.count)];
-    const reason = cell && !markerOf(cell.model) && whyNotMarkable(cell.model, modelsOf(notebook));
+    const name = cellName(statement.count);
+    const runsAgain = calling && statement.count === warned.count && holdsStatement(calling, statement);
+    const cell = runsAgain ? calling : definingCell(notebook, statement);
     if (!cell) {
-      surprises.add(`What ${name} ran is no longer in this notebook, so the fix lasts until the kernel restarts.`);
-    } else if (reason) {
-      surprises.add(`The fix lasts until the kernel restarts, as ${name} gets no marker. It ${reason}.`);
+      questions.add(`What ${name} ran is no longer in this notebook, so the fix lasts until the kernel restarts.`);
+      continue;
+    }
+    const reason = markerOf(cell.model) ? null : whyNotMarkable(cell.model, modelsOf(notebook));
+    if (reason && runsAgain) {
+      // Run again without a marker, it would replace what was made portable.
+      const refusal = `Nothing was changed. This cell needs the marker, but it ${reason}.`;
+      return { refusal, mark: [], rerun: null, questions: [] };
+    }
+    if (reason) {
+      questions.add(`The fix lasts until the kernel restarts, as ${name} gets no marker. It ${reason}.`);
     } else {
       mark.add(cell);
     }
-    if (cell && !holds(cell, statement.source)) {
-      surprises.add(`You edited \`${statement.name}\` after ${name} ran. Workers get it as it ran, until you run it.`);
+    if (!runsAgain && !holds(cell, statement.source)) {
+      questions.add(`You edited \`${statement.name}\` after ${name} ran. Workers get it as it ran, until you run it.`);
     }
   }
-  const warned = proposal.obstacle ? null : proposal.rerun;
-  const rerun = warned && warnedCell(notebook, id, warned);
-  if (rerun && withoutMarkers(textOf(rerun)).trim() !== withoutMarkers(warned.source).trim()) {
-    surprises.add(`You edited ${cellName(warned.count)} after it ran. The new text is what will run.`);
+  if (warned && rerun && withoutMarkers(textOf(rerun.model)).trim() !== withoutMarkers(warned.source).trim()) {
+    questions.add(`You edited ${cellName(warned.count)} after it ran. The new text is what will run.`);
   }
-  return { mark: [...mark], rerun, surprises: [...surprises] };
+  return { refusal: null, mark: [...mark], rerun, questions: [...questions] };
 }
 
-/** A split leaves the id with one half, so the text decides. */
-function cellOf(notebook: Notebook, statement: Statement): Cell | null {
-  const own = findCell(notebook, statement, () => true);
-  const isThere = own && (holds(own, statement.source) || defines(own, statement.name));
-  return isThere ? own : nearestThatHolds(notebook, statement.source, own);
-}
-
-function warnedCell(notebook: Notebook, id: string, warned: NonNullable<Proposal['rerun']>): Cell | null {
-  const own = findCell(notebook, warned, model => diagnosticsIn(model).some(item => item.id === id));
-  const showing = codeCells(notebook).filter(cell => diagnosticsIn(cell.model).some(item => item.id === id));
-  if (own && holds(own, warned.call)) {
-    return own;
+/** The cell that holds a statement now. A split leaves the id with one half, so the text decides. */
+function definingCell(notebook: Notebook, statement: Statement): Cell | null {
+  const original = findCell(notebook, statement, () => true);
+  if (original && holdsStatement(original, statement)) {
+    return original;
   }
-  const halves = showing.filter(cell => holds(cell, warned.call));
-  return halves[0] ?? (own && (nearestThatHolds(notebook, warned.call, own, 1) ?? own)) ?? null;
+  return nearestThatHolds(notebook, statement.source, original);
 }
 
+/** The cell to run again. Null if no cell can be told to be it. */
+function callingCell(notebook: Notebook, warned: WarnedCell, clicked: Cell | undefined): Cell | null {
+  const original = findCell(notebook, warned, model => model === clicked?.model);
+  const cell = clicked ?? original;
+  if (cell && holds(cell, warned.call)) {
+    return cell; // which may be a copy of the original, with a copy of its card
+  }
+  if (!original || cell !== original) {
+    return null;
+  }
+  // The call was edited, or a split has left it in the next cell.
+  return nearestThatHolds(notebook, warned.call, original, 1) ?? original;
+}
+
+/** The cell with this text that is nearest to `near`, or else to the notebook's end, and at most `within` cells away. */
 function nearestThatHolds(notebook: Notebook, text: string, near: Cell | undefined, within = Infinity): Cell | null {
   const cells = codeCells(notebook);
-  const distance = (cell: Cell) => Math.abs(cells.indexOf(cell) - (near ? cells.indexOf(near) : cells.length));
+  const start = near ? cells.indexOf(near) : cells.length;
+  const distance = (cell: Cell) => Math.abs(cells.indexOf(cell) - start);
   const found = cells.filter(cell => holds(cell, text) && distance(cell) <= within);
   return found.sort((a, b) => distance(a) - distance(b))[0] ?? null;
 }
 
-/** Compares whole lines without their indents, which IPython may have removed. */
+/** Whether a cell has the statement, or an edited one that defines the same name. */
+function holdsStatement(cell: Cell, { source, name }: Statement): boolean {
+  const binding = /^\s*(?:(?:async\s+)?(?:def|class|type)\s+(?<defined>[^\s(:[=]+)|(?<assigned>[^\s=]+)\s*=)/gm;
+  const names = [...textOf(cell.model).matchAll(binding)].map(({ groups }) => groups?.defined ?? groups?.assigned);
+  return holds(cell, source) || names.includes(name);
+}
+
+/** Whether a cell has these whole lines. Indents are ignored, since IPython may have removed them. */
 function holds(cell: Cell, text: string): boolean {
-  const flat = (source: string) => `\n${source.trim().replace(/\s*\n\s*/g, '\n')}\n`;
-  return flat(textOf(cell)).includes(flat(text));
-}
-
-function defines(cell: Cell, name: string): boolean {
-  const bindings = textOf(cell).matchAll(/^\s*(?:(?:async\s+)?(?:def|class|type)\s+([^\s(:[=]+)|([^\s=]+)\s*=)/gm);
-  return [...bindings].some(match => (match[1] ?? match[2]) === name);
-}
-
-function textOf(cell: Cell): string {
-  return cell.model.sharedModel.getSource();
+  const unindented = (source: string) => `\n${source.trim().replace(/\s*\n\s*/g, '\n')}\n`;
+  return unindented(textOf(cell.model)).includes(unindented(text));
 }

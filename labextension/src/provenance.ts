@@ -1,3 +1,10 @@
+/**
+ * Which of a notebook's diagnostics the running kernel issued.
+ *
+ * The others were saved with the file or outlived a restart. Their cell numbers mean other cells by now, and the
+ * kernel knows no fix for them.
+ */
+
 import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Kernel } from '@jupyterlab/services';
 import type { IDisposable } from '@lumino/disposable';
@@ -5,27 +12,30 @@ import { Signal } from '@lumino/signaling';
 
 import { wasIssued } from './kernel';
 
-/** Knows which of a notebook's diagnostics the running kernel issued. The rest were saved, or outlived a restart. */
+/** A diagnostic is `unconfirmed` until the kernel answers, which a busy kernel does only when its cell ends. */
+export type Standing = 'live' | 'stale' | 'unconfirmed';
+
 export class Provenance implements IDisposable {
   readonly changed = new Signal<this, void>(this);
   isDisposed = false;
-  private readonly states = new Map<string, 'live' | 'stale' | 'asking'>();
+  private readonly standings = new Map<string, Standing>();
 
   constructor(private readonly session: ISessionContext) {
-    session.statusChanged.connect(this.onStatus, this);
-    session.kernelChanged.connect(this.onKernel, this);
+    session.statusChanged.connect(this.onStatusChanged, this);
+    session.kernelChanged.connect(this.onKernelChanged, this);
   }
 
-  /** False until the kernel has answered, which a busy one does late. `changed` tells when it has. */
-  isStale(id: string): boolean {
-    if (!this.states.has(id)) {
-      void this.find(id);
+  /** What is known of a diagnostic. The kernel is asked about a new one, and `changed` tells when it has answered. */
+  standingOf(id: string): Standing {
+    if (!this.standings.has(id)) {
+      void this.confirm(id);
     }
-    return this.states.get(id) === 'stale';
+    return this.standings.get(id) ?? 'unconfirmed';
   }
 
+  /** A diagnostic that is seen to come from the kernel needs no confirmation. */
   noteArrival(id: string): void {
-    this.states.set(id, 'live');
+    this.set(id, 'live');
   }
 
   dispose(): void {
@@ -33,27 +43,30 @@ export class Provenance implements IDisposable {
     Signal.clearData(this);
   }
 
-  private async find(id: string): Promise<void> {
-    if (!this.states.has(id)) {
-      this.states.set(id, 'asking');
-    }
+  private set(id: string, standing: Standing): void {
+    this.standings.set(id, standing);
+    this.changed.emit();
+  }
+
+  private async confirm(id: string): Promise<void> {
+    this.standings.set(id, 'unconfirmed');
     await this.session.ready;
     const kernel = this.session.session?.kernel;
     const isLive = !this.isDisposed && (await wasIssued(this.session, id));
     if (kernel === this.session.session?.kernel) {
-      this.states.set(id, isLive ? 'live' : 'stale');
-      this.changed.emit();
+      this.set(id, isLive ? 'live' : 'stale');
     }
   }
 
-  private onStatus(_: unknown, status: Kernel.Status): void {
+  private onStatusChanged(_: unknown, status: Kernel.Status): void {
     if (status === 'restarting' || status === 'autorestarting' || status === 'dead') {
-      this.states.forEach((_state, id) => this.states.set(id, 'stale'));
+      this.standings.forEach((_standing, id) => this.standings.set(id, 'stale'));
       this.changed.emit();
     }
   }
 
-  private onKernel(): void {
-    this.states.forEach((_state, id) => void this.find(id));
+  private onKernelChanged(): void {
+    this.standings.forEach((_standing, id) => void this.confirm(id));
+    this.changed.emit();
   }
 }

@@ -9,13 +9,14 @@ import type { CodeMirrorEditor } from '@jupyterlab/codemirror';
 
 import { headline } from './card';
 import type { Diagnostic, Location } from './diagnostic';
-import { element, prose } from './dom';
+import { paragraph } from './dom';
 import { Tooltip } from './tooltip';
 
 const CLASS = 'nbsafe-squiggle';
 
 const replaceAll = StateEffect.define<DecorationSet>();
 
+/** An editor's squiggles. Any edit removes them, as their positions may no longer be right. */
 const squiggles = StateField.define<DecorationSet>({
   create: () => Decoration.none,
   update: (current, { effects, docChanged }) =>
@@ -23,6 +24,7 @@ const squiggles = StateField.define<DecorationSet>({
   provide: field => [EditorView.decorations.from(field), EditorView.domEventHandlers({ mouseover: showMessages })]
 });
 
+/** Replaces an editor's squiggles. An editor that never had any is left as it is. */
 export function drawSquiggles(editor: CodeMirrorEditor, diagnostics: Diagnostic[]): void {
   const view = editor.editor;
   const drawn = view.state.field(squiggles, false);
@@ -40,7 +42,7 @@ export function drawSquiggles(editor: CodeMirrorEditor, diagnostics: Diagnostic[
   view.dispatch({ effects: replaceAll.of(Decoration.set(marks, true)) });
 }
 
-/** Null unless the line still reads as it did when the diagnostic was made. */
+/** The offsets to underline. Null unless the line still reads as it did when the diagnostic was made. */
 function rangeOf({ line, column, endLine, endColumn, sourceLine }: Location, doc: Text): [number, number] | null {
   if (line < 1 || endLine < line || endLine > doc.lines || doc.line(line).text.trimEnd() !== sourceLine.trimEnd()) {
     return null;
@@ -55,6 +57,7 @@ function offset(doc: Text, line: number, column: number): number {
   return from + [...text].slice(0, column).join('').length;
 }
 
+/** Opens a tooltip with every diagnostic that is underlined under the pointer. */
 function showMessages(event: MouseEvent, view: EditorView): void {
   const anchor = (event.target as HTMLElement).closest<HTMLElement>(`.${CLASS}`);
   if (!anchor || event.buttons || Tooltip.isOpenOn(anchor)) {
@@ -64,7 +67,7 @@ function showMessages(event: MouseEvent, view: EditorView): void {
   const content: Node[] = [];
   view.state.field(squiggles).between(at, at, (_from, _to, { spec }) => {
     const { diagnostic } = spec as { diagnostic: Diagnostic };
-    content.push(headline(diagnostic), element('p', '', prose(diagnostic.help)));
+    content.push(headline(diagnostic), paragraph(diagnostic.help));
   });
   if (content.length) {
     new Tooltip(anchor, ...content);

@@ -1,3 +1,5 @@
+/** The tooltip of a badge or a squiggle. It is on the page's body, where no cell can clip it. */
+
 import { UUID } from '@lumino/coreutils';
 import type { IDisposable } from '@lumino/disposable';
 
@@ -7,7 +9,7 @@ const GAP = 4;
 /** Time for the pointer to cross from the anchor to the tooltip. */
 const LINGER_MS = 200;
 
-/** A tooltip on the page's body, where no cell can clip it. One is open at a time, and it closes itself. */
+/** One is open at a time. It closes itself at any key, and when the pointer or the focus goes elsewhere. */
 export class Tooltip implements IDisposable {
   private static current: Tooltip | null = null;
   private readonly node = element('div', 'nbsafe-tooltip jp-ThemedContainer');
@@ -61,6 +63,7 @@ export class Tooltip implements IDisposable {
     Tooltip.current = null;
   }
 
+  /** Puts it above its anchor if there is room, and keeps it inside the window. */
   private place(): void {
     const anchor = this.anchor.getBoundingClientRect();
     if (anchor.width === 0) {
@@ -75,6 +78,7 @@ export class Tooltip implements IDisposable {
     style.top = `${above >= 0 ? above : anchor.bottom + GAP}px`;
   }
 
+  /** Whether an event happened on the tooltip or its anchor. */
   private holds({ target }: Event): boolean {
     return target instanceof Node && (this.anchor.contains(target) || this.node.contains(target));
   }

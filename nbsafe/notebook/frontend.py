@@ -1,7 +1,15 @@
 """The kernel's side of the JupyterLab extension.
 
 The extension asks a question by opening a comm, gets one message in answer, and closes the comm. Nothing is kept
-between questions, so a page reload or a second browser tab needs no handling.
+between questions, so a page reload or a second browser tab needs no handling. labextension/src/kernel.ts asks them,
+and has the types of the answers.
+
+    about         with          answer
+    diagnostic    id            whether this kernel issued it
+    fix           ids           what fixing those diagnostics would come to
+    adding        ids           the same, after making their definitions portable
+    cell          id, source    what the cell's tooltip shows
+    marker        id, source    none: the cell got or lost its marker without being run
 """
 
 from __future__ import annotations
@@ -11,9 +19,9 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.hooks.faults import log_fault
+from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.notebook import debugger
+from nbsafe.notebook import debugger, edits
 
 if TYPE_CHECKING:
     from nbsafe.notebook.cells import Cells
@@ -29,80 +37,93 @@ MISSING_EXTENSION = (
 
 
 def install(patches: Patches, shell: Any, cells: Cells, history: History) -> None:
+    """Starts answering the extension. Terminal IPython has no comms, and gets none of this."""
     manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
     if manager is None:
-        return  # terminal IPython
+        return
 
     def reply(comm: Any, message: dict[str, Any]) -> None:
-        try:
-            comm.send({"answer": _answer(message["content"]["data"], cells, history)})
-        except Exception:
-            log_fault("answering JupyterLab")
-            comm.send({"answer": None})
+        answer = None
+        with surviving("answering JupyterLab"):
+            answer = _answer(message["content"]["data"], cells, history)
+        comm.send({"answer": answer})
 
-    patches.set_item(manager.targets, COMM_TARGET, reply)
-    debugger.install(patches)
+    manager.register_target(COMM_TARGET, reply)
+    patches.on_undo(lambda: manager.unregister_target(COMM_TARGET, reply))
+    debugger.install(patches, shell, history)
     if find_spec("jupyterlab") is not None and not _extension_is_installed():
         _mention_missing_extension(patches, shell)
 
 
-def _answer(question: object, cells: Cells, history: History) -> dict[str, Any] | None:
+def _answer(question: object, cells: Cells, history: History) -> object:
+    """The answer to one question, as JSON. None for one that this version does not know."""
+    # Imported at the first question, so that `%load_ext nbsafe` stays quick.
+    from nbsafe.diagnostics import issued
+    from nbsafe.notebook.magics.cell_summary import tooltip
+
     match question:
-        case {"about": "diagnostic" | "fix" | "adding" as about, "id": str(identifier)}:
-            # Anyone can write a saved output, so nothing is added, edited or run but what this copy says.
-            from nbsafe.diagnostics.issued import lookup
-
-            warning = lookup(identifier)
-            if about == "diagnostic" or warning is None or warning["fix"] is None:
-                return warning if about == "diagnostic" else None
-            return _fix(warning, cells, history, add=about == "adding")
-        case {"about": "cell", "id": str(identifier)} if identifier in history.runs_by_id:
-            from nbsafe.notebook.magics.cell_summary import CellSummary
-
+        case {"about": "diagnostic", "id": str(identifier)}:
+            return issued.find(identifier) is not None
+        case {"about": "fix" | "adding" as about, "ids": [str(), *_] as identifiers}:
+            return _fix(identifiers, cells, history, add=about == "adding")
+        case {"about": "cell", "id": str(identifier), "source": str(source)}:
+            return tooltip(identifier, source, history, cells.origin)
+        case {"about": "marker", "id": str(identifier), "source": str(source)} if identifier in history.runs_by_id:
             run = history.runs_by_id[identifier]
-            summary = CellSummary(run, history, cells.origin)
-            return summary.as_json() if run.portable or summary.portable else None
+            run.lines_added = edits.lines_added(run.raw, source)
     return None
 
 
-def _fix(warning: dict[str, Any], cells: Cells, history: History, *, add: bool) -> dict[str, Any]:
+def _fix(identifiers: list[str], cells: Cells, history: History, *, add: bool) -> dict[str, Any] | None:
+    """Plans the fix for a cell's cards, of which the first was clicked, and with `add` carries it out.
+
+    Anyone can write a saved output, so only this kernel's own copies of the diagnostics count.
+    """
+    from nbsafe.diagnostics import issued
     from nbsafe.notebook.in_place.fix import propose
     from nbsafe.notebook.in_place.timeline import Timeline
 
+    clicked = issued.lookup(identifiers[0])
+    if clicked is None or clicked["fix"] is None:
+        return None
     try:
-        return propose(warning, Timeline(history), cells, add=add)
+        answer = propose(clicked, Timeline(history), cells, add=add)
+        answer["questions"] = [
+            f"`{each['name']}` was defined again in In [{each['count']}] after this warning. "
+            "Workers will get the newer one."
+            for each in answer.get("redefined", ())
+        ]
+        return answer
     except Exception as error:
         log_fault("making definitions portable for JupyterLab's button")
         return {"refusal": f"The fix failed inside nbsafe ({type(error).__name__}). `%portable add` shows where."}
 
 
 def _extension_is_installed() -> bool:
-    from jupyter_core.paths import jupyter_path
+    from jupyter_core.paths import jupyter_path  # which JupyterLab has, but IPython alone may lack
 
     return any(os.path.isfile(path) for path in jupyter_path("labextensions", "nbsafe", "package.json"))
 
 
 def _mention_missing_extension(patches: Patches, shell: Any) -> None:
-    """pip hides the warning of the build hook, so it is given again here."""
+    """Says that the extension was not built, and how to get it. pip hides the build hook's own warning."""
+    is_due = True
 
     def mention(*_: object) -> None:
-        if _first_time_in_this_environment():
+        nonlocal is_due
+        if is_due and _first_time_in_this_environment():
             print(MISSING_EXTENSION)
-
-    def mention_late(*_: object) -> None:
-        waiting.undo()
-        mention()
+        is_due = False
 
     if shell.parent_header:
         mention()
-        return
-    # Loaded from a configuration file: nobody sees what is printed before the first cell.
-    waiting = Patches()
-    waiting.add(shell.events.callbacks["post_run_cell"], mention_late)
-    patches.on_undo(waiting.undo)
+    else:  # loaded from a configuration file, and nobody sees what is printed before the first cell
+        shell.events.register("post_run_cell", mention)
+        patches.on_undo(lambda: shell.events.unregister("post_run_cell", mention))
 
 
 def _first_time_in_this_environment() -> bool:
+    """True once for each Python environment. An empty file in the store remembers it."""
     import xxhash
 
     from nbsafe.definitions.store import private_folder

@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
     print(list(pool.map(square, [1, 2, 3])))"""
+BLOCK = "import time\nprint('busy', flush=True)\nfor _ in range(2000):\n    time.sleep(0.1)"
 
 _numbers = itertools.count(1)
 
@@ -90,10 +91,11 @@ class App:
     def open(self, *cells, kernel=True, **file_options):
         return self.open_file(self.write(cells, **file_options), kernel)
 
-    def open_file(self, name, kernel=True):
+    def open_file(self, name, kernel=True, wait=True):
+        """With `wait`, it returns once the kernel is idle."""
         preference = {} if kernel else {"kernelPreference": {"shouldStart": False, "canStart": False}}
         self.command("docmanager:open", path=name, factory="Notebook", **preference)
-        return Notebook(self, name, kernel)
+        return Notebook(self, name, wait=kernel and wait)
 
     def close_all(self):
         self.page.evaluate(
@@ -150,10 +152,10 @@ class App:
 class Notebook7(App):
     """Jupyter Notebook, which has a page for each notebook."""
 
-    def open_file(self, name, kernel=True):
+    def open_file(self, name, kernel=True, wait=True):
         self.visit(f"notebooks/{name}")
         assert self.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
-        return Notebook(self, name, kernel)
+        return Notebook(self, name, wait=kernel and wait)
 
     def close_all(self):
         self.page.evaluate(
@@ -165,7 +167,7 @@ class Notebook7(App):
 
 
 class Notebook:
-    def __init__(self, app, name, kernel=True):
+    def __init__(self, app, name, wait):
         self.app = app
         self.name = name
         self.panel = app.page.wait_for_function(
@@ -178,7 +180,7 @@ class Notebook:
         self.badges = self.node.get_by_role("button", name="Portable cell", exact=True)
         self.fix = self.node.get_by_role("button", name="Make portable and rerun")
         self.status = self.cards.get_by_role("status")
-        if kernel:
+        if wait:
             self.wait_for_kernel()
 
     def evaluate(self, expression, argument=None):

@@ -130,3 +130,81 @@ def test_after_a_split_it_marks_the_half_that_has_the_definition_and_a_merge_sti
     expect(notebook.output(2)).to_contain_text("[1, 8, 27]")
     notebook.toggle(1)
     assert "%%portable" not in notebook.sources[1]
+
+
+LOCAL_FUNCTION = """\
+import multiprocessing
+
+def main():
+    def squared(x):
+        return x * x
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(squared, [1, 2, 3]))
+
+main()"""
+
+
+@pytest.mark.slow
+def test_a_lambda_or_a_local_function_in_the_warned_cell_gets_that_cell_marked(app):
+    cells = [calling("lambda x: x * x, [1, 2, 3]"), LOCAL_FUNCTION]
+    notebook = app.open(LOAD, *cells)
+    notebook.run(0)
+    for index, source in enumerate(cells, 1):
+        notebook.run(index)
+        notebook.fix.click()
+        expect(notebook.output(index)).to_have_text(RESULT)
+        expect(app.notifications("success")).to_contain_text(re.compile("[Mm]arked 1 cell"))
+        assert notebook.sources[index] == f"%%portable\n{source}"
+        app.command("apputils:dismiss-notification")
+
+
+@pytest.mark.slow
+def test_a_connection_in_the_defining_cell_does_not_stop_the_fix(app):
+    defining = f"import sqlite3\nconnection = sqlite3.connect(':memory:')\n{SQUARE}"
+    notebook = warned(app, LOAD, defining, CALL)
+    notebook.fix.click()
+    expect(notebook.output(2)).to_have_text(RESULT)
+    assert notebook.sources[1] == f"%%portable\n{defining}"
+
+
+@pytest.mark.slow
+def test_it_asks_before_it_repeats_a_change_to_data(app):
+    notebook = warned(app, LOAD, f"X = 510\n{SQUARE}", f"X /= 255\n{CALL}")
+    notebook.fix.click()
+    expect(app.dialog).to_contain_text("X /= 255")
+    app.dialog.get_by_role("button", name="Cancel").click()
+    notebook.append("X")
+    expect(notebook.output(3)).to_contain_text("2.0")
+    assert notebook.counts == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_button_of_a_copied_cell_runs_the_copy(app):
+    notebook = warned(app)
+    app.command("notebook:duplicate-below")
+    expect(notebook.cards).to_have_count(2)
+    notebook.cell(3).get_by_role("button", name="Make portable and rerun").click()
+    expect(notebook.output(3)).to_have_text(RESULT)
+    notebook.wait_for_counts([1, 2, 3, 4])
+
+
+@pytest.mark.slow
+def test_one_click_fixes_all_the_cards_of_a_call(app):
+    box = "class Box:\n    side = 3"
+    area = "def area(box):\n    return box.side ** 2"
+    call = CALL.replace("print(list(pool.map(square, [1, 2, 3])))", "print([pool.submit(area, Box()).result()])")
+    notebook = app.open(LOAD, box, area, call)
+    notebook.run(0, 1, 2, 3)
+    expect(notebook.cards).to_have_count(2)
+    notebook.fix.first.click()
+    expect(notebook.output(3)).to_have_text("[9]")
+    assert notebook.sources[1:3] == [f"%%portable\n{box}", f"%%portable\n{area}"]
+
+
+@pytest.mark.slow
+def test_after_the_fix_a_task_s_traceback_has_the_editor_s_line(app):
+    notebook = warned(app, f"{LOAD}\n%xmode Plain", "def square(x):\n    return x / 0", CALL)
+    notebook.fix.click()
+    expect(notebook.output(2)).to_contain_text("ZeroDivisionError")
+    assert notebook.sources[1].splitlines()[3 - 1] == "    return x / 0"
+    expect(notebook.output(2)).to_contain_text("In [2], line 3, in square", timeout=5000)

@@ -1,5 +1,6 @@
 """nbsafe/notebook/frontend.py in a real kernel. These need no browser."""
 
+import re
 import uuid
 
 import pytest
@@ -29,30 +30,77 @@ def ask(kernel, question):
             return answers
 
 
+def tooltip(kernel, cell_id, source):
+    [answer] = ask(kernel, {"about": "cell", "id": cell_id, "source": source})
+    return answer
+
+
 def test_it_confirms_only_its_own_diagnostics(shared_kernel):
     shared_kernel.run(SQUARE, cell_id="defines")
     [issued] = shared_kernel.attempt(CALL, cell_id="calls").warnings
-    assert ask(shared_kernel, {"about": "diagnostic", "id": issued["id"]}) == [issued]
-    assert ask(shared_kernel, {"about": "diagnostic", "id": "0" * 32}) == [None]
+    assert ask(shared_kernel, {"about": "diagnostic", "id": issued["id"]}) == [True]
+    assert ask(shared_kernel, {"about": "diagnostic", "id": "0" * 32}) == [False]
     assert shared_kernel.value("len(get_ipython().kernel.comm_manager.comms)") == 0
 
 
-def test_it_describes_a_cell_while_it_is_portable(shared_kernel):
-    source = "def scaled(x):\n    return x * FACTOR"
+def test_the_tooltip_describes_a_cell_while_it_is_portable(shared_kernel):
+    code = "def scaled(x):\n    return x * FACTOR"
+    source = f"%%portable\n{code}"
     shared_kernel.run("FACTOR = 3")
-    shared_kernel.portable(source, cell_id="scales")
-    [summary] = ask(shared_kernel, {"about": "cell", "id": "scales"})
-    assert summary["source"] == f"%%portable\n{source}"
-    assert summary["module"] == shared_kernel.value("str.__str__(scaled.__module__)")
-    assert summary["definitions"] == ["scaled"]
-    assert [item["name"] for item in summary["globals"]] == ["FACTOR"]
-
+    assert "has not run" in tooltip(shared_kernel, "scales", source)["status"]
     shared_kernel.run(source, cell_id="scales")
-    assert ask(shared_kernel, {"about": "cell", "id": "scales"}) == [None]
+    summary = tooltip(shared_kernel, "scales", source)
+    assert "works in worker processes" in summary["status"]
+    assert summary["module"] == shared_kernel.value("str.__str__(scaled.__module__)")
+    assert (summary["definitions"], summary["remarks"]) == (["scaled"], [])
+    assert [item["name"] for item in summary["globals"]] == ["FACTOR"]
+    assert "Edited since it ran" in tooltip(shared_kernel, "scales", f"{source} + 1")["remarks"][0]
+
+    shared_kernel.run(code, cell_id="scales")
+    summary = tooltip(shared_kernel, "scales", source)
+    assert "has not run as a portable cell" in summary["status"] and not summary["definitions"]
+
+
+def test_the_tooltip_says_what_workers_run_and_not_what_the_marker_says(shared_kernel):
+    plain, setup = "%%portable\nlimit = 3", "%%portable --setup\nlimit = 3"
+
+    def status(source):
+        return tooltip(shared_kernel, "limits", source)["status"]
+
+    shared_kernel.run(plain, cell_id="limits")
+    assert "workers do not run it" in status(setup)
+    shared_kernel.run(setup, cell_id="limits")
+    [number] = re.fullmatch(r"Each worker process runs all of In \[(\d+)\], once.", status(setup)).groups()
+    assert "still runs all of it" in status(plain)
+    shared_kernel.run(f"%portable withdraw {number}")
+    assert "It was withdrawn" in status(setup)
+    shared_kernel.attempt(f"{setup}\n1 / 0", cell_id="limits")
+    assert status(f"{setup}\n1 / 0") == "Workers do not run it."
+
+
+@pytest.mark.parametrize("cell_id", ["whole", "new"], ids=["the half keeps the id", "the half gets a new id"])
+def test_the_tooltip_of_half_a_cell_has_only_that_half_s_names(shared_kernel, cell_id):
+    upper = "%%portable\ndef upper(): return UP"
+    shared_kernel.run("UP, DOWN = 1, 2")
+    shared_kernel.run(f"{upper}\n\ndef lower(): return DOWN", cell_id="whole")
+    summary = tooltip(shared_kernel, cell_id, upper)
+    assert "works in worker processes" in summary["status"]
+    assert (summary["definitions"], [item["name"] for item in summary["globals"]]) == (["upper"], ["UP"])
+    assert "only a part of what ran" in summary["remarks"][0]
 
 
 @pytest.mark.parametrize(
-    "question", [{}, [], {"about": "weather"}, {"about": "cell"}, {"about": "diagnostic", "id": []}]
+    "question",
+    [
+        {},
+        [],
+        {"about": "weather"},
+        {"about": "cell"},
+        {"about": "diagnostic", "id": []},
+        {"about": "fix", "ids": []},
+        {"about": "adding", "ids": ["unknown", {}]},
+        {"about": "marker", "id": "unknown", "source": ""},
+    ],
 )
 def test_a_bad_question_gets_an_empty_answer(shared_kernel, question):
     assert ask(shared_kernel, question) == [None]
@@ -60,7 +108,7 @@ def test_a_bad_question_gets_an_empty_answer(shared_kernel, question):
 
 def test_it_stops_answering_when_unloaded(kernel):
     kernel.run("%unload_ext nbsafe")
-    assert ask(kernel, {"about": "cell", "id": "any"}) == []
+    assert ask(kernel, {"about": "diagnostic", "id": "any"}) == []
 
 
 @pytest.fixture

@@ -6,10 +6,9 @@ import textwrap
 import pytest
 
 from nbsafe.definitions.source.marker import find_marker
-from tests.browser.app import CALL, LOAD, MARKED, RESULT, SQUARE, code, expect, warned
+from tests.browser.app import BLOCK, CALL, LOAD, MARKED, RESULT, SQUARE, code, expect, warned
 
 MIME_TYPE = "application/vnd.nbsafe.diagnostic+json"
-BLOCK = "import time\nprint('busy', flush=True)\nfor _ in range(2000):\n    time.sleep(0.1)"
 
 
 def test_see_the_warning_click_the_fix_get_the_result(lab):
@@ -145,8 +144,8 @@ def test_a_copy_of_a_real_diagnostic_cannot_redirect_the_fix(lab):
     copy = saved(forged(id=real["id"]))
     notebook.evaluate("void panel.content.widgets[0].model.outputs.add(argument)", copy)
     notebook.fix.first.click()
-    expect(notebook.output(3)).to_contain_text(RESULT)
-    assert (notebook.sources[1:3], notebook.counts[1]) == (["ran = True", MARKED], 2)
+    expect(lab.notifications("info")).to_contain_text("Nothing was run")
+    assert (notebook.sources[1:3], notebook.counts) == (["ran = True", MARKED], [1, 2, 3, 4])
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """Every way of installing gives the extension if it can, and succeeds if it cannot."""
 
+import graphlib
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -80,3 +82,12 @@ def test_a_git_url_builds_the_extension_where_node_exists(checkout, tmp_path):
     # In production, npm leaves out build tools by default.
     install(f"git+{checkout.as_uri()}", tmp_path / "site", NODE_ENV="production")
     assert_has_extension(tmp_path / "site")
+
+
+def test_no_files_of_the_extension_import_each_other():
+    imports = {
+        path.stem: re.findall(r"from '\./(\w+)'", path.read_text(encoding="utf-8"))
+        for path in (ROOT / "labextension" / "src").glob("*.ts")
+    }
+    assert "card" in imports["index"]
+    assert list(graphlib.TopologicalSorter(imports).static_order())[-1] == "index"  # a circle raises

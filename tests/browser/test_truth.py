@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.browser.app import CALL, LOAD, MARKED, RESULT, SQUARE, expect, warned
+from tests.browser.app import BLOCK, CALL, LOAD, MARKED, RESULT, SQUARE, expect, warned
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,69 @@ def test_the_toggle_leaves_the_keyboard_to_the_cell_and_marks_only_what_can_be_m
     assert notebook.sources[5] == "pass"
     notebook.toggle(5)
     assert notebook.sources == cells
+
+
+def test_typing_goes_on_in_the_cell_after_the_toggle(app):
+    notebook = app.open(LOAD, "", "last = True", kernel=False)
+    notebook.cell(1).locator(".cm-content").click()
+    notebook.cell(1).locator("[data-command='nbsafe:toggle-portable']").click()
+    app.page.keyboard.type("added = 1")
+    assert notebook.sources == [LOAD, "%%portable\nadded = 1", "last = True"]
+
+    app.page.keyboard.press("ControlOrMeta+Shift+c")
+    app.page.keyboard.type("toggle portable cell")
+    expect(app.page.locator(".lm-CommandPalette-item.lm-mod-active")).to_contain_text("Toggle Portable Cell")
+    app.page.keyboard.press("Enter")
+    expect(notebook.cell(1).locator(".cm-content")).to_be_focused()
+    app.page.keyboard.type("  # added")
+    assert notebook.sources == [LOAD, "added = 1  # added", "last = True"]
+
+
+def test_workers_run_the_set_up_cells_that_the_notebook_has(app):
+    def setup(letter):
+        return f"%%portable --setup\nimport sys\nsys.ran = getattr(sys, 'ran', '') + {letter!r}"
+
+    def expect_new_workers_to_run(letters):
+        notebook.run(1)
+        expect(notebook.output(1)).to_contain_text(f"ran {letters}.")
+
+    ask = "%%portable\ndef square(x): return getattr(sys, 'ran', '')\n" + CALL.replace(
+        "list(pool.map(square, [1, 2, 3]))", "f'ran {pool.submit(square, 0).result()}.'"
+    )
+    notebook = app.open(f"{LOAD}\nimport sys", ask, setup("a"), setup("b"), setup("c"))
+    notebook.run(0, 2, 3, 4)
+    app.command("notebook:delete-cell")
+    app.command("notebook:undo-cell-action")
+    expect_new_workers_to_run("abc")
+
+    notebook.select(4)
+    app.command("notebook:delete-cell")
+    expect_new_workers_to_run("ab")
+
+    notebook.select(2)
+    app.command("notebook:merge-cell-below")
+    notebook.set_source(2, notebook.sources[2].replace("'b'", "'d'"))
+    notebook.run(2)
+    expect_new_workers_to_run("ad")
+
+
+def test_an_old_card_is_grey_while_a_new_kernel_is_too_busy_to_answer(app):
+    notebook = warned(app)
+    notebook.restart()
+    notebook.evaluate("void panel.model.sharedModel.addCell({cell_type: 'code', source: argument})", BLOCK)
+    notebook.start(3)
+    expect(notebook.output(3)).to_contain_text("busy")
+    notebook.save()
+    app.reload()
+    notebook = app.open_file(notebook.name, wait=False)
+    expect(notebook.status).to_contain_text("may be from an earlier kernel")
+    expect(notebook.cards).to_have_class(re.compile("nbsafe-stale"))
+    expect(notebook.fix).to_have_count(0)
+    expect(notebook.squiggles).to_have_count(0)
+
+    notebook.wait_for("panel.sessionContext.session?.kernel?.connectionStatus === 'connected'")
+    notebook.evaluate("panel.sessionContext.session.kernel.interrupt()")
+    expect(notebook.status).to_contain_text("did not come from the running kernel")
 
 
 def test_a_card_from_an_earlier_kernel_says_so(app):
@@ -74,6 +137,9 @@ def test_the_tooltip_and_the_table(app):
     expect(tooltip(2).locator("dd").first).to_have_text("os, folder")
     expect(tooltip(3)).to_contain_text(re.compile(r"weights in .*\(3.MB\).*other was replaced by In \[6\]"))
     expect(tooltip(4)).to_contain_text("Its last run failed on line 2")
+    expect(tooltip(2)).to_contain_text("Each worker process runs all of In [3]")
+    notebook.set_source(2, notebook.sources[2].replace(" --setup", ""))
+    expect(tooltip(2)).to_contain_text("each worker process still runs all of it")
 
     size = app.page.viewport_size
     app.page.set_viewport_size({"width": 1280, "height": size["height"]})
@@ -84,6 +150,11 @@ def test_the_tooltip_and_the_table(app):
     assert table.evaluate("table => table.offsetWidth <= table.parentElement.clientWidth")
     assert set(table.locator("span").evaluate_all("spans => spans.map(span => span.getClientRects().length)")) == {1}
     app.page.set_viewport_size(size)
+
+    notebook.split(3, 2)
+    expect(tooltip(3)).to_contain_text("only a part of what ran as In [4]")
+    expect(app.tooltip).to_contain_text("weighted_moving_average")
+    expect(app.tooltip).not_to_contain_text("other")
 
 
 def test_the_magics_answer_in_words(app):
@@ -117,8 +188,8 @@ def test_a_stopped_call_has_one_heading_and_is_underlined_where_it_was_sent(app)
     assert underlined.evaluate(before).endswith("pool.map(")
 
 
-def test_the_debugger_steps_through_a_portable_cell_and_check_still_works(app):
-    notebook = app.open(LOAD, f"%%portable\nx = 1\n{SQUARE}\ndone = True", "%portable check square")
+def test_the_debugger_steps_through_a_portable_cell_and_workers_still_start(app):
+    notebook = app.open(LOAD, f"%%portable\nx = 1\n{SQUARE}\ndone = True", f"%portable check square\n{CALL}")
     notebook.run(0)
     notebook.node.locator(".jp-DebuggerBugButton").click()
     notebook.select(1)
@@ -135,4 +206,5 @@ def test_the_debugger_steps_through_a_portable_cell_and_check_still_works(app):
     app.command("debugger:continue")
     notebook.wait_for_counts([1, 2, None])
     notebook.run(2)
-    expect(notebook.output(2)).to_contain_text("ok: a newly spawned worker loaded it")
+    expect(notebook.output(2)).to_contain_text("ok: a newly spawned worker loaded")
+    expect(notebook.output(2)).to_contain_text(RESULT)

@@ -1,8 +1,9 @@
-"""`%portable`: a table of what is portable, and a line for what no longer is."""
+"""`%portable`: a table of what is portable, and a line for each thing that the user may wrongly think is."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from IPython.display import publish_display_data
 
@@ -12,21 +13,25 @@ from nbsafe.definitions.parts import own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.guard.sources import Sources
-from nbsafe.notebook.history import History
-from nbsafe.notebook.magics.cell_summary import CellSummary, read_by_setup
-from nbsafe.notebook.magics.tables import table_bundle
-from nbsafe.notebook.magics.taken_along import TakenAlong
+from nbsafe.notebook.history import CellRun, History
+from nbsafe.notebook.magics.cell_summary import CellSummary
+from nbsafe.notebook.magics.tables import Entry, table_bundle
+from nbsafe.notebook.magics.taken_along import TakenAlong, read_by_setup
 from nbsafe.notebook.variables import travels_as_code, user_variables
 from nbsafe.snapshot.sending.origin import Origin
 
-_HEADINGS = ("Name", "Kind", "Cell", "Module", "Takes along")
-_LONGEST_CALL = 40
+_HEADINGS = ("Name", "Kind", "Cell", "Takes along")
+_LONGEST_CALL = 40  # characters
 
 
-def current_definitions(origin: Origin) -> list[Definition]:
-    """Those that the notebook still has a name for, in the order in which they were made."""
-    found = {registry.definition_of(value) for value in user_variables(origin).values()}
-    return sorted((each for each in found if each and each.owner is origin), key=lambda each: each.recipe.serial)
+class _ListingRow(NamedTuple):
+    names: list[str]
+    kind: str
+    cell: str
+    sizes: dict[str, str]  # of what it takes along, by name
+
+    def entries(self) -> list[Entry]:
+        return [self.names, [self.kind], [self.cell], [f"{name} ({size})" for name, size in self.sizes.items()]]
 
 
 def show_listing(origin: Origin, history: History) -> None:
@@ -34,53 +39,71 @@ def show_listing(origin: Origin, history: History) -> None:
         print("Every cell is portable; `%portable auto off` ends that.", flush=True)
     rows, remarks = list(_rows(origin, history)), list(_remarks(origin, history))
     if rows:
-        publish_display_data(table_bundle(_HEADINGS, rows, only_in_text="Module"))
+        publish_display_data(table_bundle(_HEADINGS, [row.entries() for row in rows]))
     else:
         advice = "" if history.auto else " Put %%portable on the first line of a cell, or use `%portable add NAME`."
-        remarks.insert(0, f"Nothing is portable {'now' if remarks else 'yet'}.{advice}")
+        print(f"Nothing is portable {'now' if remarks else 'yet'}.{advice}")
     for remark in remarks:
         print(remark)
 
 
-def _rows(origin: Origin, history: History) -> Iterator[list[list[str]]]:
-    taken, sources = TakenAlong(origin), Sources(history)
+def _rows(origin: Origin, history: History) -> Iterator[_ListingRow]:
+    """Definitions; then lambdas and the like; then calls such as `Base.register(Mine)`; then set-up cells."""
+    taken, variables = TakenAlong(origin), user_variables(origin)
+    named = {registry.definition_of(value) for value in variables.values()}
+    definitions = sorted((each for each in named if each and each.owner is origin), key=lambda each: each.recipe.serial)
+    for definition in definitions:
+        yield _ListingRow([definition.name], _kind(definition), definition.cell, taken.by([definition]))
 
-    def row(names: list[str], kind: str, cell: str, module: list[str], sizes: dict[str, str]) -> list[list[str]]:
-        return [names, [kind], [cell], module, [f"{name} ({size})" for name, size in sizes.items()]]
-
-    for each in current_definitions(origin):
-        yield row([each.name], _kind(each), each.cell, [each.recipe.module], taken.by([each]))
-    for name, value in user_variables(origin).items():
+    for name, value in variables.items():
         if travels_as_code(value) and not registry.is_portable(value):
-            place = sources.binding_of(name)
+            place = Sources(history).binding_of(name)
             kind = "class" if isinstance(value, type) else "function"
-            yield row([name], kind, cell_label(place.cell.count if place else None), [], taken.by([value]))
-    registrants = [each.record.registrants for each in current_definitions(origin) if each.record]
-    for each in dict.fromkeys(each for table in [origin.everywhere, *registrants] for each in table.values()):
-        if each.kind == "call":
-            text = " ".join(each.source.split())
-            text = text if len(text) <= _LONGEST_CALL else text[:_LONGEST_CALL] + "..."
-            yield row([text], "call that workers repeat", each.cell, [], taken.by([each]))
+            yield _ListingRow([name], kind, cell_label(place.cell.count if place else None), taken.by([value]))
+
+    registered = list(origin.everywhere.values())
+    for definition in definitions:
+        registered += definition.record.registrants.values() if definition.record else ()
+    for call in dict.fromkeys(each for each in registered if each.kind == "call"):
+        yield _ListingRow([_shortened(call.source)], "call that workers repeat", call.cell, taken.by([call]))
+
     for setup in origin.setups:
-        yield row(list(setup.recipe.binds), "set-up cell", setup.cell, [], taken.by([], read_by_setup(setup)))
+        yield _ListingRow(list(setup.recipe.binds), "set-up cell", setup.cell, taken.by([], read_by_setup(setup)))
 
 
 def _remarks(origin: Origin, history: History) -> Iterator[str]:
-    """Without cell ids, only the latest run is known not to have been mended since."""
+    """The errors that have left workers without something, and the names that an unmarked cell has taken over."""
     runs = [run for run in history.cells if run.portable and run is not history.current]
     lost: dict[str, str] = {}
     for run in runs:
-        if history.runs_by_id.get(run.cell_id or "", run) is run:
-            summary = CellSummary(run, history, origin)
-            lost.update(summary.lost)
-            if summary.failure and (run.cell_id or run is runs[-1]):
-                yield f"{cell_label(run.count)} {summary.failure}"
-    namespace = origin.namespace
-    yield from (text for name, text in lost.items() if name in namespace and not travels_as_code(namespace[name]))
+        if _is_superseded(run, history):
+            continue
+        summary = CellSummary(run, history, origin)
+        lost.update(summary.lost)
+        if run.cell_id is None and run is not runs[-1]:
+            continue  # without ids there is no telling whether a failed cell has been mended since
+        if summary.failure and run.setup:
+            yield f"{cell_label(run.count)} {summary.failure} So it is not among the set-up cells that workers run."
+        elif summary.unreached:
+            yield f"{cell_label(run.count)} {summary.failure}"
+    for name, why in lost.items():
+        if name in origin.namespace and not travels_as_code(origin.namespace[name]):
+            yield why
+
+
+def _is_superseded(run: CellRun, history: History) -> bool:
+    """Whether its cell is known to have run again since, or to be gone."""
+    return run.cell_id is not None and history.runs_by_id.get(run.cell_id) is not run
 
 
 def _kind(definition: Definition) -> str:
+    """The word for the Kind column, such as "class" or numba's own name for it."""
     if kind := compiled.describe(definition.obj):
         return kind
     is_type = type(definition.obj).__module__ == "typing" and "__wrapped__" not in own_variables(definition.obj)
     return "type" if is_type else definition.kind
+
+
+def _shortened(source: str) -> str:
+    text = " ".join(source.split())
+    return text if len(text) <= _LONGEST_CALL else text[:_LONGEST_CALL] + "..."

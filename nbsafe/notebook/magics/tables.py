@@ -5,10 +5,15 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-_CELL_STYLE = "text-align: left; vertical-align: top"
+Entry = Sequence[str]  # the items in one column of one row
+
+_ENTRY_STYLE = "text-align: left; vertical-align: top"
+# JupyterLab's fixed layout would give every column one width. The classes keep MathJax away from a `$`.
+_TABLE_ATTRIBUTES = 'class="nbsafe-table tex2jax_ignore mathjax_ignore" style="table-layout: auto; margin-left: 0"'
 
 
 def size_text(size: float) -> str:
+    """A number of bytes to three figures, as in "2.5 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5 or unit == "GB":
             break
@@ -17,27 +22,26 @@ def size_text(size: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Plain text, with the columns lined up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def table_bundle(headings: Sequence[str], rows: Sequence[Sequence[Sequence[str]]], only_in_text: str) -> dict[str, str]:
-    """As text and as HTML. Each entry is a list of items, and a line breaks only between two of them.
-
-    The column `only_in_text` would push the others off a notebook's page.
-    """
-
-    def items(entry: Sequence[str]) -> str:
-        return ", ".join(f'<span style="white-space: nowrap">{html.escape(each)}</span>' for each in entry) or "-"
-
-    def markup(tag: str, entries: Sequence[Sequence[str]]) -> str:
-        shown = (entry for heading, entry in zip(headings, entries, strict=True) if heading != only_in_text)
-        return "<tr>" + "".join(f'<{tag} style="{_CELL_STYLE}">{items(entry)}</{tag}>' for entry in shown) + "</tr>"
-
-    head, body = markup("th", [[each] for each in headings]), "".join(markup("td", row) for row in rows)
-    # JupyterLab's fixed layout gives every column one width. The classes keep MathJax away from a `$`.
-    attributes = 'class="nbsafe-table tex2jax_ignore mathjax_ignore" style="table-layout: auto; margin-left: 0"'
+def table_bundle(headings: Sequence[str], rows: Sequence[Sequence[Entry]]) -> dict[str, str]:
+    """One output that has the table both as text and as HTML."""
+    text_rows = [[", ".join(entry) or "-" for entry in row] for row in rows]
+    head = _html_row("th", [[heading] for heading in headings])
+    body = "".join(_html_row("td", row) for row in rows)
     return {
-        "text/plain": table([headings, *([", ".join(entry) or "-" for entry in row] for row in rows)]),
-        "text/html": f"<table {attributes}><thead>{head}</thead><tbody>{body}</tbody></table>",
+        "text/plain": table([headings, *text_rows]),
+        "text/html": f"<table {_TABLE_ATTRIBUTES}><thead>{head}</thead><tbody>{body}</tbody></table>",
     }
+
+
+def _html_row(tag: str, entries: Sequence[Entry]) -> str:
+    """A row in which a line breaks only between two items."""
+    columns = []
+    for entry in entries:
+        items = ", ".join(f'<span style="white-space: nowrap">{html.escape(item)}</span>' for item in entry)
+        columns.append(f'<{tag} style="{_ENTRY_STYLE}">{items or "-"}</{tag}>')
+    return f"<tr>{''.join(columns)}</tr>"
