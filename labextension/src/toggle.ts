@@ -39,7 +39,7 @@ export function addToggleCommand(
     isToggled: isMarked,
     isVisible: () => isPython(activeCell()),
     isEnabled: () => selectedCells(tracker).length > 0,
-    execute: () => {
+    execute: args => {
       const notebook = tracker.currentWidget?.content;
       if (!notebook) {
         return;
@@ -53,7 +53,9 @@ export function addToggleCommand(
           mark(notebook, cell, settings.values.marker);
         }
       }
-      queueMicrotask(() => takeFocusBack(notebook, shouldEdit)); // the button takes the focus once this has returned
+      // The button takes the focus as soon as this has returned. The palette moves it a little later, as it closes.
+      const later = args.toolbar ? queueMicrotask : setTimeout;
+      later(() => takeFocusBack(notebook, shouldEdit));
     }
   });
   palette?.addItem({ command: TOGGLE, category: 'Notebook Cell Operations' });
