@@ -11,7 +11,7 @@ from nbsafe.errors import NotPortableError
 from nbsafe.graphs import reachable
 from nbsafe.snapshot.files.large import LargeBytes
 
-FORMAT = 2
+FORMAT = 3
 
 # A snapshot's delivery: what its reader must know of the route, to treat the notebook's namespace rightly.
 POOL = "pool"  # to a local worker that runs one task at a time
@@ -26,7 +26,6 @@ LOCAL = (POOL, FORK, MESSAGE)
 
 # A node's key is one of these prefixes and a name.
 DEFINITION, GLOBAL, SLOT, INPUT, GROUP, IMPORTED, CONTEXT = "d:", "g:", "s:", "i:", "o:", "m:", "c:"
-EVERY_TASK = "*"  # in place of a key, for a failure that no task of the snapshot may outlive
 
 Step = tuple[str, Any]
 Path = tuple[Step, ...]  # from a definition's object to one of its parts
@@ -66,14 +65,21 @@ class Recipe(NamedTuple):
     digest: int = 0  # the same for each run of the same statement, in any kernel
 
 
+class SlotAddress(NamedTuple):
+    serial: int
+    path: Path
+    step: Step
+
+
 class Value(NamedTuple):
     """With neither `pickled` nor `member`, it says that the kernel has no such value."""
 
     pickled: Pickled | None = None
     member: tuple[str, int] | None = None  # a group's key, and the object's label in it
-    slot: tuple[int, Path, Step] | None = None  # for an attribute or default: whose, and which
+    slot: SlotAddress | None = None  # for an attribute or default: whose, and which
     holds_functions: bool = False  # pickled by value, and bound to the receiver's namespace
     at_fork: tuple[bytes, bytes] | None = None  # a group's addresses and signature, by which a fork knows its own
+    binding: str = ""
 
 
 class Node(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbsafe.snapshot.files.large import LargeBytes
-from nbsafe.snapshot.records import DEFINITION, GROUP, INPUT, Node, Pickled, Recipe, Snapshot, Value
+from nbsafe.snapshot.records import DEFINITION, GROUP, INPUT, Node, Pickled, Recipe, SlotAddress, Snapshot, Value
 
 Table = tuple[dict[str, Node], tuple[str, ...]]  # the nodes, and the keys of those that go with every task
 
@@ -18,7 +18,8 @@ def encode(nodes: Mapping[str, Node], always: Iterable[str]) -> tuple[bytes, tup
     large: dict[LargeBytes, int] = {}
     rows = {}
     for key, node in nodes.items():
-        fields: tuple[Any, ...] = tuple(node.body)
+        body = node.body
+        fields: tuple[Any, ...] = tuple(body._replace(slot=tuple(body.slot)) if getattr(body, "slot", None) else body)
         if isinstance(node.body, Value) and (pickled := node.body.pickled):
             data = large.setdefault(pickled.data, len(large)) if isinstance(pickled.data, LargeBytes) else pickled.data
             fields = ((data, *pickled[1:]), *fields[1:])
@@ -38,6 +39,8 @@ def decode(snapshot: Snapshot) -> Table:
     nodes = {}
     for key, (*heading, fields) in rows.items():
         body = Recipe(*fields) if key.startswith(DEFINITION) else Value(_pickled(fields[0], snapshot), *fields[1:])
+        if isinstance(body, Value) and body.slot:
+            body = body._replace(slot=SlotAddress(*body.slot))
         nodes[key] = Node._make((*heading, body))
     return nodes, always
 
@@ -65,6 +68,7 @@ def _from_format_1(rows: dict[str, Any], snapshot: Snapshot) -> dict[str, Node]:
             body, needs = body._replace(inputs=inputs, order=body.serial, digest=digest), (*needs, *inputs.values())
         else:
             pickled, keys, slot, holds_functions, _ = fields
+            slot = slot and SlotAddress(*slot)
             body = Value(_pickled(pickled, snapshot), None, slot, holds_functions)
             if keys:
                 group = GROUP + " ".join(keys).replace("/", "")

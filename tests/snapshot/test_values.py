@@ -1,7 +1,5 @@
 """Which values a worker sees, and when it keeps its own."""
 
-import sys
-
 import pytest
 
 from tests.notebooks import play
@@ -167,10 +165,9 @@ SHARED_LINES = {
 
 @pytest.mark.parametrize("name", [*LIKE_PASSES, *SHARED_LINES])
 def test_a_reset_counts_in_passes_that_look_alike_and_on_the_line_of_the_call(warm, name):
-    if name in SHARED_LINES and sys.version_info < (3, 11):
-        pytest.skip("its instructions have no columns")
     play(warm, MEMO + "    pass")
-    warm.run({**LIKE_PASSES, **SHARED_LINES}[name])
+    cell = {**LIKE_PASSES, **SHARED_LINES}[name]
+    (warm.portable if cell.startswith("def ") else warm.run)(cell)  # an unmarked function's resets are not seen
     assert warm.value("found, remote(fills) <= 4") == ([{1}, {2}, {3}], True)  # not once for each task
 
 

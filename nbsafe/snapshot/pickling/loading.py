@@ -17,10 +17,10 @@ from nbsafe.definitions import lookups
 from nbsafe.definitions.registry import Definition
 from nbsafe.entry_points import entry_point
 from nbsafe.errors import NotPortableError
-from nbsafe.hooks import upcalls
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.files.large import LargeBytes, split
 from nbsafe.snapshot.placeholder import Placeholder
+from nbsafe.snapshot.receiving import main_module
 from nbsafe.snapshot.records import Path, Pickled, definition_key
 
 
@@ -32,6 +32,16 @@ class Members(NamedTuple):
 
     def find(self, label: int) -> Any:
         return self.objects[bisect_left(self.labels, label)]
+
+    def joined_with(self, part: Members) -> Members:
+        """Return these objects with those of a group that was split off from theirs."""
+        if part is self:
+            return self
+        by_label = dict(zip(part.labels, part.objects, strict=True)) | dict(zip(self.labels, self.objects, strict=True))
+        if len(by_label) == len(self.labels):
+            return self
+        labels = sorted(by_label)
+        return Members(labels, [by_label[label] for label in labels])
 
 
 class Surroundings(Protocol):
@@ -194,7 +204,7 @@ def import_if_possible(module: str) -> None:
 
 @entry_point
 def show_as_main() -> None:
-    upcalls.show_as_main(_state.thread.surroundings.namespace)
+    main_module.show(_state.thread.surroundings.namespace, as_attributes=True)
 
 
 @entry_point

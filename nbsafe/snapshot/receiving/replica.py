@@ -1,108 +1,276 @@
-"""One notebook as another process has it, kept up to date by each snapshot that arrives."""
+"""In a worker: one notebook as this process has it, kept up to date by each snapshot that arrives.
+
+Every snapshot is whole, since a task may go to any worker. The replica compares the versions of its nodes with those
+that it has, drops what is stale, and has a `Restoration` make what is missing. What the kernel has not changed stays as
+it is, and so do the caches and the initializer's work that depend on it.
+"""
 
 from __future__ import annotations
 
 import gc
 from collections import ChainMap
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import OWNER, Definition
-from nbsafe.hooks import upcalls
 from nbsafe.hooks.state import PROCESS
 from nbsafe.snapshot import current, records, tables
 from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot.receiving.holdings import Arrival, Holdings
 from nbsafe.snapshot.receiving.node_table import is_lasting
-from nbsafe.snapshot.receiving.restoration import Restoration
-from nbsafe.snapshot.receiving.state import Held
-from nbsafe.snapshot.records import FORK, FORWARDED, GLOBAL, GROUP, INPUT, MESSAGE, Node, Recipe, Snapshot, Value
+from nbsafe.snapshot.receiving.restoration import Lender, Restoration
+from nbsafe.snapshot.records import (
+    CONTEXT,
+    DEFINITION,
+    FORK,
+    FORWARDED,
+    GLOBAL,
+    GROUP,
+    IMPORTED,
+    INPUT,
+    MESSAGE,
+    POOL,
+    SLOT,
+    Node,
+    Path,
+    Recipe,
+    Snapshot,
+    Step,
+    Value,
+)
 
-_COLLECT_AFTER = 16 * 1024 * 1024
-_LARGEST_MESSAGE = 64 * 1024
-Lender = Callable[[Recipe], "Definition | None"]  # of a class or set-up cell that this process has elsewhere
+_COLLECT_AFTER = 16 * 1024 * 1024  # bytes of superseded values
+_MOST_CURRENT = 64
+_LARGEST_MESSAGE = 64 * 1024  # what a pipe holds on Linux
 
 
-def table_key(snapshot: Snapshot) -> object:
-    return snapshot.table.path if isinstance(snapshot.table, LargeBytes) else snapshot.table
+def _lend_nothing(recipe: Recipe) -> None:
+    return None
 
 
-class Replica(Held):
+class Replica(Holdings):
     def __init__(self, session: str, *, in_place: bool, namespace: dict[str, Any] | None = None) -> None:
         super().__init__(session, in_place=in_place, namespace=namespace)
-        self.lent: list[tuple[str, object, bytes]] = []  # members that the last task got as arguments, with signatures
-        self.signatures: dict[tuple[str, int], bytes] = {}  # of members as they load here, where the kernel's differs
-        self._inheritance: tuple[int, Any] = (0, None)
-        self._diverged: set[str] = set()  # from what was inherited
-        self._forwarded: dict[tuple[object, ...], Snapshot] = {}
+        self.runs_tasks = namespace is not None  # a pool's functions run in its namespace, and not only classes
+        self.is_busy = False  # a Dask task is using its classes, so its values must stay as they are
+        self.writes: Any = None  # a `writes.Writes`, where what tasks write is undone
+        self.own_signatures: dict[tuple[str, int], bytes] = {}  # by group and label; see `shared_objects`
+        self._inheritance: Any = None  # a `forks.Inheritance`, in a forked process
+        self._inheritance_pid = 0
+        self._diverged: set[str] = set()  # the keys that have changed since the fork
+        self._forwarded: dict[tuple[str, ...], Snapshot] = {}  # by roots: a task may return thousands of instances
 
     def receive(
         self,
         snapshot: Snapshot,
         *,
-        keep_newer: bool,
+        keep_newer: bool = False,
+        keep_all: bool = False,
         afresh: bool = False,
-        lender: Lender = lambda recipe: None,
+        classes_only: bool = False,
+        lender: Lender = _lend_nothing,
         wanted: Collection[str] = (),
     ) -> dict[str, str]:
-        """Brings the namespace up to date. Returns, by key, why any definition could not be made.
+        """Bring the namespace up to date. Return, by key, why anything could not be made.
 
-        `afresh`: values are loaded again even if they are here. `wanted` are groups to load in any case.
+        `keep_newer`: the snapshot may be late, as a result is, and must not take the worker back in time.
+        `keep_all`: a task is running here, so only what is missing is added.
+        `afresh`: values are loaded again even if they are here.
+        `classes_only`: only what classes and set-up cells reach is wanted.
+        `wanted`: groups to load even if no global is missing.
         """
         self.drop_unused()
-        if not afresh and table_key(snapshot) in self.current and all(key in self.groups for key in wanted):
+        token = (_identity_of(snapshot), classes_only)
+        if not afresh and token in self.current and all(key in self.groups for key in wanted):
             return {}
-        nodes, self.always = tables.decode(snapshot)
-        has_adopted = self._adopt_inherited(nodes, snapshot.delivery)
-        if keep_newer:
-            newer = {key: held for key, held in self.nodes.items() if key not in nodes or held.since > nodes[key].since}
-            nodes = records.closure(nodes, ChainMap(newer, nodes))
+        sent, always = tables.decode(snapshot)
+        has_other_always, self.always = always != self.always, always
+        if classes_only:
+            sent = records.closure([key for key, node in sent.items() if _is_for_whole_process(key, node)], sent)
+        has_adopted = self._adopt_inherited(sent, snapshot.delivery)
+        nodes = self._keeping_own(sent, keep_all) if keep_newer or keep_all else sent
         self._follow_splits(nodes)
-        refreshed = self._drop_stale(nodes, afresh=afresh, has_adopted=has_adopted)
-        failures = Restoration(self, nodes, snapshot, lender).run(refreshed, wanted)
+        self._undo_later_splits(nodes)
+        restoration = Restoration(self, nodes, snapshot, lender)
+        if nodes is sent:
+            restoration.withdraw_attributes()
+        stale, refreshed = self._find_stale(nodes, afresh=afresh, has_adopted=has_adopted)
+        if not self.in_place and self.nodes and (afresh or has_other_always or self._disturbs_view(nodes, stale)):
+            self.start_view(stale)
+            stale += [key for key, node in self.nodes.items() if _is_bound_to_view(node)]
+        self.drop(self.table.with_holders(stale))
+        if afresh:
+            self.drop([key for key in nodes if key.startswith((GLOBAL, SLOT))])
+        failures = restoration.run(refreshed, wanted)
         self._tidy()
-        if not failures and not (keep_newer and any(nodes[key] is newer.get(key) for key in nodes)):
-            self.current.add(table_key(snapshot))
+        if (not self.in_place or (self.is_on_cluster and keep_newer)) and OWNER in self.view:
+            self.view[OWNER].remember(Arrival(snapshot, sent))
+        if not failures and all(sent.get(key) is node for key, node in nodes.items()):
+            self.current[token] = nodes
         return failures
 
-    def would_change(self, snapshot: Snapshot) -> bool:
-        if table_key(snapshot) in self.current:
+    @property
+    def class_values(self) -> Any:
+        return type("Values", (), {"newest": self.nodes})
+
+    def nodes_of(self, snapshot: Snapshot) -> dict[str, Node]:
+        """Return a snapshot's nodes, without decoding them again if it has just been received."""
+        return self.current.get((_identity_of(snapshot), False)) or tables.decode(snapshot)[0]
+
+    def is_current(self, snapshot: Snapshot) -> bool:
+        """Whether the replica is as this very snapshot left it."""
+        return (_identity_of(snapshot), False) in self.current
+
+    def lacks(self, key: str, node: Node) -> bool:
+        """Whether a global, attribute or definition is missing here, or older."""
+        if key.startswith((GROUP, INPUT)):
             return False
-        return any(
-            key in self.nodes and self.nodes[key].version != node.version
-            for key, node in tables.decode(snapshot)[0].items()
-        )
+        return key not in self.nodes or key in self.unloaded or self.nodes[key].since < node.since
+
+    def agrees_with(self, nodes: Mapping[str, Node]) -> bool:
+        """Whether it has none of these nodes at another version."""
+        return all(self.nodes[key].version == nodes[key].version for key in nodes.keys() & self.nodes.keys())
+
+    def _keeping_own(self, sent: dict[str, Node], keep_all: bool) -> dict[str, Node]:
+        """Return the sent nodes, with the replica's own in place of those that must not replace them."""
+        own = {
+            key: held
+            for key, held in self.nodes.items()
+            if key not in sent or held.since > sent[key].since or (keep_all and held.version != sent[key].version)
+        }
+        return records.closure(sent, ChainMap(own, sent))
+
+    def _follow_splits(self, nodes: dict[str, Node]) -> None:
+        """Find the objects of each group that the kernel has split off from one that is here.
+
+        Loading the part from its pickle would lose whatever an initializer or a cache has put in it.
+        """
+        for key in sorted(key for key in nodes if key.startswith(GROUP) and key not in self.groups):
+            if nodes[key].version:
+                continue  # only a pickle of copies versions its groups, and there the keys say nothing of splits
+            whole = next((each for each in records.lineage(key)[1:] if each in self.groups), None)
+            if whole is not None:
+                self.groups[key] = self.groups[whole]
+                self.table.put(key, nodes[key])
+                self.table.put(whole, self.nodes[whole]._replace(needs=(*self.nodes[whole].needs, key)))
+
+    def _undo_later_splits(self, nodes: dict[str, Node]) -> None:
+        """Join a group that was split after this snapshot was taken, which looks for its objects in the whole."""
+        for key in [key for key in self.groups if key not in nodes]:
+            for whole in records.lineage(key)[1:]:
+                if whole in nodes and whole in self.groups and not nodes[whole].version:
+                    self.groups[whole] = self.groups[whole].joined_with(self.groups[key])
+
+    def _find_stale(self, nodes: dict[str, Node], *, afresh: bool, has_adopted: bool) -> tuple[list[str], list[str]]:
+        """Return what these nodes replace, and the classes that can reach a change: those stay, but their caches go."""
+        held = self.nodes
+        self._spare_initializers_names(nodes)
+        changed = [
+            key
+            for key, node in nodes.items()
+            if key in held and (held[key].version != node.version or (afresh and key.startswith(GROUP)))
+        ]
+        new = [key for key in nodes if key not in held and not key.startswith((GROUP, INPUT))]
+        bound_by_setup = [
+            GLOBAL + name for key in new if isinstance(body := nodes[key].body, Recipe) for name in body.binds
+        ]
+        # A cached function inherited by fork may hold results from a global that has changed since. Make it again.
+        diverged = list(self._diverged) if has_adopted else []
+        if self._inheritance is not None:
+            self._diverged.update(changed)
+        affected = self.table.affected_by([*changed, *new, *bound_by_setup, *diverged])
+        stale = [*changed, *bound_by_setup, *(key for key in affected if _freezes(held[key]))]
+        return stale, [key for key in {*affected, *changed} if key in held and is_lasting(held[key])]
+
+    def _disturbs_view(self, nodes: dict[str, Node], stale: list[str]) -> bool:
+        """Whether a function that has been handed out could notice these nodes' arrival."""
+        if any(key in self.nodes for key in stale):
+            return True
+        for key, node in nodes.items():
+            if not isinstance(node.body, Recipe):
+                continue
+            if key not in self.nodes:
+                if self._shadows(node.body, nodes):
+                    return True
+            elif node.reaches != self.nodes[key].reaches:  # it has a new attribute, say
+                return True
+        return False
+
+    def _shadows(self, recipe: Recipe, nodes: dict[str, Node]) -> bool:
+        """Whether replaying it puts an older value in a global for a while."""
+
+        def outline(value: Node) -> object:
+            assert isinstance(value.body, Value)
+            return value.needs, value.body.pickled, value.body.member
+
+        pairs = [(nodes.get(key), self.nodes.get(f"{GLOBAL}{name}")) for name, key in recipe.inputs.items()]
+        return any(then and now and outline(then) != outline(now) for then, now in pairs)
+
+    def note_initializers_names(self) -> None:
+        """Note the globals that no longer name the kernel's object. Call this before the first task."""
+        for key, node in self.nodes.items():
+            if key.startswith(GLOBAL) and isinstance(node.body, Value) and node.body.binding:
+                name = key.removeprefix(GLOBAL)
+                if self.namespace.get(name) is not self.input_value(key):
+                    self.initializer_names[key] = node.body.binding
+
+    def _spare_initializers_names(self, nodes: dict[str, Node]) -> None:
+        """Take note of a change to the kernel's own object, where an initializer has bound its name to another.
+
+        With `data = shard` in the initializer, `data.append(x)` in the kernel is no reason to replace the shard.
+        """
+        for key in self.initializer_names.keys() & nodes.keys():
+            body = nodes[key].body
+            if isinstance(body, Value) and body.binding == self.initializer_names[key]:
+                self.table.put(key, nodes[key])
+                self.unloaded.discard(key)
+            else:
+                del self.initializer_names[key]
+
+    def _tidy(self) -> None:
+        # A function and its globals are a cycle, and the collector goes by the number of objects, not their size.
+        if self.superseded_bytes > _COLLECT_AFTER:
+            self.superseded_bytes = 0
+            gc.collect()
+        self.drop_unused()
+        self._forwarded.clear()
+        if len(self.current) > _MOST_CURRENT:
+            self.current.clear()
 
     def branch(self) -> Replica:
-        """A replica with views, which starts with the same objects."""
+        """Make a replica with views that starts with the same values, and with what the worker has bound."""
         branch = Replica(self.session, in_place=False)
         for namespace in (branch.namespace, branch.view):
             namespace.update({name: value for name, value in self.namespace.items() if name != OWNER})
-        branch.sent_names, branch.groups, branch.leaves = set(self.sent_names), dict(self.groups), self.leaves
+        branch.expected = dict(branch.namespace)
+        branch.sent_names, branch.unloaded = set(self.sent_names), set(self.unloaded)
+        branch.groups, branch.leaves = dict(self.groups), self.leaves
         for key, node in self.nodes.items():
             branch.table.put(key, node)
         for _, definition in self.definitions.items():
             branch.add(definition)
-        branch.drop(
-            branch.table.with_holders(
-                key for key, node in self.nodes.items() if _is_bound_to_view(node) or _freezes(node)
-            )
-        )
+        functions = [key for key, node in self.nodes.items() if _is_bound_to_view(node) or _freezes(node)]
+        branch.drop(branch.table.with_holders(functions))
         return branch
 
+    # What a forked process has inherited.
+
     def adopt_from(self, owner: registry.Owner) -> None:
-        """This process was forked from `owner`'s, and keeps whatever has not changed since."""
-        inheritance = upcalls.inheritance_of(owner)
-        self._inheritance = PROCESS.pid, inheritance
-        self._adopt(inheritance.at_fork)
+        """Keep what this process was forked with, for as long as the kernel does not change it."""
+        from nbsafe.snapshot.sending import forks  # a spawned worker is spared the whole sending side
+
+        self._inheritance, self._inheritance_pid = forks.inheritance_of(owner), PROCESS.pid
+        self._adopt(self._inheritance.at_fork)
+        self.note_initializers_names()
 
     def _adopt_inherited(self, nodes: dict[str, Node], delivery: str) -> bool:
-        if delivery == FORK and self._inheritance[0] != PROCESS.pid and self.pid != PROCESS.pid:
+        """Take up those of these nodes that this process turns out to have inherited. Return whether there were any."""
+        if delivery == FORK and PROCESS.pid not in (self._inheritance_pid, self.pid):
             self.adopt_from(self)  # a worker has forked workers of its own
-        pid, inheritance = self._inheritance
-        if pid != PROCESS.pid or delivery not in (FORK, MESSAGE, FORWARDED, records.POOL):
+        if self._inheritance_pid != PROCESS.pid or delivery not in (FORK, POOL, MESSAGE, FORWARDED):
             return False
-        return self._adopt(inheritance.match(nodes, self.groups.get))
+        return self._adopt(self._inheritance.match(nodes, self.groups.get))
 
     def _adopt(self, inherited: Any) -> bool:
         for definition in inherited.definitions:
@@ -113,83 +281,65 @@ class Replica(Held):
         self.leaves.update(inherited.leaves)
         return bool(inherited.nodes)
 
-    def _follow_splits(self, nodes: dict[str, Node]) -> None:
-        """The kernel has split a group that is here already, with whatever an initializer or a cache put in it."""
-        for key in sorted(key for key in nodes if key.startswith(GROUP) and key not in self.groups):
-            if whole := next(
-                (each for each in records.lineage(key)[1:] if each in self.groups and not nodes[key].version), None
-            ):
-                self.groups[key] = self.groups[whole]
-                self.table.put(key, nodes[key])
-                self.table.put(whole, self.nodes[whole]._replace(needs=(*self.nodes[whole].needs, key)))
-
-    def _drop_stale(self, nodes: dict[str, Node], *, afresh: bool, has_adopted: bool) -> list[str]:
-        """Returns the classes that can reach a change: they stay, but their caches must go."""
-        held = self.nodes
-        changed = [
-            key
-            for key, node in nodes.items()
-            if key in held and (held[key].version != node.version or (afresh and key.startswith(GROUP)))
-        ]
-        new = [key for key in nodes if key not in held and not key.startswith((GROUP, INPUT))]
-        rebound = [GLOBAL + name for key in new if isinstance(body := nodes[key].body, Recipe) for name in body.binds]
-        # Something adopted just now may have frozen a value that an earlier task replaced.
-        diverged = list(self._diverged) if has_adopted else []
-        self._diverged.update(changed if self._inheritance[1] else ())
-        affected = self.table.affected_by([*changed, *new, *rebound, *diverged])
-        stale = [*changed, *rebound, *(key for key in affected if _freezes(held[key]))]
-        if (
-            not self.in_place
-            and held
-            and (afresh or any(key in held for key in stale) or any(self._shadows(nodes[key], nodes) for key in new))
-        ):
-            self.start_view(stale)
-            stale += [key for key, node in held.items() if _is_bound_to_view(node)]
-        self.drop(self.table.with_holders(stale))
-        self.drop([key for key, node in nodes.items() if afresh and key.startswith((GLOBAL, records.SLOT))])
-        return [key for key in {*affected, *changed} if key in held and is_lasting(held[key])]
-
-    def _shadows(self, node: Node, nodes: dict[str, Node]) -> bool:
-        """Whether replaying it puts an older value in a global for a while, which a running task must not see."""
-        inputs = node.body.inputs if isinstance(node.body, Recipe) else {}
-        pairs = [(nodes.get(key), self.nodes.get(f"{GLOBAL}{name}")) for name, key in inputs.items()]
-        return any(then and now and (then.needs, then.body[:2]) != (now.needs, now.body[:2]) for then, now in pairs)
-
-    def _tidy(self) -> None:
-        if self.superseded_bytes > _COLLECT_AFTER:  # old views are cycles, and the collector counts objects, not bytes
-            self.superseded_bytes = 0
-            gc.collect()
-        self.drop_unused()
-        self._forwarded.clear()
-        if len(self.current) > 64:
-            self.current.clear()
-        if len(newest := self.class_values.newest) > 2 * len(self.nodes) + 64:
-            roots = [key for key in newest if key.startswith(GLOBAL) or key in self.nodes]
-            self.class_values.newest = records.closure(roots, newest)
+    # What this process sends onward, or back.
 
     def forward(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> Snapshot | None:
-        is_home = namespace is self.namespace
-        nodes = (self.class_values.newest or self.nodes) if is_home else namespace[OWNER].nodes
-        is_latest = is_home or nodes is self.nodes
-        if is_latest and (known := self._forwarded.get((is_home, *roots))):
-            return known
-        if not all(key in nodes for key in roots if not key.startswith(GLOBAL)):
+        """Make a snapshot of what these keys reach, as it was received. None if it cannot go along.
+
+        A result's reader is usually the kernel, which needs no snapshot at all. Another worker may.
+        """
+        is_view = namespace is not self.namespace
+        if not is_view and roots in self._forwarded:
+            return self._forwarded[roots]
+        definitions = [key for key in roots if key.startswith(DEFINITION)]
+        nodes = self.nodes
+        if is_view:
+            arrival = namespace[OWNER].arrival_with(roots)
+            nodes = arrival.nodes if arrival else nodes
+        if not all(key in nodes for key in definitions):
             return None
-        always = [key for key in self.always if not key.startswith(records.CONTEXT)]
-        reached = records.closure([*roots, *always], dict(nodes))
+        always = [key for key in self.always if not key.startswith(CONTEXT)]
+        reached = records.closure([*roots, *always], dict(nodes))  # a copy: another thread may be receiving
         is_local = not (self.is_on_cluster or current.state.thread.is_for_cluster)
         if is_local:
-            reached = {key: _light(node) for key, node in reached.items()}
-        snapshot = Snapshot(FORWARDED, *tables.encode(reached, always), {})
-        if len(snapshot.table) > _LARGEST_MESSAGE and is_local:  # type: ignore[arg-type]
+            reached = {key: _for_a_pipe(node) for key, node in reached.items()}
+        table, large = tables.encode(reached, always)
+        if is_local and len(table) > _LARGEST_MESSAGE:
             return None
-        if is_latest:
-            self._forwarded[(is_home, *roots)] = snapshot
+        snapshot = Snapshot(FORWARDED, table, large, {})
+        if not is_view:
+            self._forwarded[roots] = snapshot
         return snapshot
 
+    def inputs_of(self, definition: Definition) -> dict[str | int, object]:
+        """Load what a definition's statement saw, as for a replay."""
+        nodes = {**self.nodes, **definition.received}
+        restoration = Restoration(self, nodes, Snapshot(FORWARDED, b"", (), {}), _lend_nothing)
+        return restoration.inputs_of(definition.recipe)
 
-def _light(node: Node) -> Node:
-    """A child that has put more on a queue than its pipe holds cannot be joined, so large values go only as files."""
+    def slots_of(self, definition: Definition) -> list[tuple[Path, Step]]:
+        """List the attributes and defaults that the kernel sent for a definition."""
+        bodies = (node.body for node in definition.received.values())
+        slots = (body.slot for body in bodies if isinstance(body, Value) and body.slot)
+        return [(path, step) for _, path, step in slots]
+
+
+def table_key(snapshot: Snapshot) -> object:
+    return _identity_of(snapshot), False
+
+
+def _identity_of(snapshot: Snapshot) -> object:
+    return snapshot.table.path if isinstance(snapshot.table, LargeBytes) else snapshot.table
+
+
+def _is_for_whole_process(key: str, node: Node) -> bool:
+    if isinstance(node.body, Recipe):
+        return node.body.kind in ("class", "setup")
+    return key.startswith((CONTEXT, IMPORTED))
+
+
+def _for_a_pipe(node: Node) -> Node:
+    """Leave out a large value that is not in a file. A child that has overfilled a queue's pipe cannot be joined."""
     if not isinstance(node.body, Value):
         return node
     pickled = node.body.pickled
@@ -203,4 +353,5 @@ def _freezes(node: Node) -> bool:
 
 
 def _is_bound_to_view(node: Node) -> bool:
+    """Whether a new view needs its own. A cached or compiled function stays until something that it reads changes."""
     return not node.body.freezes if isinstance(node.body, Recipe) else node.body.holds_functions

@@ -1,4 +1,14 @@
-"""Finds or makes the definition that a task, a message or a result names."""
+"""In any process that loads a pickle: finds or makes the definition that a task, a message or a result names.
+
+The tag's call ends up here, with a reference and usually a snapshot. The question is which namespace they belong to.
+
+    the pickle is                            it goes to
+    a result, back in its own kernel         the notebook's own definition; the snapshot is ignored
+    a pool's task                            the main replica, which is changed in place
+    a class, however it came                 the main replica, as a class exists once in a process
+    a function that may be called later      a view of the branch, which keeps its values and borrows classes
+    cloudpickle's, and not a task            see `opening`
+"""
 
 from __future__ import annotations
 
@@ -9,10 +19,10 @@ from nbsafe.definitions.registry import Definition
 from nbsafe.errors import NotPortableError
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.placeholder import BrokenNamespace, broken_class
-from nbsafe.snapshot.receiving import opening
+from nbsafe.snapshot.receiving import main_module, opening, stand_ins
 from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.receiving.replica import Replica
-from nbsafe.snapshot.receiving.restoration import raise_if_failed
+from nbsafe.snapshot.receiving.restoration import Lender, raise_if_failed
 from nbsafe.snapshot.records import (
     CLUSTER,
     FORWARDED,
@@ -28,146 +38,179 @@ from nbsafe.snapshot.records import (
 
 
 def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int] | None) -> object:
-    """The definition, or else an object that stands in for it."""
-    if snapshot is not None and snapshot.delivery == PLAIN:
+    """Return the definition, or else an object that stands in for it."""
+    if snapshot is None:
+        return _in_this_kernel(target) or _already_here(target)
+    if snapshot.delivery == PLAIN:
         return opening.open_definition(target, snapshot, load)
-    if snapshot is not None and snapshot.delivery == MESSAGE and (known := _unchanged(target, snapshot)):
-        return known
-    own = _in_this_kernel(target) if registry.origins else None
     try:
+        own = _in_this_kernel(target)
         if own is None:
-            return replicate(target, snapshot)
-        if snapshot is None or snapshot.delivery != CLUSTER or target.is_class:
-            return own
-        problem = ""
+            return _replicate(target, snapshot)
+        if snapshot.delivery == CLUSTER and not target.is_class:
+            return stand_ins.RelayedFunction(own, target, snapshot, _replicate)
+        return own
     except Exception as error:
-        if snapshot is None or snapshot.delivery not in TASKS:
+        if snapshot.delivery not in TASKS:
             raise
         problem = _explain(error)  # raised while unpickling, it would kill the worker and hang the pool
+        if target.is_class:
+            return broken_class(target.name, problem)
+        return stand_ins.BrokenFunction(problem, target, snapshot)
     finally:
-        _release(snapshot)
-    from nbsafe.snapshot.receiving.stand_ins import BrokenFunction, Relay
-
-    if own is not None:
-        return Relay(own, target, snapshot, replicate)
-    return broken_class(target.name, problem) if target.is_class else BrokenFunction(problem, target, snapshot)
+        _release_files(snapshot)
 
 
 def find_namespace(session: str, snapshot: Snapshot | None, load: set[int] | None, made_in: str) -> dict[str, Any]:
-    try:
-        if own := registry.kernel_of(made_in or session):
-            return own.namespace
-        if snapshot is not None and snapshot.delivery == PLAIN:
-            return opening.open_namespace(session, snapshot, load, made_in)
+    """Return the globals for a function that came by value."""
+    kernel = registry.kernel_of(made_in or session)
+    if snapshot is None:
         with state.lock:
-            replica = replica_of(session, snapshot)
-            if snapshot is not None:
-                replica = _for_function_in(snapshot, replica)
-                keep_newer = replica.in_place and snapshot.delivery not in IN_PLACE
-                raise_if_failed(replica.receive(snapshot, keep_newer=keep_newer, lender=lender_for(session)), "")
-            return replica.view
+            return kernel.namespace if kernel else main_replica(session).view
+    try:
+        if snapshot.delivery == CLUSTER and (kernel or not stand_ins.is_dask_worker()):
+            return stand_ins.RelayedNamespace(session, snapshot, lambda: _namespace_for(session, snapshot))
+        if kernel:
+            return kernel.namespace
+        if snapshot.delivery == PLAIN:
+            return opening.open_namespace(session, snapshot, load, made_in)
+        return _namespace_for(session, snapshot)
     except Exception as error:
-        if snapshot is None or snapshot.delivery not in TASKS:
+        if snapshot.delivery not in TASKS:
             raise
         return BrokenNamespace(_explain(error))
     finally:
-        _release(snapshot)
+        _release_files(snapshot)
 
 
-def _unchanged(target: Reference, snapshot: Snapshot) -> Definition | None:
-    """For a stream of small messages: the replica is as this very snapshot left it, and there is no file to release."""
-    replica = registry.replicas.get(target.session)
-    if type(replica) is not Replica or snapshot.large or snapshot.table not in replica.current:
-        return None
-    return None if registry.kernel_of(target.session) else replica.definitions.get(target.serial)
-
-
-def _release(snapshot: Snapshot | None) -> None:
-    if snapshot is not None and snapshot.delivery in (MESSAGE, FORWARDED):
-        for each in (snapshot.table, *snapshot.large):
-            if isinstance(each, LargeBytes):
-                each.release()
+def _namespace_for(session: str, snapshot: Snapshot) -> dict[str, Any]:
+    with state.lock:
+        return _receive(session, snapshot, "", is_class=False).view
 
 
 def _in_this_kernel(target: Reference) -> Definition | None:
-    """A result never alters the notebook."""
+    """Return the notebook's own definition, if this is its kernel. A result never alters the notebook."""
     kernel = registry.kernel_of(target.session)
     if kernel is None:
         return None
     if own := kernel.definitions.get(target.serial):
         return own
-    # The same cell has run again since: it is the notebook's class, as it would be unmarked.
-    found = modules.published(target.module, target.name)
-    is_same = found and target.path in found[0].parts and found[0].is_current and found[0].owner is kernel
     replica = registry.replicas.get(target.session)
-    return found[0] if found and is_same and not (replica and target.serial in replica.definitions) else None
+    if replica is not None and target.serial in replica.definitions:
+        return None
+    # The same cell has run again since: it is the notebook's class, as it would be unmarked.
+    present, _ = modules.published(target.module, target.name) or (None, None)
+    if present is not None and present.owner is kernel and present.is_current and target.path in present.parts:
+        return present
+    return None
 
 
-def replicate(target: Reference, snapshot: Snapshot | None) -> Definition:
+def _already_here(target: Reference) -> Definition:
+    """Return a definition that came with no snapshot, since its reader was expected to have it."""
+    session = target.session
+    owners = (
+        opening.replica_named(session),
+        registry.replicas.get(session),
+        state.branches.get(session),
+        registry.origins.get(session),  # inherited by fork
+    )
+    for owner in filter(None, owners):
+        if definition := owner.definitions.get(target.serial):
+            return definition
+    raise NotPortableError(
+        f"this process does not have that `{target.name}`: it has been redefined since, or no task here has used it"
+    )
+
+
+def _replicate(target: Reference, snapshot: Snapshot) -> Definition:
     with state.lock:
-        if (opened := opening.replica_named(target.session)) and (own := opened.definitions.get(target.serial)):
-            return own  # from a file that this process opened, and back from a worker
-        replica = replica_of(target.session, snapshot)
-        if snapshot is not None:
-            replica = replica if target.is_class else _for_function_in(snapshot, replica)
-            # A result or a message may be older than the last task, and must not take the worker back in time.
-            is_late = replica.in_place or (snapshot.delivery == FORWARDED and target.is_class)
-            keep_newer = snapshot.delivery not in IN_PLACE and is_late
-            failures = replica.receive(snapshot, keep_newer=keep_newer, lender=lender_for(target.session))
-            raise_if_failed(failures, definition_key(target.serial))
-        definition = replica.definitions.get(target.serial)
-    if definition is None and target.session in registry.origins:
-        definition = registry.origins[target.session].definitions.get(target.serial)
-    if definition is None:
-        raise NotPortableError(
-            f"this process does not have that `{target.name}`: it has been redefined since, or no task here has used it"
-        )
-    return definition
+        opened = opening.replica_named(target.session)
+        if opened is not None and (own := opened.definitions.get(target.serial)):
+            return own  # this process opened it from a file, and it is back from a worker
+        replica = _receive(target.session, snapshot, definition_key(target.serial), is_class=target.is_class)
+        return replica.definitions.get(target.serial) or _already_here(target)
 
 
-def _for_function_in(snapshot: Snapshot, replica: Replica) -> Replica:
-    """Messages may be read in any order, and called much later. One with other values must not change the others'."""
-    if snapshot.delivery != MESSAGE or not replica.in_place or not replica.would_change(snapshot):
-        return replica
-    if replica.session not in state.branches:
-        state.branches[replica.session] = replica.branch()
-    branch: Replica = state.branches[replica.session]
-    return branch
+def _receive(session: str, snapshot: Snapshot, key: str, *, is_class: bool) -> Replica:
+    """Give a snapshot to the replica that it belongs in, and return that. Raise if the node `key` cannot be made."""
+    replica, delivery = main_replica(session), snapshot.delivery
+    replica.is_on_cluster |= delivery == CLUSTER
+    if not replica.in_place:  # in a kernel
+        failures = replica.receive(snapshot, keep_newer=is_class, lender=_classes_of(registry.kernel_of(session)))
+    elif delivery in IN_PLACE:
+        failures = receive_task(replica, snapshot)
+    elif is_class or _may_run_in_place(replica, snapshot):
+        failures = replica.receive(snapshot, keep_newer=True, keep_all=replica.is_busy)
+    else:
+        main, replica = replica, state.branches.get(session) or state.branches.setdefault(session, replica.branch())
+        replica.is_on_cluster = main.is_on_cluster
+        must_stay = main.is_busy or (main.runs_tasks and not main.is_on_cluster)
+        raise_if_failed(main.receive(snapshot, keep_newer=True, keep_all=must_stay, classes_only=True), key)
+        failures = replica.receive(snapshot, lender=_classes_of(main))
+    if delivery in TASKS:
+        main_module.show(replica.namespace, as_attributes=False)
+    raise_if_failed(failures, key)
+    return replica
 
 
-def lender_for(session: str) -> Any:
+def receive_task(replica: Replica, snapshot: Snapshot, wanted: frozenset[str] = frozenset()) -> dict[str, str]:
+    """Catch up with a pool's task, and note the state from which it starts if its writes are not to last."""
+    replica.runs_tasks = True
+    failures = replica.receive(snapshot, wanted=wanted)
+    if state.copies_globals:
+        from nbsafe.snapshot.receiving import writes  # workers of other pools are spared its imports
+
+        writes.of(replica).watch(replica.nodes_of(snapshot))
+    return failures
+
+
+def _may_run_in_place(main: Replica, snapshot: Snapshot) -> bool:
+    """Whether a function that is not a task may share the namespace of this worker's tasks.
+
+    Messages may be read in any order, and called much later. One with other values must not change the others'.
+    """
+    if not main.runs_tasks or main.is_on_cluster:
+        return False
+    return snapshot.delivery != MESSAGE or main.is_current(snapshot) or main.agrees_with(main.nodes_of(snapshot))
+
+
+def _classes_of(owner: registry.Owner | None) -> Lender:
     """A second namespace in one process shares the classes of the first, and does not run its set-up cells again."""
 
     def lend(recipe: Recipe) -> Definition | None:
-        first = registry.kernel_of(session) or (session in state.branches and registry.replicas.get(session))
-        return first.definitions.get(recipe.serial) if first else None
+        return owner.definitions.get(recipe.serial) if owner and recipe.kind in ("class", "setup") else None
 
     return lend
 
 
-def replica_of(session: str, snapshot: Snapshot | None) -> Replica:
-    state.last_task.clear()
+def main_replica(session: str) -> Replica:
+    """Return this process's main replica of a notebook, making it if need be."""
     replica = registry.replicas.get(session)
-    if not isinstance(replica, Replica):
-        state.prepare()
-        parent = (
-            None if registry.kernel_of(session) else registry.origins.get(session) or opening.replica_named(session)
-        )
-        is_pools = snapshot is not None and snapshot.delivery in IN_PLACE and session not in registry.origins
-        replica = Replica(
-            session, in_place=is_pools or parent is not None, namespace=parent.namespace if parent else None
-        )
-        if parent is not None:
-            replica.notebook = parent.notebook
-            replica.adopt_from(parent)
-        registry.replicas[session] = replica
-    replica.is_on_cluster |= snapshot is not None and snapshot.delivery == CLUSTER
+    if isinstance(replica, Replica):
+        return replica
+    state.prepare()
+    parent = None if registry.kernel_of(session) else registry.origins.get(session) or opening.replica_named(session)
+    if parent is None:
+        # In a kernel the generated modules belong to the notebook, and the notebook's own classes stay as they are.
+        replica = Replica(session, in_place=not registry.kernels())
+    else:
+        replica = Replica(session, in_place=True, namespace=parent.namespace)
+        replica.notebook = parent.notebook
+        replica.adopt_from(parent)
+    registry.replicas[session] = replica
     return replica
+
+
+def _release_files(snapshot: Snapshot) -> None:
+    if snapshot.delivery in (MESSAGE, FORWARDED):
+        for each in (snapshot.table, *snapshot.large):
+            if isinstance(each, LargeBytes):
+                each.release()
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, NotPortableError):
         return str(error)
-    import traceback
+    import traceback  # it would slow every worker's start
 
     return "the notebook's code could not be loaded in this process:\n" + "".join(traceback.format_exception(error))

@@ -1,4 +1,12 @@
-"""Makes what a replica lacks of one snapshot: first the definitions, in the kernel's order, then the present state."""
+"""In a worker: makes what a replica lacks of one snapshot.
+
+The order is the notebook's own. First come the values that hold nothing portable, as a decorator may read them. Then
+each missing definition is replayed, in the order in which the kernel ran them. Last come the remaining values, which
+are the present state: globals, attributes and defaults.
+
+Nothing here raises for a value or a definition that fails. An exception during unpickling would kill a pool's worker
+and hang the pool, so the name is bound to a placeholder, and only a task that uses it fails.
+"""
 
 from __future__ import annotations
 
@@ -19,19 +27,16 @@ from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.pickling import loading
 from nbsafe.snapshot.pickling.loading import Members
 from nbsafe.snapshot.placeholder import Placeholder, describe_error
-from nbsafe.snapshot.receiving import replay
-from nbsafe.snapshot.receiving.class_values import Global
-from nbsafe.snapshot.receiving.state import Held, own_keys
+from nbsafe.snapshot.receiving import imported, replay
+from nbsafe.snapshot.receiving.holdings import Holdings, own_keys
 from nbsafe.snapshot.records import (
     CONTEXT,
     DEFINITION,
-    EVERY_TASK,
     GLOBAL,
     GROUP,
     IMPORTED,
     INHERITED,
     INPUT,
-    PLAIN,
     Node,
     Recipe,
     Snapshot,
@@ -39,45 +44,57 @@ from nbsafe.snapshot.records import (
     definition_key,
 )
 
+# Gives the definition that another namespace of this process has for a recipe, or None to have it replayed.
+Lender = Callable[[Recipe], Definition | None]
+_EVERY_TASK = "*"  # in place of a key, for a failure after which no task of the snapshot may run
 
-class _KeepInherited(Exception):
-    pass
+
+class _OnlyInherited(Exception):
+    """The kernel sent no pickle of a group, since this worker was forked with it."""
 
 
 class Restoration:
-    def __init__(
-        self, replica: Held, nodes: dict[str, Node], snapshot: Snapshot, lender: Callable[[Recipe], Definition | None]
-    ) -> None:
+    """It is also the `loading.Surroundings` of the pickles that it loads."""
+
+    def __init__(self, replica: Holdings, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender) -> None:
         self._replica, self._nodes, self._snapshot, self._lender = replica, nodes, snapshot, lender
-        self.namespace = replica.view
         self._recipes = {key: node.body for key, node in nodes.items() if isinstance(node.body, Recipe)}
+        # A replica holds old definitions weakly, and these must not go while others are being made from them.
         self._alive = [replica.definitions.get(recipe.serial) for recipe in self._recipes.values()]
         self._failures: dict[str, str] = {}
         self._started: set[str] = set()
-        self._errors: dict[str, Exception] = {}  # of groups
-        self._modules = set(sys.modules) if any(key.startswith(IMPORTED) for key in nodes) else set()
+        self._group_errors: dict[str, Exception] = {}
+        self._imported_before = set(sys.modules) if any(key.startswith(IMPORTED) for key in nodes) else set()
 
     def run(self, refreshed: list[str], wanted: Collection[str]) -> dict[str, str]:
+        """Return, by key, why anything could not be made. `refreshed` are the classes whose caches must go."""
         replica, nodes = self._replica, self._nodes
         missing = [key for key, recipe in self._recipes.items() if recipe.serial not in replica.definitions]
-        values = [key for key in nodes if not key.startswith((DEFINITION, GROUP, INPUT)) and key not in replica.nodes]
-        values = _in_loading_order(values, nodes)
-        values.sort(key=lambda key: (not key.startswith(CONTEXT), key != CONTEXT + "cwd", key != CONTEXT + "path"))
+        values = [key for key in nodes if not key.startswith((DEFINITION, GROUP, INPUT)) and self._is_missing(key)]
+        values = sorted(_in_loading_order(values, nodes), key=_contexts_first)
         bound_by_setup = {GLOBAL + name for key in missing for name in self._recipes[key].binds}
         for key in _without_definitions(values, nodes):
-            if key not in bound_by_setup:
+            if key not in bound_by_setup:  # the set-up cell would bind it again
                 self._load(key)
         for key in sorted(missing, key=lambda key: self._recipes[key].order):
             self._make(key)
         for key in values:
             self._load(key)
         for key in wanted:
-            with contextlib.suppress(Exception):  # its caller sees that it is missing
+            with contextlib.suppress(Exception):  # the caller sees that it is missing
                 self._group(key)
         refreshed, replica.unrefreshed = [*refreshed, *replica.unrefreshed], set()
         for key in refreshed:
             self._clear_caches(key)
-        return self._conclude()
+        self._record_nodes()
+        self._spread_failures()
+        return self._failures
+
+    # What a value's pickle may ask for.
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return self._replica.view
 
     def definition(self, key: str) -> Definition:
         serial = records.serial_in(key)
@@ -96,248 +113,302 @@ class Restoration:
         inherited = self._replica.leaves.get(address)
         return inherited if found is None and type(inherited).__name__ == kind else found
 
-    def _value(self, key: str) -> object:
-        node = self._nodes[key]
-        assert isinstance(node.body, Value)
-        if node.body.member is not None:
-            return self._group(node.body.member[0]).find(node.body.member[1])
-        return ABSENT if node.body.pickled is None else loading.load(node.body.pickled, node.needs, self)
+    # Values.
 
-    def _group(self, key: str) -> Members:
-        """Those that it links to come first, and not by recursion: a chain of them may be long."""
-        groups, nodes = self._replica.groups, self._nodes
-
-        def missing(keys: Collection[str]) -> list[str]:
-            return [each for each in keys if each.startswith(GROUP) and each not in groups and each in nodes]
-
-        for each in in_dependency_order(missing([key]), lambda each: missing(nodes[each].needs)):
-            if each in self._errors:
-                raise self._errors[each]
-            if each not in groups:
-                try:
-                    groups[each] = self._load_group(nodes[each])
-                except Exception as error:
-                    self._errors[each] = error
-                    raise
-                self._replica.table.put(each, nodes[each])
-        return groups[key]
-
-    def _load_group(self, node: Node) -> Members:
-        assert isinstance(node.body, Value) and node.body.pickled is not None
-        pickled = node.body.pickled
-        if pickled == INHERITED:
-            raise _KeepInherited
-        if isinstance(pickled.data, LargeBytes) and pickled.data.link and not self._replica.in_place:
-            pickled.data.hold()  # this process may pass the message on
-        loaded = loading.load(pickled, node.needs, self)
-        return loaded if isinstance(loaded, Members) else Members(range(len(loaded)), loaded)
+    def _is_missing(self, key: str) -> bool:
+        return key not in self._replica.nodes or key in self._replica.unloaded
 
     def _load(self, key: str) -> None:
-        if key in self._replica.nodes or key in self._failures:
+        """Load a global, an attribute or a context, and put it in its place."""
+        if not self._is_missing(key) or key in self._failures:
             return
         try:
-            self._bind(key, self._value(key))
-        except _KeepInherited:
+            if not self._is_for_another_namespace(key):
+                self._bind(key, self._value(key))
+        except _OnlyInherited:
             return  # it changed just as this worker was forked, so the worker has it as it would without nbsafe
         except Exception as error:
             problem = str(error) if isinstance(error, NotPortableError) else _loading_problem(key, error)
             if not key.startswith(IMPORTED):
                 self._bind(key, Placeholder(problem))
             if not _was_not_sent(key, self._nodes):  # the cause is here and may pass, so the next task tries again
-                self._failures[EVERY_TASK if key.startswith(IMPORTED) else key] = problem
+                self._failures[_EVERY_TASK if key.startswith(IMPORTED) else key] = problem
                 return
+        self._replica.unloaded.discard(key)
         self._replica.table.put(key, self._nodes[key])
 
-    def _bind(self, key: str, value: Any) -> None:
-        replica, body = self._replica, self._nodes[key].body if key in self._nodes else Value()
+    def _is_for_another_namespace(self, key: str) -> bool:
+        """Whether it is an attribute of a borrowed definition, which is for the lender to keep up to date."""
+        slot = self._body(key).slot
+        if slot is None:
+            return False
+        owner = self.definition(definition_key(slot.serial))
+        return owner.owner is not self._replica and owner.namespace is not self._replica.namespace
+
+    def _body(self, key: str) -> Value:
+        body = self._nodes[key].body
         assert isinstance(body, Value)
-        if body.slot is not None:
-            serial, path, step = body.slot
-            if definition_key(serial) not in self._failures and self._may_change(serial, key):
-                owner = self.definition(definition_key(serial))
-                if owner.kind == "class" and not replica.in_place:
-                    replica.class_values.set_slot(key, owner, path, step, value)
-                else:
-                    parts.set_slot(owner.parts[path], step, value)
+        return body
+
+    def _value(self, key: str) -> object:
+        body = self._body(key)
+        if body.member is not None:
+            group, label = body.member
+            return self._group(group).find(label)
+        return ABSENT if body.pickled is None else loading.load(body.pickled, self._nodes[key].needs, self)
+
+    def _group(self, key: str) -> Members:
+        """Return a group's objects. The groups that it links to are loaded first, without recursion."""
+        groups, nodes = self._replica.groups, self._nodes
+
+        def missing(keys: Collection[str]) -> list[str]:
+            return [each for each in keys if each.startswith(GROUP) and each not in groups and each in nodes]
+
+        for each in in_dependency_order(missing([key]), lambda each: missing(nodes[each].needs)):
+            if each in self._group_errors:
+                raise self._group_errors[each]
+            if each in groups:
+                continue  # a definition that an earlier one needed has loaded it
+            try:
+                groups[each] = self._load_group(each)
+            except Exception as error:
+                self._group_errors[each] = error
+                raise
+            self._replica.table.put(each, nodes[each])
+        return groups[key]
+
+    def _load_group(self, key: str) -> Members:
+        pickled = self._body(key).pickled
+        assert pickled is not None
+        if pickled == INHERITED:
+            raise _OnlyInherited
+        if isinstance(pickled.data, LargeBytes) and pickled.data.link and not self._replica.runs_tasks:
+            pickled.data.hold()  # a manager passes the message on, after its file has gone
+        loaded = loading.load(pickled, self._nodes[key].needs, self)
+        return loaded if isinstance(loaded, Members) else Members(range(len(loaded)), loaded)  # format 1: a tuple
+
+    def _bind(self, key: str, value: Any) -> None:
+        if key.startswith(GLOBAL):
+            name = key.removeprefix(GLOBAL)
+            if value is not ABSENT or name in self._replica.sent_names:  # else it is the worker's own
+                self._replica.bind(name, value)
         elif key.startswith(IMPORTED):
-            from nbsafe.snapshot.receiving import imported
+            module, *changes = value
+            imported.apply(module, *changes, is_fresh=module not in self._imported_before)
+        elif (slot := self._body(key).slot) and definition_key(slot.serial) not in self._failures:
+            owner = self.definition(definition_key(slot.serial))
+            part = owner.parts[slot.path]
+            as_defined = self._replica.as_defined.setdefault(owner, {})
+            if key not in as_defined and self._replica.is_on_cluster:
+                before = dict(parts.slots_of(part)).get(slot.step, ABSENT)
+                as_defined[key] = before if before is ABSENT else parts.value_to_send(part, slot.step, before)
+            parts.set_slot(part, slot.step, value)
 
-            imported.apply(*value, is_fresh=value[0] not in self._modules)
-        elif key.startswith(GLOBAL):
-            name = key[len(GLOBAL) :]
-            if value is ABSENT and name not in replica.sent_names:
-                return  # the kernel never had it, so it is the worker's own
-            replica.sent_names.add(name)
-            Global(replica.view, name).set(value)
-            if not replica.in_place and self._is_latest(key):
-                replica.class_values.set_global(key, value)
+    def withdraw_attributes(self) -> None:
+        """Take back the attributes that the kernel set only after it had taken this snapshot.
 
-    def _may_change(self, serial: int, slot: str) -> bool:
-        """All views share a class, and one that was lent belongs to another namespace."""
-        definition = self.definition(definition_key(serial))
-        return definition.kind != "class" or (definition.namespace is self._replica.namespace and self._is_latest(slot))
+        Dask may run a task after one that was submitted later, and a definition is not made again for that.
+        """
+        replica = self._replica
+        for owner, as_defined in list(replica.as_defined.items()):
+            if owner.key not in self._nodes or replica.definitions.get(owner.recipe.serial) is not owner:
+                continue
+            for key in (as_defined.keys() & replica.nodes.keys()) - self._nodes.keys():
+                body = replica.nodes[key].body
+                assert isinstance(body, Value) and body.slot is not None
+                parts.set_slot(owner.parts[body.slot.path], body.slot.step, as_defined[key])
+                replica.drop([key])
+                replica.unrefreshed.add(owner.key)
 
-    def _is_latest(self, key: str) -> bool:
-        """Dask delivers a task when its inputs are ready, which may be after one that was sent later."""
-        newest, node = self._replica.class_values.newest.get(key), self._nodes.get(key)
-        return self._snapshot.delivery == PLAIN or newest is None or node is None or node.since >= newest.since
+    # Definitions.
 
     def _make(self, key: str) -> None:
-        replica, recipe = self._replica, self._recipes[key]
         if key in self._started:
             return
         self._started.add(key)
+        recipe = self._recipes[key]
         try:
             definition = self._borrow(recipe) or self._replay(recipe)
         except Exception as error:
             self._failures[key] = _replay_problem(recipe, error)
             if recipe.kind == "setup":
-                self._failures.setdefault(EVERY_TASK, self._failures[key])
+                self._failures.setdefault(_EVERY_TASK, self._failures[key])
             return
         self._alive.append(definition)
-        replica.keep(recipe, definition)
-        replica.table.put(key, self._nodes[key])
+        self._replica.keep(recipe, definition)
+        self._replica.table.put(key, self._nodes[key])
 
     def _borrow(self, recipe: Recipe) -> Definition | None:
-        definition = self._lender(recipe) if recipe.kind in ("class", "setup") else None
+        may_borrow = recipe.kind in ("class", "setup") or self._replica.is_on_cluster
+        definition = self._lender(recipe) if may_borrow else None
         if definition is not None:
-            bound = {name: definition.namespace[name] for name in recipe.binds if name in definition.namespace}
-            self._replica.view.update(bound)
-            self._replica.namespace.update(bound)
+            for name in definition.namespace.keys() & recipe.binds:
+                self._replica.bind(name, definition.namespace[name])
         return definition
 
     def _replay(self, recipe: Recipe) -> Definition:
         replica = self._replica
-        inputs = {name: self._input(key) for name, key in recipe.inputs.items()}
+        inputs = self.inputs_of(recipe)
         registry.add_portable_file(recipe.filename)
         namespaces = [replica.namespace, replica.view] if recipe.kind == "class" else [replica.view, replica.namespace]
         if recipe.kind == "setup":
-            from nbsafe.snapshot.receiving.setup_cells import run_setup
-
-            with contextlib.suppress(*[Exception] * recipe.may_fail):
-                run_setup(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
-            replica.sent_names.update(recipe.binds)
-            definition = Definition(recipe, replica, namespaces[0], None, {})
+            self._run_setup(recipe, inputs)
+            definition = Definition(recipe, replica, replica.view, None, {})
         else:
-            modules.module_named(recipe.module, replica.namespace, take_over=replica.in_place)
+            modules.module_named(recipe.module, replica.namespace, take_over=replica.takes_over_modules)
             obj = replay.replay(recipe, inputs, namespaces)
             made = parts.find_parts(obj, {id(value) for value in inputs.values()}) if recipe.name else {}
             definition = Definition(recipe, replica, namespaces[0], obj, made)
-            modules.publish(definition, take_over=replica.in_place)
-        small = set(self._nodes[definition.key].reaches)
+            modules.publish(definition, take_over=replica.takes_over_modules)
+        # The kernel may change or drop these objects, and a worker's own workers must still see what the statement saw.
+        small = self._nodes[definition.key].reaches
         definition.seen = {
-            key: inputs[name] for name, key in recipe.inputs.items() if key in small and _is_member(self._nodes[key])
+            key: inputs[name] for name, key in recipe.inputs.items() if key in small and self._body(key).member
         }
         return definition
 
-    def _input(self, key: str) -> object:
-        """Loaded for each replay, as a decorator may change it."""
-        try:
-            return self._value(key)
-        except _KeepInherited:
-            raise NotPortableError(f"what it was defined with is missing: {INHERITED.problem}") from None
-        except NotPortableError as error:
-            if not _was_not_sent(key, self._nodes):
-                raise
-            return Placeholder(str(error))
+    def _run_setup(self, recipe: Recipe, inputs: dict[str | int, object]) -> None:
+        from nbsafe.snapshot.receiving import setup_cells  # it imports `ast`, which would slow every worker's start
+
+        replica = self._replica
+        before = dict(replica.view)
+        with contextlib.suppress(*[Exception] * recipe.may_fail):
+            namespaces = [replica.view, replica.namespace]
+            setup_cells.run(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
+        # A function that the cell calls may bind names too. None of this is a task's doing, so none is undone.
+        for name, value in list(replica.view.items()):
+            if name in recipe.binds:
+                replica.bind(name, value)
+            elif replica.expected is not None and before.get(name, ABSENT) is not value:
+                replica.expected[name] = value
+
+    def inputs_of(self, recipe: Recipe) -> dict[str | int, object]:
+        """Load what a statement saw. That is done for each replay, as a decorator may change it."""
+        inputs = {}
+        for name, key in recipe.inputs.items():
+            try:
+                inputs[name] = self._value(key)
+            except _OnlyInherited:
+                raise NotPortableError(f"what it was defined with is missing: {INHERITED.problem}") from None
+            except NotPortableError as error:
+                if not _was_not_sent(key, self._nodes):
+                    raise
+                inputs[name] = Placeholder(str(error))
+        return inputs
 
     def _clear_caches(self, key: str) -> None:
+        """Tell a class's cached and compiled methods that something which they read has changed."""
         definition = self._replica.definitions.get(records.serial_in(key))
-        if definition is not None and definition.namespace is self._replica.namespace:
-            try:
-                clear_caches(definition)
-            except Exception as error:  # it would go on giving results for the old values
-                self._failures[EVERY_TASK] = f"`{definition.name}` could not follow a change ({describe_error(error)})"
-                self._replica.unrefreshed.add(key)
+        if definition is None or definition.namespace is not self._replica.namespace:
+            return
+        try:
+            for part in definition.parts.values():
+                for method in ("cache_clear", "recompile"):
+                    if not isinstance(part, type) and hasattr(type(part), method):
+                        getattr(part, method)()
+        except Exception as error:  # it would go on giving results for the old values
+            self._failures[_EVERY_TASK] = f"`{definition.name}` could not follow a change ({describe_error(error)})"
+            self._replica.unrefreshed.add(key)
 
-    def _conclude(self) -> dict[str, str]:
-        replica, failures = self._replica, self._failures
-        for key, node in self._nodes.items():
+    # Afterwards.
+
+    def _record_nodes(self) -> None:
+        """Note the newest form of each node. Each definition keeps its own, so that it can be sent onward."""
+        replica, nodes = self._replica, self._nodes
+
+        def inner_inputs(key: str) -> list[str]:
+            return [need for need in nodes[key].needs if need.startswith(INPUT)] if key in nodes else []
+
+        for key, node in nodes.items():
             if key in replica.nodes or key.startswith((GROUP, INPUT)):
                 replica.table.put(key, node)
-                if not replica.in_place and self._is_latest(key):
-                    replica.class_values.newest[key] = node
         for key, recipe in self._recipes.items():
             definition = replica.definitions.get(recipe.serial)
-            if definition is not None and definition.owner is replica:
-                self._remember_nodes(definition, self._nodes[key])
+            if definition is None or definition.owner is not replica:
+                continue
+            own = [key, *reachable(own_keys(nodes[key]), inner_inputs)]
+            definition.received = {each: nodes[each] for each in own if each in nodes}
+            related = [each for node in definition.received.values() for each in node.needs + node.reaches]
+            definition.keeps = [
+                replica.definitions.get(self._recipes[each].serial) for each in related if each in self._recipes
+            ]
+
+    def _spread_failures(self) -> None:
+        """Fail whatever holds a definition that could not be made."""
+        replica, failures = self._replica, self._failures
         needed = {need for node in self._nodes.values() for need in node.needs}
         for key in [key for key in failures if key in self._recipes]:
-            holders = replica.table.with_holders(replica.table.holders_of(key))
-            failures.update(dict.fromkeys(replica.table.holders_of(key), failures[key]))
+            problem, direct = failures[key], replica.table.holders_of(key)
+            failures.update(dict.fromkeys(direct, problem))
+            holders = replica.table.with_holders(direct)
             for holder in holders:
-                failures.setdefault(holder, failures[key])
+                failures.setdefault(holder, problem)
                 if holder.startswith(GLOBAL):
-                    self._bind(holder, Placeholder(failures[key]))
+                    self._bind(holder, Placeholder(problem))
             replica.drop(holders)
-            if key not in needed and EVERY_TASK not in failures:
-                warnings.warn(failures[key], RuntimeWarning, stacklevel=1)
-        return failures
-
-    def _remember_nodes(self, definition: Definition, node: Node) -> None:
-        nodes = self._nodes
-        own = reachable(
-            own_keys(node),
-            lambda key: [each for each in nodes[key].needs if each.startswith(INPUT)] if key in nodes else (),
-        )
-        definition.received = {definition.key: node, **{key: nodes[key] for key in own if key in nodes}}
-        related = [
-            key for each in definition.received.values() for key in each.needs + each.reaches if key in self._recipes
-        ]
-        definition.keeps = [self._replica.definitions.get(records.serial_in(key)) for key in related]
+            # No name leads to a subclass or a registration, so no placeholder would tell of it.
+            if key not in needed and _EVERY_TASK not in failures:
+                warnings.warn(problem, RuntimeWarning, stacklevel=1)
 
 
-def clear_caches(definition: Definition) -> None:
-    """A class stays, so its cached and compiled methods have to be told that what they read has changed."""
-    for part in definition.parts.values():
-        for method in ("cache_clear", "recompile"):
-            if not isinstance(part, type) and hasattr(type(part), method):
-                getattr(part, method)()
-
-
-def raise_if_failed(failures: dict[str, str], key: str) -> None:
-    if problem := failures.get(EVERY_TASK) or failures.get(key):
+def raise_if_failed(failures: dict[str, str], key: str = "") -> None:
+    """Raise if the node with this key could not be made, or if no task of the snapshot may run."""
+    if problem := failures.get(_EVERY_TASK) or failures.get(key):
         raise NotPortableError(problem)
 
 
-def _is_member(node: Node) -> bool:
-    return isinstance(node.body, Value) and node.body.member is not None
-
-
 def _was_not_sent(key: str, nodes: Mapping[str, Node]) -> bool:
-    keys = reachable(
-        [key], lambda each: [need for need in nodes[each].needs if need.startswith(GROUP) and need in nodes]
-    )
-    return any(isinstance(body := nodes[each].body, Value) and body.pickled and body.pickled.problem for each in keys)
+    """Whether the kernel could not pickle this value, or a group that it is in."""
+
+    def groups_of(key: str) -> list[str]:
+        return [need for need in nodes[key].needs if need.startswith(GROUP) and need in nodes]
+
+    bodies = (nodes[each].body for each in reachable([key], groups_of))
+    return any(isinstance(body, Value) and body.pickled and body.pickled.problem for body in bodies)
+
+
+def _contexts_first(key: str) -> tuple[bool, bool, bool]:
+    """A sort key: the directory, then the import path, then other imports, then values."""
+    return not key.startswith(CONTEXT), key != CONTEXT + "cwd", key != CONTEXT + "path"
 
 
 def _without_definitions(keys: list[str], nodes: Mapping[str, Node]) -> list[str]:
-    """Those that can be loaded before any definition is made."""
-    holds: dict[str, bool] = {}
-    for key in in_dependency_order(
-        keys, lambda key: nodes[key].needs if key in nodes and not key.startswith(DEFINITION) else ()
-    ):
-        holds[key] = (
-            key.startswith(DEFINITION) or key not in nodes or any(holds.get(need, True) for need in nodes[key].needs)
-        )
-    return [key for key in keys if not holds[key]]
+    """Return those values that can be loaded before any definition is made."""
+
+    def needs_of(key: str) -> tuple[str, ...]:
+        return nodes[key].needs if key in nodes and not key.startswith(DEFINITION) else ()
+
+    is_free: dict[str, bool] = {}
+    for key in in_dependency_order(keys, needs_of):
+        is_value = key in nodes and not key.startswith(DEFINITION)
+        is_free[key] = is_value and all(is_free.get(need, False) for need in nodes[key].needs)
+    return [key for key in keys if is_free[key]]
 
 
 def _in_loading_order(keys: Collection[str], nodes: Mapping[str, Node]) -> list[str]:
-    """Each after the values that its class reads, since `__setstate__` or `__hash__` may use them."""
+    """Put each value after those that its class reads, since `__setstate__` or `__hash__` may use them.
+
+    This is a depth-first order, but for circles: a class may read a global that holds one of its own instances. Such
+    a value waits until all else that the class reaches has had its turn. Of several that wait, the smaller go first,
+    as a table of instances is likelier to need a single one than the reverse.
+    """
     order: list[str] = []
-    waiting: dict[str, list[str]] = {}  # by a node that is being visited: values that hold its object
+    waiting: dict[str, list[str]] = {}  # by a node that is being visited: the values that hold its object
+    waits_for: dict[str, str] = {}  # by a group that is waiting: for which node
     seen: set[str] = set()
-    held_by: dict[str, str] = {}  # for a group: the node that it waits for
     pending = [(key, False) for key in keys]
     while pending:
         key, is_finished = pending.pop()
         if is_finished:
             ready = [key, *sorted(waiting.pop(key), key=lambda each: _weight(each, nodes))]
-            open_need = next((each for need in nodes[key].needs if (each := held_by.get(need, need)) in waiting), None)
-            (waiting[open_need] if open_need else order).extend(ready)
-            if open_need and key.startswith(GROUP):
-                held_by[key] = open_need
+            needs = (waits_for.get(need, need) for need in nodes[key].needs)
+            unfinished = next((need for need in needs if need in waiting), None)
+            if unfinished is None:
+                order += ready
+            else:
+                waiting[unfinished] += ready
+                if key.startswith(GROUP):
+                    waits_for[key] = unfinished
         elif key in nodes and key not in seen:
             seen.add(key)
             waiting[key] = []
@@ -351,12 +422,12 @@ def _weight(key: str, nodes: Mapping[str, Node]) -> int:
 
 
 def _loading_problem(key: str, error: Exception) -> str:
-    what = f"the global `{key[len(GLOBAL) :]}`" if key.startswith(GLOBAL) else "a value"
+    what = f"the global `{key.removeprefix(GLOBAL)}`" if key.startswith(GLOBAL) else "a value"
     return f"{what} from the notebook could not be loaded in this process ({describe_error(error)})"
 
 
 def _replay_problem(recipe: Recipe, error: Exception) -> str:
-    import traceback
+    import traceback  # it would slow every worker's start
 
     details = "".join(traceback.format_exception(type(error), error, _from_the_notebook(error))).rstrip()
     if recipe.kind != "setup":
@@ -367,7 +438,7 @@ def _replay_problem(recipe: Recipe, error: Exception) -> str:
 
 
 def _from_the_notebook(error: Exception) -> TracebackType | None:
-    """Its traceback, without the frames of nbsafe's that come first."""
+    """Return an error's traceback, without the frames of nbsafe's that come first."""
     rest = error.__traceback__
     while rest and str(rest.tb_frame.f_globals.get("__package__")) in (__package__, loading.__package__):
         rest = rest.tb_next

@@ -32,7 +32,7 @@ _FOR_THE_KERNEL_ALONE = frozenset(
 )
 
 
-def run_setup(
+def run(
     recipe: Recipe,
     inputs: dict[str | int, object],
     namespaces: Sequence[dict[str, Any]],

@@ -1,7 +1,13 @@
-"""Functions that stand in for a definition, and pass on unchanged the parcel that they came in."""
+"""Objects that stand in for a function, or for its globals, and are pickled again just as they came.
+
+Dask's scheduler unpickles each task and pickles it again for a worker, perhaps much later. A local cluster's scheduler
+runs in the kernel, where the notebook's values will have moved on by then. So there a task's function is a stand-in
+that holds the snapshot of its call.
+"""
 
 from __future__ import annotations
 
+import builtins
 import sys
 import threading
 from collections.abc import Callable
@@ -10,9 +16,14 @@ from typing import Any, NoReturn
 
 from nbsafe.definitions.registry import Definition
 from nbsafe.errors import NotPortableError
-from nbsafe.hooks import upcalls
+from nbsafe.snapshot import tables
+from nbsafe.snapshot.files import cluster_bytes
 from nbsafe.snapshot.pickling import entry_points
-from nbsafe.snapshot.records import FORMAT, Reference, Snapshot
+from nbsafe.snapshot.records import FORMAT, GROUP, Reference, Snapshot
+
+
+def is_dask_worker() -> bool:
+    return bool(cluster_bytes.instances_of("Worker"))
 
 
 class _StandIn:
@@ -25,6 +36,8 @@ class _StandIn:
 
 
 class BrokenFunction(_StandIn):
+    """A function that could not be made here. It may yet work on a worker, if this is only the scheduler."""
+
     def __init__(self, problem: str, target: Reference, snapshot: Snapshot) -> None:
         super().__init__(target, snapshot)
         self._problem = problem
@@ -33,8 +46,8 @@ class BrokenFunction(_StandIn):
         raise NotPortableError(self._problem)
 
 
-class Relay(_StandIn):
-    """Dask's local scheduler unpickles a task in the kernel and pickles it again later, when values have moved on."""
+class RelayedFunction(_StandIn):
+    """A portable function of a Dask task, in the kernel that sent it."""
 
     def __init__(
         self,
@@ -51,11 +64,38 @@ class Relay(_StandIn):
         return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        """Happens in a cluster of threads. The notebook's own function serves unless what it reads has changed."""
-        definition = self._definition
-        if upcalls.has_changed(definition, self._snapshot):
-            definition = self._replicate(self._target, self._snapshot)
+        """The scheduler may try a function, to learn what it returns. The notebook's own serves if it still can."""
+        definition = self._replicate(self._target, self._snapshot) if self._is_outdated() else self._definition
         return definition.parts[self._target.path](*args, **kwargs)
+
+    def _is_outdated(self) -> bool:
+        from nbsafe.snapshot.sending import origin, snapshots  # workers are spared the sending side
+
+        sent, _ = tables.decode(self._snapshot)
+        kernel = origin.origin_for(self._definition.owner)
+        present = snapshots.take(kernel, self._snapshot.delivery, (self._definition,)).nodes
+        keys = [key for key in present if not key.startswith(GROUP)]
+        return any(key not in sent or sent[key].version != present[key].version for key in keys)
+
+
+class RelayedNamespace(dict[str, Any]):
+    """The globals of an unmarked function of a Dask task, on the scheduler. They are loaded only if it is called."""
+
+    def __init__(self, session: str, snapshot: Snapshot, load: Callable[[], dict[str, Any]]) -> None:
+        super().__init__(__name__="__main__", __builtins__=builtins)
+        self._session, self._snapshot, self._load = session, snapshot, load
+        self._loaded: dict[str, Any] | None = None
+
+    def __missing__(self, name: str) -> Any:
+        if self._loaded is None:
+            self._loaded = self._load()
+        return self._loaded[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return entry_points.restore_namespace, (FORMAT, self._session, tuple(self._snapshot))
+
+
+# Pickle wants a module's name from the tag, and then looks the object up in that module. A stand-in is in none.
 
 
 class _Steps:
@@ -81,6 +121,6 @@ _HANDOVER = sys.modules[f"{__name__}_handover"] = _Handover(f"{__name__}_handove
 
 
 def hand_over(obj: object, target: Reference) -> str:
-    """The name of a module in which this thread's unpickler will find `obj`, once."""
+    """Return the name of a module in which this thread's unpickler will find `obj`, once."""
     _HANDOVER.local.steps = _Steps(obj, target.depth)
     return _HANDOVER.__name__

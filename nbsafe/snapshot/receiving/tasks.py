@@ -1,71 +1,50 @@
-"""The start of a task in a pool's worker, and the arguments that it shares with its globals."""
+"""In a pool's worker: what happens between two tasks.
+
+In `multiprocessing` and `concurrent.futures` a task's writes stay in its worker, as they do unmarked. joblib and loky
+would have pickled an unmarked function with a copy of its globals, so there they are undone (see `writes`).
+"""
 
 from __future__ import annotations
 
-import pickle
-import zlib
-from typing import Any
-
 from nbsafe.definitions import registry
-from nbsafe.errors import NotPortableError
 from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.receiving.replica import Replica
-from nbsafe.snapshot.receiving.resolving import replica_of
-from nbsafe.snapshot.records import PLAIN, Snapshot
+
+
+def begin_task(copies_globals: bool = False) -> None:
+    """Run before a task is loaded. Only now is the last one over: its result was pickled after it returned."""
+    with state.lock:
+        is_first, state.is_in_task, state.copies_globals = not state.is_in_task, True, copies_globals
+        while state.after_task:
+            state.after_task.pop()()
+        for replica in [each for each in registry.replicas.values() if isinstance(each, Replica) and each.in_place]:
+            if is_first:
+                replica.note_initializers_names()
+            if replica.writes is not None:
+                replica.writes.undo()
+            elif copies_globals:
+                from nbsafe.snapshot.receiving import writes  # workers of other pools are spared its imports
+
+                writes.of(replica).keep_initializers_work()
 
 
 def load_task(data: bytes) -> object:
-    """A task that goes many times, which need not be loaded again unless something else has arrived in between."""
-    task = state.last_task.get(data)
-    if task is None:
-        begin_task()
-        task = pickle.loads(zlib.decompress(data))[0]
-        state.last_task.clear()
-        state.last_task[data] = task
-    return task
+    import pickle
+    import zlib
+
+    begin_task()
+    return pickle.loads(zlib.decompress(data))[0]
 
 
-def begin_task() -> None:
-    """What the last task did to an argument must not stay in the global that holds it."""
-    state.is_in_task = True
-    for replica in registry.replicas.values():
-        while isinstance(replica, Replica) and replica.lent:
-            group, obj, signature = replica.lent.pop()
-            if group in replica.groups and _signature(obj, replica) != signature:
-                replica.drop(replica.table.with_holders([group]))
+def find_shared_arguments(session: str, shared: list) -> list[object]:
+    from nbsafe.snapshot.receiving import shared_objects as new
 
-
-def find_shared_arguments(session: str, shared: list[tuple[Any, str, int, bytes]]) -> list[object]:
-    """The worker's own objects. One that a task has changed is loaded again first, with its group."""
-    snapshots = list({id(fields): Snapshot(*fields) for fields, *_ in shared}.values())
-    with state.lock:
-        replica = replica_of(session, snapshots[0])
-        found = _members(replica, snapshots, shared)
-        signatures = [_signature(obj, replica) for obj in found]
-        expected = [replica.signatures.get((group, label), signature) for _, group, label, signature in shared]
-        if changed := [
-            each[1] for each, here, there in zip(shared, signatures, expected, strict=True) if here != there
-        ]:
-            replica.drop(replica.table.with_holders(changed))
-            found = _members(replica, snapshots, shared)
-            signatures = [_signature(obj, replica) for obj in found]
-            replica.signatures = {key: each for key, each in replica.signatures.items() if key[0] in replica.groups}
-            replica.signatures.update({each[1:3]: here for each, here in zip(shared, signatures, strict=True)})
-        if replica.in_place:
-            replica.lent += zip((each[1] for each in shared), found, signatures, strict=True)
-    return found
-
-
-def _members(replica: Replica, snapshots: list[Snapshot], shared: list[tuple[Any, str, int, bytes]]) -> list[object]:
-    groups = {group for _, group, *_ in shared}
-    for snapshot in snapshots:
-        replica.receive(snapshot, keep_newer=False, wanted=groups)
-    if not groups <= replica.groups.keys():
-        raise NotPortableError("an argument is part of a global that could not be loaded in this process")
-    return [replica.groups[group].find(label) for _, group, label, _ in shared]
-
-
-def _signature(obj: object, replica: Replica) -> bytes:
-    from nbsafe.snapshot.pickling.contents import signature_of
-
-    return signature_of(obj, replica.session, PLAIN)
+    snapshots = list({id(fields): fields for fields, *_ in shared}.values())
+    pickled = new.PickleAroundShared(session, snapshots, [new.SharedObject(*each[1:]) for each in shared], [], b"")
+    pickled.load = lambda objects, leaves: objects
+    if snapshots[0][0] != "cluster":
+        return new.load_in_pool(pickled)
+    replica = state.branches.get(session) or registry.replicas.get(session) or new.resolving.main_replica(session)
+    for fields in snapshots:
+        replica.receive(new.Snapshot(*fields), wanted=pickled.groups)
+    return pickled.objects_in(replica)

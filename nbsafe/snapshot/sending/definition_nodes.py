@@ -11,7 +11,7 @@ from nbsafe.definitions.registry import Definition, Receiver
 from nbsafe.definitions.source.bytecode import usage_of
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.pickling import loading
-from nbsafe.snapshot.records import DEFINITION, GLOBAL, INPUT, PLAIN, SLOT, Node, Value, serial_in
+from nbsafe.snapshot.records import DEFINITION, GLOBAL, INPUT, PLAIN, SLOT, Node, SlotAddress, Value, serial_in
 from nbsafe.snapshot.sending.inputs import Input
 from nbsafe.snapshot.sending.reads import IMPORT, Building, Root, roots_read_by, submodules_of, unique
 from nbsafe.snapshot.sending.record import Record, Slot
@@ -86,7 +86,8 @@ class DefinitionNodes:
             value = OnLoad(tuple, value)  # it is made afresh each time, so only its content counts
         if slot[1] == parts.CODE and isinstance(value, CodeType):
             self._reaches += roots_read_by(usage_of(value), self._builder)
-        self._builder.take(key, f"`{self._definition.name}{spelling}`", value, self._definition, (self._serial, *slot))
+        address = SlotAddress(self._serial, *slot)
+        self._builder.take(key, f"`{self._definition.name}{spelling}`", value, self._definition, address)
         return key
 
     def _subclasses(self) -> Iterator[Root]:

@@ -1,0 +1,135 @@
+"""In a worker: loads arguments that the task's globals hold too, as the very objects that those globals have here.
+
+The kernel's side is `sending/arguments.py`. Unmarked, an argument is a copy of the kernel's object, made for one task.
+This one is the worker's own, so two things are seen to in a pool, where writes to globals last:
+
+- If an earlier task has changed the object through a global, its group is loaded again first.
+- What this task does to it is undone before the next.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+from typing import Any, NamedTuple
+
+from nbsafe.errors import NotPortableError
+from nbsafe.snapshot.pickling.contents import signature_of
+from nbsafe.snapshot.receiving import resolving
+from nbsafe.snapshot.receiving.process import state
+from nbsafe.snapshot.receiving.replica import Replica
+from nbsafe.snapshot.receiving.writes import Checkpoint
+from nbsafe.snapshot.records import GLOBAL, PLAIN, Snapshot
+
+
+class SharedObject(NamedTuple):
+    group: str
+    label: int
+    signature: bytes  # of the kernel's object; empty where tasks leave nothing behind in it
+
+
+class PickleAroundShared:
+    """A pickle of some arguments, with numbers in place of the shared objects and of the *leaves*.
+
+    The leaves are all else that it holds. They are left to the library's pickler, and come beside it.
+    """
+
+    def __init__(
+        self, session: str, snapshots: list[Any], shared: list[SharedObject], leaves: list[object], data: bytes
+    ) -> None:
+        self.session, self.snapshots, self.shared, self.leaves, self.data = session, snapshots, shared, leaves, data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PickleAroundShared, (self.session, self.snapshots, self.shared, self.leaves, self.data)
+
+    @property
+    def groups(self) -> frozenset[str]:
+        return frozenset(each.group for each in self.shared)
+
+    def objects_in(self, replica: Replica) -> list[object]:
+        if not self.groups <= replica.groups.keys():
+            raise NotPortableError("an argument is part of a global that could not be loaded in this process")
+        return [replica.groups[each.group].find(each.label) for each in self.shared]
+
+    def load(self, shared: list[object], leaves: list[object]) -> Any:
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: Any) -> object:
+                return leaves[number] if number >= 0 else shared[~number]
+
+        return Unpickler(io.BytesIO(self.data)).load()
+
+
+class MethodOfShared(PickleAroundShared):
+    """Dask takes only a callable as a task. `threads.Turn` puts the method itself in its place before it is called."""
+
+    __name__ = "method"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MethodOfShared, super().__reduce__()[1], {"__name__": self.__name__}
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        raise NotPortableError("a method of one of the notebook's objects was called outside its Dask task")
+
+
+def load_in_pool(pickled: PickleAroundShared) -> Any:
+    """Return the arguments, as a pool's worker unpickles its task."""
+    with state.lock:
+        replica = resolving.main_replica(pickled.session)
+        objects = _catch_up(replica, pickled)
+        pairs = zip(pickled.shared, objects, strict=True)
+        if stale := {each.group for each, obj in pairs if _differs(replica, each, obj)}:
+            replica.unload(stale)
+            objects = _catch_up(replica, pickled)
+            _note_own_signatures(replica, pickled.shared, objects)
+        for each, obj in zip(pickled.shared, objects, strict=True):
+            _undo_after_task(replica, each.group, obj)
+    return pickled.load(objects, pickled.leaves)
+
+
+def _catch_up(replica: Replica, pickled: PickleAroundShared) -> list[object]:
+    for fields in pickled.snapshots:
+        snapshot = Snapshot(*fields)
+        resolving.receive_task(replica, snapshot, wanted=pickled.groups.intersection(replica.nodes_of(snapshot)))
+    return pickled.objects_in(replica)
+
+
+def _differs(replica: Replica, shared: SharedObject, obj: object) -> bool:
+    expected = replica.own_signatures.get((shared.group, shared.label), shared.signature)
+    return bool(expected) and signature_of(obj, replica.session, PLAIN) != expected
+
+
+def _note_own_signatures(replica: Replica, shared: list[SharedObject], objects: list[object]) -> None:
+    """A fresh copy may have another signature than the kernel's object, as a set of instances has another order."""
+    signatures = {place: each for place, each in replica.own_signatures.items() if place[0] in replica.nodes}
+    for each, obj in zip(shared, objects, strict=True):
+        signatures[each.group, each.label] = signature_of(obj, replica.session, PLAIN)
+    replica.own_signatures = signatures
+
+
+def _undo_after_task(replica: Replica, group: str, obj: object) -> None:
+    """One row of a table is put back in place. Loading the table again for each row would take quadratic time."""
+    if type(obj) in (str, bytes):
+        return
+    checkpoint = Checkpoint([obj], replica.session)
+    if len(checkpoint.objects) < len(replica.groups[group].objects):
+        checkpoint.save_copies()
+
+    def undo() -> None:
+        if not (checkpoint.is_unchanged() or checkpoint.restore()):
+            changed = checkpoint.objects.keys()  # some may be in other groups
+            replica.unload(
+                [key for key, each in replica.groups.items() if not changed.isdisjoint(map(id, each.objects))]
+            )
+
+    state.after_task.append(undo)
+
+
+def bind_for_task(session: str, mapped: dict[str, object], work: object) -> object:
+    """Have some globals name the arguments that joblib has mapped from its own files, as they do unmarked."""
+    with state.lock:
+        replica = resolving.main_replica(session)
+        for name, argument in mapped.items():
+            replica.namespace[name] = argument
+            state.after_task.append(functools.partial(replica.unload, [GLOBAL + name]))
+    return work

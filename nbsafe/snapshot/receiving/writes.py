@@ -1,0 +1,257 @@
+"""In a worker: sees what a task has written to the notebook's values, and undoes it.
+
+joblib and Dask pickle an unmarked function with a copy of its globals, so each task starts from the kernel's values:
+
+    def revenue(markup):
+        df["price"] *= markup    # the next task must not see this
+
+A replica keeps its values from one task to the next, which is what makes large ones cheap. So it notes their contents
+before a task and compares them after, in the way that the kernel looks for its own changes. A group that differs is
+loaded again from its pickle. One that does not stays the same objects, and a cache that holds them stays right.
+
+Where looking would cost more than loading, a group is loaded again without a look: after a task has written to it once,
+and if it is mostly large arrays, which are only mapped again.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FunctionType, MemberDescriptorType
+from typing import Any, NamedTuple
+
+from nbsafe.definitions import parts
+from nbsafe.definitions.parts import ABSENT
+from nbsafe.graphs import reachable
+from nbsafe.snapshot import records
+from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot.pickling import arrays
+from nbsafe.snapshot.pickling.contents import Walk
+from nbsafe.snapshot.pickling.loading import Members
+from nbsafe.snapshot.pickling.states import Reader
+from nbsafe.snapshot.receiving.replica import Replica
+from nbsafe.snapshot.records import GLOBAL, GROUP, POOL, Node, Recipe, Step, Value
+
+_LARGE_ARRAY = 1024 * 1024  # bytes
+_HASHED_PER_LOADED = 64  # about so many bytes of an array are hashed in the time that one byte of a pickle is loaded
+_CONTAINERS = (collections.OrderedDict, dict, set, list, collections.deque, bytearray)
+_REBINDABLE = (parts.VARIABLE, parts.CELL, parts.DEFAULT, parts.KEYWORD)
+
+
+class Checkpoint:
+    """The contents of some objects, and of all that they hold, at one time."""
+
+    def __init__(self, roots: Collection[Any], session: str, outside: Collection[int] = ()) -> None:
+        """It does not cover the objects whose ids are in `outside`."""
+        self._session = session
+        walk = Walk(list(roots), Reader(session, POOL), [outside] if outside else ())
+        self.objects, self._contents = walk.members, walk.contents()
+        self._restorers: list[Callable[[], object]] = []
+
+    def save_copies(self) -> None:
+        """Make it possible to put the objects back in place, where loading them again would cost or lose too much."""
+        self._restorers = [restorer for obj in self.objects.values() for restorer in _restorers_for(obj)]
+
+    def is_unchanged(self) -> bool:
+        return self._contents.is_current(Reader(self._session, POOL))
+
+    def restore(self) -> bool:
+        """Put back what has copies. Return whether all is then as it was: an object written in C may not be."""
+        for restorer in self._restorers:
+            with contextlib.suppress(Exception):  # such as an array that has another shape by now
+                restorer()
+        return bool(self._restorers) and self.is_unchanged()
+
+
+def _restorers_for(obj: Any) -> Iterator[Callable[[], object]]:
+    kind = type(obj)
+    if issubclass(kind, type | FunctionType):
+        return
+    if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
+        yield _refiller(base, obj)
+    if type(variables := parts.own_variables(obj)) is dict:
+        yield _refiller(dict, variables)
+    for each in kind.__mro__:
+        for slot in vars(each).values() if "__slots__" in vars(each) else ():
+            if type(slot) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # it is empty
+                    yield functools.partial(slot.__set__, obj, slot.__get__(obj))
+    # What a task writes to shared memory is meant to last.
+    if arrays.is_array(obj) and obj.nbytes < _LARGE_ARRAY and not arrays.shares_memory(obj):
+        yield functools.partial(obj.__setitem__, ..., obj.copy())
+
+
+def _refiller(base: Any, container: Any) -> Callable[[], None]:
+    """Go through the built-in type, so that no method of a subclass runs."""
+    items = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+
+    def refill() -> None:
+        base.clear(container)
+        (base.update if hasattr(base, "update") else base.extend)(container, items)
+
+    return refill
+
+
+class _Watched(NamedTuple):
+    members: Members
+    checkpoint: Checkpoint
+
+
+class _Attributes(NamedTuple):
+    """What a class or function had before a task."""
+
+    part: Any
+    before: dict[Step, object]
+    keys: dict[Step, str]  # of the nodes for those that the kernel sends
+
+
+class Writes:
+    """Call `watch` with each snapshot that a task brings, and `undo` after the task."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._watched: dict[str, _Watched] = {}  # by group; they serve for many tasks
+        self._written: set[str] = set()  # groups that some task has changed
+        self._in_use: set[str] = set()  # the groups that the present task can reach
+        self._lent_names: set[str] = set()
+        self._attributes: dict[int, _Attributes] = {}  # by the id of the part
+
+    def keep_initializers_work(self) -> None:
+        """Have tasks start from the groups as they are now, before the first one. Their pickles may lack something."""
+        for key in self._replica.groups:
+            self._watch_group(key, self._replica.nodes).save_copies()
+
+    def watch(self, nodes: Mapping[str, Node], but: Collection[str] = ()) -> None:
+        """Note the state of all that these nodes reach, which the replica has just caught up with."""
+        replica = self._replica
+        if replica.expected is None:
+            replica.expected = dict(replica.namespace)
+        self._watched = {key: each for key, each in self._watched.items() if replica.groups.get(key) is each.members}
+        self._written.intersection_update(replica.nodes)
+        groups = [key for key in nodes if key in replica.groups and key not in but]
+        self._in_use.update(groups)
+        if unwatched := [key for key in groups if key not in self._watched]:
+            reloaded = [key for key in unwatched if key in self._written or _is_mostly_mapped(nodes[key])]
+            for key in set(unwatched).difference(reachable(reloaded, self._groups_holding)):
+                self._watch_group(key, nodes)
+        self._watch_attributes(nodes)
+
+    def _groups_holding(self, key: str) -> list[str]:
+        return [holder for holder in self._replica.table.holders_of(key) if holder.startswith(GROUP)]
+
+    def _watch_group(self, key: str, nodes: Mapping[str, Node]) -> Checkpoint:
+        """Its members are walked again, since a `__setstate__` may have made other objects out of them."""
+        groups = self._replica.groups
+        linked = [groups[need] for need in nodes[key].needs if need in groups and groups[need] is not groups[key]]
+        outside = {id(obj) for members in linked for obj in members.objects}
+        checkpoint = Checkpoint(groups[key].objects, self._replica.session, outside)
+        self._watched[key] = _Watched(groups[key], checkpoint)
+        return checkpoint
+
+    def _watch_attributes(self, nodes: Mapping[str, Node]) -> None:
+        replica = self._replica
+        for key, node in nodes.items():
+            slot = node.body.slot if isinstance(node.body, Value) else None
+            serial = node.body.serial if isinstance(node.body, Recipe) else slot and slot.serial
+            definition = None if serial is None else replica.definitions.get(serial)
+            if definition is None or definition.namespace is not replica.namespace:
+                continue
+            part = definition.parts.get(slot.path if slot else ())
+            if slot or type(part) is FunctionType:
+                if id(part) not in self._attributes:
+                    self._attributes[id(part)] = _Attributes(part, _attributes_of(part), {})
+                if slot and slot.step not in (attributes := self._attributes[id(part)]).keys:
+                    attributes.keys[slot.step] = key
+                    attributes.before[slot.step] = _attributes_of(part).get(slot.step, ABSENT)
+
+    def sharing_memory_among(self, objects: Mapping[int, Any]) -> list[Any]:
+        """Return those of `objects`, by id, that are in the task's groups or are views of the arrays there."""
+        views = {
+            key: _owner_of_memory(obj) for key, obj in objects.items() if arrays.is_array(obj) and obj.base is not None
+        }
+        found: set[int] = set()
+        for key in self._in_use & self._replica.groups.keys():
+            members = self._replica.groups[key].objects
+            own = self._watched[key].checkpoint.objects if key in self._watched else {id(obj): obj for obj in members}
+            found.update(filter(own.__contains__, objects))
+            if views:
+                kinds = {kind for kind in set(map(type, own.values())) if hasattr(kind, "__array_interface__")}
+                owners = {_owner_of_memory(obj) for obj in own.values() if type(obj) in kinds} if kinds else set()
+                found.update(view for view, owner in views.items() if owner in owners)
+        return [objects[key] for key in found]
+
+    def bind_for_task(self, names: dict[str, Any]) -> None:
+        """Bind globals that `undo` will take back, and not count as the task's writes."""
+        self._replica.namespace.update(names)
+        self._lent_names.update(names)
+
+    def give_up_groups(self) -> None:
+        """Leave the present task's groups to something that outlives it."""
+        self._replica.unload(self._in_use)
+
+    def undo(self) -> set[str]:
+        """Undo what has been written since `watch`. Return the keys of the globals, attributes and groups concerned."""
+        return {*self._undo_names(), *self._undo_attributes(), *self._undo_groups()}
+
+    def _undo_names(self) -> list[str]:
+        replica = self._replica
+        names, expected, replica.expected = replica.namespace, replica.expected, None
+        if expected is None:
+            return []
+        added = names.keys() - expected.keys()
+        rebound = {name: value for name, value in expected.items() if names.get(name, ABSENT) is not value}
+        for name in added:
+            del names[name]
+        names.update(rebound)
+        lent, self._lent_names = self._lent_names, set()
+        return [f"{GLOBAL}{name}" for name in {*added, *rebound} - lent]
+
+    def _undo_attributes(self) -> Iterator[str]:
+        """What a task adds to a class stays, as it does unmarked: cloudpickle only sets what it brings."""
+        watched, self._attributes = self._attributes, {}
+        for part, before, keys in watched.values():
+            after = _attributes_of(part)
+            for step in {*before, *after} if type(part) is FunctionType else keys:
+                if after.get(step, ABSENT) is not before.get(step, ABSENT):
+                    parts.set_slot(part, step, before.get(step, ABSENT))
+                    yield keys.get(step, "")
+
+    def _undo_groups(self) -> set[str]:
+        replica = self._replica
+        in_use, self._in_use = self._in_use, set()
+        changed = {key for key in in_use if key in self._watched and not self._watched[key].checkpoint.is_unchanged()}
+        self._written.update(key for key in changed if not self._watched[key].checkpoint.restore())
+        stale = {key for key in in_use if key in self._written or key not in self._watched}
+        if stale:
+            # A part that the kernel split off after this task's snapshot was reached through the whole.
+            split_off = [key for key in replica.groups.keys() - in_use if not stale.isdisjoint(records.lineage(key))]
+            replica.unload([*stale, *split_off])
+        return changed | (stale & self._written)
+
+
+def of(replica: Replica) -> Writes:
+    if replica.writes is None:
+        replica.writes = Writes(replica)
+    writes: Writes = replica.writes
+    return writes
+
+
+def _owner_of_memory(array: Any) -> int:
+    while arrays.is_array(base := getattr(array, "base", None)):
+        array = base
+    return id(array)
+
+
+def _attributes_of(part: Any) -> dict[Step, object]:
+    return {step: value for step, value in parts.slots_of(part) if step[0] in _REBINDABLE}
+
+
+def _is_mostly_mapped(group: Node) -> bool:
+    """Whether it is mostly arrays in a file, which is mapped again sooner than it could be hashed."""
+    pickled = group.body.pickled if isinstance(group.body, Value) else None
+    if pickled is None or not isinstance(pickled.data, LargeBytes) or pickled.data.path is None:
+        return False
+    stream, *others = pickled.sizes
+    return sum(others) >= max(_LARGE_ARRAY, _HASHED_PER_LOADED * stream)

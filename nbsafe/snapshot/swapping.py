@@ -1,0 +1,76 @@
+"""Replaces some objects deep inside another, such as a task with its arguments, and leaves the original as it is.
+
+Only the objects on the way to them are copied. Everything else is shared with the original, so a large argument costs
+nothing. A Dask worker gives a task the functions of its own thread in this way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import gc
+from collections.abc import Iterable, Mapping
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_instance, own_variables
+from nbsafe.graphs import reachable
+from nbsafe.snapshot.pickling import arrays
+
+
+def leading_to(targets: Iterable[int], objects: Mapping[int, Any]) -> set[int]:
+    """Return the ids of the targets and of those `objects` that hold one, at any depth. `objects` are by id.
+
+    A class or a portable definition is never on the way: it is not made from what it holds.
+    """
+    ends = set(targets)
+    holders: dict[int, list[int]] = {}
+    for identity, obj in objects.items():
+        if identity not in ends and not is_instance(obj, type | ModuleType) and not registry.is_portable(obj):
+            for child in map(id, _children(obj)):
+                if child in objects or child in ends:
+                    holders.setdefault(child, []).append(identity)
+    return set(reachable(ends, lambda identity: holders.get(identity, ())))
+
+
+def _children(obj: Any) -> list[Any]:
+    if not arrays.is_array(obj):
+        return gc.get_referents(obj)
+    return [*own_variables(obj).values(), *(arrays.raw_bytes(obj).tolist() if obj.dtype.hasobject else ())]
+
+
+def swapped(
+    whole: Any, objects: Mapping[int, Any], replacements: Mapping[int, Any], new_globals: Mapping[int, dict[str, Any]]
+) -> Any:
+    """Return `whole` with the `replacements` in it, and with `new_globals` for some of its functions.
+
+    `objects` are all that it holds. Each table is by the id of the old object.
+    """
+    on_the_way = leading_to([*replacements, *new_globals], objects)
+    # `deepcopy` takes whatever is in its memo as copied already. By itself it would copy no function or cell.
+    memo = {identity: obj for identity, obj in objects.items() if identity not in on_the_way} | dict(replacements)
+    copied = [objects[identity] for identity in on_the_way - replacements.keys()]
+    cells = [each for each in copied if type(each) is CellType]
+    functions = [each for each in copied if type(each) is FunctionType]
+    memo.update({id(cell): CellType() for cell in cells})
+    for function in functions:
+        closure = tuple(memo.get(id(cell), cell) for cell in function.__closure__ or ())
+        memo[id(function)] = with_globals(function, new_globals.get(id(function), function.__globals__), closure)
+    for cell in cells:
+        with contextlib.suppress(ValueError):  # it is empty
+            memo[id(cell)].cell_contents = copy.deepcopy(cell.cell_contents, memo)
+    for function in functions:
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            setattr(memo[id(function)], name, copy.deepcopy(getattr(function, name), memo))
+    return copy.deepcopy(whole, memo)
+
+
+def with_globals(function: FunctionType, namespace: dict[str, Any], closure: Any) -> FunctionType:
+    """Make the same function again, in another namespace."""
+    made = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    for name in ("__qualname__", "__doc__", "__module__", "__kwdefaults__", "__dict__"):
+        setattr(made, name, getattr(function, name))
+    annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"  # lazy from 3.14
+    setattr(made, annotations, getattr(function, annotations))
+    return made
