@@ -7,6 +7,7 @@ import contextlib
 import enum
 import itertools
 import sys
+import types
 from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
@@ -28,16 +29,14 @@ VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = (
 VIRTUAL = "virtual"  # a class that is registered with an abstract base class
 CODE = (ATTRIBUTE, "__code__")
 _DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
 
 
 def is_instance(obj: object, kinds: Any) -> TypeGuard[Any]:
-    """For any of the user's objects. `isinstance` asks for its `__class__`, which raises for a dead weak proxy."""
-    try:
-        return isinstance(obj, kinds)
-    except Exception:
-        return issubclass(type(obj), kinds)
+    """`isinstance` for any of the user's objects. It does not ask for `__class__`, which would wake a lazy proxy."""
+    return issubclass(type(obj), kinds)
 
 
 def own_variables(obj: object) -> Mapping[str, Any]:
@@ -72,6 +71,11 @@ def import_name_of(module: ModuleType) -> str | None:
         if isinstance(name, str) and sys.modules.get(name) is module:
             return name
     return next((name for name, each in list(sys.modules.items()) if each is module), None)
+
+
+def is_lazy_import(obj: object) -> TypeGuard[Any]:
+    """Whether it is what Python 3.15's `lazy import` binds, until the name is first used."""
+    return type(obj) is _LAZY_IMPORT
 
 
 def is_notebook_function(obj: object) -> bool:
@@ -114,15 +118,15 @@ def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
 
 def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
     for kind, names in _WRAPPER_ATTRIBUTES.items():
-        if isinstance(obj, kind):
+        if is_instance(obj, kind):
             yield from (((ATTRIBUTE, name), getattr(obj, name)) for name in names)
-    if isinstance(obj, enum.EnumMeta):
+    if is_instance(obj, enum.EnumMeta):
         members: Mapping[str, Any] = obj.__members__
         yield from (((ATTRIBUTE, name), member) for name, member in members.items())
     for step, child in slots_of(obj):
         if is_instance(child, type):
-            is_part = isinstance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{step[1]}"
-        elif step[0] == VARIABLE and (isinstance(obj, type) or step[1] == "__wrapped__"):
+            is_part = is_instance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{step[1]}"
+        elif step[0] == VARIABLE and (is_instance(obj, type) or step[1] == "__wrapped__"):
             is_part = is_instance(child, (FunctionType, *_WRAPPER_ATTRIBUTES)) or _wraps_function(child)
         else:
             is_part = is_notebook_function(child) or "__wrapped__" in own_variables(child)

@@ -1,171 +1,217 @@
-"""Follows each cell through IPython: takes the marker out, rewrites the cell if it is portable, and tidies up."""
+"""Follows each cell through IPython, in the kernel.
+
+1. An input transformer turns the marker into a comment, so that the cell runs as any other.
+2. An AST transformer rewrites the cell, so that its resets (`resets.py`) and definitions (`recording/`) are seen as
+   they run. Every cell is recorded; a portable one's definitions are also published.
+3. After the cell, nbsafe lets go of whatever the notebook no longer has.
+"""
 
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
 import importlib
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.definitions import registry
+from IPython.core.compilerop import CachingCompiler
+
+from nbsafe.definitions import modules, registry
 from nbsafe.definitions.module_names import PACKAGE
 from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.marker import SETUP, marker_in, remove_marker
-from nbsafe.definitions.source.text import split_lines
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.notebook.history import CellRun, History, listen
+from nbsafe.notebook.history import CellRun, History, ParsedCode, listen
+from nbsafe.notebook.recording import recorder
+from nbsafe.notebook.recording.candidates import CellCode, instrument
 from nbsafe.notebook.recording.imports import note_imports
+from nbsafe.notebook.recording.names import Names
+from nbsafe.notebook.recording.unmarked import Recordings
 from nbsafe.notebook.resets import Resets
 from nbsafe.snapshot.sending.origin import Origin
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these need the picklers, which are imported only once some code is portable
     from nbsafe.notebook.recording.module_files import ModuleFiles
+    from nbsafe.notebook.recording.publishing import Publisher
 
-_TIMED = "<timed exec>"  # the file name under which `%%time` compiles its body
+_TIMED_FILES = ("<timed exec>", "<timed eval>")  # the names under which `%time` compiles every body
 _NOT_PORTABLE = "what this cell defines may not be portable"
 _NOT_CURRENT = "workers and saved files may miss what this cell changed"
 
 
 class Cells:
-    """Outlives `%reload_ext`, so that what was portable stays so."""
+    """One shell's notebook. It outlives `%reload_ext`, so that what was portable stays so."""
 
     def __init__(self, shell: Any, history: History) -> None:
         self.origin = Origin(shell.user_global_ns)
-        registry.origins[self.origin.session] = self.origin
+        self.recordings = Recordings(self.origin)
         self._shell, self._history = shell, history
         self._resets = Resets(self.origin, history)
-        self._unread: list[str] = []  # cells that ran before nbsafe was loaded
-        self._files: ModuleFiles | None = None
-        self._numbers = itertools.count()
+        self._unread: list[str] = []  # cells with imports that ran before nbsafe was loaded
+        self._until_cell_ends = Patches()
+        self._timed_cells = itertools.count(1)
         self.origin.shell_values = shell.user_ns_hidden
         self.origin.before_snapshot = self._resets.count
+        registry.origins[self.origin.session] = self.origin
 
     def install(self, patches: Patches) -> None:
-        shell, reset = self._shell, self._shell.reset
+        shell = self._shell
         self._unread = [source for source in shell.history_manager.input_hist_parsed if "import" in source]
-
-        def reset_and_keep_spawning(*args: Any, **named: Any) -> None:
-            reset(*args, **named)
-            self.origin.namespace.setdefault("__spec__", None)  # multiprocessing reads it to start any process
-            self.origin.forget_cells()
-            _tidy(self.origin)
-
         patches.add(shell.input_transformer_manager.cleanup_transforms, remove_marker, first=True)
         patches.add(shell.ast_transformers, self, first=True)
+        patches.add(self._history.when_deleted, self._withdraw_deleted_setup)
         listen(patches, shell, "post_run_cell", self._after_run)
         listen(patches, shell, "post_execute", self._after_silent_run)
         patches.on_undo(self.origin.imports.patches.undo)
         self._resets.install(patches)
-        patches.set_attribute(shell, "reset", reset_and_keep_spawning)
+        self._follow_reset_magic(patches)
+        if self._history.current is not None and not self._history.current.is_recorded:
+            self._record_rest_of_cell(patches, self._history.current)
+
+    def _follow_reset_magic(self, patches: Patches) -> None:
+        """IPython has no event for `%reset`."""
+        clear_namespace = self._shell.reset
+
+        def reset(*args: Any, **named: Any) -> None:
+            clear_namespace(*args, **named)
+            self.origin.namespace.setdefault("__spec__", None)  # multiprocessing reads it to start any process
+            self.origin.forget_cells()
+            self._tidy()
+
+        patches.set_attribute(self._shell, "reset", reset)
+
+    def _record_rest_of_cell(self, patches: Patches, run: CellRun) -> None:
+        """Covers the statements below `%load_ext nbsafe` in its own cell.
+
+        IPython has run its AST transformers on that cell already. But it compiles each statement only when its turn
+        comes, so until the cell ends they are rewritten there.
+        """
+        compile_statement = CachingCompiler.__call__
+
+        def rewrite_and_compile(compiler: Any, tree: Any, filename: str, *rest: Any, **named: Any) -> Any:
+            if filename in run.files and isinstance(tree, ast.Module | ast.Interactive):
+                statement = ast.Module(tree.body, [])  # it shares the list, which is rewritten in place
+                self._history.parsed[statement] = ParsedCode(run.files[filename], filename, is_whole=False)
+                self.visit(statement)
+            return compile_statement(compiler, tree, filename, *rest, **named)
+
+        self._until_cell_ends.set_attribute(CachingCompiler, "__call__", rewrite_and_compile)
+        patches.on_undo(self._until_cell_ends.undo)
 
     def visit(self, tree: ast.Module) -> ast.Module:
-        """IPython calls this on each cell, and on the body of magics such as `%%time`."""
-        run = self._history.current
-        with surviving("preparing a cell", _NOT_PORTABLE if run is not None and run.portable else ""):
+        """The AST transformer. IPython calls it on each cell, and on the body of magics such as `%%time`."""
+        run = self._history.current or CellRun("", None, None, auto=self._history.auto)
+        with surviving("preparing a cell", _NOT_PORTABLE if run.portable else ""):
             if isinstance(tree, ast.Module) and (parsed := self._history.parsed.pop(tree, None)):
-                self._prepare(tree, parsed.source, parsed.filename or _TIMED)
-                if tree.body and (registry.any_portable() or "portable" in parsed.source):
-                    self._resets.note_functions(tree)
-                    self._resets.instrument(
-                        tree.body,
-                        is_portable=self._current_run().portable,
-                        shows_last=self._shell.ast_node_interactivity == "last_expr_or_assign",
-                        is_local=parsed.is_local,
-                    )
+                self._prepare(tree, parsed, run)
         return tree
 
-    def _prepare(self, tree: ast.Module, source: str, filename: str) -> None:
-        run = self._current_run()
-        marker = marker_in(source)
-        is_portable = run.portable or marker is not None
-        while is_portable and self._unread:
-            note_imports(_parse_if_possible(self._unread.pop(0)), self.origin)
-        note_imports(tree, self.origin)
-        self.origin.lists_subclasses |= "__subclasses__" in source
-        self.origin.running_cell = tree
-        self.origin.revision += 1
+    def _prepare(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> None:
+        origin, marker = self.origin, marker_in(parsed.source)
+        is_portable = run.portable or self._history.auto or marker is not None
+        run.is_recorded = True
+        while self._unread:
+            with contextlib.suppress(SyntaxError, ValueError):
+                note_imports(statements.parse_quietly(self._unread.pop(0)), origin)
+        note_imports(tree, origin)
+        origin.lists_subclasses |= "__subclasses__" in parsed.source
+        origin.running_cell = tree
+        origin.revision += 1
         if not run.setup:
-            self.origin.setups.remove_cell(run.cell_id)
-        if self.origin.portable_names and not is_portable:
-            self.origin.portable_names -= _names_bound_by(tree)
-        if is_portable and tree.body and not source.startswith("get_ipython().run_cell_magic("):
-            is_setup = SETUP in marker.options if marker else run.setup and not run.has_begun_setup
-            run.has_begun_setup |= is_setup
-            self.make_portable(tree, source, filename, is_setup=is_setup)
+            origin.setups.remove_cell(run.cell_id)
+        if not tree.body or parsed.source.startswith("get_ipython().run_cell_magic("):
+            return  # if the magic runs its body as Python, that comes here in turn
 
-    def _current_run(self) -> CellRun:
-        return self._history.current or CellRun("", None, None, auto=self._history.auto)
+        is_setup = SETUP in marker.options if marker else run.setup and not run.has_begun_setup
+        is_setup &= parsed.is_whole and not parsed.is_local
+        run.has_begun_setup |= is_setup
+        running = None if parsed.is_local else self._start_recorder(tree, parsed, run)
+        if running and is_portable:
+            self._make_portable(running)
+            if is_setup:
+                self.publisher_of(running.code).begin_setup(tree)
+        elif running:
+            origin.portable_names.difference_update(running.code.binds)
+        if registry.any_portable() or "portable" in parsed.source:  # `%portable add` may come half way through
+            shows_last = self._shell.ast_node_interactivity == "last_expr_or_assign"
+            self._resets.instrument(tree, is_portable=is_portable, shows_last=shows_last, is_local=parsed.is_local)
+        if running:
+            instrument(tree, running.code, running.number, is_setup=is_setup)
 
-    def module_files(self) -> ModuleFiles:
-        if self._files is None:
-            from nbsafe.definitions import modules
-            from nbsafe.notebook.recording.module_files import ModuleFiles
+    def _start_recorder(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> recorder.Recorder:
+        filename = parsed.filename
+        if filename is None:  # a name of its own, so that a worker's traceback can show the right cell's lines
+            filename = f"<timed cell {next(self._timed_cells)}>"
+            self._history.add_file(run, filename, parsed.source)
+        code = CellCode(run, parsed.source, filename, tree, Names(self.origin))
+        return recorder.Recorder(code, self.recordings)
 
-            importlib.import_module(PACKAGE)
-            self._files = ModuleFiles(self.origin)
-            modules.Modules.here().file_writers.append(self._files.write)
-        return self._files
+    def _make_portable(self, running: recorder.Recorder) -> None:
+        """From now on its definitions are published, and its lambdas and local functions go by value."""
+        self.add_portable_code(running.code.filename)
+        self.origin.portable_names.update(running.code.binds)
+        running.publisher = self.publisher_of(running.code)
 
-    def make_portable(self, tree: ast.Module, source: str, filename: str, *, is_setup: bool = False) -> None:
-        """Rewrites `tree`, which is about to run as part of the current cell, so that its definitions are recorded."""
-        from nbsafe.notebook.recording import recorder, registrars
-        from nbsafe.notebook.recording.candidates import Candidate, instrument
-        from nbsafe.notebook.recording.module_files import ModuleFile
+    def make_rest_of_cell_portable(self) -> None:
+        """For `%portable auto`, which takes effect from the next statement on."""
+        for running in list(recorder.running.values()):
+            if running.code.run is self._history.current and running.publisher is None:
+                self._make_portable(running)
 
-        files, run = self.module_files(), self._current_run()
-        registry.add_portable_file(filename)
-        binds = _names_bound_by(tree)
-        self.origin.portable_names |= binds
-        lines = split_lines(source)
-        shaped = dict(enumerate(statements.candidates(tree)))
-        naming = {i for i, each in shaped.items() if registrars.names_module(each, self.origin)}
-        defined = {statements.name_of(shaped[i]) for i in naming} - {""}
-        chosen = {
-            i: each for i, each in shaped.items() if i in naming or registrars.may_hand_over(each, self.origin, defined)
-        }
-        if not chosen and not is_setup:
-            return
-        found = {index: Candidate(statement, lines) for index, statement in chosen.items()}
-        file = ModuleFile(files, source, [found[index] for index in found if index in naming], binds)
-        number = next(self._numbers)
-        filename = f"<timed cell {number}>" if filename == _TIMED else filename
-        cell = recorder.running[number] = recorder.PortableCell(self.origin, run, file, source, filename, found)
-        if is_setup:
-            cell.begin_setup(tree)
-        instrument(tree, chosen, number, is_setup=is_setup)
+    def add_portable_code(self, filename: str, lines: range | None = None) -> None:
+        """Lets the functions that were compiled from these lines, or from the whole file, go to workers by value."""
+        importlib.import_module(PACKAGE)
+        registry.add_portable_file(filename, lines)
+        if filename.startswith("<timed cell"):
+            for shared_name in _TIMED_FILES:
+                registry.add_portable_file(shared_name, lines)
+        self.origin.revision += 1
 
-    def _after_run(self, result: Any) -> None:
-        if self._history.running is self._history.current:  # else the tree may be that of another shell's cell
+    def publisher_of(self, code: CellCode) -> Publisher:
+        from nbsafe.notebook.recording.publishing import Publisher
+
+        publisher: Publisher = code.publisher or Publisher(self.origin, code, self._module_files)
+        code.publisher = publisher
+        return publisher
+
+    @functools.cached_property
+    def _module_files(self) -> ModuleFiles:
+        from nbsafe.notebook.recording.module_files import ModuleFiles
+
+        files = ModuleFiles(self.origin)
+        modules.Modules.here().file_writers.append(files.write)
+        return files
+
+    def _withdraw_deleted_setup(self, cell_id: str) -> None:
+        if setup := self.origin.setups.of_cell(cell_id):
+            self.origin.setups.withdraw(setup)
+            self.origin.revision += 1
+            print(
+                f"Workers no longer run the set-up cell {setup.cell}, which was deleted or merged. "
+                "If you merged it, run the new cell."
+            )
+
+    def _after_run(self, result: object) -> None:
+        if self._history.running is self._history.current:  # else the tree may be that of another subshell's cell
             self.origin.running_cell = None  # it takes a hundred times the memory of its text
+        if self._history.running is None:
+            self._until_cell_ends.undo()
         with surviving("finishing a cell", _NOT_CURRENT if registry.any_portable() else ""):
+            recorder.forget_finished()
             self._resets.count()
-            if registry.any_portable():
-                from nbsafe.notebook.recording import recorder
-                from nbsafe.snapshot.sending import saving
-
-                recorder.forget_finished()
-                saving.flush()
-                _tidy(self.origin)
+            self._tidy()
 
     def _after_silent_run(self) -> None:
         if self._history.current is None:
             self._after_run(None)
 
+    def _tidy(self) -> None:
+        self.recordings.purge()
+        if registry.any_portable():
+            from nbsafe.snapshot.sending import forks, saving, snapshots
 
-def _tidy(origin: Origin) -> None:
-    from nbsafe.snapshot.sending import forks, snapshots
-
-    snapshots.tidy(origin)
-    forks.release()
-
-
-def _names_bound_by(tree: ast.Module) -> set[str]:
-    return {name for statement in tree.body for name in statements.bound_names(statement)}
-
-
-def _parse_if_possible(source: str) -> ast.Module:
-    try:
-        return statements.parse_quietly(source)
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])
+            saving.flush()
+            snapshots.tidy(self.origin)
+            forks.release()

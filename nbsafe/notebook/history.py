@@ -36,6 +36,8 @@ class CellRun(Cell):
         self.setup = marker is not None and marker.options == (SETUP,)
         self.has_begun_setup = False
         self.was_watched = False  # else it ended while nbsafe was not loaded, and `stopped_at` is unknown
+        self.is_recorded = False  # nbsafe has rewritten some of its code
+        self.follows_loading = False  # nbsafe was loaded before it began
         self.lines_added = 0  # marker lines that were put above its code after it ran
         self.expects_code = True  # the next code that IPython parses is the cell's, or the body of a magic in it
 
@@ -45,7 +47,8 @@ class ParsedCode(NamedTuple):
 
     source: str
     filename: str | None  # None for the body of `%time` or `%timeit`
-    is_local: bool  # it runs inside a function, as `%timeit`'s does
+    is_local: bool = False  # it runs inside a function, as `%timeit`'s does
+    is_whole: bool = True  # else the tree is one statement of the source
 
 
 class History:
@@ -158,6 +161,7 @@ class History:
         if count is not None:
             self._next_count += 1  # for a subshell that starts a cell before this one ends
         run = CellRun(info.raw_cell, count, cell_id, auto=self.auto)
+        run.follows_loading = True
         self.cells.append(run)
         self._enter(run)
 

@@ -61,7 +61,7 @@ class Resets:
             is_rebinding, name, *attributes = entry
             self._origin.count_reset(name, *attributes, is_rebinding=is_rebinding)
 
-    def note_functions(self, tree: ast.Module) -> None:
+    def _note_functions(self, tree: ast.Module) -> None:
         """Learns which globals a task could read, from this cell and from any earlier ones that were not read yet."""
         unread = self._history.cells[self._cells_read :]
         self._cells_read += len(unread)
@@ -70,12 +70,14 @@ class Resets:
                 self._reachable.update(_names_in_functions(Cell(run.raw, None, None).tree))  # `run` would keep the tree
         self._reachable.update(_names_in_functions(tree))
 
-    def instrument(self, body: list[ast.stmt], *, is_portable: bool, shows_last: bool, is_local: bool = False) -> None:
+    def instrument(self, tree: ast.Module, *, is_portable: bool, shows_last: bool, is_local: bool = False) -> None:
         """Rewrites a cell's statements in place.
 
         `shows_last` says that IPython displays the last statement even if it is an assignment. `is_local` says that
         the names which the statements bind are not globals, as under `%timeit`.
         """
+        self._note_functions(tree)
+        body = tree.body
         local = set(statements.names_bound_by(body)) if is_local else set()
         last = body[-1] if shows_last or isinstance(body[-1], ast.Expr) else None
         for block in list(statements.blocks(body)):

@@ -1,60 +1,8 @@
-"""What `%portable` shows and says, and markers that a merge of cells has moved."""
-
-import re
+"""What `%portable` says, and markers that a merge of cells has moved."""
 
 import pytest
 
 pytestmark = pytest.mark.core
-
-
-def table_of(result):
-    [bundle] = [each for each in result.displays if "nbsafe-table" in each.get("text/html", "")]
-    return {row[0]: row[1:] for row in (re.split(r"  +", line) for line in bundle["text/plain"].splitlines())}
-
-
-def test_the_listing(kernel):
-    assert "Nothing is portable yet" in kernel.run("%portable").stdout
-    kernel.run("import threading\nTABLE, LOCK, SECRET = bytes(2_000_000), threading.Lock(), 'hunter2'")
-    kernel.portable(
-        """
-        def look(i): return TABLE[i], SECRET
-        class Safe:
-            def look(self): return look(0), LOCK
-        def gone(): pass
-        del gone
-        """
-    )
-    kernel.portable("peek = lambda: SECRET\ndef weigh(x, weights=bytes(3_000_000), small=1): pass")
-    kernel.run("%%portable --setup\nsize = len(TABLE)")
-    module, other = kernel.value("str(look.__module__), str(weigh.__module__)")
-    assert table_of(kernel.run("%portable")) == {
-        "Name": ["Kind", "Cell", "Module", "Takes along"],
-        "look": ["function", "In [4]", module, "SECRET (22 B), TABLE (2 MB)"],
-        "Safe": ["class", "In [4]", module, "LOCK (cannot be sent), SECRET (22 B), TABLE (2 MB)"],
-        "weigh": ["function", "In [5]", other, "weights in weigh (3 MB)"],
-        "peek": ["function", "In [5]", "-", "SECRET (22 B)"],
-        "size": ["set-up cell", "In [6]", "-", "TABLE (2 MB)"],
-    }
-
-    kernel.run("def look(i): pass")
-    kernel.attempt("%%portable\ndef early(): pass\n1 / 0\ndef late(): pass", cell_id="fails")
-    assert kernel.run("%portable").stdout.splitlines() == [
-        "In [10] failed on line 3, so what it defines from there on is missing.",
-        "`look` was replaced by In [9], which is not portable.",
-    ]
-    kernel.portable("def look(i): pass", cell_id="fails")
-    assert kernel.run("%portable").stdout == ""
-
-
-def test_the_listing_shows_the_calls_that_workers_repeat(warm):
-    warm.portable("import abc\nclass Solid(abc.ABC): pass\nclass Brick: pass\nSolid.register(Brick)")
-    assert table_of(warm.run("%portable"))["Solid.register(Brick)"][0] == "call that workers repeat"
-
-
-def test_a_name_in_the_table_stays_text(warm):
-    warm.portable("def odd(): pass\nodd.__dict__['<img src=x>'] = bytes(20_000)")
-    [bundle] = warm.run("%portable").displays
-    assert "&lt;img src=x&gt;" in bundle["text/html"] and "<img" not in bundle["text/html"]
 
 
 def test_auto_says_so_and_covers_the_rest_of_the_cell_that_loads_nbsafe(start_kernel):

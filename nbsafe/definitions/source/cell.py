@@ -74,6 +74,12 @@ class Cell:
         nodes = ast.walk(self.tree)
         return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
+    def has_bound(self, name: str) -> bool:
+        """Whether it binds the name, above any line at which it stopped."""
+        if name not in self.raw or name not in self.bindings:
+            return False
+        return self.stopped_at is None or self.bindings[name] < self.stopped_at
+
     def line_in_editor(self, filename: str, line: int) -> int:
         """For a line of one of its `files`."""
         return min(line + _lines_dropped(self, split_lines(self.files[filename]), line), len(self.lines))

@@ -1,20 +1,24 @@
-"""`%%portable` and `%portable`."""
+"""`%%portable` and `%portable`: reads each command's words, and hands the work to the module that does it.
+
+Those modules are imported when a command is first used, so that `%load_ext nbsafe` stays quick.
+"""
 
 from __future__ import annotations
 
 import ast
+import difflib
 import inspect
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from nbsafe.definitions.source.marker import SETUP, marker_in
+from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-
-if TYPE_CHECKING:
-    from nbsafe.notebook.cells import Cells
-    from nbsafe.notebook.history import History
+from nbsafe.notebook.cells import Cells
+from nbsafe.notebook.history import History
 
 _COMMANDS = ("add", "auto", "check", "debug", "export", "clean", "withdraw")
 _USAGE = (
@@ -25,17 +29,25 @@ _HELP = ("--help", "-h", "help")
 
 
 def install(patches: Patches, shell: Any, cells: Cells, history: History) -> None:
-    magics = _Magics(shell, cells, history)
-    patches.set_item(shell.magics_manager.magics["cell"], "portable", magics.mark)
-    patches.set_item(shell.magics_manager.magics["line"], "portable", magics.command)
+    magics = PortableMagics(shell, cells, history)
+    shell.register_magics(magics)
+
+    def unregister() -> None:  # IPython has no function for this
+        shell.configurables.remove(magics)
+        shell.magics_manager.registry.pop(type(magics).__name__, None)
+        for table in shell.magics_manager.magics.values():
+            table.pop("portable", None)
+
+    patches.on_undo(unregister)
 
 
-class _Magics:
-    """Each command is imported when it is first used, so that loading nbsafe stays quick."""
-
+@magics_class
+class PortableMagics(Magics):
     def __init__(self, shell: Any, cells: Cells, history: History) -> None:
+        super().__init__(shell)
         self._shell, self._cells, self._origin, self._history = shell, cells, cells.origin, history
 
+    @cell_magic("portable")
     def mark(self, line: str, cell: str) -> None:
         """Make this cell's functions and classes work in worker processes.
 
@@ -65,6 +77,8 @@ class _Magics:
             raise error
         return None
 
+    @line_magic("portable")
+    @no_var_expand  # braces in an expression are Python's
     def command(self, line: str) -> object:
         """List and manage portable definitions.
 
@@ -90,7 +104,8 @@ class _Magics:
         To mark one cell, put %%portable on its first line. See also `%%portable --help`.
         """
         __tracebackhide__ = True
-        name, rest = [*line.split(maxsplit=1), "", ""][:2]
+        name = line.split()[0] if line.strip() else ""
+        rest = line.strip().removeprefix(name).strip()
         words = rest.partition("#")[0].split()
         if not name or name.startswith("#"):
             from nbsafe.notebook.magics.listing import show_listing
@@ -99,15 +114,11 @@ class _Magics:
         elif name in _HELP or (name in _COMMANDS and words in (["--help"], ["-h"])):
             print(inspect.getdoc(self.command))
         elif name == "add":
-            from nbsafe.notebook.magics.add import add
-
-            print(add(" ".join(words).replace(",", " ").split(), self._history, self._cells))
+            print(self._add(" ".join(words).replace(",", " ").split()))
         elif name == "auto" and words in ([], ["on"], ["off"]):
-            from nbsafe.notebook.magics.auto import switch_auto
-
-            print(switch_auto(self._history, self._cells, on=words != ["off"]))
+            print(self._switch_auto(on=words != ["off"]))
         elif name == "check":
-            self._check(rest.strip())
+            self._check(rest)
         elif name == "debug":
             from nbsafe.notebook.magics.debugging import run_again
 
@@ -130,7 +141,35 @@ class _Magics:
             )
         return None
 
-    setattr(command, "_ipython_magic_no_var_expand", True)  # noqa: B010  (braces in an expression are Python's)
+    def _add(self, names: list[str]) -> str:
+        from nbsafe.diagnostics import issued
+        from nbsafe.notebook.adding import CannotAdd, add_names
+        from nbsafe.notebook.fix import pool_state
+
+        warning = None if names else issued.latest_fix()
+        fix = warning.fix if warning else None
+        if not names and not (fix and fix.add):
+            raise UsageError("no warning has named anything to add. Say what, as in `%portable add my_function`.")
+        try:
+            lines = add_names(fix.add if fix else names, self._history, self._cells)
+        except CannotAdd as error:
+            raise UsageError(str(error)) from None
+        broken = [name for name, value in list(self._origin.namespace.items()) if pool_state(value) == "broken"]
+        lines += [f"`{name}` is broken. Make a new pool before you use it again." for name in broken]
+        if fix and fix.new_pool and not broken:
+            lines.append("The pool's workers are out of date. Make a new pool.")
+        return "\n".join(lines)
+
+    def _switch_auto(self, *, on: bool) -> str:
+        self._history.auto = on
+        if not on:
+            return "From the next cell on, only cells with `%%portable` are portable. What is portable now stays so."
+        with surviving("making the rest of a cell portable", "what the rest of this cell defines may not be portable"):
+            self._cells.make_rest_of_cell_portable()
+        return (
+            "Every cell is portable from here on; `%portable auto off` ends that.\n"
+            "For what was defined earlier, use `%portable add NAME`."
+        )
 
     def _check(self, expression: str) -> None:
         from nbsafe.notebook.guarding import check_expression
@@ -155,7 +194,5 @@ class _Magics:
             return " To mark a cell, put %%portable, with two %, on its first line."
         if word not in _COMMANDS and word in self._origin.namespace:
             return f" Did you mean `%portable add {word}`?"
-        import difflib
-
         similar = [] if word in _COMMANDS else difflib.get_close_matches(word, _COMMANDS, n=1)
         return f" Did you mean `{similar[0]}`?" if similar else ""

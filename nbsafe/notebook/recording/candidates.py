@@ -1,10 +1,19 @@
-"""A portable cell before it runs: the statements that may be definitions, rewritten to report when they run."""
+"""Finds the statements of a cell that may be definitions, and rewrites them to report to `recorder.py` as they run.
+
+    @njit                             @define(cell, index)
+    def f(x, salt=draw()):     →      @njit
+        ...                           def f(x, salt=keep(cell, site, draw())):
+
+    fast = njit(slow)          →      fast = define(cell, index)(njit(slow))
+
+The rewriting adds no line and no name, leaves the body of each function as it is, and keeps the last expression last.
+"""
 
 from __future__ import annotations
 
 import ast
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.inputs import (
@@ -14,11 +23,15 @@ from nbsafe.definitions.source.inputs import (
     names_read_at_once,
     replace_sites,
 )
-
-_LOAD = ast.Load()  # shared, as the parser's is
+from nbsafe.definitions.source.text import split_lines
+from nbsafe.notebook.history import CellRun
+from nbsafe.notebook.recording import registrars
+from nbsafe.notebook.recording.names import Names
 
 
 class Site(NamedTuple):
+    """An expression that a statement evaluates once, as it runs: a default, a class attribute or an argument."""
+
     role: str
     reads: list[str]
     is_lookup: bool  # nothing but a name and its attributes
@@ -26,14 +39,31 @@ class Site(NamedTuple):
     expression: ast.expr
 
 
+class StatementReads(NamedTuple):
+    """What a statement does while it runs, as opposed to later, when its functions are called."""
+
+    names: list[str]
+    called: set[str]
+    awaits: bool
+
+
 class Candidate:
-    """Works on its own copy of the statement, since the cell's is about to be rewritten."""
+    """A statement that may make a definition. It parses a copy for itself, since the cell's tree gets rewritten."""
 
     def __init__(self, statement: ast.stmt, lines: list[str]) -> None:
         self.line, self.source = statements.source_of(statement, lines)
         self.name = statements.name_of(statement)
         self.kind = statements.kind_of(statement) or ""
-        self._readings: dict[frozenset[int], Reading] = {}
+        self._readings: dict[frozenset[int], StatementReads] = {}
+
+    @property
+    def lines(self) -> range:
+        return range(self.line, self.line + self.source.count("\n"))
+
+    def may_have_defined(self, made: object) -> bool:
+        """False if a decorator ran its function and returned data, which must never be computed again."""
+        is_code = callable(made) or any("__get__" in vars(base) for base in type(made).__mro__)
+        return bool(self.name) and (self.kind in ("alias", "assignment") or is_code)
 
     @functools.cached_property
     def statement(self) -> ast.stmt:
@@ -43,77 +73,96 @@ class Candidate:
     def sites(self) -> dict[int, Site]:
         nodes = ast.walk(self.statement) if self.kind == "class" else ()
         assignments = [node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign)]
-        names = {id(assignment.value): statements.name_of(assignment) for assignment in assignments}
+        targets = {assignment.value: statements.name_of(assignment) for assignment in assignments}
         sites = {}
 
         def note(number: int, role: str, value: ast.expr) -> ast.expr:
-            name = names.get(id(value), "") if role == ATTRIBUTE else ""
+            attribute = targets.get(value, "") if role == ATTRIBUTE else ""
             is_lookup = all(isinstance(node, ast.Name | ast.Attribute | ast.Load) for node in ast.walk(value))
-            sites[number] = Site(role, names_read_at_once([value]), is_lookup, name, value)
+            sites[number] = Site(role, names_read_at_once([value]), is_lookup, attribute, value)
             return value
 
         replace_sites(self.statement, note)
         return sites
 
     @functools.cached_property
-    def essentials(self) -> Reading:
+    def essentials(self) -> StatementReads:
         """What its decorators and bases read, as opposed to its defaults and class attributes."""
         return self.reading(frozenset(number for number, site in self.sites.items() if site.role != ARGUMENT))
 
-    def reading(self, kept: frozenset[int]) -> Reading:
-        """What it does as it runs, when the values of these sites are given."""
-        return self._readings.get(kept) or self._readings.setdefault(kept, self._read(kept))
-
-    def _read(self, kept: frozenset[int]) -> Reading:
-        statement = self.statement
-        if kept:
-            statement = statements.parse_statement(self.source)
-            replace_sites(statement, lambda number, role, value: ast.Constant(None) if number in kept else value)
-        return Reading(names_read_at_once([statement]), names_called_at_once(statement), _awaits(statement))
-
-
-class Reading(NamedTuple):
-    names: list[str]
-    called: set[str]
-    awaits: bool
+    def reading(self, kept: frozenset[int]) -> StatementReads:
+        """What it reads in a worker that is given the values of these sites."""
+        if kept not in self._readings:
+            statement = self.statement
+            if kept:
+                statement = statements.parse_statement(self.source)
+                replace_sites(statement, lambda number, role, value: ast.Constant(None) if number in kept else value)
+            names, called = names_read_at_once([statement]), names_called_at_once(statement)
+            self._readings[kept] = StatementReads(names, called, _awaits(statement))
+        return self._readings[kept]
 
 
 def _awaits(node: ast.AST) -> bool:
-    children = [
-        each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt) or isinstance(node, ast.ClassDef)
-    ]
+    """Whether a statement awaits something as it runs, as in `def f(x=await load())`."""
+    is_class = isinstance(node, ast.ClassDef)
+    children = [each for each in ast.iter_child_nodes(node) if is_class or not isinstance(each, ast.stmt)]
     return isinstance(node, ast.Await) or any(map(_awaits, children))
 
 
-def instrument(tree: ast.Module, chosen: dict[int, ast.stmt], cell: int, *, is_setup: bool) -> None:
-    """Adds no lines and no names, and keeps the last expression last."""
+class CellCode:
+    """Some Python that IPython runs as one piece: a cell, or the body of a magic in it."""
+
+    def __init__(self, run: CellRun, source: str, filename: str, tree: ast.Module, names: Names) -> None:
+        self.run, self.source, self.filename = run, source, filename
+        self.binds = statements.names_bound_by(tree.body)
+        self.candidates: dict[int, Candidate] = {}  # by their positions in `statements.candidates`
+        self.module_namers: list[Candidate] = []  # those after which its generated module is named
+        self.publisher: Any = None  # its `publishing.Publisher`, once any of it is portable
+        lines, shaped = split_lines(source), statements.candidates(tree)
+        namers = {statement for statement in shaped if registrars.names_module(statement, names)}
+        defined = set(map(statements.name_of, namers)) - {""}
+        for index, statement in enumerate(shaped):
+            if statement in namers or registrars.may_hand_over(statement, names, defined):
+                self.candidates[index] = Candidate(statement, lines)
+            if statement in namers:
+                self.module_namers.append(self.candidates[index])
+
+
+def instrument(tree: ast.Module, code: CellCode, number: int, *, is_setup: bool) -> None:
+    """Rewrites the tree in place. `number` is the key by which `recorder.py` knows this code."""
     aliases = {}
-    for index, statement in chosen.items():
-        replace_sites(statement, lambda number, role, value: _hook("keep", value, cell, number, value))
+    shaped = statements.candidates(tree)
+    for index in code.candidates:
+        statement = shaped[index]
+        replace_sites(statement, lambda site, role, value: _hook("keep", value, number, site, value))
         if isinstance(statement, statements.SCOPES):
             first = statement.decorator_list[0] if statement.decorator_list else statement
-            statement.decorator_list.insert(0, _hook("define", first, cell, index))
+            statement.decorator_list.insert(0, _hook("define", first, number, index))
         elif isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign):
             assert statement.value is not None
-            call = ast.Call(_hook("define", statement.value, cell, index), [statement.value], [])
+            call = ast.Call(_hook("define", statement.value, number, index), [statement.value], [])
             statement.value = ast.copy_location(call, statement.value)
-        else:  # `type Pair = ...` is evaluated later, so it can be reported afterwards
+        else:  # `type Pair = ...` evaluates nothing yet, so it can be reported afterwards
             name = statements.name_of(statement)
-            call = ast.Call(_hook("define", statement, cell, index), [ast.Name(name, ast.Load())], [])
-            aliases[id(statement)] = ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], call), statement)
-    for block in statements.blocks(tree.body) if aliases else ():
-        block[:] = [new for old in block for new in (old, aliases.get(id(old))) if new]
-    if is_setup and isinstance(last := tree.body[-1], ast.Expr):
-        last.value = _hook("finish_setup", last.value, cell, last.value)
-    elif is_setup:
-        tree.body.append(ast.copy_location(ast.Expr(_hook("finish_setup", tree.body[-1], cell)), tree.body[-1]))
+            call = ast.Call(_hook("define", statement, number, index), [ast.Name(name, ast.Load())], [])
+            aliases[statement] = ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], call), statement)
+    if aliases:
+        for block in statements.blocks(tree.body):
+            block[:] = [new for old in block for new in (old, aliases.get(old)) if new]
+    if is_setup:
+        last = tree.body[-1]
+        if isinstance(last, ast.Expr):
+            last.value = _hook("finish_setup", last.value, number, last.value)
+        else:
+            tree.body.append(ast.copy_location(ast.Expr(_hook("finish_setup", last, number)), last))
     ast.fix_missing_locations(tree)
 
 
 def _hook(function: str, place: ast.expr | ast.stmt, *arguments: int | ast.expr) -> ast.expr:
-    callee: ast.expr = ast.Call(ast.Name("__import__", _LOAD), [ast.Constant("nbsafe")], [])
+    """A call of one of the functions in `recorder.py`, which needs no name in the notebook."""
+    callee: ast.expr = ast.Call(ast.Name("__import__", ast.Load()), [ast.Constant("nbsafe")], [])
     for attribute in ("notebook", "recording", "recorder", function):
-        callee = ast.Attribute(callee, attribute, _LOAD)
+        callee = ast.Attribute(callee, attribute, ast.Load())
     call = ast.Call(callee, [ast.Constant(each) if isinstance(each, int) else each for each in arguments], [])
     ast.copy_location(call, place)
     if isinstance(place, ast.stmt):  # a debugger must not step through the whole body for it

@@ -1,4 +1,9 @@
-"""Finds where imported code keeps a definition that it was handed, so that the entry can travel as data."""
+"""Finds where imported code keeps a definition that it was handed, so that the entry can travel as data.
+
+After `plugins.add(smooth)`, a worker's `plugins.TABLE` lacks `smooth`. The call is not made again, since nothing says
+what else it does. Instead, the containers of the callee's module are compared before and after the statement, and one
+that has gained a definition goes to workers.
+"""
 
 from __future__ import annotations
 
@@ -6,74 +11,92 @@ import ast
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.definitions.source.statements import appliers_of, callee_of, dotted_name
+from nbsafe.definitions.source.statements import DottedName, appliers_of, callee_of, dotted_name
 from nbsafe.diagnostics import notices
 from nbsafe.notebook.recording import registrars
-from nbsafe.notebook.recording.makers import package_of, resolve
+from nbsafe.notebook.recording.names import Names
 from nbsafe.snapshot.sending.imported import entries_of, is_container, is_local_module
-from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.search import search
 
 _LONGEST = 100_000
+_MOST_SEARCHED = 10_000
+
+
+class _Table(NamedTuple):
+    """A container in an imported module, with its entries before the statement ran."""
+
+    module: str
+    path: str
+    container: Any
+    before: Any
+
+    def has_gained_a_definition(self) -> bool:
+        known = set(map(id, _flat(self.before)))
+        entries = _flat(entries_of(self.container))
+        new = [each for each in entries if id(each) not in known or type(each) in (list, dict, set)]
+        return bool(search(new, limit=_MOST_SEARCHED).definitions)
 
 
 class KeptEntries:
-    """Made before the statement runs, to be compared after it."""
+    """Made before a statement of a portable cell runs. `send` is called after it."""
 
-    def __init__(self, statement: ast.stmt, origin: Origin) -> None:
-        self._origin, self._is_call = origin, callee_of(statement) is not None
-        self._watched: list[tuple[tuple[str, ...], ast.expr, list[tuple[str, str, Any, Any]]]] = []
+    def __init__(self, statement: ast.stmt, names: Names) -> None:
+        self._names, self._is_call = names, callee_of(statement) is not None
+        self._watched: list[tuple[DottedName, ast.expr, list[_Table]]] = []
         for applier in appliers_of(statement):
             name = dotted_name(applier)
             if name is not None and self._may_keep(name, is_bare=isinstance(statement, ast.Expr)):
-                places = [(*place, entries_of(place[2])) for place in _places(name, origin)]
-                self._watched.append((name, applier, places))
+                self._watched.append((name, applier, list(_tables_near(name, names))))
 
-    def __bool__(self) -> bool:
-        return bool(self._watched)
-
-    def _may_keep(self, name: tuple[str, ...], *, is_bare: bool) -> bool:
-        origin = self._origin
-        is_imported = origin.is_imported(name[0], origin.namespace.get(name[0]))
-        if not is_imported or not registrars.is_librarys(name, origin) or registrars.is_listed(name, origin):
+    def _may_keep(self, name: DottedName, *, is_bare: bool) -> bool:
+        names = self._names
+        if not names.is_imported(name[0]) or not registrars.is_librarys(name, names):
             return False
-        package = package_of(resolve(name, origin.namespace))
-        is_suggested = registrars.suggests_registering(name, origin, is_call=self._is_call)
+        if registrars.is_listed(name, names):
+            return False  # workers make that call themselves
+        package = names.package_of(name)
+        is_suggested = registrars.suggests_registering(name, names, is_call=self._is_call)
         return is_suggested or is_local_module(package) or (is_bare and package not in sys.stdlib_module_names)
 
     def send(self, decorated: Definition | None) -> None:
-        """What a decorator kept goes only with tasks that use its package, as each worker runs that decorator."""
-        origin = self._origin
-        for name, applier, places in self._watched:
-            package = None if self._is_call else package_of(resolve(name, origin.namespace))
-            kept = [place for place in places if _has_new_definition(*place[2:])]
-            for module, path, container, before in kept:
-                origin.imports.keep(module, path, container, before, package)
+        """Has the changed containers go with every task; or, for a decorator, with tasks that use its package."""
+        origin = self._names.origin
+        for name, applier, tables in self._watched:
+            package = None if self._is_call else self._names.package_of(name)
+            changed = [table for table in tables if table.has_gained_a_definition()]
+            for table in changed:
+                origin.imports.keep(table.module, table.path, table.container, table.before, package)
             origin.revision += 1
-            if kept or not registrars.suggests_registering(name, origin, is_call=self._is_call):
+            if changed or not registrars.suggests_registering(name, self._names, is_call=self._is_call):
                 continue
-            given = [resolve(each, origin.namespace) for each in registrars.named_arguments(applier)]
+            # It looks like a registration, but the entry is somewhere out of sight.
             if decorated is not None and package is not None:
                 origin.imports.with_package.setdefault(package, {})[decorated.name] = decorated
-            elif self._is_call and (definition := next(filter(None, map(registry.definition_of, given)), None)):
-                holders = [each for each in given if not registry.is_portable(each)]
-                if definition not in search(holders, limit=10_000).definitions:  # else it travels inside that argument
-                    notices.registration_not_sent(".".join(name), definition.name)
+            elif self._is_call:
+                self._warn_of(name, applier)
+
+    def _warn_of(self, name: DottedName, call: ast.expr) -> None:
+        arguments = [self._names.get(each) for each in registrars.named_arguments(call)]
+        definition = next(filter(None, map(registry.definition_of, arguments)), None)
+        others = [each for each in arguments if not registry.is_portable(each)]
+        # If the call put it into another of its arguments, it travels inside that.
+        if definition and definition not in search(others, limit=_MOST_SEARCHED).definitions:
+            notices.registration_not_sent(".".join(name), definition.name)
 
 
-def _places(name: tuple[str, ...], origin: Origin) -> Iterator[tuple[str, str, Any]]:
-    """The containers of the callee's module, of its plain objects, and of the object that the callee is a method of."""
-    callee = resolve(name, origin.namespace)
+def _tables_near(name: DottedName, names: Names) -> Iterator[_Table]:
+    """The containers of the callee's module, of that module's classes and plain objects, and of the callee's `self`."""
+    callee = names.resolve(name)
     owner = getattr(callee, "__self__", None)
     modules = [str(getattr(callee, "__module__", ""))]
-    if source := origin.import_source(name[0], origin.namespace.get(name[0])):
+    if source := names.origin.import_source(name[0], names.get(name[0])):
         modules.append(source[0])
-    if len(name) > 2 and isinstance(holder := resolve(name[:-2], origin.namespace), ModuleType):
+    if len(name) > 2 and isinstance(holder := names.resolve(name[:-2]), ModuleType):  # as in `plugins.table.add`
         modules.append(holder.__name__)
     for module in dict.fromkeys(modules):
         for attribute, value in list(own_variables(sys.modules.get(module)).items()):
@@ -82,14 +105,8 @@ def _places(name: tuple[str, ...], origin: Origin) -> Iterator[tuple[str, str, A
             found = {attribute: value, **{f"{attribute}.{key}": each for key, each in inner.items()}}
             for path, each in found.items():
                 if "__" not in path and is_container(each) and hasattr(each, "__len__") and len(each) < _LONGEST:
-                    yield module, path, each
+                    yield _Table(module, path, each, entries_of(each))
 
 
-def _has_new_definition(container: Any, before: Any) -> bool:
-    def flat(entries: Any) -> list[Any]:
-        return [*entries, *entries.values()] if isinstance(entries, dict) else list(entries)
-
-    known = set(map(id, flat(before)))
-    entries = flat(entries_of(container))
-    new = [each for each in entries if id(each) not in known or type(each) in (list, dict, set)]
-    return bool(search(new, limit=10_000).definitions)
+def _flat(entries: Any) -> list[Any]:
+    return [*entries, *entries.values()] if isinstance(entries, dict) else list(entries)

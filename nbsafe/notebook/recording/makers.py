@@ -1,13 +1,16 @@
-"""The calls that make a definition, and that a worker therefore makes again."""
+"""The calls that make a definition, as in `fast = njit(slow)`, and that a worker therefore makes again.
+
+Any other call may draw numbers or load data, so its result travels as a value. docs/reference.md lists these.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
 from typing import Any
 
+from nbsafe.compiled import kinds
 from nbsafe.definitions.source.statements import appliers_of, callee_of, dotted_name, kind_of
-from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.notebook.recording.names import Names
 
 _TYPING = {"NamedTuple", "NewType", "ParamSpec", "TypeAliasType", "TypeVar", "TypeVarTuple", "TypedDict"}
 MAKERS = {
@@ -29,47 +32,29 @@ MAKERS = {
 _ANY_MAKER = set().union(*MAKERS.values())
 
 
-def may_make(statement: ast.stmt, origin: Origin) -> bool:
-    """Judged by name, before the cell runs, so that all other calls are left exactly as they were typed."""
+def may_make(statement: ast.stmt, names: Names) -> bool:
+    """Whether a statement may make a definition, judged before its cell runs and so by its spelling alone."""
     callee = callee_of(statement)
     if callee is None:
         return True
-    name = own_name(callee, origin)
-    if name == "type":
+    if names.original_name(callee) == "type":  # with one argument it only looks a class up
         return kind_of(statement) == "assignment" and len(statement.value.args) == 3  # type: ignore[attr-defined]
-    return name in _ANY_MAKER
+    return names.original_name(callee) in _ANY_MAKER
 
 
-def is_maker_call(statement: ast.stmt, origin: Origin) -> bool:
+def makes(statement: ast.stmt, names: Names) -> bool:
+    """Whether it does, judged by what its names mean as it runs."""
     callee = callee_of(statement)
-    if callee is None:
-        return False
-    return own_name(callee, origin) in MAKERS.get(package_of(resolve(callee, origin.namespace)), ())
+    return callee is None or names.original_name(callee) in MAKERS.get(names.package_of(callee), ())
 
 
-def uses_numba(statement: ast.stmt, origin: Origin) -> bool:
-    names = filter(None, map(dotted_name, appliers_of(statement)))
-    return any(package_of(resolve(name, origin.namespace)) == "numba" for name in names)
+def uses_numba(statement: ast.stmt, names: Names) -> bool:
+    appliers = filter(None, map(dotted_name, appliers_of(statement)))
+    return any(names.package_of(name) == "numba" for name in appliers)
 
 
-def own_name(name: tuple[str, ...], origin: Origin) -> str:
-    """`njit` for `fast`, after `from numba import njit as fast`."""
-    return origin.imports.names[name[0]][1] if len(name) == 1 and name[0] in origin.imports.names else name[-1]
-
-
-def resolve(name: tuple[str, ...], namespace: dict[str, Any]) -> Any:
-    import builtins
-
-    found = namespace.get(name[0], getattr(builtins, name[0], None))
-    try:
-        for attribute in name[1:]:
-            found = getattr(found, attribute)
-    except Exception:
-        return None
-    return found
-
-
-def package_of(obj: object) -> str:
-    while isinstance(obj, functools.partial):
-        obj = obj.func
-    return str(getattr(obj, "__module__", "")).partition(".")[0]
+def compiled_functions(made: Any) -> list[object]:
+    """The function behind a numba object that has been compiled already, and so has read its globals."""
+    function = kinds.function_of(made)
+    is_compiled = function and any(getattr(made, evidence, None) for evidence in ("signatures", "types", "address"))
+    return [function] if is_compiled else []

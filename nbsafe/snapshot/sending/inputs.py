@@ -77,6 +77,11 @@ class Input:
 
     def check(self, reader: Reader) -> None:
         if self.contents is not None and not self.contents.is_current(reader):
+            self.let_go()
+
+    def let_go(self) -> None:
+        """From now on it travels as its pickle, if it has one, and a worker gets a new copy each time."""
+        if self.dump is not None:
             self.has_changed, self.contents, self.get = True, None, lambda: None
 
     def value_then(self, owner: Owner) -> object:

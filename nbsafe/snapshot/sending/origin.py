@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, is_instance
+from nbsafe.definitions.parts import ABSENT, is_instance, is_lazy_import
 from nbsafe.definitions.registry import Definition, Owner, Receiver
 from nbsafe.hooks.weak import WeakKeys, WeakValues
 from nbsafe.snapshot.records import DEFINITION, GLOBAL, SLOT, serial_in
@@ -32,6 +32,7 @@ class Origin(Owner):
         self.residents: WeakKeys[tuple[bool, WeakValues[int, Definition]]] = WeakKeys()
         self.setups = Setups(namespace)
         self.imports = Imports()
+        self.import_statements: dict[str, str] = {}  # by the name that each binds
         self.shell_values: dict[str, object] = {}  # what IPython bound
         self.lists_subclasses = False  # some cell mentions `__subclasses__`
         self.running_cell: ast.AST | None = None
@@ -56,9 +57,24 @@ class Origin(Owner):
         return [*self.setups, *self.everywhere.values(), *residents]
 
     def is_own_in_workers(self, name: str) -> bool:
-        """A set-up cell or IPython bound it, so it is not sent."""
-        is_shells = name in _FROM_THE_SHELL and self.shell_values.get(name) is self.namespace.get(name, ABSENT)
-        return is_shells or self.setups.owns(name)
+        """Whether the global's value is not sent, since workers make their own or must do without."""
+        is_lazy = self.lazy_import(name, self.namespace.get(name)) is not None
+        return is_lazy or self.is_shells(name) or self.setups.owns(name)
+
+    def is_shells(self, name: str) -> bool:
+        """Whether IPython bound it, in place of a built-in name or of nothing."""
+        return name in _FROM_THE_SHELL and self.shell_values.get(name) is self.namespace.get(name, ABSENT)
+
+    def lazy_import(self, name: str, value: object) -> tuple[Any, ...] | None:
+        """For a `lazy import` that the kernel has not used yet: a function, and the arguments with which it repeats it.
+
+        The object that such a statement binds does not say what it stands for, and cannot be pickled. Loading the
+        module here instead would slow the kernel down, or fail for an optional library that no task ever uses.
+        """
+        if not is_lazy_import(value) or name not in self.import_statements:
+            return None
+        source = f"lazy {self.import_statements[name]}"
+        return eval, "exec(source, bound) or bound[name]", {"source": source, "name": name, "bound": {}}
 
     def count_reset(self, name: str, *attributes: str, is_rebinding: bool = False) -> None:
         """Notes that a statement rebound or emptied this. Even if nothing changed, workers must drop their writes."""
@@ -108,6 +124,7 @@ class WorkersOrigin(Origin):
         inherited = registry.origins.get(replica.session)
         if isinstance(inherited, Origin) and inherited.namespace is replica.namespace:
             self.imports, self.shell_values = inherited.imports, inherited.shell_values
+            self.import_statements = inherited.import_statements
 
     def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
         keys = [key for key in self._replica.always if key.startswith(DEFINITION)]

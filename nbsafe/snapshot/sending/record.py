@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -33,8 +33,8 @@ class Given:
         self.identities: set[int] = set()  # of the objects that it was handed, and so did not make
         self.imported: set[int] = set()  # those among them that a worker imports for itself
         self.unsendable: set[int] = set()  # those among them that a worker can neither get nor make
-        # For a statement that ran some time ago: the slots of a part that may have changed since.
-        self.altered: Callable[[Any], Iterable[Step]] = lambda part: ()
+        # For a statement that ran some time ago: the slots that have changed since, and whether each was there then.
+        self.altered: dict[Slot, bool] = {}
 
 
 class Record:
@@ -47,7 +47,8 @@ class Record:
         self._remade: dict[Slot, object] = {}  # a worker gets these by running the statement
         self._sent: dict[Slot, int] = {}  # with the id of the value that the slot began with
         self._unsendable: dict[Slot, bool] = {}
-        self._born_with = {slot for slot, _ in self._slots()}
+        present = dict(self._slots())
+        self._born_with = {slot for slot in present if given.altered.get(slot, True)}
         made = {id(part) for part in definition.parts.values()}
         for slot, value in self._slots():
             if (
@@ -60,9 +61,10 @@ class Record:
             self._remade[slot] = value
             if type(value) in _CONTAINERS and self._is_the_users(slot, value):
                 self.watched[slot] = Walk([value], self._reader()).contents()
-        for slot in [(path, step) for path, part in definition.parts.items() for step in given.altered(part)]:
-            self._start_sending(slot)
-            self._sent[slot] = 0
+        for slot in given.altered:
+            if slot[0] in definition.parts and self._is_the_users(slot, present.get(slot, parts.ABSENT)):
+                self._start_sending(slot)
+                self._sent[slot] = 0
 
     def _reader(self) -> Reader:
         return Reader(self._definition.owner.session, PLAIN)

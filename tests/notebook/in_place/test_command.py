@@ -57,7 +57,9 @@ def test_without_a_name_it_takes_the_latest_warning_s_and_says_that_the_pool_is_
     kernel.run("def cube(x): return x**3")
     kernel.run("%load_ext nbsafe")
     kernel.run("def plain(x=[1]): return x\nclass Plain: pass")
-    assert not [name for name in kernel.value("list(__import__('sys').modules)") if "in_place" in name]
+    assert not [
+        name for name in kernel.value("list(__import__('sys').modules)") if name.endswith(("adding", "publishing"))
+    ]
     assert "no warning has named anything" in kernel.attempt("%portable add").stderr
     kernel.run(POOL.format("spawn"))
     [warning] = kernel.attempt("pool.submit(cube, 2).result()").warnings
@@ -82,7 +84,7 @@ def test_workers_that_were_forked_before_keep_their_instances_valid(kernel):
 
 def test_a_wrapper_that_no_statement_made_and_that_cannot_travel_is_refused(warm):
     warm.run("import functools\ndef make(): return functools.cache(lambda: 1)\nmade = make()")
-    assert "no statement is known to have made it" in warm.attempt("%portable add made").stderr
+    assert "no statement was seen to make it" in warm.attempt("%portable add made").stderr
 
 
 def test_a_class_that_a_portable_one_was_built_on_stays_one_class_in_warm_workers(warm):

@@ -95,13 +95,10 @@ def test_adding_a_function_leaves_the_gufunc_beside_it_as_it_was(warm):
 
 
 @pytest.mark.slow
-def test_what_was_compiled_before_nbsafe_was_loaded_is_judged_from_the_source(start_kernel):
+def test_what_was_compiled_before_nbsafe_was_loaded_is_refused(start_kernel):
     kernel = start_kernel(load=False)
-    kernel.run(f"{IMPORTS}\nA, B = np.ones(1), np.ones(1)")
-    kernel.run('@numba.njit("f8()")\ndef kept(): return A[0]\n@numba.njit("f8()")\ndef stale(): return B[0]')
-    kernel.run("print(A.sum())\nB[0] = 5")
-    kernel.run("    weights = A" + GUFUNC.format("bare"))
+    kernel.run(f'{IMPORTS}\nweights = np.ones(1)\n@numba.njit("f8()")\ndef early(): return weights[0]')
+    kernel.run(GUFUNC.format("bare"))
     kernel.run("%load_ext nbsafe")
-    assert "before nbsafe was loaded" in kernel.attempt("%portable add bare").stderr
-    assert "First move `%load_ext nbsafe` to a cell above In [2]" in kernel.run("%portable add kept").stdout
-    assert "`B`" in kernel.attempt("%portable add stale").stderr
+    for name in ("early", "bare"):
+        assert "no statement was seen to make it" in kernel.attempt(f"%portable add {name}").stderr

@@ -100,7 +100,6 @@ def notebook(rng):
 def test_the_fix_changes_nothing_and_gives_the_serial_result(warm, seed):
     rng = random.Random(seed)
     warm.run(WATCH)
-    added = 0
     for _ in range(NOTEBOOKS):
         cells = [f"import random\nrandom.seed({rng.random()})", *notebook(rng)]
         story = "\n# %%\n".join(cells)
@@ -108,12 +107,7 @@ def test_the_fix_changes_nothing_and_gives_the_serial_result(warm, seed):
             warm.run(cell)
         warm.run("_serial = task()")
         before = warm.value("_state()")
-        said = warm.attempt("%portable add task f2")
+        warm.run("%portable add task f2")
         assert warm.value("_state()") == before and warm.value("task() == _serial"), story
-        if said.stderr:
-            assert "Nothing was changed" in said.stderr and warm.value("task.__module__") == "__main__", story
-        else:
-            added += 1
-            result = warm.attempt("assert remote(task) == _serial")
-            assert result.error is None and not result.warnings, f"{story}\n{result.traceback}{result.warnings}"
-    assert added >= NOTEBOOKS / 2
+        result = warm.attempt("assert remote(task) == _serial")
+        assert result.error is None and not result.warnings, f"{story}\n{result.traceback}{result.warnings}"

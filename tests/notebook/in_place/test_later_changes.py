@@ -263,20 +263,13 @@ AGREES = {
         def helper(): return 1
         def task(): return helper()
     """,
-}
-
-REFUSED = {
-    "a drawn argument": (
-        f"""
+    "a drawn argument": f"""
         import random
         {TIMES}
         @times(random.randrange(9))
         def task(): return 1
-        """,
-        "computed `random.randrange(9)`",
-    ),
-    "a drawn constant is rebound": (
-        f"""
+    """,
+    "a drawn constant is rebound": f"""
         import random
         {TIMES}
         DRAW = random.randrange(9)
@@ -284,11 +277,8 @@ REFUSED = {
         def task(): return 1
         # %%
         DRAW = 7
-        """,
-        "read `DRAW`, which In [",
-    ),
-    "a value is changed through another name": (
-        f"""
+    """,
+    "a value is changed through another name": f"""
         {TIMES}
         OPTIONS = dict(sizes=[7])
         sizes = OPTIONS["sizes"]
@@ -296,11 +286,8 @@ REFUSED = {
         def task(): return 1
         # %%
         sizes[0] = 1
-        """,
-        "read `OPTIONS`",
-    ),
-    "a function changes a value": (
-        f"""
+    """,
+    "a function changes a value": f"""
         {TIMES}
         LIMITS = [7]
         def reset():
@@ -310,30 +297,21 @@ REFUSED = {
         def task(): return 1
         # %%
         reset()
-        """,
-        "read `LIMITS`",
-    ),
-    "the decorator uses its argument up": (
-        f"""
+    """,
+    "the decorator uses its argument up": f"""
         {TIMES}
         def next_of(queue): return times(queue.pop())
         QUEUE = list((1, 7))
         @next_of(QUEUE)
         def task(): return 1
-        """,
-        "read `QUEUE`",
-    ),
-    "an iterator": (
-        f"""
+    """,
+    "an iterator": f"""
         {TIMES}
         counts = iter([3, 4])
         @times(sum(counts))
         def task(): return 1
-        """,
-        "read `counts`",
-    ),
-    "a function rebinds a constant": (
-        f"""
+    """,
+    "a function rebinds a constant": f"""
         {TIMES}
         GAIN = 7
         def tune():
@@ -342,11 +320,8 @@ REFUSED = {
         @times(GAIN)
         def task(): return 1
         tune()
-        """,
-        "read `GAIN`, which the function in",
-    ),
-    "a decorator's own code read a constant": (
-        """
+    """,
+    "a decorator's own code read a constant": """
         import os
         MODE = os.getpid()
         def chosen(function): return function if MODE else (lambda: "off")
@@ -354,51 +329,78 @@ REFUSED = {
         def task(): return 1
         # %%
         MODE = 0
-        """,
-        "read `MODE`",
-    ),
-    "the decorator is edited": (
-        """
+    """,
+    "the decorator is edited": """
         def marked(function): return lambda: "first"
         @marked
         def task(): pass
         # %%
         def marked(function): return lambda: "second"
-        """,
-        "read `marked`",
-    ),
-    "an attribute of a class is assigned": (
-        f"""
+    """,
+    "an attribute of a class is assigned": f"""
         {TIMES}
         class Settings: k = 7
         @times(Settings.k)
         def task(): return 1
         # %%
         Settings.k = 1
-        """,
-        "read `Settings.k`",
-    ),
-    "a loop goes on": (
-        f"""
+    """,
+    "a loop goes on": f"""
         {TIMES}
         for turn in (7, 1):
             if turn == 7:
                 @times(turn)
                 def task(): return 1
-        """,
-        "read `turn`",
-    ),
-    "code that the log does not have": (
-        f"""
+    """,
+    "code that the log does not have": f"""
         {TIMES}
         HIDDEN = int("7")
         @times(HIDDEN)
         def task(): return 1
         # %%
         exec("HIDDEN = 1")
-        """,
-        "may have rebound",
-    ),
+    """,
+    "an array, a table and an instance that a base was made from are changed in place": """
+        import numpy as np, pandas as pd
+        class Options:
+            def __init__(self): self.depth = 1
+        W, TABLE, OPTIONS = np.ones(3), pd.DataFrame({"a": [1.0], "b": ["x"]}), Options()
+        def base(*given):
+            seen = float(given[0].sum()), given[1].to_dict(), given[2].depth
+            return type("Base", (), {"seen": lambda self: seen})
+        class Head(base(W, TABLE, OPTIONS)): pass
+        def task(): return Head().seen()
+        # %%
+        np.multiply(W, 2, W)
+        TABLE.loc[0, "a"], OPTIONS.depth = 5.0, 9
+    """,
+    "a large array that a base was made from has changed, so the class goes by value": """
+        import numpy as np
+        LARGE = np.ones(1_000_000)
+        class Summed(type("Base", (), {"total": float(LARGE.sum())})): pass
+        def task(): return Summed.total
+        # %%
+        LARGE[-1] = 7
+    """,
+    "a large default is replaced, and a property gets a setter": """
+        class Gauge:
+            def read(self, table=bytearray(2_000_000)): return len(table)
+            @property
+            def level(self): return self._level
+        def task():
+            gauge = Gauge()
+            gauge.level = 2
+            return gauge.read(), gauge.level
+        # %%
+        Gauge.read.__defaults__ = (b"abc",)
+        Gauge.level = Gauge.level.setter(lambda self, value: setattr(self, "_level", 10 * value))
+    """,
+    "the cell also opens a connection": """
+        import functools, sqlite3
+        connection = sqlite3.connect(":memory:")
+        rows = connection.execute("select 3").fetchall()
+        def task(): return rows
+    """,
 }
 
 
@@ -416,29 +418,26 @@ def test_a_worker_gives_the_kernel_s_result(warm, case):
     assert warm.value("repr(remote(task))") == warm.value("repr(answer)")
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("case", REFUSED)
-def test_what_is_no_longer_known_is_said_and_nothing_is_changed(warm, case):
-    source, reason = REFUSED[case]
-    play(warm, notebook(source))
-    warm.run("def bystander(): pass")
-    said = warm.attempt("%portable add bystander task").stderr
-    assert "Nothing was changed: `task`" in said and reason in said and "That replaces `task`" in said
-    assert warm.value("task.__module__, bystander.__module__") == ("__main__", "__main__")
-
-
-def test_a_refusal_names_what_running_again_would_replace(warm):
-    warm.run(
-        f"import random\n{TIMES}\n@times(random.random())\ndef noisy(): return 1\nfitted, tasks = [], {{'a': noisy}}"
-    )
+def test_what_can_neither_be_recalled_nor_go_by_value_is_refused_and_nothing_is_changed(warm):
+    source = """
+        import functools
+        def sized(table): return functools.lru_cache(table[0])
+        SIZES = bytearray(2_000_000)
+        @sized(SIZES)
+        def noisy(): return 1
+        fitted, tasks = [], {"a": noisy}
+    """
+    warm.run(source)
     count = warm.value("len(In) - 2")
-    assert warm.attempt("%portable add noisy").stderr.splitlines() == [
+    warm.run("SIZES[0] = 5\ndef bystander(): pass")
+    assert warm.attempt("%portable add bystander noisy").stderr.splitlines() == [
         "UsageError: Nothing was changed: `noisy` cannot be made portable where it stands.",
-        f"Its statement in In [{count}], line 4 computed `random.random()`, and nothing has kept the result.",
+        f"Its statement in In [{count}], line 4 read `SIZES`, which has changed since and was too large to copy.",
         "To go on, run that statement again, alone, in a `%%portable` cell. That replaces `noisy`, and `tasks` would "
         "still hold the old one.",
-        f"Running all of In [{count}] again would also replace `fitted` and `tasks`.",
+        f"Running all of In [{count}] again would also replace `SIZES`, `fitted` and `tasks`.",
     ]
+    assert warm.value("noisy.__module__, bystander.__module__") == ("__main__", "__main__")
 
 
 def test_statements_after_an_error_have_not_run(warm):

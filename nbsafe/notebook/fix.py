@@ -1,0 +1,160 @@
+"""The kernel's side of JupyterLab's "Make portable and rerun" button.
+
+The front end asks twice: first what the fix would come to, which changes nothing, and then for it to be made. It then
+marks the cells and runs the warned one itself. labextension/src/kernel.ts has the type of the answer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nbsafe.definitions.parts import is_notebook_function, own_variables
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.definitions.source.inputs import names_read_at_once
+from nbsafe.diagnostics.location import cell_label
+from nbsafe.diagnostics.model import Diagnostic
+from nbsafe.notebook.adding import CannotAdd, Plan, UnmarkedLine, value_of
+from nbsafe.notebook.cells import Cells
+from nbsafe.notebook.history import CellRun, History
+from nbsafe.notebook.repeats import repeated_changes
+
+_POOL_PACKAGES = frozenset({"concurrent", "joblib", "loky", "multiprocess", "multiprocessing"})
+_MOST_QUESTIONS = 3
+_LONGEST_QUOTE = 60
+
+
+def propose(warnings: Sequence[Diagnostic], history: History, cells: Cells, *, add: bool) -> dict[str, Any]:
+    """One fix for all these warnings, which come from one run of a cell. Without `add`, nothing is changed."""
+    fixes = [warning.fix for warning in warnings if warning.fix]
+    names = list(dict.fromkeys(name for fix in fixes for name in fix.add))
+    try:
+        plan = Plan([value_of(name, cells) for name in names], history, cells)
+    except CannotAdd as error:
+        return {"refusal": str(error)}
+    unmarked = plan.unmarked + _nameless_culprits(warnings, plan.unmarked, history)
+    if add:
+        plan.carry_out()
+        for run in dict.fromkeys(each.run for each in unmarked):
+            _add_whole_cell(run, history, cells)
+
+    warned = _run_numbered(fixes[0].rerun.execution_count, history) if fixes[0].rerun else None
+    culprits = [*names, *(each.name for warning in warnings for each in warning.defined_in)]
+    namespace = cells.origin.namespace
+    return {
+        "refusal": None,
+        "names": names,
+        "statements": list({each["source"]: each for each in map(_statement_at, unmarked)}.values()),
+        "questions": [*_redefined(culprits, warned, history), *_repeated(warned, namespace)] if warned else [],
+        "rerun": warned and _rerun(warned, warnings[0]),
+        "obstacle": _obstacle(warned, namespace, needs_new_pool=any(fix.new_pool for fix in fixes)),
+    }
+
+
+def _run_numbered(count: int | None, history: History) -> CellRun | None:
+    return next((run for run in reversed(history.cells) if count is not None and run.count == count), None)
+
+
+def _nameless_culprits(
+    warnings: Sequence[Diagnostic], known: list[UnmarkedLine], history: History
+) -> list[UnmarkedLine]:
+    """Where the lambdas and local functions are that no variable leads to, as in `pool.map(lambda x: x * x, rows)`."""
+    found = []
+    for warning in warnings:
+        if warning.fix and not warning.fix.add:
+            for place in warning.defined_in:
+                run = _run_numbered(place.execution_count, history)
+                if run and not run.portable and not any(each.run is run for each in known):
+                    found.append(UnmarkedLine(run, place.line))
+    return found
+
+
+def _add_whole_cell(run: CellRun, history: History, cells: Cells) -> None:
+    """A cell that gets the marker promises all that it defines. What cannot be added will get its own warning."""
+    made = [recording.made() for recording in cells.recordings if recording.code.run is run]
+    try:
+        Plan(made, history, cells).carry_out()
+    except CannotAdd:
+        for each in made:
+            with contextlib.suppress(CannotAdd):
+                Plan([each], history, cells).carry_out()
+    for filename in run.files:
+        cells.add_portable_code(filename)
+
+
+def _statement_at(place: UnmarkedLine) -> dict[str, Any]:
+    """The statement around a line, as typed. The front end marks whichever cell holds that text now."""
+    run = place.run
+    name, source = "", run.raw
+    for statement in statements.in_scope(run.tree.body):  # inner blocks come later, so the last match is the smallest
+        first = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
+        last = statement.end_lineno or first
+        if first <= place.line <= last:
+            name, source = statements.name_of(statement), "\n".join(run.lines[first - 1 : last])
+    return {"id": run.cell_id, "count": run.count, "name": name, "source": source}
+
+
+def _rerun(run: CellRun, warning: Diagnostic) -> dict[str, Any]:
+    """`call` is a line by which to find the warned cell, if it has been split."""
+    line = warning.location.source_line if warning.location else ""
+    return {
+        "id": run.cell_id,
+        "count": run.count,
+        "source": run.raw,
+        "call": line if line and line in run.raw else run.raw,
+    }
+
+
+def _redefined(names: Iterable[str], warned: CellRun, history: History) -> list[str]:
+    later = history.cells[history.cells.index(warned) + 1 :]
+    questions = []
+    for name in dict.fromkeys(name.partition(".")[0] for name in names):
+        if runs := [run for run in later if run.has_bound(name)]:
+            cell = cell_label(runs[-1].count)
+            questions.append(
+                f"`{name}` was defined again in {cell} after this warning. Workers will get the newer one."
+            )
+    return questions
+
+
+def _repeated(warned: CellRun, namespace: Mapping[str, object]) -> list[str]:
+    questions = []
+    for statement in repeated_changes(warned, namespace)[:_MOST_QUESTIONS]:
+        text = warned.lines[statement.lineno - 1].strip()
+        text = text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+        questions.append(
+            f"Running {cell_label(warned.count)} again repeats `{text}` (line {statement.lineno}), which has already "
+            "run. That may change your data a second time."
+        )
+    return questions
+
+
+def _obstacle(warned: CellRun | None, namespace: Mapping[str, Any], *, needs_new_pool: bool) -> str | None:
+    """Why running the warned cell again would not be enough."""
+    names = names_read_at_once(warned.tree.body) if warned else []
+    for name in names:  # the list grows as it is read
+        if is_notebook_function(namespace.get(name)):
+            names += [each for each in usage_of(namespace[name].__code__).reads if each not in names]
+    for name in names:
+        is_made_anew = warned is not None and name in warned.bindings
+        if not is_made_anew and (state := pool_state(namespace.get(name))):
+            return f"`{name}` is {state}. Make a new pool, and then run this cell again."
+    if needs_new_pool:
+        return "The pool's workers are out of date. Make a new pool, and then run this cell again."
+    return None
+
+
+def pool_state(obj: object) -> str | None:
+    """Gives "broken" or "closed" for a pool that can take no more tasks. The libraries have no public way to ask."""
+    packages = {str(cls.__module__).partition(".")[0] for cls in type(obj).__mro__}
+    if packages.isdisjoint(_POOL_PACKAGES):
+        return None
+    state = own_variables(obj)
+    flags = own_variables(state.get("_flags"))  # loky's
+    if state.get("_broken") or flags.get("broken"):
+        return "broken"
+    if state.get("_shutdown_thread") or flags.get("shutdown") or state.get("_state") in ("CLOSE", "TERMINATE"):
+        return "closed"
+    return None
