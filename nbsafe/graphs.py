@@ -1,4 +1,7 @@
-"""Walks over any graph, without recursion."""
+"""Two walks over any graph, given as a function from a node to the next ones.
+
+Neither recurses, since a chain of definitions or of linked values may be longer than Python's stack is deep.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def reachable(roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> list[T]:
-    """The roots and all that they lead to, each once, nearest first."""
+    """Return the roots and all that they lead to, each once, nearest first."""
     found = list(dict.fromkeys(roots))
     seen = set(found)
     for each in found:
@@ -21,7 +24,7 @@ def reachable(roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> lis
 
 
 def in_dependency_order(roots: Iterable[T], dependencies: Callable[[T], Iterable[T]]) -> list[T]:
-    """The roots and all that they depend on, each after its dependencies unless they form a cycle."""
+    """Return the roots and all that they depend on, each after its dependencies unless they form a cycle."""
     order: list[T] = []
     seen: set[T] = set()
     pending = [(root, False) for root in roots][::-1]

@@ -1,7 +1,9 @@
 """A lock between processes, which the system releases when its holder dies.
 
-Not `filelock`: importing that installs fork and audit hooks, which refuse a fork from a second thread, deadlock with a
-fork during compilation, and slow `copy.deepcopy` in the whole process.
+It guards a kernel's temporary folder, and lets one process compile a numba function while the others wait.
+
+The `filelock` package cannot serve: importing it installs fork and audit hooks, which refuse a fork from a second
+thread, deadlock with a fork during compilation, and slow `copy.deepcopy` in the whole process.
 """
 
 from __future__ import annotations
@@ -27,13 +29,19 @@ class _Held(ProcessState):
 
 
 class FileLock:
+    """Locks a file, which it creates if need be. Except on Windows it can lock a folder too."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
 
     def acquire(self, timeout: float = 0) -> bool:
-        """False if someone else still holds it after `timeout` seconds. OSError if the file cannot be opened."""
+        """Return False if someone else still holds it after `timeout` seconds.
+
+        Raises OSError if the file cannot be opened, or its file system has no locks.
+        """
         deadline = time.monotonic() + timeout
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
+        mode = os.O_RDONLY if os.path.isdir(self.path) else os.O_RDWR | os.O_CREAT
+        descriptor = os.open(self.path, mode | getattr(os, "O_NOFOLLOW", 0), 0o600)
         try:
             while not _try_lock(descriptor):
                 if time.monotonic() >= deadline:
@@ -46,7 +54,7 @@ class FileLock:
                 os.close(descriptor)
 
     def release(self) -> None:
-        """Does nothing unless this process holds it."""
+        """Do nothing unless this process holds it."""
         if (descriptor := _Held.here().descriptors.pop(self, None)) is not None:
             with contextlib.suppress(OSError):
                 _unlock(descriptor)

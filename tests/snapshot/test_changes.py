@@ -131,7 +131,7 @@ def test_a_worker_sees_any_one_change(anywhere, seed):
 def test_a_write_by_another_thread_while_an_array_is_sent_spoils_no_later_call(warm):
     warm.portable("import numpy\nFRAME = numpy.zeros(100_000)\ndef total(): return float(FRAME.sum())")
     source = """
-        from nbsafe.storage import spool
+        from nbsafe.snapshot.files import spool
         def write_while_it_changes(*args, write=spool.fill):
             FRAME[:] = -1
             try:

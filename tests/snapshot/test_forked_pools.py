@@ -68,7 +68,7 @@ def test_nothing_is_pickled_until_it_changes(forking):
         # %%
         import multiprocessing.connection, numpy
         DATA.rows = numpy.zeros(500_000)
-        from nbsafe.storage import spool
+        from nbsafe.snapshot.files import spool
         write, written = spool.fill, []
         spool.fill = lambda *args: written.append(1) or write(*args)
         try:
@@ -78,6 +78,23 @@ def test_nothing_is_pickled_until_it_changes(forking):
             assert (pool.apply(is_copy), written) == (True, [1])
         finally:
             spool.fill = write
+    """
+    play(forking, notebook)
+
+
+def test_an_object_with_getattr_that_changes_after_the_fork(forking):
+    """pint's registry is one: using it fills a cache, and its `__getattr__` recurses on an empty instance."""
+    notebook = """
+        # %% portable
+        class Proxy:
+            def __init__(self, inner): self.inner = inner
+            def __getattr__(self, name): return getattr(self.inner, name)
+        UNITS = Proxy({"m": 1})
+        def look(key): return UNITS.get(key)
+        # %%
+        pool = fork.Pool(1)
+        UNITS.update(km=1000)
+        assert pool.map(look, ["m", "km"]) == [1, 1000]
     """
     play(forking, notebook)
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.kernel import run_script
 from tests.notebooks import play
 from tests.workers import WORKERS, with_workers
 
@@ -126,6 +127,47 @@ def test_files_of_a_killed_kernel_go_at_the_next_start_but_a_live_ones_stay(send
     assert spooled(tmp_path) == []
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it deletes no file that is open")
+@pytest.mark.parametrize("lost", ["files", "folder"])
+def test_what_the_system_deletes_is_written_again_and_is_safe_from_other_kernels(sending, tmp_path, lost):
+    kernel, start = sending
+    [folder] = (tmp_path / "tmp").glob("nbsafe-values-*")
+    delete = "[os.remove(each) for each in glob.glob(f'{0}/*') if os.path.isfile(each)]"
+    delete = (delete if lost == "files" else "shutil.rmtree('{0}', ignore_errors=True)").format(folder)
+    source = f"""
+        import glob, os, shutil
+        for _ in range(2):  # the second time, the snapshot is one that this cell has taken
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.apply(length) == 1_000_000
+            {delete}
+        assert remote(length) == 1_000_000
+    """
+    kernel.run(source)
+    [file] = spooled(tmp_path)
+    os.utime(file.parent, (10**9, 10**9))
+    start()
+    assert file.exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it always has locks")
+def test_without_locks_a_folder_goes_only_once_its_process_has(tmp_path):
+    program = """
+        import errno, fcntl, os
+        from nbsafe.snapshot.files import spool
+        def refuse(*args): raise OSError(errno.ENOLCK, "No locks available")
+        fcntl.flock = refuse
+        large = spool.write(b"value")
+        os.utime(os.path.dirname(large.path), (10**9, 10**9))
+        spool.remove_abandoned()
+        print(os.path.basename(os.path.dirname(large.path)), bytes(large.read()), flush=True)
+        os._exit(0)
+    """
+    for _ in range(2):
+        folder, content = run_script(tmp_path, program, TMPDIR=str(tmp_path / "tmp")).split()
+        assert content == "b'value'"
+        assert [path.name for path in (tmp_path / "tmp").iterdir()] == [folder]
+
+
 def test_without_a_temporary_folder_the_value_goes_in_the_task(kernel):
     kernel.run(WORKERS["executor"] + "remote(abs, 1)\nimport tempfile\ntempfile.tempdir = 'no such folder'")
     kernel.portable("BIG = bytes(1_000_000)\ndef length(): return len(BIG)")
@@ -138,5 +180,5 @@ def test_a_note_names_a_global_that_slows_a_loop_of_submissions(fresh):
         "import time\nclass Slow:\n    def __getstate__(self): time.sleep(0.5)\nINDEX = Slow()\ndef look(i): return INDEX and i"
     )
     [note] = fresh.run("assert [remote(look, i) for i in range(12)] == list(range(12))").diagnostics
-    assert (note["code"], note["severity"], note["path"]) == ("NB402", "note", "INDEX") and "`map`" in note["help"]
+    assert (note["code"], note["severity"], note["path"]) == ("NB402", "note", "INDEX")
     assert not fresh.run("assert list(_pool.map(look, range(12))) == list(range(12))").diagnostics

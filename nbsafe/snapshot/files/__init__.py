@@ -1,1 +1,1 @@
-"""The temporary files in which large pickles go to workers on this machine."""
+"""How large pickles reach workers: in a temporary file on this machine, and by name on a Dask cluster."""

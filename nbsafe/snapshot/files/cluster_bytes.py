@@ -1,4 +1,7 @@
-"""Finds, in a Dask worker or scheduler, the large values that tasks only name."""
+"""Finds, in a Dask worker or scheduler, the large values that tasks only name.
+
+The kernel registers each as a worker plugin (`nbsafe/libraries/dask/`), which Dask gives to every worker once.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from nbsafe.errors import NotPortableError
 
 
 def instances_of(kind: str) -> list[Any]:
-    """Of `Worker` or `Scheduler`. Dask has no public way to them from the thread that unpickles a task."""
+    """Return this process's `Worker`s or `Scheduler`s. Dask has no public way to them while it unpickles a task."""
     return list(getattr(getattr(sys.modules.get("distributed"), kind, None), "_instances", ()))
 
 

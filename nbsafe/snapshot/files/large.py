@@ -1,54 +1,76 @@
-"""The bytes of a large pickle: in a temporary file for local workers, and in the outer pickle for everyone else."""
+"""The bytes of a large pickle, wherever they are, and how a receiving process reads them.
+
+A task is pickled by its library, often once for each item. So a large value is kept out of that pickle where possible:
+local workers are told the path of a temporary file (`spool.py` writes it), and Dask's the name of a plugin.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import os
 import pickle
+import sys
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from nbsafe.entry_points import entry_point
+from nbsafe.hooks.files import patiently
+from nbsafe.hooks.state import InheritedState, ProcessState
+from nbsafe.snapshot.files import cluster_bytes
 
-LARGE = 64 * 1024
+LARGE = 64 * 1024  # bytes
 _ALIGNMENT = 64  # arrays are used in place, and vector instructions want them aligned
+_WORTH_MAPPING = 1024 * 1024
+_MOST_MAPPINGS = 32  # before Python 3.13 each holds a descriptor, and macOS allows 256 of those
 
 
 @entry_point
 class LargeBytes:
-    """`link` is a second name for the file, made for one message. It keeps the file until that message is read.
+    """Bytes that are in memory (`content`), in a temporary file (`path`), or on a cluster (`name`).
 
-    With a `name`, every machine of the cluster has the bytes already.
+    `link` is the suffix of a second name for the file, made for one message. It keeps the file until that is read.
     """
 
     def __init__(self, content: Any = None, path: str | None = None, link: str = "") -> None:
         self.content, self.path, self.link = content, path, link
         self.name = ""
 
-    def writable_copy(self) -> memoryview:
-        """A file is mapped copy-on-write: workers share its pages until they write to them."""
-        if self.path is None or self.content is not None:
-            return memoryview(bytearray(self.read()))
-        return memoryview(_files().read(self.path, self.link, is_writable=True))
-
     def read(self) -> Any:
         if self.content is not None:
             return self.content
-        if not self.name:
-            return _files().read(self.path, self.link, is_writable=False)
-        from nbsafe.snapshot.files import cluster_bytes
+        return cluster_bytes.content_of(self.name) if self.name else self._read_file(mmap.ACCESS_READ)
 
-        return cluster_bytes.content_of(self.name)
+    def writable_copy(self) -> memoryview:
+        """A file is mapped copy-on-write: workers share its pages until they write to them."""
+        is_in_file = self.path is not None and self.content is None
+        return memoryview(self._read_file(mmap.ACCESS_COPY) if is_in_file else bytearray(self.read()))
+
+    def _read_file(self, access: int) -> Any:
+        has_link = bool(self.link) and os.path.exists(f"{self.path}{self.link}")
+        path = f"{self.path}{self.link if has_link else ''}"
+        with patiently(lambda: open(path, "rb")) as file:  # another reader may be deleting its own link
+            size = os.fstat(file.fileno()).st_size
+            may_map = size >= _WORTH_MAPPING and not (has_link and sys.platform == "win32")  # it could not be deleted
+            content = _Mappings.here().map(file.fileno(), access) if may_map else None
+            if content is None:
+                file.readinto(content := bytearray(size))
+            return content
 
     def hold(self) -> None:
-        """Keeps the bytes readable after the file has gone."""
+        """Keep the bytes readable after the file has gone."""
         self.content = self.read()
 
     def release(self) -> None:
-        """Its message has been read."""
+        """Remove the link, as its message has been read."""
         if self.link and self.path is not None:
-            _files().ReadLinks.here().remove(self.path + self.link)
+            _UsedLinks.here().remove(self.path + self.link)
             self.link = ""
 
     def whole(self) -> LargeBytes:
+        """Return the same bytes in a form that any machine can read."""
         return self if self.path is None and not self.name else LargeBytes(self.read())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -61,13 +83,6 @@ class LargeBytes:
         return LargeBytes, (bytes(self.content),)
 
 
-def _files() -> Any:
-    """Imported late, as most workers never get a large value."""
-    from nbsafe.snapshot.files import large_files
-
-    return large_files
-
-
 @entry_point
 def named(name: str) -> LargeBytes:
     large = LargeBytes()
@@ -75,8 +90,43 @@ def named(name: str) -> LargeBytes:
     return large
 
 
+class _Mappings(InheritedState):
+    """Counts the files that this process has mapped, so that they never use up its descriptors."""
+
+    def __init__(self) -> None:
+        self._open: list[weakref.ref[mmap.mmap]] = []
+
+    def map(self, descriptor: int, access: int) -> Any:
+        """Return None if there are too many already."""
+        if sys.version_info >= (3, 13) and sys.platform != "win32":
+            return mmap.mmap(descriptor, 0, access=access, trackfd=False)
+        self._open = [each for each in self._open if each() is not None]
+        if len(self._open) >= _MOST_MAPPINGS and sys.platform != "win32":
+            return None
+        mapping = mmap.mmap(descriptor, 0, access=access)
+        self._open.append(weakref.ref(mapping))
+        return mapping
+
+
+class _UsedLinks(ProcessState):
+    """Windows deletes no link while any process has the file open, so one that stays is tried again with later ones."""
+
+    def __init__(self) -> None:
+        self._left: deque[str] = deque()
+
+    def remove(self, path: str) -> None:
+        self._left.append(path)
+        for _ in range(min(len(self._left), 3)):
+            with contextlib.suppress(IndexError, OSError):  # another thread has taken the rest; or it has gone
+                path = self._left.popleft()
+                try:
+                    os.unlink(path)
+                except PermissionError:
+                    self._left.append(path)
+
+
 def padded(sections: Iterable[Sequence[Any]]) -> Iterator[Any]:
-    """The pieces of each section in turn, with each section starting on an aligned offset."""
+    """Yield the pieces of each section in turn, with padding so that each section starts on an aligned offset."""
     offset = 0
     for section in sections:
         if gap := -offset % _ALIGNMENT:
@@ -86,6 +136,7 @@ def padded(sections: Iterable[Sequence[Any]]) -> Iterator[Any]:
 
 
 def split(data: memoryview, sizes: Iterable[int]) -> list[memoryview]:
+    """Undo `padded`."""
     sections, offset = [], 0
     for size in sizes:
         offset += -offset % _ALIGNMENT

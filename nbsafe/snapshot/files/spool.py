@@ -1,4 +1,12 @@
-"""Temporary files that carry large pickles to local workers."""
+"""The temporary files that carry large pickles to local workers, in the process that sends them.
+
+Each process has one private folder, named `nbsafe-values-MACHINE-PID-RANDOM`. A file lives as long as its `LargeBytes`,
+and the folder as long as the process. Kernels live for weeks and are often killed, so two things need care:
+
+- The system deletes old temporary files: macOS after three days, systemd after ten. `is_lost` tells the sender, which
+  writes the file again.
+- A killed kernel leaves its folder behind. The next kernel to start removes it, once it is sure that the owner is dead.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +14,7 @@ import atexit
 import contextlib
 import itertools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -17,97 +26,107 @@ from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.files.large import LargeBytes
 
 _PREFIX = "nbsafe-values-"
-_LOCK_NAME = "owner.lock"
-_MACHINE_NAME = "machine.lock"
+_TIME_TO_LOCK = 60  # seconds that the owner of a new folder is given to take its lock
 
 
 class _Spool(ProcessState):
     def __init__(self) -> None:
         self.mutex = threading.RLock()
         self.folder = ""
-        self.owner_lock: FileLock | None = None
+        self.lock: FileLock | None = None
         self.names = itertools.count()
-        self.link_prefix = f".{os.urandom(3).hex()}"
+        self.link_prefix = f".{os.urandom(3).hex()}"  # several processes may link to one file
         self.paths: dict[weakref.ref[LargeBytes], str] = {}
         self.unused: list[weakref.ref[LargeBytes]] = []  # filled by the references themselves, with no Python code
-        self.in_flight: list[tuple[Callable[[], bool], object]] = []
+        self.in_flight: list[tuple[Callable[[], bool], object]] = []  # see `keep_until`
         self.next_sweep = 16
 
     def new_path(self) -> str:
-        if not self.folder or not os.path.isdir(self.folder):
-            import tempfile
+        with self.mutex:
+            if not os.path.isdir(self.folder):
+                self._make_folder()
+            return os.path.join(self.folder, f"{next(self.names):x}")
 
-            from nbsafe.definitions.store import machine_id
+    def _make_folder(self) -> None:
+        import tempfile  # neither is needed by most workers
 
-            self.folder = os.path.abspath(tempfile.mkdtemp(prefix=_PREFIX))
-            self.owner_lock = FileLock(os.path.join(self.folder, _LOCK_NAME))
-            self.owner_lock.acquire()
-            with open(os.path.join(self.folder, _MACHINE_NAME), "w", encoding="utf-8") as file:
-                file.write(machine_id())
-            atexit.register(close)  # not undone with the hooks: tasks may be waiting
-        return os.path.join(self.folder, f"{next(self.names):x}")
+        from nbsafe.definitions.store import machine_id
+
+        close()
+        self.folder = os.path.abspath(tempfile.mkdtemp(prefix=f"{_PREFIX}{machine_id()}-{os.getpid()}-"))
+        self.lock = _lock_of(self.folder)
+        with contextlib.suppress(OSError):  # this file system has no locks, and the process id must do
+            self.lock.acquire()
+        atexit.register(close)  # not undone with the hooks, as tasks may be waiting
 
 
 def write(content: bytes) -> LargeBytes | None:
-    """The file lives as long as the result. None if it cannot be written, as on a full disk."""
+    """Write a file that lives as long as the result. Return None if it cannot be written, as on a full disk."""
     return fill(lambda file: file.write(content))
 
 
-def fill(writer: Callable[[BinaryIO], object], at_least: int = 0) -> LargeBytes | None:
-    """The same. Room for `at_least` so many bytes is reserved first, which makes writing them a tenth faster."""
+def fill(writer: Callable[[BinaryIO], object]) -> LargeBytes | None:
+    """The same, with a function that does the writing."""
     spool = _Spool.here()
     sweep()
     try:
-        with spool.mutex:
-            path = spool.new_path()
-            large = LargeBytes(path=path)
-            spool.paths[weakref.ref(large, spool.unused.append)] = path
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if at_least and hasattr(os, "posix_fallocate"):
-                with contextlib.suppress(OSError):  # the file system cannot; if it is full, writing will tell
-                    os.posix_fallocate(file.fileno(), 0, at_least)
+        large = LargeBytes(path=(path := spool.new_path()))
+        spool.paths[weakref.ref(large, spool.unused.append)] = path
+        with _create(path) as file:
             writer(file)
     except OSError:
         return None
     return large
 
 
+def _create(path: str) -> BinaryIO:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def is_lost(data: object) -> bool:
+    """Whether these bytes were in a file that something has deleted. If not, the file is marked as recently used."""
+    if isinstance(data, LargeBytes) and data.path is not None:
+        try:
+            os.utime(data.path)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+    return False
+
+
 def new_folder() -> str:
-    """An empty folder that only the user can open, and that goes when this process does."""
-    spool = _Spool.here()
-    with spool.mutex:
-        path = spool.new_path()
+    """Make an empty folder that only the user can open, and that goes when this process does."""
+    path = _Spool.here().new_path()
     os.mkdir(path, 0o700)
     return path
 
 
 def for_one_message(large: LargeBytes) -> LargeBytes:
-    """Gives the file another name, which the message's reader removes. Nothing else tells when it has been read."""
+    """Give the file another name, which the message's reader removes. Nothing else tells when it has been read."""
     if large.path is None:
         return large
     spool = _Spool.here()
     link = f"{spool.link_prefix}{next(spool.names):x}"
     try:
         os.link(large.path, large.path + link)
-    except FileNotFoundError:
-        return large if large.content is None else _written_again(large, link)
+    except FileNotFoundError:  # this process is passing on a message that it has read, and whose file has gone
+        if large.content is None:
+            return large
+        try:
+            with _create(large.path + link) as file:
+                file.write(large.content)
+        except OSError:
+            return LargeBytes(large.content)
     except OSError:  # the file system has no links, or no more
         keep_until(lambda: False, large)
         return large
     return LargeBytes(None, large.path, link)
 
 
-def _written_again(large: LargeBytes, link: str) -> LargeBytes:
-    """This process is passing on a message that it has read."""
-    try:
-        with open(f"{large.path}{link}", "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(large.content)
-    except OSError:
-        return LargeBytes(large.content)
-    return LargeBytes(None, large.path, link)
-
-
 def keep_until(done: Callable[[], bool], keepsake: object) -> None:
+    """Keep an object, and so the files that it refers to, until `done()` is true.
+
+    A worker opens a file some time after the library has pickled the task and dropped it.
+    """
     spool = _Spool.here()
     with spool.mutex:
         spool.in_flight.append((done, keepsake))
@@ -116,10 +135,10 @@ def keep_until(done: Callable[[], bool], keepsake: object) -> None:
 
 
 def sweep() -> None:
-    """Deletes what only finished tasks needed."""
+    """Delete the files that only finished tasks needed."""
     spool = _Spool.here()
     with spool.mutex:
-        spool.in_flight = [entry for entry in spool.in_flight if not entry[0]()]
+        spool.in_flight = [(done, keepsake) for done, keepsake in spool.in_flight if not done()]
         spool.next_sweep = 16 + 2 * len(spool.in_flight)
         for reference in list(spool.unused):
             with contextlib.suppress(OSError):  # Windows, while a worker has it mapped: the next sweep tries again
@@ -130,38 +149,48 @@ def sweep() -> None:
 
 
 def close() -> None:
+    """Delete this process's folder."""
     spool = _Spool.here()
-    if spool.owner_lock is not None:
+    if spool.lock is not None:
         import shutil
 
-        spool.owner_lock.release()
+        spool.lock.release()
         shutil.rmtree(spool.folder, ignore_errors=True)
 
 
 def remove_abandoned() -> None:
-    """Deletes the folders of kernels that were killed. The system releases a dead process's lock."""
-    import tempfile
-
-    with contextlib.suppress(OSError):
-        for name in os.listdir(temporary := tempfile.gettempdir()):
-            if name.startswith(_PREFIX):
-                with contextlib.suppress(OSError):
-                    _remove_if_abandoned(temporary, name)
-
-
-def _remove_if_abandoned(parent: str, name: str) -> None:
+    """Delete the folders of this user's dead processes on this machine."""
     import shutil
+    import tempfile
     from pathlib import Path
 
-    from nbsafe.definitions.store import machine_id, require_private
+    from nbsafe.definitions.store import is_running, machine_id, require_private
 
-    require_private(folder := Path(parent, name))
-    if (folder / _MACHINE_NAME).exists():
-        if (folder / _MACHINE_NAME).read_text(encoding="utf-8") != machine_id():
-            return  # a shared disk may not show another machine's locks
-    elif time.time() - folder.stat().st_mtime < 60:
-        return  # its owner may not have taken the lock yet
-    lock = FileLock(folder / _LOCK_NAME)
-    if lock.acquire():
-        lock.release()
-        shutil.rmtree(folder)
+    prefix = f"{_PREFIX}{machine_id()}-"  # a shared disk may not show another machine's locks
+    with contextlib.suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(prefix + "*"):
+            with contextlib.suppress(OSError, ValueError):
+                require_private(folder)
+                pid = int(folder.name.removeprefix(prefix).partition("-")[0])
+                if _is_abandoned(str(folder), may_be_running=is_running(pid)):
+                    shutil.rmtree(folder)
+
+
+def _is_abandoned(folder: str, *, may_be_running: bool) -> bool:
+    """The system releases a dead process's lock. A process id proves less: it may be reused, or be a container's."""
+    lock = _lock_of(folder)
+    # On Windows, where no process id can be tested, the lock's file shows that the owner has got that far.
+    has_locked = lock.path != folder and os.path.exists(lock.path)
+    if may_be_running and not has_locked and time.time() - os.stat(folder).st_mtime < _TIME_TO_LOCK:
+        return False
+    try:
+        is_free = lock.acquire()
+    except OSError:
+        return not may_be_running
+    lock.release()
+    return is_free
+
+
+def _lock_of(folder: str) -> FileLock:
+    """Lock the folder itself, since a lock's file could be deleted. Windows cannot, but deletes no open file."""
+    return FileLock(os.path.join(folder, "owner.lock") if sys.platform == "win32" else folder)

@@ -1,7 +1,14 @@
-"""`Annotated[int, msgspec.Meta(gt=0)]`: metadata that cannot be pickled, but that its own `repr` makes again."""
+"""Pickles an `Annotated` type whose metadata cannot be pickled, but can be made again from its own `repr`.
+
+    Positive = Annotated[int, msgspec.Meta(gt=0)]
+    pickle.dumps(Positive)  # TypeError: cannot pickle 'msgspec.Meta' object
+
+A portable class that has a field of such a type needs it in every worker.
+"""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import operator
@@ -19,13 +26,12 @@ def reduce_annotated(alias: Any) -> tuple[Any, ...]:
 
 
 def _sendable(item: object) -> object:
+    """Return the item, or a call with literal arguments that has been seen to make an equal one."""
     if not is_importable(type(item)):
         return item
     try:
         item.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     except TypeError:
-        import ast
-
         with contextlib.suppress(Exception):  # then it goes as a placeholder
             call: Any = ast.parse(repr(item), mode="eval").body
             keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}

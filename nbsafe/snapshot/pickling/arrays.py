@@ -1,21 +1,31 @@
-"""Arrays and tensors that need more than their own pickling. Neither library is imported unless it is in use."""
+"""NumPy arrays and torch tensors: reading their memory in the kernel, and making them again in a worker.
+
+Neither library is imported here unless it is in use already.
+"""
 
 from __future__ import annotations
 
 import mmap
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.entry_points import entry_point
 
 
+def is_array_type(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
 def is_array(obj: object) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(type(obj), getattr(numpy, "ndarray", ()))
+    return is_array_type(type(obj))
 
 
 def raw_bytes(array: Any) -> Any:
-    """Its content as one buffer, which is the array's own memory unless that has gaps."""
+    """Return an array's content as one flat buffer, which is its own memory unless that has gaps.
+
+    An array of objects stays one, so the buffer holds their addresses.
+    """
     numpy = sys.modules["numpy"]
     plain = numpy.ndarray.view(array, numpy.ndarray)
     flat = numpy.ascontiguousarray(plain.T if plain.flags.f_contiguous else plain).reshape(-1)
@@ -23,13 +33,8 @@ def raw_bytes(array: Any) -> Any:
 
 
 def place_of(array: Any) -> tuple[int, int]:
-    """The address and length of a contiguous array's memory."""
+    """Return the address and length of a contiguous array's memory."""
     return array.__array_interface__["data"][0], array.nbytes
-
-
-def is_tensor(obj: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and type(obj) is getattr(torch, "Tensor", None)
 
 
 def shares_memory(array: Any) -> bool:
@@ -41,7 +46,10 @@ def shares_memory(array: Any) -> bool:
 
 
 def reduce_mapped_file(array: Any) -> tuple[Any, ...] | None:
-    """Local workers open the same file, so that what they write reaches the notebook, as under joblib."""
+    """Reduce a view of a `numpy.memmap` to its file's name. Return None for any other array.
+
+    Local workers open the same file, so that what they write reaches the notebook, as it does under joblib.
+    """
     whole = array
     while is_array(whole.base):
         whole = whole.base
@@ -65,14 +73,53 @@ def open_mapped_file(
     return array
 
 
-def is_tensor_leaf(tensor: Any) -> bool:
-    """torch's own reducers pass these between processes without a copy."""
-    return bool(tensor.device.type != "cpu" or (not tensor.is_sparse and tensor.is_shared()))
+def is_tensor_type(kind: type) -> bool:
+    """A subclass, such as `Parameter`, reduces to a plain tensor by itself."""
+    return kind is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
+def is_shared_tensor(tensor: Any) -> bool:
+    """Whether it is on a GPU or in shared memory. torch's own reducers pass those between processes without a copy."""
+    return bool(not tensor.is_cpu or (tensor.layout is sys.modules["torch"].strided and tensor.is_shared()))
 
 
 def reduce_tensor(tensor: Any) -> tuple[Any, ...] | None:
-    """As a NumPy array, whose memory pickle can hand over as it is. torch's own reducer copies it twice."""
-    try:
-        return None if vars(tensor) else (sys.modules["torch"].from_numpy, (tensor.numpy(),))
-    except (RuntimeError, TypeError):  # it needs gradients, or NumPy has no such type
+    """Reduce an ordinary tensor to its memory, which can then be hashed or written as it is. None for any other.
+
+    torch's own reducer copies the whole storage twice, and would do so at each check for a change.
+    """
+    is_dense = tensor.layout is sys.modules["torch"].strided and not (tensor.is_quantized or tensor.is_nested)
+    has_more_state = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor)
+    if not (tensor.is_cpu and is_dense and "numpy" in sys.modules) or has_more_state or not tensor.numel():
         return None
+    shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
+    # The elements from its first to its last. An expanded tensor has fewer of those than its shape says.
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = _memory_of(tensor, span * width)
+    if span <= tensor.numel():
+        return make_tensor, (memory, tensor.dtype, shape, strides)
+    # It has gaps, as a column does. They are left behind.
+    numpy = sys.modules["numpy"]
+    elements = numpy.ndarray(shape, f"V{width}", memory, strides=[stride * width for stride in strides]).copy()
+    return make_tensor, (raw_bytes(elements), tensor.dtype, shape, [step // width for step in elements.strides])
+
+
+@entry_point
+def make_tensor(memory: Any, dtype: Any, shape: Any, strides: Any) -> Any:
+    """Copy the bytes into storage of torch's own. That of `torch.from_numpy` cannot be resized, as `out=` needs."""
+    import torch
+
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    _memory_of(tensor, len(memory))[:] = memory
+    return tensor
+
+
+def _memory_of(tensor: Any, size: int) -> Any:
+    """Return `size` bytes from a tensor's first element on, as an array that keeps the tensor alive.
+
+    `Tensor.numpy` would change the notebook's tensor for good:
+
+        t = torch.zeros(2); t.numpy(); t.resize_(100)  # RuntimeError: Trying to resize storage that is not resizable
+    """
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (tensor.data_ptr(), False)}
+    return sys.modules["numpy"].asarray(SimpleNamespace(__array_interface__=interface, tensor=tensor))

@@ -1,4 +1,11 @@
-"""Teaches `multiprocessing`'s pickler the lambdas, local functions and local classes that portable code makes."""
+"""Teaches `multiprocessing`'s pickler the lambdas, local functions and local classes that portable code makes.
+
+    def scaler(k): return lambda x: k * x    # in a portable cell
+    pool.map(scaler(2), xs)                  # PicklingError: pickle can only name a function, and this has no name
+
+These go by value, as with cloudpickle, but a function's globals stay those of the notebook (`functions.py`). It runs
+in the kernel for tasks, and in workers for results.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +19,20 @@ from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.module_names import PACKAGE
-from nbsafe.definitions.parts import is_importable, is_instance, is_notebook_function, own_variables
+from nbsafe.definitions.parts import import_name_of, is_importable, is_instance, is_notebook_function, own_variables
 from nbsafe.entry_points import entry_point
 from nbsafe.hooks import upcalls
 from nbsafe.hooks.patches import Patches
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.pickling import entry_points, references
-from nbsafe.snapshot.pickling.functions import reduce_cell, reduce_function
+from nbsafe.snapshot.pickling.functions import TYPE_PARAMETERS, reduce_cell, reduce_function, reduce_type_parameter
 from nbsafe.snapshot.pickling.messages import announce_messages
 
 _CACHED = type(functools.cache(len))
 
 
 def extend(patches: Patches, pickler_class: type) -> None:
-    """Waits for the first portable cell: until then the override could only slow pickling down."""
+    """Give a pickler class a `reducer_override`, from the first portable cell on. Before that it is no use."""
     inherited = getattr(pickler_class, "reducer_override", None)
     has_own_way = any(base.__module__.partition(".")[0] in ("dill", "cloudpickle") for base in pickler_class.__mro__)
 
@@ -47,20 +54,23 @@ def extend(patches: Patches, pickler_class: type) -> None:
 
 
 def _is_the_notebooks(obj: Any) -> bool:
-    """A library that can send the rest by itself does so, as it would if no cell were portable."""
+    """dill and cloudpickle can send other functions by themselves, and do so as if no cell were portable."""
     if type(obj) is FunctionType:
         return is_notebook_function(obj) or str(obj.__module__).startswith(PACKAGE + ".")
     return type(obj) is not CellType
 
 
 def reduce_for_plain_pickler(obj: Any) -> Any:
+    """A `reducer_override`: return how to pickle `obj`, or NotImplemented to leave it to pickle."""
     kind = type(obj)
     if kind is FunctionType or issubclass(kind, type):
         return references.reduce_reference(obj) or (_reduce_by_value(obj) if goes_by_value(obj) else NotImplemented)
     if kind is CellType:
         return reduce_cell(obj, within_closure)
     if kind is MethodType:
-        return _reduce_method(obj)
+        return (bind, (within_closure(obj.__func__), obj.__self__)) if method_goes_by_function(obj) else NotImplemented
+    if kind in TYPE_PARAMETERS:
+        return reduce_type_parameter(obj) or NotImplemented
     if kind is _CACHED:
         return references.reduce_reference(obj) or NotImplemented  # it may have no usable name
     if issubclass(kind, enum.Enum) and registry.is_portable(obj):
@@ -68,14 +78,8 @@ def reduce_for_plain_pickler(obj: Any) -> Any:
     return NotImplemented
 
 
-def _reduce_method(method: MethodType) -> Any:
-    """Pickle sends a method as its object and a name, which for a lambda or a replaced method leads elsewhere."""
-    if not method_goes_by_function(method):
-        return NotImplemented
-    return bind, (within_closure(method.__func__), method.__self__)
-
-
 def method_goes_by_function(method: MethodType) -> bool:
+    """Whether a bound method's name leads elsewhere, as for a lambda or a replaced method. Pickle sends only that."""
     owner, function = method.__self__, method.__func__
     cls = owner if isinstance(owner, type) else type(owner)
     if not (registry.is_portable(cls) or registry.is_portable(function)):
@@ -91,7 +95,10 @@ def bind(function: Any, owner: object) -> MethodType:
 
 
 def goes_by_value(obj: Any) -> bool:
-    """What an unmarked cell made is left to fail as it does without nbsafe, and the guard explains that."""
+    """Whether this function or class has no name to go by, and comes from portable code or from a library.
+
+    What an unmarked cell made is left to fail as it does without nbsafe, and the guard explains that.
+    """
     if not registry.any_portable() or is_importable(obj) or registry.is_portable(obj):
         return False
     if isinstance(obj, type):
@@ -113,6 +120,7 @@ def goes_by_value(obj: Any) -> bool:
 
 
 def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
+    """A class, or a library's local function, goes as a pickle of cloudpickle's inside the outer one."""
     if is_notebook_function(obj):
         return reduce_function(obj, _Namespace(obj))
     import cloudpickle
@@ -131,15 +139,17 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
 
 
 def within_closure(contents: object) -> object:
-    """Portable code reaches what its closures hold, wherever that was made."""
+    """Make what a closure holds picklable. Portable code needs it, even if it is a module or from an unmarked cell."""
     if is_instance(contents, ModuleType):
-        return OnLoad(importlib.import_module, contents.__name__)
+        return OnLoad(importlib.import_module, import_name_of(contents) or contents.__name__)
     if is_notebook_function(contents) and not registry.is_portable(contents) and not goes_by_value(contents):
         return _Reduced(_reduce_by_value(contents))
     return contents
 
 
 class _Reduced:
+    """Pickles as whatever a reducer has returned."""
+
     def __init__(self, reduced: tuple[Any, ...]) -> None:
         self._reduced = reduced
 

@@ -14,6 +14,8 @@ TABLES = ("_DYNAMIC_CLASS_TRACKER_BY_CLASS", "_DYNAMIC_CLASS_TRACKER_BY_ID")
 
 
 def share_with_joblib(patches: Patches) -> None:
+    """Have cloudpickle use the tables of joblib's copy, once that is imported. Kernel and workers both do so."""
+
     def share(copy: Any) -> None:
         from cloudpickle import cloudpickle
 

@@ -21,17 +21,19 @@ _LONGEST_FRAME = 256 * 1024  # bytes; a longer piece of a pickle is one string o
 
 
 def _homes() -> dict[str, float]:
+    """Return the NaN of each module that has one and is imported."""
     found = {name: getattr(sys.modules.get(name), "nan", None) for name in ("math", "numpy")}
     return {name: nan for name, nan in found.items() if type(nan) is float}
 
 
 def may_be_in(piece: bytes) -> bool:
+    """Whether this piece of a pickle has the bytes of such a NaN."""
     patterns = {pickle.BINFLOAT + struct.pack(">d", nan) for nan in _homes().values()}
     return len(piece) <= _LONGEST_FRAME and any(pattern in piece for pattern in patterns)
 
 
 def naming() -> Callable[[object], str | None]:
-    """A pickler's `persistent_id`, which gives the module of such a NaN."""
+    """Return a pickler's `persistent_id`, which gives the module of such a NaN."""
     modules = {id(nan): name for name, nan in _homes().items()}
     return lambda obj: modules.get(id(obj)) if type(obj) is float else None
 

@@ -1,12 +1,16 @@
-"""How nbsafe reduces the objects in a value: as cloudpickle does, but for what a worker has or makes for itself."""
+"""The pickler for the notebook's values: cloudpickle's, but for what a worker has or makes for itself.
+
+It runs in the kernel, both to pickle a value (`values.py`) and to see what one holds (`states.py`). It takes notes on
+what else must travel: the definitions that the value refers to, and the globals that its functions read.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import operator
+import os
 import sys
-from collections.abc import Iterator
-from types import CellType, FunctionType
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -18,26 +22,34 @@ from nbsafe.definitions.source.bytecode import Usage, usage_of
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current
-from nbsafe.snapshot.pickling import arrays, loading, references
-from nbsafe.snapshot.pickling.annotated import ANNOTATED, reduce_annotated
-from nbsafe.snapshot.pickling.functions import reduce_cell, reduce_function
+from nbsafe.snapshot.pickling import annotated, arrays, functions, loading, reducers, references, sentinels
+from nbsafe.snapshot.pickling.reducers import Reduced
 from nbsafe.snapshot.records import LOCAL, PLAIN
 
-_STARTUP_ONLY_MODULES = frozenset({"synchronize", "queues", "sharedctypes", "connection"})
-_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
+_STARTUP_ONLY_MODULES = frozenset({"synchronize", "queues", "sharedctypes", "connection"})  # of `multiprocessing`
 _NAMESPACE = OnLoad(loading.find_namespace)
-ANY_CELL = "<a notebook cell>"  # a cell's real file name holds the kernel's process id
+_ANY_CELL = "<a notebook cell>"  # a cell's real file name holds the kernel's process id, and so is not repeatable
+
+_BY_EXACT_TYPE: dict[Any, Callable[[Any], Reduced]] = {
+    CellType: functions.reduce_cell,
+    ModuleType: reducers.reduce_module,
+    ModuleTag: lambda tag: (str, (str(tag),)),
+    annotated.ANNOTATED: annotated.reduce_annotated,
+    **dict.fromkeys(functions.TYPE_PARAMETERS, functions.reduce_type_parameter),
+}
+if sys.version_info >= (3, 15):
+    _BY_EXACT_TYPE[sentinels.NAMED] = sentinels.reduce_named
 
 
 class Notes:
-    """What reducing a value shows that it depends on."""
+    """What reducing a value has shown that it depends on."""
 
     def __init__(self, session: str, delivery: str) -> None:
         self.session, self.delivery = session, delivery
-        self.needs: dict[Any, int] = {}  # definitions, groups and inputs, with their positions
-        self.usages: list[Usage] = []  # of the notebook's functions that it holds by value
-        self.leaves: dict[int, object] = {}
-        self.startup_leaves: dict[int, object] = {}
+        self.needs: dict[Any, int] = {}  # definitions, groups and inputs; the pickle refers to each by its position
+        self.usages: list[Usage] = []  # the names used by those of the notebook's functions that it holds by value
+        self.leaves: dict[int, object] = {}  # by id: objects that only the library's own pickler can send
+        self.startup_leaves: dict[int, object] = {}  # the same, and only while a process starts
 
     def position_of(self, need: object) -> int:
         return self.needs.setdefault(need, len(self.needs))
@@ -48,7 +60,7 @@ class Notes:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        """A value's own reducer may run a second pickler; a definition met there is noted here too."""
+        """Note each definition that any pickler meets on this thread. A value's reducer may run one of its own."""
         thread = current.state.thread
         outer, thread.notes = thread.notes, self
         try:
@@ -58,95 +70,98 @@ class Notes:
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    notes: Notes
+    """Use it inside `notes.taken()`."""
+
+    def __init__(self, file: Any, notes: Notes, buffer_callback: Any = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self.notes = notes
+        self._reducers: dict[type, Callable[[Any, Notes], Reduced] | None] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        notes, kind = self.notes, type(obj)
         if reduced := references.reduce_reference(obj):
             return reduced
-        if kind is FunctionType and (owner := registry.owner_of(obj.__globals__)) and owner.session == notes.session:
-            notes.usages.append(usage_of(obj.__code__))
-            return reduce_function(obj, _NAMESPACE, ANY_CELL if notes.delivery == PLAIN else "")
-        if kind is FunctionType or issubclass(kind, type):
-            return _reduce_imported(obj) or super().reducer_override(obj)
-        if kind is CellType:
-            return reduce_cell(obj)
-        if kind is ANNOTATED:
-            return reduce_annotated(obj)
-        if kind is ModuleTag:
-            return str, (str(obj),)
-        if _travels_only_at_startup(obj):
-            notes.startup_leaves[id(obj)] = obj
-            return loading.find_leaf, (0 if notes.delivery == PLAIN else id(obj), kind.__name__)
-        if kind.__name__ in _GENERATORS and _is_global_generator(obj):
-            return loading.global_generator, (_GENERATORS[kind.__name__],)
-        return self._reduce_array(obj) or _reduce_imported(obj) or _reduce_logger(obj) or NotImplemented
-
-    def _reduce_array(self, obj: Any) -> tuple[Any, ...] | None:
-        is_local = self.notes.delivery in LOCAL
-        if is_local and arrays.is_array(obj) and arrays.shares_memory(obj):
-            return arrays.reduce_mapped_file(obj) or (loading.inherited_or, (id(obj), obj.copy("K")))
-        if not arrays.is_tensor(obj):
-            return None
-        if is_local and arrays.is_tensor_leaf(obj):
-            self.notes.leaves[id(obj)] = obj
-            return loading.find_leaf, (
-                id(obj),
-                "Tensor",
-                f"a tensor, version {getattr(obj, '_version', 0)}, was not sent",
-            )
-        return arrays.reduce_tensor(obj)
+        kind = type(obj)
+        if kind not in self._reducers:
+            self._reducers[kind] = self._reducer_for(kind)
+        if (reducer := self._reducers[kind]) and (reduced := reducer(obj, self.notes)):
+            return reduced
+        return super().reducer_override(obj) if kind is FunctionType or issubclass(kind, type) else NotImplemented
 
     def reduce(self, obj: Any) -> Any:
-        """What pickle would be given for this object."""
+        """Return what pickle would be given for this object, without pickling any of that."""
         reduced = self.reducer_override(obj)
         if reduced is not NotImplemented or is_instance(obj, FunctionType | type):
             return reduced
         reducer = self.dispatch_table.get(type(obj))
         return reducer(obj) if reducer else obj.__reduce_ex__(5)
 
+    def _reducer_for(self, kind: type) -> Callable[[Any, Notes], Reduced] | None:
+        """Choose once for each type, as a value may hold a million objects."""
+        package, _, module = str(kind.__module__).partition(".")
+        if kind is FunctionType:
+            return _reduce_function
+        if package in ("multiprocessing", "multiprocess") and module in _STARTUP_ONLY_MODULES:
+            return _reduce_startup_only
+        if hasattr(kind, "_b_needsfree_"):
+            return _reduce_ctypes
+        if arrays.is_tensor_type(kind):
+            return _reduce_tensor
+        if arrays.is_array_type(kind):
+            return _reduce_shared_array if self.notes.delivery in LOCAL else None
+        reducer = self._reducer_without_notes_for(kind)
+        return None if reducer is None else lambda obj, notes: reducer(obj)
 
-def _travels_only_at_startup(obj: object) -> bool:
-    package, _, module = str(type(obj).__module__).partition(".")
-    if package in ("multiprocessing", "multiprocess"):
-        return module in _STARTUP_ONLY_MODULES
-    return hasattr(type(obj), "_b_needsfree_") and "_wrapper" in own_variables(obj)  # a RawValue or RawArray
+    def _reducer_without_notes_for(self, kind: Any) -> Callable[[Any], Reduced] | None:
+        logger = getattr(sys.modules.get("logging"), "Logger", None)
+        if kind in _BY_EXACT_TYPE:
+            return _BY_EXACT_TYPE[kind]
+        if issubclass(kind, type):
+            return reducers.reduce_imported
+        if kind is type(os.environ) and self.notes.delivery in LOCAL:
+            return reducers.reduce_environment
+        if kind.__name__ in reducers.GENERATOR_MODULES:
+            return reducers.reduce_global_generator
+        if logger and kind is not logger and kind.__reduce__ is logger.__reduce__:
+            return reducers.reduce_logger
+        if _defines(kind, "__getattr__") and not _defines(kind, "__setstate__") and kind not in self.dispatch_table:
+            return lambda obj: reducers.reduce_imported(obj) or reducers.reduce_with_getattr(obj)
+        return reducers.reduce_imported if kind.__eq__ is object.__eq__ and is_importable(kind) else None
 
 
-def is_bare_marker(obj: object) -> bool:
-    """A sentinel such as `dataclasses.MISSING`: it has nothing but its identity, so a copy is no use."""
-    kind = type(obj)
-    has_no_state = kind.__dictoffset__ != 0 and kind.__module__ != "builtins" and not own_variables(obj)
-    return kind is object or (kind.__eq__ is object.__eq__ and has_no_state and not is_instance(obj, type))
+def _defines(kind: type, name: str) -> bool:
+    """`hasattr` would find what its metaclass has."""
+    return any(name in vars(base) for base in kind.__mro__)
 
 
-def _is_global_generator(obj: object) -> bool:
-    """Behind `from random import random`. With a copy, every worker would draw the same numbers and ignore `seed`."""
-    module = sys.modules.get(_GENERATORS[type(obj).__name__])
-    return module is not None and obj is module.shuffle.__self__
+def _reduce_function(function: FunctionType, notes: Notes) -> Reduced:
+    owner = registry.owner_of(function.__globals__)
+    if owner is None or owner.session != notes.session:
+        return reducers.reduce_imported(function)
+    notes.usages.append(usage_of(function.__code__))
+    return functions.reduce_function(function, _NAMESPACE, _ANY_CELL if notes.delivery == PLAIN else "")
 
 
-def _reduce_logger(obj: Any) -> tuple[Any, ...] | None:
-    """A logger goes by its name. One of a package's own class, as Astropy's is, exists only once that is imported."""
-    kind, logging = type(obj), sys.modules.get("logging")
-    if logging is None or kind is logging.Logger or kind.__reduce__ is not logging.Logger.__reduce__:
+def _reduce_startup_only(obj: object, notes: Notes) -> Reduced:
+    """Reduce a lock, queue or pipe of `multiprocessing` to its address, by which a worker that has it finds it."""
+    notes.startup_leaves[id(obj)] = obj
+    return loading.find_leaf, (0 if notes.delivery == PLAIN else id(obj), type(obj).__name__)
+
+
+def _reduce_ctypes(obj: object, notes: Notes) -> Reduced:
+    is_shared = "_wrapper" in own_variables(obj)  # a `RawValue` or `RawArray`
+    return _reduce_startup_only(obj, notes) if is_shared else None
+
+
+def _reduce_shared_array(array: Any, notes: Notes) -> Reduced:
+    if not arrays.shares_memory(array):
         return None
-    function, arguments = obj.__reduce__()
-    return (operator.getitem, ((kind, OnLoad(function, *arguments)), 1)) if is_importable(kind) else None
+    return arrays.reduce_mapped_file(array) or (loading.inherited_or, (id(array), array.copy("K")))
 
 
-def _reduce_imported(obj: Any) -> tuple[Any, ...] | None:
-    """A marker, function or class that its module has under some name other than its own."""
-    if is_instance(obj, FunctionType | type):
-        module = None if is_importable(obj) else obj.__module__
-    else:
-        module = type(obj).__module__ if is_bare_marker(obj) and is_importable(type(obj)) else None
-    if not isinstance(module, str) or module in ("__main__", "__mp_main__") or module.startswith("nbsafe.cells."):
-        return None
-    if (
-        getattr(sys.modules.get(module), "__spec__", None) is None
-        or module in cloudpickle.list_registry_pickle_by_value()
-    ):
-        return None
-    name = next((name for name, value in list(vars(sys.modules[module]).items()) if value is obj), None)
-    return None if name is None else (loading.import_name, (module, name))
+def _reduce_tensor(tensor: Any, notes: Notes) -> Reduced:
+    if notes.delivery not in LOCAL or not arrays.is_shared_tensor(tensor):
+        return arrays.reduce_tensor(tensor)
+    notes.leaves[id(tensor)] = tensor
+    # torch counts changes in place. With that count in the pickle, a change to the tensor is a change to the value.
+    problem = f"a tensor, version {getattr(tensor, '_version', 0)}, was not sent"
+    return loading.find_leaf, (id(tensor), "Tensor", problem)

@@ -1,40 +1,71 @@
-"""Keeps `MISSING = object()` one object on its way through a library's pickler, to a worker and back."""
+"""Keeps a sentinel one object on its way through a library's pickler, to a worker and back.
+
+    MISSING = object()                            # or `sentinel("MISSING")`, from Python 3.15
+    def find(key): return TABLE.get(key, MISSING)
+    pool.apply(find, ["x"]) is MISSING            # False if pickle makes a new object at each load
+
+Once a sentinel has travelled in a value, it has a token, and each process keeps one object for each token.
+"""
 
 from __future__ import annotations
 
+import builtins
 import copyreg
+import sys
 from typing import Any
 
+from nbsafe.definitions.parts import is_importable
 from nbsafe.entry_points import entry_point
-from nbsafe.hooks import stack
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
+from nbsafe.snapshot import current
+
+NAMED: Any = getattr(builtins, "sentinel", None) if sys.version_info >= (3, 15) else None
 
 
 class Sentinels(InheritedState):
     def __init__(self) -> None:
         self.patches = Patches()
         self.by_token: dict[str, object] = {}
-        self.tokens: dict[int, str] = {}
+        self.tokens: dict[int, str] = {}  # by id
 
 
-def remember(sentinel: object, name: str) -> None:
-    """Its token is `name` if that is free, so that the same notebook gives the same bytes in its next kernel."""
+def remember(sentinel: object, name: str) -> str:
+    """Give a sentinel a token, unless it has one, and have every pickler ask this module about its type.
+
+    The token is `name` if that is free, so that the same notebook gives the same bytes in its next kernel.
+    """
     state = Sentinels.here()
     if id(sentinel) not in state.tokens:
         token = name if name not in state.by_token else f"{name} {len(state.by_token)}"
         state.by_token[token], state.tokens[id(sentinel)] = sentinel, token
-    if object not in copyreg.dispatch_table:
-        state.patches.set_item(copyreg.dispatch_table, object, reduce_sentinel)
+    if type(sentinel) not in copyreg.dispatch_table:
+        state.patches.set_item(copyreg.dispatch_table, type(sentinel), _reduce)
+    return state.tokens[id(sentinel)]
 
 
-def reduce_sentinel(sentinel: object) -> Any:
+def reduce_named(sentinel: Any) -> tuple[Any, ...] | None:
+    """Reduce a built-in `sentinel`, which pickle would look for in the worker's `__main__`. None for a module's."""
+    if is_importable(sentinel):
+        return None
+    return find, (remember(sentinel, sentinel.__name__), sentinel.__name__, repr(sentinel))
+
+
+def _reduce(sentinel: Any) -> Any:
+    """Reduce to the token on the way to another process. For `copy`, which uses the same table, do as Python does."""
     token = Sentinels.here().tokens.get(id(sentinel))
-    return (object, ()) if token is None or stack.is_copying() else (find, (token,))
+    is_for_copy = sys._getframe(1).f_globals.get("__name__") == "copy"
+    if type(sentinel) is NAMED:
+        return reduce_named(sentinel) if token and current.is_announced() else sentinel.__reduce__()
+    return (object, ()) if token is None or is_for_copy else (find, (token,))
 
 
 @entry_point
-def find(token: str) -> object:
+def find(token: str, name: str = "", text: str = "") -> object:
+    """Return this process's object for a token. `name` and `text` are those of a built-in `sentinel`."""
     if token not in Sentinels.here().by_token:
-        remember(object(), token)
+        made = NAMED(name, repr=text) if name else object()
+        if name:
+            made.__module__ = "__main__"
+        remember(made, token)
     return Sentinels.here().by_token[token]

@@ -1,63 +1,80 @@
-"""Reads the state of an object that has no layout: an array, a function, or whatever has a reducer of its own."""
+"""Reads the objects that have no layout: arrays, functions, and whatever has a reducer of its own.
+
+Such an object holds what its reducer returns. Part of that is made afresh by each call, as the dict from
+`__getstate__` usually is. The rest outlasts the call, and other values may hold it too:
+
+    def __getstate__(self):
+        return {"rows": self.rows, "total": sum(self.rows)}
+        #       lasting: ^^^^^^^^^    fresh: the dict and the number
+
+The lasting objects are walked like any others. The fresh part is pickled into a digest, to be compared next time.
+All of this runs in the process that sends, and in a worker that compares its objects with the kernel's.
+"""
 
 from __future__ import annotations
 
-import itertools
-import marshal
+import os
 import pickle
 import sys
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
 
 import xxhash
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable, is_instance
-from nbsafe.definitions.registry import Definition
-from nbsafe.definitions.source.bytecode import Usage, usage_of
-from nbsafe.snapshot.pickling import arrays, buffers
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.pickling.layouts import PRIMITIVES, Layout, is_frozen, is_imported, layout_of
 from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
 from nbsafe.snapshot.records import LOCAL, PLAIN
 
-_FEW = 32
+LARGE_ARRAY = 16 * 1024  # bytes; from here on an array is hashed only once, and pickled out of band
+_MANY = 32
 _SEQUENCES = (tuple, list, set, frozenset)
 
 
-class State(NamedTuple):
-    digest: bytes  # of all that the reducer made afresh
-    held: list[Any]  # the objects that outlast the reducer's call
-    object_arrays: list[Any]
-    pointers: bytes  # a digest of those arrays
-    definitions: list[Definition]  # that the reducer named
-    usages: list[Usage]
-    error: BaseException | None
+class Reduction:
+    """What one object's reducer gave."""
 
-
-class _Discard:
-    def write(self, piece: object) -> None:
-        pass
+    def __init__(self, notes: Notes) -> None:
+        self.notes = notes
+        self.error: BaseException | None = None
+        self.lasting: list[Any] = []
+        self.object_arrays: list[Any] = []  # fresh ones; their elements last
+        self.constants: list[int] = []  # the ids of numbers, strings and the like, but for the keys of dicts
+        self.array_bytes = 0  # in fresh arrays
+        self.may_add_data = False  # it has made something other than a container for those
 
 
 class Reader:
-    """Looks at objects at one moment, and so reads each only once."""
+    """Looks at objects at one moment, and so reduces or hashes each only once. Make a new one to look again."""
 
     def __init__(self, session: str, delivery: str) -> None:
         self.session, self.delivery = session, delivery
-        self.digests: dict[tuple[int, int], tuple[bytes, object]] = {}  # by an array's place; it is held, to stay there
-        self._states: dict[int, tuple[State, object]] = {}
+        # By the address and length of a large array: its digest, and the array, so that no other takes that address.
+        self.digests: dict[tuple[int, int], tuple[bytes, object]] = {}
+        self._reductions: dict[int, tuple[Reduction, object]] = {}  # by id, with the object for the same reason
         self._layouts: dict[type, Layout | None] = {}
-        self._pickler: Any = None
+        self._frozen: dict[type, bool] = {}
+        self._pickler: ValuePickler | None = None
 
     def notes(self) -> Notes:
         return Notes(self.session, self.delivery)
 
     def layout(self, kind: type) -> Layout | None:
         if kind not in self._layouts:
-            is_sorted = self.delivery == PLAIN and kind in (set, frozenset)
+            is_sorted = self.delivery == PLAIN and kind in (set, frozenset)  # see `in_repeatable_order`
             is_channel = str(kind.__module__).partition(".")[0] in ("multiprocessing", "multiprocess")
-            self._layouts[kind] = None if is_sorted or is_channel else layout_of(kind)
+            is_environment = kind is type(os.environ) and self.delivery in LOCAL  # a worker uses its own
+            self._layouts[kind] = None if is_sorted or is_channel or is_environment else layout_of(kind)
         return self._layouts[kind]
+
+    def is_frozen(self, kind: type) -> bool:
+        if kind not in self._frozen:
+            self._frozen[kind] = is_frozen(kind)
+        return self._frozen[kind]
 
     def is_leaf(self, obj: object) -> bool:
         """Whether a worker has it by name, so that what it holds does not travel."""
@@ -65,36 +82,190 @@ class Reader:
             return is_importable(obj) or (type(obj) is type and obj.__module__ == "builtins")
         return is_imported(obj)
 
-    def state(self, obj: object) -> State:
-        if id(obj) not in self._states:
-            self._states[id(obj)] = (self._read(obj), obj)
-        return self._states[id(obj)][0]
+    def is_plain_array(self, obj: Any) -> bool:
+        """Whether it is an array whose pickle holds just its type, shape and elements."""
+        kind = type(obj)
+        if not arrays.is_array_type(kind) or (obj.dtype.hasobject and obj.dtype.kind != "O"):
+            return False
+        plain = sys.modules["numpy"].ndarray
+        if kind.__reduce__ is not plain.__reduce__ or kind.__reduce_ex__ is not plain.__reduce_ex__:
+            return False
+        return obj.base is None or self.delivery not in LOCAL or not arrays.reduce_mapped_file(obj)
 
-    def _read(self, obj: object) -> State:
-        if self._pickler is None:
-            self._pickler = ValuePickler(_Discard(), protocol=5)
-        notes = self._pickler.notes = self.notes()
-        reading = _Reading(self, self._pickler)
-        try:
-            with notes.taken():
-                reading.read(obj)
-        except Exception as error:  # the user's reducers may raise anything
-            return State(b"", [], [], b"", [], [], error.with_traceback(None))
-        pointers = b"".join(xxhash.xxh3_128_digest(arrays.raw_bytes(array)) for array in reading.object_arrays)
-        digest = reading.digest.digest()
-        return State(digest, reading.held, reading.object_arrays, pointers, notes.definitions, notes.usages, None)
-
-    def digest_of(self, array: Any) -> bytes:
+    def digest_of_array(self, array: Any) -> bytes:
+        """A DataFrame's reducer gives new views of the same memory, so a large array is known by its address."""
         flat = arrays.raw_bytes(array)
-        if flat.nbytes < 16384 or not (array.flags.c_contiguous or array.flags.f_contiguous):
+        if flat.nbytes < LARGE_ARRAY or not (array.flags.c_contiguous or array.flags.f_contiguous):
             return xxhash.xxh3_128_digest(flat)
         if (place := arrays.place_of(flat)) not in self.digests:
-            self.digests[place] = (buffers.digest(flat), flat)
+            self.digests[place] = (xxhash.xxh3_128_digest(flat), flat)
         return self.digests[place][0]
+
+    def reduction(self, obj: object) -> Reduction:
+        """Run an object's reducer, and sort what it gives into the fresh and the lasting."""
+        if id(obj) not in self._reductions:
+            reduction = Reduction(self.notes())
+            self._pickler = self._pickler or ValuePickler(_HashingFile(), reduction.notes)
+            self._pickler.notes = reduction.notes
+            try:
+                with reduction.notes.taken():
+                    self._open_while_fresh(obj, reduction, self._pickler)
+            except Exception as error:  # the user's reducers may raise anything
+                reduction = Reduction(self.notes())
+                reduction.error = error.with_traceback(None)
+            self._reductions[id(obj)] = reduction, obj
+        return self._reductions[id(obj)][0]
+
+    def _open_while_fresh(self, obj: object, reduction: Reduction, pickler: ValuePickler) -> None:
+        """Open the reducer's result, down to the objects that something else refers to as well.
+
+        Opening a fresh container drops it, so that what only it held is seen to be fresh in the next round. To take a
+        fresh object for a lasting one only makes the value look changed the next time; the reverse does no harm.
+        """
+        met: dict[int, Any] = {}
+        self._meet(_parts_of(obj, pickler), met, reduction)
+        while fresh := [key for key in met if sys.getrefcount(met[key]) <= _SOLE and not _is_lasting(met[key])]:
+            for key in fresh:
+                self._meet(self._open(met.pop(key), reduction, pickler), met, reduction)
+        reduction.lasting += met.values()
+
+    def _open(self, fresh: Any, reduction: Reduction, pickler: ValuePickler) -> Iterable[object]:
+        kind = type(fresh)
+        if kind in _SEQUENCES and len(fresh) > _MANY and PRIMITIVES.issuperset(map(type, fresh)):
+            reduction.may_add_data = True  # such as the result of `tolist`
+            return ()
+        if kind in _SEQUENCES or kind is dict:
+            reduction.may_add_data |= not fresh  # it may be the copy of something that is empty for now
+            return [*(key for key in fresh if type(key) is not str), *fresh.values()] if kind is dict else fresh
+        if self.is_plain_array(fresh):
+            reduction.may_add_data |= fresh.size > 0
+            reduction.array_bytes += fresh.nbytes
+            reduction.object_arrays += [fresh] if fresh.dtype.hasobject else []
+            return ()
+        reduction.may_add_data = True
+        return () if kind is pickle.PickleBuffer else _parts_of(fresh, pickler)
+
+    def _meet(self, items: Iterable[object], met: dict[int, Any], reduction: Reduction) -> None:
+        for item in items:
+            if self.is_frozen(type(item)):
+                reduction.constants.append(id(item))
+            elif item is not _EMPTY:
+                met[id(item)] = item
+
+    def is_shown_by_layout(self, obj: object, layout: Layout) -> bool:
+        """Whether an instance's reducer passes on exactly what the instance holds, and adds nothing.
+
+        Most do, as those of SciPy's splines, pydantic, attrs and torch's modules. Such an instance is read in bulk from
+        then on, and its reducer is not run again until it changes. One that reads a file or asks a C library for its
+        state returns something that the instance does not hold, and is run at every check.
+        """
+        reduction = self.reduction(obj)
+        if reduction.error or reduction.may_add_data or reduction.notes.needs:
+            return False
+        variables = object.__getattribute__(obj, "__dict__") if layout.has_variables else {}
+        held = [*variables.values(), *(slot.__get__(obj) for slot in layout.slots)]
+        given = [each for each in reduction.lasting if each is not variables]
+        if len(given) < len(reduction.lasting):  # it gave the `__dict__` itself
+            given += variables.values()
+
+        def identities(objects: list[Any]) -> tuple[list[int], set[int]]:
+            constants = [id(each) for each in objects if self.is_frozen(type(each))]
+            others = [each for each in objects if not (self.is_frozen(type(each)) or each is _EMPTY)]
+            return constants, {id(each) for each in others if each is not type(obj) and not self.is_leaf(each)}
+
+        (held_constants, held_others), (given_constants, given_others) = identities(held), identities(given)
+        return held_others == given_others and sorted(held_constants) == sorted(given_constants + reduction.constants)
+
+    def digest_of_reductions(self, objects: list[Any], lasting: dict[int, tuple[int, Any]]) -> tuple[bytes, object]:
+        """Pickle what the reducers of these objects make afresh, into one digest.
+
+        `lasting` is a pickler's memo, so each object in it goes as its number, and any other goes whole. Returns the
+        digest, and what else must be equal but means nothing in another process.
+        """
+        file = _HashingFile()
+        pickler = _DigestPickler(file, self)
+        pickler.memo = lasting
+        try:
+            with pickler.notes.taken():
+                pickler.dump([_parts_of(obj, pickler) for obj in objects])
+        except Exception:
+            return b"", object()  # equal to nothing
+        return file.digest(), (pickler.addresses, pickler.notes.definitions)
+
+
+class _HashingFile:
+    """A file that only hashes what is written to it."""
+
+    def __init__(self) -> None:
+        hashed = xxhash.xxh3_128()
+        self.write, self.digest = hashed.update, hashed.digest
+
+
+class _DigestPickler(ValuePickler):
+    """Writes an array's digest in place of its elements."""
+
+    def __init__(self, file: _HashingFile, reader: Reader) -> None:
+        super().__init__(file, reader.notes(), lambda buffer: file.write(buffer.raw()))
+        self._reader = reader
+        self.addresses: list[bytes] = []  # a digest of each array of objects
+
+    def reducer_override(self, obj: Any) -> Any:
+        if self._reader.is_plain_array(obj):
+            digest = self._reader.digest_of_array(obj)
+            if obj.dtype.hasobject:
+                self.addresses.append(digest)
+            return list, (obj.shape, obj.strides, obj.dtype.str, obj.dtype.names, obj.dtype.hasobject or digest)
+        if _is_numba_helper(type(obj)) or (type(obj) is FunctionType and not _goes_by_name(obj)):
+            return list, (), _parts_of(obj, self)  # as its state, which may refer back to it
+        return super().reducer_override(obj)
+
+
+def _goes_by_name(function: FunctionType) -> bool:
+    return is_importable(function) or registry.is_portable(function)
+
+
+def _parts_of(obj: Any, pickler: ValuePickler) -> list[Any]:
+    """Return all that an object's pickle is made from."""
+    kind = type(obj)
+    if kind is bytearray:
+        return [pickle.PickleBuffer(obj)]
+    if kind in (set, frozenset):
+        return in_repeatable_order(obj)
+    if _is_numba_helper(kind):
+        return list(obj.parts())
+    if kind is FunctionType and not registry.is_portable(obj):
+        return _parts_of_function(obj, pickler.notes)
+    reduced = pickler.reduce(obj)
+    if type(reduced) is not tuple:
+        return [reduced]
+    function, arguments, state, list_items, dict_items, *_ = (*reduced, None, None, None)
+    parts = [function, arguments] if state is None else [function, arguments, state]
+    return parts + [list(items) for items in (list_items, dict_items) if items is not None]
+
+
+def _parts_of_function(function: FunctionType, notes: Notes) -> list[Any]:
+    """cloudpickle's reducer keeps a dict for a function's globals in its pickler, where it would seem to last."""
+    usage, owner = usage_of(function.__code__), registry.owner_of(function.__globals__)
+    parts = [function.__code__, function.__closure__, function.__defaults__, function.__name__, function.__doc__]
+    parts += [dict(function.__kwdefaults__ or {}), dict(vars(function))]
+    if owner is not None and owner.session == notes.session:
+        notes.usages.append(usage)  # the globals that it reads travel by themselves
+        return parts
+    return [*parts, *map(function.__globals__.get, usage.reads)]
+
+
+def _is_numba_helper(kind: type) -> bool:
+    """The reducers in `nbsafe.compiled` work only inside a real pickler, so their helpers list their `parts`."""
+    return hasattr(kind, "is_lasting") and str(kind.__module__).startswith("nbsafe.compiled.")
+
+
+def _is_lasting(obj: Any) -> bool:
+    """Such a helper stands for an object in numba's memory, and is found again for as long as anything holds it."""
+    return _is_numba_helper(type(obj)) and obj.is_lasting
 
 
 def in_repeatable_order(items: Any) -> list[Any]:
-    """The order of a set of strings differs from one process to the next."""
+    """Sort a set of plain data. The order of a set of strings differs from one process to the next."""
     pending, has_text = list(items), False
     for each in pending:
         has_text |= type(each) in (str, bytes)
@@ -106,104 +277,10 @@ def in_repeatable_order(items: Any) -> list[Any]:
 
 
 def _references_to_a_sole_value() -> int:
+    """What `sys.getrefcount` says of an object that only a dict holds. That depends on the version of Python."""
     table = {0: object()}
     return sys.getrefcount(table[0])
 
 
 _SOLE = _references_to_a_sole_value()
-
-
-def _is_helper(kind: type) -> bool:
-    """Some of nbsafe's own reducers work only inside a real pickler, so their helpers say what they hold instead."""
-    return str(kind.__module__).startswith("nbsafe.compiled.") and hasattr(kind, "parts")
-
-
-def _is_lasting(obj: Any) -> bool:
-    return _is_helper(type(obj)) and obj.is_lasting
-
-
-class _Reading:
-    """Digests what a reducer makes afresh, down to the objects that something else refers to as well.
-
-    Taking a fresh object for a lasting one only makes the value look changed the next time; the reverse does no harm.
-    """
-
-    def __init__(self, reader: Reader, pickler: ValuePickler) -> None:
-        self._reader, self._pickler = reader, pickler
-        self.digest = xxhash.xxh3_128()
-        self.held: list[Any] = []
-        self.object_arrays: list[Any] = []
-        self._met: dict[int, Any] = {}  # not known to be fresh
-        self._numbers: dict[int, int] = {}
-        self._counter = itertools.count()
-
-    def read(self, obj: object) -> None:
-        self._open(obj)
-        while fresh := [
-            key for key in self._met if sys.getrefcount(self._met[key]) <= _SOLE and not _is_lasting(self._met[key])
-        ]:
-            for key in fresh:
-                self.digest.update(b"%d" % self._numbers.pop(key))
-                self._open(self._met.pop(key))
-        self.held += self._met.values()
-
-    def _open(self, obj: Any) -> None:
-        kind = type(obj)
-        if kind in _SEQUENCES or kind is dict:
-            items = [*obj, *obj.values()] if kind is dict else obj
-            is_sorted = kind in (set, frozenset) and self._reader.delivery == PLAIN
-            self._add(kind.__name__, in_repeatable_order(items) if is_sorted else items)
-        elif kind is bytearray or kind is pickle.PickleBuffer or kind is memoryview:
-            self.digest.update(
-                obj.raw() if kind is pickle.PickleBuffer else obj if kind is bytearray else obj.tobytes()
-            )
-        elif arrays.is_array(obj) and self._is_plain(obj):
-            self._add("array", [kind, obj.shape, obj.strides, obj.flags.writeable, obj.dtype.str, obj.dtype.names])
-            if obj.dtype.hasobject:
-                self.object_arrays.append(obj)
-            else:
-                self.digest.update(self._reader.digest_of(obj))
-        elif _is_helper(kind):
-            self._add("parts", obj.parts())
-        elif kind is FunctionType and not registry.is_portable(obj):
-            self._open_function(obj)
-        else:
-            reduced = self._pickler.reduce(obj)
-            items = list(reduced) if type(reduced) is tuple else [reduced]
-            items[3:5] = [each and list(each) for each in items[3:5]]  # iterators over a list's and a dict's items
-            self._add("reduced", items)
-
-    def _is_plain(self, array: Any) -> bool:
-        plain = sys.modules["numpy"].ndarray
-        if self._reader.delivery in LOCAL and arrays.shares_memory(array) and arrays.reduce_mapped_file(array):
-            return False
-        has_own_reducer = (type(array).__reduce__, type(array).__reduce_ex__) != (plain.__reduce__, plain.__reduce_ex__)
-        return not has_own_reducer and (not array.dtype.hasobject or array.dtype.kind == "O")
-
-    def _open_function(self, function: FunctionType) -> None:
-        usage, owner = usage_of(function.__code__), registry.owner_of(function.__globals__)
-        own = [function.__code__, function.__closure__, function.__defaults__, function.__name__, function.__doc__]
-        self._add("function", [*own, dict(function.__kwdefaults__ or {}), dict(vars(function))])
-        if owner is not None and owner.session == self._reader.session:
-            self._pickler.notes.usages.append(usage)
-        else:  # cloudpickle copies its globals
-            self._add("globals", [function.__globals__.get(name) for name in usage.reads])
-
-    def _add(self, what: str, items: Any) -> None:
-        if len(items) > _FEW and PRIMITIVES.issuperset(map(type, items)):
-            self.digest.update(marshal.dumps((what, list(items)), 2))
-            return
-        outline: list[object] = [what]
-        for item in items:
-            if type(item) in PRIMITIVES:
-                outline.append(item)
-            elif type(item) is tuple and len(item) <= _FEW and PRIMITIVES.issuperset(map(type, item)):
-                outline.append([item])
-            elif is_frozen(type(item)) and type(item) is not CodeType:
-                outline.append([pickle.dumps(item, 5)] if type(item).__module__ != "builtins" else [repr(item)])
-            else:
-                if id(item) not in self._met:
-                    self._met[id(item)] = item
-                    self._numbers[id(item)] = next(self._counter)
-                outline.append((self._numbers[id(item)],))
-        self.digest.update(marshal.dumps(outline, 2))
+_EMPTY = ()

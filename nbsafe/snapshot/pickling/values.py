@@ -1,7 +1,16 @@
-"""Pickles one value, or one group's objects, with links in place of the objects that travel elsewhere."""
+"""Pickles one value, or one group's objects, in the process that sends. `loading.py` is the other end.
+
+The bytes are in sections, which lie one after another in memory or in a temporary file:
+
+    the pickle | its links, if any | each large array's memory
+
+A link takes the place of an object that travels elsewhere, such as a member of another group. The linked objects are
+put into the pickler's memo beforehand, so the pickle refers to them by number, and no Python code runs for the rest.
+"""
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import sys
@@ -13,27 +22,30 @@ import xxhash
 
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LARGE, LargeBytes, padded
-from nbsafe.snapshot.pickling import arrays, buffers, nans
+from nbsafe.snapshot.pickling import arrays, nans
 from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
+from nbsafe.snapshot.pickling.states import LARGE_ARRAY
 from nbsafe.snapshot.placeholder import describe_error
 from nbsafe.snapshot.records import Pickled
 
 # Objects to leave out, and something that unpickles to a list of what stands for them.
 Link = tuple[Sequence[object], object]
 
-_OUT_OF_BAND = 16 * 1024
 # An unpickler's memo cannot be set, so the pickle fills it: it takes each linked object as if it were a buffer.
 _TAKE_LINK = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
-_SAFE_DEPTH = 5000
-_STACK_PER_LEVEL = 1024
+_CHUNK = 512 * 1024  # bytes; it stays in the processor's cache between being copied, hashed and written
+_SAFE_DEPTH = 5000  # levels of recursion that any thread's stack has room for
+_STACK_PER_LEVEL = 1024  # bytes
 _LARGEST_STACK = (255 if sys.platform == "win32" else 1024) * 2**20
 
 
 class _MetNan(Exception):
-    pass
+    """The value must be pickled again, in the slower way that `nans.py` describes."""
 
 
 class _Sections:
+    """A file for a pickler, which keeps the pieces that it is given, and keeps large arrays apart, uncopied."""
+
     def __init__(self, *, stops_at_nan: bool = False) -> None:
         self._stops_at_nan = stops_at_nan
         self.stream: list[Any] = []
@@ -45,19 +57,24 @@ class _Sections:
             raise _MetNan
 
     def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """A pickler's `buffer_callback`. It returns whether the buffer is to go in the stream."""
         view = buffer.raw()
-        if len(view) >= _OUT_OF_BAND:
+        if len(view) >= LARGE_ARRAY:
             self.buffers.append(view)
-        return len(view) < _OUT_OF_BAND
+        return len(view) < LARGE_ARRAY
 
 
 class Dump:
-    """Large arrays are not copied until `pickled` is called. `levels` bounds how deep the value is."""
+    """One value's pickle, or the `error` that stopped it.
+
+    Large arrays are not copied until `pickled` is called, so `size` is cheap to learn. `levels` is an upper bound on
+    how deeply the value is nested.
+    """
 
     def __init__(self, value: object, notes: Notes, links: Sequence[Link] = (), levels: int = 0) -> None:
         self.notes = notes
         self.error: BaseException | None = None
-        self.written: dict[tuple[int, int], bytes] = {}  # by an array's place: the digest of the bytes that were copied
+        self.written: dict[tuple[int, int], bytes] = {}  # by an array's address and length: the digest of its copy
         self._sections: list[list[Any]] = []
         self._has_links, self._names_nans = bool(links), False
         self._pickled: Pickled | None = None
@@ -66,56 +83,61 @@ class Dump:
         self.size = sum(self._sizes)
 
     def _dump(self, value: object, links: Sequence[Link]) -> None:
-        linked = [obj for objects, _ in links for obj in objects]
-        main, side = _Sections(stops_at_nan=not self._names_nans), _Sections()
+        main, of_links = _Sections(stops_at_nan=not self._names_nans), _Sections()
+        pickler = ValuePickler(main, self.notes, main.take_buffer)
+        if self._names_nans:
+            pickler.persistent_id = nans.naming()
         try:
             with self.notes.taken():
-                pickler = ValuePickler(main, protocol=5, buffer_callback=main.take_buffer)
-                pickler.notes = self.notes
-                if self._names_nans:
-                    pickler.persistent_id = nans.naming()
                 if links:
-                    linker = ValuePickler(side, protocol=5)
-                    linker.notes = self.notes
-                    linker.dump([stand_in for _, stand_in in links])
-                    pickler.memo = {id(obj): (index, obj) for index, obj in enumerate(linked)}
+                    ValuePickler(of_links, self.notes).dump([stand_ins for _, stand_ins in links])
+                    linked = [obj for objects, _ in links for obj in objects]
+                    pickler.memo = {id(obj): (number, obj) for number, obj in enumerate(linked)}
                     main.write(_TAKE_LINK * len(linked))
                 pickler.dump(value)
         except _MetNan:
             self._names_nans = True
-            return self._dump(value, links)
+            self._dump(value, links)
         except Exception as error:  # the user's reducers may raise anything
             self.error = error.with_traceback(None)
-            return
-        self._sections = [main.stream, *([side.stream] if links else []), *([view] for view in main.buffers)]
+        else:
+            self._sections = [main.stream, *([of_links.stream] if links else []), *([view] for view in main.buffers)]
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
-        digest = xxhash.xxh3_128()
-        data = self._pickled and self._pickled.data
-        for piece in (
-            padded(self._sections) if data is None else [data.read() if isinstance(data, LargeBytes) else data]
-        ):
-            digest.update(piece)
-        return digest.hexdigest()
+        if self._pickled is None:
+            pieces = list(padded(self._sections))
+        else:
+            data = self._pickled.data
+            pieces = [data.read() if isinstance(data, LargeBytes) else data]
+        hashed = xxhash.xxh3_128()
+        for piece in pieces:
+            hashed.update(piece)
+        return hashed.hexdigest()
 
     def pickled(self, what: str, *, in_file: bool = False) -> Pickled:
-        """Fixes the bytes, and lets go of the objects."""
+        """Copy the bytes, once, and let go of the arrays. `what` describes the value, in case it could not be pickled.
+
+        With `in_file`, large bytes go into a temporary file if there is room for one.
+        """
         if self.error is not None:
             return Pickled(problem=not_sent(what, self.error))
         if self._pickled is None:
-            is_for_file = in_file and self.size >= LARGE
-            data: bytes | LargeBytes | None = spool.fill(self._copy_to, self.size) if is_for_file else None
+            data: bytes | LargeBytes | None = spool.fill(self._copy_to) if in_file and self.size >= LARGE else None
             if data is None:
                 self._copy_to(content := io.BytesIO())
                 data = LargeBytes(content.getvalue()) if self.size >= LARGE else content.getvalue()
-            self._pickled, self._sections = Pickled(data, self._sizes, "", self._has_links, self._names_nans), []
+            self._pickled = Pickled(data, self._sizes, has_links=self._has_links, names_nans=self._names_nans)
+            self._sections = []
         return self._pickled
+
+    def has_lost_its_file(self) -> bool:
+        return self._pickled is not None and spool.is_lost(self._pickled.data)
 
     def _copy_to(self, file: BinaryIO) -> None:
         for piece in padded(self._sections):
             if type(piece) is memoryview and arrays.is_array(array := _exporter(piece)):
-                self.written[arrays.place_of(array)] = buffers.copy(piece, file)
+                self.written[arrays.place_of(array)] = _copy_and_hash(piece, file)
             else:
                 file.write(piece)
 
@@ -124,12 +146,26 @@ def _exporter(view: memoryview) -> object:
     return memoryview(view.obj).obj if type(view.obj) is pickle.PickleBuffer else view.obj
 
 
+def _copy_and_hash(view: memoryview, file: BinaryIO) -> bytes:
+    """Return the digest of what was written. Another thread may be writing to the array, so both are of one copy."""
+    hashed = xxhash.xxh3_128()
+    for start in range(0, len(view), _CHUNK):
+        chunk = bytes(view[start : start + _CHUNK])
+        hashed.update(chunk)
+        file.write(chunk)
+    return hashed.digest()
+
+
 def not_sent(what: str, error: BaseException) -> str:
     return f"{what} could not be sent from the notebook ({describe_error(error)})"
 
 
 def _with_room_for(levels: int, action: Callable[[], None]) -> None:
-    """Before Python 3.12 pickle recurses as far as the user's recursion limit allows, and overflows the stack."""
+    """Run `action`, on a thread with a larger stack if it may recurse deeply.
+
+    Before Python 3.12 pickle recurses as far as the user's limit allows. After `sys.setrecursionlimit(10**6)`, a
+    linked list of 30,000 nodes would overflow the stack and kill the kernel.
+    """
     depth = min(sys.getrecursionlimit(), 6 * levels)
     if sys.version_info >= (3, 12) or depth < _SAFE_DEPTH:
         return action()

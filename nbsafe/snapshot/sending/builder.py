@@ -1,8 +1,14 @@
-"""Builds the nodes of a snapshot: every definition and value that some roots can reach, as they are at one moment."""
+"""Builds the nodes of a snapshot, in the kernel: every definition and value that some roots can reach.
+
+A root is a definition, an imported container, or the key of a global. The builder follows the names that each piece of
+code reads (`reads.py`), puts each value's objects into groups (`groups.py`), and follows the definitions and functions
+that it finds among those, until nothing is new. It notes all that it reads in a `Watch`.
+"""
 
 from __future__ import annotations
 
 import builtins
+import os
 import sys
 import time
 from collections.abc import Iterable, MutableMapping
@@ -17,43 +23,55 @@ from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import records
 from nbsafe.snapshot.files.large import LARGE
 from nbsafe.snapshot.pickling import loading
-from nbsafe.snapshot.pickling.contents import is_walked
-from nbsafe.snapshot.pickling.reducing import is_bare_marker
+from nbsafe.snapshot.pickling.contents import Walk, is_walked
+from nbsafe.snapshot.pickling.reducers import is_bare_marker
 from nbsafe.snapshot.pickling.values import Dump
 from nbsafe.snapshot.records import CONTEXT, GLOBAL, PLAIN, Node, Recipe, Value
 from nbsafe.snapshot.sending.definition_nodes import DefinitionNodes
-from nbsafe.snapshot.sending.groups import ChangeCheck, Fences, Group
+from nbsafe.snapshot.sending.groups import ChangeCheck, Fences, Group, Source
 from nbsafe.snapshot.sending.imported import Container
-from nbsafe.snapshot.sending.inputs import Input
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.plain import repeatable_serial
 from nbsafe.snapshot.sending.reads import Root, roots_read_by, unique
 from nbsafe.snapshot.sending.versions import Version, Versions
 from nbsafe.snapshot.sending.watch import Watch
 
+_LONGEST_TRIAL = 200_000  # references that are followed to learn whether an imported object can be copied
 
-class _Taken(NamedTuple):
-    what: str
+
+class _Reached(NamedTuple):
+    """A value that the snapshot will hold."""
+
+    source: Source
     version: Version
-    slot: Any = None
+    slot: Any  # for an attribute or default of a definition: whose, and which
 
 
 class Builder:
-    """First `reach`, then `nodes`: a value's group is known only once all the others have been placed."""
+    """Call `reach`, and then `nodes`: a value's group is known only once all the others have been placed."""
 
-    def __init__(self, origin: Origin, delivery: str, versions: Versions, moment: ChangeCheck) -> None:
-        self.origin, self.delivery, self._versions, self.moment = origin, delivery, versions, moment
+    def __init__(self, origin: Origin, delivery: str, versions: Versions, check: ChangeCheck) -> None:
+        self.origin, self.delivery = origin, delivery
+        self.reader, self.reader_for = check.reader, check.reader_for
         self.watch = Watch(origin, follows_paths=delivery in records.IN_PLACE)
         self.definitions: dict[Definition, None] = {}
-        self.values: dict[str, _Taken] = {}
-        self.leaves: dict[int, object] = {}
+        self.values: dict[str, _Reached] = {}  # by key
+        self.leaves: dict[int, object] = {}  # see `Notes`
         self.startup_leaves: dict[int, object] = {}
-        self.nodes_of_definitions: dict[str, Node] = {}
-        self._met: set[object] = set()
-        self._pending: list[Root] = []
-        self._unplaced: list[tuple[str, _Taken]] = []
+        self._versions, self._groups, self._check = versions, versions.groups, check
+        self.moment = check
+        self._nodes_of_definitions: dict[str, Node] = {}
+        self._met: set[Root] = set()
+        self._pending: list[Root] = []  # met, and not yet read
+        self._unplaced: list[_Reached] = []  # read, and not yet in a group
         self._followed: set[Group] = set()
-        self._fences: Fences | None = None
+
+        made_by_workers: dict[int, Any] = origin.setups.resources()
+        texts = {}
+        if delivery != PLAIN:
+            made_by_workers.update(origin.imports.current_containers())
+            texts = {id(each): each for each in list(origin.namespace.values()) if _may_be_a_marker(each)}
+        self._fences = Fences(made_by_workers, texts)
 
     def key_of(self, root: Root) -> str:
         if isinstance(root, Definition):
@@ -64,32 +82,29 @@ class Builder:
         return repeatable_serial(definition) if self.delivery == PLAIN else definition.recipe.serial
 
     def names_sent_before(self) -> list[str]:
-        keys = () if self.delivery == PLAIN else self._versions.latest
-        return sorted(key[len(GLOBAL) :] for key in keys if key.startswith(GLOBAL))
+        return sorted(key.removeprefix(GLOBAL) for key in self._versions.latest if key.startswith(GLOBAL))
 
     def for_every_task(self) -> list[Root]:
+        """Return the roots that go along though no code names them, such as set-up cells and the working directory."""
         origin, delivery = self.origin, self.delivery
         is_local = delivery in records.IN_PLACE if delivery in records.TASKS else None
         roots: list[Root] = [*origin.for_every_task(is_local=is_local)]
         if delivery != PLAIN:
             roots += origin.imports.kept.values()
-            roots += [
-                GLOBAL + name for name in sorted(self._versions.large_names) if self.watch.read_global(name) is ABSENT
-            ]
+            # A worker that has a large global should free it once the notebook has deleted it.
+            deleted = [name for name in sorted(self._versions.large_names) if self.watch.read_global(name) is ABSENT]
+            roots += [GLOBAL + name for name in deleted]
         if delivery in records.IN_PLACE:
-            roots.append(self._paths("path", loading.follow_import_path, tuple(map(str, sys.path))))
+            roots.append(self.context(CONTEXT + "path", loading.follow_import_path, tuple(map(str, sys.path))))
             if directory := origin.note_directory():
-                roots.append(self._paths("cwd", loading.follow_directory, directory, tuple(origin.directories)))
+                earlier = tuple(origin.directories)
+                roots.append(self.context(CONTEXT + "cwd", loading.follow_directory, directory, earlier))
         return roots
 
-    def _paths(self, name: str, function: object, *paths: str | tuple[str, ...]) -> str:
-        """A context that is pickled again only when these change."""
-        key, call = CONTEXT + name, OnLoad(function, *paths)
-        last: Any = self._versions.latest.get(key)
-        self.take(key, key, last.value if last and last.value.__reduce__() == call.__reduce__() else call)
-        return key
+    # Finding what the roots reach.
 
     def reach(self, roots: Iterable[Root], *, follow: bool = True) -> None:
+        """Read these roots, and with `follow` all that they lead to."""
         self.meet(roots)
         while self._pending or self._unplaced:
             pending, self._pending = self._pending, []
@@ -99,13 +114,14 @@ class Builder:
                 elif isinstance(root, Container):
                     self._take_container(root)
                 elif root.startswith(GLOBAL):
-                    self._take_global(root, root[len(GLOBAL) :])
+                    self._take_global(root.removeprefix(GLOBAL))
             if not self._pending or not follow:
                 self._place_all()
             if not follow:
                 self._pending.clear()
 
     def meet(self, roots: Iterable[Root]) -> list[str]:
+        """Have these roots read later, unless they have been, and return their keys."""
         keys = []
         for root in roots:
             if root not in self._met:
@@ -114,24 +130,33 @@ class Builder:
             keys.append(self.key_of(root))
         return keys
 
-    @property
-    def fences(self) -> Fences:
-        if self._fences is None:
-            stand_ins: dict[int, Any] = self.origin.setups.resources()
-            texts = {}
-            if self.delivery != PLAIN:
-                stand_ins.update(self.origin.imports.current_containers())
-                texts = {id(each): each for each in list(self.origin.namespace.values()) if _may_be_a_marker(each)}
-            self._fences = Fences(stand_ins, texts)
-        return self._fences
+    def take(self, key: str, what: str, value: object, definition: Definition | None = None, slot: Any = None) -> None:
+        """Add a value. `what` describes it for messages. `definition` is the one that holds it, if any."""
+        if key not in self.values:
+            self.origin.read_keys.add(key)
+            resets = 0 if self.delivery == PLAIN else self.origin.resets.get(key, 0)
+            version = self._versions.observe(key, value, resets, definition)
+            self.values[key] = _Reached(Source(key, what), version, slot)
+            self._unplaced.append(self.values[key])
 
     def context(self, key: str, function: object, *arguments: object) -> str:
-        """A call that the receiver makes, and makes again when its arguments change."""
+        """Add a call that the receiver makes, and makes again when its arguments change. Return `key`."""
         self.take(key, key, OnLoad(function, *arguments))
         return key
 
-    def _take_global(self, key: str, name: str) -> None:
-        origin, value = self.origin, self.watch.read_global(name)
+    def _take_definition(self, definition: Definition) -> None:
+        self.definitions[definition] = None
+        self.watch.add_definition(definition)
+        self.watch.read_global(definition.name)  # a reference to it says whether its name still means it
+        self._nodes_of_definitions.update(DefinitionNodes(self, definition).nodes)
+
+    def _take_container(self, container: Container) -> None:
+        changes, contents = container.changes(self.reader)
+        self.watch.contents.append((contents, self.delivery))
+        self.take(container.key, f"`{container.module}.{container.path}`", changes)
+
+    def _take_global(self, name: str) -> None:
+        origin, key, value = self.origin, GLOBAL + name, self.watch.read_global(name)
         if origin.is_own_in_workers(name):
             return
         origin.setups.release(name)
@@ -143,167 +168,160 @@ class Builder:
             self.take(key, f"the global `{name}`", value)
 
     def _import_in_place_of(self, value: Any, source: tuple[str, str]) -> tuple[Any, ...] | None:
+        """Return the call by which a worker imports what `from ... import` bound, if a copy would not do."""
+        if type(value) is type(os.environ):  # its changes go with the settings, and never through a file
+            return loading.import_name, *source
         if _is_librarys_table(value):
-            self.watch.add_table(value if isinstance(value, dict) else getattr(value, "_data", value))
+            self.watch.add_table(value)
             return loading.import_table, *source, _plain_entries(value) if self.delivery in records.IN_PLACE else {}
-        if not is_walked(value, self.moment.reader) or id(value) in self.fences.stand_ins:
+        if not is_walked(value, self.reader) or id(value) in self._fences.made_by_workers:
             return None
-        is_copy_useless = is_bare_marker(value) or Input(value, self.origin).error
+        is_copy_useless = is_bare_marker(value) or Walk([value], self.reader, limit=_LONGEST_TRIAL).errors
         return (loading.import_name, *source) if is_copy_useless else None
 
-    def _take_container(self, container: Container) -> None:
-        changes = container.changes(self.moment.reader)
-        assert container.contents is not None
-        self.watch.contents.append((container.contents, self.delivery))
-        self.take(container.key, f"`{container.module}.{container.path}`", changes)
-
-    def _take_definition(self, definition: Definition) -> None:
-        self.definitions[definition] = None
-        self.watch.add_definition(definition)
-        self.watch.read_global(definition.name)  # a reference says whether its name still means it
-        self.nodes_of_definitions.update(DefinitionNodes(self, definition).nodes)
-
-    def take(self, key: str, what: str, value: object, definition: Definition | None = None, slot: Any = None) -> None:
-        if key not in self.values:
-            self.origin.read_keys.add(key)
-            resets = 0 if self.delivery == PLAIN else self.origin.resets.get(key, 0)
-            self.values[key] = _Taken(what, self._versions.observe(key, value, resets, definition), slot)
-            self._unplaced.append((key, self.values[key]))
-
     def _place_all(self) -> None:
-        """Strings go first, so that a container which holds one links to it."""
+        """Put each new value into a group, or pickle it by itself if it has no identity to keep."""
         unplaced, self._unplaced = self._unplaced, []
-        groups, reader = self._versions.groups, self.moment.reader
-        for key, (what, version, _) in sorted(unplaced, key=lambda each: not _may_be_a_marker(each[1].version.value)):
+        # Strings go first, so that a container which holds one links to it.
+        for source, version, _ in sorted(unplaced, key=lambda each: not _may_be_a_marker(each.version.value)):
             value = version.value
-            is_object = value is not ABSENT and type(value) is not OnLoad and is_walked(value, reader)
-            if (is_object or _may_be_a_marker(value)) and id(value) not in self.fences.stand_ins:
-                groups.place(value, key, what, self.moment, self.fences)
+            if value is ABSENT:
+                continue
+            if made_by_worker := self._fences.made_by_workers.get(id(value)):
+                notes = self.reader.notes()
+                version.dump = Dump(made_by_worker.stand_in(notes), notes)
+                self.reached_by(version.dump, [value])
+            elif _may_be_a_marker(value) or (type(value) is not OnLoad and is_walked(value, self.reader)):
                 version.dump = None
-                for group in reachable(
-                    [groups.owners[id(value)]], lambda group: () if group in self._followed else group.lower
-                ):
-                    self._reached_by_group(group)
-            elif value is not ABSENT:
-                if is_object or version.dump is None:
-                    notes = reader.notes()
-                    version.dump = Dump(self.fences.stand_in(value, notes) if is_object else value, notes)
-                self.reached_by(version.dump, [value] if is_object else [])
+                self._groups.place(value, source, self._check, self._fences)
+                self._follow_groups_of(value)
+            else:
+                version.dump = version.dump or Dump(value, self.reader.notes())
+                self.reached_by(version.dump)
 
-    def _reached_by_group(self, group: Group) -> None:
-        if group not in self._followed:
-            self._followed.add(group)
-            self.meet([*group.definitions, *self._roots_for(group.usages, group.linked.values())])
+    def _follow_groups_of(self, value: object) -> None:
+        for group in reachable(self._groups.of([value]), lambda group: () if group in self._followed else group.lower):
+            if group not in self._followed:
+                self._followed.add(group)
+                self.meet([*group.definitions, *self._roots_for(group.usages, group.linked.values())])
 
     def reached_by(self, dump: Dump, linked: Iterable[object] = ()) -> tuple[str, ...]:
+        """Meet all that a pickle depends on. Return the keys of what its functions look up when they run."""
         self.meet(dump.notes.definitions)
         return unique(self.meet(self._roots_for(dump.notes.usages, linked)))
 
     def _roots_for(self, usages: Iterable[Usage], linked: Iterable[object]) -> list[Root]:
+        """Return what some functions read, and what makes those of the linked objects that a worker has its own of."""
         roots = [root for usage in dict.fromkeys(usages) for root in roots_read_by(usage, self)]
-        found = (self.fences.stand_ins.get(id(obj)) for obj in linked)
-        return [*roots, *(each if isinstance(each, Container) else each.setup for each in found if each)]
+        for made in filter(None, map(self._fences.made_by_workers.get, map(id, linked))):
+            roots.append(made if isinstance(made, Container) else made.setup)
+        return roots
+
+    # Making the nodes.
 
     def groups(self) -> list[Group]:
-        groups = self._versions.groups
+        """Return the groups of all the values that were reached."""
 
         def lower(group: Group) -> Iterable[Group]:
-            groups.settle(group, self.moment, self.fences)
+            self._groups.settle(group, self._check, self._fences)
             return group.lower
 
-        found = (groups.owners.get(id(taken.version.value)) for taken in self.values.values() if not taken.version.dump)
-        return reachable(filter(None, found), lower)
+        grouped = (each.version.value for each in self.values.values() if not each.version.dump)
+        return reachable(self._groups.of(grouped), lower)
 
     def nodes(self, inherited: frozenset[str] | None = frozenset(), *, follow: bool = True) -> dict[str, Node]:
-        """`inherited` are the groups that the readers were forked with, and need no pickle of; None for all."""
+        """Pickle what has changed, and return the nodes by key.
+
+        `inherited` are the keys of the groups that the readers were forked with, and need no pickle of; None for all.
+        """
         if self._versions.has_garbage:
             self._versions.release_unbound(self.origin.namespace, self.values)
         while True:
             if follow:
                 self._place_again_what_was_discarded()
             nodes = {group.key: self._group_node(group, inherited) for group in self.groups()}
-            if not (follow and (self._pending or self._unplaced)):
-                break
-            self.reach([])  # a reducer has named, while it was pickled, something that the walk did not see
+            if not (follow and self._pending):
+                break  # or else a reducer has named, while it was pickled, something that the walk did not see
         self.watch.groups = self.groups()
-        nodes.update({key: self._value_node(key, taken, nodes) for key, taken in self.values.items()})
-        return {**self._in_order(self.nodes_of_definitions), **nodes}
+        nodes.update({key: self._value_node(reached, nodes) for key, reached in self.values.items()})
+        if self.delivery == PLAIN:
+            self._rank_definitions()
+        return self._nodes_of_definitions | nodes
 
     def _place_again_what_was_discarded(self) -> None:
-        """A value that was reset takes with it the groups that link to it."""
-        owners = self._versions.groups.owners
-        for key, taken in self.values.items():
-            if (
-                taken.version.dump is None
-                and taken.version.value is not ABSENT
-                and id(taken.version.value) not in owners
-            ):
-                self._unplaced.append((key, taken))
+        """A value that was reset takes with it the groups that link to it, which may have been placed already."""
+        for reached in self.values.values():
+            value = reached.version.value
+            if reached.version.dump is None and value is not ABSENT and id(value) not in self._groups.owners:
+                self._unplaced.append(reached)
         self.reach([])
 
-    def _in_order(self, nodes: dict[str, Node]) -> dict[str, Node]:
-        """A plain pickle has each definition's rank, which does not depend on what else the kernel has run."""
-        if self.delivery != PLAIN:
-            return nodes
-        ranks = {
-            self.key_of(each): rank
-            for rank, each in enumerate(sorted(self.definitions, key=lambda each: each.recipe.order), 1)
-        }
-        for key, rank in ranks.items():
-            recipe = nodes[key].body
-            assert isinstance(recipe, Recipe)
-            nodes[key] = nodes[key]._replace(body=recipe._replace(order=rank))
-        return nodes
+    def _rank_definitions(self) -> None:
+        """Number them from 1 in the order in which they ran, so that it does not matter what else the kernel ran."""
+        nodes = self._nodes_of_definitions
+        for rank, definition in enumerate(sorted(self.definitions, key=lambda each: each.recipe.order), 1):
+            node = nodes[self.key_of(definition)]
+            assert isinstance(node.body, Recipe)
+            nodes[self.key_of(definition)] = node._replace(body=node.body._replace(order=rank))
 
     def _group_node(self, group: Group, inherited: frozenset[str] | None) -> Node:
+        """A group needs no version, as a change gives it a new key. Only repeatable keys do not tell."""
         needs: list[Any] = [*group.lower, *group.definitions]
-        usages, version, at_fork = list(group.usages), "", None
-        if inherited is None or not inherited.isdisjoint(records.lineage(group.key)):
-            pickled = records.INHERITED
-        else:
-            pickled, dump = self._versions.groups.pickled(group, self.moment, self.fences)
-            needs, usages = list(dict.fromkeys([*dump.notes.needs, *needs])), usages + dump.notes.usages
+        usages, pickled, version, at_fork = group.usages, records.INHERITED, "", None
+        if inherited is not None and inherited.isdisjoint(records.lineage(group.key)):
+            dump = self._groups.dump_of(group, self._check, self._fences)
+            pickled = dump.pickled(group.source.description)
+            needs = list(dict.fromkeys([*dump.notes.needs, *needs]))  # the pickle refers to them by position
+            usages = usages + dump.notes.usages
             self.leaves.update(dump.notes.leaves)
             self.startup_leaves.update(dump.notes.startup_leaves)
-            version = dump.digest if self.delivery == PLAIN else ""
+            if self.delivery == PLAIN:
+                version = dump.digest
             if self.delivery in (records.FORK, records.MESSAGE):
-                at_fork = group.at_fork(self.moment.reader)
+                at_fork = group.at_fork(self.reader)
         keys = tuple(need.key if isinstance(need, Group) else self.meet([need])[0] for need in needs)
         reaches = unique(self.meet(self._roots_for(usages, group.linked.values())))
-        return Node(version, 0, keys, reaches, Value(pickled, None, None, bool(usages), at_fork))
+        return Node(version, 0, keys, reaches, Value(pickled, holds_functions=bool(usages), at_fork=at_fork))
 
-    def _value_node(self, key: str, taken: _Taken, groups: dict[str, Node]) -> Node:
-        what, version, slot = taken
+    def _value_node(self, reached: _Reached, group_nodes: dict[str, Node]) -> Node:
+        (key, what), version, slot = reached
         value, dump = version.value, version.dump
         needs: tuple[str, ...] = ()
         reaches: tuple[str, ...] = ()
         if value is ABSENT:
             text, body = "absent", Value(slot=slot)
         elif dump is not None:
-            needs = tuple(self.meet(dump.notes.needs))
-            reaches = self.reached_by(
-                dump, [value] if id(value) in (self._fences.stand_ins if self._fences else ()) else []
-            )
+            needs, reaches = tuple(self.meet(dump.notes.needs)), self.reached_by(dump, [value])
+            body = Value(dump.pickled(what), slot=slot, holds_functions=bool(dump.notes.usages))
             identity = 0 if self.delivery == PLAIN or type(value) is OnLoad else id(value)
-            body = Value(dump.pickled(what), None, slot, bool(dump.notes.usages))
             text = f"{dump.digest} {' '.join(needs)} {identity:x}:{version.resets}"
         else:
-            group = self._versions.groups.owners[id(value)]
-            needs, body = (group.key,), Value(None, (group.key, group.label_of(value)), slot)
-            text = f"{records.lineage(group.key)[-1]} {group.label_of(value)}:{version.resets}"
-            if key.startswith(GLOBAL) and records.size_of(groups[group.key]) >= LARGE:
-                self._versions.large_names.add(key[len(GLOBAL) :])
+            group = self._groups.owners[id(value)]
+            label = group.label_of(value)
+            needs, body = (group.key,), Value(member=(group.key, label), slot=slot)
+            text = f"{records.lineage(group.key)[-1]} {label}:{version.resets}"  # a split does not change it
+            if key.startswith(GLOBAL) and records.size_of(group_nodes[group.key]) >= LARGE:
+                self._versions.large_names.add(key.removeprefix(GLOBAL))
         if text != version.text and self.delivery != PLAIN:
             version.text, version.since = text, time.monotonic_ns()
-        return Node(text, version.since, needs + ((records.definition_key(slot[0]),) if slot else ()), reaches, body)
+        if slot is not None:
+            serial, *_ = slot
+            needs += (records.definition_key(serial),)
+        return Node(text, version.since, needs, reaches, body)
+
+
+def resets_in(version: str) -> str:
+    """Return the part of a value's version that counts how often the notebook has reset it."""
+    return version.rpartition(":")[2]
 
 
 def _may_be_a_marker(value: Any) -> bool:
+    """Whether code may compare it with `is`, though it cannot change: a string such as `ALL = "all"`, or a NaN."""
     return len(value) > 1 if type(value) in (str, bytes) else type(value) is float and value != value
 
 
 def _is_librarys_table(value: object) -> bool:
-    """Such as `rcParams` or `environ`. The library would not see what a task wrote to a copy."""
+    """Such as matplotlib's `rcParams`. The library would not see what a task wrote to a copy."""
     return issubclass(type(value), MutableMapping) and type(value).__module__ not in ("builtins", "collections")
 
 

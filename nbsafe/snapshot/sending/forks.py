@@ -1,4 +1,13 @@
-"""What a forked worker has inherited, so that the kernel need not pickle it and the worker need not load it."""
+"""What a forked worker has inherited, so that the kernel need not pickle it and the worker need not load it.
+
+That saves time, and it keeps what no pickle could carry, such as a lock or a C library. But the notebook may change a
+value after the fork, and then the worker must get the new one. There are two ways to know that it has not:
+
+- In the kernel, `forking` puts the values that the pool is likely to need into groups just before the fork. A later
+  snapshot leaves out the pickle of each such group that is unchanged.
+- Any other value is pickled, with its members' addresses and a signature. In the worker, `Inheritance` looks for the
+  same objects in its own memory, and uses those if the signatures agree. It cannot if an initializer has changed them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +15,7 @@ import ast
 import contextlib
 from _thread import get_ident
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -17,22 +26,11 @@ from nbsafe.graphs import in_dependency_order, reachable
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import InheritedState
 from nbsafe.hooks.weak import WeakKeys
+from nbsafe.snapshot import records
 from nbsafe.snapshot.pickling.loading import Members
-from nbsafe.snapshot.records import (
-    CONTEXT,
-    DEFINITION,
-    FORK,
-    GLOBAL,
-    GROUP,
-    Node,
-    Recipe,
-    Value,
-    closure,
-    lineage,
-    serial_in,
-)
+from nbsafe.snapshot.records import CONTEXT, DEFINITION, FORK, GLOBAL, GROUP, Node, Value
 from nbsafe.snapshot.sending import snapshots
-from nbsafe.snapshot.sending.builder import Builder
+from nbsafe.snapshot.sending.builder import Builder, resets_in
 from nbsafe.snapshot.sending.groups import ChangeCheck, signature_in_memory
 from nbsafe.snapshot.sending.origin import Origin, kernels, origin_for
 from nbsafe.snapshot.sending.reads import Root
@@ -40,6 +38,8 @@ from nbsafe.snapshot.sending.search import search
 from nbsafe.snapshot.sending.versions import Versions
 
 _PATIENCE = 2  # seconds
+# How many objects are searched for portable code: in each variable that the cell names, and in what a process is given.
+_GLANCE, _LOOK = 500, 10_000
 
 
 class Inherited:
@@ -49,41 +49,43 @@ class Inherited:
         self.nodes: dict[str, Node] = {}
         self.groups: dict[str, Members] = {}
         self.definitions: list[Definition] = []
-        self.leaves: dict[int, object] = {}  # by address: the objects that might not survive pickling
+        self.leaves: dict[int, object] = {}  # by address: the objects that no pickle can replace
 
 
-class _Pool:
+class _ForkedPool:
     def __init__(self, keys: frozenset[str]) -> None:
         self.keys = keys  # of the groups that all its workers were forked with
-        self.leaves: list[object] = []  # held, so that nothing else gets their addresses
-        self.latest: tuple[object, dict[str, Inherited]] = (None, {})
+        self.leaves: dict[int, object] = {}  # held, so that nothing else gets their addresses
+        # A pool starts its workers one after another. They share what was noted for the first.
+        self.occasion: object = None
+        self.inherited: dict[str, Inherited] = {}
 
 
-class Forks(InheritedState):
+class _Forks(InheritedState):
     def __init__(self) -> None:
-        self.pools: WeakKeys[_Pool] = WeakKeys()
-        self.forking: dict[int, dict[str, Inherited]] = {}  # by thread, then by session
-        self.at_fork: dict[str, Inherited] = {}
+        self.pools: WeakKeys[_ForkedPool] = WeakKeys()
+        self.forking: dict[int, dict[str, Inherited]] = {}  # by the thread that is forking, then by session
+        self.at_fork: dict[str, Inherited] = {}  # in a forked process, by session
 
     def after_fork(self) -> None:
         self.at_fork, self.forking, self.pools = self.forking.get(get_ident(), {}), {}, WeakKeys()
 
 
-def inherited_by(pool: object, origin: Origin) -> frozenset[str]:
-    found = None if pool is None else Forks.here().pools.get(pool)
-    return frozenset() if found is None else found.keys
+# In the kernel.
 
 
 @contextlib.contextmanager
 def forking(pool: object, *objects: object, replaces_workers: bool = False) -> Iterator[None]:
-    """Around a fork. It notes the state of what these objects, and the running cell, are likely to have sent.
+    """Note, around a fork, the values that these objects and the running cell are likely to send.
 
-    Anything else is pickled, and the worker compares for itself. It cannot do so once an initializer has run.
+    `pool` is None for a single process. A pool that `replaces_workers` will fork more of them at times unknown, so its
+    snapshots can leave nothing out.
     """
-    state = Forks.here()
+    state = _Forks.here()
     with surviving("preparing a fork"):
-        for container in [each for origin in kernels() for each in list(origin.imports.containers.values())]:
-            container.note_keys()
+        for origin in kernels():
+            for container in list(origin.imports.containers.values()):
+                container.note_keys()
         state.forking[get_ident()] = _prepare(pool, objects, replaces_workers) if registry.any_portable() else {}
     try:
         yield
@@ -92,148 +94,147 @@ def forking(pool: object, *objects: object, replaces_workers: bool = False) -> I
 
 
 def expect(pool: object, *objects: object) -> None:
-    """The pool will fork its workers just after its first task's values have been taken."""
+    """The same for an executor, which forks its workers just after its first task's snapshot has been taken."""
     with forking(pool, *objects):
         pass
 
 
-def _prepare(pool: object, objects: tuple[object, ...], replaces_workers: bool) -> dict[str, Inherited]:
-    known = None if pool is None else Forks.here().pools.get(pool)
-    occasion = (get_ident(), [(origin.revision, id(origin.running_cell)) for origin in kernels()])
-    if known is not None and known.latest[0] == occasion:
-        return known.latest[1]  # a pool is starting its workers one after another
-    inherited = {origin.session: _note(origin, objects, is_pool=pool is not None) for origin in kernels()}
-    if pool is not None:
-        keys = frozenset(() if replaces_workers else (key for each in inherited.values() for key in each.groups))
-        known = Forks.here().pools[pool] = known or _Pool(keys)
-        known.keys &= keys
-        known.leaves += [leaf for each in inherited.values() for leaf in each.leaves.values()]
-        known.latest = occasion, inherited
-    return inherited
+def inherited_by(pool: object, origin: Origin) -> frozenset[str]:
+    """Return the keys of the groups that every worker of this pool has."""
+    found = None if pool is None else _Forks.here().pools.get(pool)
+    return frozenset() if found is None else found.keys
 
 
 def release() -> None:
-    """Between cells."""
-    for _, pool in Forks.here().pools.items():
-        pool.latest = (None, {})
+    """After each cell: let go of the values that were noted for its pools."""
+    for _, pool in _Forks.here().pools.items():
+        pool.occasion, pool.inherited = None, {}
+
+
+def _prepare(pool: object, objects: tuple[object, ...], replaces_workers: bool) -> dict[str, Inherited]:
+    pools = _Forks.here().pools
+    known = None if pool is None else pools.get(pool)
+    occasion = (get_ident(), [(origin.revision, id(origin.running_cell)) for origin in kernels()])
+    if known is not None and known.occasion == occasion:
+        return known.inherited
+    inherited = {origin.session: _note(origin, objects, is_pool=pool is not None) for origin in kernels()}
+    if pool is not None:
+        keys = frozenset(() if replaces_workers else (key for each in inherited.values() for key in each.groups))
+        known = pools[pool] = known or _ForkedPool(keys)
+        known.keys &= keys
+        known.occasion, known.inherited = occasion, inherited
+        for each in inherited.values():
+            known.leaves.update(each.leaves)
+    return inherited
 
 
 def _note(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> Inherited:
-    cell = ast.walk(origin.running_cell) if origin.running_cell and is_pool else ()
-    named = [origin.namespace.get(node.id) for node in cell if isinstance(node, ast.Name)]
-    searches = [search(objects), *(search([each], limit=500) for each in {id(each): each for each in named}.values())]
-    roots: list[Root] = [each for found in searches for each in found.definitions if each.owner is origin]
-    functions = [each for found in searches for each in found.functions] + [
-        each for each in objects if _is_function_of(each, origin)
-    ]
-    roots += [GLOBAL + name for function in functions for name in usage_of(function.__code__).reads]  # type: ignore[attr-defined]
-    if not roots:
-        return Inherited()
+    roots = _likely_roots(origin, objects, is_pool=is_pool)
     kept = snapshots.snapshots_of(origin)
-    # Another thread may be in the user's own reducer, and waiting for this very process.
-    if not kept.lock.acquire(timeout=-1 if is_pool else _PATIENCE):
+    # Another thread may hold the lock while it runs a reducer of the user's, which is starting this very process.
+    if not roots or not kept.lock.acquire(timeout=-1 if is_pool else _PATIENCE):
         return Inherited()
     try:
         origin.before_snapshot()
-        with kept.survey(origin, roots) as builder:
-            return _inherited(builder, builder.nodes(None))
+        with kept.without_pickling(roots) as (builder, nodes):
+            return _inherited(builder, nodes)
     finally:
         kept.lock.release()
 
 
-def _is_function_of(obj: object, origin: Origin) -> bool:
-    return type(obj) is FunctionType and obj.__globals__ is origin.namespace
+def _likely_roots(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> list[Root]:
+    """Guess what tasks will reach. A pool is made before its first `map`, but usually in the same cell."""
+    cell = ast.walk(origin.running_cell) if origin.running_cell and is_pool else ()
+    names = dict.fromkeys(node.id for node in cell if isinstance(node, ast.Name))
+    searches = [search([each], limit=_LOOK) for each in objects]
+    searches += [search([origin.namespace.get(name)], limit=_GLANCE) for name in names]
+    roots: list[Root] = [each for found in searches for each in found.definitions if each.owner is origin]
+    functions = [each for found in searches for each in found.functions]
+    functions += [each for each in objects if type(each) is FunctionType and each.__globals__ is origin.namespace]
+    return roots + [GLOBAL + name for function in functions for name in usage_of(function.__code__).reads]
 
 
 def _inherited(builder: Builder, nodes: dict[str, Node]) -> Inherited:
-    """A worker still has to run the set-up cells."""
+    """A worker must still run the set-up cells, and load whatever holds one of their resources."""
+    setups = {each.key for each in builder.definitions if each.kind == "setup"}
     inherited = Inherited()
     inherited.definitions = [each for each in builder.definitions if each.kind != "setup"]
-    for key, node in nodes.items():
-        if not key.startswith(CONTEXT) and not (isinstance(node.body, Recipe) and node.body.kind == "setup"):
-            inherited.nodes[key] = node
+    inherited.nodes = {key: node for key, node in nodes.items() if not key.startswith(CONTEXT) and key not in setups}
     for group in builder.groups():
-        if any(
-            each.key == link
-            for each in builder.definitions
-            if each.kind == "setup"
-            for link in nodes[group.key].reaches
-        ):
+        if setups.isdisjoint(nodes[group.key].reaches):
+            labels, objects = group.in_order()
+            numbers = range(len(objects)) if labels is None else memoryview(labels).cast("I")
+            inherited.groups[group.key] = Members(numbers, objects)
+            inherited.leaves.update(group.irreplaceable())
+        else:
             del inherited.nodes[group.key]
-            continue
-        labels, objects = group.in_order()
-        inherited.groups[group.key] = Members(
-            range(len(objects)) if labels is None else memoryview(labels).cast("I"), objects
-        )
-        inherited.leaves.update({id(obj): obj for obj, _ in group.contents.states})
     return inherited
 
 
+# In a forked worker.
+
+
 class Inheritance:
-    """In a forked worker: finds which of the nodes that it is sent it has already, as the very same objects."""
+    """Finds which of the nodes that a forked worker is sent it has already, as the very same objects."""
 
     def __init__(self, owner: Owner) -> None:
-        self.at_fork = Forks.here().at_fork.pop(owner.session, Inherited())
+        self.at_fork = _Forks.here().at_fork.pop(owner.session, Inherited())
         self._origin = origin_for(owner)
         self._definitions = dict(owner.definitions.items())  # held, or a later task might find one gone
         self._met = set(self.at_fork.nodes)
         self._own_groups = set(self.at_fork.groups)
 
-    def match(self, nodes: dict[str, Node], held: Any) -> Inherited:
-        """Each key is looked at once, when it first arrives. One that differs is given another version."""
+    def match(self, nodes: dict[str, Node], held: Callable[[str], Members | None]) -> Inherited:
+        """Return what this process inherited for those of the nodes that have not arrived before.
+
+        It builds nodes from its own namespace, as the kernel would. One that differs from what was sent keeps its own
+        version, so the replica will replace it. `held` gives the members of a group that the replica has.
+        """
         keys = [key for key in nodes if key not in self._met and not key.startswith((CONTEXT, GROUP))]
         self._met.update(keys)
         found = Inherited()
         if not keys:
             return found
-        definitions = [self._definitions.get(serial_in(key)) for key in keys if key.startswith(DEFINITION)]
+        definitions = [self._definitions.get(records.serial_in(key)) for key in keys if key.startswith(DEFINITION)]
         found.definitions = [each for each in definitions if each and each.kind != "setup"]
         versions = Versions(FORK)
         builder = Builder(self._origin, FORK, versions, ChangeCheck(self._origin.session, FORK))
         builder.reach([*found.definitions, *(key for key in keys if key.startswith(GLOBAL))], follow=False)
-        own = builder.nodes(None, follow=False)
-        objects = {key: obj for group in builder.groups() for key, obj in group.members.items()}
-        self._match_groups(closure(keys, nodes), objects, held, builder, found)
-        for key in [key for key in keys if key in own]:
+        own = builder.nodes(inherited=None, follow=False)
+        missing = {key: node for key, node in records.closure(keys, nodes).items() if key.startswith(GROUP)}
+        self._own_groups.update(key for key in missing if not self._own_groups.isdisjoint(records.lineage(key)))
+        self._match_groups({key: node for key, node in missing.items() if not held(key)}, builder, found)
+
+        for key in filter(own.__contains__, keys):
             sent, version = nodes[key], own[key].version
-            is_reset = sent.version.rpartition(":")[2] != version.rpartition(":")[2]
-            if isinstance(sent.body, Value) and sent.body.member and not is_reset:
-                value = builder.values[key].version.value if key in builder.values else None
-                members = found.groups.get(sent.body.member[0]) or held(sent.body.member[0])
-                version = sent.version if members and members.find(sent.body.member[1]) is value else version
+            if key in builder.values and resets_in(sent.version) == resets_in(version):
+                value = builder.values[key].version.value
+                if isinstance(sent.body, Value) and sent.body.member:
+                    group_key, label = sent.body.member
+                    members = found.groups.get(group_key) or held(group_key)
+                    version = sent.version if members and members.find(label) is value else version
+                for group in reachable(versions.groups.of([value]), lambda group: group.lower):
+                    found.leaves.update(group.irreplaceable())
             found.nodes[key] = sent._replace(version=version)
-            if key in builder.values and not is_reset:
-                found.leaves.update(_leaves_under(builder.values[key].version.value, versions))
         return found
 
-    def _match_groups(
-        self, nodes: dict[str, Node], objects: dict[int, Any], held: Any, builder: Builder, found: Inherited
-    ) -> None:
-        waiting = {key: node for key, node in nodes.items() if key.startswith(GROUP) and not held(key)}
-        self._own_groups.update(
-            key for key in nodes if key.startswith(GROUP) and not self._own_groups.isdisjoint(lineage(key))
-        )
-        for key in in_dependency_order(waiting, lambda key: [need for need in waiting[key].needs if need in waiting]):
-            body = waiting[key].body
-            assert isinstance(body, Value)
-            if body.at_fork is None or any(
-                need.startswith(GROUP) and need not in self._own_groups for need in waiting[key].needs
-            ):
+    def _match_groups(self, groups: dict[str, Node], builder: Builder, found: Inherited) -> None:
+        """A group is inherited if all that it links to are, and its members are at their addresses, unchanged."""
+        objects: dict[int, Any] = {key: obj for group in builder.groups() for key, obj in group.members.items()}
+        for key in in_dependency_order(groups, lambda key: filter(groups.__contains__, groups[key].needs)):
+            node = groups[key]
+            assert isinstance(node.body, Value)
+            lower = [need for need in node.needs if need.startswith(GROUP)]
+            if node.body.at_fork is None or not self._own_groups.issuperset(lower):
                 continue
-            places, signature = body.at_fork
-            count = len(places) // 12
-            members = list(map(objects.get, array("Q", places[: 8 * count])))
-            if (
-                all(each is not None for each in members)
-                and signature_in_memory(members, builder.moment.reader) == signature
-            ):
-                found.groups[key], found.nodes[key] = Members(array("I", places[8 * count :]), members), waiting[key]
-                self._own_groups.add(key)
-
-
-def _leaves_under(value: object, versions: Versions) -> dict[int, object]:
-    groups = reachable(filter(None, [versions.groups.owners.get(id(value))]), lambda group: group.lower)
-    return {id(obj): obj for group in groups for obj, _ in group.contents.states}
+            places, signature = node.body.at_fork
+            middle = len(places) // 3 * 2  # eight bytes for each address, and then four for each label
+            addresses, labels = array("Q", places[:middle]), array("I", places[middle:])
+            if all(map(objects.__contains__, addresses)):
+                members = list(map(objects.__getitem__, addresses))
+                if signature_in_memory(members, builder.reader) == signature:
+                    found.groups[key], found.nodes[key] = Members(labels, members), node
+                    self._own_groups.add(key)
 
 
 def inheritance_of(owner: Owner) -> Inheritance:

@@ -1,7 +1,16 @@
 """Divides the objects in the notebook's values into groups, each pickled once for as long as it is unchanged.
 
-An object belongs to one group. When a second value reaches part of a group, that part is split off for both to link to.
-So one object stays one object in a worker, and a change costs only the groups that can reach it.
+If each global were pickled by itself, an object that two of them hold would become two in a worker. If all were pickled
+together, a change to one would send the rest again. So each object belongs to exactly one group, and when a second
+value reaches part of a group, that part is split off for both to link to:
+
+    rows = [...]
+    train = {"rows": rows, "seed": 1}     group 1/1: rows
+    index = Index(rows)                   group 1:   train, with a link to 1/1
+                                          group 2:   index, with a link to 1/1
+
+A change discards its group and those that link to it. A split is no change: the part's key says where it came from and
+its members keep their labels, so a worker that has the whole group loads nothing. All of this runs in the sender.
 """
 
 from __future__ import annotations
@@ -10,9 +19,10 @@ import itertools
 import os
 import time
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable
 from types import BuiltinMethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -20,24 +30,39 @@ from nbsafe.definitions.parts import is_plain_data
 from nbsafe.definitions.registry import locate
 from nbsafe.graphs import reachable
 from nbsafe.on_load import OnLoad
-from nbsafe.snapshot.pickling import loading, sentinels
+from nbsafe.snapshot.pickling import arrays, loading, sentinels
 from nbsafe.snapshot.pickling.contents import Contents, Walk
 from nbsafe.snapshot.pickling.states import Reader, in_repeatable_order
 from nbsafe.snapshot.pickling.values import Dump, Link, not_sent
-from nbsafe.snapshot.records import GROUP, LOCAL, PLAIN, Pickled
+from nbsafe.snapshot.records import GROUP, LOCAL, PLAIN
 
 _RESIZABLE = (dict, set, list)
+_SHORT_TEXT = 4096  # characters
+
+
+class Source(NamedTuple):
+    """The value through which a group was first reached."""
+
+    key: str  # of its node
+    description: str  # for messages, such as "the global `train`"
+
+
+class Fences(NamedTuple):
+    """Where a walk stops, besides at other groups. Both tables are by id."""
+
+    made_by_workers: dict[int, Any]  # imported containers and set-up cells' resources; each has a `stand_in(notes)`
+    texts: dict[int, object]  # strings that a global names, which may be compared with `is`
 
 
 class ChangeCheck:
-    """One look at the notebook. Each group is checked at most once in it."""
+    """Remembers which groups were found unchanged while one snapshot is taken, so that each is checked once."""
 
     def __init__(self, session: str, delivery: str) -> None:
         self.reader = Reader(session, delivery)
-        self._readers = {delivery: self.reader}
         self.verdicts: dict[Group, bool] = {}
-        self.whole: set[Group] = set()  # current, and so is all that they link to
-        self.seconds: dict[str, float] = {}  # by the description of a value
+        self.current_throughout: set[Group] = set()  # unchanged, and so is all that they link to
+        self.seconds: dict[str, float] = defaultdict(float)  # spent on each value, by its node's key
+        self._readers = {delivery: self.reader}
 
     def reader_for(self, delivery: str) -> Reader:
         if delivery not in self._readers:
@@ -48,33 +73,34 @@ class ChangeCheck:
         if group not in self.verdicts:
             started = time.perf_counter()
             self.verdicts[group] = not group.is_spoiled and group.contents.is_current(self.reader)
-            self.spend(group.what, started)
+            self.charge(group.source, started)
         return self.verdicts[group]
 
-    def spend(self, what: str, started: float) -> None:
-        self.seconds[what] = self.seconds.get(what, 0.0) + time.perf_counter() - started
+    def charge(self, source: Source, started: float) -> None:
+        self.seconds[source.key] += time.perf_counter() - started
 
 
 class Group:
-    """Objects that are pickled together. A label names one of them for as long as it is unchanged."""
+    """Objects that are pickled together. Each member has a number, its label, by which other pickles refer to it."""
 
-    def __init__(self, key: str, what: str, walk: Walk, labels: dict[int, int] | None = None) -> None:
-        self.key, self.what = key, what
-        self.holders: dict[Group, None] = {}
-        self.lower: dict[Group, None] = {}  # that it links to
+    def __init__(self, key: str, source: Source, walk: Walk, labels: dict[int, int] | None = None) -> None:
+        self.key, self.source = key, source
+        self.lower: dict[Group, None] = {}  # the groups that it links to
+        self.holders: dict[Group, None] = {}  # those that link to it
         self.splits = itertools.count(1)
-        self.whole_from = set(itertools.islice(walk.members, 1)) if labels is None else set()  # ids that reach it all
-        self.is_spoiled = False  # something changed while it was being pickled
+        # The members from which the whole group is reachable, as far as is known. To reach one causes no split.
+        self.root_ids = set(itertools.islice(walk.members, 1)) if labels is None else set()
+        self.is_spoiled = False  # it changed while it was being pickled, so that pickle serves one call only
         self.is_settled = True  # false from a split until it has been walked again
-        self._labels = labels
+        self._labels = labels  # by id; None while they are simply the members' positions
         self.take(walk)
 
     def take(self, walk: Walk) -> None:
-        self.members = walk.members
-        self.linked = walk.fenced
+        self.members, self.linked = walk.members, walk.fenced
         self.definitions, self.usages, self.errors = list(walk.definitions), walk.usages, walk.errors
         self.contents: Contents = walk.contents()
         self.dump: Dump | None = None
+        self._in_order: tuple[bytes | None, list[Any]] | None = None
         self._at_fork: tuple[bytes, bytes] | None = None
 
     @property
@@ -84,31 +110,51 @@ class Group:
         return self._labels
 
     def label_of(self, obj: object) -> int:
-        return 0 if self._labels is None and id(obj) == next(iter(self.members)) else self.labels[id(obj)]
+        is_first = self._labels is None and id(obj) == next(iter(self.members))  # the usual case needs no table
+        return 0 if is_first else self.labels[id(obj)]
 
     def in_order(self) -> tuple[bytes | None, list[Any]]:
-        """Its objects by ascending label, and those labels unless they are 0, 1, 2 and so on."""
-        if self._labels is None:
-            return None, list(self.members.values())
-        order = sorted(self.members, key=self._labels.__getitem__)
-        return array("I", map(self._labels.__getitem__, order)).tobytes(), list(map(self.members.__getitem__, order))
+        """Return the labels, packed, or None if they are 0, 1, 2 and so on; and the members in that order."""
+        if self._in_order is None and self._labels is None:
+            self._in_order = None, list(self.members.values())
+        elif self._in_order is None:
+            ids = sorted(self.members, key=self.labels.__getitem__)
+            self._in_order = array("I", map(self.labels.__getitem__, ids)).tobytes(), list(map(self.members.get, ids))
+        return self._in_order
 
     def at_fork(self, reader: Reader) -> tuple[bytes, bytes]:
-        """By which a forked worker can tell whether it has inherited these very objects, unchanged."""
+        """Return the members' addresses and labels, and a signature. `forks.py` compares those with what it has."""
         if self._at_fork is None:
             labels, objects = self.in_order()
             places = array("Q", map(id, objects)).tobytes() + (labels or array("I", range(len(objects))).tobytes())
             self._at_fork = places, signature_in_memory(objects, reader)
         return self._at_fork
 
+    def failures(self) -> dict[int, BaseException]:
+        """Return, by id, the members that cannot be pickled. A method such as `lock.acquire` fails with its object."""
+        failed = {id(obj): error for obj, error in self.errors if id(obj) in self.members}
+        methods = [each for each in self.members.values() if type(each) is BuiltinMethodType] if failed else []
+        return failed | {id(each): failed[id(each.__self__)] for each in methods if id(each.__self__) in failed}
+
+    def irreplaceable(self) -> dict[int, object]:
+        """Return, by id, the objects for which a pickle holds an address, so that a forked worker can use its own."""
+        found = {key: self.members[key] for key in self.failures()}
+        for _, reduction in self.contents.reduced:
+            found.update(reduction.notes.leaves | reduction.notes.startup_leaves)
+        views = [each for each in self.contents.arrays if each.base is not None]
+        return found | {id(each): each for each in views if arrays.shares_memory(each)}
+
     def release(self) -> None:
+        """Let go of the user's objects. Something may refer to a discarded group for a while yet."""
         self.is_spoiled = True
-        self.members, self.linked, self.errors, self.definitions, self.dump = {}, {}, [], [], None
-        self.holders, self.lower, self._labels = {}, {}, {}
+        self.members, self.linked, self.errors, self.definitions = {}, {}, [], []
+        self.holders, self.lower, self._labels, self._in_order, self.dump = {}, {}, {}, None, None
         del self.contents
 
 
 def signature_in_memory(objects: list[Any], reader: Reader) -> bytes:
+    """Return a digest of what these objects hold, which a forked process shares while its own are unchanged."""
+
     def describe(obj: object) -> object:
         found = locate(obj)  # a class may have taken the address of an older one
         return id(obj), found and found[0].recipe.serial
@@ -122,46 +168,45 @@ class Groups:
 
     def __init__(self, delivery: str) -> None:
         self.delivery = delivery
-        self.owners: dict[int, Group] = {}
+        self.owners: dict[int, Group] = {}  # by the id of each member
         self.all: dict[Group, None] = {}
         self.revision = 0  # counts splits and discards
         self._prefix = os.urandom(4).hex()
         self._count = itertools.count(1)
 
-    def place(self, obj: object, key: str, what: str, moment: ChangeCheck, fences: Fences) -> None:
-        """Afterwards the object is in a group that is current, and that holds only what it reaches."""
-        self._discard_changed([obj], moment)
+    def place(self, obj: object, source: Source, check: ChangeCheck, fences: Fences) -> None:
+        """See to it that a value is in a group that is current, and that holds only what the value reaches."""
+        self._discard_changed([obj], check)
         if id(obj) in self.owners:
-            self._split({id(obj): obj}, moment, fences)
+            self._split({id(obj): obj}, check, fences)
             return
         started = time.perf_counter()
         while True:
-            walk = Walk([obj], moment.reader, [self.owners, fences.stand_ins, fences.texts])
-            if not self._discard_changed(walk.fenced.values(), moment):
-                break
-        for text in [each for each in walk.fenced.values() if id(each) in fences.texts and id(each) not in self.owners]:
-            self.place(text, key, what, moment, fences)
-        self._split(walk.fenced, moment, fences)
-        self._add(self._key_for(key, walk), what, walk, moment)
-        moment.spend(what, started)
+            walk = Walk([obj], check.reader, [self.owners, fences.made_by_workers, fences.texts])
+            if not self._discard_changed(walk.fenced.values(), check):
+                break  # or else it stopped at a group that is now gone, and must go further
+        for key, text in walk.fenced.items():
+            if key in fences.texts and key not in self.owners:
+                self.place(text, source, check, fences)
+        self._split(walk.fenced, check, fences)
+        self._add(Group(self._key_for(source, walk), source, walk), check)
+        check.charge(source, started)
 
-    def _key_for(self, key: str, walk: Walk) -> str:
+    def _key_for(self, source: Source, walk: Walk) -> str:
         root = next(iter(walk.members.values()))
-        if type(root) in (str, bytes) and self.delivery != PLAIN and len(root) < 4096:
+        if self.delivery == PLAIN:  # the same notebook must give the same bytes in its next kernel
+            lower = sorted({self.owners[each].key for each in walk.fenced if each in self.owners})
+            return GROUP + xxhash.xxh64_hexdigest(ascii((source.key, len(walk.members), lower)).encode())
+        if type(root) in (str, bytes) and len(root) < _SHORT_TEXT:
             # A string cannot change, so its key outlasts its group, and a worker has no cause to load it again.
             return f"{GROUP}{id(root):x}-{xxhash.xxh32_hexdigest(ascii(root).encode())}"
-        if self.delivery != PLAIN:
-            return f"{GROUP}{self._prefix}-{next(self._count)}"
-        lower = sorted({self.owners[each].key for each in walk.fenced if each in self.owners})
-        return f"{GROUP}{xxhash.xxh64_hexdigest(ascii((key, len(walk.members), lower)).encode())}"
+        return f"{GROUP}{self._prefix}-{next(self._count)}"
 
-    def _add(self, key: str, what: str, walk: Walk, moment: ChangeCheck, labels: dict[int, int] | None = None) -> Group:
-        group = Group(key, what, walk, labels)
+    def _add(self, group: Group, check: ChangeCheck) -> None:
         self.all[group] = None
         self._link(group)
-        self.owners.update(dict.fromkeys(walk.members, group))  # last, in case of an interrupt
-        moment.verdicts[group] = True
-        return group
+        self.owners.update(dict.fromkeys(group.members, group))  # last, in case of an interrupt
+        check.verdicts[group] = True
 
     def _link(self, group: Group) -> None:
         for lower in group.lower:
@@ -170,57 +215,67 @@ class Groups:
         for lower in group.lower:
             lower.holders[group] = None
 
-    def _discard_changed(self, objects: Iterable[object], moment: ChangeCheck) -> bool:
-        groups = filter(None, map(self.owners.get, map(id, objects)))
-        unchecked = reachable(groups, lambda group: () if group in moment.whole else group.lower)
-        changed = [group for group in unchecked if not moment.is_current(group)]
+    def of(self, objects: Iterable[object]) -> Iterable[Group]:
+        return filter(None, map(self.owners.get, map(id, objects)))
+
+    def _discard_changed(self, objects: Iterable[object], check: ChangeCheck) -> bool:
+        """Check all the groups that these objects lead to. Return whether any had changed."""
+        groups = reachable(self.of(objects), lambda group: () if group in check.current_throughout else group.lower)
+        changed = [group for group in groups if not check.is_current(group)]
         self.discard(changed)
-        moment.whole.update(group for group in unchecked if group in self.all)
+        check.current_throughout.update(group for group in groups if group in self.all)
         return bool(changed)
 
-    def _split(self, reached: dict[int, Any], moment: ChangeCheck, fences: Fences) -> None:
-        """Splits off what these objects reach from each group that they reach only part of."""
-        entries: dict[Group, dict[int, Any]] = {}
-        for identity, obj in reached.items():
-            if group := self.owners.get(identity):
-                entries.setdefault(group, {})[identity] = obj
-        for group, objects in entries.items():
-            if group.whole_from.isdisjoint(objects) and len(objects) < len(group.members):
-                self._split_one(group, objects, moment, fences)
+    def _split(self, reached: dict[int, Any], check: ChangeCheck, fences: Fences) -> None:
+        """Split off what these objects reach from each group that they reach only part of."""
+        by_group: dict[Group, dict[int, Any]] = defaultdict(dict)
+        for key, obj in reached.items():
+            if group := self.owners.get(key):
+                by_group[group][key] = obj
+        for group, entries in by_group.items():
+            if group.root_ids.isdisjoint(entries) and len(entries) < len(group.members):
+                self._split_one(group, entries, check, fences)
 
-    def _split_one(self, group: Group, entries: dict[int, Any], moment: ChangeCheck, fences: Fences) -> None:
-        walk = Walk(list(entries.values()), moment.reader, [_Outside(group, self.owners, fences), group.whole_from])
-        if not group.whole_from.isdisjoint(walk.fenced) or len(walk.members) >= len(group.members):
-            group.whole_from.update(entries if len(entries) == 1 else ())
+    def _split_one(self, group: Group, entries: dict[int, Any], check: ChangeCheck, fences: Fences) -> None:
+        walk = Walk(list(entries.values()), check.reader, [_Outside(group, self.owners, fences), group.root_ids])
+        sole_entry = entries if len(entries) == 1 else ()
+        if not group.root_ids.isdisjoint(walk.fenced) or len(walk.members) >= len(group.members):
+            group.root_ids.update(sole_entry)  # a cycle leads from here to everything
             return
         if not walk.members.keys() <= group.members.keys():  # a reducer gives new objects each time
             walk.members = {key: obj for key, obj in walk.members.items() if key in group.members}
-        labels = {identity: group.labels[identity] for identity in walk.members}
-        part = self._add(f"{group.key}/{next(group.splits)}", group.what, walk, moment, labels)
-        part.whole_from.update(entries if len(entries) == 1 else ())
-        moment.whole.add(part)
-        group.is_settled, group.dump, group.lower[part], part.holders[group] = False, None, None, None
-        for identity in walk.members:
-            del group.members[identity]
+        labels = {key: group.labels[key] for key in walk.members}
+        part = Group(f"{group.key}/{next(group.splits)}", group.source, walk, labels)
+        part.root_ids.update(sole_entry)
+        self._add(part, check)
+        check.current_throughout.add(part)
+
+        group.is_settled, group.dump = False, None
+        group.lower[part] = part.holders[group] = None
+        for key in walk.members:
+            del group.members[key]
         for holder in list(group.holders):
             if not holder.linked.keys().isdisjoint(walk.members):
                 holder.dump = None
                 self._link(holder)
         self.revision += 1
 
-    def settle(self, group: Group, moment: ChangeCheck, fences: Fences) -> None:
-        """Not done at each split, or 3,000 names for the members of one list would walk that list 3,000 times."""
+    def settle(self, group: Group, check: ChangeCheck, fences: Fences) -> None:
+        """Walk what is left of a group after its splits.
+
+        This is not done at each split, or 3,000 names for the items of one list would walk that list 3,000 times.
+        """
         if not group.is_settled:
-            group.take(Walk(list(group.members.values()), moment.reader, [_Outside(group, self.owners, fences)]))
+            group.take(Walk(list(group.members.values()), check.reader, [_Outside(group, self.owners, fences)]))
             group.members = {key: obj for key, obj in group.members.items() if self.owners.get(key) is group}
             group.is_settled = True
             self._link(group)
 
     def discard(self, groups: Iterable[Group]) -> None:
-        """With whatever links to them."""
+        """Forget these groups, and whatever links to them."""
         for group in reachable(groups, lambda group: group.holders):
-            for identity in group.members:
-                self.owners.pop(identity, None)
+            for key in group.members:
+                self.owners.pop(key, None)
             for lower in group.lower:
                 lower.holders.pop(group, None)
             self.all.pop(group, None)
@@ -228,99 +283,93 @@ class Groups:
             self.revision += 1
 
     def keep_only(self, objects: Iterable[object]) -> None:
-        needed = reachable(filter(None, map(self.owners.get, map(id, objects))), lambda group: group.lower)
-        self.discard(self.all.keys() - needed)
+        """Forget the groups that none of these objects leads to."""
+        self.discard(self.all.keys() - reachable(self.of(objects), lambda group: group.lower))
 
-    def pickled(self, group: Group, moment: ChangeCheck, fences: Fences) -> tuple[Pickled, Dump]:
+    def dump_of(self, group: Group, check: ChangeCheck, fences: Fences) -> Dump:
+        """Return a group's pickle. Make it if there is none yet, or if its temporary file has been deleted."""
+        if group.dump is not None and not group.dump.has_lost_its_file():
+            return group.dump
         started = time.perf_counter()
-        if group.dump is None:
-            group.dump = self._dump(group, moment, fences, resizes=False)
-            if isinstance(group.dump.error, RuntimeError) and not group.contents.is_current(moment.reader):
-                group.dump = self._dump(group, moment, fences, resizes=True)
-            group.dump.pickled(group.what, in_file=self.delivery in LOCAL)
-            group.is_spoiled = not _was_still(group, group.dump, moment)
-        pickled = group.dump.pickled(group.what)
-        moment.spend(group.what, started)
-        return pickled, group.dump
+        dump = self._dump(group, check, fences, is_being_filled=False)
+        if isinstance(dump.error, RuntimeError) and not group.contents.has_same_references():
+            dump = self._dump(group, check, fences, is_being_filled=True)
+        dump.pickled(group.source.description, in_file=self.delivery in LOCAL)
+        group.is_spoiled = not _kept_still(group, dump, check.reader)
+        group.dump = dump
+        check.charge(group.source, started)
+        return dump
 
-    def _dump(self, group: Group, moment: ChangeCheck, fences: Fences, *, resizes: bool) -> Dump:
-        """`resizes`: a thread is filling a container, so each goes empty, with a copy to fill it from."""
-        notes = moment.reader.notes()
-        by_group: dict[Group, list[Any]] = {}
-        stand_ins = stand_ins_for_errors(group.errors, group.what, group.members, self.delivery)
-        for identity, obj in group.linked.items():
-            if lower := self.owners.get(identity):
-                by_group.setdefault(lower, []).append(obj)
-            elif identity in fences.stand_ins:
-                stand_ins.append((obj, fences.stand_in(obj, notes)))
+    def _dump(self, group: Group, check: ChangeCheck, fences: Fences, *, is_being_filled: bool) -> Dump:
+        """Pickle a group's members, with a link for each object that is not to be pickled as it is.
+
+        If another thread is filling a dict, pickle fails with "dictionary changed size during iteration". The second
+        attempt, `is_being_filled`, sends each container empty, with a copy to fill it from.
+        """
+        notes = check.reader.notes()
         labels, objects = group.in_order()
-        fillings = [(each, each.copy()) for each in objects if resizes and type(each) in _RESIZABLE]
+        stand_ins = self._placeholders(group)
+        by_group: dict[Group, list[Any]] = defaultdict(list)
+        for key, obj in group.linked.items():
+            if lower := self.owners.get(key):
+                by_group[lower].append(obj)
+            elif key in fences.made_by_workers:
+                stand_ins.append((obj, fences.made_by_workers[key].stand_in(notes)))
+        fillings = [(each, each.copy()) for each in objects if type(each) in _RESIZABLE] if is_being_filled else []
         stand_ins += [(each, OnLoad(type(each))) for each, _ in fillings]
-        stand_ins += _sorted_sets(objects) if self.delivery == PLAIN and not resizes else []
+        if self.delivery == PLAIN and not is_being_filled:
+            stand_ins += _sorted_sets(objects)
         for each in objects:
             if type(each) is object:
-                sentinels.remember(
-                    each, f"{group.what} {group.label_of(each)}" if self.delivery == PLAIN else group.key
-                )
+                repeatable_name = f"{group.source.description} {group.label_of(each)}"
+                sentinels.remember(each, repeatable_name if self.delivery == PLAIN else group.key)
+
         links: list[Link] = [([obj for obj, _ in stand_ins], [stand_in for _, stand_in in stand_ins])]
         for lower, linked in by_group.items():
-            links.append(
-                (linked, OnLoad(loading.find_members, notes.position_of(lower), list(map(lower.label_of, linked))))
-            )
-        return Dump(OnLoad(loading.members, labels, objects, fillings), notes, links, len(objects))
+            found = OnLoad(loading.find_members, notes.position_of(lower), list(map(lower.label_of, linked)))
+            links.append((linked, found))
+        return Dump(OnLoad(loading.members, labels, objects, fillings), notes, links, levels=len(objects))
+
+    def _placeholders(self, group: Group) -> list[tuple[object, object]]:
+        """Pair each member that cannot be pickled with a placeholder, so that only a task that uses it fails."""
+        pairs: list[tuple[object, object]] = []
+        for key, error in group.failures().items():
+            obj, what = group.members[key], group.source.description
+            problem = not_sent(what if key == next(iter(group.members)) else f"part of {what}", error)
+            address = 0 if self.delivery == PLAIN else key
+            pairs.append((obj, OnLoad(loading.find_leaf, address, type(obj).__name__, problem)))
+        return pairs
 
 
 def _sorted_sets(objects: list[Any]) -> list[tuple[object, object]]:
-    sets = [(each, in_repeatable_order(each)) for each in objects if type(each) in (set, frozenset)]
-    return [(each, OnLoad(type(each), items)) for each, items in sets if _holds_text_alone(items)]
+    """Pair each set of strings with a stand-in whose pickle is the same in every process."""
+    pairs: list[tuple[object, object]] = []
+    for each in objects:
+        has_text = type(each) in (set, frozenset) and any(type(item) in (str, bytes, tuple) for item in each)
+        if has_text and all(map(is_plain_data, each)):
+            pairs.append((each, OnLoad(type(each), in_repeatable_order(each))))
+    return pairs
 
 
-def _holds_text_alone(items: list[Any]) -> bool:
-    return any(type(item) in (str, bytes, tuple) for item in items) and all(map(is_plain_data, items))
+def _kept_still(group: Group, dump: Dump, reader: Reader) -> bool:
+    """Whether a pickle holds what the group's contents say, though another thread may have been changing them.
 
-
-def stand_ins_for_errors(
-    errors: list[tuple[Any, BaseException]], what: str, members: dict[int, Any], delivery: str
-) -> list[tuple[object, object]]:
-    """What cannot be pickled goes as a placeholder, so that only a task that uses it fails."""
-    failed = {id(obj): error for obj, error in errors if id(obj) in members}
-    methods = [each for each in members.values() if type(each) is BuiltinMethodType] if failed else []
-    failed.update({id(each): failed[id(each.__self__)] for each in methods if id(each.__self__) in failed})
-    stand_ins: list[tuple[object, object]] = []
-    for identity, error in failed.items():
-        obj, address = members[identity], 0 if delivery == PLAIN else identity
-        problem = not_sent(what if identity == next(iter(members)) else f"part of {what}", error)
-        stand_ins.append((obj, OnLoad(loading.find_leaf, address, type(obj).__name__, problem)))
-    return stand_ins
-
-
-def _was_still(group: Group, dump: Dump, moment: ChangeCheck) -> bool:
-    """Whether the pickle holds what the group's contents say. If not, it serves this call and no other."""
-    hashed = moment.reader.digests
-    if any(place in hashed and hashed[place][0] != digest for place, digest in dump.written.items()):
+    If that thread later undid its change, the group would look current and its pickle be wrong for good.
+    """
+    hashed = {place: reader.digests[place] for place in dump.written if place in reader.digests}
+    if any(dump.written[place] != digest for place, (digest, _) in hashed.items()):
         return False
-    again = Reader(moment.reader.session, moment.reader.delivery)
-    again.digests = {place: hashed[place] for place in dump.written if place in hashed}
-    return group.contents.is_current(again)
-
-
-class Fences:
-    """Where a walk stops, besides other groups."""
-
-    def __init__(self, stand_ins: dict[int, Any], texts: dict[int, object]) -> None:
-        self.stand_ins = stand_ins  # by id: something with a `stand_in(notes)`
-        self.texts = texts  # strings that a global names, as they may be markers
-
-    def stand_in(self, obj: object, notes: Any) -> object:
-        return self.stand_ins[id(obj)].stand_in(notes)
+    again = Reader(reader.session, reader.delivery)
+    again.digests = hashed  # those were compared just now
+    return group.contents.has_same_references() and group.contents.has_same_arrays(again)
 
 
 class _Outside:
     """The ids that a walk within one group must not enter."""
 
     def __init__(self, group: Group, owners: dict[int, Group], fences: Fences) -> None:
-        self._group, self._owners, self._stand_ins = group, owners, fences.stand_ins
+        self._group, self._owners, self._made_by_workers = group, owners, fences.made_by_workers
 
-    def __contains__(self, identity: object) -> bool:
-        owner = self._owners.get(identity)  # type: ignore[call-overload]
-        return identity in self._stand_ins if owner is None else owner is not self._group
+    def __contains__(self, key: Any) -> bool:
+        owner = self._owners.get(key)
+        return key in self._made_by_workers if owner is None else owner is not self._group

@@ -1,31 +1,32 @@
-"""What the notebook imported. A worker imports it too, and is sent what the kernel has changed in its containers."""
+"""What the notebook has imported, in the kernel. A worker imports it too, rather than getting a copy.
+
+    from settings import RATES
+    RATES["vat"] = 0.25
+
+A copy of `RATES` would not be the dict that the functions in `settings` read. So a module's own dicts, lists, sets and
+plain instances are noted as it is imported, and a snapshot holds only the changes that the kernel has made to them.
+`receiving/imported.py` applies those to the worker's own.
+"""
 
 from __future__ import annotations
 
-import collections
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import MutableMapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_instance, own_variables
 from nbsafe.hooks.patches import Patches
 from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.pickling.layouts import Layout, layout_of
 from nbsafe.snapshot.records import IMPORTED
 
 if TYPE_CHECKING:  # `%load_ext` imports this file, and does not need the picklers
     from nbsafe.snapshot.pickling.contents import Contents
     from nbsafe.snapshot.pickling.states import Reader
 
-_CONTAINERS = (
-    dict,
-    list,
-    set,
-    collections.defaultdict,
-    collections.OrderedDict,
-    collections.Counter,
-    collections.deque,
-)
+_CONTAINERS = (dict, list, set, defaultdict, OrderedDict, Counter, deque)
 
 
 def is_container(obj: object) -> bool:
@@ -35,35 +36,37 @@ def is_container(obj: object) -> bool:
         return True
     if kind in ATOMS or callable(obj) or is_instance(obj, ModuleType | MutableMapping) or not own_variables(obj):
         return False
-    from nbsafe.snapshot.pickling.layouts import layout_of
-
-    return is_importable(kind) and layout_of(kind) == (None, True, ())
+    return is_importable(kind) and layout_of(kind) == Layout(container=None, has_variables=True, slots=())
 
 
 def is_local_module(name: str) -> bool:
-    """As opposed to one that is installed."""
+    """Whether it is one of the user's own, as opposed to one that is installed."""
     file = getattr(sys.modules.get(name), "__file__", None)
     is_installed = name in sys.stdlib_module_names or "site-packages" in str(file) or "dist-packages" in str(file)
     return bool(file) and not is_installed and name != "nbsafe"
 
 
 def entries_of(container: Any) -> dict[Any, Any] | list[Any]:
+    """Return a shallow copy of its items, or of its attributes."""
     if type(container) in _CONTAINERS:
         return dict(container) if isinstance(container, dict) else list(container)
     return dict(own_variables(container))
 
 
 class Container:
-    """A module's dict, list, set or plain instance. `at_import` are its entries before the notebook had it."""
+    """A module's dict, list, set or plain instance, which is `module.path`.
+
+    `at_import` are its entries before the notebook had it, or None if it was imported before nbsafe was loaded. With
+    `new_alone`, an entry that it had then is never sent, even though it may have changed inside.
+    """
 
     def __init__(self, module: str, path: str, obj: Any, at_import: Any = None, *, new_alone: bool = False) -> None:
         self.module, self.path, self.obj = module, path, obj
         self.key = f"{IMPORTED}{module}:{path}"
-        self.contents: Contents | None = None
+        self._sent: tuple[list[Any], Contents] | None = None  # the result of `changes`
         self._at_import, self._new_alone = at_import, new_alone
-        self._touched: set[Any] = set()  # from then on, so that a change can be taken back
+        self._touched: set[Any] = set()  # keys that have ever differed, so that a change can be taken back
         self._had: set[Any] = set()  # without `at_import`: the keys that a worker may have, and must lose
-        self._changes: list[Any] = []
         self.note_keys()
 
     def note_keys(self) -> None:
@@ -71,10 +74,11 @@ class Container:
         if self._at_import is None and (isinstance(self.obj, dict) or type(self.obj) not in _CONTAINERS):
             known = len(self._had)
             self._had.update(entries_of(self.obj))
-            self.contents = self.contents if len(self._had) == known else None  # its changes lack the new keys
+            if len(self._had) > known:
+                self._sent = None  # it does not list the new keys
 
     def had_at_import(self, entry: object) -> bool:
-        """Under each of its keys. If so, and it cannot travel, it is left out, and a worker uses its own."""
+        """Whether it has always held this entry. If that cannot travel it is left out, and a worker uses its own."""
         before, entries = self._at_import, entries_of(self.obj)
         if not isinstance(before, dict) or not isinstance(entries, dict):
             return False
@@ -82,36 +86,46 @@ class Container:
         return bool(keys) and all(before.get(key, ABSENT) is entry and key not in self._touched for key in keys)
 
     def stand_in(self, notes: object) -> OnLoad:
+        """Return what a value's pickle holds in its place."""
         from nbsafe.snapshot.pickling.loading import import_container
 
         return OnLoad(import_container, self.module, self.path, type(self.obj))
 
-    def changes(self, reader: Reader) -> list[Any]:
-        """What `receiving.imported.apply` takes. It is the same object for as long as the container is unchanged."""
+    def changes(self, reader: Reader) -> tuple[list[Any], Contents]:
+        """Return the arguments of `receiving.imported.apply`, and the contents that they were worked out from.
+
+        Both are the same objects for as long as the container is unchanged.
+        """
         from nbsafe.snapshot.pickling.contents import Walk
 
-        if self.contents is None or not self.contents.is_current(reader):
+        if self._sent is None or not self._sent[1].is_current(reader):
             walk = Walk([self.obj], reader)
-            self.contents = walk.contents()
-            entries: Any = entries_of(self.obj)
+            contents, entries = walk.contents(), entries_of(self.obj)
             if isinstance(entries, dict):
                 changes = self._changed_entries(entries, reader, has_errors=bool(walk.errors))
             else:
-                changes = [self._changed_items(entries, bool(walk.errors)), None]
-            self._changes = [self.module, self.path, type(self.obj), *changes]
-        return self._changes
+                changes = [self._changed_items(entries, has_errors=bool(walk.errors)), None]
+            self._sent = [self.module, self.path, type(self.obj), *changes], contents
+        return self._sent
+
+    def forget_if_changed(self) -> bool:
+        """Let go of what was last sent if the container may have dropped some of it. Return whether it has."""
+        has_changed = self._sent is not None and not self._sent[1].has_same_references()
+        if has_changed:
+            self._sent = None
+        return has_changed
 
     def _changed_entries(self, entries: dict[Any, Any], reader: Reader, *, has_errors: bool) -> list[Any]:
+        """Return the entries to set, the keys to remove and, without `at_import`, the keys that were left out."""
         from nbsafe.snapshot.pickling.contents import Walk, is_walked
 
         def can_travel(obj: object) -> bool:
             return type(obj) in ATOMS or not (is_walked(obj, reader) and Walk([obj], reader).errors)
 
-        before: Mapping[Any, Any] | None = self._at_import
+        before = self._at_import
         if before is not None:
-            self._touched.update(
-                key for key in {**before, **entries} if before.get(key, ABSENT) is not entries.get(key, ABSENT)
-            )
+            keys = {**before, **entries}
+            self._touched.update(key for key in keys if before.get(key, ABSENT) is not entries.get(key, ABSENT))
         sent = {}
         for key, value in entries.items():
             may_differ = before is None or (type(value) not in ATOMS and not self._new_alone)
@@ -122,28 +136,31 @@ class Container:
         self._had.update(entries)
         return [sent, list(filter(can_travel, self._had - entries.keys())), list(entries.keys() - sent.keys())]
 
-    def _changed_items(self, items: list[Any], cannot_travel: bool) -> list[Any] | None:
+    def _changed_items(self, items: list[Any], *, has_errors: bool) -> list[Any] | None:
+        """Return all the items of a list or set, or None if a worker should keep its own."""
         before = self._at_import
         if before is not None and list(map(id, before)) != list(map(id, items)):
-            self._touched.add(None)
+            self._touched.add(None)  # it has no keys, so it counts as a whole
         is_as_imported = before is not None and ATOMS.issuperset(map(type, items))
-        return items if self._touched or not (is_as_imported or cannot_travel) else None
+        return items if self._touched or not (is_as_imported or has_errors) else None
 
 
 class Imports:
+    """What one notebook's import statements have done."""
+
     def __init__(self) -> None:
-        self.names: dict[str, tuple[str, str]] = {}  # where `from ... import` took each from
+        self.names: dict[str, tuple[str, str]] = {}  # the module and attribute that `from ... import` took each from
         self.bound: set[str] = set()  # by any import statement
-        self.stars: list[str] = []
+        self.stars: list[str] = []  # the modules of `from ... import *`
         self.submodules: set[str] = set()  # named by an `import a.b`
-        self.containers: dict[int, Container] = {}
+        self.containers: dict[int, Container] = {}  # by the id of their objects
         self.kept: dict[str, Container] = {}  # in which a library keeps a definition; they go with every task
         self.with_package: dict[str, dict[str, Any]] = {}  # containers and definitions, for tasks that use a package
         self.patches = Patches()
         self._modules: set[str] = set()
 
     def expect(self, module: str) -> None:
-        """A cell is about to import this module, or did so before nbsafe was loaded."""
+        """Note a module's containers once it is there. A cell is about to import it, or did so before `%load_ext`."""
         if module not in self._modules and module not in ("__main__", "builtins", "sys"):
             self._modules.add(module)
             is_untouched = module not in sys.modules
@@ -152,19 +169,21 @@ class Imports:
     def _note_containers(self, name: str, module: ModuleType, is_untouched: bool) -> None:
         for attribute, value in list(vars(module).items()):
             if not attribute.startswith("__") and id(value) not in self.containers and is_container(value):
-                self.containers[id(value)] = Container(
-                    name, attribute, value, entries_of(value) if is_untouched else None
-                )
+                at_import = entries_of(value) if is_untouched else None
+                self.containers[id(value)] = Container(name, attribute, value, at_import)
 
     def keep(self, module: str, path: str, obj: object, before: Any, package: str | None) -> None:
-        """A call has put a definition into this container, whose entries were `before`."""
+        """Note that a call has put a definition into this container, whose entries were `before`.
+
+        It will go with each task that uses `package`, or with every task if that is None.
+        """
         if id(obj) not in self.containers:
             self.containers[id(obj)] = Container(module, path, obj, before, new_alone=True)
         table = self.kept if package is None else self.with_package.setdefault(package, {})
         table[self.containers[id(obj)].key] = self.containers[id(obj)]
 
     def current_containers(self) -> dict[int, Container]:
-        """Without those that a reload, or the module's own code, has replaced."""
+        """Return the containers, without those that a reload, or the module's own code, has replaced."""
         for identity, container in list(self.containers.items()):
             found: Any = sys.modules.get(container.module)
             for step in container.path.split("."):
@@ -176,6 +195,7 @@ class Imports:
         return dict(self.containers)
 
     def source_of(self, name: str, value: object) -> tuple[str, str] | None:
+        """Return the module and attribute that a global was imported from, if it still has that value."""
         sources = [self.names[name]] if name in self.names else []
         for module, attribute in [*sources, *((module, name) for module in self.stars)]:
             if getattr(sys.modules.get(module), "__dict__", {}).get(attribute, ABSENT) is value:

@@ -1,4 +1,8 @@
-"""Takes snapshots, and keeps each for as long as nothing that it was made from changes."""
+"""Takes snapshots in the kernel, and hands each out again for as long as nothing that it was made from changes.
+
+`take` is the way in. A call asks for a snapshot at once, because its library pickles the tasks later, on another
+thread, when the notebook may have moved on. A worker that sends tasks onward takes its snapshots here too.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current, records, tables
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.records import GLOBAL, LOCAL, PLAIN, POOL, Node, Snapshot
 from nbsafe.snapshot.sending.builder import Builder
 from nbsafe.snapshot.sending.groups import ChangeCheck
@@ -27,27 +32,39 @@ from nbsafe.snapshot.sending.versions import Versions
 from nbsafe.snapshot.sending.watch import Watch
 
 _MOST_KEPT = 32
-_LARGEST_TABLE = 4096  # that goes with each task, rather than once in a file
+_LARGEST_TABLE = 4096  # bytes of nodes that go with each task, rather than once in a file
 
 
-class Taken:
-    """A snapshot on its way. It holds the files and definitions that its readers need, and none of the values."""
+class OutgoingSnapshot:
+    """A snapshot in the process that sends it, with the files and definitions that must outlive its tasks.
 
-    def __init__(self, delivery: str, nodes: dict[str, Node], always: list[str], builder: Builder | Taken) -> None:
-        self.delivery, self.nodes, self.always = delivery, nodes, always
-        self.definitions: dict[Definition, None] = builder.definitions
-        self.leaves: dict[int, object] = builder.leaves
-        self.startup_leaves: dict[int, object] = builder.startup_leaves
+    It holds none of the notebook's values, only their pickles.
+    """
+
+    def __init__(
+        self, delivery: str, nodes: dict[str, Node], always: list[str], source: Builder | OutgoingSnapshot
+    ) -> None:
+        self.delivery, self.nodes = delivery, nodes
+        self.always = always  # the keys of the nodes that go with every task
+        self.definitions: dict[Definition, None] = source.definitions
+        self.leaves: dict[int, object] = source.leaves
+        self.startup_leaves: dict[int, object] = source.startup_leaves
         self.has_groups = any(key.startswith(records.GROUP) for key in nodes)
         self.leaves_out_inherited = any(node.body[0] is records.INHERITED for node in nodes.values())
         self.data_names: list[str] = []  # in a plain snapshot: the globals that are not code
         self.references: dict[object, tuple[Any, ...]] = {}  # in a plain snapshot: to the parts of its root
         self.sealed: dict[object, Any] = {}  # the carriers of functions that need nothing else
         table, large = tables.encode(nodes, always)
-        is_for_file = delivery in LOCAL and len(table) > _LARGEST_TABLE
-        self.snapshot = Snapshot(delivery, (is_for_file and spool.write(table)) or table, large, self.leaves)
-        self.has_large_bytes = any(isinstance(each, LargeBytes) for each in (self.snapshot.table, *large))
+        in_file = spool.write(table) if delivery in LOCAL and len(table) > _LARGEST_TABLE else None
+        self.snapshot = Snapshot(delivery, in_file or table, large, self.leaves)
+        self.has_large_bytes = bool(in_file or large)
         self._fields, self._table_in_file = tuple(self.snapshot), self.snapshot.table
+
+    def fields(self) -> tuple[Any, ...]:
+        """Return it as it goes into a pickle: the same tuple each time, so that one pickle holds it once."""
+        if self.startup_leaves and current.is_starting_a_process():
+            return tuple(self.snapshot._replace(leaves=self.leaves | self.startup_leaves))
+        return self._fields
 
     def table_in_file(self) -> bytes | LargeBytes:
         """For a pipe that nobody may be reading yet, and that must not fill sooner than it would unmarked."""
@@ -55,28 +72,29 @@ class Taken:
             self._table_in_file = spool.write(self._table_in_file) or self._table_in_file
         return self._table_in_file
 
-    def fields(self) -> tuple[Any, ...]:
-        """As it goes into a pickle: the same tuple each time, so that a pickle holds it once."""
-        if self.startup_leaves and current.is_starting_a_process():
-            return (*self._fields[:-1], {**self.leaves, **self.startup_leaves})
-        return self._fields
+    def has_lost_a_file(self) -> bool:
+        return any(map(spool.is_lost, (self._table_in_file, *self.snapshot.large)))
 
-    def as_of(self, earlier: dict[str, Node], roots: list[str]) -> Taken:
-        """One call has one set of values: those that it has taken already stand."""
+    def as_of(self, earlier: dict[str, Node], roots: list[str]) -> OutgoingSnapshot:
+        """Return it with its call's earlier nodes in place of its own, since one call has one set of values."""
         if all(earlier[key].version == self.nodes[key].version for key in self.nodes.keys() & earlier.keys()):
             return self
         nodes = records.closure([*roots, *self.always], ChainMap(earlier, self.nodes))
-        return Taken(self.delivery, nodes, self.always, self)
+        return OutgoingSnapshot(self.delivery, nodes, self.always, self)
+
+
+Taken = OutgoingSnapshot
 
 
 class Snapshots:
-    """Those of one origin."""
+    """The recent snapshots of one notebook, and the versions and groups that they were made from."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Origin) -> None:
         self.lock = threading.RLock()
-        self._versions: dict[str, Versions] = {}
-        self._kept: dict[tuple[object, ...], tuple[Taken, Watch]] = {}
-        self._inline: WeakValues[bytes, LargeBytes] = WeakValues()
+        self._origin = origin
+        self._versions: dict[str, Versions] = {}  # by kind of delivery
+        self._kept: dict[tuple[object, ...], tuple[OutgoingSnapshot, Watch]] = {}  # by the arguments of `take`
+        self._shared_bytes: WeakValues[bytes, LargeBytes] = WeakValues()  # by digest
 
     def versions(self, delivery: str) -> Versions:
         if delivery == PLAIN:
@@ -84,46 +102,36 @@ class Snapshots:
         kind = POOL if delivery in LOCAL else delivery
         return self._versions.get(kind) or self._versions.setdefault(kind, Versions(kind))
 
-    def take(
-        self, origin: Origin, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str] = frozenset()
-    ) -> Taken:
-        unsure_resets = origin.before_snapshot()
-        key = (delivery, inherited, *roots)
+    def take(self, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str]) -> OutgoingSnapshot:
+        key, check = (delivery, inherited, *roots), ChangeCheck(self._origin.session, delivery)
         with self.lock:
-            taken, watch = self._kept.get(key, (None, None))
-            moment = None
-            if taken is not None and watch is not None and watch.has_same_structure():
-                if not watch.groups and not watch.contents:
-                    return taken
-                moment = ChangeCheck(origin.session, delivery)
-                if watch.has_same_values(moment):
-                    _count_costs(origin, moment)
-                    return taken
-            del taken, watch
+            snapshot = self._if_current(key, check)
+            if snapshot is None:
+                snapshot, watch = self._build(delivery, roots, inherited, check)
+                is_spoiled = any(group.is_spoiled for group in watch.groups)
+                if not is_spoiled and not (delivery == PLAIN and snapshot.has_large_bytes):  # those are in memory
+                    self._kept[key] = snapshot, watch
+                if len(self._kept) > _MOST_KEPT:
+                    del self._kept[next(iter(self._kept))]
+        for node, seconds in check.seconds.items():
+            if seconds > 0.001 and node.startswith(GLOBAL) and delivery != PLAIN:
+                self._origin.costs.add(node.removeprefix(GLOBAL), seconds)
+        return snapshot
+
+    def _if_current(self, key: tuple[object, ...], check: ChangeCheck) -> OutgoingSnapshot | None:
+        if key in self._kept:
+            snapshot, watch = self._kept[key]
+            if watch.is_current(check) and not snapshot.has_lost_a_file():
+                return snapshot
             self._kept.pop(key, None)
-            versions = self.versions(delivery)
-            earlier = versions.states() if unsure_resets else {}
-            taken = self._build(origin, key, roots, moment or ChangeCheck(origin.session, delivery), inherited)
-            if not versions.have_changed_since(earlier):
-                return taken
-            for name in unsure_resets:  # a worker's cache may have been filled from what has changed
-                origin.count_reset(*name)
-            del taken
-            self._kept.pop(key, None)
-            return self._build(origin, key, roots, ChangeCheck(origin.session, delivery), inherited)
+        return None
 
     def _build(
-        self,
-        origin: Origin,
-        key: tuple[Any, ...],
-        roots: tuple[Root, ...],
-        moment: ChangeCheck,
-        inherited: frozenset[str],
-    ) -> Taken:
-        delivery = key[0]
+        self, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str], check: ChangeCheck
+    ) -> tuple[OutgoingSnapshot, Watch]:
         versions = self.versions(delivery)
         revision = versions.groups.revision
-        builder = Builder(origin, delivery, versions, moment)
+        builder = Builder(self._origin, delivery, versions, check)
         thread = current.state.thread
         outer, thread.notes = thread.notes, None  # this may be for a value of another notebook
         try:
@@ -134,89 +142,83 @@ class Snapshots:
             nodes = builder.nodes(inherited)
         finally:
             thread.notes = outer
-        if delivery == PLAIN:
-            nodes = {name: self._with_shared_bytes(node) for name, node in nodes.items()}
-        taken = Taken(delivery, nodes, list(map(builder.key_of, always)), builder)
-        if delivery == PLAIN:
-            data = [
-                name
-                for name, each in builder.values.items()
-                if name.startswith(GLOBAL) and _is_data(each.version.value)
-            ]
-            taken.data_names = sorted(name[len(GLOBAL) :] for name in data)
         if versions.groups.revision != revision:
-            self._kept.clear()
-        if len(self._kept) >= _MOST_KEPT:
-            del self._kept[next(iter(self._kept))]
-        if not any(group.is_spoiled for group in builder.watch.groups) and not (
-            delivery == PLAIN and taken.snapshot.large
-        ):
-            self._kept[key] = taken, builder.watch
-        _count_costs(origin, moment)
-        return taken
+            self._kept.clear()  # they name groups that have been split or discarded
+        if delivery == PLAIN:
+            nodes = {key: self._with_shared_bytes(node) for key, node in nodes.items()}
+        snapshot = OutgoingSnapshot(delivery, nodes, list(map(builder.key_of, always)), builder)
+        if delivery == PLAIN:
+            data = [k for k, each in builder.values.items() if k.startswith(GLOBAL) and _is_data(each.version.value)]
+            snapshot.data_names = sorted(name[len(GLOBAL) :] for name in data)
+        return snapshot, builder.watch
 
     def _with_shared_bytes(self, node: Node) -> Node:
         """Two definitions in one pickle may read the same large value, which should then be in it once."""
-        pickled = node.body.pickled if isinstance(node.body, records.Value) else None
-        if pickled is None or not isinstance(pickled.data, LargeBytes):
+        body = node.body
+        if not (isinstance(body, records.Value) and body.pickled and isinstance(body.pickled.data, LargeBytes)):
             return node
-        digest = xxhash.xxh3_128_digest(pickled.data.content)
-        data = self._inline[digest] = self._inline.get(digest) or pickled.data
-        return node._replace(body=node.body._replace(pickled=pickled._replace(data=data)))  # type: ignore[call-arg]
+        digest = xxhash.xxh3_128_digest(body.pickled.data.content)
+        data = self._shared_bytes[digest] = self._shared_bytes.get(digest) or body.pickled.data
+        return node._replace(body=body._replace(pickled=body.pickled._replace(data=data)))
 
     @contextlib.contextmanager
-    def survey(self, origin: Origin, roots: list[Root]) -> Iterator[Builder]:
-        """A builder that has reached all that a local task with these roots would."""
+    def without_pickling(self, roots: list[Root]) -> Iterator[tuple[Builder, dict[str, Node]]]:
+        """Build the nodes that a local task with these roots would bring, but for the pickles of their groups."""
         with self.lock:
-            self._kept.clear()  # it may split their groups
-            builder = Builder(origin, POOL, self.versions(POOL), ChangeCheck(origin.session, POOL))
+            self._kept.clear()  # this may split their groups
+            builder = Builder(self._origin, POOL, self.versions(POOL), ChangeCheck(self._origin.session, POOL))
             builder.reach([*roots, *builder.for_every_task()])
-            yield builder
+            yield builder, builder.nodes(inherited=None)
 
     def has_just_made(self, definition: Definition, table: object) -> bool:
         """Whether that is the plain pickle of it that this cell made last."""
         found = self._kept.get((PLAIN, frozenset(), definition))
         return found is not None and found[0].snapshot.table == table
 
-    def release(self, origin: Origin) -> None:
+    def release(self) -> None:
+        """Let go of all that the notebook no longer has."""
         with self.lock:
             self._kept.clear()
-            for versions in self._versions.values():
-                versions.release_unbound(origin.namespace)
+            changed = [each for each in list(self._origin.imports.containers.values()) if each.forget_if_changed()]
+            for kind, versions in self._versions.items():
+                for container in changed:
+                    versions.latest.pop(container.key, None)
+                versions.release_unbound(self._origin.namespace)
+                versions.release_dropped(Reader(self._origin.session, kind))
 
 
 def _is_data(value: object) -> bool:
     return value is not ABSENT and type(value) is not OnLoad and not is_code(value)
 
 
-def _count_costs(origin: Origin, moment: ChangeCheck) -> None:
-    if moment.reader.delivery != PLAIN:
-        for what, seconds in moment.seconds.items():
-            if seconds > 0.001 and what.startswith("the global"):
-                origin.costs.add(what.split("`")[1], seconds)
-
-
 def snapshots_of(origin: Origin) -> Snapshots:
-    """They are the origin's own, but a forked process starts afresh: another thread may have been half way."""
-    found: Snapshots = origin.snapshots.get(PROCESS.pid) or origin.snapshots.setdefault(PROCESS.pid, Snapshots())
+    """A forked process starts afresh, since another thread may have been half way through a snapshot at the fork."""
+    found: Snapshots = origin.snapshots.get(PROCESS.pid) or origin.snapshots.setdefault(PROCESS.pid, Snapshots(origin))
     return found
 
 
-def take(origin: Origin, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str] = frozenset()) -> Taken:
-    return snapshots_of(origin).take(origin, delivery, roots, inherited)
+def take(
+    origin: Origin, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str] = frozenset()
+) -> OutgoingSnapshot:
+    """Return a snapshot of all that these roots reach now.
+
+    `inherited` are the keys of the groups that its readers were forked with (`forks.inherited_by`).
+    """
+    origin.before_snapshot()
+    return snapshots_of(origin).take(delivery, roots, inherited)
 
 
 def versions_of(origin: Origin, roots: list[Root]) -> dict[str, str]:
-    """By key, for all that these roots reach. Nothing is pickled."""
+    """Return the version of each definition and value that these roots reach, by key."""
     origin.before_snapshot()
-    with snapshots_of(origin).survey(origin, roots) as builder:
-        return {key: node.version for key, node in builder.nodes(None).items() if not key.startswith(records.GROUP)}
+    with snapshots_of(origin).without_pickling(roots) as (_, nodes):
+        return {key: node.version for key, node in nodes.items() if not key.startswith(records.GROUP)}
 
 
 def tidy(origin: Origin) -> None:
-    """Between cells: lets go of what the notebook no longer has."""
+    """After each cell: let go of what the notebook no longer has, and of the files that held it."""
     origin.note_directory()
     origin.setups.release_rebound()
     origin.costs.start_cell()
-    snapshots_of(origin).release(origin)
+    snapshots_of(origin).release()
     spool.sweep()
