@@ -80,20 +80,14 @@ def _fix(identifiers: list[str], cells: Cells, history: History, *, add: bool) -
     Anyone can write a saved output, so only this kernel's own copies of the diagnostics count.
     """
     from nbsafe.diagnostics import issued
-    from nbsafe.notebook.in_place.fix import propose
-    from nbsafe.notebook.in_place.timeline import Timeline
+    from nbsafe.notebook.fix import propose
 
-    clicked = issued.lookup(identifiers[0])
-    if clicked is None or clicked["fix"] is None:
+    clicked, *others = map(issued.find, identifiers)
+    if clicked is None or clicked.fix is None:
         return None
+    of_the_same_run = [each for each in others if each and each.fix and each.fix.rerun == clicked.fix.rerun]
     try:
-        answer = propose(clicked, Timeline(history), cells, add=add)
-        answer["questions"] = [
-            f"`{each['name']}` was defined again in In [{each['count']}] after this warning. "
-            "Workers will get the newer one."
-            for each in answer.get("redefined", ())
-        ]
-        return answer
+        return propose([clicked, *of_the_same_run], history, cells, add=add)
     except Exception as error:
         log_fault("making definitions portable for JupyterLab's button")
         return {"refusal": f"The fix failed inside nbsafe ({type(error).__name__}). `%portable add` shows where."}

@@ -81,7 +81,7 @@ def tooltip(cell_id: str, source: str, history: History, origin: Origin) -> dict
     run = history.runs_by_id.get(cell_id) or _run_before_split(source, history)
     if run is None:
         return {"status": _NOT_RUN, "module": None, "definitions": [], "globals": [], "remarks": []}
-    summary, setup = CellSummary(run, history, origin), _setup_in_force(run, history, origin)
+    summary, setup = CellSummary(run, history, origin), origin.setups.of_cell(run.cell_id)
 
     names = [*summary.portable, *(setup.recipe.binds if setup else ())]
     lost = summary.lost if run.portable or summary.portable else {}
@@ -109,13 +109,6 @@ def tooltip(cell_id: str, source: str, history: History, origin: Origin) -> dict
 def _run_before_split(source: str, history: History) -> CellRun | None:
     """The latest run of the cell that this text was split or copied from. Such a cell has an id that never ran."""
     return next((run for run in reversed(history.cells) if edits.is_part_of(source, run.raw)), None)
-
-
-def _setup_in_force(run: CellRun, history: History, origin: Origin) -> Definition | None:
-    """What workers run of this run's cell. After a syntax error that is still an earlier run."""
-    runs = [each for each in history.cells if each.cell_id == run.cell_id] if run.cell_id else [run]
-    labels = {cell_label(each.count) for each in runs}
-    return next((setup for setup in origin.setups if setup.cell in labels), None)
 
 
 def _status(shown: CellRun, summary: CellSummary, setup: Definition | None) -> str:
