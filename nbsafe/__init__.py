@@ -10,11 +10,17 @@ if TYPE_CHECKING:
     from nbsafe.diagnostics.model import ParallelCallError
     from nbsafe.errors import NotPortableError
     from nbsafe.guard.check import check
+    from nbsafe.tasks.progress import finished
 
-__version__ = "0.2.0"
-__all__ = ["NotPortableError", "ParallelCallError", "check", "load"]
+__version__ = "0.3.0"
+__all__ = ["NotPortableError", "ParallelCallError", "check", "finished", "load"]
 
-_HOMES = {"NotPortableError": "errors", "ParallelCallError": "diagnostics.model", "check": "guard.check"}
+_HOMES = {
+    "NotPortableError": "errors",
+    "ParallelCallError": "diagnostics.model",
+    "check": "guard.check",
+    "finished": "tasks.progress",
+}
 
 # Old files name packages that have gone, such as `nbsafe.wire`.
 __path__.append(f"{__path__[0]}/saved/old_formats/former_packages")

@@ -36,7 +36,7 @@ ADAPTERS = {
     "pandarallel.core": "pandarallel.hook_function_pickling",
     "joblib.parallel": "joblib.hook_parallel",
     "joblib.pool": "joblib.hook_pool_pickler",
-    "joblib._dask": "joblib.hook_dask_backend",
+    "joblib._dask": "dask.joblib_backend.hook_backend",
     "distributed.actor": "dask.actors.hook_actor",
     "distributed.client": "dask.client.hook_client",
     "dask.multiprocessing": "dask.local_scheduler.hook_scheduler",
@@ -68,9 +68,11 @@ ADAPTERS = {
 def install(patches: Patches, listener: Callable[[], Listener | None]) -> None:
     hooks = Hooks(patches, listener)
     for library, adapter in ADAPTERS.items():
-        patches.when_imported(library, partial(_adapt, hooks, adapter))
+        hooks.when_imported(library, partial(_adapt, adapter))
 
 
-def _adapt(hooks: Hooks, adapter: str, module: ModuleType) -> None:
+def _adapt(adapter: str, hooks: Hooks, module: ModuleType) -> None:
     file, _, function = adapter.rpartition(".")
-    getattr(importlib.import_module(f"{__package__}.{file}"), function)(hooks, module)
+    getattr(importlib.import_module(file if file.startswith("nbsafe.") else f"{__package__}.{file}"), function)(
+        hooks, module
+    )

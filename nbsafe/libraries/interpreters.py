@@ -10,11 +10,10 @@ from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.source.bytecode import global_use
-from nbsafe.libraries.calls import Call
+from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.libraries.listener import Objects
 from nbsafe.snapshot.route import Route
-from nbsafe.snapshot.sending.submission import unwrap
 
 # It pickles only what it cannot share as it is, so there is no trial, and a real worker decides.
 _ROUTE = Route("InterpreterPoolExecutor.submit", reports=True)
@@ -24,9 +23,8 @@ _NOT_LOADED = "args not shareable"
 def hook_executor(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.InterpreterPoolExecutor, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(_ROUTE._replace(pool=executor))
-        call.announce(hooks, _pickled_parts(function, args, kwargs))
-        function, args, kwargs = call.carry((function, args, kwargs), function, (*args, *kwargs.values()))
+        call = calls.begin(hooks, _ROUTE._replace(pool=executor), _pickled_parts(function, args, kwargs))
+        function, args, kwargs = calls.send(call, (function, args, kwargs))
         return proceed(executor, function, *args, **kwargs)
 
     @hooks.around(module.WorkerContext, "run")
@@ -34,7 +32,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         try:
             return proceed(context, task)
         except module.interpreters.NotShareableError as error:
-            objects = _pickled_parts(*unwrap(task))
+            objects = _pickled_parts(*calls.unwrap(task))
             if str(error) == _NOT_LOADED:
                 raised = re.match(r"\w+(?=: )", str(error.__cause__))  # only its text comes back
                 hooks.cannot_load(_ROUTE, objects, raised[0] if raised else type(error).__name__)

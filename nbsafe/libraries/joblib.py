@@ -1,88 +1,96 @@
-"""joblib. It hands batches to loky, a `Pool` or Dask, whose adapters do the rest; this one says what is in them."""
+"""The adapter for joblib, in the kernel.
+
+joblib starts no workers itself: it hands batches to loky, a `Pool` or Dask, whose adapters do the sending. This one
+makes the `Call` that all the batches of one `Parallel` call share, and follows that call to its end.
+"""
 
 from __future__ import annotations
 
+import dis
+import operator
 import weakref
-from collections.abc import Iterable
+from types import GeneratorType
 from typing import Any
 
 from nbsafe.hooks.state import ProcessState
-from nbsafe.libraries.calls import Batch, OuterCall, Place, current_batch
+from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
-from nbsafe.libraries.tasks import Task
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
-from nbsafe.tasks import chunks
+from nbsafe.snapshot.route import Route
+from nbsafe.tasks.progress import Sweep
 
 NAME = "joblib.Parallel"
 
 
 class _OpenCalls(ProcessState):
-    """By `Parallel` object, each with joblib's id for it. They outlive `%reload_ext`, as a generator of results may."""
+    """They outlive `%reload_ext`, as a generator of results may."""
 
     def __init__(self) -> None:
-        self.calls: weakref.WeakKeyDictionary[Any, tuple[str, OuterCall]] = weakref.WeakKeyDictionary()
+        self.by_parallel: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
 
 
 def hook_parallel(hooks: Hooks, module: Any) -> None:
-    calls = _OpenCalls.here().calls
+    open_calls = _OpenCalls.here().by_parallel
 
-    # Not `__call__`: by now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
+    @hooks.around(module.Parallel, "__call__", risk=STALE_VALUES)
+    def run(proceed: Proceed, parallel: Any, /, iterable: Any) -> Any:
+        if getattr(parallel, "_running", False):  # joblib refuses this
+            return proceed(parallel, iterable)
+        is_lazy = parallel.return_generator  # the notebook then goes on running while later tasks wait
+        sweep = _sweep_of(parallel, _length_of(iterable), is_lazy=is_lazy)
+        call = open_calls[parallel] = Call(Route(NAME), sweep)
+        call.must_search_arguments, call.later_work = is_lazy, iterable if is_lazy else None
+        if is_lazy:
+            results = proceed(parallel, iterable)
+            return sweep.follow(results) if call.is_portable else results
+        with sweep:
+            return proceed(parallel, iterable)
+
+    # By now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
     @hooks.around(module.Parallel, "_dispatch", risk=STALE_VALUES)
     def dispatch(proceed: Proceed, parallel: Any, batch: Any) -> Any:
-        backend = parallel._backend
-        if getattr(backend, "uses_threads", False):
-            return proceed(parallel, batch)
-        call_id, call = calls.get(parallel, (None, None))
-        if call is None or call_id != parallel._call_id:
-            # If it gives a generator, the notebook goes on running while later tasks wait.
-            call = OuterCall(NAME, parallel._original_iterator if parallel.return_generator else None)
-            calls[parallel] = parallel._call_id, call
-        with setting(current_batch, Batch(call, batch.items, Place(chunks.JOBLIB, parallel.n_dispatched_tasks))):
+        call = None if getattr(parallel._backend, "uses_threads", False) else open_calls.get(parallel)
+        if call is not None and not call.has_begun:
+            options = getattr(parallel, "_backend_kwargs", None) or getattr(parallel, "_backend_args", {})
+            call.route = Route(NAME, maps_arrays_over=options.get("max_nbytes") if options.get("mmap_mode") else None)
+        with setting(calls.outer_call, call):
             return proceed(parallel, batch)
 
     @hooks.around(module.Parallel, "_terminate_and_reset")
     def finish(proceed: Proceed, parallel: Any) -> Any:
-        calls.pop(parallel, None)
+        """A `Parallel` object may be kept, and its call's temporary files should not be."""
+        call = open_calls.pop(parallel, None)
+        if call is not None and not parallel._exception:
+            call.sweep.all_sent(call.items_sent)
         return proceed(parallel)
 
-    def unpack_batch(sent: Task) -> tuple[str, Iterable[Task]] | None:
-        # On its way to a `Pool`, a batch is inside a wrapper, or (before joblib 1.4) is a wrapper's argument.
-        wrapped: Any = sent.function.func if type(sent.function).__module__ == "joblib._utils" else None
-        for batch in (sent.function, wrapped, *sent.args[:1]):
-            if type(batch) is module.BatchedCalls:
-                return NAME, [Task(*item) for item in batch.items]
-        return None
 
-    hooks.unpackers.append(unpack_batch)
+def _sweep_of(parallel: Any, length: int | None, *, is_lazy: bool) -> Sweep:
+    sweep, reference = Sweep(is_lazy=is_lazy), weakref.ref(parallel)
+
+    def total() -> int | None:
+        found = reference()
+        has_drawn_all = found is not None and not getattr(found, "_iterating", True) and found.n_completed_tasks
+        return found.n_dispatched_tasks if found is not None and has_drawn_all else length
+
+    sweep.total = total
+    sweep.is_abandoned = lambda: reference() is None  # with the generator of its results
+    return sweep
+
+
+def _length_of(tasks: Any) -> int | None:
+    """Give the number of tasks, if it can be known without drawing them.
+
+    That includes the usual `delayed(f)(x) for x in items`: with one `for` and no `if`, it gives a task for each item.
+    """
+    if type(tasks) is GeneratorType and tasks.gi_code.co_name == "<genexpr>" and tasks.gi_frame is not None:
+        steps = [each.opname for each in dis.get_instructions(tasks.gi_code)]
+        is_one_for_each = steps.count("FOR_ITER") == 1 and not any("JUMP" in each and "IF" in each for each in steps)
+        return _length_of(tasks.gi_frame.f_locals.get(".0")) if is_one_for_each else None
+    return operator.length_hint(tasks) or None if type(tasks).__module__ == "builtins" else None
 
 
 def hook_pool_pickler(hooks: Hooks, module: Any) -> None:
+    """The "multiprocessing" backend has a pickler class of its own."""
     by_value.extend(hooks.patches, module.CustomizablePickler)
-
-
-def hook_dask_backend(hooks: Hooks, module: Any) -> None:
-    from nbsafe.libraries.dask.client import prepare, route_to
-
-    backend_class = module.DaskDistributedBackend
-
-    @hooks.around(backend_class, "submit" if "submit" in vars(backend_class) else "apply_async")
-    def submit(proceed: Proceed, backend: Any, func: Any, callback: Any = None) -> Any:
-        """The backend calls the client later, on its event loop, where an exception would leave joblib waiting."""
-        batch = current_batch.get()
-        if batch is None:
-            return proceed(backend, func, callback)
-        call = batch.call.through(route_to(backend.client, NAME))
-        prepare(hooks, backend.client, call, Task(*batch.tasks[0]).objects(), batch.tasks)
-        call.show(batch.tasks[0][0], batch.tasks)
-        with setting(current_batch, batch._replace(fail=callback)):  # asyncio passes the context on
-            return proceed(backend, func, callback)
-
-    @hooks.around(backend_class, "_to_func_args")
-    async def scatter_arguments(proceed: Proceed, *args: Any) -> Any:
-        try:
-            return await proceed(*args)
-        except Exception as error:
-            if (batch := current_batch.get()) is not None and batch.fail is not None:
-                hooks.cannot_pickle(route_to(args[0].client, NAME), {"tasks": batch.tasks}, error)
-                batch.fail(error)
-            raise

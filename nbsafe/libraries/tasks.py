@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbsafe.libraries.listener import Objects
-
-
-class Task(NamedTuple):
-    function: Any
-    args: Any
-    kwargs: Any
-
-    def objects(self) -> Objects:
-        return {"task": self.function, "args": self.args, "kwargs": self.kwargs}
 
 
 class Launch(NamedTuple):
@@ -32,5 +23,4 @@ class Launch(NamedTuple):
 
 # Takes the arguments of the function that a library's workers run.
 Launcher = Callable[..., Launch]
-# Looks inside one library's wrappers, and gives the name of the call and the user's tasks, or None.
-Unpacker = Callable[[Task], "tuple[str, Iterable[Task]] | None"]
+Unpacker = Any

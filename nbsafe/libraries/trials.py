@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
-from nbsafe.snapshot.sending.submission import Submission
 
 PROCESS_PACKAGES = ("multiprocessing.", "multiprocess.", "loky.backend.", "joblib.externals.loky.backend.")
 _SHARED_AT_START = frozenset({"synchronize", "queues", "sharedctypes", "heap", "process", "managers"})
@@ -26,8 +26,8 @@ _SHARED_AT_START = frozenset({"synchronize", "queues", "sharedctypes", "heap", "
 def pickled(route: Route, obj: object) -> Iterator[bytes | None]:
     """What the library would send, or None if it could not. The bytes can be loaded until the block ends."""
     assert route.trial is not None
-    submission, data = Submission(route), None  # outside one, portable code would think that it is being saved
-    with submission, contextlib.suppress(Exception):
+    call, data = Call(route), None  # outside one, portable code would think that it is being saved
+    with call, contextlib.suppress(Exception):
         data = route.trial(obj)
     yield data
 

@@ -1,52 +1,46 @@
-"""Connects the kernel's side of tasks to the shell: its cells, its set-up cells, and the `worker_output` setting."""
+"""Connects what surrounds tasks (nbsafe/tasks) to the shell: its cells, its set-up cells and its tracebacks."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from nbsafe.definitions import store
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.notebook.history import CellRun, History
+from nbsafe.notebook.history import CellRun, History, listen
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.tasks.kernel import tracebacks, unloading
-from nbsafe.tasks.kernel.host import Host, catch_up
-from nbsafe.tasks.kernel.readings import Reading
+from nbsafe.tasks import mailbox, positions, progress, surroundings, tracebacks
+from nbsafe.tasks.settings.comparing import KernelSettings, Reading
 
 
 def install(patches: Patches, shell: Any, history: History, settings: NBSafe) -> None:
-    host = Host.here()
-    host.install(patches, shell)
-    unloading.take_over(host.ordered_pools)
-    patches.on_undo(lambda: unloading.release_workers(host.ordered_pools))
+    surroundings.install(patches, shell, settings)
+    patches.add(mailbox.on_tick(), progress.show_all)
+    kernel_settings = KernelSettings.here()
+    before_set_up: dict[CellRun, Reading] = {}
 
-    def follow_setting(change: object = None) -> None:
-        host.forwards_output = settings.worker_output
-        host.revision += 1
-
-    follow_setting()
-    settings.observe(follow_setting, "worker_output")
-
-    def name_cell(filename: str) -> str | None:
+    def locate(filename: str, line: int) -> str | None:
         from nbsafe.diagnostics.location import cell_label
 
         run = history.files.get(filename)
-        return None if run is None or run.count is None else cell_label(run.count)
-
-    tracebacks.install(patches, name_cell)
-    before_set_up: dict[CellRun, Reading] = {}
+        if run is None or run.count is None:
+            return None
+        return f"Cell {cell_label(run.count)}, line {run.line_in_editor(filename, line) + run.lines_added}"
 
     def begin_cell(run: CellRun) -> None:
-        host.revision += 1
         if run.setup:
-            before_set_up[run] = host.reader.read()
+            before_set_up[run] = kernel_settings.read()
 
-    def end_cell(result: object) -> None:
-        catch_up()
-        for run in [run for run in before_set_up if run is not history.current]:
-            with surviving("noting what a set-up cell has set"):
-                from nbsafe.tasks.kernel.dispatch import Dispatcher
+    def end_cell(result: Any) -> None:
+        with surviving("ending a cell's tasks"):
+            mailbox.catch_up()
+            progress.end_cell(getattr(result, "error_in_exec", None))
+            for run in [run for run in before_set_up if run is not history.current]:
+                kernel_settings.note_set_up(before_set_up.pop(run), kernel_settings.read())
+            for pid in positions.read_all(mailbox.open_folder()):
+                if not store.is_running(pid):
+                    positions.remove(mailbox.open_folder(), pid)
 
-                Dispatcher.here().ledger.note_set_up(before_set_up.pop(run), host.reader.read())
-
+    tracebacks.install(patches, locate)
     patches.add(history.before_run, begin_cell)
-    patches.add(shell.events.callbacks["post_run_cell"], end_cell)
+    listen(patches, shell, "post_run_cell", end_cell)

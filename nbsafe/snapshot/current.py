@@ -12,7 +12,6 @@ from nbsafe.hooks.state import ProcessState
 class _Thread(threading.local):
     submission: Any = None  # a `sending.submission.Submission`, while an adapter has entered it
     outer_submissions: Any = None
-    pin: Any = None  # a weak reference to an object that has a `submission`, and lives in a pickler's memo
     message: tuple[object, ...] | None = None  # while a library pickles for a related process: its arguments
     is_for_cluster = False  # and that process may be on another machine
     is_on_network = False  # the same, for a connection that the user made
@@ -30,10 +29,7 @@ state = _Current.here()
 
 
 def submission() -> Any:
-    thread = state.thread
-    if thread.submission is not None or thread.pin is None:
-        return thread.submission
-    return getattr(thread.pin(), "submission", None)
+    return state.thread.submission
 
 
 def is_announced() -> bool:

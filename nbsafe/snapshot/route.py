@@ -27,6 +27,12 @@ class Route(NamedTuple):
     trial: Trial | None = None  # None if the user has replaced the pickler, which `pickler` then only resembles
     takes_settings: bool = False  # a portable task runs under the kernel's settings; see nbsafe/tasks
     by_name: bool = False  # the objects themselves are known to go as names in `__main__`
+    maps_arrays_over: int | None = None  # the size in bytes above which joblib maps an argument into memory
+
+    @property
+    def copies_globals(self) -> bool:
+        """Whether, without nbsafe, each task would get its own copy of the globals that it reads."""
+        return self.pickler in ("cloudpickle", "dask")
 
     @property
     def is_local(self) -> bool:

@@ -1,12 +1,10 @@
-"""What surrounds a portable task: the kernel's settings go with it, and its output and its failure come back.
+"""What surrounds a portable task. Each part is a `Surrounding` (see snapshot/task.py), with both its sides together.
 
-    kernel/                                                worker/
-    readings -> changes -+
-    audiences -----------+-> dispatch == Orders ==> pools or dask -> settings
-                                                           |
-    delivery <- mailbox or dask <== Message == running <---+-- streams, logs, displays
-       |
-    failures, which `%portable debug` runs again
+    messages.py    lets the task have the kernel call a function; `mailbox.py` receives, for `calling_cell.py`
+    settings/      gives the worker the kernel's warning filters, environment and library options
+    output/        brings prints, log records, warnings and displays back to the calling cell
+    failures.py    names the item that failed or crashed, and keeps it for `%portable debug`
+    progress.py    shows a long map's progress, keeps its finished results, and stops it
 
-The files beside this one are shared by both sides. `kernel/` and `worker/` meet only in what a pickle names.
+`surroundings.py` puts the list together for a call.
 """

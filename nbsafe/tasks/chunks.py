@@ -1,66 +1,157 @@
-"""The shapes in which libraries pack several of the user's items into one task.
+"""The user's items inside one task. Both processes use this: the kernel to count them, a worker to run them.
 
-These are private to each library. A chunk of another shape runs as it is, and its failure names no item.
+A pool's `map` does not send `f(x)`, but a chunk such as `mapstar((f, (x1, x2, x3)))`. To say which item failed, and to
+keep the results before it, nbsafe must see into that. The shapes are private to each library. Work of any other shape
+counts as one item.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
-SINGLE, MAP, STARMAP, EXECUTOR, JOBLIB = range(5)
-Item = tuple[Any, Sequence[Any], dict[str, Any]]  # a function and its arguments
-Chunk = tuple[int, Any, Sequence[Any], dict[str, Any]]  # a shape, and the function and arguments that the pool is given
+from nbsafe.snapshot.task import Work
+
+# The cells of `Chunk.position`
+TASK, ITEM, STOPPED_TASK = range(3)
 
 
-def items_of(shape: int, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-    if shape == SINGLE:
-        return (args,)
-    if shape == JOBLIB:
-        batch = _joblib_batch(function, args)
-        found: Sequence[Any] = kwargs["tasks"] if batch is None else batch.items
-    else:
-        found = args[0] if shape == EXECUTOR else args[0][1]
-    return found
+class Stopped(Exception):
+    """Takes the place of the results that a stopped call no longer needs."""
+
+    def __str__(self) -> str:
+        return "the call was stopped before this item began"
 
 
-def item_at(position: int, shape: int, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Item:
-    item = items_of(shape, function, args, kwargs)[position]
-    if shape == SINGLE:
+class Chunk:
+    """A task's items. This class is for a task with only one. Calling it runs them, as the library would have."""
+
+    call = ""  # the name of the user's call, where the shape tells it
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self.function: Any = work[0]
+        self.results: list[Any] = []  # of the items that have run here
+        self.position: Any = [-1, 0, 0]  # a worker replaces it with memory that the kernel shares; see positions.py
+
+    def __len__(self) -> int:
+        return 1
+
+    def item(self, index: int) -> Work:
+        return self._work
+
+    def arguments(self) -> Sequence[object]:
+        """Give the user's objects, but for `function`, to be searched."""
+        _, args, kwargs = self._work
+        return (*args, *kwargs.values()) if type(args) is tuple and type(kwargs) is dict else (args, kwargs)
+
+    def results_in(self, outcome: object) -> Sequence[object]:
+        """Give the items' results, from what the task returned."""
+        return [outcome]
+
+    def __call__(self) -> Any:
+        return self._run_item(*self._work)
+
+    def _run_item(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self.position[ITEM] = len(self.results)
+        if self.position[STOPPED_TASK] == self.position[TASK]:
+            raise Stopped
+        self.results.append(function(*args, **kwargs))
+        return self.results[-1]
+
+
+class _MapChunk(Chunk):
+    """From `Pool` or an executor: one function, and for each item its argument, or a tuple of them if `star`."""
+
+    def __init__(self, call: str, function: object, items: Sequence[Any], *, star: bool) -> None:
+        super().__init__((function, (), {}))
+        self.call, self._items, self._star = call, items, star
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def item(self, index: int) -> Work:
+        return self.function, self._items[index] if self._star else (self._items[index],), {}
+
+    def arguments(self) -> Sequence[object]:
+        return self._items
+
+    def results_in(self, outcome: Any) -> Sequence[object]:
+        return list(outcome)
+
+    def __call__(self) -> list[Any]:
+        """The same as `_run_item` for each, written out because a chunk may hold a million tiny items."""
+        function, position, results, task = self.function, self.position, self.results, self.position[TASK]
+        for index, args in enumerate(self._items if self._star else zip(self._items)):
+            position[ITEM] = index
+            if position[STOPPED_TASK] == task:
+                raise Stopped
+            results.append(function(*args))
+        return results
+
+
+class _JoblibBatch(Chunk):
+    """From joblib: each item has a function of its own. The batch itself must run, as it sets joblib's config."""
+
+    call = "joblib.Parallel"
+
+    def __init__(self, work: Work, holder: dict[str, Any], name: str) -> None:
+        """The items are `holder[name]`."""
+        super().__init__(work)
+        self._holder, self._name, self._items = holder, name, holder[name]
+        self.function = self._items[0][0]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def item(self, index: int) -> Work:
+        function, args, kwargs = self._items[index]
         return function, args, kwargs
-    if shape == JOBLIB:
-        return item[0], item[1], item[2]
-    if shape == EXECUTOR:
-        return function.args[0], item, {}
-    return args[0][0], item if shape == STARMAP else (item,), {}
+
+    def arguments(self) -> Sequence[object]:
+        found: list[object] = []
+        for function, args, kwargs in self._items:
+            found += (*args, *kwargs.values()) if type(args) is tuple and type(kwargs) is dict else (args, kwargs)
+            if function is not self.function:
+                found.append(function)
+        return found
+
+    def results_in(self, outcome: object) -> Sequence[object]:
+        return list(outcome) if type(outcome) is list else []  # through a `Pool`, joblib returns its exception
+
+    def __call__(self) -> Any:
+        self._holder[self._name] = [(self._run_item, item, {}) for item in self._items]
+        function, args, kwargs = self._work
+        return function(*args, **kwargs)
 
 
-def with_own_arguments(shape: int, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Item:
-    """Takes apart the `partial` that a chunk arrives as, if its arguments share objects with its task's globals."""
-    if args or type(function) is not partial:
-        return function, args, kwargs
-    if shape == EXECUTOR:  # its function was a `partial` too, and the two have merged
-        return partial(function.func, *function.args[:-1]), function.args[-1:], kwargs
-    return function.func, function.args, dict(function.keywords)
+def chunk_in(work: Work) -> Chunk:
+    """Recognise what a library has handed to its pool."""
+    function, args, kwargs = work
+    if isinstance(function, Chunk):
+        return function
+    name = _library_name(function.func if type(function) is partial else function)
+    if name in ("pool.mapstar", "pool.starmapstar"):
+        ((mapped, items),), star = args, name == "pool.starmapstar"
+        return _MapChunk("Pool.starmap" if star else "Pool.map", mapped, items, star=star)
+    if name in ("process._process_chunk", "process_executor._process_chunk") and type(function) is partial:
+        library = "loky" if name.startswith("process_executor") else "ProcessPoolExecutor"
+        return _MapChunk(f"{library}.map", function.args[0], args[0], star=True)
+    # For a `Pool` or Dask, joblib's batch is inside a wrapper, or (before joblib 1.4) is a wrapper's argument.
+    wrapped = vars(function).get("func") if type(function).__module__ == "joblib._utils" else function
+    for batch in (wrapped, *(args[:1] if type(args) is tuple else ())):
+        match type(batch).__module__, type(batch).__name__:
+            case "joblib.parallel", "BatchedCalls":
+                return _JoblibBatch(work, vars(batch), "items")
+            case "joblib._dask", "Batch":
+                return _JoblibBatch(work, kwargs, "tasks")
+    return Chunk(work)
 
 
-def with_iterator(
-    items: Iterator[Any], shape: int, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Sequence[Any]:
-    """The arguments with which the chunk draws from `items`. What is then left there shows which item failed."""
-    if shape != JOBLIB:
-        return (items,) if shape == EXECUTOR else ((args[0][0], items),)
-    if (batch := _joblib_batch(function, args)) is None:
-        kwargs["tasks"] = items
-    else:
-        batch.items = items
-    return args
-
-
-def _joblib_batch(function: Any, args: Sequence[Any]) -> Any:
-    """For a `Pool`, it is inside a wrapper, or (before joblib 1.4) a wrapper's argument. Dask gets a list instead."""
-    for candidate in (function, getattr(function, "func", None), *args[:1]):
-        if type(candidate).__name__ == "BatchedCalls":
-            return candidate
-    return None
+def _library_name(function: object) -> str:
+    """Give a function's name after the last part of its module's, which multiprocess shares with multiprocessing."""
+    if type(function) is not FunctionType:
+        return ""
+    return f"{str(function.__module__).rpartition('.')[2]}.{function.__name__}"

@@ -1,11 +1,8 @@
-"""A task around which its worker looks at some random generators. Those that it moved come back with its result.
-
-Only a call's first tasks go like this, and a worker looks at just one of them. On Dask the order is in the ticket.
-"""
+"""Looks at some random generators around a call's first tasks, and tells the guard which of them moved."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 import os
 import socket
@@ -16,8 +13,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from nbsafe.definitions import registry
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot.task import Surrounding, Task
 from nbsafe.tasks import generators
 from nbsafe.tasks.generators import State
 
@@ -50,55 +47,22 @@ def listen(listener: Callable[[Move], object]) -> int:
     return number
 
 
-class WatchedTask:
-    """Stands in for the function that a pool is given."""
-
-    __slots__ = ("_order", "task")
-
-    def __init__(self, task: Any, order: Order) -> None:
-        self.task, self._order = task, order
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (_run, self.task, self._order)
-
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        return self.task(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return repr(self.task)
-
-
-def unwrap(function: Any) -> Any:
-    return function.task if type(function) is WatchedTask else function
-
-
-class Look:
-    """The generators as a task finds them."""
-
+class Look(Surrounding):
     def __init__(self, order: Order) -> None:
-        self._before: dict[int, tuple[Address, object, State]] = {}
-        self.number, calls = order[0], _Calls.here()
-        if calls.latest != order:
-            calls.latest = order
-            with surviving("looking at a task's random generators"):
-                for address in order[1]:
-                    for each in _generators_at(address):
-                        self._before.setdefault(id(each), (address, each, generators.state_of(each)))
+        self._order = order
 
-    def moves(self) -> list[Move]:
-        with surviving("looking at a task's random generators"):
-            return list(filter(None, itertools.starmap(_move, self._before.values())))
-        return []
-
-
-def _run(task: Any, order: Order, /, *args: object, **kwargs: object) -> Any:
-    look = Look(order)
-    try:
-        result = task(*args, **kwargs)
-    except Exception as error:
-        BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)  # this frame
-        raise
-    return _Answer(result, look.number, moves) if (moves := look.moves()) else result
+    @contextlib.contextmanager
+    def around(self, task: Task) -> Iterator[None]:
+        calls, (number, addresses) = _Calls.here(), self._order
+        before: dict[int, tuple[Address, object, State]] = {}
+        if calls.latest != self._order:
+            calls.latest = self._order
+            for address in addresses:
+                for each in _generators_at(address):
+                    before.setdefault(id(each), (address, each, generators.state_of(each)))
+        yield
+        if moves := list(filter(None, itertools.starmap(_move, before.values()))):
+            task.tell(hear, number, moves)
 
 
 def _generators_at(address: Address) -> Iterator[object]:
@@ -128,26 +92,7 @@ def _move(address: Address, generator: object, before: State) -> Move | None:
     return Move(address, (socket.gethostname(), os.getpid()), start, end, generators.distance(before, after))
 
 
-class _Answer:
-    """Unpickles to the result."""
-
-    def __init__(self, result: object, number: int, moves: list[Move]) -> None:
-        self._fields = result, number, moves
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _come_back, self._fields
-
-    def __repr__(self) -> str:
-        return repr(self._fields[0])
-
-
-def _come_back(result: object, number: int, moves: list[Move]) -> object:
-    hear(number, moves)
-    return result
-
-
 def hear(number: int, moves: list[Move]) -> None:
-    with surviving("comparing the workers' random generators"):
-        if (listener := _Calls.here().listeners.get(number)) is not None:
-            for move in moves:
-                listener(move)
+    if (listener := _Calls.here().listeners.get(number)) is not None:
+        for move in moves:
+            listener(move)

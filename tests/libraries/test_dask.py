@@ -83,7 +83,7 @@ def test_a_class_sees_the_values_of_each_call_however_long_its_task_waits(kernel
     assert kernel.value("client.gather(futures)") == [1, 2, 3, 4, 5]
 
 
-def test_what_a_method_keeps_in_a_global_outlasts_its_task(kernel):
+def test_what_a_method_keeps_in_a_global_lasts_for_its_task_alone(kernel):
     kernel.portable("""
         LOADS = 0
         class Loader:
@@ -93,7 +93,7 @@ def test_what_a_method_keeps_in_a_global_outlasts_its_task(kernel):
                 return LOADS, SCALE
     """)
     counts = kernel.value("[client.submit(Loader().load, pure=False).result() for globals()['SCALE'] in (7, 8, 9)]")
-    assert counts == [(1, 7), (2, 8), (3, 9)]
+    assert counts == [(1, 7), (1, 8), (1, 9)]
 
 
 @pytest.mark.slow

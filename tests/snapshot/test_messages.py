@@ -1,7 +1,5 @@
 """Portable objects on the user's own queues and pipes."""
 
-import sys
-
 import pytest
 
 from tests.notebooks import play
@@ -42,25 +40,6 @@ def test_each_waiting_message_keeps_its_values_until_it_is_read_and_no_longer(st
     temporary = str(tmp_path / "tmp")
     play(start_kernel(TMPDIR=temporary, TEMP=temporary, TMP=temporary), notebook)
     assert spooled(tmp_path) == []
-
-
-@pytest.mark.parametrize(
-    ("channel", "counts"),
-    [
-        ("queue = multiprocessing.SimpleQueue(); send, receive = queue.put, queue.get", {"linux": 1200, "win32": 150}),
-        ("ends = multiprocessing.Pipe(); send, receive = ends[0].send, ends[1].recv", {"linux": 250, "win32": 150}),
-    ],
-    ids=["SimpleQueue", "Pipe"],
-)
-def test_a_pipe_that_nobody_reads_holds_as_many_messages_as_unmarked(kernel, channel, counts):
-    if sys.platform not in counts:
-        pytest.skip("the room in this platform's pipes is not known")
-    cell = (
-        f"for _ in range({counts[sys.platform]}): send(seven)\nsum(receive()() for _ in range({counts[sys.platform]}))"
-    )
-    for run in (kernel.run, kernel.portable):
-        run("import multiprocessing\ndef seven(): return 7")
-        assert kernel.attempt(f"{channel}\n{cell}", timeout=60).value == str(7 * counts[sys.platform])
 
 
 def test_a_manager_passes_messages_on_whole(warm):

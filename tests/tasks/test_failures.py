@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from nbsafe.tasks.kernel import tracebacks
+from nbsafe.tasks import tracebacks
 
 PARSE = """
 import json
@@ -151,7 +151,7 @@ def test_each_library_still_keeps_a_tracebacks_text_where_it_did(module):
 
 
 def test_dasks_worker_still_has_the_function_that_runs_a_task():
-    from nbsafe.tasks.worker.dask import task_runner_name
+    from nbsafe.libraries.dask.running import task_runner_name
 
     pytest.importorskip("distributed")
     assert task_runner_name(importlib.import_module("distributed.worker"))

@@ -1,4 +1,4 @@
-"""After many like tasks, the rest share a stand-in and find the settings in a temporary file."""
+"""In a long map or a loop of submits, each task still has its own values, settings, output and failure."""
 
 import re
 
@@ -6,59 +6,6 @@ import pytest
 
 from tests.snapshot.test_large_values import spooled
 from tests.tasks.conftest import EXECUTOR, with_workers
-
-LOOK = """
-import decimal, os
-def look(n):
-    return decimal.getcontext().prec, os.environ.get("TOKEN")
-"""
-FILES = """
-import pathlib
-from nbsafe.tasks.kernel.dispatch import Dispatcher
-def files():
-    return [pathlib.Path(each) for each in Dispatcher.here().settings_files.paths.values()]
-"""
-
-
-def test_settings_follow_every_task_and_the_environment_is_in_no_file(kernel):
-    with_workers(kernel, "spawn").portable(LOOK)
-    kernel.run(FILES + "os.environ['TOKEN'] = 'hunter2'")
-    for precision in (5, 28, 5):
-        kernel.run(f"decimal.getcontext().prec = {precision}")
-        assert kernel.value("set(pool.imap(look, range(300)))") == {(precision, "hunter2")}
-    assert kernel.value("[b'hunter2' in file.read_bytes() for file in files()]") == [False, False]
-
-
-def test_a_long_map_keeps_its_file_until_it_ends_and_no_password_is_in_it(start_kernel, tmp_path):
-    kernel = start_kernel(**dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(tmp_path / "tmp")))
-    kernel.portable(LOOK + "def wait(n):\n    while not os.path.exists('go'): time.sleep(0.01)\n    return look(n)")
-    kernel.run("""
-        import concurrent.futures, gc, multiprocessing, time
-        os.environ["TOKEN"], decimal.getcontext().prec, spawn = "hunter2", 5, multiprocessing.get_context("spawn")
-        pool, executor = spawn.Pool(1), concurrent.futures.ProcessPoolExecutor(1, spawn)
-        results = [pool.imap(wait, range(300)), pool.map_async(wait, range(300), 1), executor.map(wait, range(300))]
-        gc.collect()
-    """)
-    files = spooled(tmp_path)
-    assert files and not any(b"hunter2" in file.read_bytes() for file in files)
-    (tmp_path / "go").touch()
-    assert kernel.value("{*results[0], *results[1].get(), *results[2]}") == {(5, "hunter2")}
-    kernel.run("gc.collect()")
-    assert spooled(tmp_path) == []
-
-
-def test_a_file_that_has_gone_is_told_of_and_not_named_again(kernel):
-    with_workers(kernel, "spawn").portable(LOOK)
-    kernel.run(FILES + "decimal.getcontext().prec = 5")
-    result = kernel.attempt("""
-        list(pool.imap(look, range(300)))
-        pool.map(abs, range(300), 1)
-        files()[0].unlink()
-        list(pool.imap(look, range(300)))
-    """)
-    assert result.error is None
-    assert [warning["code"] for warning in result.warnings] == ["NB306"]
-    assert kernel.value("set(pool.imap(look, range(300)))") == {(5, None)}
 
 
 def test_each_late_failure_names_its_item_and_runs_again_with_it(kernel):
@@ -95,14 +42,12 @@ def test_a_tight_loop_of_submits_sees_each_change_at_once(kernel):
         look.mark = 0
     """)
     kernel.run("""
-        from nbsafe.libraries.calls import TightLoop
-        TightLoop._GAP = 60
         futures, expected = [], []
-        for n in range(2400):  # between two changes, there is room for a series to begin
-            OFFSET += n % 1200 == 299
-            TABLE["deep"][0] += n % 1200 == 599
-            look.mark += n % 1200 == 899
-            decimal.getcontext().prec += n % 1200 == 1199
+        for n in range(240):
+            OFFSET += n % 120 == 29
+            TABLE["deep"][0] += n % 120 == 59
+            look.mark += n % 120 == 89
+            decimal.getcontext().prec += n % 120 == 119
             futures.append(pool.submit(look, n))
             expected.append(look(n))
         assert [future.result() for future in futures] == expected
@@ -119,7 +64,7 @@ LONG_CALLS = {
 @pytest.mark.parametrize("call", LONG_CALLS)
 def test_a_late_failure_in_an_executor_runs_again_with_its_arguments(start_kernel, tmp_path, call):
     kernel = start_kernel(**dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(tmp_path / "tmp")))
-    kernel.run(EXECUTOR.format("spawn") + "from nbsafe.libraries.calls import TightLoop\nTightLoop._GAP = 60")
+    kernel.run(EXECUTOR.format("spawn"))
     kernel.portable("def check(n, text):\n    if n == 650:\n        raise ValueError(n, text)\n    return n")
     result = kernel.attempt(LONG_CALLS[call])
     assert ("Item 650 of" if call == "map" else "A task of ProcessPoolExecutor.submit") in result.traceback
@@ -131,11 +76,10 @@ def test_a_late_failure_in_an_executor_runs_again_with_its_arguments(start_kerne
 
 def test_a_tight_loop_sends_each_tasks_output_where_it_belonged_at_its_submit(kernel):
     kernel.run(EXECUTOR.format("spawn"))
-    kernel.portable("def say(n):\n    if n % 100 in (97, 98):\n        print(n, end='')")
+    kernel.portable("def say(n):\n    if n % 100 in (97, 98):\n        print(n)")
     result = kernel.run("""
         import contextlib, io
-        from nbsafe.libraries.calls import TightLoop
-        TightLoop._GAP, aside = 60, io.StringIO()
+        aside = io.StringIO()
         futures = [pool.submit(say, n) for n in range(300)]
         with contextlib.redirect_stdout(aside):
             futures += [pool.submit(say, n) for n in range(300, 600)]
@@ -155,8 +99,7 @@ def test_a_tight_loop_keeps_a_new_log_level(kernel):
     kernel.run(EXECUTOR.format("spawn"))
     kernel.portable(LEVEL)
     kernel.run("""
-        from nbsafe.libraries.calls import TightLoop
-        TightLoop._GAP, futures = 60, []
+        futures = []
         for n in range(900):
             if n % 300 == 0:
                 logging.getLogger("survey").setLevel(10 + n // 30)
@@ -176,14 +119,14 @@ def test_each_new_pool_in_a_cell_has_the_log_level_of_its_time(kernel):
     """)
 
 
-def test_ending_a_pool_after_unloading_loads_none_of_its_waiting_tasks_in_the_kernel(kernel):
+def test_ending_a_pool_after_unloading_gives_the_kernel_none_of_its_waiting_tasks_settings(kernel):
     kernel.portable("import time\ndef wait(n):\n    time.sleep(60 * (n == 150))")
     kernel.run("""
         import multiprocessing
-        from nbsafe.snapshot.receiving.process import state
+        __import__("os").environ["STAGE"] = "before"
         pool = multiprocessing.get_context("spawn").Pool(1)
         results = pool.imap(wait, range(200))
         assert [next(results) for _ in range(150)] == [None] * 150
     """)
     kernel.run("%unload_ext nbsafe")
-    kernel.run("pool.terminate()\nassert not state.is_in_task")
+    kernel.run("import os\nos.environ['STAGE'] = 'after'\npool.terminate()\nassert os.environ['STAGE'] == 'after'")

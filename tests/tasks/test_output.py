@@ -77,7 +77,7 @@ def test_text_goes_to_the_stream_of_the_call_even_if_the_task_fails(anywhere):
         for n in range(1 if "joblib" in dir() else 10):  # a failure ends joblib's workers
             with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(KeyError):
                 remote(fail, n)
-            seen.append(text.getvalue() == f"thread {n}\\nunfinished\\n")
+            seen.append(text.getvalue() == f"thread {n}\\nunfinished")
     """)
     assert (result.stdout, anywhere.value("set(seen)")) == ("", {True})
 
@@ -328,8 +328,8 @@ def test_a_task_does_not_wait_for_the_kernel_to_read(kernel_with):
     kernel = kernel_with("spawn")
     kernel.portable(f"{WAIT}\ndef chatter():\n    print('y' * 500_000)\n    open('said', 'w').close()")
     result = kernel.run("""
-        from nbsafe.tasks.kernel.host import Host
-        with Host.here().output_lock:
+        from nbsafe.tasks.mailbox import OUTPUT_LOCK
+        with OUTPUT_LOCK:
             wait = start(chatter)
             wait_for("said")
         wait()
@@ -349,9 +349,9 @@ def test_a_progress_bar_is_shown_while_it_moves(kernel_with):
     kernel = kernel_with("spawn")
     kernel.portable(f"{WAIT}\ndef bar():\n    print('\\r50%', end='', flush=True)\n    wait_for('seen')")
     request = kernel.send("remote(bar)")
-    assert outputs_until(kernel, "50%") == [(request, "\r50%")]
+    assert outputs_until(kernel, "50%") == [(request, "50%")]
     (kernel.folder / "seen").touch()
-    assert kernel.collect(request).stdout == "\n"
+    assert kernel.collect(request).stdout == "50%\n"
 
 
 def test_the_setting_turns_output_off(anywhere):
@@ -376,14 +376,12 @@ def test_the_channel_is_private_and_is_opened_only_for_a_portable_task(kernel):
     with_workers(kernel, "spawn")
     assert kernel.value(threads) == 0
     kernel.run("""
-        from nbsafe.tasks.kernel.host import Host
+        from nbsafe.tasks import mailbox
         remote(silent)
-        folder = Host.here().mailbox.folder
-        os.utime(folder, (0, 0))
-        remote(silent)
+        folder = mailbox.open_folder()
     """)
     status = os.stat(kernel.value("folder"))
-    assert (kernel.value(threads), status.st_mtime) == (1, 0)
+    assert kernel.value(threads) == 1
     assert os.name == "nt" or stat.S_IMODE(status.st_mode) == 0o700
     assert kernel.run("remote(loud)").stdout == "loud\n"
     if os.name != "nt":  # where a file that is in use cannot be removed

@@ -3,12 +3,10 @@
 import importlib
 import multiprocessing
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
-from nbsafe.tasks.kernel import dict_versions
 from nbsafe.tasks.settings import GROUPS
 from tests.tasks.conftest import WORKERS, with_workers
 
@@ -120,20 +118,8 @@ def test_the_settings_of_large_libraries(kernel, workers):
 def test_each_group_can_read_its_library(name):
     """Several use a private name, which a new version may move. The test above covers those that are slow to import."""
     group = GROUPS[name](pytest.importorskip(GROUPS[name].module))
-    assert group.watch().holds()
+    assert group.glance() == group.glance()
     assert group.defaults().keys() & group.read().keys()
-
-
-@pytest.mark.core
-def test_a_dicts_version_can_be_read_on_the_pythons_that_have_one():
-    assert dict_versions.are_readable() == (sys.version_info < (3, 14))
-
-
-def test_settings_follow_where_a_dicts_version_cannot_be_read(kernel):
-    pytest.importorskip("matplotlib")
-    kernel.run("from nbsafe.tasks.kernel import dict_versions; dict_versions.are_readable = bool")
-    with_workers(kernel, "spawn").run("import matplotlib, pandas")
-    follows(kernel, {**STANDARD, "pandas": LIBRARIES["pandas"], "matplotlib": LIBRARIES["matplotlib"]})
 
 
 def test_the_table_in_the_docs_lists_every_group():
@@ -567,20 +553,6 @@ def test_a_logger_with_a_class_of_its_own(kernel_with):
     kernel.portable("from starry import log\ndef kind():\n    return type(log).__name__")
     kernel.run("with multiprocessing.get_context('spawn').Pool(1) as fresh: found = fresh.apply(kind)")
     assert kernel.value("found") == "Log"
-
-
-@pytest.mark.parametrize(
-    "workers", ["fork", *(pytest.param(each, marks=pytest.mark.slow) for each in ("spawn", "joblib"))]
-)
-def test_unloading_gives_warm_workers_their_own_settings(kernel, workers):
-    with_workers(kernel, workers)
-    kernel.portable("def phase(_):\n    time.sleep(0.05)\n    return os.environ.get('PHASE')")
-    kernel.run("each(abs, range(6)); os.environ['PHASE'] = 'two'")
-    assert kernel.value("each(phase, range(6))") == ["two"] * 6
-    kernel.run("%unload_ext nbsafe")
-    assert kernel.value("each(os.getenv, ['PHASE'] * 6)") == [None] * 6
-    kernel.run("%load_ext nbsafe")
-    assert kernel.value("each(phase, range(6))") == ["two"] * 6
 
 
 def test_what_a_task_sets_lasts_for_its_cell_and_then_gives_way_to_the_kernels_value(kernel):

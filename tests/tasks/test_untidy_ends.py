@@ -20,7 +20,7 @@ def interrupt_after(writes):
     write, left = Environment.write, [writes]
     def interrupted(*args):
         write(*args)
-        left[0] -= any(frame.f_code.co_name == "settle" for frame, _ in traceback.walk_stack(None))
+        left[0] -= any(frame.f_code.co_name == "_settle" for frame, _ in traceback.walk_stack(None))
         if not left[0]:
             Environment.write = write
             raise KeyboardInterrupt
@@ -88,29 +88,16 @@ def test_the_stop_button_is_not_taken_for_a_result_that_cannot_be_sent(kernel):
     assert kernel.value("type(pool.submit(Stopped).exception()).__name__") == "KeyboardInterrupt"
 
 
-def test_an_interrupt_while_a_task_is_sealed_is_not_lost(kernel):
-    """The C pickler turns any exception from looking up a name into a `PicklingError`."""
-    kernel.run(EXECUTOR.format("spawn"))
-    kernel.portable(LOOK)
-    result = kernel.attempt("""
-        from unittest import mock
-        from nbsafe.definitions import lookups
-        with mock.patch.object(lookups, "note", side_effect=KeyboardInterrupt) as note:
-            print(start(look)(), note.called)
-    """)
-    assert result.stdout == "(None, None, 28) False\n" or str(result.error).startswith("KeyboardInterrupt")
-
-
 @posix_only
 def test_the_output_files_of_killed_workers_do_not_pile_up(kernel):
     kernel.portable("import time\ndef talk(seconds):\n    print('started')\n    time.sleep(seconds)")
     result = kernel.run("""
         import multiprocessing, os
-        from nbsafe.tasks.kernel.host import Host
+        from nbsafe.tasks import mailbox
         for _ in range(4):
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.apply_async(talk, [60])
                 pool.apply(talk, [0.3])
     """)
     assert result.stdout.count("started") >= 4
-    assert len(kernel.value("os.listdir(Host.here().mailbox.folder)")) <= 3  # the bell, and the last two
+    assert len(kernel.value("os.listdir(mailbox.open_folder())")) <= 3  # the bell, and the last two

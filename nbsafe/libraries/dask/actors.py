@@ -1,4 +1,8 @@
-"""Dask's actors. A call of a method goes straight to the worker, and not in a graph, so it takes its orders itself."""
+"""The adapter for Dask's actors, in the kernel.
+
+A call of an actor's method goes straight to its worker, and not in a graph. So it takes its values and its ticket
+itself, as one more keyword, which running.py takes out again.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,13 @@ from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.hooks.faults import surviving
-from nbsafe.libraries.calls import Call
-from nbsafe.libraries.dask.client import has_remote_workers, is_on_this_machine, prepare, route_to
+from nbsafe.libraries.dask.client import has_remote_workers, prepare, route_to
+from nbsafe.libraries.dask.running import ACTOR, KEYWORD, Ticket, method_runner_name
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.on_load import OnLoad
-from nbsafe.tasks.kernel import dask as dask_tasks
-from nbsafe.tasks.worker.dask import ACTOR, KEYWORD
+from nbsafe.snapshot.call import Call
+from nbsafe.snapshot.task import Surrounding
+from nbsafe.tasks.failures import Failures
 
 
 def hook_actor(hooks: Hooks, module: Any) -> None:
@@ -31,24 +36,23 @@ def hook_actor(hooks: Hooks, module: Any) -> None:
         @functools.wraps(found)
         def call_method(*args: Any, **kwargs: Any) -> Any:
             call = None
-            if hooks.active and dask_tasks.actors_can_follow():
+            if hooks.active and method_runner_name(sys.modules["distributed.worker"]):
                 with surviving("sending the kernel's values to an actor", STALE_VALUES):
-                    call = Call(route_to(client, ACTOR))
-                    kwargs[KEYWORD] = _orders(hooks, client, call, cls)
+                    call = Call(route_to(client, "Actor"))
+                    kwargs[KEYWORD] = _ticket(hooks, client, call, cls)
             future = found(*args, **kwargs)
-            if call is not None and call.submission.large_values():
+            if call is not None and call.large_values():
                 with surviving("keeping an actor's values on its cluster"):
-                    call.submission.keep_until(future.done)
+                    call.keep_files_until(future.done)
             return future
 
         return call_method
 
 
-def _orders(hooks: Hooks, client: Any, call: Call, cls: type) -> object:
-    """Unpickles to the call's ticket, once the class has brought the globals that it reads."""
-    call.announced = True  # the guard saw the class when the actor was made
-    prepare(hooks, client, call, {"task": cls})
-    with call.submission:
+def _ticket(hooks: Hooks, client: Any, call: Call, cls: type) -> object:
+    """Give what unpickles to the call's ticket, once the class has brought the globals that it reads."""
+    prepare(hooks, client, call, {"task": cls}, is_checked=False)  # the guard saw the class when the actor was made
+    with call:
         data = sys.modules["distributed.protocol.pickle"].dumps(cls)
-    ticket = call.moment and dask_tasks.ticket_for_actor(call.moment, client, is_local=is_on_this_machine(client))
-    return OnLoad(operator.getitem, (OnLoad(pickle.loads, data), ticket), 1)
+    surroundings = [each for each in call.surround(Surrounding()) if not isinstance(each, Failures)]
+    return OnLoad(operator.getitem, (OnLoad(pickle.loads, data), Ticket(pickle.dumps(surroundings), ACTOR)), 1)

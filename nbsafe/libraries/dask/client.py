@@ -1,41 +1,69 @@
-"""Dask's `Client`."""
+"""The adapter for Dask's `Client`, in the kernel.
+
+submit, map, compute     `send` makes the Call, and is current while Dask pickles the graph on this thread
+  _send_to_scheduler     `watch_graph` reads that pickle, and adds the tickets if it holds portable code
+scatter, run, plugins    are pickled on the client's event loop while the caller waits, as messages
+gather, result           `fetch` has the guard explain a task or a result that did not get through
+"""
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from itertools import islice
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
-from nbsafe.libraries import pickles, trials
-from nbsafe.libraries.calls import STALE_SETTINGS, Call, current_batch
-from nbsafe.libraries.dask import large_values, worker
+from nbsafe.libraries import calls, pickles, trials
+from nbsafe.libraries.dask import large_values, tickets, worker
 from nbsafe.libraries.dask.cluster import ClusterWatch
+from nbsafe.libraries.dask.running import task_runner_name
+from nbsafe.libraries.dask.tickets import SubmittedTask
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.libraries.listener import Objects
 from nbsafe.libraries.multiprocessing.processes import runs_this_python, start_method_of
-from nbsafe.libraries.tasks import Task
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending.residents import keep_current
 from nbsafe.snapshot.sending.search import search
-from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel import dask as dask_tasks
-from nbsafe.tasks.kernel.dask import DaskTask
+from nbsafe.snapshot.task import Surrounding, Work
+from nbsafe.tasks.surroundings import STALE_SETTINGS
 
-_sending: ContextVar[Call | None] = ContextVar("nbsafe_dask_call", default=None)
-_confined: ContextVar[Callable[[], bool]] = ContextVar("nbsafe_dask_confined", default=bool)
-# The tasks of the `submit` or `map` that is being sent, and those of them that are in the graph at hand, by key.
-_unsent: ContextVar[Iterable[DaskTask]] = ContextVar("nbsafe_dask_unsent", default=())
-_in_graph: ContextVar[Callable[[], dict[Any, DaskTask]]] = ContextVar("nbsafe_dask_in_graph", default=dict)
-_OPTIONS = {"key", "workers", "resources", "retries", "priority", "fifo_timeout", "allow_other_workers"}
-_OPTIONS |= {"actor", "actors", "pure", "batch_size", "wait", "nanny", "on_error"}
+
+class JoblibBatch(NamedTuple):
+    """What joblib's backend is about to submit."""
+
+    call: Call
+    items: list[Work]
+    first: int | None
+    fail: Callable[[BaseException], object]  # nobody would see an exception on the client's event loop
+
+
+class _Sending:
+    """The call whose graph this thread is pickling. A long `map` sends several."""
+
+    def __init__(self, call: Call, tasks: list[SubmittedTask]) -> None:
+        self.call, self.unsent = call, iter(tasks)
+        for task in tasks:
+            task.surroundings = _look_at(call, task.work)
+        self.keys: Iterable[object] = ()  # of the graph at hand
+        self.by_key: dict[Any, SubmittedTask] = {}
+        self.is_confined: Callable[[], bool] = bool
+        self.look = [] if tasks else _look_at(call, (None, (), {}))  # for the tasks inside a graph
+
+    def name_tasks(self) -> None:
+        for key, task in zip(self.keys, self.unsent, strict=False):
+            self.by_key.setdefault(key, task)
+
+
+joblib_batch: ContextVar[JoblibBatch | None] = ContextVar("nbsafe_joblib_batch", default=None)
+_sending: ContextVar[_Sending | None] = ContextVar("nbsafe_dask_sending", default=None)
 
 
 class _Clusters(ProcessState):
@@ -45,9 +73,8 @@ class _Clusters(ProcessState):
 
 
 def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
-    return Route(
-        call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, takes_settings=dask_tasks.can_follow()
-    )
+    can_surround = task_runner_name(sys.modules.get("distributed.worker")) is not None
+    return Route(call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, takes_settings=can_surround)
 
 
 def _is_local(client: Any) -> bool:
@@ -93,17 +120,24 @@ def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
     return watches.get(client)
 
 
-def prepare(hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = ()) -> None:
-    """Shows the guard the `first` task, and takes the values that it and the `rest` read."""
+def prepare(
+    hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = (), *, is_checked: bool = True
+) -> None:
+    """Show the guard the `first` task, read the settings, and take the values that it and the `rest` read."""
     if has_remote_workers(client):
         if client not in _Clusters.here().met:
             _meet(hooks, client)
-        call.announce(hooks, first)
+        if not call.has_begun:
+            if is_checked:
+                calls.begin(hooks, call.route, first, call)
+            if call.route.takes_settings and any_portable():
+                with surviving("reading the kernel's settings", STALE_SETTINGS):
+                    tickets.surround(call, client, is_on_this_machine=is_on_this_machine(client))
         if call.take_values(*first.values(), rest):
             large_values.meet(client)
             if watch := _watch(hooks, client):
                 watch.start(wait=True)
-            large_values.share(client, call.submission.large_values())
+            large_values.share(client, call.large_values())
 
 
 def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
@@ -119,13 +153,24 @@ def _note_resident(client: Any, obj: object) -> None:
         keep_current(client, obj, local=False)
 
 
-def _task(function: object, args: object, named: dict[str, Any]) -> Objects:
-    return Task(function, args, {name: value for name, value in named.items() if name not in _OPTIONS}).objects()
+def _own_keywords(method: Callable[..., object], named: dict[str, Any]) -> dict[str, Any]:
+    """Give the keywords that are for the user's function, and not for this method of the client's."""
+    if not named:
+        return named
+    parameters = inspect.signature(method).parameters.values()
+    options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    return {name: value for name, value in named.items() if name not in options}
 
 
-def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> Iterator[DaskTask]:
+def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> Iterator[SubmittedTask]:
     for index, args in enumerate(zip(*iterables, strict=False)):
-        yield DaskTask((chunks.SINGLE, function, args, kwargs), index)
+        yield SubmittedTask((function, args, kwargs), index)
+
+
+def _look_at(call: Call, work: Work) -> list[Surrounding]:
+    """Show the guard a task, and give what it wants done around it. Only a portable task has a ticket for that."""
+    look = call.watch(call, work) if call.watch else []
+    return look if call.is_portable else []
 
 
 def _with_shared_owner(call: Call, function: Any) -> Any:
@@ -137,22 +182,24 @@ def _with_shared_owner(call: Call, function: Any) -> Any:
 
 
 def hook_client(hooks: Hooks, module: Any) -> None:
-    with surviving("hooking Dask's futures"):
-        dask_tasks.install(hooks.patches, module.FutureState)
+    tickets.hook_future_state(hooks, module.FutureState)
     # Dask's dashboard shows the code that made each call; it should pass over the hooks to find it.
     skipped = sys.modules["dask"].config.get("distributed.diagnostics.computations.ignore-modules", None)
     if isinstance(skipped, list):
         hooks.patches.add(skipped, "nbsafe.libraries")
 
-    def send(call: Call, client: Any, first: Objects, rest: object, go: Any, tasks: Iterable[DaskTask] = ()) -> Any:
-        """`go` pickles the graph on this thread."""
+    def send(
+        call: Call, client: Any, first: Objects, rest: object, go: Any, tasks: Iterable[SubmittedTask] = ()
+    ) -> Any:
+        """`go` pickles the graph on this thread. `tasks` are those whose arguments the kernel has."""
         if _sending.get() is not None or not has_remote_workers(client):
             return go()
         prepare(hooks, client, call, first, rest)
+        sending = _Sending(call, list(tasks))
         try:
-            with setting(_sending, call), setting(_unsent, tasks), call.submission:
+            with setting(_sending, sending), call:
                 futures = go()
-            large_values.keep_for(client, call.submission, futures)
+            large_values.keep_for(client, call, futures)
             return futures
         except (TypeError, RuntimeError) as error:
             # Dask pickles a task twice: to make its key, and to send it.
@@ -163,86 +210,79 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Client, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, client: Any, /, func: Any, *args: Any, **named: Any) -> Any:
-        call = Call(route_to(client, "Client.submit"))
+        batch, kwargs = joblib_batch.get(), _own_keywords(module.Client.submit, named)
+        call = batch.call if batch else Call(route_to(client, "Client.submit"))
 
         def go() -> Any:
-            keywords = {name: each if name in _OPTIONS else call.with_shared(each) for name, each in named.items()}
+            keywords = {name: call.with_shared(each) if name in kwargs else each for name, each in named.items()}
             return proceed(client, _with_shared_owner(call, func), *map(call.with_shared, args), **keywords)
 
         if named.get("actor") or named.get("actors"):
             _note_resident(client, func)
-        batch = current_batch.get()
-        objects = _task(func, args, named)
-        chunk: Any = (batch.place.shape if batch else chunks.SINGLE, func, args, objects["kwargs"])
+        task = SubmittedTask((func, args, kwargs), batch.first if batch else None)
         if batch is None:
-            return send(call, client, objects, (), go, [DaskTask(chunk, None)])
+            return send(call, client, calls.objects_of(task.work), (), go, [task])
         try:
-            call = batch.call.through(route_to(client, "Client.submit"))
-            return send(call, client, {"tasks": batch.tasks}, (), go, [DaskTask(chunk, batch.place.first)])
+            return send(call, client, {"tasks": batch.items}, (), go, [task])
         except Exception as error:
-            if batch.fail is not None:
-                batch.fail(error.error if isinstance(error, Stop) else error)
+            batch.fail(error.error if isinstance(error, Stop) else error)
             raise
 
     @hooks.around(module.Client, "map", risk=STALE_VALUES)
     def map_(proceed: Proceed, client: Any, /, func: Any, *iterables: Any, **named: Any) -> Any:
         args = tuple(items[0] if type(items) in (list, tuple, range) and items else None for items in iterables)
-        call, first = Call(route_to(client, "Client.map")), _task(func, args, named)
+        call, kwargs = Call(route_to(client, "Client.map")), _own_keywords(module.Client.map, named)
 
         def go() -> Any:
-            for args in islice(zip(*iterables, strict=False), call.follower.size) if call.follower else ():
-                call.show(func, (args, first["kwargs"]))
             given = [list(map(call.with_shared, each)) if type(each) in (list, tuple) else each for each in iterables]
             return proceed(client, _with_shared_owner(call, func), *given, **named)
 
-        return send(call, client, first, iterables, go, _tasks_of_map(func, iterables, first["kwargs"]))
+        sized = iterables if all(hasattr(each, "__len__") for each in iterables) else ()  # Dask refuses an iterator
+        first = calls.objects_of((func, args, kwargs))
+        return send(call, client, first, iterables, go, _tasks_of_map(func, sized, kwargs))
 
     @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
         graph = args[0] if args else named.get("expr", named.get("dsk"))
-        call = Call(route_to(client, "Client.compute"))
         keys = args[1] if len(args) > 1 else named["keys"]
         new_keys = [key for key in keys if key not in client.futures]
-        tasks: dict[Any, DaskTask] = {}
 
-        def name_tasks() -> dict[Any, DaskTask]:
-            for key, task in zip(keys, _unsent.get(), strict=False):
-                tasks.setdefault(key, task)
-            return tasks
+        def go() -> Any:
+            if (sending := _sending.get()) is None:
+                return proceed(client, *args, **named)
+            sending.keys, sending.by_key, sending.is_confined = keys, {}, lambda: _is_confined(graph, named)
+            futures = proceed(client, *args, **named)
+            tickets.keep(sending.by_key, futures.values())
+            sending.by_key, sending.is_confined = {}, bool  # the client's event loop may keep this context
+            return futures
 
         try:
-            with setting(_confined, lambda: _is_confined(graph, named)), setting(_in_graph, name_tasks):
-                futures = send(call, client, {"graph": graph}, (), lambda: proceed(client, *args, **named))
+            return send(Call(route_to(client, "Client.compute")), client, {"graph": graph}, (), go)
         except Exception:
             # The traceback keeps their futures alive, and a second try would wait for those instead of sending.
             for key in new_keys:
                 client.futures.pop(key, None)
             raise
-        dask_tasks.keep(tasks, futures.values())
-        return futures
 
     @hooks.around(module.Client, "_send_to_scheduler")
-    def watch_graph(proceed: Proceed, client: Any, message: Any) -> Any:
+    def watch_graph(proceed: Proceed, client: Any, msg: Any) -> Any:
         """The guard has seen the first task. The pickle shows what all the others need from the notebook."""
-        call = _sending.get()
-        if call is not None and message.get("op") == "update-graph":
-            data = (message["expr_ser"].frames if "expr_ser" in message else message["graph_frames"])[0]
-            hooks.sending_names(call.route, pickles.notebook_objects(data))
+        sending = _sending.get()
+        if sending is not None and msg.get("op") == "update-graph":
+            data = (msg["expr_ser"].frames if "expr_ser" in msg else msg["graph_frames"])[0]
+            hooks.sending_names(sending.call.route, pickles.notebook_objects(data))
             is_portable = pickles.needs_nbsafe(data)
             if is_portable and (watch := _watch(hooks, client)):
-                watch.check(may_go_to_any_worker=not _confined.get()())
-            if is_portable and call.moment is not None:
+                watch.check(may_go_to_any_worker=not sending.is_confined())
+            if is_portable and sending.call.route.takes_settings:
                 with surviving("sending the kernel's settings", STALE_SETTINGS):
-                    tasks, is_local = _in_graph.get()(), is_on_this_machine(client)
-                    snapshots = call.submission.snapshots_with_classes()
-                    dask_tasks.annotate(
-                        message, call.moment, client, call.route.call, tasks, call.order, snapshots, is_local=is_local
-                    )
-        return proceed(client, message)
+                    sending.name_tasks()
+                    tickets.annotate(msg, sending.call, sending.by_key, sending.look)
+        return proceed(client, msg)
 
     @hooks.around(module.Client, "scatter", risk=STALE_VALUES)
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
-        if current_batch.get() is None:
+        if joblib_batch.get() is None:
             _prepare_direct(hooks, client, "Client.scatter", {"data": data}, hangs=True)
             _note_resident(client, data)
         return proceed(client, data, *rest, **named)
@@ -250,7 +290,8 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def hook_run(name: str) -> None:
         @hooks.around(module.Client, name)
         def run(proceed: Proceed, client: Any, /, function: Any, *args: Any, **named: Any) -> Any:
-            _prepare_direct(hooks, client, f"Client.{name}", _task(function, args, named))
+            work = function, args, _own_keywords(getattr(module.Client, name), named)
+            _prepare_direct(hooks, client, f"Client.{name}", calls.objects_of(work))
             return proceed(client, function, *args, **named)
 
     hook_run("run")
@@ -279,14 +320,14 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     hooks.around(module.Client, "gather")(fetch)
     hooks.around(module.Future, "result")(fetch)
 
-    def hook_local_workers(processes: Any) -> None:
+    def hook_local_workers(hooks: Hooks, processes: Any) -> None:
         @hooks.around(processes.AsyncProcess, "__init__")
         def make_process(proceed: Proceed, made: Any, /, *args: Any, **named: Any) -> None:
             proceed(made, *args, **named)
             if runs_this_python(sys.modules["multiprocessing.process"], start_method_of(made._process)):
                 made._process._target = partial(worker.run, made._process._target)
 
-    hooks.patches.when_imported("distributed.process", hook_local_workers)
+    hooks.when_imported("distributed.process", hook_local_workers)
 
     @hooks.around(module.Client, "restart")
     def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:

@@ -21,9 +21,9 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
 from nbsafe.hooks.weak import WeakKeys
 from nbsafe.libraries.hooks import unwatched
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
-from nbsafe.snapshot.sending.submission import Submission
 
 _WORTH_SHARING = 256 * 1024
 _PATIENCE = 10.0  # seconds; a worker that is busy in compiled code does not answer, and then the task takes the value
@@ -151,16 +151,16 @@ def share(client: Any, values: Iterable[LargeBytes]) -> None:
             _Clusters.here().named.add(large)
 
 
-def keep_for(client: Any, submission: Submission, futures: Any) -> None:
+def keep_for(client: Any, call: Call, futures: Any) -> None:
     """A task may wait, or run again after a worker dies, for as long as the scheduler knows what it leads to."""
-    cluster, values = _Clusters.here().by_client.get(client), submission.large_values()
+    cluster, values = _Clusters.here().by_client.get(client), call.large_values()
     if cluster is None or not values:
         return
     found = list(futures.values()) if isinstance(futures, dict) else futures if isinstance(futures, list) else [futures]
     for name in filter(None, (large.name for large in values)):
         cluster.keys.setdefault(name, set()).update(future.key for future in found)
     first = weakref.ref(found[0]) if found else lambda: None
-    submission.keep_until(lambda: getattr(first(), "status", None) != "pending")  # by then the graph has arrived
+    call.keep_files_until(lambda: getattr(first(), "status", None) != "pending")  # by then the graph has arrived
 
 
 def _still_known(keys: dict[str, list[object]], dask_scheduler: Any) -> dict[str, list[object]]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.hooks.state import ProcessState
 from nbsafe.libraries.hooks import Hooks, Proceed, Stop
-from nbsafe.libraries.multiprocessing.connections import hook_connections, hook_simple_queues
+from nbsafe.libraries.multiprocessing.connections import hook_connections
 from nbsafe.libraries.multiprocessing.process_loading import LoadWatch
 
 _SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
@@ -86,29 +86,25 @@ def _wait_while_in_doubt(channel: object, is_ready: Callable[[Any], bool]) -> No
 
 
 def hook_channels(hooks: Hooks, package: str) -> None:
-    def is_settled(given: tuple[Any, ...]) -> bool:
-        return not given or id(given[0]) not in _Channels.here().in_doubt
-
     def hook_wait(cls: type, name: str, is_ready: Callable[[Any], bool], has_limit: Callable[..., bool] = bool) -> None:
-        @hooks.around(cls, name, unless=is_settled)
-        def wait(proceed: Proceed, channel: Any, *args: Any, **named: Any) -> Any:
-            if not has_limit(*args, **named):
+        @hooks.around(cls, name)
+        def wait(proceed: Proceed, channel: Any, /, *args: Any, **named: Any) -> Any:
+            if id(channel) in _Channels.here().in_doubt and not has_limit(*args, **named):
                 _wait_while_in_doubt(channel, is_ready)
             return proceed(channel, *args, **named)
 
-    def hook_queues(module: Any) -> None:
+    def hook_queues(hooks: Hooks, module: Any) -> None:
         def has_limit(block: bool = True, timeout: float | None = None) -> bool:
             return not block or timeout is not None
 
         hook_wait(module.Queue, "get", lambda queue: _can_read(queue._reader), has_limit)
         hook_wait(module.SimpleQueue, "get", lambda queue: _can_read(queue._reader))
         hook_wait(module.JoinableQueue, "join", lambda queue: queue._unfinished_tasks._semlock._is_zero())
-        hook_simple_queues(hooks, module)
 
-    def hook_events(module: Any) -> None:
+    def hook_events(hooks: Hooks, module: Any) -> None:
         hook_wait(module.Event, "wait", module.Event.is_set, lambda timeout=None: timeout is not None)
 
-    def hook_pipes(module: Any) -> None:
+    def hook_pipes(hooks: Hooks, module: Any) -> None:
         hook_wait(module._ConnectionBase, "recv", _can_read)
         hook_connections(hooks, module)
 
@@ -119,7 +115,7 @@ def hook_channels(hooks: Hooks, package: str) -> None:
             return ends
 
     for name, hook in {"queues": hook_queues, "synchronize": hook_events, "connection": hook_pipes}.items():
-        hooks.patches.when_imported(f"{package}.{name}", hook)
+        hooks.when_imported(f"{package}.{name}", hook)
 
 
 def _can_read(connection: Any) -> bool:

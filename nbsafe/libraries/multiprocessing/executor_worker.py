@@ -1,4 +1,8 @@
-"""Runs in a `ProcessPoolExecutor`'s workers. One that cannot load its task dies, and the pool would not know why."""
+"""The part of `ProcessPoolExecutor`'s adapter that runs in its workers.
+
+A worker that cannot load its task dies, and the executor says only that a process "terminated abruptly". So it is given
+a `CallQueue`, which first sends the kernel the traceback.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ def _raise(traceback: str) -> NoReturn:
     raise CouldNotLoad(traceback)
 
 
-class Inbox:
+class CallQueue:
     """Stands in for the executor's queue of calls."""
 
     def __init__(self, calls: Any, results: Any) -> None:
@@ -30,12 +34,12 @@ class Inbox:
         return getattr(self._calls, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Inbox, (self._calls, self._results)
+        return CallQueue, (self._calls, self._results)
 
     def get(self, *args: Any, **named: Any) -> Any:
         if not self._has_waited:
             self._has_waited = True
-            stop_button.spare_while_in(Inbox.get)
+            stop_button.spare_while_in(CallQueue.get)
         try:
             return self._calls.get(*args, **named)
         except Exception:

@@ -1,57 +1,64 @@
-"""`ProcessPoolExecutor`, in concurrent.futures and in loky, which began as a copy of it."""
+"""The adapter for `ProcessPoolExecutor`, in concurrent.futures and in loky, which began as a copy of it.
+
+This part runs in the kernel. Every task goes through `submit`, also those of `map` and of joblib, so that is where it
+becomes a `Task`. The executor's own thread reads the results, and `_watch_results` sees them first.
+"""
 
 from __future__ import annotations
 
-import select
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
-from itertools import chain
+from multiprocessing.connection import wait
 from types import MethodType
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.libraries import failures, pool_sizes
-from nbsafe.libraries.calls import ALONE, Call, Place, Repeats, TightLoop, take_batch
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.libraries import calls, explaining, pool_sizes
+from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing import picklers
-from nbsafe.libraries.multiprocessing.executor_worker import CouldNotLoad, Inbox
+from nbsafe.libraries.multiprocessing.executor_worker import CallQueue, CouldNotLoad
 from nbsafe.libraries.multiprocessing.processes import (
     pool_launcher,
     route_of_start,
     runs_this_python,
     start_method_named,
 )
-from nbsafe.libraries.tasks import Launch, Task
+from nbsafe.libraries.tasks import Launch
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route, StartMethod
 from nbsafe.snapshot.sending import forks
-from nbsafe.tasks import chunks
-from nbsafe.tasks.kernel import host
+from nbsafe.snapshot.sending.search import search
+from nbsafe.snapshot.task import Task, Work
+from nbsafe.tasks import failures, mailbox
+from nbsafe.tasks.chunks import chunk_in
+from nbsafe.tasks.progress import Sweep
 
-_CHUNK = Place(chunks.EXECUTOR, is_counted=True)
+_mapping: ContextVar[Call | None] = ContextVar("nbsafe_executor_map", default=None)
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
     loky = hasattr(module, "get_loky_pickler_name")
     library = "loky" if loky else "ProcessPoolExecutor"
-    lone = f"{library}.submit"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
-    maps: weakref.WeakKeyDictionary[Any, tuple[Call, Any]] = weakref.WeakKeyDictionary()
+    maps: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
     queues, read_arguments = sys.modules["multiprocessing.queues"], pool_launcher(hooks, library, reported=True)
     start_methods: weakref.WeakKeyDictionary[Any, StartMethod] = weakref.WeakKeyDictionary()
 
-    def route_through(call_queue: Any, call: str = lone) -> Route:
+    def route_through(call_queue: Any) -> Route:
         method = start_methods.get(call_queue, "spawn")
         pickler, trial = (
             picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
         )
         reports = loky or runs_this_python(queues, method)
-        return Route(call, pickler, method, call_queue, reports=reports, trial=trial, takes_settings=True)
+        return Route(
+            f"{library}.submit", pickler, method, call_queue, reports=reports, trial=trial, takes_settings=True
+        )
 
     def meet(executor: Any) -> None:
-        """Before its first task, and so before it has workers: the guard needs the initializer to judge the task."""
+        """Do what comes before an executor's first task. The guard needs the initializer to judge that task."""
         context, call_queue = executor._context if loky else executor._mp_context, executor._call_queue
         method = start_method_named(context.get_start_method())
         if executor._initializer is not None:
@@ -61,80 +68,84 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         if not loky:  # loky's may grow
             pool_sizes.note(call_queue, executor._max_workers)
         _watch_results(hooks, module, executor, route_through(call_queue))
-        hooks.attempt(_reuse_poller, executor)
 
-    def launch(calls: Any, results: Any, *rest: Any) -> Launch:
+    def launch(tasks: Any, results: Any, *rest: Any) -> Launch:
         def equip(worker: Any) -> None:
-            worker._args = (Inbox(calls, results), *worker._args[1:])
+            worker._args = (CallQueue(tasks, results), *worker._args[1:])
 
         # loky's own workers say when they cannot load a task.
-        return read_arguments(calls, results, *rest)._replace(equip=None if loky else equip)
+        return read_arguments(tasks, results, *rest)._replace(equip=None if loky else equip)
 
-    def is_chunk(function: Any) -> bool:
-        return type(function) is partial and function.func is module._process_chunk
-
-    def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:
-        if not is_chunk(sent.function):
-            return None
-        return f"{library}.map", [Task(sent.function.args[0], args, {}) for args in sent.args[0]]
-
-    hooks.unpackers.append(unpack_chunk)
     hooks.launchers[module._process_worker] = launch
 
-    loop, repeats = TightLoop(), Repeats()
+    @hooks.around(module.ProcessPoolExecutor, "map", risk=STALE_VALUES)
+    def map_(proceed: Proceed, executor: Any, /, *args: Any, **named: Any) -> Any:
+        sweep, pending = Sweep(is_lazy=True), executor._pending_work_items
+        call = Call(Route(f"{library}.map"), sweep)
+        with setting(_mapping, call):
+            results = proceed(executor, *args, **named)
+        if not call.is_portable:
+            return results
+        if named.get("buffersize") is None:
+            sweep.all_sent(call.items_sent)
+            sweep.is_abandoned = lambda: not pending  # they have been cancelled
+        return sweep.follow(results)
 
-    def is_routine(given: tuple[Any, ...]) -> bool:
-        return not any_portable() and len(given) > 1 and loop.goes_on(given[0], given[1], given[2:])
-
-    def sent_again(executor: Any, function: Any, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]] | None:
-        if not any_portable() or not loop.goes_on(executor, function, args):
-            return None
-        queue = executor._call_queue
-        return repeats.carry(Route(lone, start_method=start_methods[queue], pool=queue), function, args)
-
-    @hooks.around(module.ProcessPoolExecutor, "submit", unless=is_routine, risk=STALE_VALUES)
-    def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        batch, queue = take_batch(), executor._call_queue
+    @hooks.around(module.ProcessPoolExecutor, "submit", risk=STALE_VALUES)
+    def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call, queue, work = calls.take_outer_call(), executor._call_queue, (fn, args, kwargs)
         if queue is None:  # it has been shut down
-            return proceed(executor, function, *args, **kwargs)
+            return proceed(executor, fn, *args, **kwargs)
         if queue not in start_methods:
             meet(executor)
             if start_methods[queue] == "fork" and not executor._processes:  # it forks them in this very call
-                forks.expect(queue, function, args, executor._initializer, executor._initargs)
-        arguments: Iterable[object]
-        if batch is not None:
-            call, first, arguments = batch.call.through(route_through(queue)), batch.tasks[0], batch.objects()
-            place = batch.place
-            if loky and not call.announced and any_portable() and call.take_values(*batch.objects()):
-                _renew_if_outdated(hooks, executor)
-        elif is_chunk(function):
-            if function not in maps:  # the call keeps what it sends, so it gets a copy, and the key can go
-                maps[function] = Call(route_through(queue, f"{library}.map")), partial(function)
-            (call, function), place = maps[function], _CHUNK
-            first, arguments = (function.args[0], args[0][0], {}), chain.from_iterable(args[0])
-        elif not kwargs and (again := sent_again(executor, function, args)):
-            return proceed(executor, again[0], *again[1])
-        else:
-            call, first, arguments = Call(route_through(queue)), (function, args, kwargs), (*args, *kwargs.values())
-            place = ALONE
-        if not call.announced:
-            call.announce(hooks, Task(*first).objects())
-        # The executor holds the carrier until the task is done, and the carrier keeps the submission's files.
-        function, args, kwargs = call.carry((function, args, kwargs), first[0], arguments, place)
-        return proceed(executor, function, *args, **kwargs)
+                forks.expect(queue, fn, args, executor._initializer, executor._initargs)
+        if type(fn) is partial and fn.func is module._process_chunk:
+            if fn not in maps and (mapping := _mapping.get()) is not None:
+                maps[fn] = mapping
+            call, work = maps.get(fn), (partial(fn), args, kwargs)  # a copy, so that the key can go
+        if call is None or not call.has_begun:
+            if call is not None and call.route.call == "joblib.Parallel":
+                _renew_if_outdated(hooks, executor, work)
+            call = calls.begin(hooks, route_through(queue), calls.objects_of(work), call)
+        # The executor holds the task until it is done, and the task keeps its call's files.
+        fn, args, kwargs = calls.send(call, work)
+        return proceed(executor, fn, *args, **kwargs)
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
-    def could_not_pickle(proceed: Proceed, queue: Any, error: BaseException, item: Any) -> Any:
-        if isinstance(item, module._CallItem):
-            sent = Task(item.fn, item.args, item.kwargs)
-            failures.report_unpicklable(hooks, route_through(queue), sent, error)
-        return proceed(queue, error, item)
+    def could_not_pickle(proceed: Proceed, queue: Any, e: BaseException, obj: Any) -> Any:
+        if isinstance(obj, module._CallItem):
+            explaining.unpicklable_task(hooks, route_through(queue), (obj.fn, obj.args, obj.kwargs), e)
+        return proceed(queue, e, obj)
+
+    @hooks.around(module._ExecutorManagerThread, "terminate_broken")
+    def worker_died(proceed: Proceed, thread: Any, why: Any) -> Any:
+        """`why` is loky's exception; or in concurrent.futures, lines for the cause of its own, or None."""
+        if sentences := _explain_deaths(list(thread.processes.values())):
+            if loky:
+                why.args = ("\n\n".join([*sentences, str(why)]),)
+            else:
+                why = [*(why or ()), *sentences]
+        return proceed(thread, why)
 
 
-def _renew_if_outdated(hooks: Hooks, executor: Any) -> None:
-    """joblib's workers outlive its calls, and would keep a module as it was before a reload."""
+def _explain_deaths(workers: list[Any]) -> list[str]:
+    """Say which portable item each dead worker was running."""
+    ended = wait([worker.sentinel for worker in workers], 0)
+    sentences = []
+    for worker in workers:
+        if worker.sentinel in ended:
+            worker.join(1)  # its pipes close a moment before its exit code is known
+            sentences.append(failures.explain_death(worker.pid, worker.exitcode or 0))
+    return [sentence for sentence in sentences if sentence]
+
+
+def _renew_if_outdated(hooks: Hooks, executor: Any, batch: Work) -> None:
+    """Replace joblib's workers for a portable call, if they hold a module as it was before a reload."""
+    chunk = chunk_in(batch)
     is_free = hasattr(executor, "_resize") and not executor._pending_work_items  # another call may still be running
-    if is_free and hooks.retires_workers(executor._call_queue):
+    found = search([chunk.function, *chunk.arguments()], width=100) if is_free and any_portable() else None
+    if found and (found.definitions or found.functions) and hooks.retires_workers(executor._call_queue):
         size = executor._max_workers
         try:
             executor._resize(0)
@@ -143,7 +154,7 @@ def _renew_if_outdated(hooks: Hooks, executor: Any) -> None:
 
 
 def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
-    """loky sends a bound method as its name, which may by now mean another function, or none."""
+    """Send a portable method as its function. loky would send its name, which may by now mean another, or none."""
     by_name = reduction._dispatch_table[MethodType]
 
     def reduce(method: MethodType) -> Any:
@@ -155,6 +166,7 @@ def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
 
 
 def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> None:
+    """Stand between the executor's thread and its pipe of results."""
     # The reader will hold `receive`, so that must not hold the reader: its pipe would stay open until a collection.
     reader: Any = weakref.proxy(executor._result_queue._reader)
     connection, pending = sys.modules[type(executor._result_queue._reader).__module__], executor._pending_work_items
@@ -162,39 +174,38 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
 
     def explain_unloadable(traceback: str) -> None:
         """Nothing says which task it was."""
-        running = [Task(item.fn, item.args, item.kwargs) for item in list(pending.values()) if item.future.running()]
-        failures.report_unloadable(hooks, route, running, traceback)
+        running = [(item.fn, item.args, item.kwargs) for item in list(pending.values()) if item.future.running()]
+        explaining.unloadable_task(hooks, route, running, traceback)
 
     def receive() -> Any:
         data = reader.recv_bytes()
-        host.catch_up()
+        mailbox.catch_up()
         try:
             item = connection._ForkingPickler.loads(data)
         except CouldNotLoad as error:
             hooks.attempt(explain_unloadable, *error.args)
             raise
         except Exception as error:
-            hooks.attempt(failures.report_unloadable_result, hooks, route, data, error)
+            hooks.attempt(explaining.unloadable_result, hooks, route, data, error)
             raise
         if type(item) is remote_traceback:
             hooks.attempt(explain_unloadable, item.tb)
-        if isinstance(raised := getattr(item, "exception", None), Exception):  # and not the stop button
+        raised, task = (
+            getattr(item, "exception", None),
+            getattr(pending.get(getattr(item, "work_id", None)), "fn", None),
+        )
+        if type(task) is Task:
+            hooks.attempt(task.answered, raised is None, item.result, len(data))
+        if isinstance(raised, Exception):  # and not the stop button
             hooks.attempt(_explain_if_unsent, hooks, route, raised)
         return item
 
     reader.recv = receive
 
 
-def _reuse_poller(executor: Any) -> None:
-    """Pays for the watching: twice for each task, the executor's thread builds a selector just to look at one pipe."""
-    if sys.platform != "win32" and hasattr(select, "poll"):
-        reader, poller = executor._executor_manager_thread_wakeup._reader, select.poll()
-        poller.register(reader.fileno(), select.POLLIN)
-        reader._poll = lambda timeout: bool(poller.poll(None if timeout is None else timeout * 1000))
-
-
 def _explain_if_unsent(hooks: Hooks, route: Route, error: BaseException) -> None:
-    traceback = failures.remote_traceback(error)
+    """Tell the guard if a worker's error came from pickling its answer."""
+    traceback = explaining.remote_traceback(error)
     if ", in _sendback_result\n" in traceback:
         raised = "During handling of the above exception" in traceback  # the task's own, that is
-        failures.report_unsent_result(hooks, route, error, "exception" if raised else "result")
+        explaining.unpicklable_result(hooks, route, error, "exception" if raised else "result")

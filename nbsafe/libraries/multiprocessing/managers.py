@@ -55,9 +55,6 @@ def update_servers() -> None:
 
 
 def hook_managers(hooks: Hooks, module: Any) -> None:
-    def serves_nothing_portable(given: tuple[Any, ...]) -> bool:
-        return not _Servers.here().by_address
-
     def update(address: object) -> None:
         if (server := _Servers.here().by_address.get(address)) and server.is_running:
             server.update()
@@ -71,12 +68,12 @@ def hook_managers(hooks: Hooks, module: Any) -> None:
             servers.by_address[manager._address] = servers.by_manager[manager] = _Server(module, manager, served)
         return result
 
-    @hooks.around(module.BaseManager, "_create", unless=serves_nothing_portable, risk=STALE_VALUES)
+    @hooks.around(module.BaseManager, "_create", risk=STALE_VALUES)
     def create(proceed: Proceed, manager: Any, /, *args: Any, **named: Any) -> Any:
         update(manager._address)
         return proceed(manager, *args, **named)
 
-    @hooks.around(module.BaseProxy, "_callmethod", unless=serves_nothing_portable, risk=STALE_VALUES)
+    @hooks.around(module.BaseProxy, "_callmethod", risk=STALE_VALUES)
     def call_method(proceed: Proceed, proxy: Any, /, *args: Any, **named: Any) -> Any:
         update(proxy._token.address)
         return proceed(proxy, *args, **named)

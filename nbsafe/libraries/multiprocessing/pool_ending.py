@@ -28,10 +28,10 @@ def hook_ending(hooks: Hooks, module: Any) -> None:
         return hasattr(results, "_reader") and "_state" in vars(threading.current_thread())  # not to a `ThreadPool`
 
     @hooks.around(module.Pool, "_help_stuff_finish")
-    def discard_tasks(proceed: Proceed, tasks: Any, *rest: Any) -> Any:
+    def discard_tasks(proceed: Proceed, inqueue: Any, *rest: Any) -> Any:
         """`terminate` empties the pipe of tasks by loading them, and the kernel must not act on them as a worker."""
-        reader = SimpleNamespace(poll=tasks._reader.poll, recv=tasks._reader.recv_bytes)
-        return proceed(SimpleNamespace(_rlock=tasks._rlock, _reader=reader), *rest)
+        reader = SimpleNamespace(poll=inqueue._reader.poll, recv=inqueue._reader.recv_bytes)
+        return proceed(SimpleNamespace(_rlock=inqueue._rlock, _reader=reader), *rest)
 
     @hooks.around(module.Pool, "_handle_tasks")
     def send_tasks(proceed: Proceed, tasks: Any, put: Any, results: Any, workers: Any, jobs: Any) -> Any:

@@ -1,132 +1,111 @@
-"""`Pool`, in multiprocessing and multiprocess."""
+"""The adapter for `Pool`, in multiprocessing and multiprocess. This part runs in the kernel, on the user's thread.
+
+    pool.map(f, items)              `map_`: makes the Call
+      the pool cuts it into chunks  `generate`: wraps each in a Task, as the pool's thread draws it
+    pool.apply_async(f, args)       a call of one task; joblib's "multiprocessing" backend comes this way too
+
+pool_pipes.py watches what the pool's threads send and receive, and pool_worker.py runs in its workers.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
-from itertools import chain, islice
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.libraries import pool_sizes
-from nbsafe.libraries.calls import ALONE, ITEM, Call, Place, TightLoop, take_batch
+from nbsafe.hooks.faults import surviving
+from nbsafe.libraries import calls, pool_sizes
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.libraries.multiprocessing import picklers
-from nbsafe.libraries.multiprocessing.pool_crew import Crew
 from nbsafe.libraries.multiprocessing.pool_ending import hook_ending
-from nbsafe.libraries.multiprocessing.pool_traffic import Traffic
+from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, PoolWorkers
 from nbsafe.libraries.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
-from nbsafe.libraries.tasks import Launch, Task
+from nbsafe.libraries.tasks import Launch
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import residents
-from nbsafe.tasks import chunks
+from nbsafe.tasks.progress import Sweep
 
-_mapping: ContextVar[Call | None] = ContextVar("nbsafe_mapping", default=None)
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
 _CONTAINERS = (list, tuple, range, set, frozenset, dict)
 _NO_KEYWORDS: dict[str, object] = {}
 
 
 def hook_pool(hooks: Hooks, module: Any) -> None:
-    # By the pool's queue of tasks. Weak at both ends: a crew's workers may refer to that queue.
-    crews: weakref.WeakKeyDictionary[Any, weakref.ref[Crew]] = weakref.WeakKeyDictionary()
+    # By the pool's queue of tasks. Weak at both ends, since the workers refer to that queue.
+    workers_of: weakref.WeakKeyDictionary[Any, weakref.ref[PoolWorkers]] = weakref.WeakKeyDictionary()
     connection = sys.modules[f"{module.__package__}.connection"]
-    shapes = {module.mapstar: chunks.MAP, module.starmapstar: chunks.STARMAP}
-    places = {id(function): Place(shape, is_counted=True) for function, shape in shapes.items()}
     read_arguments = pool_launcher(hooks, "Pool", hangs=True)
 
-    def launch(tasks: Any, *rest: Any) -> Launch:
-        crew = crews[tasks]() if tasks in crews else None
-        return read_arguments(tasks, *rest)._replace(
-            equip=crew.equip if crew else None, replaces_workers=any(rest[3:4])
+    def launch(tasks: Any, results: Any, initializer: Any, initargs: Any, task_limit: Any, *rest: Any) -> Launch:
+        workers = workers_of[tasks]() if tasks in workers_of else None
+        return read_arguments(tasks, results, initializer, initargs)._replace(
+            equip=workers.equip if workers else None, replaces_workers=bool(task_limit)
         )
 
     hooks.launchers[module.worker] = launch
     hook_ending(hooks, module)
 
     def route_of(pool: Any, call: str) -> Route | None:
+        """None for a pool of threads, and for one that takes no more tasks."""
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
             return None
         method = start_method_named(pool._ctx.get_start_method())
         is_stock = type(pool._inqueue).__name__ == "SimpleQueue"  # joblib's has a pickler of its own
         pickler, trial = picklers.of_messages(connection) if is_stock else picklers.Pickling("pickle", None)
-        reports = (pool._state == module.INIT or pool._inqueue in crews) and runs_this_python(module, method)
+        reports = (pool._state == module.INIT or pool._inqueue in workers_of) and runs_this_python(module, method)
         return Route(
             call, pickler, method, pool._inqueue, hangs=True, reports=reports, trial=trial, takes_settings=True
         )
 
-    def begin(route: Route | None, function: Any, iterable: Any, *, star: bool = False) -> Call | None:
-        if route is None or (type(iterable) in _CONTAINERS and not iterable):
-            return None
-        call = Call(route)
-        items = iterable if type(iterable) in _CONTAINERS else ()
-        objects: dict[str, object] = {"task": function}
-        for first in items:
-            objects["args"] = first if star else (first,)
-            break
-        call.announce(hooks, objects)
-        call.take_values(function, iterable, residents.of(route.pool))
-        return call
+    def hook_map(name: str) -> None:
+        is_lazy, is_async = name.startswith("imap"), name.endswith("_async")
 
-    @hooks.around(module.Pool, "_map_async", risk=STALE_VALUES)
-    def map_async(proceed: Proceed, pool: Any, func: Any, iterable: Any, mapper: Any, *rest: Any, **named: Any) -> Any:
-        star = mapper is module.starmapstar
-        with setting(
-            _mapping, begin(route_of(pool, "Pool.starmap" if star else "Pool.map"), func, iterable, star=star)
-        ):
-            return proceed(pool, func, iterable, mapper, *rest, **named)
-
-    # A hook of its own, around that one: after a fault there, the pool gets the list and not a spent generator.
-    @hooks.around(module.Pool, "_map_async")
-    def draw_items(proceed: Proceed, pool: Any, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
-        if pool._state == module.RUN and not hasattr(iterable, "__len__"):
-            try:
-                iterable = list(iterable)  # as the pool is about to
-            except Exception as error:
-                raise Stop(error) from None
-        return proceed(pool, func, iterable, *rest, **named)
-
-    def hook_lazy_map(name: str) -> None:
         @hooks.around(module.Pool, name, risk=STALE_VALUES)
-        def lazy_map(proceed: Proceed, pool: Any, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
-            with setting(_mapping, begin(route_of(pool, f"Pool.{name}"), func, iterable)):
+        def map_(proceed: Proceed, pool: Any, /, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
+            route = route_of(pool, f"Pool.{name.removesuffix('_async')}")
+            if route is None or (type(iterable) in _CONTAINERS and not iterable):
                 return proceed(pool, func, iterable, *rest, **named)
+            sweep, call = Sweep(is_lazy=is_lazy, is_awaited=not is_async), None
+            if not is_lazy and not hasattr(iterable, "__len__"):
+                iterable = _drawn(iterable)
+            try:
+                call = _begin_map(hooks, route, sweep, func, iterable, waits=not (is_lazy or is_async))
+            except Stop:
+                raise
+            except Exception:  # handled here, since the pool must get the list and not a spent generator
+                with surviving("taking a map's values", STALE_VALUES if any_portable() else ""):
+                    raise
+            with setting(calls.outer_call, call):
+                if is_lazy or is_async:
+                    return proceed(pool, func, iterable, *rest, **named)
+                with sweep:
+                    return proceed(pool, func, iterable, *rest, **named)
 
-    hook_lazy_map("imap")
-    hook_lazy_map("imap_unordered")
+    for name in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
+        hook_map(name)
 
     @hooks.around(module.Pool, "_guarded_task_generation", risk=STALE_VALUES)
-    def generate(proceed: Proceed, pool: Any, job: int, *rest: Any) -> Any:
-        tasks = proceed(pool, job, *rest)
-        call = _mapping.get()
-        if call is None:
-            return tasks
-        if not any_portable():
-            return chain(_carried(call, islice(tasks, call.follower.size), places), tasks) if call.follower else tasks
-        _keep_until_done(call, pool, job)
-        return _carried(call, tasks, places)
+    def generate(proceed: Proceed, pool: Any, result_job: int, *rest: Any) -> Any:
+        call, messages = calls.take_outer_call(), proceed(pool, result_job, *rest)
+        if call is None or not (any_portable() or call.watch):
+            return messages
+        _keep_until_done(call, pool, result_job)
+        return _with_tasks(call, messages)
 
-    loop = TightLoop()
-
-    def is_routine(given: tuple[Any, ...]) -> bool:
-        has_args = len(given) > 2 and type(given[2]) in (tuple, list)
-        return has_args and not any_portable() and loop.goes_on(given[0], given[1], given[2])
-
-    @hooks.around(module.Pool, "apply_async", unless=is_routine, risk=STALE_VALUES)
+    @hooks.around(module.Pool, "apply_async", risk=STALE_VALUES)
     def apply_async(
-        proceed: Proceed, pool: Any, func: Any, args: Any = (), kwds: Any = _NO_KEYWORDS, *rest: Any, **named: Any
+        proceed: Proceed, pool: Any, /, func: Any, args: Any = (), kwds: Any = _NO_KEYWORDS, *rest: Any, **named: Any
     ) -> Any:
-        batch, route = take_batch(), route_of(pool, "Pool.apply_async")
+        outer_call, route, work = calls.take_outer_call(), route_of(pool, "Pool.apply_async"), (func, args, kwds)
         if route is None:
-            return proceed(pool, func, args, kwds, *rest, **named)
-        call, tasks = (batch.call.through(route), batch.tasks) if batch else (Call(route), [(func, args, kwds)])
-        call.announce(hooks, Task(*tasks[0]).objects())
-        given = batch.objects() if batch else [tasks] if kwds or type(args) not in (tuple, list) else args
-        work = call.carry((func, args, kwds), tasks[0][0], given, batch.place if batch else ALONE)
-        result = proceed(pool, *work, *rest, **named)
-        if work[0] is not func:
+            return proceed(pool, *work, *rest, **named)
+        call = calls.begin(hooks, route, calls.objects_of(work), outer_call)
+        result = proceed(pool, *calls.send(call, work), *rest, **named)
+        if call.is_portable and outer_call is None:
             _keep_until_done(call, pool, result._job)
         return result
 
@@ -136,25 +115,41 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         route = route_of(pool, "Pool")
         if route is not None and pool._state == module.INIT:
             pool_sizes.note(route.pool, pool._processes)
-            crews[route.pool] = weakref.ref(Traffic(hooks, module, route, pool).crew)
+            workers_of[route.pool] = weakref.ref(PoolPipes(hooks, module, route, pool).workers)
         return proceed(pool)
 
-    def unpack_chunk(sent: Task) -> tuple[str, Iterable[Task]] | None:
-        if sent.function is not module.mapstar and sent.function is not module.starmapstar:
-            return None
-        ((function, items),) = sent.args
-        if sent.function is module.starmapstar:
-            return "Pool.starmap", [Task(function, item, {}) for item in items]
-        return "Pool.map", [Task(function, (item,), {}) for item in items]
 
-    hooks.unpackers.append(unpack_chunk)
+def _drawn(iterable: Iterable[object]) -> list[object]:
+    """Draw the items, as the pool is about to, so that the guard can see the first."""
+    try:
+        return list(iterable)
+    except Exception as error:
+        raise Stop(error) from None
 
 
-def _carried(call: Call, tasks: Iterable[Any], places: dict[int, Place]) -> Iterator[Any]:
-    for job, index, function, args, kwargs in tasks:
-        yield job, index, *call.carry((function, args, kwargs), function, args, places.get(id(function), ITEM))
+def _begin_map(hooks: Hooks, route: Route, sweep: Sweep, function: object, items: Any, *, waits: bool) -> Call:
+    """`waits` means that the notebook cannot run until the map ends, so that no value can change under it."""
+    objects = {"task": function}
+    if type(items) in _CONTAINERS:
+        first = next(iter(items))
+        objects["args"] = first if route.call == "Pool.starmap" else (first,)
+    with contextlib.suppress(Exception):  # it has no length
+        total = len(items)
+        sweep.total = lambda: total
+    call = calls.begin(hooks, route, objects, Call(route, sweep))
+    call.must_search_arguments = False
+    call.take_values(function, () if waits else items, residents.of(route.pool))
+    return call
+
+
+def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:
+    for job, index, *work in messages:
+        yield job, index, *calls.send(call, tuple(work))
+    call.sweep.all_sent(call.items_sent)
 
 
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:
-    cache, handler = pool._cache, pool._result_handler
-    call.submission.keep_until(lambda: job not in cache or not handler.is_alive())
+    jobs, handler = pool._cache, pool._result_handler
+    call.keep_files_until(lambda: job not in jobs or not handler.is_alive())
+    if call.sweep is not None:
+        call.sweep.is_abandoned = lambda: not handler.is_alive()

@@ -8,23 +8,22 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.hooks.faults import surviving
-from nbsafe.libraries import by_name, mpire, pickles
-from nbsafe.libraries.calls import Call
+from nbsafe.libraries import mpire, pickles
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.libraries.listener import Objects
 from nbsafe.libraries.multiprocessing import channels, managers, picklers
 from nbsafe.libraries.multiprocessing.process_loading import LoadWatch
 from nbsafe.libraries.tasks import Launch, Launcher
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route, StartMethod
 from nbsafe.snapshot.sending import forks
 from nbsafe.snapshot.sending.residents import keep_current
-from nbsafe.tasks.kernel import dispatch
+from nbsafe.tasks import surroundings
 
 _PIPE_SIZE = 65536
 _WINDOWS_PIPE_SIZE = 4096
@@ -54,7 +53,7 @@ def hook_reduction(hooks: Hooks, reduction: Any) -> None:
     by_value.extend(hooks.patches, reduction.ForkingPickler)
 
     @hooks.around(reduction, "dump")
-    def dump(proceed: Proceed, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
+    def dump(proceed: Proceed, /, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
         """`start` blocks for good if the child dies before it has read more than the pipe holds."""
         route, watch = _starting.get(), _watching.get()
         if watch is not None:
@@ -81,13 +80,12 @@ def hook_reduction(hooks: Hooks, reduction: Any) -> None:
 
 def hook_process(hooks: Hooks, module: Any) -> None:
     channels.hook_channels(hooks, module.__package__)
-    hooks.patches.when_imported(f"{module.__package__}.managers", partial(managers.hook_managers, hooks))
+    hooks.when_imported(f"{module.__package__}.managers", managers.hook_managers)
     if module.__package__ == "multiprocessing":
-        hooks.patches.when_imported("mpire.pool", partial(mpire.hook_pool, hooks))
+        hooks.when_imported("mpire.pool", mpire.hook_pool)
 
     @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
     def start(proceed: Proceed, process: Any) -> None:
-        by_name.flush()
         managers.update_servers()
         method = start_method_of(process)
         launch = _launch_of(hooks, process)
@@ -95,7 +93,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         if launch.first and launch.objects and not launch.reported:
             hooks.departing(route, launch.objects)
 
-        dispatch.note_start(process, route, has_initializer="initializer" in launch.objects)
+        surroundings.note_start(process, route, has_initializer="initializer" in launch.objects)
         if launch.first and "initializer" in launch.objects and any_portable():
             keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
         if launch.equip is not None and runs_this_python(module, method):
@@ -107,16 +105,15 @@ def hook_process(hooks: Hooks, module: Any) -> None:
         else:
             call = Call(route)
             call.take_values(*launch.objects.values())
-            if launch.call == "Process.start" and process._target is not None:  # `start` deletes these three
-                work = call.with_shared_arguments((process._target, process._args, process._kwargs))
-                process._target, process._args, process._kwargs = work
+            if launch.call == "Process.start" and process._target is not None:
+                _share_arguments(call, process)
             watch = LoadWatch(hooks, route, process, launch.objects)
             # A `Pool` tries again, and then its workers report for themselves.
             is_watched = launch.objects and not (launch.pool and launch.hangs) and runs_this_python(module, method)
             try:
                 # Later workers of a pool may start on a thread that an exception would end.
                 with (
-                    call.submission,
+                    call,
                     watch,
                     setting(_starting, route if launch.first else None),
                     setting(_watching, watch if is_watched else None),
@@ -125,12 +122,20 @@ def hook_process(hooks: Hooks, module: Any) -> None:
             except Exception as error:
                 hooks.cannot_pickle(route, launch.objects, error)
                 raise
-            call.submission.keep_until(_has_ended(process))
+            call.keep_files_until(_has_ended(process))
 
         channels.note_holder(process, waited_on, watch)
         if launch.pool is not None:
             hooks.started_pools.add(launch.pool)
             hooks.workers_started(launch.pool, method, _has_ended(process))
+
+
+def _share_arguments(call: Call, process: Any) -> None:
+    """Make the target a `Task`, but only if an argument is part of its globals too. `start` deletes all three."""
+    work = target, args, kwargs = process._target, process._args, process._kwargs
+    task = call.task(work, target, [*args, *kwargs.values()])
+    if task is not None and task.pickled_work is not work:
+        process._target, process._args, process._kwargs = task, (), {}
 
 
 def route_of_start(call: str, process_class: type, method: StartMethod, pool: object | None) -> Route:

@@ -1,4 +1,7 @@
-"""`Queue.put`, in multiprocessing and multiprocess. The queue pickles later, on its own thread."""
+"""The adapter for `Queue.put`, in multiprocessing and multiprocess. It runs in the kernel.
+
+The queue pickles later, on its own thread. So a message with portable code is pickled here, with the values of now.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,10 @@ from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current
 from nbsafe.snapshot.sending.search import search
+
+
+def _holds_portable_code(obj: object) -> bool:
+    return registry.is_portable(type(obj)) or bool((found := search([obj])).definitions or found.functions)
 
 
 def _pickled_now(pickler: Any, obj: object) -> object:
@@ -27,13 +34,10 @@ def _pickled_now(pickler: Any, obj: object) -> object:
 def hook_queue(hooks: Hooks, module: Any) -> None:
     kinds = (module.Queue, module.JoinableQueue)  # not their subclasses, which belong to executors
 
-    def takes_no_values(given: tuple[Any, ...]) -> bool:
-        return not any_portable() or len(given) < 2 or type(given[1]) in ATOMS or type(given[0]) not in kinds
-
-    def put(proceed: Proceed, queue: Any, obj: object, *rest: Any, **named: Any) -> Any:
-        if registry.is_portable(type(obj)) or (found := search([obj])).definitions or found.functions:
+    def put(proceed: Proceed, queue: Any, /, obj: object, *rest: Any, **named: Any) -> Any:
+        if any_portable() and type(obj) not in ATOMS and type(queue) in kinds and _holds_portable_code(obj):
             obj = _pickled_now(module._ForkingPickler, obj)
         return proceed(queue, obj, *rest, **named)
 
     for kind in kinds:
-        hooks.around(kind, "put", unless=takes_no_values, risk=STALE_VALUES)(put)
+        hooks.around(kind, "put", risk=STALE_VALUES)(put)

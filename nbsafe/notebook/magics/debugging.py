@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from IPython.core.error import UsageError
 
 from nbsafe.definitions import registry
-from nbsafe.tasks.kernel import dispatch, host
+from nbsafe.tasks import mailbox
+from nbsafe.tasks.failures import FailedItems, describe
 
 
 def run_again(words: list[str]) -> object:
-    """Gives the task's result, or raises what it raises."""
+    """Give the task's result, or raise what it raises."""
     __tracebackhide__ = True
-    if len(words) > 1 or not all(word.isdecimal() for word in words):
-        raise UsageError("%portable debug takes nothing, or the number that a worker's traceback gives.")
-    host.catch_up()
-    failures = dispatch.Dispatcher.here().failures
-    number = int(words[0]) if words else failures.latest(getattr(sys, "last_value", None))
-    if number is None:
-        raise UsageError("No portable task has failed in a worker yet.")
-    if (failure := failures.find(number)) is None:
+    number = _chosen([word for word in words if word != "--yes"])
+    if (failure := FailedItems.here().by_number.get(number)) is None:
         raise UsageError(f"Task {number} is not among the latest failures. Make its call again, then %portable debug.")
-    which = f"the task of {failure.call}" if failure.item is None else f"item {failure.item} of {failure.call}"
+    which = describe(failure.call, failure.item)
     if failure.recall is None:
         advice = "For a Dask graph, use `client.recreate_error_locally(future)`."
         raise UsageError(f"The kernel does not have the arguments of {which}. {advice}")
+    if failure.killed_its_worker and "--yes" not in words:
+        raise UsageError(
+            f"The latest failure is {which}, which killed its worker. It may kill the kernel too, and all its "
+            f"variables with it. Run it anyway? Then type: %portable debug {number} --yes"
+        )
     try:
         function, args, kwargs = failure.recall()
     except Exception as error:
@@ -37,8 +38,26 @@ def run_again(words: list[str]) -> object:
     if (definition := registry.definition_of(function)) is not None and not definition.is_current:
         print(f"This is `{definition.name}` as it was when it failed. It has been redefined since.")
     result = function(*args, **kwargs)
-    if asyncio.iscoroutine(result):  # the kernel's own loop is busy with this cell
+    if inspect.iscoroutine(result):  # the kernel's own loop is busy with this cell
         with ThreadPoolExecutor(1) as thread:
             result = thread.submit(contextvars.copy_context().run, asyncio.run, result).result()
     print("It did not fail here. It may depend on something that has changed since, or that only workers lack.")
     return result
+
+
+def _chosen(words: list[str]) -> int:
+    """Give the number of the task to run: the one that the user has typed, or else the latest failure's."""
+    if len(words) > 1 or not all(word.isdecimal() for word in words):
+        raise UsageError("%portable debug takes nothing, or the number that a worker's traceback gives.")
+    mailbox.catch_up()
+    failed = FailedItems.here()
+    if words:
+        return int(words[0])
+    if (number := failed.latest(getattr(sys, "last_value", None))) is None:
+        raise UsageError("No portable task has failed in a worker yet.")
+    if failed.latest_is_unknown:
+        raise UsageError(
+            "The latest failure was not raised by a portable task, so it cannot be run again. "
+            f"For the one before it, type: %portable debug {number}"
+        )
+    return number

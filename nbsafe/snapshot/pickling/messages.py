@@ -17,12 +17,12 @@ def announce_messages(patches: Patches, owner: Any, name: str, *, on_cluster: bo
     def dump_message(*args: Any, **named: Any) -> Any:
         __tracebackhide__ = True
         thread = current.state.thread
-        outer = thread.message, thread.is_for_cluster
+        outer = thread.message, thread.is_for_cluster, thread.submission, thread.outer_submissions
         thread.message, thread.is_for_cluster = args, on_cluster
         try:
             return dump(*args, **named)
         finally:
-            thread.message, thread.is_for_cluster = outer
+            thread.message, thread.is_for_cluster, thread.submission, thread.outer_submissions = outer
 
     patches.set_attribute(owner, name, dump_message)
 

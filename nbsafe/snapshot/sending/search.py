@@ -1,4 +1,8 @@
-"""Finds everything portable in a task and its arguments. It runs none of their code, and looks a level at a time."""
+"""The search: finds everything portable in a task and its arguments. It runs in the kernel, when a call is made.
+
+It runs none of the objects' code. It follows the garbage collector's references, a whole level at a time, so that most
+of the work is done in C.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable
-from itertools import compress
+from itertools import compress, islice
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -30,18 +34,30 @@ _MACHINERY = frozenset(
 
 
 class Findings:
-    def __init__(self) -> None:
+    """What one search met."""
+
+    def __init__(self, into_globals: bool = True) -> None:
+        self.into_globals = into_globals  # the globals of unmarked functions were searched too
         self.definitions: list[Definition] = []
         self.functions: list[FunctionType] = []  # that go by value
-        self.objects: dict[int, Any] = {}  # all that were met, by id, but for numbers and strings
+        self.unmarked: list[FunctionType] = []  # all the notebook's functions that are no definitions, those included
+        self.objects: dict[int, Any] = {}  # by id: all but numbers and strings
         self.texts: list[str | bytes] = []
+        self.is_partial = False  # it passed over some objects
 
 
-def search(objects: Iterable[object], limit: float = float("inf")) -> Findings:
-    """A `limit` on the number of objects is for callers that only want to save time later."""
-    findings = Findings()
-    children: list[Any] = list(objects)
+def search(
+    objects: Iterable[object], limit: float = float("inf"), width: int | None = None, into_globals: bool = True
+) -> Findings:
+    """Search these objects and all that they hold.
+
+    Callers that can do with less may stop at a `limit` on the number of objects, or look at only so many at each depth.
+    """
+    findings = Findings(into_globals)
+    children: list[Any] = list(objects if width is None else islice(objects, width + 1))
     while children and len(findings.objects) + len(children) < limit:
+        if width is not None and len(children) > width:
+            children, findings.is_partial = children[:width], True
         kinds = set(map(type, children))
         if not kinds.isdisjoint(_TEXT):
             findings.texts += compress(children, map(_TEXT.__contains__, map(type, children)))
@@ -59,6 +75,7 @@ def search(objects: Iterable[object], limit: float = float("inf")) -> Findings:
 
 
 def _children(level: dict[int, Any], findings: Findings) -> list[Any]:
+    """Give what the objects of one level hold. The notebook's namespace is left out: it leads to everything."""
     kinds = set(map(type, level.values()))
     if dict in kinds:
         for origin in registry.origins.values():
@@ -76,6 +93,7 @@ def _children(level: dict[int, Any], findings: Findings) -> list[Any]:
 
 
 def _is_special(kind: type) -> bool:
+    """Whether the collector's references lead too far from such an object, or not far enough, as for an array."""
     if kind in (FunctionType, GeneratorType, BuiltinFunctionType) or issubclass(kind, type | ModuleType):
         return True
     is_machinery = str(kind.__module__).partition(".")[0] in _MACHINERY and not registry.is_portable(kind)
@@ -83,6 +101,7 @@ def _is_special(kind: type) -> bool:
 
 
 def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
+    """Give what a pickle of a special object would hold."""
     if type(obj) is FunctionType:
         return _look_into_function(obj, findings)
     if type(obj) is BuiltinFunctionType:
@@ -102,9 +121,13 @@ def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
 
 
 def _look_into_function(function: FunctionType, findings: Findings) -> Iterable[object]:
+    """An unmarked function of the notebook's may call portable ones, so its globals count too."""
     held = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
     if not is_notebook_function(function):
         return () if is_importable(function) else held
+    findings.unmarked.append(function)
     if by_value.goes_by_value(function):
         findings.functions.append(function)
+    if not findings.into_globals:
+        return held
     return [*held, *(function.__globals__.get(name) for name in usage_of(function.__code__).reads)]

@@ -1,10 +1,8 @@
 import importlib
 import multiprocessing
 import pickle
-import sys
 import threading
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from unittest import mock
 
 import pytest
 
@@ -65,13 +63,3 @@ def test_the_task_that_broke_the_pool_is_found(heard, stranded):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor, pytest.raises(BrokenExecutor):
         list(executor.map(work.type_name, [1, 2, stranded, 4]))
     assert [departure.objects["args"] for departure, _ in heard.failures] == [(stranded,)]
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="a pipe is polled there without a selector")
-def test_the_wakeup_pipe_is_polled_without_a_selector(executor):
-    """This goes by private names. Without them, tiny tasks would only be slower."""
-    assert executor.submit(abs, -1).result() == 1
-    reader = executor._executor_manager_thread_wakeup._reader
-    with mock.patch.object(reader, "_poll", wraps=vars(reader)["_poll"]) as poll:
-        assert list(executor.map(abs, range(30))) == [*range(30)]
-    assert poll.called

@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 from nbsafe.definitions import registry
-from nbsafe.libraries.calls import TightLoop
 from nbsafe.libraries.hooks import unwatched
 from tests.libraries.adapters import work
 
@@ -141,15 +140,13 @@ def test_an_initializer_may_succeed_at_its_second_try(heard, tmp_path):
         assert pool.map(abs, [-1]) == [1]
 
 
-def test_a_tight_loop_is_sampled_and_its_one_bad_task_is_still_found(heard, pool, stranded, monkeypatch):
+def test_the_one_bad_task_of_a_long_loop_is_found(heard, pool, stranded, monkeypatch):
     monkeypatch.setattr(registry.Registry.here(), "files", {})  # whatever earlier tests made portable in this process
-    monkeypatch.setattr(TightLoop, "_GAP", 60)
     heard.refusal = RuntimeError("it would hang")
     results = [pool.apply_async(len, ([stranded if n == 300 else n],)) for n in range(600)]
     with pytest.raises(RuntimeError, match="it would hang"):
         results.pop(300).get()
     assert {result.get() for result in results} == {1}
-    assert len(heard.departures) == 10
 
 
 def test_an_answer_that_the_kernel_cannot_load_fails_only_its_own_task(heard, pool):

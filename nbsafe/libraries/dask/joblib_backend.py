@@ -1,0 +1,36 @@
+"""joblib's "dask" backend.
+
+It calls the client later, on its event loop, where an exception would leave joblib waiting.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafe.libraries import calls
+from nbsafe.libraries.dask.client import JoblibBatch, joblib_batch, prepare, route_to
+from nbsafe.libraries.hooks import Hooks, Proceed, setting
+
+
+def hook_backend(hooks: Hooks, module: Any) -> None:
+    backend_class = module.DaskDistributedBackend
+
+    @hooks.around(backend_class, "submit" if "submit" in vars(backend_class) else "apply_async")
+    def submit(proceed: Proceed, backend: Any, /, func: Any, callback: Any = None) -> Any:
+        if (call := calls.take_outer_call()) is None:
+            return proceed(backend, func, callback)
+        call.route, work = route_to(backend.client, call.route.call), (func, (), {})
+        prepare(hooks, backend.client, call, calls.objects_of(work), func.items)
+        batch = JoblibBatch(call, func.items, call.count_items(len(func.items)), callback)
+        with setting(joblib_batch, batch):  # asyncio passes the context on
+            return proceed(backend, func, callback)
+
+    @hooks.around(backend_class, "_to_func_args")
+    async def scatter_arguments(proceed: Proceed, backend: Any, /, *args: Any) -> Any:
+        try:
+            return await proceed(backend, *args)
+        except Exception as error:
+            if (batch := joblib_batch.get()) is not None:
+                hooks.cannot_pickle(batch.call.route, {"tasks": batch.items}, error)
+                batch.fail(error)
+            raise

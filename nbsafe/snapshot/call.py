@@ -1,0 +1,212 @@
+"""The call: one `submit`, `map` or `Parallel`, in the kernel. Every adapter makes one.
+
+A call has one set of values. They are taken when the user makes it, though the library pickles its tasks later:
+
+    future = executor.submit(simulate, 1)
+    RATE = 0.5      # the task must not see this, even if the executor's thread has not pickled it yet
+
+`take_values` searches for portable code and takes a snapshot of what it reaches. `task` wraps each piece of work in a
+`Task`. While the library pickles that, the call is the current one, and each tag asks it for its snapshot.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.registry import Definition, Receiver
+from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.snapshot import current
+from nbsafe.snapshot.files import spool
+from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot.receiving import task_values
+from nbsafe.snapshot.records import CLUSTER, FORK, GLOBAL, POOL, Node
+from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending import forks, snapshots
+from nbsafe.snapshot.sending.origin import Origin, origin_for
+from nbsafe.snapshot.sending.reads import Root
+from nbsafe.snapshot.sending.search import Findings, search
+from nbsafe.snapshot.sending.shared_arguments import SharedArguments
+from nbsafe.snapshot.sending.snapshots import Taken
+from nbsafe.snapshot.task import Surrounding, Task, Work
+
+next_task_number = itertools.count(1).__next__
+
+_SAMPLE = 100  # objects at each depth of a task's arguments, where the pickler will find the rest
+
+
+class Call:
+    """The snapshots and surroundings that all the tasks of one call share."""
+
+    def __init__(self, route: Route, sweep: Any = None) -> None:
+        self.route = route
+        self.sweep = sweep  # for a map: the surrounding that follows its progress
+        self.has_begun = False  # the guard has seen it, and its settings have been read
+        self.is_portable = False  # it holds something portable, as far as has been seen
+        self.items_sent = 0
+        # False if the notebook cannot run before the library pickles, or if all values have been taken already.
+        self.must_search_arguments = True
+        self.later_work: object = None  # what the library has yet to draw its tasks from
+        # What surrounds the call's tasks, given the replica's own surrounding, or None if the call is not portable.
+        # After that comes whatever the guard wants for one task.
+        self.surround: Callable[[Surrounding | None], list[Surrounding]] = lambda values: [values] if values else []
+        self.watch: Callable[[Call, Work], list[Surrounding]] | None = None
+        self.snapshots: dict[Origin, list[Taken]] = {}
+        self._by_root: dict[object, Taken] = {}  # by a definition, or by the origin and the keys that a function reads
+        self._nodes: dict[Origin, dict[str, Node]] = {}  # all that several snapshots hold between them
+        self._surroundings: tuple[list[Surrounding], bytes] | None = None
+        self._latest_function: tuple[object, Findings] = (None, Findings())
+        self._files_needed_until: list[Callable[[], bool]] = []
+        self._shared: SharedArguments | None = None
+
+    @property
+    def delivery(self) -> str:
+        """What the receiver must know of the route."""
+        return CLUSTER if not self.route.is_local else FORK if self.route.start_method == "fork" else POOL
+
+    # Taking values
+
+    def take_values(self, *objects: object) -> bool:
+        """Take now the values that these objects can reach. False if they hold nothing portable."""
+        return registry.any_portable() and self._take(search(objects))
+
+    def _take(self, found: Findings) -> bool:
+        by_origin: dict[Origin, dict[Root, None]] = {}
+        for definition in found.definitions:
+            if definition not in self._by_root and not _is_passed_on(definition.owner):
+                by_origin.setdefault(origin_for(definition.owner), {})[definition] = None
+        for origin, roots in by_origin.items():
+            # On a cluster each task carries its own function's snapshot whole.
+            for together in [tuple(roots)] if self.delivery != CLUSTER else [(root,) for root in roots]:
+                self._by_root.update(dict.fromkeys(together, self.take_snapshot(origin, together)))
+        is_portable = bool(found.definitions or found.functions)
+        self.is_portable |= is_portable
+        # Where the library copies globals, an unmarked function shares them with the portable ones that it calls.
+        functions = found.unmarked if self.is_portable and self.route.copies_globals else found.functions
+        for function in functions if self.delivery != CLUSTER else ():
+            if (owner := registry.owner_of(function.__globals__)) and not _is_passed_on(owner):
+                self.taken_for(origin_for(owner), globals_read_by(function))
+        return is_portable
+
+    def taken_for(self, origin: Origin, roots: tuple[Root, ...]) -> Taken:
+        """Give the call's snapshot of a definition, or of some globals. Tags ask for it while they are pickled."""
+        key = roots[0] if roots and isinstance(roots[0], Definition) else (origin, roots)
+        return self._by_root.get(key) or self._by_root.setdefault(key, self.take_snapshot(origin, roots))
+
+    def take_snapshot(self, origin: Origin, roots: tuple[Root, ...], *, whole: bool = False) -> Taken:
+        """Add a snapshot to the call. Unless it must be `whole`, it leaves out what forked workers have inherited."""
+        # A worker that renews its globals for each task needs their pickles, even if it was forked with them.
+        leaves_out = self.delivery == FORK and not whole and not self.route.copies_globals
+        inherited = forks.inherited_by(self.route.pool, origin) if leaves_out else frozenset()
+        taken = snapshots.take(origin, self.delivery, roots, inherited)
+        if origin in self.snapshots:  # values that the call has taken already stand
+            nodes = self._nodes.get(origin) or self._nodes.setdefault(origin, self.nodes_of(origin).copy())
+            taken = taken.as_of(nodes, [root if isinstance(root, str) else root.key for root in roots])
+            nodes.update(taken.nodes)
+        self.snapshots.setdefault(origin, []).append(taken)
+        self.is_portable = True
+        if taken.has_groups and self._shared is None:
+            self._shared = SharedArguments()
+        if taken.has_large_bytes:
+            self._keep_files()
+        return taken
+
+    def nodes_of(self, origin: Origin) -> dict[str, Node]:
+        """Give all the nodes that the call has taken from one notebook."""
+        return self._nodes.get(origin) or self.snapshots[origin][0].nodes
+
+    # Making tasks
+
+    def task(self, work: Work, function: object, arguments: Sequence[object], size: int = 1) -> Task | None:
+        """Wrap what a pool was about to send. None if it can go as it is.
+
+        `function` and `arguments` are the user's own objects inside it, for `size` of the call's items.
+        """
+        first = self.count_items(size)
+        pickled_work, may_be_portable = self._take_work(work, function, arguments)
+        own_surroundings = self.watch(self, work) if self.watch else []
+        if not (self.is_portable or may_be_portable or own_surroundings or self.surround(None)):
+            return None
+        task = Task(work, (), next_task_number(), first)
+        task.belongs_to(self, pickled_work, own_surroundings)
+        return task
+
+    def count_items(self, size: int) -> int | None:
+        """Count the next task's items, and give the position of its first. None unless the call is a map."""
+        self.items_sent += size
+        return None if self.sweep is None else self.items_sent - size
+
+    def _take_work(self, work: Work, function: object, arguments: Sequence[object]) -> tuple[object, bool]:
+        """Take the values of one task. Give what to pickle for it, and whether some arguments were passed over."""
+        if not registry.any_portable():
+            return work, False
+        if function is not self._latest_function[0]:
+            self._latest_function = function, search([function])
+            self._take(self._latest_function[1])
+        is_whole = self.must_search_arguments or self._shared is not None
+        found = search(arguments, width=None if is_whole else _SAMPLE)
+        self._take(found)
+        if self._shared is None or self.delivery == CLUSTER:
+            return task_values.with_residents(self, work), found.is_partial
+        if found.is_partial:  # only now has it turned out that the task reads objects which its arguments may hold
+            self._take(found := search(arguments))
+        return self._shared.in_work(self, work, [self._latest_function[1], found]), False
+
+    def with_shared(self, argument: object) -> object:
+        """Give what to send for one argument of a Dask task, so that it stays one object with the task's globals."""
+        return (
+            argument
+            if self._shared is None or not self.route.takes_settings
+            else self._shared.in_argument(self, argument)
+        )
+
+    def surroundings(self) -> tuple[list[Surrounding], bytes]:
+        """Give what surrounds the call's next task, and its pickle."""
+        if not self.is_portable:
+            return (found := self.surround(None)), pickle.dumps(found)
+        if self._surroundings is None:
+            found = self.surround(task_values.surrounding_for(self))
+            self._surroundings = found, pickle.dumps(found)
+        return self._surroundings
+
+    # Temporary files
+
+    def large_values(self) -> list[LargeBytes]:
+        return [large for each in self.snapshots.values() for taken in each for large in taken.snapshot.large]
+
+    def keep_files_until(self, done: Callable[[], bool]) -> None:
+        """Keep the snapshots' temporary files: a worker opens one some time after the library has dropped the task."""
+        self._files_needed_until.append(done)
+        if any(taken.has_large_bytes for each in self.snapshots.values() for taken in each):
+            self._keep_files()
+
+    def _keep_files(self) -> None:
+        while self._files_needed_until:
+            spool.keep_until(self._files_needed_until.pop(), self.snapshots)
+
+    # Pickling
+
+    def __enter__(self) -> Call:
+        """Make this the call that tags ask, for whatever this thread pickles."""
+        thread = current.state.thread
+        thread.outer_submissions = (thread.submission, thread.outer_submissions)
+        thread.submission = self
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        thread = current.state.thread
+        thread.submission, thread.outer_submissions = thread.outer_submissions
+
+
+def globals_read_by(function: FunctionType) -> tuple[str, ...]:
+    """Give the roots for a function that goes by value."""
+    return tuple(GLOBAL + name for name in usage_of(function.__code__).reads)
+
+
+def _is_passed_on(owner: object) -> bool:
+    """A Dask scheduler or worker sends a definition on with the values that it came with, and takes no snapshot."""
+    return isinstance(owner, Receiver) and owner.is_on_cluster

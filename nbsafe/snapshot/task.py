@@ -1,0 +1,181 @@
+"""The task: what a library is handed in place of the user's function and arguments. It exists in both processes.
+
+    kernel                                          worker
+    Task(work, call)
+      pickled by the library, in three steps:         loaded, in the same three:
+      1. the call becomes the current one             1. each surrounding prepares
+      2. the work; tags add the call's snapshots      2. tags bring the replica up to date
+      3. the surroundings, as they then stand         3. Task(work), with its surroundings
+                                                    task(): enters each surrounding, and runs the work
+
+Settings, output, failures and progress are all surroundings. They live in `nbsafe.tasks`, and this module knows none
+of them. Every worker imports it, so it imports little.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from nbsafe.hooks.faults import surviving
+
+Work = tuple[Any, Any, Any]  # a function, its arguments and its keywords
+
+
+class Surrounding:
+    """Something that is done around each task of a call. A subclass overrides the steps that it needs.
+
+    It is pickled once for the call, and a worker uses one copy for all those tasks.
+    """
+
+    def sent(self, task: Task) -> None:
+        """In the kernel, as the task goes."""
+
+    def answered(self, task: Task, succeeded: bool, outcome: object, size: int) -> None:
+        """In the kernel, when a pool has the task's result or exception. `size` is that of its pickle."""
+
+    def prepare(self) -> None:
+        """In a pool's worker, before the task's code is loaded."""
+
+    def around(self, task: Task) -> contextlib.AbstractContextManager[None]:
+        """In the worker, while the task runs. It may replace `task.work`, or set `task.error` to keep it from running.
+
+        The task's exception is not raised through it: look at `task.error` on the way out. That spares exceptions
+        such as frozen dataclasses, whose `__traceback__` `contextlib` would try to set.
+        """
+        return contextlib.nullcontext()
+
+
+class _Call(Protocol):
+    """What a task needs of its call, in the kernel. See call.py."""
+
+    is_portable: bool
+
+    def surroundings(self) -> tuple[list[Surrounding], bytes]: ...
+    def __enter__(self) -> object: ...
+    def __exit__(self, *error: object) -> None: ...
+
+
+class Task:
+    """A function with its arguments, and what surrounds it. Call it with no arguments."""
+
+    result: Any = None
+    error: BaseException | None = None
+
+    def __init__(
+        self, work: Work, surroundings: Sequence[Surrounding] = (), number: int = 0, first: int | None = None
+    ) -> None:
+        self.work, self.surroundings = work, surroundings
+        self.number = number  # no other task of the kernel's has it
+        self.first = first  # in a `map`, the position of this task's first item
+
+    # In the worker
+
+    def __call__(self) -> Any:
+        __tracebackhide__ = True
+        with self.surrounded():
+            function, args, kwargs = self.work
+            try:
+                self.result = None if self.error is not None else function(*args, **kwargs)
+            except BaseException as error:
+                self.error = error
+        if self.error is not None:
+            raise self.take_error()
+        return self.result
+
+    def surrounded(self) -> contextlib.ExitStack[bool | None]:
+        """Enter every surrounding, and give what leaves them again. A fault in one does not fail the task."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(surviving("tidying up after a task"))
+            for surrounding in self.surroundings:
+                with surviving("preparing for a task"):
+                    stack.enter_context(surrounding.around(self))
+            return stack.pop_all()
+
+    def take_error(self) -> BaseException:
+        """Give the task's exception, with no frame of nbsafe's at the top of its traceback, and forget it."""
+        error, self.error = self.error, None
+        assert error is not None
+        traceback = error.__traceback__
+        while traceback is not None and str(traceback.tb_frame.f_globals.get("__name__")).startswith("nbsafe."):
+            traceback = traceback.tb_next
+        return BaseException.with_traceback(error, traceback)
+
+    def tell(self, function: Callable[..., object], *args: object) -> bool:
+        """Have the kernel call an importable function, ahead of the task's result. False if it cannot be reached.
+
+        The surrounding in `tasks/messages.py` replaces this method with one that can reach it.
+        """
+        return False
+
+    # In the kernel
+
+    def belongs_to(self, call: _Call, pickled_work: object, own_surroundings: Sequence[Surrounding]) -> None:
+        """Make the task ready to be pickled. `pickled_work` unpickles to the work."""
+        self._call, self.pickled_work, self._own_surroundings = call, pickled_work, own_surroundings
+        self._was_portable: bool | None = None
+        self._take_surroundings()
+
+    def _take_surroundings(self) -> None:
+        if self._was_portable != self._call.is_portable:
+            self._was_portable = self._call.is_portable
+            self.surroundings, self._pickled_surroundings = self._call.surroundings()
+            for surrounding in self.surroundings:
+                surrounding.sent(self)
+
+    @staticmethod
+    def for_kernel(work: Work) -> Work:
+        """Give one of the task's items in a form that the kernel can run."""
+        return work
+
+    def answered(self, succeeded: bool, outcome: object, size: int) -> None:
+        for surrounding in self.surroundings:
+            surrounding.answered(self, succeeded, outcome, size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (_Step(self._begin_pickle), self.pickled_work, _Step(self._end_pickle))
+
+    def _begin_pickle(self) -> tuple[Any, ...]:
+        """A pool pickles on its own thread, long after the adapter has returned, so the task names its call itself."""
+        self._call.__enter__()
+        return _prepare, (self._pickled_surroundings,)
+
+    def _end_pickle(self) -> tuple[Any, ...]:
+        """The pickler may have met portable code among arguments that were too many to search."""
+        self._call.__exit__()
+        self._take_surroundings()
+        return tuple, ((self._pickled_surroundings, self._own_surroundings, self.number, self.first),)
+
+    def __repr__(self) -> str:
+        return repr(self.work[0])
+
+
+class _Step:
+    """Runs a function at the moment that the pickler reaches this place, and pickles as what that function gives."""
+
+    def __init__(self, reduce: Callable[[], tuple[Any, ...]]) -> None:
+        self._reduce = reduce
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce()
+
+
+@functools.lru_cache(maxsize=2)
+def load_surroundings(data: bytes) -> Sequence[Surrounding]:
+    """Load a call's surroundings. All its tasks get the same objects."""
+    surroundings: Sequence[Surrounding] = pickle.loads(data)
+    return surroundings
+
+
+def _prepare(pickled_surroundings: bytes) -> None:
+    for surrounding in load_surroundings(pickled_surroundings):
+        with surviving("preparing for a task"):
+            surrounding.prepare()
+
+
+def _load(prepared: None, work: Work, rest: tuple[bytes, Sequence[Surrounding], int, int | None]) -> Task:
+    pickled_surroundings, own_surroundings, number, first = rest
+    return Task(work, [*load_surroundings(pickled_surroundings), *own_surroundings], number, first)

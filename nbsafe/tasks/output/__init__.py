@@ -1,0 +1,63 @@
+"""Brings what a portable task prints, logs, warns of and displays back to the cell that called it.
+
+`Output` installs hooks in the worker, and says which task is running. Each hook sends what it catches with `task.tell`,
+to a function beside it that runs in the kernel. The hooks stay between tasks, and pass on whatever other code does.
+
+    streams.py     sys.stdout and sys.stderr, and tqdm's notebook bar
+    logs.py        log records and warnings
+    displays.py    display() and plt.show()
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot.task import Surrounding, Task
+from nbsafe.tasks.output import displays, logs, streams
+from nbsafe.tasks.output.limits import Limits
+from nbsafe.tasks.output.running import RunningTasks, TaskOutput
+
+
+class _Installed(ProcessState):
+    def __init__(self) -> None:
+        self.hooks = Patches()
+        self.output: Output | None = None  # the latest, while the hooks are in place
+        self.limits = Limits()  # of its cell
+
+
+class Output(Surrounding):
+    def __init__(self, cell: int, figures: dict[str, Any] | None, on_threads: bool) -> None:
+        self._cell = cell
+        self._figures = figures  # see `displays.figure_options`
+        self._on_threads = on_threads  # the worker runs several tasks at once
+
+    @contextlib.contextmanager
+    def around(self, task: Task) -> Iterator[None]:
+        installed, running = _Installed.here(), RunningTasks.here()
+        with running.lock:
+            if installed.output is None or installed.output._cell != self._cell:
+                self._begin_cell(installed, is_alone=not running.tasks)
+        with TaskOutput(task, self._figures, installed.limits, self._on_threads):
+            yield
+
+    def _begin_cell(self, installed: _Installed, *, is_alone: bool) -> None:
+        if installed.output is None or not self._on_threads:  # again, in case a task has replaced `sys.stdout`
+            installed.hooks.undo()
+            for module in (streams, logs, displays):
+                module.install(installed.hooks)
+        installed.output, installed.limits = self, Limits()
+        if is_alone:
+            displays.close_old_figures(is_inline=bool(self._figures))
+
+
+class NoOutput(Surrounding):
+    """For a task whose output goes where it does without nbsafe."""
+
+    def prepare(self) -> None:
+        installed = _Installed.here()
+        installed.hooks.undo()
+        installed.output = None

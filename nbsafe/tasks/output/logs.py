@@ -1,0 +1,289 @@
+"""Sends a portable task's log records and warnings to the kernel, whose own handlers and filters then deal with them.
+
+A worker may have handlers too: copies of the kernel's after a fork, twins that an import or a set-up cell made in both
+processes, and its own. A record must reach each destination once. So the worker runs all but the inherited handlers,
+and tells the kernel, which skips their twins.
+
+On each side the real `logging` code does the work, on a stand-in logger that has just the right handlers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbsafe.hooks.patches import Patches
+from nbsafe.tasks.output import running
+from nbsafe.tasks.output.inheritance import Inheritance
+from nbsafe.tasks.output.limits import ON_SCREEN
+from nbsafe.tasks.output.streams import console_name
+from nbsafe.tasks.settings import name_of
+
+if TYPE_CHECKING:
+    from logging import Handler, Logger, LogRecord
+
+    from nbsafe.tasks.calling_cell import CallingCell
+
+_PLAIN = (str, int, float, bool, type(None))
+# With one of these, the user has made a way of their own to the kernel's handlers.
+_FORWARDING_HANDLERS = {"QueueHandler", "SocketHandler", "_ForwardingLogHandler"}  # the last is Dask's
+
+
+def install(patches: Patches) -> None:
+    patches.when_imported("logging", functools.partial(_hook_logging, patches))
+    _hook_warnings(patches)
+
+
+class _Printed(NamedTuple):
+    """What a worker's handler wrote to the console."""
+
+    logger: str
+    stream: str
+    text: str
+    is_plain: bool  # the handler is an ordinary `StreamHandler`, such as `logging.warning()` makes by itself
+
+
+class _Record(NamedTuple):
+    """A log record on its way to the kernel, and what has become of it so far."""
+
+    fields: dict[str, Any]
+    extras: dict[str, tuple[bytes, str]]  # the other fields: a pickle, and the text to use if that cannot be loaded
+    passed_filters: list[object]
+    last_logger: str  # where it stopped propagating
+    reached: list[tuple[str, str, str]]  # destinations
+    printed: list[_Printed]
+
+
+# In the worker
+
+
+def _hook_logging(patches: Patches, logging: Any) -> None:
+    """A handler on the root logger would miss loggers that do not propagate, and would disable `basicConfig`."""
+    call_handlers = logging.Logger.callHandlers
+
+    def callHandlers(logger: Logger, record: LogRecord) -> None:
+        task = running.current()
+        if task is None or record.name == "nbsafe":
+            call_handlers(logger, record)
+            return
+        chain, inherited = list(_chain(logger)), Inheritance.here()
+        own = [(each, handler) for each in chain for handler in each.handlers if handler not in inherited]
+        reached, printed = [], []
+        for each, handler in own:
+            with _catching_console(logging, handler) as (console, caught):
+                call_handlers(_stand_in(logging, each.name, [handler]), record)
+            is_plain = bool(console) and type(handler).emit is logging.StreamHandler.emit
+            if not is_plain:
+                reached.append(_destination(each, handler))
+            if console and caught.getvalue():
+                printed.append(_Printed(each.name, console, caught.getvalue(), is_plain))
+        is_forwarded = any(base.__name__ in _FORWARDING_HANDLERS for _, each in own for base in type(each).__mro__)
+        if is_forwarded:
+            return
+        try:
+            fields, extras = _contents(logging, record)
+        except Exception:  # its arguments do not fit its format, which logging reports and never raises
+            logging.Handler().handleError(record)
+            return
+        passed = [id(each) if each in inherited else _filter_name(each) for each in logger.filters]
+        if not task.tell(_handle_record, _Record(fields, extras, passed, chain[-1].name, reached, printed)):
+            for each_printed in printed:
+                getattr(sys, each_printed.stream).write(each_printed.text)
+
+    patches.set_attribute(logging.Logger, "callHandlers", callHandlers)
+
+
+@contextlib.contextmanager
+def _catching_console(logging: Any, handler: Any) -> Iterator[tuple[str | None, io.StringIO]]:
+    """Catch what a handler writes to a standard stream, which the kernel may or may not want to show."""
+    stream, caught = vars(handler).get("stream"), io.StringIO()
+    if not isinstance(handler, logging.StreamHandler) or not (console := console_name(stream)):
+        yield None, caught
+        return
+    with handler.lock or contextlib.nullcontext():
+        try:
+            handler.stream = caught
+            yield console, caught
+        finally:
+            handler.stream = stream
+
+
+def _contents(logging: Any, record: LogRecord) -> tuple[dict[str, Any], dict[str, tuple[bytes, str]]]:
+    every = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
+    if record.exc_info and not record.exc_text:
+        every["exc_text"] = logging.Formatter().formatException(record.exc_info)
+    if record.levelname == f"Level {record.levelno}":  # only the kernel has been told its name
+        del every["levelname"]
+    fields = {name: value for name, value in every.items() if type(value) in _PLAIN}
+    return fields, {name: (_pickled(value), str(value)) for name, value in every.items() if name not in fields}
+
+
+def _pickled(value: object) -> bytes:
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value)
+    return b""
+
+
+def _hook_warnings(patches: Patches) -> None:
+    show = warnings.showwarning
+
+    def showwarning(
+        message: Any, category: type, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        task = running.current() if file is None else None
+        details = str(message), tuple(map(name_of, category.__mro__)), filename, lineno, _module_of(filename)
+        if task is None or (task.limits.send(ON_SCREEN) and not task.tell(_show_warning, *details)):
+            show(message, category, filename, lineno, file, line)
+
+    patches.set_attribute(warnings, "showwarning", showwarning)
+
+
+def _module_of(filename: str) -> str:
+    """Give the module that warned. Filters match on it, but `showwarning` is not told."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename != filename:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else filename.removesuffix(".py")
+
+
+# In both
+
+
+def _chain(logger: Any) -> Iterator[Logger]:
+    """Give the loggers whose handlers get a record from this one."""
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None
+
+
+def _stand_in(logging: Any, name: str, handlers: list[Handler]) -> Any:
+    """Make a logger that is in no hierarchy, and has just these handlers."""
+    logger = logging.Logger(name)
+    logger.handlers = handlers
+    return logger
+
+
+def _destination(logger: Logger, handler: Handler) -> tuple[str, str, str]:
+    """Give something that is equal for twin handlers."""
+    if filename := getattr(handler, "baseFilename", None):
+        return "", "", str(filename)
+    stream = getattr(handler, "stream", None)  # one with no name is in memory, and is its process's own
+    place = "" if stream is None else console_name(stream) or str(getattr(stream, "name", os.getpid()))
+    return logger.name, type(handler).__qualname__, place
+
+
+def _filter_name(each: Any) -> tuple[object, ...]:
+    """Give something that is equal for twin filters."""
+    code = getattr(each, "__code__", None)
+    return *name_of(each if hasattr(each, "__qualname__") else type(each)), code and code.co_firstlineno
+
+
+# In the kernel
+
+
+@contextlib.contextmanager
+def _handling() -> Iterator[CallingCell]:
+    from nbsafe.tasks import calling_cell
+
+    cell = calling_cell.current()
+    try:
+        cell.is_handling_a_record = True
+        yield cell
+    finally:
+        cell.is_handling_a_record = False
+
+
+def _handle_record(sent: _Record) -> None:
+    import logging
+
+    logger = logging.getLogger(sent.fields["name"])
+    chain = list(_chain(logger))
+    if sent.last_logger in (names := [each.name for each in chain]):
+        del chain[names.index(sent.last_logger) + 1 :]
+    everyone = [(each, handler) for each in chain for handler in list(each.handlers)]
+    with _handling() as cell:
+
+        def has_room(handler: Handler) -> bool:
+            is_on_screen = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
+            return not is_on_screen or sent.fields["levelno"] < handler.level or bool(cell.limits.show(ON_SCREEN))
+
+        if not (everyone or sent.reached or sent.printed) and logging.lastResort:
+            everyone = [(logging.root, logging.lastResort)]
+        handlers = [each for owner, each in everyone if _destination(owner, each) not in sent.reached]
+        stand_in = _stand_in(logging, logger.name, [*filter(has_room, handlers), logging.NullHandler()])
+        stand_in.disabled, stand_in.filters = logger.disabled, _filters_besides(sent.passed_filters, logger)
+        stand_in.handle(_rebuild_record(logger, sent))
+        for printed in sent.printed:
+            # A plain handler is either a twin of the kernel's, or was made only because the worker had none.
+            is_shown_already = printed.is_plain and logging.getLogger(printed.logger).handlers
+            if not is_shown_already and cell.limits.show(ON_SCREEN):
+                cell.write(printed.stream, printed.text, None, is_last=True)
+
+
+def _rebuild_record(logger: Logger, sent: _Record) -> LogRecord:
+    """Make it through the kernel's record factory, which may add fields that its formatters need."""
+    fields = sent.fields
+    record = logger.makeRecord(fields["name"], fields["levelno"], fields["pathname"], fields["lineno"], "", (), None)
+    vars(record).update(fields)
+    for name, (data, text) in sent.extras.items():
+        try:
+            setattr(record, name, pickle.loads(data))
+        except Exception:
+            setattr(record, name, text)
+    return record
+
+
+def _filters_besides(passed: list[object], logger: Logger) -> list[Any]:
+    """A filter may change a record, so none runs twice."""
+    others = []
+    for each in list(logger.filters):
+        if (name := id(each) if id(each) in passed else _filter_name(each)) in passed:
+            passed.remove(name)
+        else:
+            others.append(each)
+    return others
+
+
+def _show_warning(text: str, ancestry: tuple[tuple[str, str], ...], filename: str, line: int, module: str) -> None:
+    """`ancestry` names the warning's class and its bases."""
+    warning = _rebuild_warning(text, ancestry)
+    with _handling() as cell:
+        if not cell.limits.show(ON_SCREEN):
+            return
+        try:
+            shown = cell.warnings_shown.setdefault(module, {})
+            warnings.warn_explicit(warning, type(warning), filename, line, module, shown)
+        except Warning:  # a filter has made it an error since the call, and the task is past that line
+            warnings.showwarning(warning, type(warning), filename, line)
+
+
+def _rebuild_warning(text: str, ancestry: tuple[tuple[str, str], ...]) -> Warning:
+    category: Any = next(filter(None, map(_imported_category, ancestry)), Warning)
+    if category.__qualname__ == ancestry[0][1]:
+        with contextlib.suppress(Exception):
+            warning: Warning = category(text)
+            if str(warning) == text:
+                return warning
+    return _stand_in_category(ancestry[0], category)(text)
+
+
+def _imported_category(name: tuple[str, str]) -> type[Warning] | None:
+    with contextlib.suppress(Exception):
+        found: Any = functools.reduce(getattr, name[1].split("."), sys.modules[name[0]])
+        return found if issubclass(found, Warning) else None
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in_category(name: tuple[str, str], base: Any) -> type[Warning]:
+    """For a class that the kernel has not imported, or that takes more than a message."""
+    members = {"__module__": name[0], "__new__": Warning.__new__, "__init__": Warning.__init__}
+    return type(name[1].rpartition(".")[2], (base,), {**members, "__str__": Warning.__str__})

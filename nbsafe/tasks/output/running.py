@@ -1,0 +1,56 @@
+"""Tells a worker's hooks which portable task a print, a log record or a display belongs to.
+
+A pool's worker runs one task at a time, so all its threads speak for that task. Dask's runs several, beside unmarked
+tasks and its own threads.
+"""
+
+from __future__ import annotations
+
+import threading
+from contextvars import ContextVar
+from typing import Any
+
+from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot.task import Task
+from nbsafe.tasks.output.limits import Limits
+
+# On threads: the task that this code is part of. Dask's adapter sets it to None for an unmarked task.
+own_task: ContextVar[TaskOutput | None] = ContextVar("nbsafe_own_task")
+
+
+class RunningTasks(ProcessState):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tasks: dict[TaskOutput, None] = {}  # the latest last
+
+
+class TaskOutput:
+    """One portable task, for as long as it runs."""
+
+    def __init__(self, task: Task, figures: dict[str, Any] | None, limits: Limits, on_threads: bool) -> None:
+        self.tell, self.figures, self.limits = task.tell, figures, limits
+        self.unfinished_lines: dict[tuple[str, int], Any] = {}  # by stream and thread
+        self.older_threads = set(threading.enumerate()) if on_threads else None
+
+    def __enter__(self) -> None:
+        self._token = own_task.set(self)
+        RunningTasks.here().tasks[self] = None
+
+    def __exit__(self, *error: object) -> None:
+        RunningTasks.here().tasks.pop(self, None)
+        own_task.reset(self._token)
+        for line in list(self.unfinished_lines.values()):
+            line.send(is_last=True)
+
+
+def current() -> TaskOutput | None:
+    """Give the portable task that the calling code is part of, if any."""
+    running = RunningTasks.here().tasks.copy()
+    try:
+        own = own_task.get()
+    except LookupError:  # this thread was started by some task, or is the worker's own
+        thread = threading.current_thread()
+        return next((task for task in reversed(running) if thread not in (task.older_threads or ())), None)
+    if own in running:
+        return own
+    return next((task for task in running if task.older_threads is None), None)  # a thread left by an earlier task

@@ -1,0 +1,72 @@
+"""Makes the text of a worker's traceback name cells, and end with the sentence about the item. It runs in the kernel.
+
+A pool sends that text beside the exception, and the kernel shows it as the exception's cause. Dask sends real frames
+instead, and IPython names their cells by itself.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.patches import Patches
+from nbsafe.snapshot import task
+from nbsafe.tasks.failures import SENTENCE_FILE, FailedItems
+
+# Private: the exception that holds the text, by module. Without one, the text keeps its file names.
+HOLDERS = {
+    "multiprocessing.pool": "RemoteTraceback",
+    "multiprocess.pool": "RemoteTraceback",
+    "concurrent.futures.process": "_RemoteTraceback",
+    "loky.process_executor": "_RemoteTraceback",
+    "joblib.externals.loky.process_executor": "_RemoteTraceback",
+}
+Locator = Callable[[str, int], "str | None"]  # from a file's name and a line to "Cell In [4], line 2"
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# One frame, with its lines of source. In an exception group, each line has a margin.
+_FRAME = r'(?m)^(?P<margin>(?: *\| )?)  (?P<place>File "(?P<file>.*)", line (?P<line>\d+)), in (?P<name>.*)\n'
+_FRAME += r"(?:(?P=margin)    .*\n)*"
+
+
+def install(patches: Patches, locate: Locator) -> None:
+    for module, holder in HOLDERS.items():
+        patches.when_imported(module, partial(_hook, patches, locate, holder))
+
+
+def _hook(patches: Patches, locate: Locator, name: str, module: Any) -> None:
+    holder = getattr(module, name)
+    initialize = holder.__init__
+
+    def __init__(self: Any, *args: Any, **named: Any) -> None:
+        initialize(self, *args, **named)
+        with surviving("naming the cells in a worker's traceback"):
+            is_portable = SENTENCE_FILE in self.tb
+            FailedItems.here().latest_is_unknown = not is_portable
+            self.tb = _rewrite(self.tb, locate) if is_portable else re.sub(_FRAME, _unless_of_task, self.tb)
+
+    patches.set_attribute(holder, "__init__", __init__)
+
+
+def _unless_of_task(frame: re.Match[str]) -> str:
+    """An unmarked task may be wrapped too. Its traceback reads as it does without nbsafe."""
+    return "" if frame["file"] == task.__file__ else frame[0]
+
+
+def _rewrite(text: str, locate: Locator) -> str:
+    sentences = []
+
+    def rewrite_frame(frame: re.Match[str]) -> str:
+        if frame["file"] == SENTENCE_FILE:
+            sentences.append(frame["name"])
+        if frame["file"] == SENTENCE_FILE or frame["file"].startswith(_OWN_FOLDER):
+            return ""
+        return frame[0].replace(frame["place"], locate(frame["file"], int(frame["line"])) or frame["place"], 1)
+
+    text = re.sub(_FRAME, rewrite_frame, text)
+    body = text.removesuffix('"""')
+    return body + "".join(f"\n{sentence}\n" for sentence in sentences[-1:]) + text[len(body) :]
