@@ -1,4 +1,4 @@
-"""Imports a generated module in a process that has only its name: after `torch.load`, or by a plain `import`."""
+"""Imports a generated module in a process that has only its name, as one that opens a saved file does."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from nbsafe.definitions import modules, store
-from nbsafe.definitions.module_names import PACKAGE
+from nbsafe.definitions.module_names import AS_SAVED, PACKAGE
+from nbsafe.hooks import upcalls
 
 
 class StorePath:
-    """Follows `NBSAFE_DIR`, even if it is set after the import."""
+    """The package's `__path__`. It follows `NBSAFE_DIR`, even if that is set after the import."""
 
     def __iter__(self) -> Iterator[str]:
         yield str(store.folder_path(store.MODULES))
@@ -24,24 +25,14 @@ class StorePath:
 
 
 class StoreFinder:
-    def find_spec(self, name: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
-        package, _, stem = name.rpartition(".")
-        if package != PACKAGE:
-            return None
-        has_source = (store.folder_path(store.MODULES) / modules.module_filename(name)).is_file()
-        if not (
-            target or has_source or (stem.isidentifier() and any(store.folder_path(store.VALUES).glob(f"{stem}.*")))
-        ):
-            raise ModuleNotFoundError(
-                f"No module named {name!r} in nbsafe's store, {store.store_path()}. It was generated from a "
-                "%%portable cell. Run that cell again, unedited and in the same notebook, before you load this; or set "
-                "NBSAFE_DIR to a copy of the store from the machine where it was saved.",
-                name=name,
-            )
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
+    """Accepts any name in the package: a module that the store lacks can still give the opener's own definitions."""
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return modules.GeneratedModule(spec.name, is_imported=True)
+    def find_spec(self, name: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name.rpartition(".")[0] == PACKAGE else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None if spec.name.endswith(AS_SAVED) else modules.GeneratedModule(spec.name, is_imported=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        """Runs nothing yet: each name is loaded when it is asked for."""
+        if module.__name__.endswith(AS_SAVED):  # any other finds each name when it is asked for
+            upcalls.saved_modules.run_saved_module(module)

@@ -1,27 +1,35 @@
-"""The module objects through which pickle, `inspect` and `typing` find portable definitions."""
+"""The generated modules, through which pickle, `inspect` and `typing` find portable definitions, in any process.
+
+Pickle saves a function or class only if `sys.modules[obj.__module__]` has that very object under its name. So each
+definition is *published* in a module for its cell, and its `__module__` becomes a tag that names that module. When a
+cell runs again, the older object moves to an alias of the module, and can still be sent.
+"""
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from nbsafe.definitions import lookups, registry
+from nbsafe.definitions import registry
 from nbsafe.definitions.exceptions import make_round_trip
 from nbsafe.definitions.module_names import PACKAGE, notebook_behind
 from nbsafe.definitions.parts import ATTRIBUTE, VARIABLE, force_attribute, own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.definitions.tag import ModuleTag
+from nbsafe.definitions.tag import ModuleTag, is_redirected
 from nbsafe.hooks import upcalls
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import InheritedState
 from nbsafe.hooks.weak import WeakValues
 from nbsafe.on_load import OnLoad
+from nbsafe.snapshot import current
 from nbsafe.snapshot.records import Path
 
 
@@ -33,13 +41,20 @@ class Modules(InheritedState):
         self.file_writers: list[Callable[[], None]] = []  # a module's file is written only when something may read it
 
 
+class _Unpickling(threading.local):
+    definition = 0  # the id of one that this thread's unpickler is about to look up
+
+
+_unpickling = _Unpickling()
+
+
 class GeneratedModule(ModuleType):
     """Its attributes are definitions, held weakly. Behind them are the notebook's names, to read and to write.
 
     Code reaches those through `sys.modules[cls.__module__]`, as `typing` and `mock.patch` do.
     """
 
-    __slots__ = ("_entries", "_is_imported", "_names", "_path")
+    __slots__ = ("_entries", "_is_imported", "_is_new", "_names", "_path")
 
     def __init__(self, name: str, *, is_imported: bool = False) -> None:
         super().__init__(name)
@@ -49,6 +64,7 @@ class GeneratedModule(ModuleType):
         self._names: Callable[[], dict[str, Any]] = dict
         self._path: Path = ()  # the part of its definitions that it shows
         self._is_imported = is_imported  # from the store, rather than made for a definition
+        self._is_new = is_imported  # and nothing has been asked of it yet
 
     @property
     def _namespace(self) -> dict[str, Any]:
@@ -70,10 +86,13 @@ class GeneratedModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         definition = self._entries.get(name)
         if definition is not None:
-            lookups.note(definition, self.__name__, name)
+            if _unpickling.definition == id(definition):
+                _unpickling.definition = 0
+            elif not (current.is_announced() or is_redirected()):
+                upcalls.saving.note_lookup(self.__name__, name, definition, self._path)  # a file may name it
             return definition.parts[self._path]
         if name == "__file__":
-            from nbsafe.definitions import store
+            from nbsafe.definitions import store  # most workers never need it
 
             write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
@@ -82,11 +101,18 @@ class GeneratedModule(ModuleType):
         if name.startswith("__"):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         try:
-            return upcalls.load_from_store(self.__name__, name, is_imported=self._is_imported)
+            found = upcalls.saved_modules.find(
+                self.__name__, name, is_imported=self._is_imported, is_first=self._is_new
+            )
+        except ImportError:
+            sys.modules.pop(self.__name__, None)  # it is not in the store, so code that probes modules must not meet it
+            raise
         except AttributeError:
             if name in self._namespace and not self._would_be_pickled_as_mine(value):
                 return value
             raise
+        self._is_new = False
+        return found
 
     def _would_be_pickled_as_mine(self, value: object) -> bool:
         """No other process would find it here. Pickle asks every module for a ufunc, which has no `__module__`."""
@@ -113,7 +139,21 @@ class GeneratedModule(ModuleType):
         return not name.startswith("__") and name not in self.__slots__ and notebook_behind(self.__name__) is not None
 
 
+def module_for_unpickler(definition: Definition, path: Path) -> str:
+    """Name the module in which this thread's unpickler is about to look for the part."""
+    _unpickling.definition = id(definition)
+    return definition.module_of(path)
+
+
+def received_object(name: str) -> object | None:
+    """Find the newest definition of that name among those that tasks have brought to this process."""
+    replicas = list(registry.replicas.values())
+    found = [each for replica in replicas for each in replica.definitions.values() if each.name == name and each.parts]
+    return max(found, key=lambda each: (each.is_current, each.recipe.order)).obj if found else None
+
+
 def write_files() -> None:
+    """Write the files of the cells that have run since this was last called."""
     with surviving("writing a generated module"):
         for write in Modules.here().file_writers:
             write()
@@ -125,6 +165,10 @@ def module_filename(module: str) -> str:
 
 
 def module_named(name: str, namespace: dict[str, Any], *, take_over: bool = True) -> GeneratedModule:
+    """Find or make a generated module, and put it in front of this namespace.
+
+    Without `take_over`, a module that holds the notebook's own definitions stays the notebook's.
+    """
     module = sys.modules.get(name)
     if not isinstance(module, GeneratedModule):
         module = sys.modules[name] = Modules.here().generated[name] = GeneratedModule(name)
@@ -142,6 +186,7 @@ def _without_keeping(namespace: dict[str, Any]) -> Callable[[], dict[str, Any]]:
 
 
 def published(module: str, name: str) -> tuple[Definition, Path] | None:
+    """Find the definition, and the part of it, that a generated module has under this name."""
     found = sys.modules.get(module)
     if isinstance(found, GeneratedModule) and (definition := found._entries.get(name)) is not None:
         return definition, found._path
@@ -149,12 +194,15 @@ def published(module: str, name: str) -> tuple[Definition, Path] | None:
 
 
 def publish(definition: Definition, *, take_over: bool) -> None:
-    """Gives a new definition its module. Two objects cannot share a name there, so one of them gets an alias."""
+    """Give a new definition its module and its tags.
+
+    Two objects cannot share a name there, so one of them gets an alias: with `take_over`, the older one.
+    """
     registry.register(definition)
     if not definition.parts:
         return
     module = module_named(definition.recipe.module, definition.namespace, take_over=take_over)
-    names = {definition.name, _pickled_name(definition)}
+    names = {definition.name, name_in_pickles(definition)}
     if take_over and (rival := module._entries.pop(definition.name)) and rival.module == module.__name__:
         _settle(rival, _new_alias(rival))
     if any(name in module._entries for name in names):
@@ -168,8 +216,10 @@ def publish(definition: Definition, *, take_over: bool) -> None:
         _remove_empty_modules()
 
 
-def _pickled_name(definition: Definition) -> str:
-    return _qualified_name(definition.obj).partition(".")[0] or definition.name
+def name_in_pickles(definition: Definition, path: Path = ()) -> str:
+    """Give the name that pickle looks up first for this part. After `Point = namedtuple("P", ...)`, that is `P`."""
+    named = definition.parts[path] if path in definition.homes else definition.obj
+    return _qualified_name(named).partition(".")[0] or definition.name
 
 
 def _qualified_name(obj: Any) -> str:
@@ -185,8 +235,9 @@ def _new_alias(definition: Definition) -> GeneratedModule:
 
 
 def _settle(definition: Definition, module: GeneratedModule) -> None:
+    """Enter the definition in this module, and tag its parts with that."""
     definition.module = module.__name__
-    for name in {definition.name, _pickled_name(definition)}:
+    for name in {definition.name, name_in_pickles(definition)}:
         module._entries[name] = definition
     tagged = [_tag(definition, path) for path in definition.parts if _is_named_by_path(definition, path)]
     if not any(tagged) and not definition.homes:
@@ -202,9 +253,7 @@ def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
         return
     for path, part in definition.parts.items():
         if path and type(part) is FunctionType and _qualified_name(part).isidentifier():
-            import binascii
-
-            # The same name in every process and after every run of the cell, since `joblib.Memory` keys on it.
+            # The same name in every process and after every run of the cell, so that a file can name it.
             name = f"{definition.recipe.module}__in{binascii.crc32(repr(path).encode()):x}"
             module = module_named(name, definition.namespace)
             if (rival := module._entries.get(part.__qualname__)) and take_over:
@@ -213,6 +262,7 @@ def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
 
 
 def _house(definition: Definition, path: Path, module: GeneratedModule) -> None:
+    """Give one wrapped function a module to itself, since the wrapper has its name in the cell's module."""
     module._path = path
     definition.homes[path] = module.__name__
     module._entries[definition.parts[path].__qualname__] = definition
@@ -230,7 +280,7 @@ def _is_named_by_path(definition: Definition, path: Path) -> bool:
         return False
     if any(step[0] != VARIABLE and step != (ATTRIBUTE, "__func__") for step in path):
         return False
-    names = [_pickled_name(definition), *(which for how, which in path if how == VARIABLE)]
+    names = [name_in_pickles(definition), *(which for how, which in path if how == VARIABLE)]
     return _qualified_name(definition.parts[path]) == ".".join(names)
 
 

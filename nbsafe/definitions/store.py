@@ -1,4 +1,10 @@
-"""The per-user folder that holds generated modules, saved values and compiled code.
+"""The per-user folder that outlasts a kernel. Any process may read and write it, and no worker depends on it.
+
+    cells/      the module of each portable cell, for `inspect` and for people to read
+    saved/      the modules that saved files name
+    literals/   for each running kernel: what its tasks may write into a saved module
+    compiled/   numba's machine code
+    values/     what nbsafe 0.1 and 0.2 stored for their files
 
 It holds code that will run, so it is private to its user, written atomically and checked when read.
 """
@@ -17,7 +23,8 @@ from nbsafe.errors import StoreError
 from nbsafe.hooks.files import patiently
 
 STORE_FORMAT = 1
-MODULES, VALUES, COMPILED = "cells", "values", "compiled"
+MODULES, SAVED, LITERALS, COMPILED, VALUES = "cells", "saved", "literals", "compiled", "values"
+_DAY = 24 * 3600
 _HEADER = b"# nbsafe store format %d, sha256 %s\n"
 _STARTED_IN = os.getcwd() if "NBSAFE_DIR" in os.environ else ""  # a relative NBSAFE_DIR must outlast os.chdir
 
@@ -39,6 +46,7 @@ def folder_path(name: str) -> Path:
 
 
 def private_folder(name: str, *, create: bool = True) -> Path:
+    """Give one of the store's folders, after checking that no other user could have put code there."""
     folder = folder_path(name)
     try:
         for level in (folder.parent.parent, folder.parent, folder):
@@ -63,10 +71,16 @@ def require_private(path: Path) -> None:
         raise StoreError(f"{path} is refused as part of the store: other users can write to it (chmod go-w mends that)")
 
 
+def open_privately(path: str, flags: int) -> int:
+    """An `opener` for `open`."""
+    return os.open(path, flags, 0o600)
+
+
 def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -> None:
+    """Write under another name first, so that no reader sees half a file. That name says whose it is."""
     partial = path.with_name(f".{os.getpid()}.{machine_id()}.{os.urandom(6).hex()}.partial")
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(partial, "xb", opener=open_privately) as file:
             file.write(data)
         if timestamp is not None:
             os.utime(partial, (timestamp, timestamp))
@@ -77,13 +91,17 @@ def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -
 
 
 def remove_abandoned() -> None:
-    """Deletes what writers that were killed left half done."""
-    for name in (MODULES, VALUES, COMPILED):
+    """Delete what processes that were killed left behind."""
+    with contextlib.suppress(OSError):
+        for literals in private_folder(LITERALS, create=False).iterdir():
+            if time.time() - literals.stat().st_mtime > 30 * _DAY:
+                literals.unlink()
+    for name in (MODULES, SAVED, COMPILED):
         with contextlib.suppress(OSError, ValueError):
             for partial in private_folder(name, create=False).glob(".*.partial"):
                 _, pid, machine, *_ = partial.name.split(".")
                 is_dead = machine == machine_id() and not is_running(int(pid))  # another machine has other processes
-                if is_dead or time.time() - partial.stat().st_ctime > 24 * 3600:
+                if is_dead or time.time() - partial.stat().st_ctime > _DAY:
                     partial.unlink()
 
 
@@ -105,9 +123,9 @@ def is_running(pid: int) -> bool:
     return True
 
 
-def values_filename(module: str, name: str) -> str:
-    """The name goes in as a digest: file systems differ on case, length and which letters they allow."""
-    return f"{module.rpartition('.')[2]}.{hashlib.sha256(name.encode()).hexdigest()[:12]}.pickle"
+def filename_for(module: str, name: str, suffix: str) -> str:
+    """Name a file about one name in a module. That goes in as a digest, as file systems differ on case and length."""
+    return f"{module.rpartition('.')[2]}.{hashlib.sha256(name.encode()).hexdigest()[:12]}{suffix}"
 
 
 def with_checksum(content: bytes) -> bytes:
@@ -115,6 +133,7 @@ def with_checksum(content: bytes) -> bytes:
 
 
 def write_checked(folder: str, filename: str, content: bytes, *, timestamp: int | None = None) -> None:
+    """Write a file that starts with its checksum, unless it is there already."""
     path = private_folder(folder) / filename
     data = with_checksum(content)
     try:
@@ -125,7 +144,7 @@ def write_checked(folder: str, filename: str, content: bytes, *, timestamp: int 
 
 
 def read_checked(folder: str, filename: str) -> bytes | None:
-    """The file's content without its header, or None if there is no such file."""
+    """Give the file's content without its header, or None if there is no such file."""
     path = private_folder(folder, create=False) / filename
     if not path.is_file():
         return None

@@ -1,12 +1,14 @@
-"""The trick that lets any pickler carry a definition: a `__module__` that pickles as a call.
+"""The tag: a `__module__` that pickles as a call, and so lets any pickler carry a definition.
 
-Pickle saves a function or class as its module and name, and from protocol 4 it saves the module's name as an object.
-This one unpickles to a call that makes the definition again and returns the name of a module that has it.
+Pickle saves a function or class as its module and name. From protocol 4 it saves the module's name as an object, which
+may reduce to a call. When it is loaded, that call returns the name of a module that has the definition. What else the
+call does depends on what the pickle is for; `snapshot/pickling/references.py` decides.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, SupportsIndex
 
@@ -14,11 +16,13 @@ from nbsafe.definitions.registry import Definition
 from nbsafe.hooks import upcalls
 from nbsafe.snapshot.records import Path
 
-# Set by an adapter whose library has its own idea of what a notebook's name means. It may give None, to decline.
-tag_reducer: ContextVar[Callable[[ModuleTag], tuple[Any, ...] | None] | None] = ContextVar("nbsafe_tag", default=None)
+TagReducer = Callable[["ModuleTag"], tuple[Any, ...]]
+_reducer: ContextVar[TagReducer | None] = ContextVar("nbsafe_tag_reducer", default=None)
 
 
 class ModuleTag(str):
+    """It names one part of a definition, and keeps the definition alive for as long as that part lives."""
+
     definition: Definition
     path: Path
 
@@ -30,10 +34,11 @@ class ModuleTag(str):
         return tag
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        if int(protocol) < 4:
+        if (reducer := _reducer.get()) is not None:
+            with reducing_tags(None):
+                return reducer(self)
+        if int(protocol) < 4:  # only as data: these protocols write a module's name as text
             return str, (str(self),)
-        if (reducer := tag_reducer.get()) and (adapted := reducer(self)):
-            return adapted
         reduced: tuple[Any, ...] = upcalls.reduce_name(self.definition, self.path)
         return reduced
 
@@ -42,3 +47,17 @@ class ModuleTag(str):
 
     def __deepcopy__(self, memo: object) -> str:
         return str(self)
+
+
+@contextlib.contextmanager
+def reducing_tags(reducer: TagReducer | None) -> Iterator[None]:
+    """Let an adapter say what a tag stands for in this block, for a library with its own rules for `__main__`."""
+    token = _reducer.set(reducer)
+    try:
+        yield
+    finally:
+        _reducer.reset(token)
+
+
+def is_redirected() -> bool:
+    return _reducer.get() is not None

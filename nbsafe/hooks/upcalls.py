@@ -8,24 +8,22 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+# Each is `module:name`, a module alone if the name is the same there, or `module:` for the whole module.
 _HOMES = {
     "reduce_name": "snapshot.pickling.references",
     "reduce_reference": "snapshot.pickling.references",
     "refer_to_part": "snapshot.sending.dispatch",
     "refer_to_namespace": "snapshot.sending.dispatch",
-    "flush_saved_names": "snapshot.sending.saving:flush",
-    "inheritance_of": "snapshot.sending.forks",
-    "same_class_in": "snapshot.sending.comparison",
-    "mention_other_values": "snapshot.sending.comparison",
-    "has_changed": "snapshot.sending.comparison",
     "find_definition": "snapshot.receiving.resolving",
     "find_namespace": "snapshot.receiving.resolving",
     "begin_task": "snapshot.receiving.tasks",
     "load_task": "snapshot.receiving.tasks",
     "find_shared_arguments": "snapshot.receiving.tasks",
-    "show_as_main": "snapshot.receiving.main_module",
     "hand_over": "snapshot.receiving.stand_ins",
-    "load_from_store": "snapshot.receiving.from_store:load",
+    "copies": "snapshot.sending.copies:",
+    "saving": "saved.saving:",
+    "saved_modules": "saved.opening:",
+    "install_file_hooks": "libraries.saved_files:install_in_worker",
     "install_numba": "compiled:install",
 }
 
@@ -33,6 +31,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, _, attribute = _HOMES[name].partition(":")
-    found = globals()[name] = getattr(importlib.import_module(f"nbsafe.{module}"), attribute or name)
+    home = _HOMES[name] if ":" in _HOMES[name] else f"{_HOMES[name]}:{name}"
+    module_name, _, attribute = home.partition(":")
+    module = importlib.import_module(f"nbsafe.{module_name}")
+    found = globals()[name] = getattr(module, attribute) if attribute else module
     return found

@@ -1,4 +1,4 @@
-"""Shows portable definitions as the notebook's own to the tools that go by `__module__`.
+"""Shows portable definitions as the notebook's own to the tools that go by `__module__`. It runs in the kernel.
 
 `doctest.testmod()` would pass with no example tried, and unittest would not call `setUpModule`.
 
@@ -10,11 +10,9 @@ from __future__ import annotations
 import copy
 import re
 from fnmatch import fnmatchcase
-from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.definitions.module_names import PACKAGE, notebook_behind, unmarked_name
-from nbsafe.definitions.registry import any_portable
 from nbsafe.libraries.hooks import Hooks, Proceed
 
 _GENERATED = rf"{re.escape(PACKAGE)}\.\w+"
@@ -25,30 +23,23 @@ def _unmarked_text(text: str) -> str:
     return re.sub(_GENERATED, lambda found: unmarked_name(found[0]), text)
 
 
-def _nothing_portable(args: tuple[Any, ...]) -> bool:
-    return not any_portable()
-
-
 def hook_inspect(hooks: Hooks, inspect: Any) -> None:
     """doctest, pydoc and many others ask this what a module defines."""
 
-    @hooks.around(inspect, "getmodule", _nothing_portable)
+    @hooks.around(inspect, "getmodule")
     def getmodule(proceed: Proceed, /, object: object, *args: Any, **named: Any) -> Any:
         found = proceed(object, *args, **named)
         return found if found is object else notebook_behind(getattr(found, "__name__", None)) or found
 
 
 def hook_store_magic(hooks: Hooks, storemagic: Any) -> None:
-    """`%store` refuses whatever `getmodule` says is the notebook's, though it can store what is portable."""
-    inspect = storemagic.inspect
-    unhooked = SimpleNamespace(**{**vars(inspect), "getmodule": inspect.unwrap(inspect.getmodule)})
-    hooks.patches.set_attribute(storemagic, "inspect", unhooked)
+    """Kept only until its rows have gone from the table of adapters."""
 
 
 def hook_doctest(hooks: Hooks, doctest: Any) -> None:
     """An example may expect `<class '__main__.Point'>`, or an exception, which Python prints with no `__main__`."""
 
-    @hooks.around(doctest.OutputChecker, "check_output", _nothing_portable)
+    @hooks.around(doctest.OutputChecker, "check_output")
     def check_output(proceed: Proceed, /, self: object, want: str, got: str, optionflags: int) -> Any:
         if PACKAGE not in want:
             got = _unmarked_text(
@@ -58,16 +49,18 @@ def hook_doctest(hooks: Hooks, doctest: Any) -> None:
 
 
 def hook_pydoc(hooks: Hooks, pydoc: Any) -> None:
-    @hooks.around(pydoc.Doc, "document", _nothing_portable)
+    """`help(Point)` shows `__main__`, and lists a base from another cell as a neighbour."""
+
+    @hooks.around(pydoc.Doc, "document")
     def document(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
         return _unmarked_text(proceed(*args, **named))
 
-    @hooks.around(pydoc, "stripid", _nothing_portable)
+    @hooks.around(pydoc, "stripid")
     def stripid(proceed: Proceed, /, text: str) -> Any:
         """Each `repr` passes through here before it is cut short."""
         return proceed(_unmarked_text(text))
 
-    @hooks.around(pydoc, "classname", _nothing_portable)
+    @hooks.around(pydoc, "classname")
     def classname(proceed: Proceed, /, object: type, modname: str) -> Any:
         is_neighbour = unmarked_name(object.__module__) == unmarked_name(modname)
         return proceed(object, object.__module__ if is_neighbour else modname)
@@ -76,21 +69,21 @@ def hook_pydoc(hooks: Hooks, pydoc: Any) -> None:
 def hook_unittest(hooks: Hooks, unittest: Any) -> None:
     """The notebook's tests share one `setUpModule` and `tearDownModule`, and have its name in their ids."""
 
-    @hooks.around(unittest.TestSuite, "_get_previous_module", _nothing_portable)
+    @hooks.around(unittest.TestSuite, "_get_previous_module")
     def previous_module(proceed: Proceed, /, *args: Any) -> Any:
         return unmarked_name(proceed(*args))
 
-    @hooks.around(unittest.TestSuite, "_handleModuleFixture", _nothing_portable)
+    @hooks.around(unittest.TestSuite, "_handleModuleFixture")
     def module_fixture(proceed: Proceed, /, self: object, test: object, result: object) -> Any:
         if notebook := notebook_behind(type(test).__module__):
             test = type(type(test).__name__, (), {"__module__": notebook.__name__})()  # only its module is read
         return proceed(self, test, result)
 
-    @hooks.around(unittest.case, "strclass", _nothing_portable)
+    @hooks.around(unittest.case, "strclass")
     def strclass(proceed: Proceed, /, cls: type) -> Any:
         return _unmarked_text(proceed(cls))
 
-    @hooks.around(unittest.TestLoader, "getTestCaseNames", _nothing_portable)
+    @hooks.around(unittest.TestLoader, "getTestCaseNames")
     def test_names(proceed: Proceed, /, self: Any, testCaseClass: type) -> Any:
         """`-k` matches whole ids, and a generated module is named after a definition."""
         patterns, notebook = self.testNamePatterns, notebook_behind(testCaseClass.__module__)

@@ -1,12 +1,12 @@
-"""GluonTS writes a predictor as JSON that holds only the names of its classes and functions.
+"""GluonTS, which writes a predictor as JSON that holds only the names of its classes and functions.
 
-Its `Evaluator` uses a plain `Pool`, and needs nothing here.
+`serialize` is a file, and gets no values. `ParallelizedPredictor` is a call to workers, and does. This runs in the
+kernel. Its `Evaluator` uses a plain `Pool`, and needs nothing here.
 """
 
 from __future__ import annotations
 
 import contextlib
-import operator
 import queue
 import re
 import sys
@@ -15,48 +15,54 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbsafe.libraries.by_name import UNSAVED_VALUES
+from nbsafe.definitions import registry
+from nbsafe.definitions.tag import ModuleTag
 from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.libraries.tasks import Launch
-from nbsafe.snapshot.sending import saving
+from nbsafe.saved import saving
 
-_NOTEBOOK_NAME = re.compile(r'"(__main__|nbsafe\.cells\.\w+)\.([\w.]+)"')
-
-
-def _notebook_objects(json: str) -> dict[str, object]:
-    found = {}
-    for module, name in _NOTEBOOK_NAME.findall(json):
-        with contextlib.suppress(KeyError, AttributeError):
-            found[name] = operator.attrgetter(name)(sys.modules[module])
-    return found
+_NOTEBOOK_NAME = re.compile(r'"(?:__main__|nbsafe\.cells\.\w+)\.(\w+)')
 
 
 def hook_names(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module, "fqname_for", risk=UNSAVED_VALUES)
-    def write_name(proceed: Proceed, obj: object) -> Any:
-        """The name that is written stands for the present values, so each saved predictor keeps its own."""
-        path, module = proceed(obj), str(getattr(obj, "__module__", ""))
-        name = path.removeprefix(f"{module}.")
-        lasting = saving.lasting_module(module, name.partition(".")[0], mention=False)
-        return f"{lasting}.{name}" if lasting else path
+    """Make `serialize` name a saved module. It gives the opener's own class, or else the saved one."""
+
+    @hooks.around(module, "fqname_for", risk="the saved predictor may open only where its cell has run")
+    def write_name(proceed: Proceed, cls: Any) -> Any:
+        path, tag = proceed(cls), getattr(cls, "__module__", None)
+        if not isinstance(tag, ModuleTag) or tag.path in tag.definition.homes:
+            return path
+        return saving.saved_module(tag.definition) + path.removeprefix(tag)
 
 
 def hook_predictors(hooks: Hooks, module: Any) -> None:
+    """`ParallelizedPredictor` serializes its predictor to a folder, and each worker opens that."""
     hook_names(hooks, module)
 
     def launch(folder: Path, tasks: object, results: Any, worker_id: int, **kwargs: object) -> Launch:
-        objects: dict[str, object] = {"kwargs": kwargs}
         if worker_id == 0:
-            results.get = _Receiver(results, module.WorkerError)
-            for file in sorted(folder.glob("*.json")):
-                objects.update(_notebook_objects(file.read_text(encoding="utf-8", errors="replace")))
-        name, equip = "ParallelizedPredictor.predict", results.get.workers.append
-        return Launch(name, objects, hangs=True, first=worker_id == 0, equip=equip)
+            results.get = _ForecastReader(results, module.WorkerError)
+        named = _notebook_objects(folder)
+
+        def equip(process: Any) -> None:
+            results.get.workers.append(process)
+            # A process is pickled whole, so these arrive with their present values, and the files then open as them.
+            process.nbsafe_definitions = [each for each in named.values() if registry.is_portable(each)]
+
+        objects = {"kwargs": kwargs, **named}
+        return Launch("ParallelizedPredictor.predict", objects, hangs=True, first=worker_id == 0, equip=equip)
 
     hooks.launchers[module._worker_loop] = launch
 
 
-class _Receiver:
+def _notebook_objects(folder: Path) -> dict[str, object]:
+    """Find the notebook's classes and functions that a serialized predictor names."""
+    texts = (file.read_text(encoding="utf-8", errors="replace") for file in sorted(folder.rglob("*.json")))
+    names, main = [name for text in texts for name in _NOTEBOOK_NAME.findall(text)], sys.modules["__main__"]
+    return {name: getattr(main, name) for name in names if hasattr(main, name)}
+
+
+class _ForecastReader:
     """Stands in for `get` on the queue of forecasts, which would wait for ever for those of a dead worker."""
 
     def __init__(self, results: Any, worker_error: Any) -> None:

@@ -2,6 +2,7 @@
 
 After `view.scatter("data", data)`, a function that reads `data` must get each engine's part, not the kernel's whole.
 So whatever ipyparallel can send by itself goes its way. Only what an engine could not have loaded goes as portable.
+It runs in the kernel.
 """
 
 from __future__ import annotations
@@ -18,16 +19,18 @@ from typing import Any
 from nbsafe.compiled.kinds import kind_of
 from nbsafe.definitions import registry
 from nbsafe.definitions.module_names import notebook_behind, unmarked_name
-from nbsafe.definitions.tag import ModuleTag, tag_reducer
+from nbsafe.definitions.tag import ModuleTag, is_redirected, reducing_tags
 from nbsafe.libraries.hooks import Hooks, Proceed, setting
 from nbsafe.on_load import OnLoad
-from nbsafe.snapshot.pickling.references import is_packing
+from nbsafe.snapshot.pickling.references import for_workers, is_packing
 
 KERNELS_GLOBALS = "ipyparallel's engines may read the kernel's globals in place of their own"
 
 
 @dataclass
 class _Canning:
+    """A class that ipyparallel is taking apart, which it calls canning."""
+
     cls: type
     holds_itself: bool = False
 
@@ -36,6 +39,7 @@ _being_canned: ContextVar[tuple[_Canning, ...]] = ContextVar("nbsafe_being_canne
 
 
 def hook_serializer(hooks: Hooks, package: Any) -> None:
+    """ipyparallel cans a function or class only if its module is `__main__`, and binds that to the engine's globals."""
     canning, serialize = (sys.modules[f"{package.__name__}.{name}"] for name in ("canning", "serialize"))
 
     @hooks.around(canning.CannedFunction, "__init__", risk=KERNELS_GLOBALS)
@@ -53,7 +57,7 @@ def hook_serializer(hooks: Hooks, package: Any) -> None:
     def serialize_object(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
         # cloudpickle brings the kernel's globals along, just as a portable object does.
         reducer = {"pickle": _prefer_engines_own, "dill": _reduce_for_dill}.get(serialize.pickle.__name__)
-        with setting(tag_reducer, reducer):
+        with for_workers(), reducing_tags(reducer):
             return proceed(*args, **named)
 
     hooks.patches.when_imported("dill._dill", lambda dill: _hook_dill(hooks, dill))
@@ -89,15 +93,14 @@ def _pickles(pickler: Any, canned: object) -> bool:
     return True
 
 
-def _prefer_engines_own(tag: ModuleTag) -> tuple[Any, ...] | None:
+def _prefer_engines_own(tag: ModuleTag) -> tuple[Any, ...]:
     """An instance takes the class that the engine has under that name, as it would unmarked, if there is one.
 
     The engine makes the choice with the standard library alone, so it needs nbsafe only if it has no such class.
     """
     if is_packing() or notebook_behind(tag) is None:
-        return None
-    with setting(tag_reducer, None):
-        choices = pickle.dumps(tag, pickle.HIGHEST_PROTOCOL), pickle.dumps("__main__")
+        return tag.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    choices = pickle.dumps(tag, pickle.HIGHEST_PROTOCOL), pickle.dumps("__main__")
     found = OnLoad(getattr, OnLoad(importlib.import_module, "__main__"), tag.definition.name, None)
     is_engines_own = OnLoad(operator.eq, OnLoad(getattr, found, "__module__", None), "__main__")
     return pickle.loads, (OnLoad(operator.getitem, choices, is_engines_own),)
@@ -107,7 +110,7 @@ def _dill_copies(obj: object) -> bool:
     return isinstance(obj, FunctionType | type) and _is_marked(obj) and kind_of(obj) is None and not is_packing()
 
 
-def _reduce_for_dill(tag: ModuleTag) -> tuple[Any, ...] | None:
+def _reduce_for_dill(tag: ModuleTag) -> tuple[Any, ...]:
     if _dill_copies(tag.definition.parts[tag.path]):
         return str, (unmarked_name(tag),)
     return _prefer_engines_own(tag)
@@ -116,6 +119,6 @@ def _reduce_for_dill(tag: ModuleTag) -> tuple[Any, ...] | None:
 def _hook_dill(hooks: Hooks, dill: Any) -> None:
     """After `use_dill()`. dill sends by value what it cannot find by name, and binds it to the engine's globals."""
 
-    @hooks.around(dill, "_locate_function", lambda _: tag_reducer.get() is not _reduce_for_dill, KERNELS_GLOBALS)
+    @hooks.around(dill, "_locate_function", risk=KERNELS_GLOBALS)
     def is_found_by_name(proceed: Proceed, /, obj: object, *args: Any, **named: Any) -> Any:
-        return not _dill_copies(obj) and proceed(obj, *args, **named)
+        return not (is_redirected() and _dill_copies(obj)) and proceed(obj, *args, **named)

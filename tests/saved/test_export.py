@@ -245,7 +245,7 @@ def test_plain_code_reads_as_it_was_typed(notebook):
     play(notebook, cells)
     export = Export(notebook, "scaled")
     assert export.text == (
-        "import math\n\nGAIN = 2.5\n\n\n"
+        "import math\n\n\nGAIN = 2.5\n\n\n"
         "def scaled(x, gain=GAIN):  # a comment\n    return math.floor(halve(x) * gain)\n\n\n"
         "halve = lambda x: x / 2\n"
     )
@@ -386,26 +386,28 @@ def test_values_from_another_export_are_refused(notebook):
 
 @pytest.mark.core
 def test_bad_arguments_and_existing_files(notebook):
-    path, values = notebook.folder / "my modèle.py", notebook.folder / "my modèle.values.pickle"
+    path, values = notebook.folder / "my_modèle.py", notebook.folder / "my_modèle.values.pickle"
     assert "nothing is portable" in notebook.attempt("%portable export out.py").stderr
     notebook.portable("def f(): pass\ndata = bytearray(1)")
     path.write_text("mine")
     for arguments, complaint in [
-        ("'my modèle.py'", "--force"),
+        ("'my_modèle.py'", "--force"),
         ("", "ends in .py"),
         ("notebook.ipynb", "ends in .py"),
         ("out.py --fast", "ends in .py"),
         ("out.py g", "`g` is not defined"),
         ("out.py f.attribute", "not a variable's name"),
+        ("my-model.py", "cannot import a module named `my-model`. Choose a name such as my_model.py"),
+        ("class.py", "cannot import a module named `class`"),
         ("random.py", "would hide the module"),
         ("no/such/folder.py", "cannot be written"),
     ]:
         assert complaint in notebook.attempt(f"%portable export {arguments}").stderr
     assert path.read_text() == "mine" and not (notebook.folder / "out.py").exists()
     path.rename(values)
-    assert "--force" in notebook.attempt("%portable export 'my modèle.py' data").stderr
+    assert "--force" in notebook.attempt("%portable export 'my_modèle.py' data").stderr
     assert values.read_text() == "mine" and not path.exists()
-    assert IMPORTS in notebook.run("%portable export --force 'my modèle.py' data").stdout
+    assert IMPORTS in notebook.run("%portable export --force 'my_modèle.py' data").stdout
     assert not list(notebook.folder.glob(".*.partial"))
 
 

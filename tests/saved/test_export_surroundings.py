@@ -9,7 +9,7 @@ def test_a_library_option_is_named_until_a_setup_cell_sets_it(start_kernel):
     kernel = start_kernel()
     kernel.run("import decimal\ndecimal.getcontext().prec = 3")
     kernel.portable("def third(): return str(decimal.Decimal(1) / 3)\ndef plain(): return 1")
-    assert "decimal's prec = 3" in Export(kernel, "third").report
+    assert "decimal.getcontext().prec" in Export(kernel, "third").report
     assert DIFFERS not in Export(kernel, "plain").report
     kernel.run("%%portable --setup\nimport decimal\ndecimal.getcontext().prec = 3")
     export = Export(kernel, "third")
@@ -25,7 +25,7 @@ def test_own_modules_their_changes_and_the_environment_are_named(start_kernel):
     assert "must go with it" in report and "taxes.py" in report and DIFFERS not in report
     kernel.run("taxes.RATE = 5\nos.environ['FEE'] = os.environ['UNREAD'] = 'secret'")
     report = Export(kernel, "price").report
-    assert "\n  taxes.RATE\n  the environment variable FEE\nSet them" in report and "secret" not in report
+    assert "\n  taxes.RATE\n  os.environ['FEE']\nSet them" in report and "secret" not in report
 
 
 def test_a_lambda_from_another_kernels_file_is_said_to_be_one(start_kernel):

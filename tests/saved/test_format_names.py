@@ -65,12 +65,12 @@ NAMES = {
 
 def names_in(data):
     """The module and name of each global in a pickle, and in the pickles that it holds as bytes."""
-    memo, pushed = {}, []
+    memo, pushed = {}, [None]
     for opcode, argument, _ in pickletools.genops(data):
         if opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
             memo[len(memo) if argument is None else argument] = pushed[-1]
         elif opcode.name.endswith("GET"):
-            pushed.append(memo[argument])
+            pushed.append(memo.get(argument))
         elif opcode.name not in ("FRAME", "PROTO"):
             if opcode.name in ("GLOBAL", "STACK_GLOBAL"):
                 yield tuple(argument.split() if argument else pushed[-2:])

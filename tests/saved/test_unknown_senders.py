@@ -77,9 +77,10 @@ def test_a_pickler_that_copies_globals_brings_a_fork_the_kernels(forked, data):
     assert forked.value(f"in_child({data})") == 2
 
 
-def test_a_fork_gets_an_edit(forked):
+@pytest.mark.parametrize(("pickler", "expected"), [("pickle", 1), ("cloudpickle", -1)])
+def test_a_fork_gets_an_edit_only_from_a_pickler_that_copies(forked, pickler, expected):
     forked.portable("def amplified(): return -gain")
-    assert forked.value("in_child(pickle.dumps(amplified))") == -1
+    assert forked.value(f"in_child(__import__({pickler!r}).dumps(amplified))") == expected
 
 
 @needs("multiprocess")

@@ -1,4 +1,4 @@
-"""`%portable clean`: shows what the store holds, and frees it."""
+"""`%portable clean`: shows what the store holds, and frees it. It runs in the kernel."""
 
 from __future__ import annotations
 
@@ -11,29 +11,35 @@ from IPython.core.error import UsageError
 from nbsafe.definitions import modules, store
 from nbsafe.errors import StoreError
 from nbsafe.notebook.magics.tables import size_text, table
-from nbsafe.snapshot.sending import saving
 from nbsafe.snapshot.sending.origin import Origin
 
-_FOLDERS = {store.MODULES: "generated modules", store.VALUES: "values for saved files", store.COMPILED: "compiled code"}
+_FOLDERS = {
+    store.MODULES: "generated modules",
+    store.SAVED: "modules for saved files",
+    store.VALUES: "values for older files",
+    store.COMPILED: "compiled code",
+}
 _BEING_WRITTEN = 600  # seconds for which a partial file or a lock may belong to another kernel
 
 
 def clean(origin: Origin, *, everything: bool, dry_run: bool) -> str:
-    saving.flush()
+    """Free what nothing needs, and give the report. `everything` also frees what saved files need."""
+    modules.write_files()
     try:
         files = {name: _files_in(store.private_folder(name, create=False)) for name in _FOLDERS}
     except StoreError as error:
         raise UsageError(str(error)) from error
     needed = {modules.module_filename(definition.recipe.module) for definition in list(origin.definitions.values())}
     if not everything:
-        saved = [path.name for path in files[store.VALUES] if not path.name.startswith(".")]
+        saved = [path.name for path in [*files[store.SAVED], *files[store.VALUES]] if not path.name.startswith(".")]
         needed.update(saved, (modules.module_filename(name.partition(".")[0]) for name in saved))
     rows = [("", "Held", "Would free" if dry_run else "Freed", "Kept")]
     for name, title in _FOLDERS.items():
         freed = {path: size for path, size in files[name].items() if path.name not in needed and not _is_in_use(path)}
         freed = {path: size for path, size in freed.items() if dry_run or _delete(path)}
         kept = {path: size for path, size in files[name].items() if path not in freed}
-        rows.append((title, _amount(files[name]), _amount(freed), _amount(kept)))
+        if files[name] or name != store.VALUES:
+            rows.append((title, _amount(files[name]), _amount(freed), _amount(kept)))
     why = "Kept: this kernel's modules" + (
         "." if everything else ", and what saved files may need. `%portable clean --all` removes that too."
     )

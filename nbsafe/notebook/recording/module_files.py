@@ -1,4 +1,8 @@
-"""The readable module that each portable cell gets in the store, and its name."""
+"""The name of each portable cell's generated module, and its file in the store. It runs in the kernel.
+
+The file holds the cell's definitions and their imports, and no values. `inspect` reads a class's source from it, and a
+process that has only the module's name can import it. Workers do not use it, and a saved file names a saved module.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +10,19 @@ import functools
 import hashlib
 import linecache
 import os
-import re
 import weakref
 from collections.abc import Iterable
-from types import FunctionType, ModuleType
-from typing import Any
-
-import xxhash
 
 from nbsafe.definitions import modules, registry, store
-from nbsafe.definitions.module_names import PACKAGE
-from nbsafe.definitions.parts import ABSENT, force_attribute, is_instance, is_plain_data, own_variables
+from nbsafe.definitions.module_names import PACKAGE, readable_stem
+from nbsafe.definitions.parts import ABSENT, force_attribute, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.bytecode import Usage
 from nbsafe.definitions.source.text import split_lines, standalone
 from nbsafe.diagnostics import notices
 from nbsafe.notebook.recording.candidates import Candidate
-from nbsafe.notebook.recording.imports import import_lines, in_order
-from nbsafe.snapshot.pickling.reducing import Notes
-from nbsafe.snapshot.pickling.values import Dump
-from nbsafe.snapshot.records import PLAIN
-from nbsafe.snapshot.sending.inputs import Input
+from nbsafe.saved import constants
+from nbsafe.saved.writer.imports import import_lines, in_order
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.record import usage_of_statement
 
@@ -35,6 +31,8 @@ _TIMESTAMP = 1_000_000_000  # the same for every write, or `%autoreload` would t
 
 
 class ModuleFiles:
+    """Those of one notebook. They are written at the end of a cell, or when someone asks for a module's `__file__`."""
+
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
         self.unwritten: dict[ModuleFile, None] = {}
@@ -48,33 +46,19 @@ class ModuleFiles:
 
 
 class ModuleFile:
+    """That of one cell. Its name depends only on the cell's text and its notebook, so it outlasts the kernel."""
+
     def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate], binds: set[str]) -> None:
         self._files, self._origin = files, files.origin
         self._entries: dict[int, _Entry] = {}  # by line, so that a loop adds its `def` once
-        found = list(found)
-        digest = hashlib.sha256(f"{files.origin.notebook_path()}\0{source}".encode(errors="replace"))
-        for name in sorted({name for candidate in found for name in candidate.essentials.names} - binds):
-            digest.update(f"\0{name}={self._identity(self._origin.namespace.get(name))}".encode(errors="replace"))
-        names = sorted((each for each in found if each.name), key=lambda each: each.kind == "assignment")
-        stem = re.sub(r"[^a-z0-9]+", "_", names[0].name.lower() if names else "").lstrip("_0123456789")[:32].rstrip("_")
-        self.name = f"{PACKAGE}.{stem or 'cell'}_{digest.hexdigest()[:12]}"
-
-    def _identity(self, value: Any) -> str:
-        """The same from one kernel to the next. A registry, which the cell itself fills, counts by its type alone."""
-        if definition := registry.definition_of(value):
-            return f"{definition.recipe.module}.{definition.name}"
-        if is_instance(value, ModuleType | FunctionType | type):
-            return f"{getattr(value, '__module__', '')}.{value.__name__}"
-        if is_plain_data(value) and not (type(value) in (list, dict, set) and not value):
-            is_unordered = type(value) in (set, frozenset)  # the order of strings differs between processes
-            given = Input([sorted(map(repr, value)) if is_unordered else value], self._origin)
-            is_copied = not (given.is_large or given.error)
-            return Dump(given.get()[0], Notes("", PLAIN)).digest if is_copied else xxhash.xxh3_128_hexdigest(b"")  # type: ignore[index]
-        return type(value).__name__
+        digest = hashlib.sha256(f"{files.origin.notebook_path()}\0\0{source}".encode(errors="replace")).hexdigest()
+        named = sorted((each for each in found if each.name), key=lambda each: each.kind == "assignment")
+        self.name = f"{PACKAGE}.{readable_stem(named[0].name if named else '')}_{digest[:12]}"
 
     def add(self, definition: Definition, candidate: Candidate) -> None:
         self._entries[definition.recipe.line] = _Entry(definition, candidate)
         definition.keeps.append(self)
+        constants.share()  # a task of this very cell may save a file
         for file in [self, *self._files.readers.pop(definition.name, ())]:
             self._files.unwritten[file] = None
 

@@ -1,87 +1,77 @@
-"""The dotted names that formats 1 and 2 wrote into saved files, and where they live now."""
+"""The dotted names that formats 1 and 2 wrote into saved files, and where they live today.
+
+Importing this file makes each former module importable. Format 2 also names `definitions.exceptions.rebuild` and some
+functions of `compiled/`, which are still where they were.
+"""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import sys
 from types import ModuleType
 
-# By the module that a file names: each name in it, and the present `module:name`, or `module` if the name is the same.
+_OLD = "nbsafe.saved.old_formats.snapshots"
+
+
+def _entry_points(*same: str, **renamed: str) -> dict[str, str]:
+    return {old: f"nbsafe.entry_points:{new}" for old, new in (dict(zip(same, same, strict=True)) | renamed).items()}
+
+
+def _in(module: str, *names: str) -> dict[str, str]:
+    return {name: f"{module}:{name}" for name in names}
+
+
+_RESTORING = _in(_OLD, "restore_name", "restore_object", "restore_namespace")
+_FUNCTIONS = _in(_OLD, "make_function") | _entry_points("set_attributes", "make_cell", "fill_cell")
+_IMPORTING = _entry_points(
+    "find_namespace", "find_leaf", "import_name", "import_table", "global_generator", "import_if_possible"
+)
+_ERRORS = _in("nbsafe.errors", "NotPortableError", "StoreError")
+_PLACEHOLDER = _in("nbsafe.snapshot.placeholder", "Placeholder")
+
+# By the module that a file names: each name in it, and its `module:name` today.
 MOVED: dict[str, dict[str, str]] = {
-    "nbsafe.compiled.boxes": {"_box_of": "nbsafe.compiled.pickling.box_classes"},
-    "nbsafe.compiled.instances": dict.fromkeys(
-        ["_allocate", "_finish", "_writable"], "nbsafe.compiled.pickling.instances"
+    # Format 1.
+    "nbsafe.compiled.boxes": _entry_points(_box_of="numba_box_class"),
+    "nbsafe.compiled.instances": _entry_points(
+        _allocate="numba_allocate", _finish="numba_finish", _writable="numba_writable"
     ),
-    "nbsafe.compiled.remaking": dict.fromkeys(
-        [
-            *("_arrive", "_remake", "_cfunc", "_jitclass", "_stencil", "_ufunc", "_parallel_ufunc"),
-            *("_deferred_type", "_define"),
-        ],
-        "nbsafe.compiled.pickling.by_value",
+    "nbsafe.compiled.remaking": _entry_points(
+        _arrive="numba_arrive",
+        _remake="numba_remake",
+        _cfunc="numba_cfunc",
+        _jitclass="numba_jitclass",
+        _stencil="numba_stencil",
+        _ufunc="numba_ufunc",
+        _parallel_ufunc="numba_parallel_ufunc",
+        _deferred_type="numba_deferred_type",
+        _define="numba_define",
     ),
-    "nbsafe.compiled.signatures": {"_catch_up": "nbsafe.compiled.pickling.added_signatures"},
-    "nbsafe.compiled.tracebacks": {"_place_now": "nbsafe.compiled.cache.tracebacks"},  # in numba's own cache
-    "nbsafe.compiled.type_pickles": {"_structref_type": "nbsafe.compiled.numba_types"},
-    "nbsafe.transport.arrays": {"open_mapped_file": "nbsafe.snapshot.pickling.arrays"},
-    "nbsafe.transport.arrival": dict.fromkeys(
-        ["restore_name", "restore_object", "restore_namespace"],
-        "nbsafe.snapshot.pickling.entry_points",
-    ),
-    "nbsafe.transport.by_value": {"bind": "nbsafe.snapshot.pickling.by_value"},
-    "nbsafe.transport.errors": dict.fromkeys(["NotPortableError", "StoreError"], "nbsafe.errors"),
-    "nbsafe.transport.exceptions": dict.fromkeys(["rebuild", "_reduce"], "nbsafe.definitions.exceptions"),
-    "nbsafe.transport.functions": dict.fromkeys(
-        ["make_function", "set_attributes", "make_cell", "fill_cell"], "nbsafe.snapshot.pickling.functions"
-    ),
-    "nbsafe.transport.payload": {"Payload": "nbsafe.snapshot.files.large:LargeBytes"},
-    "nbsafe.transport.placeholder": {"Placeholder": "nbsafe.snapshot.placeholder"},
-    "nbsafe.transport.sentinels": {"find": "nbsafe.snapshot.pickling.sentinels"},
-    "nbsafe.transport.unpacking": dict.fromkeys(
-        [
-            *("find_part", "find_made_by_setup", "find_namespace", "find_leaf", "import_name", "import_table"),
-            *("global_generator", "import_if_possible", "follow_directory", "follow_import_path"),
-        ],
-        "nbsafe.snapshot.pickling.loading",
-    ),
-    "nbsafe.pickling.entry_points": {
-        "restore_name": "nbsafe.entry_points:restore_name",
-        "restore_object": "nbsafe.entry_points:restore_object",
-        "restore_namespace": "nbsafe.entry_points:restore_namespace",
-    },
-    "nbsafe.pickling.loading": {
-        "members": "nbsafe.entry_points:members",
-        "find_members": "nbsafe.entry_points:find_members",
-        "find_input": "nbsafe.entry_points:find_input",
-        "find_needed_part": "nbsafe.entry_points:find_needed_part",
-        "find_needed_module": "nbsafe.entry_points:find_needed_module",
-        "find_bound_by_needed": "nbsafe.entry_points:find_bound_by_needed",
-        "find_namespace": "nbsafe.entry_points:find_namespace",
-        "find_leaf": "nbsafe.entry_points:find_leaf",
-        "inherited_or": "nbsafe.entry_points:inherited_or",
-        "import_name": "nbsafe.entry_points:import_name",
-        "import_container": "nbsafe.entry_points:import_container",
-        "import_table": "nbsafe.entry_points:import_table",
-        "global_generator": "nbsafe.entry_points:global_generator",
-        "import_if_possible": "nbsafe.entry_points:import_if_possible",
-        "show_as_main": "nbsafe.entry_points:show_as_main",
-        "follow_directory": "nbsafe.entry_points:follow_directory",
-        "follow_import_path": "nbsafe.entry_points:follow_import_path",
-    },
-    "nbsafe.pickling.functions": {
-        "make_function": "nbsafe.entry_points:make_function",
-        "set_attributes": "nbsafe.entry_points:set_attributes",
-        "make_cell": "nbsafe.entry_points:make_cell",
-        "fill_cell": "nbsafe.entry_points:fill_cell",
-    },
-    "nbsafe.pickling.arrays": {"open_mapped_file": "nbsafe.entry_points:open_mapped_file"},
-    "nbsafe.pickling.by_value": {"bind": "nbsafe.entry_points:bind_method"},
-    "nbsafe.pickling.sentinels": {"find": "nbsafe.entry_points:find_sentinel"},
-    "nbsafe.wire.large": {
-        "LargeBytes": "nbsafe.entry_points:LargeBytes",
-        "named": "nbsafe.entry_points:named_large_bytes",
-    },
-    "nbsafe.wire.errors": dict.fromkeys(["NotPortableError", "StoreError"], "nbsafe.errors"),
-    "nbsafe.wire.placeholder": {"Placeholder": "nbsafe.snapshot.placeholder"},
+    "nbsafe.compiled.signatures": _entry_points(_catch_up="numba_add_signatures"),
+    "nbsafe.compiled.tracebacks": _entry_points(_place_now="numba_source_place"),  # in numba's own cache
+    "nbsafe.compiled.type_pickles": _entry_points(_structref_type="numba_structref_type"),
+    "nbsafe.transport.arrays": _entry_points("open_mapped_file"),
+    "nbsafe.transport.arrival": _RESTORING,
+    "nbsafe.transport.by_value": _entry_points(bind="bind_method"),
+    "nbsafe.transport.errors": _ERRORS,
+    "nbsafe.transport.exceptions": _entry_points(rebuild="rebuild_exception", _reduce="reduce_exception"),
+    "nbsafe.transport.functions": _FUNCTIONS,
+    "nbsafe.transport.payload": _entry_points(Payload="LargeBytes"),
+    "nbsafe.transport.placeholder": _PLACEHOLDER,
+    "nbsafe.transport.sentinels": _entry_points(find="find_sentinel"),
+    "nbsafe.transport.unpacking": _IMPORTING | _in(_OLD, "find_part", "find_made_by_setup"),
+    # Format 2.
+    "nbsafe.pickling.arrays": _entry_points("open_mapped_file"),
+    "nbsafe.pickling.by_value": _entry_points(bind="bind_method"),
+    "nbsafe.pickling.entry_points": _RESTORING,
+    "nbsafe.pickling.functions": _FUNCTIONS,
+    "nbsafe.pickling.loading": _IMPORTING
+    | _entry_points("members", "find_members", "find_input", "find_needed_part", "find_needed_module")
+    | _entry_points("find_bound_by_needed", "inherited_or", "import_container", "show_as_main"),
+    "nbsafe.pickling.sentinels": _entry_points(find="find_sentinel"),
+    "nbsafe.wire.errors": _ERRORS,
+    "nbsafe.wire.large": _entry_points("LargeBytes"),
+    "nbsafe.wire.placeholder": _PLACEHOLDER,
 }
 
 
@@ -89,8 +79,7 @@ class _FormerModule(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name not in MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        module, _, present = MOVED[self.__name__][name].partition(":")
-        return getattr(importlib.import_module(module), present or name)
+        return pkgutil.resolve_name(MOVED[self.__name__][name])
 
 
 # Python imports a package first, and then looks in `sys.modules` again for the module that was asked for.

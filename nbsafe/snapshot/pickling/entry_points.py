@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafe.definitions import lookups, registry
+from nbsafe.definitions import modules, registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.entry_points import entry_point
 from nbsafe.hooks import upcalls
@@ -24,8 +24,7 @@ def restore_name(version: int, reference: Fields, snapshot: Fields | None, load:
     target = Reference(*reference)
     found = upcalls.find_definition(target, snapshot and Snapshot(*snapshot), load)
     if isinstance(found, Definition):
-        lookups.expect_lookup_by_unpickler(found)
-        return found.module_of(target.path)
+        return modules.module_for_unpickler(found, target.path)
     return str(upcalls.hand_over(found, target))
 
 

@@ -1,28 +1,115 @@
-"""How a portable object is written into a pickle."""
+"""Decides what a portable object takes into a pickle, in whichever process writes it.
+
+| The pickle is written                        | It holds                                 | See                   |
+| -------------------------------------------- | ---------------------------------------- | --------------------- |
+| for a value inside a snapshot                | a position among that value's needs      | `pickling/loading.py` |
+| for a call or a message that was announced   | that call's snapshot                     | `sending/dispatch.py` |
+| by cloudpickle or dill, or `for_workers()`   | a copy: a snapshot that stands alone     | `sending/copies.py`   |
+| by anything else, perhaps to a file          | a name                                   | `saved/saving.py`     |
+"""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, Literal
 
-from nbsafe.definitions import lookups, registry
+from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.hooks import upcalls
 from nbsafe.snapshot import current
 from nbsafe.snapshot.pickling import entry_points, loading
-from nbsafe.snapshot.records import Path
+from nbsafe.snapshot.records import PLAIN, Path
+
+Reduced = tuple[Any, ...]
+# A "frozen" function loads with its own copy of its globals. A "live" one loads as the reader's own, if it has that.
+# "workers" is live, and brings every set-up cell.
+Copying = Literal["frozen", "live", "workers"]
+
+_is_for_workers: ContextVar[bool] = ContextVar("nbsafe_for_workers", default=False)
 
 
-def reduce_name(definition: Definition, path: Path) -> tuple[Any, ...]:
-    lookups.answered(definition)
-    return _reduce(definition, path, entry_points.restore_name, loading.find_needed_module)
+def reduce_name(definition: Definition, path: Path) -> Reduced:
+    """Reduce a tag."""
+    if current.is_announced():
+        return _reduce_announced(definition, path, entry_points.restore_name, loading.find_needed_module)
+    if copying := copying_pickler():
+        return entry_points.restore_name, upcalls.copies.refer_to_part(definition, path, copying)
+    reduced: Reduced = upcalls.saving.reduce_module(definition, path)
+    return reduced
 
 
-def reduce_reference(obj: object) -> tuple[Any, ...] | None:
-    """For reducers of objects that pickle does not save by name."""
-    found = registry.locate(obj)
-    return found and _reduce(*found, entry_points.restore_object, loading.find_needed_part)
+def reduce_reference(obj: object) -> Reduced | None:
+    """Reduce a portable object that pickle does not save by name, such as one of numba's. None for any other."""
+    if (found := registry.locate(obj)) is None:
+        return None
+    definition, path = found
+    if current.is_announced():
+        return _reduce_announced(definition, path, entry_points.restore_object, loading.find_needed_part)
+    if _calling_frame().f_globals.get("__name__") == "copy":  # it uses pickle's table of reducers
+        return (lambda: obj), ()
+    copying = copying_pickler()
+    if type(type(obj).__reduce__) is FunctionType and copying != "workers":
+        copying = "live"  # unmarked, a numba function copies itself into any pickle, and loads as itself where it lives
+    if copying or path:
+        return entry_points.restore_object, upcalls.copies.refer_to_part(definition, path, copying or "live")
+    reduced: Reduced = upcalls.saving.reduce_object(definition)
+    return reduced
+
+
+def _reduce_announced(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> Reduced:
+    notes = current.state.thread.notes
+    if notes is not None and notes.session == definition.owner.session:
+        return inside_value, (notes.position_of(definition), path)
+    if notes is not None and notes.delivery == PLAIN:  # a copy of a value that holds something from another notebook
+        return with_snapshot, upcalls.copies.refer_to_part(definition, path, "live")
+    return with_snapshot, upcalls.refer_to_part(definition, path)
+
+
+@contextlib.contextmanager
+def for_workers() -> Iterator[None]:
+    """Say that what is pickled in this block goes to workers. It is for a library that uses a bare `pickle.dumps`."""
+    token = _is_for_workers.set(True)
+    try:
+        yield
+    finally:
+        _is_for_workers.reset(token)
+
+
+def copying_pickler() -> Copying | None:
+    """Say how the pickler that is running would copy an unmarked function, or None if it would only name it.
+
+    A reducer is not told who calls it, and many libraries have a private copy of cloudpickle. So this looks at the
+    pickler's own frame: `dump` for cloudpickle, which is built on the C pickler, and `pickle`'s `save` for dill.
+    """
+    if _is_for_workers.get():
+        return "workers"
+    frame = _calling_frame()
+    module = str(frame.f_globals.get("__name__"))
+    if "cloudpickle" in module:
+        return "live" if module.startswith("numba.") else "frozen"  # machine code must raise the notebook's own class
+    pickler = frame.f_locals.get("self") if module == "pickle" else None
+    if any("dill" in cls.__module__.split(".") for cls in type(pickler).__mro__):
+        return "frozen" if getattr(pickler, "_recurse", False) else "live"
+    return None
+
+
+def _calling_frame() -> Any:
+    """Find the nearest frame that is not nbsafe's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("nbsafe."):
+        frame = frame.f_back
+    return frame
+
+
+def carries_code() -> bool:
+    """Whether the pickle that is being written holds the notebook's code, rather than its names."""
+    return current.is_announced() or copying_pickler() is not None
 
 
 class Pickler(pickle.Pickler):
@@ -36,13 +123,6 @@ def dumps(obj: object) -> bytes:
     file = io.BytesIO()
     Pickler(file).dump(obj)
     return file.getvalue()
-
-
-def _reduce(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> tuple[Any, ...]:
-    notes = current.state.thread.notes
-    if notes is not None and notes.session == definition.owner.session:
-        return inside_value, (notes.position_of(definition), path)
-    return with_snapshot, upcalls.refer_to_part(definition, path)
 
 
 def is_packing() -> bool:

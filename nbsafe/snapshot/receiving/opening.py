@@ -1,147 +1,144 @@
-"""Opens a plain pickle: a saved file, or bytes that came by a way that nbsafe does not know.
+"""Loads a copy: a pickle of cloudpickle's or dill's, which `sending/copies.py` wrote. It runs in any process.
 
-A process that has the definition as its own keeps that, and its own globals. Anywhere else the pickle gets a replica
-that agrees with all its values. So each file keeps its own, and files that agree share their classes.
+It behaves as the same pickle would unmarked. A function is a frozen copy, with the values of its pickle. A class is the
+notebook's own where that is the same class with the same values, so that `isinstance` holds. Anything else is made in
+a replica that agrees with all the pickle's values: each pickle keeps its own, and those that agree share their classes.
 """
 
 from __future__ import annotations
 
+import enum
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from nbsafe.definitions import modules, registry
-from nbsafe.definitions.registry import Definition, Owner
+from nbsafe.definitions import registry
+from nbsafe.definitions.registry import Definition
+from nbsafe.graphs import reachable
 from nbsafe.hooks import upcalls
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import PROCESS
 from nbsafe.snapshot import records, tables
 from nbsafe.snapshot.receiving.process import state
-from nbsafe.snapshot.receiving.replica import Replica, table_key
+from nbsafe.snapshot.receiving.replica import Replica
 from nbsafe.snapshot.receiving.restoration import raise_if_failed
-from nbsafe.snapshot.records import Node, Recipe, Reference, Snapshot, definition_key
+from nbsafe.snapshot.records import GLOBAL, GROUP, Node, Recipe, Reference, Snapshot, definition_key
 
-_COMPARING = surviving("comparing a saved file with the notebook")
+# One set for each load of a pickle: the ids of the replicas, and of the process's own definitions, that it has used.
+Load = set[int]
 
 
-def open_definition(target: Reference, snapshot: Snapshot, load: set[int] | None) -> Definition:
-    own = _own(target, snapshot) if registry.origins or registry.replicas or target.made_as else None
-    if own is not None and load is not None and registry.origins:
-        # One load has one class of each kind, whichever part of it named that class first.
-        for each in state.opened:
-            if (replica := each()) and id(replica) in load and (met := replica.definitions.get(target.serial)):
-                own = met
-                break
-        load.add(id(own))
-    if own is not None:
-        return own
-    with state.lock:
-        replica = _receive(target.session, snapshot, load, definition_key(target.serial), is_class=target.is_class)
-        definition = replica.definitions.get(target.serial)
+def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) -> Definition:
+    """Find or make the definition that a copy names."""
+    load = set() if load is None else load
+    nodes, key = tables.decode(snapshot)[0], definition_key(target.serial)
+    recipe = nodes[key].body
+    assert isinstance(recipe, Recipe)
+    own = _made_here(target) or _same_statement(recipe)
+    # A worker's values may differ because its task changed them, and its results are still the notebook's objects.
+    is_from_kernel = target.made_as is None or registry.kernel_of(target.made_as[0]) is not None
+    is_compared = is_from_kernel and own is not None and registry.kernel_of(own.owner.session) is not None
+    changed = upcalls.copies.changed_keys(own, snapshot) if is_compared else set()
+
+    def serves(definition: Definition, its_key: str) -> bool:
+        """Whether the process's own definition would behave as the one in the pickle."""
+        if isinstance(definition.obj, type) and issubclass(definition.obj, BaseException | enum.Enum):
+            return True  # these are nothing without their identity
+        return id(definition) in load or changed.isdisjoint(_carried_with(its_key, nodes, globals=target.is_copy))
+
+    def lend(needed: Recipe) -> Definition | None:
+        found = _same_statement(needed)
+        return found if found and (needed.kind == "setup" or serves(found, definition_key(needed.serial))) else None
+
+    is_frozen_function = target.is_copy and recipe.kind != "class"
+    is_workers_function = recipe.kind != "class" and own is not None and isinstance(own.owner, Replica)
+    may_be_own = not is_frozen_function and not (is_workers_function and target.made_as is None)
+    if own is not None and may_be_own and target.path in own.parts and serves(own, key):
+        return as_in_this_load(load, target.serial) or use_own(own, load)
+    replica = open_in_replica(target.session, snapshot, load, lend, key)
+    definition = replica.definitions.get(target.serial)
     assert definition is not None
     return definition
 
 
-def open_namespace(notebook: str, snapshot: Snapshot, load: set[int] | None, made_in: str) -> dict[str, Any]:
-    own = registry.replicas.get(made_in) or registry.origins.get(made_in)
-    if own is not None and load is not None and getattr(own, "in_place", True) and state.is_in_task:
-        return own.namespace
-    with state.lock:
-        return _receive(notebook, snapshot, load, "", is_class=False).view
+def open_namespace(notebook: str, snapshot: Snapshot, load: Load | None, made_in: str) -> dict[str, Any]:
+    """Make the globals of a function that went by value."""
+    return open_in_replica(notebook, snapshot, set() if load is None else load, _same_statement).view
 
 
-def _own(target: Reference, snapshot: Snapshot) -> Definition | None:
-    for kernel in () if target.made_as else registry.kernels():
-        if (latest := kernel.latest_run(target.serial)) and latest.is_current and target.path in latest.parts:
-            return _compared(latest, snapshot)
-    session, serial = target.made_as or (target.session, target.serial)  # format 1 had the real ones
-    makers = [
-        registry.kernel_of(session),
-        registry.replicas.get(session),
-        registry.origins.get(session),
-        replica_named(session),
-    ]
-    made = next((found for maker in makers if maker and (found := maker.definitions.get(serial))), None)
-    is_worker = made is not None and not registry.kernel_of(session)
-    if made is not None and (is_worker or made.is_current or not target.is_current):
-        return made if target.made_as else _compared(made, snapshot)
-    same = [found for owner in _own_notebooks() if (found := _same_statement(owner, target))]
-    if not registry.kernels():
-        # Unmarked, a name finds the function that a fork inherited, with its locks and what an initializer has set.
-        inherited = () if target.is_copy else registry.origins.values()
-        return next((each for each in same if target.is_class or each.owner in inherited), None)
-    if current := next((each for each in same if each.is_current), None):
-        return _compared(current, snapshot)
-    for kernel in registry.kernels() if target.is_class and target.is_current else ():
-        with _COMPARING:
-            if twin := upcalls.same_class_in(kernel, target, snapshot):
-                return twin  # type: ignore[no-any-return]
-        if isinstance(kernel.namespace.get(target.name), type):
-            from nbsafe.diagnostics import notices
-
-            notices.older_class(target.name)
-    return made or next(iter(same), None)
+def _made_here(target: Reference) -> Definition | None:
+    if target.made_as is None:
+        return None
+    session, serial = target.made_as
+    makers = registry.kernel_of(session), registry.replicas.get(session), registry.origins.get(session)
+    found = (maker.definitions.get(serial) for maker in (*makers, replica_named(session)) if maker is not None)
+    return next(filter(None, found), None)
 
 
-def _own_notebooks() -> list[Owner]:
-    return [
-        *registry.replicas.values(),
-        *registry.origins.values(),
-    ]
+def _same_statement(recipe: Recipe) -> Definition | None:
+    """Find the last run of the same statement in this process's notebook, perhaps from after a restart."""
+    for owner in [*registry.replicas.values(), *registry.origins.values()]:
+        found = owner.latest_run(recipe.digest)
+        if found is not None and (found.is_current or found.kind == "setup" or isinstance(owner, Replica)):
+            return found
+    return None
 
 
-def _same_statement(owner: Owner, target: Reference) -> Definition | None:
-    """The same cell has run here, perhaps after a restart: it is the notebook's class, as it would be unmarked."""
-    found = owner.latest_run(target.serial)
-    if found is None and (published := modules.published(target.module, target.name)):
-        found = published[0] if published[0].owner is owner and not target.made_as and published[0].is_current else None
-    return found if found is not None and target.path in found.parts else None
+def _carried_with(key: str, nodes: dict[str, Node], *, globals: bool) -> list[str]:
+    """List the nodes that an unmarked definition would take into the pickle. Plain dill takes no globals."""
+
+    def successors(each: str) -> list[str]:
+        keys = nodes[each].needs + nodes[each].reaches if each in nodes else ()
+        return [other for other in keys if globals or not other.startswith(GLOBAL)]
+
+    return reachable([key], successors)
 
 
-def _compared(own: Definition, snapshot: Snapshot) -> Definition:
-    if registry.kernel_of(own.owner.session):
-        with _COMPARING:
-            upcalls.mention_other_values(own, snapshot)
-    return own
+def use_own(definition: Definition, load: Load) -> Definition:
+    load.add(id(definition))
+    return definition
+
+
+def as_in_this_load(load: Load, serial: int) -> Definition | None:
+    """One load has one class of each kind, whichever part of the pickle named that class first."""
+    found = (replica.definitions.get(serial) for replica in _opened() if id(replica) in load)
+    return next(filter(None, found), None)
 
 
 def replica_named(session: str) -> Replica | None:
-    return next((replica for each in state.opened if (replica := each()) and replica.session == session), None)
+    return next((replica for replica in _opened() if replica.session == session), None)
 
 
-def _receive(notebook: str, snapshot: Snapshot, load: set[int] | None, key: str, *, is_class: bool) -> Replica:
-    state.prepare()
-    alive = [replica for each in state.opened if (replica := each())]
-    siblings = [replica for replica in alive if replica.notebook == notebook and replica.pid == PROCESS.pid]
+def _opened() -> list[Replica]:
+    return [replica for reference in state.opened if (replica := reference()) is not None]
+
+
+def open_in_replica(
+    notebook: str, snapshot: Snapshot, load: Load, own: Callable[[Recipe], Definition | None], key: str = ""
+) -> Replica:
+    """Make what the snapshot holds. `own` gives the classes and set-up cells that this process has already.
+
+    Raises `NotPortableError` if the definition with this `key` cannot be made.
+    """
     nodes = tables.decode(snapshot)[0]
-    agreeing = (each for each in siblings if table_key(snapshot) in each.current or _agrees(each, nodes))
-    replica = next(agreeing, None) or Replica(os.urandom(8).hex(), in_place=False)
-    replica.notebook = notebook
-    state.opened = [weakref.ref(each) for each in dict.fromkeys([replica, *alive])]
+    with state.lock:
+        state.prepare()
+        opened = _opened()
+        siblings = [each for each in opened if each.notebook == notebook and each.pid == PROCESS.pid]
+        replica = next((each for each in siblings if each.agrees_with(nodes)), None)
+        if replica is None:
+            replica = Replica(os.urandom(8).hex(), in_place=False)
+            replica.notebook = notebook
+        state.opened = [weakref.ref(each) for each in dict.fromkeys([replica, *opened])]
 
-    def lend(recipe: Recipe) -> Definition | None:
-        for owner in _own_notebooks():
-            if (own := owner.latest_run(recipe.digest)) and (recipe.kind == "setup" or own.is_current):
-                return own
-        for kernel in registry.kernels() if load else ():
-            twin = registry.definition_of(kernel.namespace.get(recipe.name))
-            if twin is not None and id(twin) in (load or ()) and twin.source == recipe.source:
-                return twin
-        reached = records.closure([definition_key(recipe.serial)], nodes)
-        found = (
-            each.definitions.get(recipe.serial) for each in siblings if each is not replica and _agrees(each, reached)
-        )
-        return next(filter(None, found), None)
+        def lend(recipe: Recipe) -> Definition | None:
+            reached = records.closure([definition_key(recipe.serial)], nodes)
+            lenders = (each for each in siblings if each is not replica and each.agrees_with(reached))
+            return own(recipe) or next(filter(None, (each.definitions.get(recipe.serial) for each in lenders)), None)
 
-    # Each load gives fresh values, as with cloudpickle: Spark's accumulators register themselves as they load.
-    has_state = not is_class or any(each.startswith(records.GROUP) for each in nodes)
-    afresh = load is not None and id(replica) not in load and has_state
-    if load is not None:
+        # Each load gives fresh values, as with cloudpickle: Spark's accumulators register themselves as they load.
+        is_class = key in nodes and getattr(nodes[key].body, "kind", "") == "class"
+        afresh = id(replica) not in load and (not is_class or any(each.startswith(GROUP) for each in nodes))
         load.add(id(replica))
-    raise_if_failed(replica.receive(snapshot, keep_newer=False, afresh=afresh, lender=lend), key)
+        raise_if_failed(replica.receive(snapshot, keep_newer=False, afresh=afresh, lender=lend), key)
     return replica
-
-
-def _agrees(replica: Replica, nodes: dict[str, Node]) -> bool:
-    held = replica.class_values.newest
-    return all(held[key].version == nodes[key].version for key in nodes.keys() & held.keys())

@@ -5,16 +5,13 @@ from __future__ import annotations
 import ast
 import itertools
 import keyword
-import re
 import unicodedata
 from collections.abc import Iterable
 
 from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.text import split_lines
 
-Edit = tuple[ast.expr | ast.stmt, str]
-_IPYTHON_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")  # what `%` and `!` are turned into
-_MARKER = re.compile(r"(?m)^\s*#\s*nbsafe:\s*portable.*\n")
+Edit = tuple[ast.expr | ast.stmt, str]  # a node, and the text to put in its place
 
 
 def is_name(text: object) -> bool:
@@ -24,7 +21,7 @@ def is_name(text: object) -> bool:
 
 
 def edited(source: str, edits: Iterable[Edit]) -> str:
-    """With each node's text replaced. The nodes are those of `source` itself, and none is inside another."""
+    """Replace each node's text. The nodes must be those of `source` itself, and none may be inside another."""
     lines = [line.encode() for line in split_lines(source.removesuffix("\n"))]  # columns count UTF-8 bytes
     starts = [0, *itertools.accumulate(map(len, lines))]
     text = b"".join(lines)
@@ -36,7 +33,7 @@ def edited(source: str, edits: Iterable[Edit]) -> str:
 
 
 def indented(source: str, indent: str = "") -> str:
-    """One statement, moved to this indent. Lines inside a string stay, or the string would change."""
+    """Move one statement to this indent. Lines inside a string stay, or the string would change."""
     lines = split_lines(source.removesuffix("\n"))
     old = lines[0][: len(lines[0]) - len(lines[0].lstrip(" \t"))]
     nodes = ast.walk(statements.parse_statement(source, 2))
@@ -46,28 +43,3 @@ def indented(source: str, indent: str = "") -> str:
         line if number in fixed or not line.strip() else indent + line.removeprefix(old)
         for number, line in enumerate(lines, 2)
     )
-
-
-def without_ipython(cell: str) -> tuple[str, list[ast.stmt]]:
-    """The cell without its marker, magics and shell escapes, and the statements that held those."""
-    cell = _MARKER.sub("", cell, count=1).strip("\n") + "\n"
-    blocks = statements.blocks(statements.parse_quietly(cell).body)
-    magics = [statement for block in blocks for statement in block if _is_magic(statement)]
-    return edited(cell, [(statement, "pass") for statement in magics]), magics
-
-
-def _is_magic(statement: ast.stmt) -> bool:
-    match getattr(statement, "value", None):
-        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method)):
-            return method in _IPYTHON_CALLS
-    return False
-
-
-def as_typed(magic: ast.stmt) -> str:
-    """`%env A=1` for the call that IPython made of it."""
-    match getattr(magic, "value", None):
-        case ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant(name), ast.Constant(line)]):
-            return f"%{name!s} {line!s}".strip()
-        case ast.Call(ast.Attribute(attr="system" | "getoutput"), [ast.Constant(command)]):
-            return f"!{command!s}"
-    return ast.unparse(magic)

@@ -1,4 +1,7 @@
-"""The source of a function that is no portable definition: a lambda, a closure, or one from an unmarked cell."""
+"""The source of a function that is no portable definition: a lambda, a closure, or one from an unmarked cell.
+
+Nothing recorded such a function, so its text is looked for in its cell, and accepted if it compiles to the same code.
+"""
 
 from __future__ import annotations
 
@@ -11,63 +14,64 @@ from types import CodeType, FunctionType
 from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.bytecode import behaviour_of, global_use, nested_code
 from nbsafe.definitions.source.text import quietly, split_lines
-from nbsafe.notebook.magics.export.source_text import Edit, edited, indented
+from nbsafe.saved.writer.source_text import Edit, edited, indented
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _FAR_BELOW = 10**6  # a line that no cell has
 
 
 class FunctionSource:
-    """A lambda's expression, or a `def` without its decorators. If it `is_plain`, running that gives the function."""
+    """A lambda's expression, or a `def` without its decorators."""
 
     def __init__(self, function: FunctionType, text: str) -> None:
-        self._function, self._text = function, text
-        self.node: Function = _function_in(statements.parse_quietly(text).body[0])
-        self.defaults: list[tuple[ast.expr, object]] = []
-        arguments, values, named = self.node.args, function.__defaults__ or (), function.__kwdefaults__ or {}
-        keywords = {
-            each.arg: default
-            for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-            if default
-        }
-        has_own_defaults = len(arguments.defaults) == len(values) and keywords.keys() == named.keys()
-        has_own_name = function.__name__ == function.__code__.co_name
-        hides_builtin = hasattr(builtins, function.__name__) and function.__name__ not in function.__globals__
-        has_state = bool(function.__closure__ or vars(function))
-        self.is_plain = has_own_defaults and has_own_name and not hides_builtin and not has_state
-        if self.is_plain:
-            self.defaults = [*zip(arguments.defaults, values, strict=True), *((keywords[k], named[k]) for k in named)]
+        self.function, self.text = function, text
+        statement = statements.parse_quietly(text).body[0]
+        node = statement.value if isinstance(statement, ast.Expr) else statement
+        assert isinstance(node, Function)
+        self.node: Function = node
 
     @property
-    def annotations(self) -> list[ast.expr]:
-        found = [each.annotation for each in ast.walk(self.node.args) if isinstance(each, ast.arg)]
-        return [each for each in [*found, getattr(self.node, "returns", None)] if each]
+    def is_plain(self) -> bool:
+        """Whether running the text at the top of a module gives the function, once its defaults are filled in."""
+        function, name = self.function, self.function.__name__
+        hides_builtin = hasattr(builtins, name) and name not in function.__globals__
+        has_own_defaults = len(self._default_nodes()) == len(self._default_values())
+        has_state = bool(function.__closure__ or vars(function))
+        return has_own_defaults and name == function.__code__.co_name and not hides_builtin and not has_state
 
-    def text(self, edits: list[Edit]) -> str:
-        return edited(self._text, edits)
+    def defaults(self) -> list[tuple[ast.expr, object]]:
+        return list(zip(self._default_nodes(), self._default_values(), strict=True))
+
+    def _default_nodes(self) -> list[ast.expr]:
+        return [each for each in [*self.node.args.defaults, *self.node.args.kw_defaults] if each]
+
+    def _default_values(self) -> list[object]:
+        named = self.function.__kwdefaults__ or {}
+        keywords = [each.arg for each in self.node.args.kwonlyargs if each.arg in named]
+        return [*(self.function.__defaults__ or ()), *(named[keyword] for keyword in keywords)]
+
+    def quoted_annotations(self) -> list[Edit]:
+        """Edits that keep its annotations from being evaluated, as they may name the locals of an outer function."""
+        found = [each.annotation for each in ast.walk(self.node.args) if isinstance(each, ast.arg)]
+        found.append(getattr(self.node, "returns", None))
+        return [(each, repr(ast.unparse(each))) for each in found if each and not isinstance(each, ast.Constant)]
 
     def as_maker(self, name: str) -> str:
-        """A function that takes the closure's variables and returns a function with the same code."""
-        code, arguments = self._function.__code__, self.node.args
-        defaults = filter(None, [*arguments.defaults, *arguments.kw_defaults])
-        text = self.text([*((each, "None") for each in defaults), *map(quoted, self.annotations)])
+        """Write a function that takes the closure's variables, and returns a function with this one's code."""
+        code = self.function.__code__
+        text = edited(self.text, [*((each, "None") for each in self._default_nodes()), *self.quoted_annotations()])
         heading = f"def {name}({', '.join(code.co_freevars)}):\n"
         if isinstance(self.node, ast.Lambda):
             return heading + indented(f"return {text}", "    ")
-        own = code.co_name
-        while own in global_use(code).names:  # or the function would read itself in place of that global
-            own += "_"
-        return heading + indented(text.replace(f" {code.co_name}", f" {own}", 1), "    ") + f"\n    return {own}\n"
-
-
-def quoted(annotation: ast.expr) -> Edit:
-    """For one that may name a local of the function around it."""
-    is_text = isinstance(annotation, ast.Constant)
-    return annotation, ast.unparse(annotation) if is_text else repr(ast.unparse(annotation))
+        inner = code.co_name
+        while inner in global_use(code).names:  # or the function would read itself in place of that global
+            inner += "_"
+        text = text.replace(f" {code.co_name}", f" {inner}", 1)
+        return heading + indented(text, "    ") + f"\n    return {inner}\n"
 
 
 def source_of(function: FunctionType) -> FunctionSource | None:
-    """None unless some text of its cell, standing alone, compiles to this very code."""
+    """Find the text in its cell that, standing alone, compiles to this function's code."""
     code = function.__code__
     cell = "".join(linecache.getlines(code.co_filename))
     try:
@@ -94,13 +98,8 @@ def _text_of(node: Function, cell: str) -> str:
     return text if node.lineno == node.end_lineno else f"({text.rstrip()})\n"
 
 
-def _function_in(statement: ast.stmt) -> Function:
-    node = statement.value if isinstance(statement, ast.Expr) else statement
-    assert isinstance(node, Function)
-    return node
-
-
 def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
+    """Compile the function inside another, which gives it these free variables."""
     node = copy.deepcopy(node)
     node.lineno = node.end_lineno = _FAR_BELOW  # tells its code from that of its defaults
     node.col_offset = node.end_col_offset = 0
@@ -112,7 +111,7 @@ def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
         outer.body.insert(0, ast.copy_location(ast.Global([node.name]), outer))
     try:
         with quietly():
-            module = compile(tree, "<export>", "exec", dont_inherit=True)
+            module = compile(tree, "<candidate>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return None
     name = getattr(node, "name", "<lambda>")

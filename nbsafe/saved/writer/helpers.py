@@ -1,11 +1,11 @@
-"""Functions that are copied into an exported module, each only if it is needed.
+"""Functions whose source is copied into a written module, each only if it is needed.
 
 They share a namespace with the user's code, so each imports what it uses for itself.
 """
 
 
 def _open_values(version):
-    """Gives a function that reads, in order, the values that could not be written as source."""
+    """Give a function that reads, in order, the values that could not be written as source."""
     import pathlib
     import pickle
 
@@ -30,6 +30,13 @@ def _open_values(version):
     path = pathlib.Path(__file__).with_suffix(".values.pickle")
     values = read()
     return take
+
+
+def _instance(cls, /, **attributes):
+    """An object with these attributes, whose `__init__` has not run."""
+    made = object.__new__(cls)
+    vars(made).update(attributes)
+    return made
 
 
 def _new_cell():

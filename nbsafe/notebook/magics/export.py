@@ -1,0 +1,227 @@
+"""`%portable export`: its arguments, its files and its report. It runs in the kernel; `saved/export` writes the text.
+
+The report names whatever the module lacks or may compute differently, and ends by importing it without nbsafe.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
+
+from IPython.core.error import UsageError
+
+from nbsafe.compiled import inspection
+from nbsafe.definitions import parts, registry
+from nbsafe.definitions.source.cell import Cell, outside_functions
+from nbsafe.definitions.source.effects import changes
+from nbsafe.guard.rules.nb312_unfaithful_copy import left_out_of_pickle, overlap
+from nbsafe.saved.export.module import ExportedModule, imports_for_effect
+from nbsafe.saved.writer.source_text import is_name
+from nbsafe.snapshot.pickling import arrays
+from nbsafe.snapshot.sending.imported import is_local_module
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.unused_setups import first_name
+
+_ARGUMENT = re.compile(r"""\"([^"]*)"|'([^']*)'|(#.*)|(\S+)""")  # not shlex, which eats Windows's backslashes
+_USAGE = "name one file that ends in .py, then what to write, as in `%portable export models.py model`"
+_SECONDS_TO_IMPORT = 300
+_IMPORT_WITHOUT_NBSAFE = """
+import importlib.util, json, sys
+name, path, sys.path[:] = json.load(sys.stdin)
+sys.modules["nbsafe"] = None
+spec = importlib.util.spec_from_file_location(name, path)
+sys.modules[name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[name])
+"""
+
+
+def export(origin: Origin, arguments: str) -> str:
+    """Write the files, and give the report."""
+    words = [first or second or bare for first, second, comment, bare in _ARGUMENT.findall(arguments) if not comment]
+    file, *rest = [word for word in words if word != "--force"] or [""]
+    if not file.endswith(".py") or any(word.startswith("-") for word in [file, *rest]):
+        raise UsageError(f"{_USAGE}; --force replaces the file")
+    path, names = Path(os.path.expanduser(file)), " ".join(rest).replace(",", " ").split()
+    _check(path, names, origin)
+
+    module = ExportedModule(origin, names or _names_of_code(origin), all_setups=not names)
+    if not module.reached:
+        raise UsageError("nothing is portable yet: put %%portable on the first line of a cell, and run it")
+    if names and all(name in module.missing for name in names):
+        raise UsageError("\n".join(["nothing was written, as these cannot be exported:", *_missing(module)]))
+    if path.stem in module.packages | sys.stdlib_module_names:
+        raise UsageError(f"{path.name} would hide the module `{path.stem}` from Python. Choose another name")
+
+    cells = [Cell(source, None, None).tree for source in origin.namespace.get("_ih", ())]
+    used_names = {node.id for cell in cells for node in ast.walk(cell) if isinstance(node, ast.Name)}
+    module.imports_for_effect = imports_for_effect(origin, used_names)
+    text, values = module.files()
+    beside = path.with_suffix(".values.pickle")
+    _write({path: text.encode()} | ({beside: values} if values else {}), replace="--force" in words)
+
+    # A function or a set-up cell may import more than the module's own first lines do.
+    packages = module.packages | (set(re.findall(r"(?m)^\s*(?:from|import)\s+(\w+)", text)) & sys.modules.keys())
+    report = [*_contents(module, packages, path, beside), *_gaps(module), *_losses(module)]
+    if settings := list(dict.fromkeys(_settings_left_behind(cells, origin, packages, text))):
+        report.append("The notebook set these and the module does not, so its results may differ:")
+        report += [f"  {setting}" for setting in settings]
+        report.append("Set them where you use the module, or in a `%%portable --setup` cell before you export.")
+    return "\n".join([*report, _try_importing(module, path)])
+
+
+def _check(path: Path, names: list[str], origin: Origin) -> None:
+    if not is_name(path.stem):
+        example = re.sub(r"\W+", "_", path.stem).strip("_0123456789")
+        example = example if is_name(example) else "models"
+        raise UsageError(f"Python cannot import a module named `{path.stem}`. Choose a name such as {example}.py")
+    for name in names:
+        if not is_name(name):
+            raise UsageError(f"`{name}` is not a variable's name. Assign it to one, and export that")
+        if name not in origin.namespace:
+            raise UsageError(f"`{name}` is not defined. Run the cell that makes it, and export again")
+
+
+def _names_of_code(origin: Origin) -> list[str]:
+    """List what an export without names takes: definitions, and the lambdas and wrappers that go with them."""
+    names = []
+    for name, value in list(origin.namespace.items()):
+        if not is_name(name) or not name.strip("_0123456789") or origin.is_imported(name, value):
+            continue  # IPython keeps the cells' results under `_` and `_1`
+        definition, functions = registry.definition_of(value), _functions_in(value)
+        is_ours = (functions and name in origin.portable_names) or any(map(_is_portable_code, functions))
+        if definition.owner is origin if definition else is_ours:
+            names.append(name)
+    return names
+
+
+def _functions_in(value: object) -> list[object]:
+    """Give the value if it is a function, or else the functions that it wraps."""
+    if isinstance(value, FunctionType | functools.partial | MethodType):
+        return [value, getattr(value, "func", None)] if not parts.is_importable(value) else []
+    if not callable(value) or isinstance(value, type) or registry.is_portable(type(value)):
+        return []
+    return [each for each in parts.own_variables(value).values() if parts.is_notebook_function(each)]
+
+
+def _is_portable_code(function: object) -> bool:
+    is_from_portable_cell = isinstance(function, FunctionType) and registry.is_portable_code(function.__code__)
+    return is_from_portable_cell or registry.is_portable(function)
+
+
+def _write(files: dict[Path, bytes], *, replace: bool) -> None:
+    """Write every file in full before any takes its name, so that a full disk cannot lose an older export."""
+    if not replace and (taken := next((path for path in files if os.path.lexists(path)), None)):
+        raise UsageError(f"{taken} exists already. Choose another name, or add --force to replace it")
+    partials = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in files}
+    try:
+        for path, content in files.items():
+            partials[path].write_bytes(content)
+        for path in files:
+            os.replace(partials[path], path)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path} cannot be written: {getattr(error, 'strerror', error)}") from None
+    finally:
+        for partial in filter(os.path.exists, partials.values()):
+            partial.unlink()
+
+
+def _contents(module: ExportedModule, packages: set[str], path: Path, beside: Path) -> Iterator[str]:
+    count = sum(1 for each in module.written if getattr(each, "parts", True))
+    yield f"Wrote {count} definition{'' if count == 1 else 's'} to {path}."
+    if module.saved:
+        yield f"{beside.name} must stay beside it, and holds: {', '.join(dict.fromkeys(module.saved))}."
+    if others := sorted(packages - sys.stdlib_module_names):
+        yield f"It needs {', '.join(others)}."
+    if files := [getattr(sys.modules[name], "__file__", None) or name for name in others if is_local_module(name)]:
+        own = ", ".join(file.removesuffix(f"{os.sep}__init__.py") for file in files)
+        yield f"It imports your own code, which must go with it: {own}."
+
+
+def _missing(module: ExportedModule) -> list[str]:
+    return [f"  {name}: {why}" for name, why in module.missing.items()]
+
+
+def _gaps(module: ExportedModule) -> Iterator[str]:
+    """Name what is not in the module."""
+    if module.missing:
+        yield from ["These are missing from it:", *_missing(module)]
+    if module.needs.magics:
+        yield "Only IPython can run these lines of a set-up cell, so they are left out:"
+        yield from (f"  {magic}" for magic in module.needs.magics)
+    if unused := [setup.cell for setup in module.needs.origin.setups if setup not in module.statements]:
+        yield f"The set-up cell {', '.join(unused)} is left out, as nothing here uses a name from it."
+    if any(statement.usage.computes_names for statement in module.statements.values()):
+        yield "Some code uses `eval` or `globals()`. Add any variable that it finds in that way to the command."
+
+
+def _losses(module: ExportedModule) -> Iterator[str]:
+    """Name what the module's copies lack, as NB304 and NB312 do for a worker's."""
+    for definition in module.definitions:
+        if changed := inspection.frozen_changes(definition.obj):
+            yield f"numba compiled `{definition.name}` before {', '.join(changed)} changed, so the module's may differ."
+    values = {name: value for name, value in module.bound.items() if name in module.reached}
+    values = {name: value for name, value in values.items() if not module.needs.setup_of(name, value)}
+    code = [getattr(each, "function", None) for each in module.written]
+    code += [part for each in module.definitions for part in each.parts.values()]
+    written = {name for each in code if type(each) is FunctionType for name in changes(each.__code__).changed}
+    for first, second in itertools.combinations([name for name in values if arrays.is_array(values[name])], 2):
+        if written & {first, second} and values[first] is not values[second] and overlap(values[first], values[second]):
+            yield f"`{first}` and `{second}` share memory only in the notebook. Take one from the other in your code."
+    used = {attribute for statement in module.statements.values() for attribute in statement.usage.attributes}
+    for name, value in values.items():
+        for attribute in sorted(left_out_of_pickle(value) & used):
+            yield f"`{name}.{attribute}` is left out, as a pickle loses it. Keep it in a variable of its own."
+
+
+def _settings_left_behind(cells: list[ast.Module], origin: Origin, packages: set[str], text: str) -> Iterator[str]:
+    """Name what cells set in the packages that the module uses; never the values, which may be passwords.
+
+    The module does not set them itself, since importing it would then change its user's own program.
+    """
+    for node in (node for cell in cells for node in outside_functions(cell)):
+        match node:
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):  # `taxes.RATE = 5`
+                setting, suffix = ast.unparse(node), ""
+            case ast.Expr(ast.Call(ast.Attribute(attr=name) | ast.Name(name) as function)) if name.startswith("set"):
+                setting, suffix = ast.unparse(function), "(...)"  # `pd.set_option(...)`
+            case _:
+                continue
+        root = first_name(node.value if isinstance(node, ast.Expr) else node)
+        owner = origin.namespace.get(root)
+        home = owner.__name__ if isinstance(owner, ModuleType) else (origin.import_source(root, owner) or [""])[0]
+        variable = re.search(r"environ\[.(\w+).\]", setting)
+        is_relevant = variable[1] in text if variable else home.partition(".")[0] in packages
+        is_set_there = re.search(re.escape(setting) + (r"\(" if suffix else r"\s*=(?!=)"), text.replace('"', "'"))
+        if is_relevant and not is_set_there:
+            yield setting + suffix
+
+
+def _try_importing(module: ExportedModule, path: Path) -> str:
+    """Import the module in a new process that cannot import nbsafe, and say how that went."""
+    if any(definition.kind == "setup" for definition in module.definitions):
+        return "Importing it runs a set-up cell, so that has not been tried."
+    request = json.dumps([path.stem, str(path.resolve()), [each for each in sys.path if isinstance(each, str)]])
+    # No bytecode: its timestamp counts whole seconds, so it could pass for that of the next export.
+    command = [sys.executable, "-B", "-X", "utf8", "-c", _IMPORT_WITHOUT_NBSAFE]
+    try:
+        done = subprocess.run(command, input=request.encode(), capture_output=True, timeout=_SECONDS_TO_IMPORT)
+    except subprocess.TimeoutExpired:
+        return f"Importing it without nbsafe had not finished after {_SECONDS_TO_IMPORT} s."
+    except OSError as error:
+        return f"Importing it has not been tried, as Python could not be started: {error}"
+    if done.returncode == 0:
+        return "It imports without nbsafe."
+    lines = [line.strip() for line in done.stderr.decode(errors="replace").strip().splitlines()]
+    places = [number for number, line in enumerate(lines) if path.name in line and line.startswith("File ")]
+    shown = [*(lines[places[-1] : places[-1] + 2] if places else ()), *lines[-1:]]
+    problem = "\n  ".join(dict.fromkeys(shown)) or f"it ended with code {done.returncode}"
+    return f"But importing it without nbsafe fails:\n  {problem}"

@@ -1,0 +1,198 @@
+"""Writes an exported module and its file of values."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import io
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.parts import ABSENT, ATOMS
+from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source import statements
+from nbsafe.graphs import in_dependency_order
+from nbsafe.saved.export.pickler import ExportPickler
+from nbsafe.saved.writer import helpers
+from nbsafe.saved.writer.functions import FunctionSource
+from nbsafe.saved.writer.imports import import_lines, package_of
+from nbsafe.saved.writer.module import ModuleWriter, NotWritable, Section
+from nbsafe.saved.writer.needs import Need, Needs, Statement, ValueSource, attributes_of, inputs_of, usage_of_definition
+from nbsafe.saved.writer.source_text import edited
+from nbsafe.snapshot.sending.origin import Origin
+
+_ONLY_IN_IPYTHON = ("In", "Out", "get_ipython")
+_IPYTHON_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")  # what `%` and `!` are turned into
+_MARKER = re.compile(r"(?m)^\s*#\s*nbsafe:\s*portable.*\n")
+
+
+class ExportNeeds(Needs):
+    """Adds set-up cells, and the values that need a pickle."""
+
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(origin, origin.namespace)
+        self.global_names.update({key: resource.name for key, resource in origin.setups.resources().items()})
+        self.magics: list[str] = []  # the lines that were left out of set-up cells
+
+    def setup_of(self, name: str, value: object) -> Definition | None:
+        """Find the set-up cell that bound the name to this value, other than by an import."""
+        origin = self.origin
+        if not origin.setups.owns(name) or value is not self.namespace[name] or import_lines(name, value, origin):
+            return None
+        return next((setup for setup in reversed(list(origin.setups)) if name in setup.recipe.binds), None)
+
+    def setup_around(self, need: object) -> Definition | None:
+        serial = need.recipe.serial if isinstance(need, Definition) else None
+        return next((setup for setup in self.origin.setups if serial in setup.recipe.inner.values()), None)
+
+    def of_global(self, name: str, value: object) -> list[Need]:
+        if setup := self.setup_of(name, value):
+            return [setup, *(self.of_value(value, name) if registry.is_portable(value) else ())]
+        return super().of_global(name, value)
+
+    def find_source(self, value: object, name: str) -> ValueSource:
+        if name in _ONLY_IN_IPYTHON and value is self.origin.shell_values.get(name):
+            return ValueSource(None, [], {}, "only IPython has it, and a line that starts with % or ! needs it")
+        source = super().find_source(value, name)
+        return source if source.expression else self._try_pickling(value)
+
+    def _try_pickling(self, value: object) -> ValueSource:
+        code: dict[int, Any] = {}
+
+        def note(obj: object) -> str:
+            code[id(obj)] = obj
+            return "_"
+
+        pickler = ExportPickler(SimpleNamespace(write=lambda piece: None), self, note)
+        try:
+            pickler.dump(value)
+        except Exception as error:  # the user's reducers may raise anything
+            problem = str(error) if isinstance(error, NotWritable) else f"{type(error).__name__}: {error}"
+            return ValueSource(None, [], {}, problem)
+        met = {key: obj for key, (_, obj) in pickler.memo.copy().items() if type(obj) not in (tuple, *ATOMS)}
+        return ValueSource(None, list(code.values()), met)
+
+    def read_definition(self, definition: Definition) -> Statement:
+        usage = usage_of_definition(definition)
+        if setup := self.setup_around(definition):  # the whole cell is written, and makes it
+            changed = [each for each in attributes_of(definition) if not each.is_original]
+            return Statement("", usage, attributes=changed, companions=[setup, *definition.record.registrants.values()])
+        if definition.kind != "setup":
+            return super().read_definition(definition)
+        cell = _MARKER.sub("", definition.source, count=1).strip("\n") + "\n"
+        blocks = statements.blocks(statements.parse_quietly(cell).body)
+        magics = {each: typed for block in blocks for each in block if (typed := _as_typed(each))}
+        self.magics += magics.values()
+        # What a magic bound, as in `files = !ls`, is written as a value.
+        inputs: dict[Any, object] = {name: ABSENT for magic in magics for name in statements.bound_names(magic)}
+        inputs |= {name: value for name, value in inputs_of(definition).items() if name not in _ONLY_IN_IPYTHON}
+        inputs = {name: self.value_of(name, value) for name, value in inputs.items()}
+        return Statement(edited(cell, [(magic, "pass") for magic in magics]), usage, inputs)
+
+
+def _as_typed(statement: ast.stmt) -> str | None:
+    """Give `%env A=1` for the call that IPython made of it, and None for a statement of plain Python."""
+    match getattr(statement, "value", None):
+        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments) if method in _IPYTHON_CALLS:
+            words = [str(each.value) if isinstance(each, ast.Constant) else ast.unparse(each) for each in arguments]
+            return ("%" if method.endswith("magic") else "!") + " ".join(words).strip()
+    return None
+
+
+class ExportedModule(ModuleWriter):
+    """The module for these names.
+
+    `all_setups` includes every set-up cell. Without it, one is included if it binds a name that is needed, or binds
+    none: then it is there to set a library's options, on which any result may depend.
+    """
+
+    needs: ExportNeeds
+
+    def __init__(self, origin: Origin, names: Sequence[str], *, all_setups: bool) -> None:
+        needs = ExportNeeds(origin)
+        roots: list[Need] = [*names, *origin.everywhere.values()]  # the latter were registered with a library
+        for setup in origin.setups:
+            if all_setups or all(import_lines(name, needs.value_of(name), origin) for name in setup.recipe.binds):
+                roots.append(setup)
+        super().__init__(needs, in_dependency_order(roots, needs.of))
+        self.saved: list[str] = []  # the labels of the values in the pickle
+        self.imports_for_effect: list[str] = []
+        self._pickles = io.BytesIO()
+        self._pickler = ExportPickler(self._pickles, needs, self.name_of)
+        self._holders = Counter(
+            key
+            for name, value in self.values()
+            if not needs.setup_of(name, value)
+            for key in needs.source_of(value, name).mutables
+        )
+        self.write()
+
+    @property
+    def definitions(self) -> list[Definition]:
+        return [each for each in self.written if isinstance(each, Definition)]
+
+    @property
+    def packages(self) -> set[str]:
+        return {package_of(line) for section in self.sections for line in section.imports} | self._pickler.packages
+
+    def files(self) -> tuple[str, bytes | None]:
+        """Give the module's text, and the content of its file of values if it needs one."""
+        gaps = "".join(f"#   {' '.join(f'{name}: {why}'.split())}\n" for name, why in self.missing.items())
+        heading = f"# Missing from this export:\n{gaps}\n\n" if gaps else ""
+        if not self.saved:
+            return heading + self.text(), None
+        pickles = self._pickles.getvalue()
+        version = hashlib.sha256(pickles).hexdigest()[:16]
+        self.helpers.add(helpers._open_values)  # type: ignore[arg-type]
+        text = self.text([f'_saved = _open_values("{version}")\n'])
+        return f"{heading}{text}\n\ndel _saved  # closes the file\n", version.encode() + b"\n" + pickles
+
+    def is_shared(self, mutable: object) -> bool:
+        return self._holders[id(mutable)] > 1  # the pickle's memo keeps it one object
+
+    def write_other_value(self, value: object, label: str, problem: str) -> str:
+        if problem:
+            raise NotWritable(problem)
+        self._pickler.dump((label, value))
+        self.saved.append(label)
+        return f"_saved({label!r})"
+
+    def write_import(self, name: str, lines: list[str]) -> None:
+        if any(package_of(line) in ("nbsafe", "__main__") for line in lines):
+            raise NotWritable("it is a part of nbsafe or of the notebook itself")
+        super().write_import(name, lines)
+
+    def write_statement(self, need: Definition | FunctionSource, name: str) -> list[str]:
+        if setup := self.needs.setup_around(need):
+            self.write_need(setup)
+            return self.written[setup][1]
+        block = super().write_statement(need, name)
+        if isinstance(need, Definition) and need.kind == "setup":
+            for bound in need.recipe.binds:
+                # A name that the notebook has bound again since holds something unknown.
+                self.bound[bound] = self.needs.namespace[bound] if self.needs.origin.setups.owns(bound) else ABSENT
+            self.sections.append(Section())
+        return block
+
+    def imports_of(self, section: Section) -> list[str]:
+        """An import that was made for its effect goes ahead of the others from its package, which may depend on it."""
+        lines = super().imports_of(section)
+        for extra in self.imports_for_effect:
+            package, packages = package_of(extra), list(map(package_of, lines))
+            if extra not in section.imports and package in packages and package not in sys.stdlib_module_names:
+                lines.insert(packages.index(package), extra)
+        return lines
+
+
+def imports_for_effect(origin: Origin, used_names: set[str]) -> list[str]:
+    """List the imports of modules that no cell uses, such as those from `sklearn.experimental`."""
+    return [
+        f"from {package} import {name}"
+        for name, (package, original) in origin.imports.names.items()
+        if name == original and name not in used_names and isinstance(origin.namespace.get(name), ModuleType)
+    ]

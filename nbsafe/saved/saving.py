@@ -1,0 +1,276 @@
+"""What a pickle holds for a portable object when it is not for workers. It runs in the kernel, or in a task.
+
+The pickle holds the object's name and a choice between two modules: `__main__`, if the opener has that name there, or
+else a saved module, which is written to the store now. A saved module is named by a digest of its text, so two files
+with different constants keep their own.
+
+One file may name several definitions, and each is saved by itself. So that `model.kind is Kind.NET` holds after
+opening, a class is written into one module only, and other modules import it. Functions are simply repeated.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import os
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from nbsafe.definitions import modules, parts, registry, store
+from nbsafe.definitions.module_names import AS_SAVED, PACKAGE, readable_stem
+from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source.bytecode import Usage, usage_of
+from nbsafe.definitions.source.effects import changes
+from nbsafe.diagnostics import notices
+from nbsafe.graphs import in_dependency_order, reachable
+from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import InheritedState
+from nbsafe.hooks.weak import WeakKeys
+from nbsafe.on_load import OnLoad
+from nbsafe.saved import constants, opening
+from nbsafe.saved.writer.expressions import Import, expression_of
+from nbsafe.saved.writer.functions import FunctionSource
+from nbsafe.saved.writer.module import ModuleWriter
+from nbsafe.saved.writer.needs import Need, Needs, Statement, ValueSource, attributes_of, usage_of_definition
+from nbsafe.snapshot.pickling.functions import reduce_function
+from nbsafe.snapshot.records import Path
+from nbsafe.snapshot.sending.origin import Origin, origin_for
+
+_HEADING = '"""Written by nbsafe when a file was saved, so that the file opens without its notebook."""\n\n'
+_RISK = "the file may open only where its cell has run"
+
+
+def reduce_module(definition: Definition, path: Path) -> tuple[Any, ...]:
+    """Give the call that tells an unpickler in which module to look for this part of the definition."""
+    name, is_wrapped = modules.name_in_pickles(definition, path), path in definition.homes
+    saved = saved_module(definition, path if is_wrapped else ())
+    present = definition.namespace.get(name, definition.obj)
+    # An object of a class that has been edited since opens as one of the present class.
+    is_same_class = isinstance(definition.obj, type) and parts.is_instance(present, type)
+    if not is_wrapped and name == definition.name and (present is definition.obj or is_same_class):
+        return opening.reduce_choice(name, saved)
+    return opening.module_holding, (definition.module_of(path), name, saved)  # its name means something else
+
+
+def reduce_object(definition: Definition) -> tuple[Any, ...]:
+    """The same for an object that pickle does not save by name of its own accord, such as a ufunc."""
+    choose, arguments = reduce_module(definition, ())
+    module = OnLoad(importlib.import_module, OnLoad(choose, *arguments))
+    return getattr, (module, modules.name_in_pickles(definition, ()))
+
+
+def reduce_nameless_function(function: FunctionType) -> tuple[Any, ...]:
+    """Reduce a lambda or a local function to its code, its own variables, and a saved module for its globals."""
+    cell, owner = opening.digest_of_cell(function.__code__.co_filename), registry.owner_of(function.__globals__)
+    if owner is None:  # it came from a file
+        module = function.__globals__["__name__"].removesuffix(AS_SAVED)
+    else:
+        origin = origin_for(owner)
+        constants.catch_up(origin.session)
+        module = _Save(origin, function.__globals__).write(usage_of(function.__code__).reads, "lambda")
+    return reduce_function(function, OnLoad(opening.globals_for, cell, module), "<a saved function>")
+
+
+def note_lookup(module: str, name: str, definition: Definition, path: Path) -> None:
+    """Record which saved module a name stands for, in case the look-up is that of a pickler below protocol 4.
+
+    Such a pickler writes the tag as plain text. Once a name has stood for two modules, no file that holds it can say
+    which it meant: `opening` refuses to choose, and there is no more to record.
+    """
+    known = _Saves.here().names.setdefault((module, name), set())
+    if len(known) < 2 and (saved := saved_module(definition, path)) not in known and saved != definition.recipe.module:
+        known.add(saved)
+        try:
+            opening.add_meaning(module, name, saved)
+        except OSError as error:
+            notices.store_unusable(error)
+
+
+class _LastSave(NamedTuple):
+    """Lets a loop that pickles many small objects skip the writer."""
+
+    module: str
+    file: str
+    names: list[str]
+    definitions: list[weakref.ref[Definition]]
+    state: list[object]  # of those names and definitions
+
+
+class _Saves(InheritedState):
+    def __init__(self) -> None:
+        self.last: WeakKeys[dict[Path, _LastSave]] = WeakKeys()  # by definition
+        self.names: dict[tuple[str, str], set[str]] = {}  # by a generated module and a name in it: its saved modules
+
+
+def saved_module(definition: Definition, path: Path = ()) -> str:
+    """Write the module that has this definition with its present constants, and give the module's name."""
+    with surviving(f"saving `{definition.name}`", _RISK):
+        origin, namespace = origin_for(definition.owner), definition.namespace
+        moment = origin.revision, constants.catch_up(origin.session)
+        if (saves := _Saves.here().last.get(definition)) is None:
+            saves = _Saves.here().last[definition] = {}
+        last = saves.get(path)
+        if last and last.state == _state(moment, namespace, last.names, last.definitions) and os.path.exists(last.file):
+            return last.module
+        save = _Save(origin, namespace)
+        module = save.module_of(definition, path)
+        names = [need for need in save.edges if isinstance(need, str)]
+        definitions = [weakref.ref(need) for need in save.edges if isinstance(need, Definition)]
+        file = str(store.folder_path(store.SAVED) / modules.module_filename(module))
+        saves[path] = _LastSave(module, file, names, definitions, _state(moment, namespace, names, definitions))
+        return module
+    return definition.recipe.module
+
+
+def _state(
+    moment: object, namespace: dict[str, Any], names: list[str], definitions: list[weakref.ref[Definition]]
+) -> list[object]:
+    """Give something that is equal for as long as the saved module would be, and that keeps no value alive."""
+    values = [namespace.get(name, ABSENT) for name in names]
+    attributes = [each for reference in definitions if (alive := reference()) for each in attributes_of(alive)]
+    return [moment, *map(_outline, values), *((each.path, each.step, _outline(each.value)) for each in attributes)]
+
+
+def _outline(value: Any) -> object:
+    expression = None if value is ABSENT else expression_of(value, parts.is_code)
+    if expression is None:
+        return value is ABSENT
+    named: list[object] = []
+    for each in expression.named:
+        if found := registry.locate(each):
+            named.append((id(each), found[0].recipe.serial))
+        elif parts.is_notebook_function(each):  # a loop may make another at the same address, with other defaults
+            named.append((each.__code__, _outline(each.__defaults__), _outline(each.__kwdefaults__)))
+        else:
+            named.append(each if type(each) is Import else id(each))
+    return expression.template, named
+
+
+class _Save(Needs):
+    """One save: what its definitions need, with values narrowed to constants, and divided into modules."""
+
+    def __init__(self, origin: Origin, namespace: dict[str, Any]) -> None:
+        super().__init__(origin, namespace)
+        self.edges: dict[Need, list[Need]] = {}
+        self._reached: dict[Definition, set[Need]] = {}
+        self._modules: dict[tuple[Definition, Path], str] = {}
+
+    def find_source(self, value: object, name: str) -> ValueSource:
+        source = super().find_source(value, name)
+        if source.expression is None or constants.is_constant(name, source.expression.literals):
+            return source
+        return ValueSource(None, [], {})
+
+    def of(self, need: Need) -> list[Need]:
+        if need not in self.edges:
+            self.edges[need] = super().of(need)
+            # Two modules would each have their own list or sentinel, so all that use one are kept together.
+            if isinstance(need, str) and (need in self.changed_names or type(self.value_of(need)) is object):
+                self.edges[need] += [each for each in self._current if need in _names_used_by(each)]
+        return self.edges[need]
+
+    @functools.cached_property
+    def _current(self) -> list[Definition]:
+        owner = registry.owner_of(self.namespace) or self.origin
+        return sorted((each for each in owner.definitions.values() if each.parts and _has_its_name(each)), key=_order)
+
+    @functools.cached_property
+    def changed_names(self) -> set[str]:
+        """The globals that the notebook's portable code assigns or changes in place."""
+        functions = [part for each in self._current for part in each.parts.values() if type(part) is FunctionType]
+        return {name for function in functions for name in changes(function.__code__).changed}
+
+    def _reach(self, definition: Definition) -> set[Need]:
+        if definition not in self._reached:
+            self._reached[definition] = set(reachable([definition], self.of))
+        return self._reached[definition]
+
+    def _circle(self, definition: Definition) -> list[Definition]:
+        """List the definitions that it needs and that need it, including itself. They share a module."""
+        reached = (each for each in self._reach(definition) if isinstance(each, Definition))
+        return sorted((each for each in reached if definition in self._reach(each)), key=_order)
+
+    def module_of(self, definition: Definition, path: Path = ()) -> str:
+        if (definition, path) not in self._modules:
+            circle = self._circle(definition)
+            roots: list[Need] = [*circle, *(each.name for each in circle if each.is_current)]
+            is_named = not path and _has_its_name(definition) and modules.name_in_pickles(definition) == definition.name
+            target = ABSENT if is_named else definition.parts[path]
+            self._modules[definition, path] = self.write(roots, circle[0].name, target)
+        return self._modules[definition, path]
+
+    def write(self, roots: Sequence[Need], title: str, target: object = ABSENT) -> str:
+        """Write a module for these, and give its name. `target` is an object that its own name would not find."""
+        elsewhere: dict[Definition, str] = {}
+
+        def needs_here(need: Need) -> Iterable[Need]:
+            if isinstance(need, Definition) and need not in roots and need.parts:
+                circle = self._circle(need)
+                if any(each.kind == "class" for each in circle):
+                    elsewhere[need] = self.module_of(need)
+                    return ()
+            return self.of(need)
+
+        writer = _SavedModule(self, in_dependency_order(roots, needs_here), elsewhere)
+        writer.write()
+        if target is not ABSENT:
+            writer.sections[-1].add_line(f"{opening.TARGET} = {writer.name_of(target)}")
+        text = (_HEADING + writer.text()).encode(errors="replace")
+        module = f"{PACKAGE}.{readable_stem(title)}_{hashlib.sha256(text).hexdigest()[:16]}"
+        try:
+            store.write_checked(store.SAVED, modules.module_filename(module), text)
+        except OSError as error:
+            notices.store_unusable(error)
+        return module
+
+
+def _order(definition: Definition) -> tuple[int, int]:
+    return definition.recipe.order, definition.recipe.serial
+
+
+def _has_its_name(definition: Definition) -> bool:
+    """A worker binds the name of an argument's class only if some code reads that name."""
+    return definition.namespace.get(definition.name, definition.obj) is definition.obj
+
+
+def _names_used_by(definition: Definition) -> set[str]:
+    """Its source is searched as well, since a default's expression is in no record."""
+    return {*usage_of_definition(definition).reads, *re.findall(r"\w+", definition.source)}
+
+
+class _SavedModule(ModuleWriter):
+    """`elsewhere` gives the saved modules from which it imports some of its definitions."""
+
+    def __init__(self, save: _Save, reached: list[Need], elsewhere: dict[Definition, str]) -> None:
+        super().__init__(save, reached)
+        self._elsewhere = elsewhere
+        for definition in elsewhere:
+            self.statements[definition] = Statement("", Usage((), frozenset(), False))
+        # Two copies of a list that two constants hold are as good as one, unless code changes it.
+        is_changed = not save.changed_names.isdisjoint(each for each in reached if isinstance(each, str))
+        values = {id(value): save.source_of(value, name) for name, value in self.values()} if is_changed else {}
+        self._holders = Counter(key for source in values.values() for key in source.mutables)
+
+    def is_shared(self, mutable: object) -> bool:
+        return self._holders[id(mutable)] > 1
+
+    def write_other_value(self, value: object, label: str, problem: str) -> str:
+        self.sections[0].imports.append("from nbsafe.entry_points import left_out as _left_out")
+        return f"_left_out({label!r})"
+
+    def write_statement(self, need: Definition | FunctionSource, name: str) -> list[str]:
+        if need not in self._elsewhere:
+            return super().write_statement(need, name)
+        assert isinstance(need, Definition)
+        module = self._elsewhere[need]
+        if not _has_its_name(need) or modules.name_in_pickles(need) != name:
+            module += opening.ONLY_TARGET
+        elif need.kind != "class":  # the opener's own class is preferred, as it is for the file's objects
+            module += AS_SAVED
+        return self.sections[-1].add_block(f"from {module} import {name}\n")

@@ -1,0 +1,282 @@
+"""What a written module needs for one of the notebook's names or definitions.
+
+This is the graph that the writer follows. A *need* is a global's name, a portable definition, or the source of some
+other function. Only this file reads the records of how definitions were made.
+
+A value is written as an expression or not at all. A save narrows that to constants; an export widens it with a pickle.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from nbsafe.definitions import parts, registry
+from nbsafe.definitions.parts import ABSENT, ATOMS
+from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import Usage, usage_of
+from nbsafe.definitions.source.inputs import names_read_at_once, replace_sites
+from nbsafe.saved.writer import helpers
+from nbsafe.saved.writer.expressions import Expression, Import, expression_of
+from nbsafe.saved.writer.functions import FunctionSource, source_of
+from nbsafe.saved.writer.imports import import_lines
+from nbsafe.saved.writer.source_text import edited, indented
+from nbsafe.snapshot.placeholder import Placeholder
+from nbsafe.snapshot.records import Path, Step
+from nbsafe.snapshot.sending.origin import Origin
+from nbsafe.snapshot.sending.record import usage_of_statement
+
+Need = str | Definition | FunctionSource
+_REPLACED_BY_IPYTHON = ("exit", "open", "quit")  # Python has its own
+
+
+class Attribute(NamedTuple):
+    """The present value of a definition's attribute, default or closure variable."""
+
+    definition: Definition
+    path: Path  # to the part that has it
+    step: Step
+    value: Any
+    is_original: bool  # the notebook has not put another object there
+
+    @property
+    def name(self) -> str:
+        return str(self.step[1])
+
+    @property
+    def label(self) -> str:
+        return self.definition.name + parts.label_of(self.path, self.step)
+
+
+@dataclass
+class Statement:
+    """One statement of the module, with what it must be given to make what it made in the notebook."""
+
+    source: str
+    usage: Usage  # what its functions read when they are called
+    inputs: dict[str, object] = field(default_factory=dict)  # the globals that it reads as it runs, as they were then
+    sites: list[tuple[ast.expr, object]] = field(default_factory=list)  # defaults and the like, not to compute again
+    attributes: list[Attribute] = field(default_factory=list)  # to set once all the code stands
+    companions: list[Definition] = field(default_factory=list)  # what was registered on it
+
+
+class ValueSource(NamedTuple):
+    """How a value can be written."""
+
+    expression: Expression | None
+    code: list[Any]  # the notebook's functions and classes in it, which must be written first
+    mutables: dict[int, object]
+    problem: str = ""  # why an export cannot hold it
+
+
+class Needs:
+    def __init__(self, origin: Origin, namespace: dict[str, Any]) -> None:
+        self.origin, self.namespace = origin, namespace
+        self.statements: dict[Need, Statement] = {}
+        self.global_names = _imported_objects(origin)  # by id: objects that go by their name, as a copy is no use
+        self._functions: dict[FunctionType, FunctionSource | None] = {}
+        self._sources: dict[tuple[int, str], tuple[object, ValueSource]] = {}  # holding the value keeps its id unique
+
+    def of(self, need: Need) -> list[Need]:
+        """List what this needs directly."""
+        if isinstance(need, str):
+            return self.of_global(need, self.value_of(need))
+        statement = self.statement(need)
+        found = [each for name, value in statement.inputs.items() for each in self.of_global(name, value)]
+        for name, value in self.values_in(statement):
+            found += self.of_value(value, name)
+        found += [*statement.usage.reads, *statement.companions]
+        if "__subclasses__" in statement.usage.attributes:
+            found += self._subclasses()
+        return found
+
+    def of_global(self, name: str, value: object) -> list[Need]:
+        return [] if value is ABSENT or import_lines(name, value, self.origin) else self.of_value(value, name)
+
+    def of_value(self, value: object, name: str) -> list[Need]:
+        return [need for code in self.source_of(value, name).code if (need := self.need_for(code)) is not None]
+
+    @staticmethod
+    def values_in(statement: Statement) -> list[tuple[str, object]]:
+        """List the values of its sites and attributes, each with the name that a cell may have assigned it to."""
+        attributes = [(each.name, each.value) for each in statement.attributes if each.value is not ABSENT]
+        return [*(("", value) for _, value in statement.sites), *attributes]
+
+    def value_of(self, name: str, then: object = ABSENT) -> object:
+        """Give a global's present value, or the one that a statement saw if that was kept."""
+        value = self.namespace.get(name, ABSENT) if then is ABSENT else then
+        return ABSENT if name in _REPLACED_BY_IPYTHON and value is self.origin.shell_values.get(name) else value
+
+    def _subclasses(self) -> list[Definition]:
+        classes = [each for each in self.origin.definitions.values() if each.kind == "class" and each.is_current]
+        return [each for each in classes if any(map(registry.is_portable, each.obj.__bases__))]
+
+    # Values
+
+    def source_of(self, value: object, name: str) -> ValueSource:
+        key = (id(value), name)
+        if key not in self._sources:
+            self._sources[key] = value, self.find_source(value, name)
+        return self._sources[key][1]
+
+    def find_source(self, value: object, name: str) -> ValueSource:
+        expression = expression_of(value, self.is_code)
+        if expression is None:
+            return ValueSource(None, [], {})
+        code = [each for each in expression.named if type(each) is not Import]
+        return ValueSource(expression, code, expression.mutables)
+
+    def is_code(self, obj: object) -> bool:
+        """Whether the module has this object under a name, rather than making it again inside a value."""
+        return type(obj) not in ATOMS and (is_helper(obj) or self.need_for(obj) is not None)
+
+    def need_for(self, obj: Any) -> Need | None:
+        if found := registry.locate(obj):
+            return found[0] if found[0].owner.session == self.origin.session else None
+        if type(obj) is FunctionSource:
+            return obj
+        source = self.function_source(obj)
+        return source if source is not None and source.is_plain else self.global_names.get(id(obj))
+
+    def function_source(self, obj: Any) -> FunctionSource | None:
+        """Find the source of one of this notebook's functions that is no definition."""
+        owner = registry.owner_of(obj.__globals__) if type(obj) is FunctionType else None
+        if owner is None or owner.session != self.origin.session:
+            return None
+        if obj not in self._functions:
+            self._functions[obj] = source_of(obj)
+        return self._functions[obj]
+
+    # Statements
+
+    def statement(self, need: Definition | FunctionSource) -> Statement:
+        if need not in self.statements:
+            found = self.read_definition(need) if isinstance(need, Definition) else self._read_function(need)
+            self.statements[need] = found
+        return self.statements[need]
+
+    def read_definition(self, definition: Definition) -> Statement:
+        given = inputs_of(definition)
+        parsed = _parse(definition.source, frozenset(key for key in given if isinstance(key, int)))
+        statement = Statement(parsed.source, usage_of_definition(definition))
+        # No record holds the names that a set-up cell bound, nor values that could not travel.
+        for name in dict.fromkeys([*parsed.names, *(key for key in given if isinstance(key, str))]):
+            statement.inputs[name] = self.value_of(name, given.get(name, ABSENT))
+        for number, node in parsed.sites.items():
+            self._add_site(statement, node, None if given[number] is ABSENT else given[number])
+        if definition.record is not None:
+            statement.companions = list(definition.record.registrants.values())
+        for attribute in attributes_of(definition):
+            if not _is_made_again(attribute, statement, parsed.class_attributes):
+                statement.attributes.append(attribute)
+        return statement
+
+    def _read_function(self, source: FunctionSource) -> Statement:
+        usage = usage_of(source.function.__code__)
+        if not source.is_plain:
+            return Statement("", usage)  # it is written as a maker, and its variables and defaults are values
+        source = FunctionSource(source.function, edited(source.text, source.quoted_annotations()))
+        statement = Statement(source.text, usage)
+        for node, value in source.defaults():
+            self._add_site(statement, node, value)
+        return statement
+
+    def _add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
+        """`def f(gain=GAIN)` stays as it was typed while the variable still holds that object."""
+        if isinstance(node, ast.Name) and statement.inputs.get(node.id, value) is self.value_of(node.id) is value:
+            statement.inputs[node.id] = value
+        else:
+            statement.sites.append((node, value))
+
+
+def is_helper(obj: object) -> bool:
+    return type(obj) is FunctionType and obj.__globals__ is vars(helpers)
+
+
+def usage_of_definition(definition: Definition) -> Usage:
+    return definition.record.usage if definition.record else usage_of_statement(definition.recipe)
+
+
+def inputs_of(definition: Definition) -> dict[str | int, object]:
+    """Give what a statement saw as it ran, by global name or site number. What was not kept is `ABSENT`."""
+    if definition.record is None:
+        given = definition.owner.inputs_of(definition)  # type: ignore[attr-defined]
+    else:
+        given = {key: each.value_then(definition.owner) for key, each in definition.record.inputs.items()}
+    return {key: ABSENT if type(value) is Placeholder else value for key, value in given.items()}
+
+
+def attributes_of(definition: Definition) -> list[Attribute]:
+    """List the attributes whose values are data, or have changed since the statement ran."""
+    record, found = definition.record, []
+    if record is None:  # in a worker
+        for path, step in definition.owner.slots_of(definition):  # type: ignore[attr-defined]
+            part = definition.parts[path]
+            value = dict(parts.slots_of(part)).get(step, ABSENT)
+            value = value if value is ABSENT else parts.value_to_send(part, step, value)
+            found.append(Attribute(definition, path, step, value, is_original=False))
+    else:
+        for slot, value, is_original in record.state():
+            if not (is_original and record.cannot_travel(slot, value)):  # a lock, say, which the statement makes
+                found.append(Attribute(definition, *slot, value, is_original))
+    return [each for each in found if not str(type(each.value).__module__).startswith("nbsafe.compiled.")]
+
+
+def _is_made_again(attribute: Attribute, statement: Statement, class_attributes: frozenset[str]) -> bool:
+    """Whether running the statement, and those of its companions, certainly leaves this value in the attribute."""
+    how, value = attribute.step[0], attribute.value
+    if how == parts.DISPATCH:
+        implementation = None if value is ABSENT else registry.locate(value[0])
+        return value is ABSENT or (implementation is not None and implementation[0] in statement.companions)
+    if not attribute.is_original:
+        return False
+    given = [*statement.inputs.values(), *(each for _, each in statement.sites)]
+    if type(value) not in ATOMS and any(value is each for each in given):
+        return True
+    is_in_source = how in (parts.DEFAULT, parts.KEYWORD) or attribute.name in class_attributes
+    return is_in_source and (type(value) in ATOMS or parts.is_code(value))
+
+
+class _ParsedStatement(NamedTuple):
+    source: str  # without its indent
+    sites: dict[int, ast.expr]  # those that were kept, and are not inside another such
+    names: list[str]  # that the rest of it reads as it runs
+    class_attributes: frozenset[str]  # that it assigns
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(source: str, kept_sites: frozenset[int]) -> _ParsedStatement:
+    source = indented(source)
+    tree = statements.parse_quietly(source).body[0]
+    sites: dict[ast.AST, tuple[int, ast.expr]] = {}  # by the node that stands in for each
+
+    def take_out(number: int, role: str, node: ast.expr) -> ast.expr:
+        if number not in kept_sites:
+            return node
+        stand_in = ast.Constant(None)
+        sites[stand_in] = number, node
+        return stand_in
+
+    replace_sites(tree, take_out)
+    assigned = {"__doc__"}
+    for cls in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        for each in cls.body:
+            if isinstance(each, ast.Assign | ast.AnnAssign) and each.value:
+                assigned.update(statements.bound_names(each))
+    outermost = dict(sites[node] for node in ast.walk(tree) if node in sites)
+    names = [name for name in names_read_at_once([tree]) if not name.startswith("__")]
+    return _ParsedStatement(source, outermost, names, frozenset(assigned))
+
+
+def _imported_objects(origin: Origin) -> dict[int, str]:
+    """Find a library's registries and markers, as in `from dataclasses import MISSING`."""
+    values = {name: origin.namespace.get(name) for name in origin.imports.names}
+    return {
+        id(value): name
+        for name, value in values.items()
+        if not parts.is_code(value) and type(value) not in (tuple, *ATOMS) and origin.import_source(name, value)
+    }

@@ -1,0 +1,68 @@
+"""A copy: the snapshot that goes into a pickle of cloudpickle's or dill's. It runs wherever that pickle is written.
+
+Nobody knows who will read such a pickle, or when. So it stands alone: it names no temporary file and needs no store.
+It is also repeatable. Libraries such as `datasets` and Dask key their caches on these bytes, so the same notebook must
+give the same bytes in its next kernel. `receiving/opening.py` is the other side.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafe.definitions import registry
+from nbsafe.definitions.registry import Definition, Receiver
+from nbsafe.on_load import OnLoad
+from nbsafe.snapshot import tables
+from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot.pickling.references import Copying
+from nbsafe.snapshot.records import FORMAT, PLAIN, Path, Snapshot, definition_key
+from nbsafe.snapshot.sending import snapshots
+from nbsafe.snapshot.sending.origin import origin_for
+from nbsafe.snapshot.sending.plain import repeatable_serial
+from nbsafe.snapshot.unused_setups import without_unused_setups
+
+_EACH_LOAD = OnLoad(set)  # a pickler writes it once, and each load of that pickle then makes one new set
+
+
+def refer_to_part(definition: Definition, path: Path, copying: Copying) -> tuple[Any, ...]:
+    """Give the arguments of `restore_name` or `restore_object`."""
+    owner = definition.owner
+    # On a cluster the tasks of one worker overlap, each with its own values. Those are passed on as they came.
+    is_on_cluster = isinstance(owner, Receiver) and owner.is_on_cluster
+    forwarded = owner.forward((definition.key,), definition.namespace) if is_on_cluster else None  # type: ignore[attr-defined]
+    if forwarded is None:
+        snapshot, serial = snapshot_of(definition), repeatable_serial(definition)
+    else:
+        table = bytes(forwarded.table.read()) if isinstance(forwarded.table, LargeBytes) else forwarded.table
+        snapshot = Snapshot(PLAIN, table, tuple(large.whole() for large in forwarded.large), {})
+        serial = definition.recipe.serial
+    if copying != "workers":
+        snapshot = _without_unused_setups(snapshot, definition_key(serial))
+    is_repeatable = serial == definition.recipe.digest and registry.kernel_of(owner.session) is owner
+    reference = definition.reference(path)._replace(
+        session=owner.notebook if forwarded is None else owner.session,
+        serial=serial,
+        made_as=None if is_repeatable else (owner.session, definition.recipe.serial),
+        is_copy=copying == "frozen",
+    )
+    return FORMAT, tuple(reference), tuple(snapshot), _EACH_LOAD
+
+
+def snapshot_of(definition: Definition) -> Snapshot:
+    return Snapshot(*snapshots.take(origin_for(definition.owner), PLAIN, (definition,)).fields())
+
+
+def _without_unused_setups(snapshot: Snapshot, root: str) -> Snapshot:
+    nodes, always = tables.decode(snapshot)
+    if not always:
+        return snapshot
+    return Snapshot(PLAIN, *tables.encode(*without_unused_setups(nodes, always, [root])), snapshot.leaves)
+
+
+def changed_keys(definition: Definition, snapshot: Snapshot) -> set[str]:
+    """List the nodes of a copy of this definition that would differ in one made now."""
+    present = snapshot_of(definition)
+    if present.table == snapshot.table and not snapshot.large:
+        return set()
+    then, now = tables.decode(snapshot)[0], tables.decode(present)[0]
+    return {key for key, node in then.items() if key not in now or now[key].version != node.version}
