@@ -6,7 +6,7 @@ import io
 from types import SimpleNamespace
 from typing import Any
 
-from nbsafe.libraries.calls import Call
+from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.libraries.multiprocessing.processes import start_method_named
 from nbsafe.snapshot.pickling import by_value
@@ -31,10 +31,9 @@ def hook_function_pickling(hooks: Hooks, module: Any) -> None:
     @hooks.around(stand_in, "dumps", risk=STALE_VALUES)
     def dumps(proceed: Proceed, function: object) -> Any:
         method = start_method_named(module.CONTEXT.get_start_method())
-        call = Call(Route("pandarallel", "dill", method, trial=pickled))
-        call.announce(hooks, {"task": function})
+        call = calls.begin(hooks, Route("pandarallel", "dill", method, trial=pickled), {"task": function})
         if method == "fork" or not call.take_values(function):  # it forks new workers for each call
             return proceed(function)
         stand_in.latest_call = call  # its files must last until the workers have read them
-        with call.submission:
+        with call:
             return pickled(function)

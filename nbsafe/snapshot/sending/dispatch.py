@@ -8,13 +8,13 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Owner, Receiver
 from nbsafe.snapshot import current
+from nbsafe.snapshot.call import globals_read_by
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot
 from nbsafe.snapshot.sending import snapshots
 from nbsafe.snapshot.sending.origin import origin_for
 from nbsafe.snapshot.sending.reads import Root
-from nbsafe.snapshot.sending.submission import globals_read_by
 
 Fields = tuple[Any, ...]
 
@@ -60,7 +60,7 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) 
         return _whole(taken.snapshot)
     if thread.never_blocks and not taken.has_large_bytes:
         return taken.fields()
-    snapshot, thread.is_filling_a_pipe = Snapshot(*taken.fields()), not thread.never_blocks
+    snapshot = Snapshot(*taken.fields())
     return _for_one_message(snapshot if thread.never_blocks else snapshot._replace(table=taken.table_in_file()))
 
 
