@@ -1,24 +1,42 @@
-"""numba's objects in workers, and compiling them once. This is the only user of numba's private API."""
+"""Support for numba, in the kernel and in workers. No other folder uses numba's private names.
+
+It has two independent jobs:
+
+    pickling/    sends what numba has made: functions, types, jitclass instances and typed containers
+    cache/       lets one process load the machine code that another has compiled
+
+The other modules serve both, or the rest of nbsafe. Those marked * never import numba, so anyone may import them.
+
+    kinds *        tells numba's objects apart, and reads their private attributes
+    inspection *   answers the questions of the guard and the magics
+    settings *     the cache's size and off switch
+    numba_types    takes numba's types apart
+    patching       wraps numba's functions so that a change in numba cannot break compiling
+
+`install` is called when the process imports numba. nbsafe never imports it first.
+"""
 
 from __future__ import annotations
 
 import importlib
+from functools import partial
 
-from nbsafe.hooks.faults import surviving
+from nbsafe.compiled import kinds
+from nbsafe.definitions import registry
+from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
 
-# Imported late, as they import numba. With each, what the user risks if it does not fit the installed numba.
+# The modules that hook numba, each with what the user risks if it does not fit the installed release.
 _UNSENDABLE = "numba's objects may fail to reach workers"
 _PARTS = {
+    "patching": "a worker that is forked while numba compiles may hang",
     "pickling.type_reducers": _UNSENDABLE,
     "pickling.reducers": _UNSENDABLE,
     "pickling.box_classes": _UNSENDABLE,
     "cache.numbas_cache": "a portable function with `cache=True` may fail in workers",
-    "cache.threads": "",
-    "cache.hooks": "",  # before the next, which wraps the same methods in a subclass
+    "cache.hooks": "",  # only time is lost. It comes before the next, which wraps the same methods in a subclass.
     "pickling.added_signatures": "a numba function may choose other types in a worker than it does here",
-    "forks": "a worker that is forked while numba compiles may hang",
 }
 
 # Format 1 names modules that were once in this package. They must be in `sys.modules` before Python looks for them.
@@ -27,27 +45,37 @@ importlib.import_module("nbsafe.transport")
 
 class _Installation(InheritedState):
     def __init__(self) -> None:
-        self.present: list[Patches] = []
-        self.has_been_made = False
-
-
-def install_for_good() -> None:
-    """For a process that is sent something of numba's before, or without, any definition."""
-    if not _Installation.here().has_been_made:
-        install(Patches())
+        self.present: list[Patches] = []  # one item while the hooks are in place, and else none
+        self.has_been_made = False  # stays true after `%unload_ext`
 
 
 def install(patches: Patches) -> None:
-    """Call once numba has been imported. A part that does not fit this numba is left out whole."""
+    """Hooks numba, which must have been imported. A part that does not fit this numba is left out whole."""
     installation = _Installation.here()
     if installation.present:
         return
     installation.has_been_made = True
     patches.add(installation.present, patches)
     for name, risk in _PARTS.items():
-        hooks = Patches()
-        with surviving(f"installing {__name__}.{name}", risk):
-            importlib.import_module(f"{__name__}.{name}").install(hooks)
-            patches.on_undo(hooks.undo)
-            continue
-        hooks.undo()
+        part = Patches()
+        patches.on_undo(part.undo)
+        try:
+            importlib.import_module(f"{__name__}.{name}").install(part)
+        except Exception as error:
+            part.undo()
+            log_fault(f"installing {__name__}.{name}", error)
+            if risk:
+                patches.add(registry.observers, partial(_warn_if_numbas, risk, error))
+
+
+def install_for_good() -> None:
+    """Hooks numba in a process that is sent one of its objects before, or without, any definition."""
+    if not _Installation.here().has_been_made:
+        install(Patches())
+
+
+def _warn_if_numbas(risk: str, error: Exception, definition: registry.Definition) -> None:
+    """Gives NB308 for a part that is missing, once a portable cell makes something that needs it."""
+    if kinds.kind_of(definition.obj) is not None:
+        with surviving("hooking this version of numba", risk):
+            raise error.with_traceback(None)

@@ -1,4 +1,4 @@
-"""What the guard needs to know about numba's objects. Importing this does not import numba."""
+"""Answers what the guard and the magics ask about numba's objects, in the kernel. It does not import numba."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def describe(obj: object) -> str | None:
 
 
 def defining_object(obj: Any) -> object:
-    """The object whose cell has to be portable for `obj` to travel."""
+    """The object whose cell has to be portable for `obj` to travel: an instance's class, say, or a pointer's cfunc."""
     kind = kinds.kind_of(obj)
     if kind is Kind.STRUCTREF:
         return type(obj)
@@ -45,67 +45,64 @@ def python_functions(obj: object) -> list[FunctionType]:
     function = kinds.function_of(source)
     if function is not None:
         return [function]
-    return [function for function in _extending(source) if function is not source]
+    return [function for function in _registered_for(source) if function is not source]
 
 
 def unmarked_problem(obj: Any) -> str | None:
-    """Why workers cannot load or use `obj`; None if they can.
+    """Why workers cannot load or use `obj`, as the end of a sentence; None if they can.
 
     For a plain function the answer holds when compiled code calls it: from Python, its overloads are not needed.
     """
     source: Any = defining_object(obj)
-    kind = kinds.kind_of(source)
-    if kind in kinds.CONTAINERS:
-        can_travel = registry.any_portable() or not obj._typed
-        return None if can_travel else "it lives in this process's memory, which pickle cannot read"
-    if kind is None:
-        return _class_problem(obj) if kinds.kind_of(obj) is Kind.STRUCTREF else _overload_problem(obj)
-    if kind is Kind.JITCLASS:
-        return _class_problem(obj) if kinds.kind_of(obj) is Kind.INSTANCE else _jitclass_problem(source)
-    if registry.is_portable(source) or kinds.has_portable_code(kinds.function_of(source)):
-        return None
-    if kind is Kind.PARALLEL_UFUNC and _pickled_module(obj) in ("__main__", "__mp_main__"):
+    if kinds.kind_of(obj) in (Kind.INSTANCE, Kind.STRUCTREF):
+        if _is_portable_class(source) or (registry.any_portable() and is_importable(source)):
+            return None
+        return "its fields live in this process's memory, which pickle cannot read"
+    match kinds.kind_of(source):
+        case Kind.LIST | Kind.DICT | Kind.SET:
+            if kinds.has_native_items(obj) and not registry.any_portable():
+                return "it lives in this process's memory, which pickle cannot read"
+        case Kind.JITCLASS:
+            if not kinds.can_travel(source.class_type):
+                return "numba makes it in this process, and it cannot be pickled"
+        case None:
+            if any(map(_is_unmarked, _registered_for(obj))):
+                return (
+                    "compiled code needs what the notebook registered for it with numba, and that stays in this process"
+                )
+        case _:
+            if not (registry.is_portable(source) or kinds.has_portable_code(kinds.function_of(source))):
+                return _unmarked_function_problem(source)
+    return None
+
+
+def _unmarked_function_problem(obj: Any) -> str | None:
+    """numba sends most of its functions by value. These are the kinds that it cannot."""
+    kind = kinds.kind_of(obj)
+    if kind is Kind.PARALLEL_UFUNC and pickle.whichmodule(obj, obj.__name__) in ("__main__", "__mp_main__"):  # type: ignore[attr-defined]
         return 'with target="parallel" only its name is sent, and workers do not have that name'
     if kind is Kind.CFUNC:
         return "it holds an address, which is valid in this process alone"
     if kind is Kind.STENCIL:
         return "it holds numba's compiler, which cannot be pickled"
-    if kind is Kind.GUFUNC and obj.gufunc_builder.cache and _is_unmarked(kinds.function_of(obj)):
+    if kind is Kind.GUFUNC and kinds.builder_of(obj).cache and _is_unmarked(kinds.function_of(obj)):
         return "with cache=True it needs its source file, which workers do not have"
     return None
 
 
 def frozen_changes(*objects: object) -> list[str]:
     """The globals that have changed since numba compiled them into these, or into a function that they call."""
-    found = map(defining_object, objects)
-    if not (sources := [each for each in found if kinds.kind_of(each) is Kind.JITCLASS or kinds.function_of(each)]):
+    sources = map(defining_object, objects)
+    compiled = [each for each in sources if kinds.kind_of(each) is Kind.JITCLASS or kinds.function_of(each)]
+    if not compiled:
         return []
     from nbsafe.compiled.cache import frozen_values
 
-    return frozen_values.frozen_changes(*sources)
+    return frozen_values.frozen_changes(*compiled)
 
 
-def _class_problem(instance: Any) -> str | None:
-    cls: Any = defining_object(instance)
-    is_portable = kinds.is_portable_jitclass(cls.class_type) if kinds.kind_of(cls) else registry.is_portable(cls)
-    if is_portable or (registry.any_portable() and is_importable(cls)):
-        return None
-    return "its fields live in this process's memory, which pickle cannot read"
-
-
-def _jitclass_problem(cls: Any) -> str | None:
-    if kinds.is_portable_jitclass(cls.class_type) or is_importable(cls):
-        return None
-    return "numba makes it in this process, and it cannot be pickled"
-
-
-def _overload_problem(obj: object) -> str | None:
-    if any(_is_unmarked(function) for function in _extending(obj)):
-        return "compiled code needs what the notebook registered for it with numba, and that stays in this process"
-    return None
-
-
-def _extending(obj: object) -> list[FunctionType]:
+def _registered_for(obj: object) -> list[FunctionType]:
+    """The functions that extend numba for this function or class, such as its `@overload`s."""
     if "numba" not in sys.modules or not callable(obj):
         return []
     from nbsafe.compiled.cache.extensions import Extensions
@@ -115,9 +112,10 @@ def _extending(obj: object) -> list[FunctionType]:
     return list(dict.fromkeys(function for extension in extensions.of(obj) for function in extension.functions))
 
 
+def _is_portable_class(cls: Any) -> bool:
+    is_jitclass = kinds.kind_of(cls) is Kind.JITCLASS
+    return kinds.is_portable_jitclass(cls.class_type) if is_jitclass else registry.is_portable(cls)
+
+
 def _is_unmarked(function: Any) -> bool:
     return kinds.is_from_the_notebook(function) and not kinds.has_portable_code(function)
-
-
-def _pickled_module(ufunc: Any) -> str:
-    return str(pickle.whichmodule(ufunc, ufunc.__name__))  # type: ignore[attr-defined]

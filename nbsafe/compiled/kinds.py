@@ -1,4 +1,7 @@
-"""Telling numba's objects apart, and finding the Python code behind them, without importing numba."""
+"""Tells numba's objects apart, and finds the Python code behind them, in any process and without importing numba.
+
+Each kind keeps its function, its compiler and its state under other private names. The rest of nbsafe asks here.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,22 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_importable
 from nbsafe.hooks.state import InheritedState
 
 
 class Kind(enum.Enum):
-    FUNCTION = "numba function"
+    """The values are what diagnostics call each kind."""
+
+    FUNCTION = "numba function"  # from `njit` or `jit`; numba calls it a dispatcher
     UFUNC = "numba ufunc"
     GUFUNC = "numba gufunc"
-    PARALLEL_UFUNC = "parallel numba ufunc"
+    PARALLEL_UFUNC = "parallel numba ufunc"  # with target="parallel", either decorator gives a bare NumPy ufunc
     CFUNC = "numba cfunc"
     STENCIL = "numba stencil"
     INTRINSIC = "numba intrinsic"
     JITCLASS = "jitclass"
-    BOX = "class of a jitclass's instances"
+    BOX = "class of a jitclass's instances"  # see `pickling/box_classes.py`
     INSTANCE = "jitclass instance"
     STRUCTREF = "numba structref"
     LIST = "numba typed List"
@@ -31,7 +37,8 @@ class Kind(enum.Enum):
 
 
 CONTAINERS = (Kind.LIST, Kind.DICT, Kind.SET)
-CLASSES = {
+UFUNCS = (Kind.UFUNC, Kind.GUFUNC)  # numba's wrappers, each of which holds a bare NumPy ufunc
+CLASSES = {  # by module and name
     ("numba.core.registry", "CPUDispatcher"): Kind.FUNCTION,
     ("numba.np.ufunc.dufunc", "DUFunc"): Kind.UFUNC,
     ("numba.np.ufunc.gufunc", "GUFunc"): Kind.GUFUNC,
@@ -49,43 +56,38 @@ CLASSES = {
     ("numba.core.types.abstract", "Type"): Kind.TYPE,
 }
 _BY_NAME = {name: (module, kind) for (module, name), kind in CLASSES.items()}
+LOW_LEVEL_CALLABLE = ("scipy._lib._ccallback", "LowLevelCallable")
+ADD_LOOP = "_compile_for_argtys"  # the method that compiles a ufunc or gufunc for some item types
 
 
-class Sources(InheritedState):
-    """What made each bare ufunc and C function pointer. Neither leads back to it, or can be referenced weakly."""
+class Makers(InheritedState):
+    """What made each bare ufunc and C function pointer, since neither leads back to it. `reducers` fills this."""
 
     def __init__(self) -> None:
-        self.ufunc_builders: dict[int, tuple[object, Any]] = {}  # by the id of the ufunc, which the entry keeps alive
+        # By the id of a parallel ufunc: the ufunc, which cannot be referenced weakly, and its builder.
+        self.ufunc_builders: dict[int, tuple[object, Any]] = {}
         self.cfuncs: dict[int, Any] = {}  # by address
-        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # portable ufuncs and gufuncs; each holds a bare one
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # the portable objects whose kind is in `UFUNCS`
 
 
 def kind_of(obj: object) -> Kind | None:
+    """None for anything that is not numba's. This runs none of the object's own code."""
     for base in type(obj).__mro__:
         module, kind = _BY_NAME.get(base.__name__, ("", None))
         if kind is not None and getattr(sys.modules.get(module), base.__name__, None) is base:
-            return kind if kind is not Kind.PARALLEL_UFUNC or id(obj) in Sources.here().ufunc_builders else None
+            is_numpys_own = kind is Kind.PARALLEL_UFUNC and id(obj) not in Makers.here().ufunc_builders
+            return None if is_numpys_own else kind
     return None
 
 
-def builder_of(ufunc: Any) -> Any:
-    """What compiles the loops of a gufunc or a parallel ufunc."""
-    return ufunc.gufunc_builder if kind_of(ufunc) is Kind.GUFUNC else Sources.here().ufunc_builders[id(ufunc)][1]
-
-
-def wrapper_of(obj: object) -> Any:
-    """The portable ufunc or gufunc around a bare one. NumPy hands the bare one to Dask's `__array_ufunc__`."""
-    is_bare = type(obj).__name__ == "ufunc"
-    return next((each for each in list(Sources.here().wrappers) if each.ufunc is obj), None) if is_bare else None
+# Functions
 
 
 def function_of(obj: Any) -> Any:
     """The function that a numba decorator was given; None if `obj` was not made from one."""
     match kind_of(obj):
-        case Kind.FUNCTION:
-            return obj.py_func
-        case Kind.UFUNC:
-            return obj._dispatcher.py_func
+        case Kind.FUNCTION | Kind.UFUNC:
+            return dispatcher_of(obj).py_func
         case Kind.GUFUNC | Kind.PARALLEL_UFUNC:
             return builder_of(obj).py_func
         case Kind.CFUNC:
@@ -97,44 +99,100 @@ def function_of(obj: Any) -> Any:
     return None
 
 
-def methods_of(class_type: Any) -> dict[str, Any]:
-    """The dispatchers of a jitclass's methods and properties."""
-    accessors = {f"{name}.{use}": each for name, uses in class_type.jit_props.items() for use, each in uses.items()}
-    return {**class_type.jit_methods, **class_type.jit_static_methods, **accessors}
+def dispatcher_of(obj: Any) -> Any:
+    """What holds the compiled signatures of a numba function, or those of a ufunc's kernel."""
+    return obj._dispatcher if kind_of(obj) in UFUNCS else obj
+
+
+def builder_of(ufunc: Any) -> Any:
+    """What compiles the loops of a gufunc or a parallel ufunc."""
+    if kind_of(ufunc) is Kind.GUFUNC:
+        return ufunc.gufunc_builder
+    _, builder = Makers.here().ufunc_builders[id(ufunc)]
+    return builder
+
+
+def compiler_of(obj: Any) -> Any:
+    """The object that has the options, the pipeline and the Python signature of a numba function or a cfunc."""
+    return obj._compiler
+
+
+def parameters_of(obj: Any) -> list[Any]:
+    """A numba function's or cfunc's, with the defaults as they were when it was decorated. Callers are given those."""
+    return list(compiler_of(obj).pysig.parameters.values())
+
+
+def signature_of(cfunc: Any) -> Any:
+    return cfunc._sig
+
+
+def is_lazy(obj: Any) -> bool:
+    """Whether a numba function, ufunc or gufunc still compiles for new types as it meets them."""
+    return not obj._frozen if kind_of(obj) in UFUNCS else bool(obj._can_compile)
+
+
+def wrapper_of(obj: object) -> Any:
+    """The portable ufunc or gufunc around a bare one, or None. NumPy hands the bare one to Dask's `__array_ufunc__`."""
+    if type(obj).__name__ != "ufunc":
+        return None
+    return next((each for each in list(Makers.here().wrappers) if each.ufunc is obj), None)
+
+
+def cfunc_behind(obj: Any) -> Any:
+    """The cfunc that a ctypes function pointer or a SciPy `LowLevelCallable` calls, or None."""
+    cfuncs = Makers.here().cfuncs
+    if not cfuncs:
+        return None
+    import ctypes
+
+    module, name = LOW_LEVEL_CALLABLE
+    if type(obj) is getattr(sys.modules.get(module), name, None):
+        obj = obj.function
+    if not issubclass(type(obj), ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        return None
+    address = ctypes.c_size_t.from_buffer_copy(obj).value  # `ctypes.cast` would tie the pointer into a cycle
+    return cfuncs.get(address)
+
+
+def has_portable_code(function: object) -> bool:
+    """True of a function that a portable cell defines, and of one that such a function makes."""
+    return isinstance(function, FunctionType) and registry.is_portable_code(function.__code__)
+
+
+def is_from_the_notebook(function: Any) -> bool:
+    """Whether a cell defines the function, marked or not."""
+    return has_portable_code(function) or getattr(function, "__globals__", {}).get("__name__") == "__main__"
+
+
+# jitclasses. The class that the user holds has a `class_type`, which is numba's type for it.
 
 
 def jitclass_of(class_type: Any) -> Any:
+    """The class that has this `class_type`. Only numba's table for annotations leads back to it."""
     from numba.core.typing.asnumbatype import as_numba_type
 
     known = list(as_numba_type.lookup)
     return next(cls for cls in known if kind_of(cls) is Kind.JITCLASS and cls.class_type is class_type)
 
 
-def cfunc_behind(obj: Any) -> Any:
-    """The cfunc that a ctypes function pointer or a SciPy `LowLevelCallable` calls, or None."""
-    cfuncs = Sources.here().cfuncs
-    if not cfuncs:
-        return None
-    import ctypes
-
-    if type(obj) is getattr(sys.modules.get("scipy._lib._ccallback"), "LowLevelCallable", None):
-        obj = obj.function
-    if not issubclass(type(obj), ctypes._CFuncPtr):  # type: ignore[attr-defined]
-        return None
-    # `ctypes.cast` would tie the pointer into a reference cycle.
-    return cfuncs.get(ctypes.c_size_t.from_buffer_copy(obj).value)
-
-
-def has_portable_code(function: object) -> bool:
-    return isinstance(function, FunctionType) and registry.is_portable_code(function.__code__)
-
-
-def is_from_the_notebook(function: Any) -> bool:
-    """Marked or not."""
-    return has_portable_code(function) or getattr(function, "__globals__", {}).get("__name__") == "__main__"
+def methods_of(class_type: Any) -> dict[str, Any]:
+    """The dispatchers of a jitclass's methods and properties, by name."""
+    accessors = {f"{name}.{use}": each for name, uses in class_type.jit_props.items() for use, each in uses.items()}
+    return {**class_type.jit_methods, **class_type.jit_static_methods, **accessors}
 
 
 def is_portable_jitclass(class_type: Any) -> bool:
+    """Whether a portable cell defines it, or a factory from such a cell has made it."""
     if any(has_portable_code(method.py_func) for method in methods_of(class_type).values()):
         return True
     return registry.is_portable(jitclass_of(class_type))
+
+
+def can_travel(class_type: Any) -> bool:
+    """Whether a worker can get this jitclass."""
+    return is_portable_jitclass(class_type) or is_importable(jitclass_of(class_type))
+
+
+def has_native_items(container: Any) -> bool:
+    """False for a typed List, Dict or Set that has never held anything, and so has no type or memory yet."""
+    return bool(container._typed)

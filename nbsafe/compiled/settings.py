@@ -1,4 +1,7 @@
-"""The compile cache's settings. They live in the environment, which new workers inherit."""
+"""The compile cache's size and off switch.
+
+`%config` sets them in the kernel. They live in an environment variable, so that new workers inherit them.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ _LIMIT = "NBSAFE_COMPILE_CACHE_BYTES"  # 0 turns the cache off
 
 
 def configure(enabled: bool, limit_bytes: int) -> None:
+    """Leaves the environment untouched by the default settings."""
     limit = max(limit_bytes, 0) if enabled else 0
     if limit == DEFAULT_LIMIT_BYTES:
         os.environ.pop(_LIMIT, None)

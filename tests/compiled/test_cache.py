@@ -95,10 +95,10 @@ def test_numbas_runtime_is_compiled_once_and_serves_code_that_is_compiled_later(
     notebook = open_notebook(NUMBA_NRT_STATS="1")
     notebook.portable("@njit\ndef doubled(a): return 2 * a\ndoubled(np.arange(3))")
     notebook.run("with open('doubled.pickle', 'wb') as file: pickle.dump(doubled, file)")
-    assert [runtimes_compiled(), runtimes_compiled()] == [1, 0]
+    assert runtimes_compiled() == 0  # the kernel has left it
     (entry,) = notebook.entries()[0].parent.glob("*.runtime")
     entry.write_bytes(entry.read_bytes()[:-100])
-    assert runtimes_compiled() == 1
+    assert [runtimes_compiled(), runtimes_compiled()] == [1, 0]
 
 
 def start_two_workers_with_one_held(notebook):

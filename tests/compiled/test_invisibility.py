@@ -1,10 +1,8 @@
 """A hit in the compile cache leaves numba as compiling would have."""
 
 import pytest
-import xxhash
 
 from tests.compiled.programs import Program
-from tests.saved.write_formats import FORMATS
 
 
 def observed(notebook, program, calls, *, cache):
@@ -188,8 +186,7 @@ def test_threads_and_recursion_after_a_restart(open_notebook):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("forgetful", [False, True], ids=["now", "as the first release left it"])
-def test_numbas_own_cache_holds_a_caller_of_a_loaded_parallel_function(open_notebook, tmp_path, forgetful):
+def test_numbas_own_cache_holds_a_caller_of_a_loaded_parallel_function(open_notebook, tmp_path):
     source = """
         @njit(parallel=True)
         def total(a):
@@ -204,8 +201,6 @@ def test_numbas_own_cache_holds_a_caller_of_a_loaded_parallel_function(open_note
         notebook.portable(source)
         if run < 2:
             assert notebook.value("total(np.ones(4))") == 4
-        if run == 1 and forgetful:
-            notebook.run("vars(total.overloads[total.signatures[0]].library).get('_reload_init', set()).clear()")
         if run > 0:
             notebook.run("from caller import mean")
             assert notebook.value("mean(np.ones(4)), len(mean.stats.cache_hits)") == (1, run - 1)
@@ -275,18 +270,6 @@ def test_a_pass_that_prints_still_prints(notebook):
     notebook.run(source.replace("state): return", "state): return print('typing') or"))
     for _ in range(2):
         assert notebook.portable("@njit(**options)\ndef shown(): return 1234\nshown()").stdout == "typing\n"
-
-
-def test_an_entry_of_the_first_release_is_never_loaded(notebook):
-    """Its key would differ. Here it is put under the present one, with the checksum that it would have there."""
-    before = set(notebook.entries())
-    source = "@njit\ndef released(): return 2"
-    notebook.portable(source + "\nreleased()")
-    (entry,) = set(notebook.entries()) - before
-    content = (FORMATS / "1" / "returns_one.code").read_bytes()[16:]
-    entry.write_bytes(xxhash.xxh3_128_digest(entry.name.encode() + content) + content)
-    notebook.portable(source)
-    assert notebook.value("released(), len(released.stats.cache_hits)") == (2, 0)
 
 
 @pytest.mark.slow

@@ -1,125 +1,257 @@
-"""Makes loading a function do to its callees what compiling it would have done.
+"""Makes loading a function do to its callees and overloads what compiling it would have done.
 
     @vectorize
     def power(x): return x ** 30
+    @register_jitable
+    def gain(): return GAIN
     @njit
-    def outer(x): return power(x)
+    def outer(x): return gain() * power(x)
 
-Compiling `outer(1.0)` gives `power` a loop for floats, so `power(10)` is then a float. An entry therefore lists what
-its compilation asked for. Loading asks for the same, in order and under the same flags, and mostly finds it cached too.
-The entry holds copies of its callees' code, so it is used only if this process's callees have the same flags as those.
+Compiling `outer(1.0)` gives `power` a loop for floats, so that `power(10)` is a float from then on. It also makes code
+for `gain`, with the `GAIN` of that moment, which numba gives to every later caller.
+
+An entry therefore lists what its compilation asked for. Loading asks for the same, in order and under the same flags,
+and mostly finds that in the cache too. The entry holds copies of its callees' code, so it is used only if this
+process's callees turn out to have the same flags as those.
+
+Another process has other objects, so an entry names each by its position among the dependencies. The key covers their
+order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from numba.core import errors, types
+from numba.core.registry import cpu_target
 from numba.core.targetconfig import ConfigStack
+from numba.core.typing import templates
 
-from nbsafe.compiled import kinds
-from nbsafe.compiled.cache import argument_types, compilations
-from nbsafe.compiled.cache.bytecode import digest
-from nbsafe.compiled.cache.compilations import Arguments, Compilation
-from nbsafe.compiled.cache.descriptions import Describer
-from nbsafe.compiled.cache.inputs import Inputs
-from nbsafe.compiled.cache.machine_code import Unsafe
+from nbsafe.compiled import kinds, numba_types, patching
+from nbsafe.compiled.cache import class_tokens, compilations
+from nbsafe.compiled.cache.compilations import Arguments, Compilation, NotCacheable, OverloadUse
+from nbsafe.compiled.cache.dependencies import Dependencies
+from nbsafe.compiled.cache.descriptions import ValueDescriber, digest
 from nbsafe.compiled.kinds import Kind
+from nbsafe.hooks.patches import Patches
+
+IN_A_CYCLE = "it calls itself through another function, or with other types"
+
+
+# Functions
 
 
 class Callee(NamedTuple):
-    position: int  # among the inputs, whose order the key vouches for
+    position: int
     arguments: bytes
-    flags: dict[str, object] | None  # to ask under; None if it must be there already
-    lineage: str  # a digest of its flags, and of the signatures and flags of all that it calls
+    flags: dict[str, object] | None  # to ask under; None if its code must be there already
+    lineage: str  # see `_lineage`
 
 
-def _walk(caller: Compilation, inputs: Inputs, passed: dict[Compilation, None]) -> Iterator[tuple[Compilation, Any]]:
-    passed[caller] = None
-    for callee, flags in caller.requests.items():
-        if id(callee.compiler()) in inputs.nodes:
-            yield callee, flags
-        elif callee not in passed:
-            yield from _walk(callee, inputs, passed)
+def list_callees(compilation: Compilation, dependencies: Dependencies, tokens: Collection[str]) -> list[Callee]:
+    """What the entry for a finished compilation says of the functions that it asked for."""
+    listed = []
+    for callee, flags in _direct_callees(compilation, dependencies).items():
+        if any(each.compiler() is compilation.compiler() for each in _with_all_callees(callee, dependencies)):
+            raise NotCacheable(IN_A_CYCLE)
+        compiler = callee.compiler()
+        arguments = _dump_types(callee.arguments, compiler, dependencies, tokens)
+        plain_flags = None if flags is None else compilations.plain_flags(flags)
+        listed.append(
+            Callee(dependencies.position_of(compiler), arguments, plain_flags, _lineage(callee, dependencies))
+        )
+    return listed
 
 
-def direct(compilation: Compilation, inputs: Inputs) -> dict[Compilation, Any]:
-    """Its requests for the functions among `inputs`, including those that it made through an overload."""
-    found: dict[Compilation, Any] = {}
-    for callee, flags in _walk(compilation, inputs, {}):
-        found.setdefault(callee, flags)
-    return found
+def request_again(callees: list[Callee], caller: Compilation, dependencies: Dependencies) -> None:
+    """Raises NotCacheable at the first that differs. Compiling the caller would have asked for the earlier ones."""
+    for callee in callees:
+        compiler = dependencies.objects[callee.position]
+        arguments = _load_types(callee.arguments, compiler, dependencies)
+        flags = None if callee.flags is None else compilations.flags_from(callee.flags)
+        if flags is not None and arguments not in compilations.of(compiler):
+            try:
+                with ConfigStack().enter(flags):
+                    _compile(compiler, arguments, dependencies)
+            except errors.NumbaError:  # compiling the caller will report it
+                raise NotCacheable("a callee no longer compiles") from None
+        present = compilations.of(compiler).get(arguments)
+        if present is None or _lineage(present, dependencies) != callee.lineage:
+            raise NotCacheable("a callee has other flags here than in the process that compiled it")
+        caller.requests.setdefault(present, flags)
 
 
-def with_its_overloads(compilation: Compilation, inputs: Inputs) -> list[Compilation]:
-    """Itself, and those of the implementations that stand between it and its callees."""
-    passed: dict[Compilation, None] = {}
-    list(_walk(compilation, inputs, passed))
-    return list(passed)
+def _compile(compiler: Any, arguments: Arguments, dependencies: Dependencies) -> None:
+    if kinds.kind_of(compiler) is Kind.FUNCTION:
+        if kinds.is_lazy(compiler):
+            compiler.compile(arguments)
+        return
+    for ufunc in dependencies.objects:  # it is a ufunc's kernel, and only the ufunc can add the loop around it
+        if kinds.kind_of(ufunc) in kinds.UFUNCS and kinds.dispatcher_of(ufunc) is compiler and kinds.is_lazy(ufunc):
+            item_types = tuple(each.dtype if isinstance(each, types.Array) else each for each in arguments)
+            getattr(ufunc, kinds.ADD_LOOP)(item_types)
 
 
-def _beneath(root: Compilation, inputs: Inputs, stops: Callable[[Compilation], bool]) -> list[Compilation]:
-    """`root` and all that it calls."""
-    found = [root]
-    for each in found:
-        found += [] if stops(each) else [callee for callee in direct(each, inputs) if callee not in found]
-    return found
+def _lineage(root: Compilation, dependencies: Dependencies) -> str:
+    """A digest of the signature and flags of a compilation, and of all that it calls.
+
+    numba's own cache does not compile a function's callees, so what lies beneath one that uses it is left out.
+    """
+    describer = ValueDescriber(lambda obj: dependencies.position_of(obj) if obj in dependencies else None)
+    outlines = {
+        digest(describer.describe((each.compiler(), each.arguments, each.flags and each.flags.values())))
+        for each in _with_all_callees(root, dependencies, stop_at_numbas_cache=True)
+    }
+    return digest(sorted(outlines))
 
 
-def note_linked(compilation: Compilation, inputs: Inputs, symbols: set[str]) -> None:
-    """Adds the callees that only its symbols show. numba keeps a stencil's or an intrinsic's code, and asks once."""
-    known = _beneath(compilation, inputs, lambda _: False)
-    for compiler in inputs.compilers():
+def note_linked(compilation: Compilation, dependencies: Dependencies, symbols: set[str]) -> None:
+    """Adds the callees that only the symbols in its code show.
+
+    numba keeps the code that it makes for a stencil or inside an intrinsic. So only the first function that uses one
+    asks for the functions that it calls.
+    """
+    known = _with_all_callees(compilation, dependencies)
+    for compiler in dependencies.compilers():
         for other in compilations.of(compiler).values():
             if other not in known and (result := other.result()) is not None and result.fndesc.env_name in symbols:
                 compilation.requests[other] = None
 
 
-def listed(compilation: Compilation, inputs: Inputs, link: Callable[[Any], str]) -> Iterator[Callee]:
-    for callee, flags in direct(compilation, inputs).items():
-        if any(each.compiler() is compilation.compiler() for each in _beneath(callee, inputs, lambda _: False)):
-            raise Unsafe("it calls itself through another function, or with other types")
-        compiler = callee.compiler()
-        arguments = argument_types.dumps(callee.arguments, compiler, inputs, link)
-        plain = None if flags is None else compilations.plain_flags(flags)
-        yield Callee(inputs.position_of(compiler), arguments, plain, _lineage(callee, inputs))
+def needed_for_loading(compilation: Compilation, dependencies: Dependencies) -> list[Compilation]:
+    """The compilations that loading this one will ask for, and which should therefore have entries too."""
+    _, *implementations = _with_implementations(compilation, dependencies)
+    return [*_direct_callees(compilation, dependencies), *(each for each in implementations if each.is_overload)]
 
 
-def request_again(callees: list[Callee], caller: Compilation, inputs: Inputs) -> bool:
-    """False at the first one that differs. Compiling the caller would have asked for all those before it too."""
-    for callee in callees:
-        compiler = inputs.objects[callee.position]
-        arguments = argument_types.loads(callee.arguments, compiler, inputs)
-        flags = None if callee.flags is None else compilations.flags_from(callee.flags)
-        if flags is not None and arguments not in compilations.of(compiler):
-            try:
-                with ConfigStack().enter(flags):
-                    _compile(compiler, arguments, inputs)
-            except errors.NumbaError:  # compiling the caller will report it
-                return False
-        present = compilations.of(compiler).get(arguments)
-        if present is None or _lineage(present, inputs) != callee.lineage:
-            return False
-        caller.requests.setdefault(present, flags)
-    return True
+# Following the requests. A caller asks for a dependency either itself, or through implementations of overloads.
 
 
-def _compile(compiler: Any, arguments: Arguments, inputs: Inputs) -> None:
-    if kinds.kind_of(compiler) is Kind.FUNCTION and compiler._can_compile:
-        compiler.compile(arguments)
-    for ufunc in inputs.objects:
-        if kinds.kind_of(ufunc) in (Kind.UFUNC, Kind.GUFUNC) and ufunc._dispatcher is compiler and not ufunc._frozen:
-            ufunc._compile_for_argtys(
-                tuple(each.dtype if isinstance(each, types.Array) else each for each in arguments)
-            )
+def _requests(
+    caller: Compilation, dependencies: Dependencies, passed: dict[Compilation, None]
+) -> Iterator[tuple[Compilation, Any]]:
+    """Yields each request for a dependency, with its flags. `passed` gets the caller and the implementations."""
+    passed[caller] = None
+    for callee, flags in caller.requests.items():
+        if callee.compiler() in dependencies:
+            yield callee, flags
+        elif callee not in passed:
+            yield from _requests(callee, dependencies, passed)
 
 
-def _lineage(root: Compilation, inputs: Inputs) -> str:
-    """numba's own cache does not compile a function's callees, so what lies beneath one that uses it is left out."""
-    describer = Describer(lambda obj: inputs.position_of(obj) if id(obj) in inputs.nodes else None)
-    outlines = {
-        digest(describer.describe((each.compiler(), each.arguments, each.flags and each.flags.values())))
-        for each in _beneath(root, inputs, lambda each: each.for_numba)
-    }
-    return digest(sorted(outlines))
+def _direct_callees(compilation: Compilation, dependencies: Dependencies) -> dict[Compilation, Any]:
+    """Each with the flags of the first request for it."""
+    found: dict[Compilation, Any] = {}
+    for callee, flags in _requests(compilation, dependencies, {}):
+        found.setdefault(callee, flags)
+    return found
+
+
+def _with_implementations(compilation: Compilation, dependencies: Dependencies) -> list[Compilation]:
+    passed: dict[Compilation, None] = {}
+    for _ in _requests(compilation, dependencies, passed):
+        pass
+    return list(passed)
+
+
+def _with_all_callees(
+    root: Compilation, dependencies: Dependencies, stop_at_numbas_cache: bool = False
+) -> list[Compilation]:
+    found = [root]
+    for each in found:  # it grows
+        if not (stop_at_numbas_cache and each.for_numba):
+            found += [callee for callee in _direct_callees(each, dependencies) if callee not in found]
+    return found
+
+
+# Overloads
+
+
+class Overload(NamedTuple):
+    position: int  # of the function that `@overload` decorates
+    decoration: int  # which of its decorators, if it has several
+    arguments: bytes
+    keywords: tuple[str, ...]  # the names of the last arguments
+    flags: bytes  # numba keeps one implementation for each set of them
+
+
+def install(patches: Patches) -> None:
+    @patching.after(patches, templates._OverloadFunctionTemplate, "_get_impl")
+    def note_overload(found: Any, self: Any, args: Any, kws: Any) -> None:
+        implementation, _ = found
+        if implementation is None or not compilations.in_progress():
+            return
+        if kinds.is_from_the_notebook(implementation.py_func) or kinds.is_from_the_notebook(self._overload_func):
+            use = OverloadUse(type(self), (*args, *kws.values()), tuple(kws), ConfigStack.top_or_none())
+            compilations.in_progress()[-1].overloads.append(use)
+
+
+def list_overloads(compilation: Compilation, dependencies: Dependencies, tokens: Collection[str]) -> list[Overload]:
+    """What the entry for a finished compilation says of the notebook's overloads that it used."""
+    listed = []
+    uses = [use for user in _with_implementations(compilation, dependencies) for use in user.overloads]
+    for use in dict.fromkeys(uses):
+        function, flags = use.template._overload_func, class_tokens.dumps(use.flags, tokens)
+        if function not in dependencies or pickle.loads(flags) != use.flags:
+            raise NotCacheable("it uses an overload that could not be found again")
+        decoration = _templates_of(function).index(use.template)
+        arguments = _dump_types(use.arguments, None, dependencies, tokens)
+        listed.append(Overload(dependencies.position_of(function), decoration, arguments, use.keywords, flags))
+    return listed
+
+
+def request_overloads_again(overloads: list[Overload], dependencies: Dependencies) -> None:
+    for overload in overloads:
+        template = _templates_of(dependencies.objects[overload.position])[overload.decoration]
+        arguments = _load_types(overload.arguments, None, dependencies)
+        positional = len(arguments) - len(overload.keywords)
+        named = dict(zip(overload.keywords, arguments[positional:], strict=True))
+        try:
+            with ConfigStack().enter(pickle.loads(overload.flags)):
+                template(cpu_target.typing_context)._get_impl(arguments[:positional], named)
+        except errors.NumbaError:  # compiling the caller will report it
+            raise NotCacheable("an overload that it uses no longer compiles") from None
+
+
+def _templates_of(function: object) -> list[Any]:
+    """One for each `@overload` that decorates it."""
+    overloads = (each for each in templates.builtin_registry.functions if hasattr(each, "_get_impl"))
+    return [each for each in overloads if each._overload_func is function]
+
+
+# Argument types. That of a default, or of a function, goes by the object's identity, which a plain pickle would lose.
+
+
+def _dump_types(arguments: Arguments, callee: Any, dependencies: Dependencies, tokens: Collection[str]) -> bytes:
+    def form_of(typ: Any) -> tuple[str, object]:
+        if isinstance(typ, types.Omitted):
+            return "default", None
+        if isinstance(typ, types.Dispatcher | types.Function):
+            function = typ.dispatcher if isinstance(typ, types.Dispatcher) else typ.typing_key
+            if function in dependencies:
+                return "dependency", dependencies.position_of(function)
+            return "function", function  # such as `max`, which pickles by name
+        return "type", typ
+
+    pickled = class_tokens.dumps([form_of(each) for each in arguments], tokens)
+    if _load_types(pickled, callee, dependencies) != arguments:
+        raise NotCacheable("it passes a type that would not be the same in another process")
+    return pickled
+
+
+def _load_types(pickled: bytes, callee: Any, dependencies: Dependencies) -> Arguments:
+    def type_of(position: int, form: str, content: Any) -> Any:
+        if form == "type":
+            return content
+        if form == "default":
+            return numba_types.omitted(callee, position) if kinds.kind_of(callee) is Kind.FUNCTION else None
+        function = dependencies.objects[content] if form == "dependency" else content
+        if kinds.kind_of(function) is Kind.FUNCTION:
+            return types.Dispatcher(function)
+        cpu_target.target_context.refresh()  # a process that has only loaded code does not know `max` yet
+        cpu_target.typing_context.refresh()
+        return cpu_target.typing_context._get_global_type(function)
+
+    return tuple(type_of(position, form, content) for position, (form, content) in enumerate(pickle.loads(pickled)))

@@ -1,15 +1,22 @@
-"""Describing a value as numba's compiler sees it, in terms that mean the same in every process."""
+"""Describes code and values as numba's compiler sees them, in terms that mean the same in every process.
+
+A description is made of strings, numbers and tuples, so that `digest` can hash its repr. A pickle would not do: equal
+values can pickle differently, and a function or class would go by its name, whatever its code.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
+import inspect
+import os
 import random
 import struct
+import sys
 import weakref
 from collections.abc import Callable, Mapping
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,34 +26,88 @@ from numba.core.datamodel import default_manager
 from numba.core.typing import Signature
 from numba.np.ufunc.ufuncbuilder import GUFuncBuilder, UFuncBuilder, UFuncDispatcher
 
-from nbsafe.compiled import kinds
+from nbsafe.compiled import kinds, numba_types
 from nbsafe.compiled.cache.extensions import CORE_PACKAGES, is_core
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions.parts import is_importable
+from nbsafe.definitions.source.bytecode import Lookup, global_use, lookups_of
 
 _LARGEST_FROZEN_ARRAY = 10**6  # bytes; numba compiles in the address of a larger one, not its content
-_MOST_ITEMS = 100_000
+_MOST_ITEMS = 100_000  # in one value; beyond that, describing would take about as long as compiling
+_MEANINGFUL_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 _UFUNC_PARTS = (UFuncDispatcher, UFuncBuilder, GUFuncBuilder)
 # An overload or intrinsic that calls one of these while it compiles depends on something that cannot be seen.
 _IMPURE = {"__import__", "eval", "exec", "fromfile", "genfromtxt", "globals", "input", "load", "loadtxt", "open"}
 
 
-class Describer:
-    """Describes one value. Functions and classes in it are handed to `refer`, to be described once each."""
+def digest(*parts: object) -> str:
+    """The parts' reprs must say all there is to say about them."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def file_stamp(path: Any) -> object:
+    """Changes when the file is written again. None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return path, status.st_mtime_ns, status.st_size
+
+
+# Code
+
+
+class CodeSummary(NamedTuple):
+    digest: str  # the same wherever in a file the function stands
+    lookups: tuple[Lookup, ...]  # the globals and closure variables that it reads
+    imports: frozenset[str]  # the packages that it imports from
+
+
+@functools.lru_cache(maxsize=2048)
+def read_code(code: CodeType) -> CodeSummary:
+    code_digest = digest(
+        code.co_name,
+        code.co_code,
+        [(start, line and line - code.co_firstlineno) for start, _, line in code.co_lines()],
+        getattr(code, "co_exceptiontable", b""),  # from Python 3.11
+        [_constant(constant) for constant in code.co_consts],
+        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & _MEANINGFUL_FLAGS),
+    )
+    imports = frozenset(name.partition(".")[0] for name in global_use(code).imports)
+    return CodeSummary(code_digest, lookups_of(code), imports)
+
+
+def _constant(value: object) -> object:
+    if isinstance(value, CodeType):
+        return ["code", read_code(value).digest]
+    if isinstance(value, frozenset):  # its order changes with the process's hash seed
+        return ["frozenset", sorted(map(ascii, value))]
+    return value
+
+
+# Values
+
+
+class ValueDescriber:
+    """Describes one value. Each function or class in it is handed to `refer`, whose answer stands in its place.
+
+    What it does not know, it reports in `doubt`, and that is then not cached.
+    """
 
     def __init__(self, refer: Callable[[Any], object]) -> None:
         self._refer = refer
         self._items = 0
         self.doubt: str | None = None  # what could not be described in full
-        self.live_arrays: list[weakref.ref[Any]] = []
+        self.large_arrays: list[weakref.ref[Any]] = []  # those that numba reads by their address, like any strided one
 
     def describe(self, value: Any) -> object:
         cls = type(value)
         if value is None or value is Ellipsis or cls in (bool, int, str, bytes, range):
             return value
-        if cls in (float, complex):
+        if cls in (float, complex):  # by their bits, which tell one NaN from another
             return cls.__name__, struct.pack("dd", value.real, value.imag)
-        if cls is tuple or cls is list:
+        if cls is tuple or cls is list:  # the commonest, ahead of the slower tests
             return self._collection(value)
         if issubclass(cls, enum.Enum):
             return "member", self.describe(cls), value.name
@@ -60,7 +121,7 @@ class Describer:
             return "slice", self.describe((value.start, value.stop, value.step))
         if cls is Signature:
             return "signature", self.describe((value.return_type, value.args))
-        if cls.__module__ == "numba.core.cpu_options":
+        if cls.__module__ == "numba.core.cpu_options":  # the values of flags such as `fastmath`
             names = getattr(cls, "__slots__", None) or vars(value)
             return cls.__name__, self.describe({name: getattr(value, name) for name in names})
         return self._named(value)
@@ -83,25 +144,29 @@ class Describer:
     def _numpy(self, value: Any) -> object:
         if isinstance(value, np.dtype):
             return "dtype", repr(value), value.str
-        if value.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
+        masked_array = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # NumPy imports it only if asked
+        if value.dtype.hasobject or isinstance(value, masked_array):
             return self._unknown(value)
         if isinstance(value, np.generic):
             return "scalar", self._numpy(value.dtype), value.tobytes()
         order = (value.flags.c_contiguous, value.flags.f_contiguous)
         if value.nbytes > _LARGEST_FROZEN_ARRAY or not any(order):
             self.doubt = "it reads an array by its address"
-            self.live_arrays.append(weakref.ref(value))
-            return "live array", self._numpy(value.dtype), value.shape
+            self.large_arrays.append(weakref.ref(value))
+            return "large array", self._numpy(value.dtype), value.shape
         return "array", self._numpy(value.dtype), value.shape, order, xxhash.xxh3_128_digest(value.tobytes("A"))
 
     def _type(self, typ: Any) -> object:
-        """Names will not do: those of jitclasses and deferred types hold an address, and leave out the methods."""
+        """Describes one of numba's types by what it is compared by.
+
+        Its name will not do: those of jitclasses and deferred types hold an address, and leave out the methods.
+        """
         if isinstance(typ, types.ClassType | types.DeferredType):
             return self._refer(typ)
         if isinstance(typ, types.ClassInstanceType):
             identity = typ.class_type
         elif isinstance(typ, types.StructRef):
-            identity = typ._fields
+            identity = list(numba_types.fields_of(typ).items())
         elif isinstance(typ, types.Omitted):
             identity = typ.value
         elif isinstance(typ, types.Dispatcher):
@@ -112,8 +177,8 @@ class Describer:
             identity = typ.signature
         elif is_core(type(typ)):
             identity = typ.key
-        else:
-            identity = {name: value for name, value in vars(typ).items() if name != "_code"}
+        else:  # an extension's own type, whose `key` may leave something out
+            identity = numba_types.attributes_of(typ)
         return "type", self._class(type(typ)), self.describe(identity)
 
     def _class(self, cls: type) -> object:
@@ -122,6 +187,7 @@ class Describer:
         return (is_usual and _name_of_usual_class(cls)) or self.describe(cls)
 
     def _named(self, value: Any) -> object:
+        """Describes anything that is not data: a function, a class, a module or one of numba's wrappers."""
         kind = kinds.kind_of(value)
         if kind is Kind.JITCLASS:
             return self._refer(value.class_type)
@@ -129,7 +195,7 @@ class Describer:
             return self._refer(kinds.builder_of(value))
         if kinds.function_of(value) is not None or issubclass(type(value), _UFUNC_PARTS):
             return self._refer(value)
-        if (name := core_name(value)) is not None:
+        if (name := _core_name(value)) is not None:
             if name[-1] in _IMPURE:
                 self.doubt = f"it uses {name[-1]}"
             return name
@@ -146,11 +212,11 @@ class Describer:
 
 @functools.lru_cache(maxsize=256)
 def _name_of_usual_class(cls: type) -> tuple[str, ...] | None:
-    return core_name(cls)
+    return _core_name(cls)
 
 
-def core_name(value: Any) -> tuple[str, ...] | None:
-    """The name of a module, class or function of Python, NumPy or numba, where the name says what it does."""
+def _core_name(value: Any) -> tuple[str, ...] | None:
+    """The name of a module, class or function of Python, NumPy or numba, if the name says what it does; else None."""
     cls = type(value)
     if issubclass(cls, ModuleType):
         return ("module", value.__name__) if value.__name__.partition(".")[0] in CORE_PACKAGES else None

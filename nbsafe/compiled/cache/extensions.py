@@ -1,7 +1,12 @@
-"""What has been added to numba from outside it: overloads, lowerings, boxing, data models and rewrites.
+"""Finds what has been added to numba from outside it: overloads, lowerings, boxing, data models and rewrites.
 
-A compiled function never names these, yet they decide what it does. Each is filed under the function or class that it
-extends. One that extends only numba, NumPy or Python could affect any function at all.
+    def clip(x): ...
+    @overload(clip)
+    def _(x): return lambda x: min(x, 1)
+
+A function that calls `clip` never names the overload, yet that decides what it does. So this module reads numba's
+registries, and files each extension under the function or class that it extends, where `dependencies` and the guard
+look for it. One that extends only numba, NumPy or Python is *general*: it could affect any function at all.
 """
 
 from __future__ import annotations
@@ -15,17 +20,17 @@ from typing import Any, NamedTuple
 
 import numba
 from numba.core import compiler, imputils, pythonapi, types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import default_manager
 from numba.core.rewrites import rewrite_registry
 from numba.core.typing import templates
 from numba.core.typing.typeof import typeof_impl
 
 from nbsafe.compiled.kinds import Kind, kind_of
+from nbsafe.compiled.patching import COMPILER_LOCK
 from nbsafe.definitions.parts import is_importable
 from nbsafe.hooks.state import InheritedState
 
-# What these do is settled by the versions of Python, NumPy and numba.
+# The *core*. What these do is settled by the versions of Python, NumPy and numba.
 CORE_PACKAGES = {
     *("numba", "llvmlite", "numpy", "builtins", "math", "cmath", "operator", "_operator", "random", "_random"),
     *("heapq", "_heapq", "collections", "functools", "_functools", "itertools", "enum", "typing", "abc", "contextlib"),
@@ -33,7 +38,8 @@ CORE_PACKAGES = {
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TEMPLATES = {templates.FunctionTemplate, templates.AttributeTemplate}
-_TEMPLATE_CACHES = ("_impl_cache", "_compiled_overloads", "_inline_overloads", "_overload_cache")
+# What numba and Python keep in a template as it is used.
+_TEMPLATE_CACHES = ("_impl_cache", "_compiled_overloads", "_inline_overloads", "_overload_cache", "_abc_impl")
 
 
 class Extension(NamedTuple):
@@ -62,61 +68,69 @@ def is_numbas(function: FunctionType) -> bool:
 
 
 def is_nbsafes(function: FunctionType) -> bool:
+    """One of those with which `pickling/` reads and fills instances and containers."""
     return function.__code__.co_filename.startswith(_OWN_FOLDER)
 
 
 class Extensions(InheritedState):
+    """This process's extensions, as of the last `update`. None is ever forgotten: compiled code may hold it."""
+
     def __init__(self) -> None:
         self.general: list[Extension] = []
-        self._by_target: dict[int, list[Extension]] = {}  # numba keeps the targets alive
-        self._read: dict[int, int] = {}  # how far, by the id of a list that numba only appends to
-        self._filed: dict[tuple[int, int], object] = {}
-        self._tables: dict[int, dict[Any, Any]] = {}  # as they were last read
+        self._by_target: dict[int, list[Extension]] = {}  # by id; numba keeps the targets alive
+        self._lengths_read: dict[int, int] = {}  # by the id of a list that numba only appends to
+        self._tables_read: dict[str, dict[Any, Any]] = {}  # copies of numba's other registries
 
     def of(self, target: object) -> list[Extension]:
         return self._by_target.get(id(target), [])
 
     def update(self) -> None:
-        with global_compiler_lock:  # two threads reading at once could each leave something to the other
-            self._update()
+        """Files what has been registered since the last call."""
+        with COMPILER_LOCK:  # two threads reading at once could each leave something to the other
+            self._read_typing(templates.builtin_registry)
+            self._read_lowering(imputils.builtin_registry)
+            self._read_table("box", pythonapi._boxers.functions)
+            self._read_table("unbox", pythonapi._unboxers.functions)
+            self._read_table("reflect", pythonapi._reflectors.functions)
+            self._read_table("model", default_manager._handlers)
+            self._read_table("typeof", typeof_impl.registry)
 
-    def _update(self) -> None:
-        typing, lowering = templates.builtin_registry, imputils.builtin_registry
+    def _read_typing(self, typing: Any) -> None:
+        """A *template* is the class that numba makes for each `@overload`, `@type_callable` and the like."""
         for target, typ in self._news(typing.globals):
             if kind_of(target) is not Kind.INTRINSIC:  # which is its own definition
                 for template in getattr(typ, "templates", ()):
                     self._file([target], template)
         for template in self._news(typing.functions):
-            if isinstance(template.key, str):  # the others are among the globals
+            if isinstance(template.key, str):  # an operation such as "static_getitem"; the others are among the globals
                 self._file([], template)
         for template in self._news(typing.attributes):
             self._file([template.key], template)
+
+    def _read_lowering(self, lowering: Any) -> None:
         for implementation, target, signature in self._news(lowering.functions):
             if implementation is not target:  # as an intrinsic's is, once it has been used
                 self._file([target, *signature], implementation, target, signature)
         for registered in (lowering.getattrs, lowering.setattrs, lowering.casts, lowering.constants):
-            for implementation, *rest in self._news(registered):
-                self._file(rest[-1], implementation, *rest)
-        boxing = (pythonapi._boxers, pythonapi._unboxers, pythonapi._reflectors)
-        for number, table in enumerate([*(each.functions for each in boxing), default_manager._handlers]):
-            self._file_table(number, table)
-        self._file_table(-1, typeof_impl.registry)
+            for implementation, *attribute, signature in self._news(registered):  # only the first two name one
+                self._file(signature, implementation, *attribute, signature)
 
     def _news(self, registered: list[Any]) -> list[Any]:
-        news = registered[self._read.get(id(registered), 0) :]
-        self._read[id(registered)] = self._read.get(id(registered), 0) + len(news)
+        start = self._lengths_read.get(id(registered), 0)
+        news = registered[start:]
+        self._lengths_read[id(registered)] = start + len(news)
         return news
 
-    def _file_table(self, number: int, table: Any) -> None:
-        if (entries := dict(table)) == self._tables.get(number):
-            return
-        for target, handler in entries.items():
-            if self._filed.get((number, id(target))) is not handler:
-                self._filed[number, id(target)] = handler
-                self._file([target], handler, number, target)
-        self._tables[number] = entries
+    def _read_table(self, name: str, table: Any) -> None:
+        before, present = self._tables_read.get(name, {}), dict(table)
+        if present != before:
+            for target, handler in present.items():
+                if before.get(target) is not handler:
+                    self._file([target], handler, name, target)
+            self._tables_read[name] = present
 
     def _file(self, targets: list[Any], implementation: Any, *details: object) -> None:
+        """Files an implementation under those of `targets` that are not the core's. Skips one that is all numba's."""
         if isinstance(implementation, FunctionType) and implementation.__globals__ is vars(templates):
             return  # derived from an overload on its first use
         content = _content_of(implementation)
@@ -128,7 +142,7 @@ class Extensions(InheritedState):
         extension = Extension((*content, *details), functions, overrides=not _is_template(implementation))
         if not owners:
             self.general.append(extension)
-        for owner in owners or targets[:1]:
+        for owner in owners or targets[:1]:  # the guard asks about `np.trapezoid` too, if the notebook overloads it
             self._by_target.setdefault(id(owner), []).append(extension)
 
 
@@ -149,27 +163,30 @@ def compiler_changes() -> list[Extension]:
 
 
 def _functions_of(obj: object) -> tuple[FunctionType, ...]:
+    """The function itself, or the methods of a class that are not numba's."""
     members = [each for base in obj.__mro__ for each in vars(base).values()] if isinstance(obj, type) else [obj]
     return tuple(each for each in members if isinstance(each, FunctionType) and not is_numbas(each))
 
 
 def _is_numpys(function: FunctionType) -> bool:
-    """Or Python's. Such a function is there as the target of an overload."""
+    """Whether it is NumPy's or Python's. Such a function is in a template only as the target of an overload."""
     return is_core(function) and not function.__closure__
 
 
 def _owner(target: Any) -> object:
+    """What an extension for `target` is filed under. For one of numba's types, that is its class."""
     if isinstance(target, types.TypeRef):
         return _owner(target.instance_type)
     return type(target) if isinstance(target, types.Type) else target
 
 
 def _is_template(implementation: object) -> bool:
-    """These are abstract classes, for which `issubclass` would look through a thousand subclasses each time."""
+    """Not by `issubclass`: templates are abstract classes, so it would look through a thousand subclasses each time."""
     return isinstance(implementation, type) and not _TEMPLATES.isdisjoint(implementation.__mro__)
 
 
 def _content_of(implementation: Any) -> list[object]:
+    """A function itself, or the names and members of a template, as far up as numba's own base class."""
     if not _is_template(implementation):
         return [implementation]
     content: list[object] = []
@@ -177,7 +194,7 @@ def _content_of(implementation: Any) -> list[object]:
         if vars(templates).get(base.__name__) is base:
             return [*content, base]
         for name, value in vars(base).items():
-            if not name.startswith("__") and name not in _TEMPLATE_CACHES and name != "_abc_impl":
+            if not name.startswith("__") and name not in _TEMPLATE_CACHES:
                 content += [name, value.__func__ if isinstance(value, staticmethod) else value]
     return content
 
@@ -188,6 +205,6 @@ def _functions_in(content: list[object]) -> Iterator[FunctionType]:
             yield value
             if value.__closure__ and is_numbas(value):  # its decorators close over the user's function
                 for cell in value.__closure__:
-                    with contextlib.suppress(ValueError):
+                    with contextlib.suppress(ValueError):  # the cell is empty
                         if isinstance(cell.cell_contents, FunctionType):
                             yield cell.cell_contents

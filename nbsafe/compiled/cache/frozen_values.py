@@ -1,8 +1,16 @@
-"""What each function saw when numba compiled it.
+"""Remembers what each function saw when numba compiled it, and finds what has changed since.
 
-numba freezes the globals that a function reads, and later callers link to that frozen code. Once such a global has
-changed, this process runs something that its source and values no longer describe: a new worker would disagree with it,
-and nothing built on it may be cached.
+    GAIN = 1
+    @njit
+    def amplify(x): return GAIN * x
+    amplify(1); GAIN = 2
+
+numba freezes the globals that a function reads, and later callers link to that frozen code. So this process now runs
+something that its source and values no longer describe. Nothing that is built on it may be cached (`was_altered`), and
+the guard warns that a new worker would disagree with it (`frozen_changes`, for NB304).
+
+The first must miss nothing, and a false alarm only costs time. The second must name the global, and raise no false
+alarm.
 """
 
 from __future__ import annotations
@@ -11,74 +19,94 @@ import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.core import ir
 
 from nbsafe.compiled import kinds
 from nbsafe.compiled.cache import compilations
 from nbsafe.compiled.cache.compilations import Compilation
-from nbsafe.compiled.cache.inputs import Inputs, Node, Value, is_compiler, taken_by_stencil
+from nbsafe.compiled.cache.dependencies import Dependencies, Dependency, ValueDigest, is_compiler, stencil_globals
 from nbsafe.compiled.kinds import Kind
 from nbsafe.hooks.state import InheritedState
 
 
 class _Frozen(NamedTuple):
-    saw: Node | None  # None in object mode, which freezes nothing
-    inherited: tuple[str, ...]  # changes that were frozen into its callees already
+    saw: Dependency | None  # the function as it was then; None in object mode, which freezes nothing
+    inherited: tuple[str, ...]  # the globals that had changed already since its callees froze them
 
 
-class _History(InheritedState):
+class _FrozenValues(InheritedState):
     def __init__(self) -> None:
-        self.frozen: weakref.WeakKeyDictionary[Compilation, _Frozen] = weakref.WeakKeyDictionary()
-        self.first_reads: weakref.WeakKeyDictionary[Any, dict[str, Value]] = weakref.WeakKeyDictionary()
+        self.by_compilation: weakref.WeakKeyDictionary[Compilation, _Frozen] = weakref.WeakKeyDictionary()
+        self.first_reads: weakref.WeakKeyDictionary[Any, dict[str, ValueDigest]] = weakref.WeakKeyDictionary()
         self.altered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def note_reads(inputs: Inputs) -> None:
-    """Called before each compilation. Overloads and inlined functions keep what they read too, out of our sight."""
-    for obj, node in zip(inputs.objects, inputs.nodes.values(), strict=True):
-        reads = {"(its code)": node.own, "(numba's extensions)": inputs.overrides, **node.reads}
-        first = _History.here().first_reads.setdefault(obj, {})
+# For the cache
+
+
+def note_reads(dependencies: Dependencies) -> None:
+    """Compares each dependency with how it was when any compilation first met it. Called before each compilation.
+
+    This goes by dependency, because overloads and inlined functions keep what they read too, with no record of their
+    own.
+    """
+    state = _FrozenValues.here()
+    for obj, dependency in dependencies.items():
+        reads = {"(its code)": dependency.own, "(numba's extensions)": dependencies.overrides, **dependency.reads}
+        first = state.first_reads.setdefault(obj, {})
         for name, value in reads.items():
             first.setdefault(name, value)
         if not all(_is_identical(value, reads.get(name)) for name, value in first.items()):
-            _History.here().altered.add(obj)
+            state.altered.add(obj)
 
 
-def note_compilation(compilation: Compilation, inputs: Inputs, *, freezes: bool) -> None:
+def _is_identical(before: ValueDigest, after: ValueDigest | None) -> bool:
+    if after is None or before.digest != after.digest:
+        return False
+    return all(old.reference() is new.reference() for old, new in zip(before.holds, after.holds, strict=True))
+
+
+def was_altered(dependencies: Dependencies) -> bool:
+    return any(obj in _FrozenValues.here().altered for obj in dependencies.objects)
+
+
+# For the guard
+
+
+def note_compilation(compilation: Compilation, dependencies: Dependencies, *, freezes: bool) -> None:
     compiler = compilation.compiler()
-    inherited = tuple(_changes(inputs, excluding=compiler))
-    _History.here().frozen[compilation] = _Frozen(inputs.nodes[id(compiler)] if freezes else None, inherited)
-
-
-def was_altered(inputs: Inputs) -> bool:
-    return any(obj in _History.here().altered for obj in inputs.objects)
+    saw = dependencies.by_id[id(compiler)] if freezes else None
+    _FrozenValues.here().by_compilation[compilation] = _Frozen(saw, tuple(_changes(dependencies, excluding=compiler)))
 
 
 def frozen_changes(*objects: object) -> list[str]:
-    return _changes(Inputs(*objects))
+    """The names of the globals that have changed since they were frozen into these, or into what they call."""
+    return _changes(Dependencies(*objects))
 
 
-def _changes(inputs: Inputs, excluding: object = None) -> list[str]:
+def _changes(dependencies: Dependencies, excluding: object = None) -> list[str]:
     names: list[str] = []
-    for obj, node in zip(inputs.objects, inputs.nodes.values(), strict=True):
+    for obj, present in dependencies.items():
         if obj is not excluding and is_compiler(obj):
-            for frozen in filter(None, map(_History.here().frozen.get, compilations.of(obj).values())):
-                names += frozen.inherited
-                if frozen.saw is not None:
-                    names += _differences(frozen.saw, node)
+            for compilation in compilations.of(obj).values():
+                if (frozen := _FrozenValues.here().by_compilation.get(compilation)) is not None:
+                    names += frozen.inherited
+                    names += _differences(frozen.saw, present) if frozen.saw is not None else []
         elif kinds.kind_of(obj) is Kind.STENCIL:
             names += _rebound_since_decoration(obj)
     return list(dict.fromkeys(names))
 
 
 def _rebound_since_decoration(stencil: Any) -> list[str]:
-    present = kinds.function_of(stencil).__globals__
-    taken = {each.name: each.value for each in taken_by_stencil(stencil) if isinstance(each, ir.Global)}
+    present, taken = kinds.function_of(stencil).__globals__, stencil_globals(stencil)
     rebound = [name for name, value in taken.items() if present.get(name, value) is not value]
-    return [name for name in rebound if Inputs(taken[name]).digest() != Inputs(present[name]).digest()]
+    return [name for name in rebound if Dependencies(taken[name]).digest() != Dependencies(present[name]).digest()]
 
 
-def _differences(old_root: Node, new_root: Node) -> list[str]:
+def _differences(old_root: Dependency, new_root: Dependency) -> list[str]:
+    """Walks the two graphs side by side, and gives the name of the last global on the way to each difference.
+
+    A helper that has been defined again, with the same code and values, is no difference.
+    """
     names = []
     pending = [("", old_root, new_root)]
     compared = set()
@@ -87,29 +115,23 @@ def _differences(old_root: Node, new_root: Node) -> list[str]:
         if (old, new) in compared:
             continue
         compared.add((old, new))
-        is_same = (old.own.digest, old.overloads.digest) == (new.own.digest, new.overloads.digest)
-        if not is_same and old.reference() is not new.reference():
+        has_same_code = old.own.digest == new.own.digest and old.overloads.digest == new.overloads.digest
+        if not has_same_code and old.reference() is not new.reference():
             names.append(reached_by)
             continue
-        for parts in ((old.own.nodes, new.own.nodes), (old.overloads.nodes, new.overloads.nodes)):
-            pending += [(reached_by, *pair) for pair in zip(*parts, strict=False)]
+        for before, after in ((old.own, new.own), (old.overloads, new.overloads)):
+            pending += [(reached_by, *pair) for pair in zip(before.holds, after.holds, strict=False)]
         for name, before in old.reads.items():
-            after = new.reads.get(name)
-            if after is None or not _is_equal(before, after):
-                names.append(name)
+            if name in new.reads and _is_equal(before, new.reads[name]):
+                pending += [(name, *pair) for pair in zip(before.holds, new.reads[name].holds, strict=True)]
             else:
-                pending += [(name, *pair) for pair in zip(before.nodes, after.nodes, strict=True)]
+                names.append(name)
     return [name for name in names if name]
 
 
-def _is_equal(before: Value, after: Value) -> bool:
+def _is_equal(before: ValueDigest, after: ValueDigest) -> bool:
+    """Compiled code reads a large array where it lies, so it sees a change in place, but not a new array."""
     if before.digest != after.digest:
         return False
-    arrays = [(old(), new()) for old, new in zip(before.live_arrays, after.live_arrays, strict=True)]
+    arrays = [(old(), new()) for old, new in zip(before.large_arrays, after.large_arrays, strict=True)]
     return all(old is new or (old is not None and np.array_equal(old, new)) for old, new in arrays)
-
-
-def _is_identical(before: Value, after: Value | None) -> bool:
-    if after is None or before.digest != after.digest:
-        return False
-    return all(old.reference() is new.reference() for old, new in zip(before.nodes, after.nodes, strict=True))

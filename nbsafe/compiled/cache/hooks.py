@@ -1,202 +1,167 @@
-"""Hooks that put an `Attempt` between numba and each function that it compiles."""
+"""The hooks that put a `CacheAttempt` between numba and each function that it compiles, and record what it asks for.
+
+numba calls `load_overload` on a function's cache before it compiles, and `save_overload` afterwards. So for the length
+of one compilation, an attempt stands where that cache is. If any hook here does not fit, none is installed.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from numba.core import ccallback, compiler, registry, sigutils
-from numba.core.compiler_lock import global_compiler_lock
+from numba.core import caching, compiler, sigutils, types
+from numba.core.ccallback import CFunc
 from numba.core.dispatcher import Dispatcher
+from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
-from numba.core.typing import templates
-from numba.np.ufunc import dufunc, gufunc, ufuncbuilder
+from numba.np.ufunc.dufunc import DUFunc
+from numba.np.ufunc.gufunc import GUFunc
+from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 
-from nbsafe.compiled import kinds
-from nbsafe.compiled.cache import class_tokens, compilations, recursion, symbols, tracebacks
-from nbsafe.compiled.cache.compilations import Compilation, OverloadUse
+from nbsafe.compiled import kinds, patching
+from nbsafe.compiled.cache import callees, class_tokens, compilations, symbols, tracebacks
+from nbsafe.compiled.cache.attempts import CacheAttempt
+from nbsafe.compiled.cache.compilations import Compilation
 from nbsafe.compiled.cache.extensions import is_numbas
+from nbsafe.compiled.cache.keys import cache_attribute
+from nbsafe.compiled.patching import COMPILER_LOCK, after, instead, protected
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.hooks.state import InheritedState
 
-if TYPE_CHECKING:
-    from nbsafe.compiled.cache.attempts import Attempt
-
-_INSPECTORS = "get_annotation_info get_metadata inspect_asm inspect_cfg inspect_disasm_cfg inspect_llvm inspect_types"
-
-
-class _Recompiling(InheritedState):
-    def __init__(self) -> None:
-        self.dispatchers: list[Any] = []
+_INSPECTORS = (
+    *("get_annotation_info", "get_metadata", "parallel_diagnostics"),
+    *("inspect_asm", "inspect_cfg", "inspect_disasm_cfg", "inspect_llvm", "inspect_types"),
+)
 
 
-@contextlib.contextmanager
-def _attempting(owner: Any, slot: str, function: Any, signature: Any, flags: Callable[[], Any]) -> Iterator[None]:
-    """Puts an attempt in `owner`'s slot for a cache, for the length of one compilation."""
-    with global_compiler_lock:
-        before = getattr(owner, slot)
-        attempt = _start(owner, function, signature, flags, getattr(before, "numbas_cache", before))
-        if attempt is None:
-            yield
-            return
-        setattr(owner, slot, attempt)
-        try:
-            with compilations.recording(attempt.compilation):
-                yield
-        finally:
-            setattr(owner, slot, before)
-            with surviving("recording a compilation"):
-                attempt.finish()
-
-
-def _start(owner: Any, function: Any, signature: Any, flags: Callable[[], Any], numbas_cache: Any) -> Attempt | None:
-    with surviving("preparing a compilation"):
-        from nbsafe.compiled.cache.attempts import Attempt
-
-        try:
-            parsed = flags()
-        except (KeyError, ValueError):  # an option is wrong, and numba is about to say so
-            return None
-        may_load = not any(each is owner for each in _Recompiling.here().dispatchers)
-        return Attempt(owner, function, signature, parsed, numbas_cache, may_load=may_load)
-    return None
-
-
-def _flags_of(function_compiler: Any) -> Any:
-    """With those that it inherits from the function whose compilation has called for it."""
-    flags = compiler.Flags()
-    function_compiler.targetdescr.options.parse_as_flags(flags, function_compiler.targetoptions)
-    return function_compiler._customize_flags(flags)
-
-
-def _watching(dispatcher: Any, signature: Any) -> contextlib.AbstractContextManager[None]:
-    if type(dispatcher) is not registry.CPUDispatcher or not dispatcher._can_compile:
-        return contextlib.nullcontext()
-    arguments, callers = tuple(sigutils.normalize_signature(signature)[0]), compilations.in_progress()
-    if arguments in dispatcher.overloads:
-        compilations.note_request(dispatcher, arguments)
-        return contextlib.nullcontext()
-    # The implementation of a library's overload is part of its caller, which has been seen already.
-    for_numba = bool(callers) and callers[-1].for_numba
-    is_part = compilations.is_implementation(dispatcher) and (callers or is_numbas(dispatcher.py_func))
-    if is_part and (for_numba or not kinds.is_from_the_notebook(dispatcher.py_func)):
-        return compilations.recording(Compilation(weakref.ref(dispatcher), arguments, for_numba=for_numba))
-    return _attempting(dispatcher, "_cache", dispatcher.py_func, signature, lambda: _flags_of(dispatcher._compiler))
-
-
-def _hook_overloads(patches: Patches) -> None:
-    get = templates._OverloadFunctionTemplate._get_impl
-
-    @functools.wraps(get)
-    def get_impl(self: Any, args: Any, kws: Any) -> Any:
-        found = get(self, args, kws)
-        if found[0] is not None and compilations.in_progress():
-            with surviving("recording an overload"):
-                if kinds.is_from_the_notebook(found[0].py_func) or kinds.is_from_the_notebook(self._overload_func):
-                    use = OverloadUse(type(self), (*args, *kws.values()), tuple(kws), ConfigStack.top_or_none())
-                    compilations.in_progress()[-1].overloads.append(use)
-        return found
-
-    patches.set_attribute(templates._OverloadFunctionTemplate, "_get_impl", get_impl)
-
-
-def _hook_loop_lookup(patches: Patches, ufunc_class: Any) -> None:
-    """A caller that finds a ufunc's loop already there does not ask to compile it."""
-    find = ufunc_class.find_ewise_function
-
-    @functools.wraps(find)
-    def find_ewise_function(self: Any, ewise_types: Any) -> Any:
-        signature, result = find(self, ewise_types)
-        if signature is not None and global_compiler_lock.is_locked():
-            compilations.note_request(self._dispatcher, tuple(signature.args))
-        return signature, result
-
-    patches.set_attribute(ufunc_class, "find_ewise_function", find_ewise_function)
+def install(patches: Patches) -> None:
+    # numba will call an attempt as it calls these.
+    patching.require_parameters(caching.Cache.load_overload, "self", "sig", "target_context")
+    patching.require_parameters(caching.Cache.save_overload, "self", "sig", "data")
+    for module in (symbols, class_tokens, tracebacks, callees):
+        module.install(patches)
+    _hook_compilers(patches)
+    _hook_requests(patches)
+    _hook_inspectors(patches)
 
 
 def _hook_compilers(patches: Patches) -> None:
-    compile_function, compile_kernel = Dispatcher.compile, ufuncbuilder.UFuncDispatcher._compile_core
-    compile_cfunc, recompile = ccallback.CFunc.compile, Dispatcher.recompile
+    @instead(patches, Dispatcher, "compile")
+    def compile_function(original: Any, self: Any, sig: Any) -> Any:
+        with COMPILER_LOCK, _following(self, sig):
+            return original(self, sig)
 
-    @functools.wraps(compile_function)
-    def function(self: Any, sig: Any) -> Any:
-        with global_compiler_lock, _watching(self, sig):
-            return compile_function(self, sig)
+    @instead(patches, UFuncDispatcher, "_compile_core")
+    def compile_kernel(original: Any, self: Any, sig: Any, flags: Any, locals: Any) -> Any:
+        with COMPILER_LOCK, _attempting(lambda: CacheAttempt(self, self.py_func, sig, flags), self):
+            return original(self, sig, flags, locals)
 
-    @functools.wraps(compile_kernel)
-    def kernel(self: Any, sig: Any, flags: Any, *args: Any, **kwargs: Any) -> Any:
-        with _attempting(self, "cache", self.py_func, sig, lambda: flags):
-            return compile_kernel(self, sig, flags, *args, **kwargs)
+    @instead(patches, CFunc, "compile")
+    def compile_cfunc(original: Any, self: Any) -> Any:
+        with COMPILER_LOCK, _attempting(lambda: _attempt_for(self, kinds.signature_of(self)), self):
+            return original(self)
 
-    @functools.wraps(compile_cfunc)
-    def cfunc(self: Any) -> None:
-        with _attempting(self, "_cache", self._pyfunc, self._sig, lambda: _flags_of(self._compiler)):
-            compile_cfunc(self)
+    @instead(patches, Dispatcher, "recompile")
+    def recompile(original: Any, self: Any) -> Any:
+        with COMPILER_LOCK, compilations.recompiling(self):
+            return original(self)
 
-    @functools.wraps(recompile)
-    def again(self: Any) -> None:
-        with global_compiler_lock:
-            compilations.forget(self)
-            _Recompiling.here().dispatchers.append(self)
+
+def _following(dispatcher: Any, signature: Any) -> contextlib.AbstractContextManager[None]:
+    """What is to surround one call of `dispatcher.compile`: an attempt, only a record, or nothing."""
+    try:
+        arguments, _ = sigutils.normalize_signature(signature)
+    except Exception:  # the signature is wrong, and numba is about to say so
+        return contextlib.nullcontext()
+    with protected("looking at a compilation"):
+        if type(dispatcher) is not CPUDispatcher or not kinds.is_lazy(dispatcher):
+            return contextlib.nullcontext()
+        if tuple(arguments) in dispatcher.overloads:
+            compilations.note_request(dispatcher, tuple(arguments))
+            return contextlib.nullcontext()
+        # The implementation of a library's overload gets no entry of its own. Its code is part of its caller's.
+        callers = compilations.in_progress()
+        for_numba = bool(callers) and callers[-1].for_numba
+        is_part = compilations.is_implementation(dispatcher) and (callers or is_numbas(dispatcher.py_func))
+        if is_part and (for_numba or not kinds.is_from_the_notebook(dispatcher.py_func)):
+            return compilations.recording(Compilation(weakref.ref(dispatcher), tuple(arguments), for_numba=for_numba))
+        return _attempting(lambda: _attempt_for(dispatcher, signature), dispatcher)
+    return contextlib.nullcontext()
+
+
+def _attempt_for(obj: Any, signature: Any) -> CacheAttempt | None:
+    """Works out the flags as numba is about to, with those that are inherited from the caller being compiled."""
+    function_compiler, flags = kinds.compiler_of(obj), compiler.Flags()
+    try:
+        function_compiler.targetdescr.options.parse_as_flags(flags, function_compiler.targetoptions)
+    except (KeyError, ValueError):  # an option is wrong, and numba is about to say so
+        return None
+    return CacheAttempt(obj, kinds.function_of(obj), signature, function_compiler._customize_flags(flags))
+
+
+@contextlib.contextmanager
+def _attempting(make_attempt: Callable[[], CacheAttempt | None], owner: Any) -> Iterator[None]:
+    """Puts an attempt in place of `owner`'s cache, for the length of the block."""
+    attempt = None
+    with surviving("preparing a compilation"):  # its callers will see that it has code of which there is no record
+        attempt = make_attempt()
+    if attempt is None:
+        yield
+        return
+    slot = cache_attribute(owner)
+    before = getattr(owner, slot)
+    try:
+        setattr(owner, slot, attempt)
+        with compilations.recording(attempt.compilation):
+            yield
+    finally:
+        setattr(owner, slot, before)
+        with protected("recording a compilation"):
+            attempt.finish()
+
+
+def _hook_requests(patches: Patches) -> None:
+    """Records the two ways in which a caller can use a function without asking to compile it."""
+
+    def found_loop(found: Any, self: Any, ewise_types: Any) -> None:
+        signature, _ = found
+        if signature is not None and patching.is_compiling():
+            compilations.note_request(kinds.dispatcher_of(self), tuple(signature.args))
+
+    for ufunc_class in (DUFunc, GUFunc):
+        after(patches, ufunc_class, "find_ewise_function")(found_loop)
+
+    @after(patches, types.RecursiveCall, "__init__")
+    def found_recursion(result: None, self: Any, dispatcher_type: Any) -> None:
+        compilations.note_recursion(dispatcher_type.dispatcher)
+
+
+def _hook_inspectors(patches: Patches) -> None:
+    """Loaded code has no annotations or assembly for `f.inspect_types()` to show, so it is compiled for that."""
+
+    def inspect_function(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _loaded(self):
+            return original(self, *args, **kwargs)
+        with COMPILER_LOCK:
+            running = dict(self.overloads)
             try:
-                recompile(self)
+                for each in _loaded(self):
+                    with ConfigStack().enter(each.flags):  # so that it inherits what it did then
+                        return_type = running[each.arguments].signature.return_type
+                        self.overloads[each.arguments] = kinds.compiler_of(self).compile(each.arguments, return_type)
+                return original(self, *args, **kwargs)
             finally:
-                _Recompiling.here().dispatchers.pop()
+                self.overloads.update(running)
 
-    patches.set_attribute(Dispatcher, "compile", function)
-    patches.set_attribute(Dispatcher, "recompile", again)
-    patches.set_attribute(ufuncbuilder.UFuncDispatcher, "_compile_core", kernel)
-    patches.set_attribute(ccallback.CFunc, "compile", cfunc)
+    for name in _INSPECTORS:
+        instead(patches, CPUDispatcher, name)(inspect_function)
+
+    @instead(patches, CFunc, "inspect_llvm")
+    def inspect_cfunc(original: Any, self: Any) -> Any:
+        return self._compile_uncached().library.get_llvm_str() if _loaded(self) else original(self)
 
 
 def _loaded(compiler: Any) -> list[Compilation]:
     return [each for each in compilations.of(compiler).values() if each.is_loaded]
-
-
-def _hook_inspection(patches: Patches) -> None:
-    """Loaded code has no annotations or assembly to show, so it is compiled for the occasion."""
-
-    def compiling_first(inspect: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(inspect)
-        def inspecting(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not _loaded(self):
-                return inspect(self, *args, **kwargs)
-            with global_compiler_lock:
-                running = dict(self.overloads)
-                try:
-                    for each in _loaded(self):
-                        with ConfigStack().enter(each.flags):  # so that it inherits what it did then
-                            return_type = running[each.arguments].signature.return_type
-                            self.overloads[each.arguments] = self._compiler.compile(each.arguments, return_type)
-                    return inspect(self, *args, **kwargs)
-                finally:
-                    self.overloads.update(running)
-
-        return inspecting
-
-    for name in (*_INSPECTORS.split(), "parallel_diagnostics"):
-        patches.set_attribute(registry.CPUDispatcher, name, compiling_first(getattr(Dispatcher, name)))
-
-    show_cfunc = ccallback.CFunc.inspect_llvm
-
-    @functools.wraps(show_cfunc)
-    def inspect_llvm(self: Any) -> Any:
-        return self._compile_uncached().library.get_llvm_str() if _loaded(self) else show_cfunc(self)
-
-    patches.set_attribute(ccallback.CFunc, "inspect_llvm", inspect_llvm)
-
-
-def install(patches: Patches) -> None:
-    symbols.install(patches)
-    class_tokens.install(patches)
-    tracebacks.install(patches)
-    recursion.install(patches)
-    _hook_loop_lookup(patches, dufunc.DUFunc)
-    _hook_loop_lookup(patches, gufunc.GUFunc)
-    _hook_overloads(patches)
-    _hook_inspection(patches)
-    _hook_compilers(patches)

@@ -1,6 +1,7 @@
-"""Keeps `cache=True` out of portable code, which nbsafe's own cache looks after.
+"""Makes `cache=True` do nothing for a portable function, in any process. nbsafe's own cache looks after it.
 
-numba's cache wants a source file, which a worker has not got, and it overlooks changed globals and callees.
+numba's cache wants a source file, which a worker has not got, so replaying the definition would raise "no locator
+available". It also overlooks changed globals and callees.
 """
 
 from __future__ import annotations
@@ -12,31 +13,30 @@ from typing import Any
 from numba.core import caching
 
 from nbsafe.compiled import kinds
+from nbsafe.compiled.patching import instead, protected
 from nbsafe.definitions import registry
 from nbsafe.hooks.patches import Patches
 
 
-def _is_portable(function: Any) -> bool:
-    if kinds.has_portable_code(function):
-        return True
-    # As in `fast = njit(cache=True)(slow)`, where `slow` is from a cell that is not marked.
-    frame: FrameType | None = sys._getframe(2)
+def install(patches: Patches) -> None:
+    # Every kind of function makes its cache through this, including the loop around a gufunc.
+    @instead(patches, caching.Cache, "__init__")
+    def make_cache(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+        with protected("looking at a function that has `cache=True`"):
+            function, *_ = *args, *kwargs.values()
+            if kinds.has_portable_code(function) or (_is_decorated_by_portable_code() and not _has_a_file(function)):
+                self.__class__ = caching.NullCache
+                return
+        original(self, *args, **kwargs)
+
+
+def _is_decorated_by_portable_code() -> bool:
+    """As in a portable cell's `fast = njit(cache=True)(slow)`, where `slow` is from a cell that is not marked."""
+    frame: FrameType | None = sys._getframe()
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("numba.", "nbsafe.compiled.")):
         frame = frame.f_back
-    return frame is not None and registry.is_portable_code(frame.f_code) and not _is_from_a_module(function)
+    return frame is not None and registry.is_portable_code(frame.f_code)
 
 
-def _is_from_a_module(function: Any) -> bool:
+def _has_a_file(function: Any) -> bool:
     return "__file__" in getattr(function, "__globals__", ()) and function.__module__ != "__main__"
-
-
-def install(patches: Patches) -> None:
-    initialise = caching.Cache.__init__
-
-    def __init__(self: Any, py_func: Any) -> None:
-        if _is_portable(py_func):
-            self.__class__ = caching.NullCache
-        else:
-            initialise(self, py_func)
-
-    patches.set_attribute(caching.Cache, "__init__", __init__)

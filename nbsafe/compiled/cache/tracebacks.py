@@ -1,4 +1,9 @@
-"""Where cached code says that it raised: the line as it is now, not as it was in the kernel that compiled it."""
+"""Makes an exception from loaded code name the line where the `raise` is now.
+
+numba compiles in the file and line of each `raise`. A cell's file has another name in each kernel, and a function can
+move within its cell without being compiled again. So the code is given the function's digest and an offset instead, in
+a pickle that numba loads when it raises.
+"""
 
 from __future__ import annotations
 
@@ -8,56 +13,56 @@ from typing import Any
 
 from numba.core import callconv
 
-from nbsafe.compiled.cache import class_tokens
-from nbsafe.compiled.cache.bytecode import read_code
+from nbsafe.compiled import patching
+from nbsafe.compiled.cache import compilations
+from nbsafe.compiled.cache.descriptions import read_code
 from nbsafe.compiled.cache.extensions import is_numbas
 from nbsafe.entry_points import entry_point
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
 
-Place = tuple[str, str, int]  # function, file and line
+SourceLine = tuple[str, str, int]  # the function's name, the file and the line, as numba has them
 
 
-class _Functions(InheritedState):
+class _LatestCode(InheritedState):
     def __init__(self) -> None:
-        self.latest: dict[str, CodeType] = {}  # by digest
+        self.by_digest: dict[str, CodeType] = {}
 
 
 def note_functions(objects: list[object]) -> None:
+    """Records where the functions among `objects` are now. Called before their code is compiled or loaded."""
     for obj in objects:
         if isinstance(obj, FunctionType) and not is_numbas(obj):
-            _Functions.here().latest[read_code(obj.__code__).digest] = obj.__code__
+            _LatestCode.here().by_digest[read_code(obj.__code__).digest] = obj.__code__
+
+
+def install(patches: Patches) -> None:
+    @patching.after(patches, callconv.CPUCallConv, "build_excinfo_struct")
+    def make_relative(found: Any, self: Any, exc: Any, exc_args: Any, loc: Any, func_name: Any) -> Any:
+        cls, arguments, line = found
+        return (cls, arguments, _relative(line)) if line and compilations.is_compiling_for_us() else None
+
+
+def _relative(line: SourceLine) -> _RelativeLine | SourceLine:
+    _, filename, number = line
+    for digest, code in _LatestCode.here().by_digest.items():
+        if code.co_filename == filename and any(each == number for _, _, each in code.co_lines()):
+            return _RelativeLine(digest, number - code.co_firstlineno, line)
+    return line
 
 
 @dataclass(frozen=True)
-class _Relative:
+class _RelativeLine:
     digest: str
-    offset: int
-    original: Place
+    offset: int  # from the function's first line
+    original: SourceLine
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _place_now, (self.digest, self.offset, self.original)
 
 
 @entry_point
-def _place_now(digest: str, offset: int, original: Place) -> Place:
-    code = _Functions.here().latest.get(digest)
-    return (original[0], code.co_filename, code.co_firstlineno + offset) if code else original
-
-
-def _relative(place: Place) -> object:
-    _, filename, line = place
-    for digest, code in _Functions.here().latest.items():
-        if code.co_filename == filename and any(each == line for _, _, each in code.co_lines()):
-            return _Relative(digest, line - code.co_firstlineno, place)
-    return place
-
-
-def install(patches: Patches) -> None:
-    describe = callconv.CPUCallConv.build_excinfo_struct
-
-    def build_excinfo_struct(*args: Any, **kwargs: Any) -> Any:
-        cls, arguments, place = describe(*args, **kwargs)
-        return cls, arguments, _relative(place) if place and class_tokens.is_compiling_for_us() else place
-
-    patches.set_attribute(callconv.CPUCallConv, "build_excinfo_struct", build_excinfo_struct)
+def _place_now(digest: str, offset: int, original: SourceLine) -> SourceLine:
+    code = _LatestCode.here().by_digest.get(digest)
+    name, _, _ = original
+    return (name, code.co_filename, code.co_firstlineno + offset) if code else original

@@ -1,1 +1,14 @@
-"""Pickling what numba has made: functions, types, jitclass instances and typed containers."""
+"""Pickles what numba has made, in whichever process sends it. Nothing changes until some cell is portable.
+
+    reducers           chooses how each function, instance and container goes, through `copyreg`
+    type_reducers      the same for jitclasses and numba's types
+    box_classes        the same for `type(instance)`, which is not the jitclass itself
+    by_value           what no statement defines, such as the function that a factory returns
+    instances          what lives in numba's memory, linked in any way. It reads and writes that through
+      struct_fields      for a jitclass instance or a structref, and
+      typed_containers   for a typed List, Dict or Set
+    added_signatures   what has been compiled for a function since its definition
+
+The functions marked `@entry_point` are called by pickles, including those in saved files, so their arguments must keep
+their meaning.
+"""

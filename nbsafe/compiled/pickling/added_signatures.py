@@ -1,15 +1,18 @@
-"""What has been done to a portable numba function since its definition, for workers to do too.
+"""Logs what is done to a portable numba function after its definition, so that workers do the same to theirs.
 
-A lazy ufunc that has met floats casts later integers to floats, where a new one would compile a loop for integers. And
-`disable_compile()` makes a function convert or refuse what it would have compiled for. A function takes `fastmath` and
-`error_model` from its first caller, who may be another in a worker.
+Replaying the definition is not enough, because compiling changes what a function does from then on:
+
+- A lazy ufunc that has met floats casts later integers to floats. A new one would compile a loop for integers.
+- After `f.compile("f8(f8)")` and `f.disable_compile()`, `f` converts or refuses what it would have compiled for.
+- A function takes `fastmath` and `error_model` from its first caller, and a worker's first caller may be another.
+
+The log is an attribute of the function, so it travels as any attribute does that the notebook sets on a definition.
+Unpickling it repeats the calls.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from numba.core import errors, sigutils, types
@@ -18,50 +21,107 @@ from numba.core.targetconfig import ConfigStack
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 
-from nbsafe.compiled import numba_types
+from nbsafe.compiled import kinds, numba_types, patching
 from nbsafe.compiled.cache import compilations
-from nbsafe.compiled.pickling import type_reducers
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
 from nbsafe.entry_points import entry_point
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 
-_ATTRIBUTE = "nbsafe_signatures"  # it travels as any attribute does that the notebook sets on a definition
-_COMPILE_UNDER = "compile under"  # a call that is no method: argument types, and the flags to inherit
-_METHODS = {
+_ATTRIBUTE = "nbsafe_signatures"
+_RISK = "a worker may compile the function for other types or flags"
+_LOGGED_METHODS = {
     CPUDispatcher: ("compile", "disable_compile"),
-    DUFunc: ("_compile_for_argtys", "disable_compile"),
-    GUFunc: ("add", "_compile_for_argtys", "disable_compile"),
+    DUFunc: (kinds.ADD_LOOP, "disable_compile"),
+    GUFunc: ("add", kinds.ADD_LOOP, "disable_compile"),
 }
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+# A method's name, its arguments and its keywords. Saved files hold these as plain tuples.
+MethodCall = tuple[str, tuple[Any, ...], dict[str, Any]]
+# In place of a method's name: compile for these argument types, as if for a caller that has these flags.
+_COMPILE_UNDER = "compile under"
 
 
-class _Log:
+def install(patches: Patches) -> None:
+    patches.add(registry.observers, _start_log)
+    for cls, names in _LOGGED_METHODS.items():
+        for name in names:
+            _log_calls(patches, cls, name)
+
+
+class _SignatureLog:
     def __init__(self, owner: object) -> None:
         self.owner = owner
-        self.calls: list[Call] = []
+        self.calls: list[MethodCall] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _catch_up, (self.owner, self.calls)
 
 
-def _start_log(definition: registry.Definition) -> None:
-    """From the start, so that a warm worker sees the first call as a change, and makes the function afresh."""
-    obj = definition.obj
-    if type(obj) in _METHODS and getattr(obj, "_can_compile", True) and not getattr(obj, "_frozen", False):
-        _log_of(obj)
-
-
-def _log_of(obj: object) -> _Log:
-    log: _Log | None = vars(obj).get(_ATTRIBUTE)
+def _log_of(obj: object) -> _SignatureLog:
+    log: _SignatureLog | None = vars(obj).get(_ATTRIBUTE)
     if log is None or log.owner is not obj:  # `functools.wraps` copies attributes
-        log = vars(obj)[_ATTRIBUTE] = _Log(obj)
+        log = vars(obj)[_ATTRIBUTE] = _SignatureLog(obj)
     return log
 
 
+# Writing the log
+
+
+def _start_log(definition: registry.Definition) -> None:
+    """Gives a new function an empty log, so that a warm worker sees the first call as a change, and makes it afresh."""
+    if type(definition.obj) in _LOGGED_METHODS and kinds.is_lazy(definition.obj):
+        _log_of(definition.obj)
+
+
+def _log_calls(patches: Patches, cls: type, name: str) -> None:
+    @patching.after(patches, cls, name, _RISK)
+    def add_to_log(result: object, obj: Any, /, *args: Any, **kwargs: Any) -> None:
+        if registry.is_portable(obj) and (calls := _calls_to_repeat(obj, name, args, kwargs)):
+            log = _log_of(obj)
+            log.calls += [call for call in calls if call not in log.calls]
+
+
+def _calls_to_repeat(obj: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[MethodCall]:
+    """What a worker must do for the effect that this call has had. For most calls of `compile`, that is nothing."""
+    call = (name, args, kwargs)
+    if not isinstance(obj, CPUDispatcher):
+        return [call]
+    if name == "disable_compile":
+        # A worker compiles only what it meets, so it must first be given all that the function has here.
+        needed: list[MethodCall] = [] if kinds.is_lazy(obj) else [("compile", (each,), {}) for each in obj.overloads]
+        return [*needed, call]
+    signature, *_ = *args, *kwargs.values()
+    arguments, return_type = sigutils.normalize_signature(signature)
+    return [call] if return_type is not None else _inherited_flags(obj, tuple(arguments))
+
+
+def _inherited_flags(dispatcher: Any, arguments: tuple[Any, ...]) -> list[MethodCall]:
+    """The call that gives a function the flags that it has here, if its present caller hands down unusual ones."""
+    callers_flags, compilation = ConfigStack.top_or_none(), compilations.of(dispatcher).get(arguments)
+    if callers_flags is None or compilation is None or compilation.flags is None:
+        return []
+    is_unusual = {"fastmath": bool(callers_flags.fastmath), "error_model": callers_flags.error_model != "python"}
+    if not any(is_unusual[name] and name not in dispatcher.targetoptions for name in is_unusual):
+        return []
+    given = tuple(None if isinstance(each, types.Omitted) else each for each in arguments)
+    if not all(map(_is_the_same_everywhere, numba_types.parts_of(given))):
+        return []
+    flags = compilations.plain_flags(compilation.flags)
+    return [(_COMPILE_UNDER, given, {name: flags[name] for name in ("fastmath", "error_model", "nrt", "forceinline")})]
+
+
+def _is_the_same_everywhere(typ: Any) -> bool:
+    """Whether a pickle of this type gives the type that the worker's own call would have."""
+    if isinstance(typ, types.ClassInstanceType):
+        return kinds.can_travel(typ.class_type)
+    return not isinstance(typ, types.Dispatcher | types.BaseFunction) and is_importable(type(typ))
+
+
+# Repeating it
+
+
 @entry_point
-def _catch_up(obj: Any, calls: list[Call]) -> _Log:
+def _catch_up(obj: Any, calls: list[MethodCall]) -> _SignatureLog:
     log = _log_of(obj)
     missing = [call for call in calls if call not in log.calls]  # a forked worker has made some already
     for name, args, kwargs in missing:
@@ -75,62 +135,11 @@ def _catch_up(obj: Any, calls: list[Call]) -> _Log:
 
 
 def _compile_under(dispatcher: Any, arguments: tuple[Any, ...], flags: dict[str, Any]) -> None:
-    """None stands for an argument that was left out."""
-    defaults = [each.default for each in dispatcher._compiler.pysig.parameters.values()]
-    signature = tuple(types.Omitted(defaults[index]) if each is None else each for index, each in enumerate(arguments))
+    """Among `arguments`, None stands for one that was left out."""
+    signature = tuple(
+        numba_types.omitted(dispatcher, position) if each is None else each for position, each in enumerate(arguments)
+    )
     # If it no longer compiles, a task that calls it will say so.
     with contextlib.suppress(errors.NumbaError), ConfigStack().enter(compilations.flags_from(flags)):
-        if dispatcher._can_compile:
+        if kinds.is_lazy(dispatcher):
             dispatcher.compile(signature)
-
-
-def _inheritance(dispatcher: Any, arguments: tuple[Any, ...]) -> list[Call]:
-    """A call that gives it the flags that it has here, if its present caller has unusual ones to hand down."""
-    callers, compilation = ConfigStack.top_or_none(), compilations.of(dispatcher).get(arguments)
-    if callers is None or compilation is None or compilation.flags is None:
-        return []
-    unusual = {"fastmath": bool(callers.fastmath), "error_model": callers.error_model != "python"}
-    if not any(is_unusual and name not in dispatcher.targetoptions for name, is_unusual in unusual.items()):
-        return []
-    given = tuple(None if isinstance(each, types.Omitted) else each for each in arguments)
-    if not all(map(_is_the_same_everywhere, numba_types.parts_of(given))):
-        return []
-    flags = compilations.plain_flags(compilation.flags)
-    return [(_COMPILE_UNDER, given, {name: flags[name] for name in (*unusual, "nrt", "forceinline")})]
-
-
-def _is_the_same_everywhere(typ: Any) -> bool:
-    if isinstance(typ, types.ClassInstanceType):
-        return type_reducers.can_travel(typ.class_type)
-    return not isinstance(typ, types.Dispatcher | types.BaseFunction) and is_importable(type(typ))
-
-
-def _calls_to_repeat(obj: Any, call: Call) -> list[Call]:
-    name, args, kwargs = call
-    if not isinstance(obj, CPUDispatcher):
-        return [call]
-    if name == "disable_compile":
-        return [call] if obj._can_compile else [*(("compile", (each,), {}) for each in obj.overloads), call]
-    arguments, return_type = sigutils.normalize_signature(*args, *kwargs.values())
-    # Otherwise a worker compiles the same for itself, when it needs to.
-    return [call] if return_type is not None else _inheritance(obj, tuple(arguments))
-
-
-def _logging(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def logged(obj: Any, *args: Any, **kwargs: Any) -> Any:
-        result = method(obj, *args, **kwargs)
-        with surviving("noting a signature", risk="a worker may compile the function for other types or flags"):
-            if registry.is_portable(obj) and (calls := _calls_to_repeat(obj, (name, args, kwargs))):
-                log = _log_of(obj)
-                log.calls += [call for call in calls if call not in log.calls]
-        return result
-
-    return logged
-
-
-def install(patches: Patches) -> None:
-    patches.add(registry.observers, _start_log)
-    for cls, names in _METHODS.items():
-        for name in names:
-            patches.set_attribute(cls, name, _logging(name, getattr(cls, name)))

@@ -1,4 +1,12 @@
-"""The Python class of a jitclass's instances, which numba calls a box and makes in a module of its own."""
+"""Makes `type(instance)` stand for its jitclass, in any process.
+
+An instance of a jitclass is not of that class. numba makes a second class for it, called a box, in a module of its own:
+
+    type(Particle())    # <class 'numba.experimental.jitclass.boxing.Particle'>
+
+No pickler can find that by name, and `dask_serialize.register(Particle)` does not apply to it. So the instances of a
+portable jitclass get a subclass of the box, which has the jitclass's module and name, and pickles by way of it.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +15,51 @@ from typing import Any
 
 from numba.experimental.jitclass import boxing
 
-from nbsafe.compiled import kinds
+from nbsafe.compiled import kinds, numba_types, patching
 from nbsafe.compiled.pickling import reducers
 from nbsafe.definitions import registry
 from nbsafe.entry_points import entry_point
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
 
 
 class _Boxes(InheritedState):
     def __init__(self) -> None:
-        self.by_plain: dict[type, type] = {}  # what stands in for each of numba's own
+        self.in_use: dict[type, type] = {}  # by numba's own box: the subclass, or else that box itself
 
 
 class BoxType(type):
-    """Passes a box class off as a subclass of its jitclass, for libraries that dispatch on `__mro__`, as Dask does."""
+    """Passes a box off as a subclass of its jitclass, for libraries that dispatch on `__mro__`, as Dask does."""
 
     def __getattribute__(cls, name: str) -> Any:
-        if name == "__module__":  # which changes when the cell is run again
+        if name == "__module__":  # the jitclass's changes when its cell is run again
             return super().__getattribute__("_jitclass_").__module__
         if name == "__mro__":
-            return (*super().__getattribute__(name)[:-1], super().__getattribute__("_jitclass_"), object)
+            *bases, _object = super().__getattribute__(name)
+            return (*bases, super().__getattribute__("_jitclass_"), object)
         return super().__getattribute__(name)
 
 
-def _portable_box(plain: Any) -> type:
+def install(patches: Patches) -> None:
+    boxes = _Boxes.here().in_use
+
+    @patching.after(patches, boxing, "_specialize_box")
+    def choose_box(plain: type, /, *args: object, **kwargs: object) -> type:
+        if plain not in boxes:
+            boxes[plain] = plain  # even after a fault, the class must be the same each time
+            boxes[plain] = _portable_box(plain) or plain
+            patches.set_item(copyreg.dispatch_table, boxes[plain], reducers.reduce_instance)
+        return boxes[plain]
+
+    for box in {*boxing._cache_specialized_box.values(), *boxes.values()}:  # made before `%load_ext` or `%reload_ext`
+        patches.set_item(copyreg.dispatch_table, box, reducers.reduce_instance)
+    patches.set_item(copyreg.dispatch_table, BoxType, lambda box: (_box_of, (box._jitclass_,)))
+
+
+def _portable_box(plain: Any) -> type | None:
     class_type = plain._numba_type_.class_type
     if not (registry.any_portable() and kinds.is_portable_jitclass(class_type)):
-        return plain  # type: ignore[no-any-return]
+        return None
     jitclass = kinds.jitclass_of(class_type)
     members = {
         "__slots__": (),
@@ -49,22 +73,4 @@ def _portable_box(plain: Any) -> type:
 
 @entry_point
 def _box_of(jitclass: Any) -> Any:
-    return boxing._specialize_box(jitclass.class_type.instance_type)
-
-
-def install(patches: Patches) -> None:
-    specialize, boxes = boxing._specialize_box, _Boxes.here().by_plain
-
-    def specialize_box(typ: Any) -> Any:
-        plain = specialize(typ)
-        if plain not in boxes:
-            boxes[plain] = plain
-            with surviving(f"naming the instances of {plain.__name__}"):
-                boxes[plain] = _portable_box(plain)
-            patches.set_item(copyreg.dispatch_table, boxes[plain], reducers.reduce_instance)
-        return boxes[plain]
-
-    for box in {*boxing._cache_specialized_box.values(), *boxes.values()}:
-        patches.set_item(copyreg.dispatch_table, box, reducers.reduce_instance)
-    patches.set_attribute(boxing, "_specialize_box", specialize_box)
-    patches.set_item(copyreg.dispatch_table, BoxType, lambda box: (_box_of, (box._jitclass_,)))
+    return numba_types.box_of(jitclass.class_type)

@@ -1,148 +1,162 @@
-"""How numba's objects are pickled once something is portable. Every pickler honours `copyreg`'s table."""
+"""Chooses how numba's functions, instances and containers are pickled, in whichever process sends them.
+
+A portable function is found through the tag in its `__module__`. numba's objects have reducers of their own, which
+never look at that, so these take their place in `copyreg`'s table. Every pickler consults that table. Each reducer ends
+in one of four ways:
+
+    a reference to the definition    if a portable statement made the object
+    `by_value`                       if a portable factory made it
+    `instances`                      if it lives in numba's memory
+    as without nbsafe                otherwise, and whenever `is_active` is false
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copyreg
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numba.core import ccallback
 from numba.np.ufunc import parallel
 
-from nbsafe.compiled import kinds
+from nbsafe.compiled import kinds, patching
 from nbsafe.compiled.kinds import Kind
-from nbsafe.compiled.pickling import by_value, type_reducers
+from nbsafe.compiled.pickling import by_value
+from nbsafe.compiled.pickling.type_reducers import is_active
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.snapshot.pickling.references import reduce_reference
 
+Reducer = Callable[[Any], Any]
 _FUNCTIONS = (Kind.FUNCTION, Kind.UFUNC, Kind.GUFUNC, Kind.CFUNC, Kind.STENCIL, Kind.INTRINSIC)
+
+
+def install(patches: Patches) -> None:
+    table = copyreg.dispatch_table
+
+    def reduce_with(module: str, name: str, reducer: Reducer) -> None:
+        patches.when_imported(module, lambda loaded: patches.set_item(table, getattr(loaded, name), reducer))
+
+    def hook_structrefs(module: Any) -> None:
+        # `copyreg` goes by the exact class, and each structref has a subclass of its own.
+        patches.set_attribute(module.StructRefProxy, "__reduce_ex__", _reduce_structref)
+
+    for (module, name), kind in kinds.CLASSES.items():
+        if kind in _FUNCTIONS:
+            reduce_with(module, name, partial(_reduce_function, _as_before))
+        elif kind in kinds.CONTAINERS:
+            reduce_with(module, name, _reduce_container)
+        elif kind is Kind.STRUCTREF:
+            patches.when_imported(module, hook_structrefs)
+    patches.set_item(table, np.ufunc, partial(_reduce_function, table.get(np.ufunc, _as_before)))
+    reduce_with(*kinds.LOW_LEVEL_CALLABLE, _reduce_low_level_callable)
+    _track_ufuncs(patches)
+    _track_cfuncs(patches)
 
 
 def _as_before(obj: Any) -> Any:
     return obj.__reduce_ex__(4)
 
 
-def _reduce_function(before: Callable[[Any], Any], obj: Any) -> Any:
-    kind = kinds.kind_of(obj)
-    if not type_reducers.is_active():
+# Functions
+
+
+def _reduce_function(before: Reducer, obj: Any) -> Any:
+    if not is_active():
         return before(obj)
-    if kind is None:
+    kind = kinds.kind_of(obj)
+    if kind is None:  # a bare ufunc: NumPy's own, or the one inside a numba ufunc
         wrapper = kinds.wrapper_of(obj)
         return before(obj) if wrapper is None else (getattr, (wrapper, "ufunc"))
     if (reference := reduce_reference(obj)) is not None:
         return reference
-    if kind not in (Kind.FUNCTION, Kind.INTRINSIC) and kinds.has_portable_code(kinds.function_of(obj)):
+    if kind is Kind.FUNCTION:
+        return before(obj) if is_importable(obj) else by_value.reduce_dispatcher(obj)
+    if kind is not Kind.INTRINSIC and kinds.has_portable_code(kinds.function_of(obj)):
         return by_value.reduce_by_value(obj)
-    if kind is Kind.FUNCTION and not is_importable(obj):
-        return by_value.reduce_dispatcher(obj)
     return before(obj)
 
 
-def _travelling_cfunc(pointer: object) -> Any:
-    cfunc = kinds.cfunc_behind(pointer) if type_reducers.is_active() else None
-    if cfunc is not None and (registry.is_portable(cfunc) or kinds.has_portable_code(cfunc._pyfunc)):
-        return cfunc
-    return None
-
-
 def _reduce_pointer(pointer: Any) -> Any:
-    cfunc = _travelling_cfunc(pointer)
-    if cfunc is None or type(pointer) is not type(cfunc.ctypes):
+    """For `a_cfunc.ctypes`, which is an address in this process."""
+    cfunc = _portable_cfunc_behind(pointer)
+    if cfunc is None or type(pointer) is not type(cfunc.ctypes):  # the latter after a `ctypes.cast`
         return _as_before(pointer)
     return getattr, (cfunc, "ctypes")
 
 
 def _reduce_low_level_callable(callback: Any) -> Any:
-    if _travelling_cfunc(callback) is None:
+    """For SciPy's `LowLevelCallable(a_cfunc.ctypes)`, which also holds the address in a capsule."""
+    if _portable_cfunc_behind(callback) is None:
         return _as_before(callback)
     return reduce_reference(callback) or (type(callback), (callback.function, callback.user_data, callback.signature))
 
 
+def _portable_cfunc_behind(pointer: object) -> Any:
+    cfunc = kinds.cfunc_behind(pointer) if is_active() else None
+    if cfunc is not None and (registry.is_portable(cfunc) or kinds.has_portable_code(kinds.function_of(cfunc))):
+        return cfunc
+    return None
+
+
+def _track_ufuncs(patches: Patches) -> None:
+    """Records what made each bare ufunc, for `kinds.builder_of` and `kinds.wrapper_of`."""
+
+    def note_builder(ufunc: object, builder: object, /, *args: object, **kwargs: object) -> None:
+        kinds.Makers.here().ufunc_builders[id(ufunc)] = (ufunc, builder)
+
+    def note_wrapper(definition: registry.Definition) -> None:
+        if kinds.kind_of(definition.obj) in kinds.UFUNCS:
+            kinds.Makers.here().wrappers.add(definition.obj)
+
+    for builder_class in (parallel.ParallelUFuncBuilder, parallel.ParallelGUFuncBuilder):
+        patching.after(patches, builder_class, "build_ufunc")(note_builder)
+    patches.add(registry.observers, note_wrapper)
+
+
+def _track_cfuncs(patches: Patches) -> None:
+    """Records each cfunc's address, for `kinds.cfunc_behind`. ctypes makes a class of pointers for each signature."""
+
+    def register_pointer_class(cfunc: Any) -> None:
+        with contextlib.suppress(TypeError):  # ctypes has no name for one of its argument types
+            if type(cfunc.ctypes) not in copyreg.dispatch_table:
+                patches.set_item(copyreg.dispatch_table, type(cfunc.ctypes), _reduce_pointer)
+
+    @patching.after(patches, ccallback.CFunc, "compile")
+    def note_cfunc(result: object, cfunc: Any, /, *args: object, **kwargs: object) -> None:
+        kinds.Makers.here().cfuncs[cfunc.address] = cfunc
+        register_pointer_class(cfunc)
+
+    for cfunc in kinds.Makers.here().cfuncs.values():  # from before a `%reload_ext`
+        register_pointer_class(cfunc)
+
+
+# What lives in numba's memory
+
+
 def reduce_instance(obj: Any) -> Any:
-    if not (type_reducers.is_active() and type_reducers.can_travel(obj._numba_type_.class_type)):
-        return _as_before(obj)
-    return _reduce_native(obj)
+    """For a jitclass's instances. `box_classes` registers this for the class of each."""
+    return _reduce_native(obj) if is_active() and kinds.can_travel(obj._numba_type_.class_type) else _as_before(obj)
 
 
 def _reduce_container(obj: Any) -> Any:
-    return _reduce_native(obj) if type_reducers.is_active() and obj._typed else _as_before(obj)
-
-
-def _reduce_native(obj: Any) -> Any:
-    from nbsafe.compiled.pickling import instances
-
-    return instances.reduce_native(obj)
+    return _reduce_native(obj) if is_active() and kinds.has_native_items(obj) else _as_before(obj)
 
 
 def _reduce_structref(obj: Any, protocol: int) -> Any:
     cls = type(obj)
     has_own_way = any("__reduce__" in vars(base) for base in cls.__mro__[:-1]) or hasattr(cls, "__setstate__")
-    if has_own_way or not (type_reducers.is_active() and (registry.is_portable(cls) or is_importable(cls))):
+    if has_own_way or not (is_active() and (registry.is_portable(cls) or is_importable(cls))):
         return object.__reduce_ex__(obj, protocol)
-    return (*_reduce_native(obj), getattr(obj, "__dict__", None) or None)
+    python_attributes = getattr(obj, "__dict__", None) or None
+    return (*_reduce_native(obj), python_attributes)
 
 
-def _track_wrapper(definition: registry.Definition) -> None:
-    if kinds.kind_of(definition.obj) in (Kind.UFUNC, Kind.GUFUNC):
-        kinds.Sources.here().wrappers.add(definition.obj)
+def _reduce_native(obj: Any) -> Any:
+    from nbsafe.compiled.pickling import instances  # most workers never need it
 
-
-def _track_ufuncs(patches: Patches, builder_class: Any) -> None:
-    build = builder_class.build_ufunc
-
-    @functools.wraps(build)
-    def build_ufunc(builder: Any) -> Any:
-        ufunc = build(builder)
-        kinds.Sources.here().ufunc_builders[id(ufunc)] = (ufunc, builder)
-        return ufunc
-
-    patches.set_attribute(builder_class, "build_ufunc", build_ufunc)
-
-
-def _track_cfuncs(patches: Patches) -> None:
-    def register_pointer(cfunc: Any) -> None:
-        with contextlib.suppress(TypeError):  # ctypes has no name for one of its types
-            if type(cfunc.ctypes) not in copyreg.dispatch_table:
-                patches.set_item(copyreg.dispatch_table, type(cfunc.ctypes), _reduce_pointer)
-
-    compile_cfunc = ccallback.CFunc.compile
-
-    @functools.wraps(compile_cfunc)
-    def compile_and_track(cfunc: Any) -> None:
-        compile_cfunc(cfunc)
-        with surviving("tracking a cfunc"):
-            kinds.Sources.here().cfuncs[cfunc.address] = cfunc
-            register_pointer(cfunc)
-
-    for cfunc in kinds.Sources.here().cfuncs.values():
-        register_pointer(cfunc)
-    patches.set_attribute(ccallback.CFunc, "compile", compile_and_track)
-
-
-def install(patches: Patches) -> None:
-    table = copyreg.dispatch_table
-
-    def reduce_with(module: str, name: str, reducer: Callable[[Any], Any]) -> None:
-        patches.when_imported(module, lambda loaded: patches.set_item(table, getattr(loaded, name), reducer))
-
-    for (module, name), kind in kinds.CLASSES.items():
-        if kind in _FUNCTIONS:
-            reduce_with(module, name, functools.partial(_reduce_function, _as_before))
-        elif kind in kinds.CONTAINERS:
-            reduce_with(module, name, _reduce_container)
-    patches.set_item(table, np.ufunc, functools.partial(_reduce_function, table.get(np.ufunc, _as_before)))
-    reduce_with("scipy._lib._ccallback", "LowLevelCallable", _reduce_low_level_callable)
-    patches.when_imported(
-        "numba.experimental.structref",
-        lambda module: patches.set_attribute(module.StructRefProxy, "__reduce_ex__", _reduce_structref),
-    )
-    _track_ufuncs(patches, parallel.ParallelUFuncBuilder)
-    _track_ufuncs(patches, parallel.ParallelGUFuncBuilder)
-    _track_cfuncs(patches)
-    patches.add(registry.observers, _track_wrapper)
+    return instances.reduce_native(obj)

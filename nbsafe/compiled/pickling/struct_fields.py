@@ -1,7 +1,14 @@
-"""Making, reading and filling the struct behind a jitclass instance or a structref, without running its `__init__`.
+"""Makes, reads and fills the struct behind a jitclass instance or a structref, for `instances`, in any process.
 
-numba leaves a field that was never set as zeros, and crashes if Python then reads an array or a string from it. Here a
-field of zeros reads as None, and None leaves a field as zeros.
+numba's own accessors will not do. It cannot make an instance without running `__init__`, and it leaves a field that was
+never set as zeros, so that Python crashes on reading an array or a string from it:
+
+    @jitclass([("values", float64[:])])
+    class Sample:
+        def __init__(self): pass
+
+So the three operations are intrinsics, which work on the whole struct. A field of zeros reads as None, and None leaves
+a field as zeros. They are compiled once for each type, and go into the compile cache.
 """
 
 from __future__ import annotations
@@ -18,13 +25,11 @@ from numba.experimental import structref
 from numba.experimental.jitclass import base
 
 from nbsafe.compiled import numba_types
-
-
-def fields_of(typ: Any) -> dict[str, Any]:
-    return dict(typ.field_dict if isinstance(typ, types.StructRef) else typ.struct)
+from nbsafe.compiled.numba_types import fields_of
 
 
 def allocate(typ: Any) -> Any:
+    """A new object, all of whose fields are zeros."""
     return _allocator(typ)(typ)
 
 
@@ -33,7 +38,7 @@ def read(obj: Any) -> tuple[object, ...]:
 
 
 def write(obj: Any, values: tuple[object, ...]) -> None:
-    """`obj` must be new, and the values of the fields' own types: nothing checks them."""
+    """Sets every field. `obj` must be new, and the values of the fields' own types: nothing checks them."""
     _writer(obj._numba_type_)(obj, values)
 
 
@@ -43,7 +48,7 @@ def compile_ahead(typ: Any) -> None:
     _writer(typ)
 
 
-# These are called by their entry points: choosing by the arguments would give Python's types, not the fields'.
+# Each gives the compiled function itself. A dispatcher would choose by the arguments' types, which are not the fields'.
 @functools.cache
 def _allocator(typ: Any) -> Callable[..., Any]:
     numba_types.lay_out_deferred(numba_types.parts_of(typ))
@@ -61,11 +66,15 @@ def _writer(typ: Any) -> Callable[..., Any]:
 
 
 def _values_type(typ: Any) -> Any:
+    """The tuple that is read and written, in which any field may be None."""
     return types.Tuple([each if _may_be_none(each) else types.Optional(each) for each in fields_of(typ).values()])
 
 
 def _may_be_none(typ: Any) -> bool:
     return isinstance(typ, types.Optional | types.NoneType)
+
+
+# The intrinsics. Each `_type_...` function gives numba a signature, and the function that generates its code.
 
 
 def _struct(context: Any, builder: Any, typ: Any, value: Any) -> Any:
@@ -75,6 +84,7 @@ def _struct(context: Any, builder: Any, typ: Any, value: Any) -> Any:
 
 
 def _is_nonzero(builder: Any, value: Any) -> Any:
+    """Generates the test of whether any bit of `value` is set."""
     if isinstance(value.type, ir.Aggregate):
         members = [builder.extract_value(value, index) for index in range(len(value.type.elements))]
         return functools.reduce(builder.or_, [_is_nonzero(builder, each) for each in members], cgutils.false_bit)
@@ -85,7 +95,11 @@ def _is_nonzero(builder: Any, value: Any) -> Any:
 
 
 def _detach(context: Any, builder: Any, typ: Any, value: Any) -> Any:
-    """A reflected list or set remembers, without owning it, the Python object that it was made from."""
+    """Generates a copy of `value` in which no list or set has a parent.
+
+    numba's reflected list remembers the Python list that it was made from, without owning it. A field outlives that
+    list, and numba would write to freed memory when it next handed the field to Python.
+    """
     if isinstance(typ, types.List | types.Set | types.Optional):
         helper = context.make_helper(builder, typ, value)
         if isinstance(typ, types.Optional):
@@ -108,11 +122,12 @@ def _type_allocation(typing_context: Any, reference: Any) -> Any:
         layout = model.get_value_type() if isinstance(typ, types.StructRef) else model.get_data_type()
         size = context.get_constant(types.uintp, context.get_abi_sizeof(layout))
         made = context.make_helper(builder, typ)
-        made.meminfo = context.nrt.meminfo_alloc_dtor(builder, size, base.imp_dtor(context, builder.module, typ))
+        destructor = base.imp_dtor(context, builder.module, typ)
+        made.meminfo = context.nrt.meminfo_alloc_dtor(builder, size, destructor)
         data = builder.bitcast(context.nrt.meminfo_data(builder, made.meminfo), layout.as_pointer())
         builder.store(cgutils.get_null_value(layout), data)
         if not isinstance(typ, types.StructRef):
-            made.data = data
+            made.data = data  # a jitclass instance has this pointer too
         return made._getvalue()
 
     return typ(reference), generate

@@ -1,16 +1,20 @@
-"""Making, reading and filling a typed List, Dict or Set.
+"""Makes, reads and fills a typed List, Dict or Set, for `instances`, in any process.
 
-Their own methods would do, but those compile afresh in every process, and take microseconds for each item.
+Their own methods would do, but those compile afresh in every process, and take microseconds for each item. The
+functions here go into the compile cache, and move numbers as whole arrays. A container is read as its *columns*: one
+for the items of a List or a Set, and two for the keys and values of a Dict.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import from_dtype, njit, typed, types
 from numba.np.numpy_support import as_dtype
+
+# numba compiles these, for the types that `_compiled` is given.
 
 
 def _new_list(item: Any) -> Any:
@@ -80,23 +84,30 @@ def _store_all(container: Any, keys: Any, values: Any) -> None:
         container[keys[index]] = values[index]
 
 
-_OPERATIONS = {  # make, list the columns, add one, add arrays of numbers
-    "ListType": (_new_list, _items, _append, _append_all),
-    "SetType": (_new_set, _keys, _add, _add_all),
-    "DictType": (_new_dict, _keys_and_values, _store, _store_all),
+class _Operations(NamedTuple):
+    make: Any
+    columns: Any  # gives the length, and each column as a typed List
+    add_one: Any
+    add_arrays: Any
+
+
+_OPERATIONS = {  # by the name of the type's class, since older releases of numba have no Set
+    "ListType": _Operations(_new_list, _items, _append, _append_all),
+    "SetType": _Operations(_new_set, _keys, _add, _add_all),
+    "DictType": _Operations(_new_dict, _keys_and_values, _store, _store_all),
 }
 
 
 @functools.cache
-def _entry_point(function: Any, *argument_types: Any) -> Any:
-    """Choosing by the arguments would give Python's types, not those of the container's items."""
+def _compiled(function: Any, *argument_types: Any) -> Any:
+    """The compiled function itself. A dispatcher would choose by the arguments' types, which are not the items'."""
     return _dispatcher(function).compile(argument_types)
 
 
 _dispatcher = functools.cache(njit)
 
 
-def columns_of(typ: Any) -> tuple[Any, ...]:
+def _column_types(typ: Any) -> tuple[Any, ...]:
     """The type of its items, or of its keys and its values."""
     if isinstance(typ, types.DictType):
         return typ.key_type, typ.value_type
@@ -104,38 +115,41 @@ def columns_of(typ: Any) -> tuple[Any, ...]:
 
 
 def _holds_numbers(typ: Any) -> bool:
-    return all(isinstance(column, types.Number | types.Boolean) for column in columns_of(typ))
+    return all(isinstance(column, types.Number | types.Boolean) for column in _column_types(typ))
 
 
 def _maker(typ: Any) -> Any:
-    return _entry_point(_OPERATIONS[type(typ).__name__][0], *map(types.TypeRef, columns_of(typ)))
+    return _compiled(_OPERATIONS[type(typ).__name__].make, *map(types.TypeRef, _column_types(typ)))
 
 
 def _filler(typ: Any) -> Any:
-    _, _, add_one, add_all = _OPERATIONS[type(typ).__name__]
+    operations = _OPERATIONS[type(typ).__name__]
     if _holds_numbers(typ):
-        return _entry_point(add_all, typ, *(from_dtype(as_dtype(column))[:] for column in columns_of(typ)))
-    return _entry_point(add_one, typ, *columns_of(typ))
+        array_types = [from_dtype(as_dtype(column))[:] for column in _column_types(typ)]
+        return _compiled(operations.add_arrays, typ, *array_types)
+    return _compiled(operations.add_one, typ, *_column_types(typ))
 
 
 def allocate(typ: Any) -> Any:
-    return _maker(typ)(*columns_of(typ))
+    return _maker(typ)(*_column_types(typ))
 
 
 def read(container: Any) -> tuple[Any, ...]:
+    """Its columns: arrays if it holds only numbers, and else lists."""
     typ = container._numba_type_
-    length, columns = _entry_point(_OPERATIONS[type(typ).__name__][1], typ)(container)
-    return tuple((_as_array if _holds_numbers(typ) else _as_list)(column, length) for column in columns)
+    length, columns = _compiled(_OPERATIONS[type(typ).__name__].columns, typ)(container)
+    convert = _as_array if _holds_numbers(typ) else _as_list
+    return tuple(convert(column, length) for column in columns)
 
 
 def _as_array(column: Any, length: int) -> Any:
     array = np.empty(length, as_dtype(column._numba_type_.item_type))
-    _entry_point(_copy, column._numba_type_, from_dtype(array.dtype)[:])(column, array)
+    _compiled(_copy, column._numba_type_, from_dtype(array.dtype)[:])(column, array)
     return array
 
 
 def _as_list(column: Any, length: int) -> list[Any]:
-    item = _entry_point(_item, column._numba_type_, types.intp)
+    item = _compiled(_item, column._numba_type_, types.intp)
     return [item(column, index) for index in range(length)]
 
 
