@@ -10,8 +10,6 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from nbsafe.hooks.faults import surviving
-
 S = TypeVar("S", bound="ProcessState")
 Action = Callable[[], object]
 
@@ -70,8 +68,7 @@ class _Process:
         self._left_in_child[get_ident()] = [hook.in_child for hook in hooks if hook.in_child]
         for hook in reversed(hooks):
             if hook.before:
-                with surviving("preparing for a fork"):
-                    hook.before()
+                hook.before()
 
     def _in_parent(self) -> None:
         _work_off(self._left_in_parent.get(get_ident(), []))
@@ -91,8 +88,11 @@ class _Process:
 def _work_off(actions: list[Action]) -> None:
     """Calls each action, and only then takes it off the list, so that an interrupted one is still there."""
     while actions:
-        with surviving("tidying up after a fork"):
+        try:
             actions[0]()
+        except Exception:  # Python reports it, and the second call goes on with the others
+            del actions[0]
+            raise
         del actions[0]
 
 

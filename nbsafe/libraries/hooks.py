@@ -37,8 +37,8 @@ from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
 
 if TYPE_CHECKING:
-    from nbsafe.libraries.listener import Follower, Listener, Objects, Returned
-    from nbsafe.libraries.tasks import Launcher, Unpacker
+    from nbsafe.libraries.listener import Listener, Objects, Returned
+    from nbsafe.libraries.tasks import Launcher
     from nbsafe.snapshot.route import Route, StartMethod
 
 T = TypeVar("T")
@@ -81,7 +81,6 @@ class Hooks:
     def __init__(self, patches: Patches, listener: Callable[[], Listener | None]) -> None:
         self.patches = patches
         self.launchers: dict[object, Launcher] = {}  # by the function that a library's workers run
-        self.unpackers: list[Unpacker] = []
         self.started_pools: weakref.WeakSet[object] = weakref.WeakSet()
         self._listener = listener
         self._pid: int | None = os.getpid()
@@ -185,7 +184,7 @@ class Hooks:
             return None if listener is None else question(listener)
         return None
 
-    def departing(self, route: Route, objects: Objects) -> Follower | None:
+    def departing(self, route: Route, objects: Objects) -> Any:
         answer = self._ask(lambda guard: guard.departing(route, objects))
         if isinstance(answer, BaseException):
             raise Stop(_from_guard(answer))

@@ -19,12 +19,12 @@ from nbsafe.definitions import registry
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing.processes import start_method_of
 from nbsafe.libraries.tasks import Launch
+from nbsafe.snapshot.call import globals_read_by
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import snapshots
 from nbsafe.snapshot.sending.origin import kernels
 from nbsafe.snapshot.sending.reads import Root
 from nbsafe.snapshot.sending.search import search
-from nbsafe.snapshot.sending.submission import globals_read_by
 
 NAME = "DataLoader"
 _SENDING_BACK = "while a DataLoader worker sent a batch back"  # torch writes this into the error's message

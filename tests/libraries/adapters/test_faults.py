@@ -42,8 +42,8 @@ CALLS = {
 }
 # Every adapter makes a `Call`, and takes the values through it.
 FAULTS = {
-    "call": "nbsafe.libraries.calls.Call.__init__",
-    "values": " ".join(f"nbsafe.snapshot.sending.submission.Submission.{name}" for name in ("capture", "carry")),
+    "call": "nbsafe.snapshot.call.Call.__init__",
+    "values": " ".join(f"nbsafe.snapshot.call.Call.{name}" for name in ("take_values", "task")),
 }
 
 
@@ -81,12 +81,6 @@ def test_a_fault_in_the_guard_changes_no_result_and_is_only_logged(notebook, cal
 @pytest.mark.core
 def test_a_fault_in_putting_on_a_queue(notebook):
     assert survives(notebook, "through_queue()", "nbsafe.libraries.multiprocessing.queues.search") == {"NB308"}
-
-
-@pytest.mark.core
-def test_a_fault_in_saving_values_before_a_program_starts(notebook):
-    call = "__import__('subprocess').getoutput('echo [2, 4, 6]')"
-    assert survives(notebook, call, "nbsafe.libraries.by_name.flush") == {"NB308"}
 
 
 @pytest.mark.slow
