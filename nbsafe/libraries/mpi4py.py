@@ -1,0 +1,52 @@
+"""mpi4py's `MPIPoolExecutor`. It pickles each task later, on its own thread, with a bare `pickle.dumps`.
+
+Its workers may be on other machines, so tasks go as they do to a cluster: whole, with no temporary file. This runs in
+the kernel.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from nbsafe.libraries import calls
+from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.libraries.unannounced import trial_with
+from nbsafe.snapshot.call import Call
+from nbsafe.snapshot.route import Route
+
+_mapping: ContextVar[Call | None] = ContextVar("nbsafe_mpi_map", default=None)
+
+
+def hook_executor(hooks: Hooks, module: Any) -> None:
+    core = module._core
+
+    def route(name: str, executor: Any) -> Route:
+        # Notebooks often give this object cloudpickle's `dumps`, so the guard must try the object itself.
+        pickler = core.pkl5.pickle if executor._options.get("use_pkl5") else core.MPI.pickle
+        return Route(f"MPIPoolExecutor.{name}", start_method="cluster", trial=trial_with(pickler.dumps))
+
+    @hooks.around(module.MPIPoolExecutor, "_bootstrap", risk=STALE_VALUES)
+    def start_workers(proceed: Proceed, executor: Any) -> Any:
+        options = executor._options
+        if executor._pool is None and "initializer" in options:
+            work = options["initializer"], options.get("initargs", ()), options.get("initkwargs", {})
+            sent = calls.send(Call(route("bootup", executor)), work)
+            options.update(zip(("initializer", "initargs", "initkwargs"), sent, strict=True))
+        return proceed(executor)
+
+    @hooks.around(module.MPIPoolExecutor, "starmap", risk=STALE_VALUES)
+    def starmap(proceed: Proceed, executor: Any, *args: Any, **named: Any) -> Any:
+        """`map` comes through here too. It submits each item, and all of those are one call."""
+        with setting(_mapping, Call(route("map", executor))):
+            return proceed(executor, *args, **named)
+
+    @hooks.around(module.MPIPoolExecutor, "submit", risk=STALE_VALUES)
+    def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # mpi4py's `ThreadPoolExecutor` is a subclass, and `MPICommExecutor` uses threads when it has only one process.
+        manager = getattr(getattr(executor._pool, "thread", None), "_target", None)
+        if executor._make_pool is not core.ThreadPool and manager is not core._manager_thread:
+            work = fn, args, kwargs
+            call = calls.begin(hooks, route("submit", executor), calls.objects_of(work), _mapping.get())
+            fn, args, kwargs = calls.send(call, work)
+        return proceed(executor, fn, *args, **kwargs)
