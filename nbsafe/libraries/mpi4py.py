@@ -26,6 +26,12 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         pickler = core.pkl5.pickle if executor._options.get("use_pkl5") else core.MPI.pickle
         return Route(f"MPIPoolExecutor.{name}", start_method="cluster", trial=trial_with(pickler.dumps))
 
+    def uses_threads(executor: Any) -> bool:
+        """mpi4py's `ThreadPoolExecutor` is a subclass, and `MPICommExecutor` uses a thread if it has one process."""
+        given = getattr(getattr(executor._pool, "thread", None), "_args", ())
+        is_alone = any(isinstance(each, core.MPI.Intracomm) and each.Get_size() == 1 for each in given)
+        return is_alone or executor._make_pool is core.ThreadPool
+
     @hooks.around(module.MPIPoolExecutor, "_bootstrap", risk=STALE_VALUES)
     def start_workers(proceed: Proceed, executor: Any) -> Any:
         options = executor._options
@@ -43,9 +49,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.MPIPoolExecutor, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # mpi4py's `ThreadPoolExecutor` is a subclass, and `MPICommExecutor` uses threads when it has only one process.
-        manager = getattr(getattr(executor._pool, "thread", None), "_target", None)
-        if executor._make_pool is not core.ThreadPool and manager is not core._manager_thread:
+        if not uses_threads(executor):
             work = fn, args, kwargs
             call = calls.begin(hooks, route("submit", executor), calls.objects_of(work), _mapping.get())
             fn, args, kwargs = calls.send(call, work)

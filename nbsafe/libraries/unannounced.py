@@ -1,7 +1,7 @@
 """Libraries whose pickles are for workers, but whose calls nbsafe does not see. This runs in the kernel.
 
-Left alone, such a pickle would be treated as a file: it would hold only names, or with cloudpickle only the set-up cells
-that its code uses. One `for_workers()` around the library's pickling gives it everything.
+Left alone, such a pickle would be treated as a file: it would hold only names, or with cloudpickle only the set-up
+cells that its code uses. One `for_workers()` around the library's pickling gives it everything.
 """
 
 from __future__ import annotations

@@ -1,5 +1,10 @@
 """Libraries that send tasks with a bare `pickle.dumps` give workers the notebook's present values, and files none."""
 
+import shutil
+import subprocess
+import sys
+
+import psutil
 import pytest
 
 from tests.libraries.notebooks import needs
@@ -23,14 +28,12 @@ NOTEBOOK = """
     def surroundings(): return os.environ["SET_UP_IN"] == str(os.getpid()), TOKEN, loaded
     def saved_and_opened(): return pickle.loads(pickle.dumps(Answer(1))) == Answer(1)
 """
-# Shared memory between the processes, and the loopback for their launcher.
-ONLY_THIS_MACHINE = {
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "tcp",
-    "FI_TCP_IFACE": "lo",
-    "HYDRA_IFACE": "lo",
-    "MPIR_CVAR_CH3_INTERFACE_HOSTNAME": "127.0.0.1",
-}
+# Runs pytest in a new network namespace, whose loopback interface starts out down.
+IN_NAMESPACE = """
+import fcntl, socket, struct, sys, pytest
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sh14x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
+"""
 
 
 @needs("anyio")
@@ -50,8 +53,16 @@ def test_anyio(kernel):
 
 @pytest.mark.slow
 @needs("mpi4py")
-def test_mpi4py(start_kernel):
-    kernel = start_kernel(**ONLY_THIS_MACHINE)
+def test_mpi4py(start_kernel, request):
+    """MPI's launcher listens on every interface, so this runs only where there is none but the loopback."""
+    if [name for name, status in psutil.net_if_stats().items() if status.isup] != ["lo"]:
+        if not shutil.which("unshare") or subprocess.run(["unshare", "-rn", "true"]).returncode:
+            pytest.skip("it needs a network namespace of its own")
+        command = ["unshare", "-rn", sys.executable, "-c", IN_NAMESPACE, request.node.nodeid]
+        done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
+        return
+    kernel = start_kernel(HYDRA_IFACE="lo")
     play(kernel, NOTEBOOK)
     kernel.run("""
         from mpi4py.futures import MPICommExecutor, MPIPoolExecutor

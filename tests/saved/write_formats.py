@@ -221,24 +221,12 @@ COMPILED = [
 import numba
 
 @numba.njit
-def released(): return 1
-
-@numba.njit
 def refuses(): raise ValueError("no")
 """,
-    r"""import os, pathlib, re
-def take_entry():
-    (entry,) = pathlib.Path(os.environ["NBSAFE_DIR"]).glob("*/compiled/*.code")
-    data = entry.read_bytes()
-    entry.unlink()
-    return data
-
-released()
-pathlib.Path("returns_one.code").write_bytes(take_entry())
-
+    r"""import os, re, shutil
 # numba's own cache keeps this pickle, which machine code holds, for an unmarked caller with `cache=True`.
 refuses.compile(())
-take_entry()
+shutil.rmtree(os.path.join(os.environ["NBSAFE_DIR"], "v1", "compiled"))
 constants = refuses.overloads[()].library._final_module.global_variables
 text = next(str(each) for each in constants if "_place_now" in str(each)).partition(' c"')[2].rpartition('"')[0]
 escape = lambda found: b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
