@@ -44,8 +44,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Proceed = Callable[..., Any]
 Handler = Callable[..., Any]
-# Given a call's positional arguments, whether it can skip its handler. It must not raise.
-Shortcut = Callable[[tuple[Any, ...]], bool]
 
 STALE_VALUES = "workers may get the values of a later moment than the call's, or older ones"
 _UNADAPTED = "workers may not get the notebook's present values, and a call that fails may hang or go unexplained"
@@ -103,9 +101,7 @@ class Hooks:
 
         self.patches.when_imported(name, adapt)
 
-    def around(
-        self, owner: Any, name: str, unless: Shortcut | None = None, risk: str = ""
-    ) -> Callable[[Handler], None]:
+    def around(self, owner: Any, name: str, *, risk: str = "") -> Callable[[Handler], None]:
         """Decorates `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed` once.
 
         Give the handler's parameters the library's names: that is how a moved one is noticed. If the function takes
@@ -125,7 +121,7 @@ class Hooks:
             except TypeError as error:
                 self._warn_at_calls([(owner, name)], target, risk or _UNADAPTED, error)
             else:
-                self._replace(owner, name, self._hook(original, handler, unless, target, risk))
+                self._replace(owner, name, self._hook(original, handler, target, risk))
 
         return install
 
@@ -133,12 +129,12 @@ class Hooks:
         is_static = isinstance(vars(owner).get(name), staticmethod)
         self.patches.set_attribute(owner, name, staticmethod(function) if is_static else function)
 
-    def _hook(self, original: Proceed, handler: Handler, unless: Shortcut | None, target: str, risk: str) -> Proceed:
+    def _hook(self, original: Proceed, handler: Handler, target: str, risk: str) -> Proceed:
         @functools.wraps(original)
         def hook(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             try:
-                if (unless is not None and unless(args)) or not self.active:
+                if not self.active:
                     return original(*args, **kwargs)
                 return _run_handler(handler, original, args, kwargs, target, risk)
             except BaseException as error:

@@ -1,5 +1,7 @@
 """A hit in the compile cache leaves numba as compiling would have."""
 
+import inspect
+
 import pytest
 
 from tests.compiled.programs import Program
@@ -187,6 +189,8 @@ def test_threads_and_recursion_after_a_restart(open_notebook):
 
 @pytest.mark.slow
 def test_numbas_own_cache_holds_a_caller_of_a_loaded_parallel_function(open_notebook, tmp_path):
+    if "_reload_init" not in inspect.getsource(pytest.importorskip("numba.core.codegen")):
+        pytest.skip("this numba crashes on such a caller even without nbsafe")
     source = """
         @njit(parallel=True)
         def total(a):
