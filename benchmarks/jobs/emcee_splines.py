@@ -20,9 +20,8 @@ import emcee
 
 
 def job():
-    start = emcee.State(
-        np.random.default_rng(0).normal(size=(32, 2)), random_state=np.random.RandomState(0).get_state()
-    )
+    start = emcee.State(np.random.default_rng(0).normal(size=(32, 2)))
+    start.random_state = np.random.RandomState(0).get_state()
     with multiprocessing.get_context("fork").Pool(2) as pool:
         sampler = emcee.EnsembleSampler(32, 2, log_probability, pool=pool)
         sampler.run_mcmc(start, 60)

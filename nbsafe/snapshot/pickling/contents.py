@@ -14,6 +14,7 @@ This runs in the process that sends. A worker uses `signature_of` to compare its
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import marshal
 import pickle
@@ -41,15 +42,10 @@ _FORM = attrgetter("shape", "dtype", "dtype.names", "flags.writeable")  # all of
 
 
 class _Holders:
-    """Some objects, sorted by how they are read, and what they hold directly."""
+    """Some objects, sorted by how they are read."""
 
     def __init__(self, objects: Iterable[Any], reader: Reader) -> None:
-        # Containers are listed by the built-in type through which they are read.
-        self._fixed: dict[Any, list[Any]] = defaultdict(list)  # tuples and frozen sets
-        self._containers: dict[Any, list[Any]] = defaultdict(list)
-        self._instances: list[Any] = []  # whose class can be assigned
-        self._with_variables: list[Any] = []
-        self._slots: list[tuple[Any, list[Any]]] = []  # a descriptor, and the objects that have it
+        self._laid_out: list[tuple[type, Layout, list[Any]]] = []  # the objects of each type that has a layout
         self.arrays: list[Any] = []
         self.reduced: list[tuple[Any, Reduction]] = []
         by_kind = defaultdict(list)
@@ -59,54 +55,51 @@ class _Holders:
             if not reader.is_frozen(kind):
                 self._sort(kind, alike, reader)
 
-        of_objects = [each for each in self.arrays if each.dtype.hasobject]
-        of_objects += [array for _, reduction in self.reduced for array in reduction.object_arrays]
-        self._elements = [arrays.raw_bytes(array).copy() for array in of_objects]
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            try:
-                self._lengths, held = self._read()
-                self._held = list(held)
-                break
-            except RuntimeError:
-                if not attempts_left:
-                    raise
-
     def _sort(self, kind: type, alike: list[Any], reader: Reader) -> None:
         layout = reader.layout(kind)
         if arrays.is_array_type(kind):
             plain, alike = _partition(reader.is_plain_array, alike)
             self.arrays += plain
         elif layout is not None and all(_is_set(slot, alike) for slot in layout.slots):
-            if not layout.has_own_reducer:
-                return self._add(kind, layout, alike)
-            shown, alike = _partition(lambda obj: reader.is_shown_by_layout(obj, layout), alike)
-            self._add(kind, layout, shown)
+            if layout.has_own_reducer:
+                shown, alike = _partition(lambda obj: reader.is_shown_by_layout(obj, layout), alike)
+            else:
+                shown, alike = alike, []
+            self._laid_out.append((kind, layout, shown))
         self.reduced += zip(alike, map(reader.reduction, alike), strict=True)
 
-    def _add(self, kind: type, layout: Layout, alike: list[Any]) -> None:
-        if layout.container is not None:
-            table = self._fixed if layout.container in (tuple, frozenset) else self._containers
-            table[layout.container] += alike
-        if layout.container is not kind:
-            self._instances += alike
-        if layout.has_variables:
-            self._with_variables += alike
-        self._slots += [(slot, alike) for slot in layout.slots]
+    def _containers(self) -> Iterator[tuple[type, list[Any]]]:
+        """Yield lists of containers, each with their built-in type. An instance's `__dict__` is one too."""
+        for _, layout, alike in self._laid_out:
+            if layout.container is not None:
+                yield layout.container, alike
+            if layout.has_variables:
+                yield dict, list(map(object.__getattribute__, alike, repeat("__dict__")))
 
-    def _read(self) -> tuple[list[int], Iterator[Any]]:
-        """Return the length of each container that can change, and all that those and the instances hold now."""
-        containers = list(self._containers.items())
-        if self._with_variables:
-            containers.append((dict, list(map(object.__getattribute__, self._with_variables, repeat("__dict__")))))
-        lengths, items = _read_containers(containers)
-        slots = [map(slot.__get__, alike) for slot, alike in self._slots]
-        return lengths, chain(map(type, self._instances), *items, *slots)
+    def _arrays_of_objects(self) -> list[Any]:
+        fresh = [array for _, reduction in self.reduced for array in reduction.object_arrays]
+        return [arrays.raw_bytes(each) for each in (*self.arrays, *fresh) if each.dtype.hasobject]
 
     def children(self) -> list[Any]:
-        """Return all that the objects held when they were sorted, with repeats."""
-        lasting = (reduction.lasting for _, reduction in self.reduced)
-        in_fixed = _read_containers(self._fixed.items())[1]
-        return list(chain(self._held, *in_fixed, *lasting, *(each.tolist() for each in self._elements)))
+        """Return all that the objects hold, with repeats, in an order that is the same for a copy of them."""
+        return _despite_other_threads(self._children)
+
+    def _children(self) -> list[Any]:
+        found: list[Any] = []
+        for kind, layout, alike in self._laid_out:
+            if layout.container is not kind:
+                found += repeat(kind, len(alike))
+            for slot in layout.slots:
+                found += map(slot.__get__, alike)
+        for kind, alike in self._containers():
+            found += chain.from_iterable(alike)
+            if issubclass(kind, dict):
+                found += chain.from_iterable(map(kind.values, alike))
+        for _, reduction in self.reduced:
+            found += reduction.lasting
+        for array in self._arrays_of_objects():
+            found += array.tolist()
+        return found
 
 
 class Contents(_Holders):
@@ -114,7 +107,17 @@ class Contents(_Holders):
 
     def __init__(self, objects: Iterable[Any], reader: Reader) -> None:
         super().__init__(objects, reader)
+        resizable = [(kind, alike) for kind, alike in self._containers() if kind not in (tuple, frozenset)]
+        self._resizable = [obj for _, alike in resizable for obj in alike]
+        self._dicts = [obj for kind, alike in resizable if issubclass(kind, dict) for obj in alike]
+        instances = [obj for kind, layout, alike in self._laid_out if layout.container is not kind for obj in alike]
+        self._mutable = (*self._resizable, *instances)
+        self._lengths = list(map(len, self._resizable))
+        self._referents = gc.get_referents(*self._mutable)
+        self._keys = _despite_other_threads(self._read_keys)
+
         self._small_arrays, self._other_arrays = _partition(_is_hashed_directly, self.arrays)
+        self._elements = [array.copy() for array in self._arrays_of_objects()]  # only to keep them alive
         self._array_digests = self._read_arrays(reader)
 
         self._reducible = [obj for obj, reduction in self.reduced if not reduction.error]
@@ -133,23 +136,23 @@ class Contents(_Holders):
         return all(reader.reduction(obj).error for obj in self._failing)
 
     def has_same_references(self) -> bool:
+        """Whether the containers and instances hold the same objects, in the same places.
+
+        The garbage collector lists what they all refer to in one call: items, values, slots, classes and `__dict__`s.
+        It does not say where one container ends, and it leaves out the keys of a dict that has only strings for keys.
+        """
+        referents = gc.get_referents(*self._mutable)
+        if len(referents) != len(self._referents) or list(map(len, self._resizable)) != self._lengths:
+            return False
+        if not (all(map(is_, referents, self._referents)) or _differ_only_by_equals(referents, self._referents)):
+            return False
         try:
-            lengths, held = self._read()
-            return lengths == self._lengths and (all(map(is_, held, self._held)) or self._has_equal_primitives())
-        except (AttributeError, RuntimeError):  # a slot was emptied, or another thread is changing something
+            return self._read_keys() == self._keys
+        except RuntimeError:  # another thread is changing a dict
             return False
 
-    def _has_equal_primitives(self) -> bool:
-        """Whether numbers and strings alone were replaced, each by its equal, as after `counts["a"] += 0.0`.
-
-        A worker then keeps its copy, and whatever it has put there. marshal tells 0.0 from -0.0, where `==` does not.
-        """
-        now = list(self._read()[1])
-        for new, old in compress(zip(now, self._held, strict=False), map(is_not, now, self._held)):
-            is_alike = type(old) in PRIMITIVES and type(new) is type(old)
-            if not is_alike or marshal.dumps(old, 2) != marshal.dumps(new, 2):
-                return False
-        return len(now) == len(self._held)
+    def _read_keys(self) -> list[Any]:
+        return list(chain.from_iterable(self._dicts))
 
     def has_same_arrays(self, reader: Reader) -> bool:
         try:
@@ -190,19 +193,26 @@ class Contents(_Holders):
         others = [digest for digest, each in zip(others, self._other_arrays, strict=True) if not each.dtype.hasobject]
         of_arrays = [(shape, dtype.str, names) for shape, dtype, names, _ in forms], small, others
         named = [each.recipe.serial for _, reduction in self.reduced for each in reduction.notes.definitions]
-        lengths = self._lengths + _read_containers(self._fixed.items())[0]
+        lengths = [list(map(len, alike)) for _, alike in self._containers()]
         return xxhash.xxh3_128_digest(marshal.dumps((lengths, children, of_arrays, self._digest[0], named), 2))
 
 
-def _read_containers(containers: Iterable[tuple[Any, list[Any]]]) -> tuple[list[int], list[Iterable[Any]]]:
-    """Return their lengths and their items. The built-in type's own methods run nothing that a subclass defines."""
-    lengths: list[int] = []
-    items: list[Iterable[Any]] = []
-    for kind, alike in containers:
-        lengths += map(kind.__len__, alike)
-        for read in (kind.__iter__, kind.values) if issubclass(kind, dict) else (kind.__iter__,):
-            items.append(chain.from_iterable(map(read, alike)))
-    return lengths, items
+def _despite_other_threads(read: Callable[[], list[Any]]) -> list[Any]:
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(RuntimeError):  # "dictionary changed size during iteration"
+            return read()
+    return read()
+
+
+def _differ_only_by_equals(now: list[Any], before: list[Any]) -> bool:
+    """Whether numbers and strings alone were replaced, each by its equal, as after `counts["a"] += 0.0`.
+
+    A worker then keeps its copy, and whatever it has put there. marshal tells 0.0 from -0.0, where `==` does not.
+    """
+    return all(
+        type(old) in PRIMITIVES and type(new) is type(old) and marshal.dumps(old, 2) == marshal.dumps(new, 2)
+        for new, old in compress(zip(now, before, strict=True), map(is_not, now, before))
+    )
 
 
 def _is_hashed_directly(array: Any) -> bool:

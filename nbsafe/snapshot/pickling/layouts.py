@@ -37,7 +37,7 @@ _KNOWN: dict[type, type | None] = {
     SimpleNamespace: None,
 }
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__", "__getattribute__")
-_CONTAINER_HOOKS = (*_HOOKS, "__iter__", "items")  # pickle reads a list or a dict through the last two
+_CONTAINER_HOOKS = (*_HOOKS, "__iter__", "__len__", "items")  # through which pickle, or a check, reads a container
 _POINTER = struct.calcsize("P")
 _HEAP_TYPE = 1 << 9  # in `__flags__`; every `class` statement makes one
 

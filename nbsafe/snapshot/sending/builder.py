@@ -134,7 +134,8 @@ class Builder:
         """Add a value. `what` describes it for messages. `definition` is the one that holds it, if any."""
         if key not in self.values:
             self.origin.read_keys.add(key)
-            resets = 0 if self.delivery == PLAIN else self.origin.resets.get(key, 0)
+            # A reset tells a worker to drop what its tasks wrote. On Dask no write lasts, and keys must repeat.
+            resets = 0 if self.delivery in (PLAIN, records.CLUSTER) else self.origin.resets.get(key, 0)
             version = self._versions.observe(key, value, resets, definition)
             self.values[key] = _Reached(Source(key, what), version, slot)
             self._unplaced.append(self.values[key])
@@ -300,6 +301,8 @@ class Builder:
             label = group.label_of(value)
             needs, body = (group.key,), Value(member=(group.key, label), slot=slot)
             text = f"{records.lineage(group.key)[-1]} {label}:{version.resets}"  # a split does not change it
+            if key.startswith(GLOBAL) and self.delivery in records.LOCAL:
+                body = body._replace(binding=f"{id(value):x}:{self.origin.rebindings.get(key, 0)}")
             if key.startswith(GLOBAL) and records.size_of(group_nodes[group.key]) >= LARGE:
                 self._versions.large_names.add(key.removeprefix(GLOBAL))
         if text != version.text and self.delivery != PLAIN:

@@ -53,7 +53,6 @@ class OutgoingSnapshot:
         self.leaves_out_inherited = any(node.body[0] is records.INHERITED for node in nodes.values())
         self.data_names: list[str] = []  # in a plain snapshot: the globals that are not code
         self.references: dict[object, tuple[Any, ...]] = {}  # in a plain snapshot: to the parts of its root
-        self.sealed: dict[object, Any] = {}  # the carriers of functions that need nothing else
         table, large = tables.encode(nodes, always)
         in_file = spool.write(table) if delivery in LOCAL and len(table) > _LARGEST_TABLE else None
         self.snapshot = Snapshot(delivery, in_file or table, large, self.leaves)
