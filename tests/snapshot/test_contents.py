@@ -1,5 +1,7 @@
 """Seeing "unchanged" in bulk: which reducers need not run again, and the changes that must be seen all the same."""
 
+from collections import OrderedDict, defaultdict
+
 import pytest
 
 from nbsafe.snapshot.pickling.contents import Walk
@@ -63,6 +65,44 @@ def test_what_a_reducer_leaves_out_is_no_change_and_what_it_copies_is(monkeypatc
     obj.cache = {"filled": True}
     assert is_current()
     obj.rows.append(2.5)
+    assert not is_current()
+
+
+class Plain:
+    pass
+
+
+class Slotted:
+    __slots__ = ("a", "b")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "plain.a = True",
+        "plain.c = plain.b; del plain.b",
+        "plain.__dict__ = {'a': 1, 'b': 3}",
+        "plain.__class__ = type('Other', (), {})",
+        "slotted.a, slotted.b = slotted.b, slotted.a",
+        "del slotted.b",
+        "rows[1].insert(0, rows[0].pop())",
+        "table['c'] = table.pop('b')",
+        "table['a'] = table.pop('a')",
+        "table['b'] = -0.0",
+        "numbered[1.0] = numbered.pop(1)",
+        "ordered.move_to_end('a')",
+        "defaults.default_factory = set",
+    ],
+)
+def test_changes_that_leave_nearly_the_same_objects(change):
+    plain, slotted = Plain(), Slotted()
+    plain.a, plain.b = slotted.a, slotted.b = 1, 2
+    names = {"plain": plain, "slotted": slotted, "rows": [[1, 1], [1, 1]], "table": {"a": 0.0, "b": 0.0}}
+    names.update(numbered={1: 1}, ordered=OrderedDict(a=1, b=1), defaults=defaultdict(list))
+    is_current = watch(names)
+    names["table"]["a"] += 0.0
+    assert is_current()
+    exec(change, dict(names))
     assert not is_current()
 
 

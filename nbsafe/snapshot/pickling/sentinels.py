@@ -18,7 +18,7 @@ from nbsafe.definitions.parts import is_importable
 from nbsafe.entry_points import entry_point
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
-from nbsafe.snapshot import current
+from nbsafe.snapshot.pickling import references
 
 NAMED: Any = getattr(builtins, "sentinel", None) if sys.version_info >= (3, 15) else None
 
@@ -52,12 +52,15 @@ def reduce_named(sentinel: Any) -> tuple[Any, ...] | None:
 
 
 def _reduce(sentinel: Any) -> Any:
-    """Reduce to the token on the way to another process. For `copy`, which uses the same table, do as Python does."""
+    """Reduce to the token on the way to another process.
+
+    A file must open without nbsafe, and `copy` uses the same table of reducers as pickle. Both get Python's own way.
+    """
     token = Sentinels.here().tokens.get(id(sentinel))
     is_for_copy = sys._getframe(1).f_globals.get("__name__") == "copy"
-    if type(sentinel) is NAMED:
-        return reduce_named(sentinel) if token and current.is_announced() else sentinel.__reduce__()
-    return (object, ()) if token is None or is_for_copy else (find, (token,))
+    if token is None or is_for_copy or not references.carries_code():
+        return sentinel.__reduce_ex__(2)
+    return reduce_named(sentinel) if type(sentinel) is NAMED else (find, (token,))
 
 
 @entry_point

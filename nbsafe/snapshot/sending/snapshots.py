@@ -14,11 +14,9 @@ from typing import Any
 
 import xxhash
 
-from nbsafe.definitions.parts import ABSENT, is_code
 from nbsafe.definitions.registry import Definition
 from nbsafe.hooks.state import PROCESS
 from nbsafe.hooks.weak import WeakValues
-from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current, records, tables
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
@@ -51,8 +49,6 @@ class OutgoingSnapshot:
         self.startup_leaves: dict[int, object] = source.startup_leaves
         self.has_groups = any(key.startswith(records.GROUP) for key in nodes)
         self.leaves_out_inherited = any(node.body[0] is records.INHERITED for node in nodes.values())
-        self.data_names: list[str] = []  # in a plain snapshot: the globals that are not code
-        self.references: dict[object, tuple[Any, ...]] = {}  # in a plain snapshot: to the parts of its root
         table, large = tables.encode(nodes, always)
         in_file = spool.write(table) if delivery in LOCAL and len(table) > _LARGEST_TABLE else None
         self.snapshot = Snapshot(delivery, in_file or table, large, self.leaves)
@@ -145,11 +141,7 @@ class Snapshots:
             self._kept.clear()  # they name groups that have been split or discarded
         if delivery == PLAIN:
             nodes = {key: self._with_shared_bytes(node) for key, node in nodes.items()}
-        snapshot = OutgoingSnapshot(delivery, nodes, list(map(builder.key_of, always)), builder)
-        if delivery == PLAIN:
-            data = [k for k, each in builder.values.items() if k.startswith(GLOBAL) and _is_data(each.version.value)]
-            snapshot.data_names = sorted(name[len(GLOBAL) :] for name in data)
-        return snapshot, builder.watch
+        return OutgoingSnapshot(delivery, nodes, list(map(builder.key_of, always)), builder), builder.watch
 
     def _with_shared_bytes(self, node: Node) -> Node:
         """Two definitions in one pickle may read the same large value, which should then be in it once."""
@@ -169,11 +161,6 @@ class Snapshots:
             builder.reach([*roots, *builder.for_every_task()])
             yield builder, builder.nodes(inherited=None)
 
-    def has_just_made(self, definition: Definition, table: object) -> bool:
-        """Whether that is the plain pickle of it that this cell made last."""
-        found = self._kept.get((PLAIN, frozenset(), definition))
-        return found is not None and found[0].snapshot.table == table
-
     def release(self) -> None:
         """Let go of all that the notebook no longer has."""
         with self.lock:
@@ -184,10 +171,6 @@ class Snapshots:
                     versions.latest.pop(container.key, None)
                 versions.release_unbound(self._origin.namespace)
                 versions.release_dropped(Reader(self._origin.session, kind))
-
-
-def _is_data(value: object) -> bool:
-    return value is not ABSENT and type(value) is not OnLoad and not is_code(value)
 
 
 def snapshots_of(origin: Origin) -> Snapshots:
