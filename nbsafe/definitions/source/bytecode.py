@@ -1,15 +1,19 @@
-"""What a piece of compiled code does, above all which names it uses. No other file reads instructions."""
+"""What a piece of compiled code does, and above all which globals it uses. No other file reads instructions.
+
+The sender asks which globals must go with a function, and the guard and the compile cache ask narrower questions.
+Each answer is cached by the code object. The names of the operations are those of Python 3.10 to 3.15.
+"""
 
 from __future__ import annotations
 
 import dis
 import functools
-import re
+import itertools
 from collections.abc import Collection, Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nbsafe.definitions.source.statements import parse_quietly
+from nbsafe.definitions.source import strings
 
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
@@ -19,43 +23,43 @@ _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
 _LOADS = (*_LOOKUPS, "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 _NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
 _KEEPING = ("STORE_", "JUMP", "POP_JUMP", "COPY", "TO_BOOL", "IS_OP", "RETURN_")
-_ANY_NAME = frozenset({"eval", "exec", "globals"})
-_FORMULA = r"~(?![/\\]|$)"  # and not the home folder
-_FORMULA_READERS = frozenset({"dmatrix", "dmatrices", "model_matrix"})  # theirs need no "~"
-_IN_MAIN = r"__main__[:.]([^\W\d]\w*)"
-_AT_NAME = r"(?<!\w)@([^\W\d]\w*)"
-_QUOTED = r"`[^`]*`|'[^']*'|\"[^\"]*\""
-_LONGEST_EXPRESSION = 10_000
-_LARGEST_TABLE = 100
-_TABLE_DEPTH = 3
+_QUERY_METHODS = ("query", "eval")
 
 
-class _Step(NamedTuple):
+class _NameUse(NamedTuple):
     operation: str
-    path: list[str]  # its name, and the attributes that are then taken from it
+    path: list[str]  # the name, and the attributes that are then taken from it
+
+
+class _Summary(NamedTuple):
+    """What one code object does, leaving out the functions inside it."""
+
+    name_uses: list[_NameUse]
+    strings: list[str]  # that it loads, and so never a docstring
+    runs_queries: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def _steps(code: CodeType) -> list[_Step]:
-    steps: list[_Step] = []
-    is_chained = False
-    for instruction in dis.get_instructions(code):
-        operation = instruction.opname
-        is_chained = is_chained and not instruction.is_jump_target
-        if is_chained and operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            steps[-1].path.append(instruction.argval)
-        elif operation != "EXTENDED_ARG":
-            is_chained = operation in _LOOKUPS
-            if operation in _NOTED:
-                steps.append(_Step(operation, [instruction.argval]))
-    return steps
-
-
-@functools.lru_cache(maxsize=64)
-def has_loop(code: CodeType) -> bool:
-    return any(
-        each.opcode in dis.hasjrel + dis.hasjabs and each.argval <= each.offset for each in dis.get_instructions(code)
-    )
+def _summary_of(code: CodeType) -> _Summary:
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    uses: list[_NameUse] = []
+    texts: list[str] = []
+    is_chained = runs_queries = False
+    for instruction, following in itertools.pairwise(instructions):  # the last one only returns or raises
+        operation, operand = instruction.opname, instruction.argval
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            has_no_arguments = "CALL" in following.opname and following.arg == 0  # as in torch's `model.eval()`
+            runs_queries |= operand in _QUERY_METHODS and not has_no_arguments
+            is_chained &= not instruction.is_jump_target
+            if is_chained:
+                uses[-1].path.append(operand)
+            continue
+        is_chained = operation in _LOOKUPS
+        if operation in _NOTED:
+            uses.append(_NameUse(operation, [operand]))
+        elif operation == "LOAD_CONST" and (following.opname, following.argval) != ("STORE_NAME", "__doc__"):
+            texts += strings.texts_in(operand)
+    return _Summary(uses, texts, runs_queries)
 
 
 def _inner_code(code: CodeType) -> list[CodeType]:
@@ -100,88 +104,69 @@ def may_be_calling(code: CodeType, offset: int, *, other_than: Collection[str]) 
 
 
 class Usage(NamedTuple):
-    reads: tuple[str, ...]  # includes the writes
-    attributes: frozenset[str]
-    computes_names: bool  # through `globals()` or `eval`
-    texts: frozenset[str] = frozenset()  # the strings in it that could be names
-    has_formula: bool = False
+    """What the functions in some code may need when they are called."""
+
+    spelled: tuple[str, ...] = ()  # the globals that they read or write by name
+    reads: tuple[str, ...] = ()  # those, and any that their strings may name
+    attributes: frozenset[str] = frozenset()  # every name and attribute in the code
+    strings: tuple[str, ...] = ()
+    runs_queries: bool = False  # they call a method named `query` or `eval`, with some argument
+
+    @property
+    def computes_names(self) -> bool:
+        """Whether they may reach any global, through `globals()`, `eval` or `exec`."""
+        return not strings.EVALUATORS.isdisjoint(self.spelled)
+
+    def with_names(self, names: Collection[str]) -> Usage:
+        return self._replace(spelled=_unique(*self.spelled, *names), reads=_unique(*self.reads, *names))
 
 
 @functools.lru_cache(maxsize=512)
 def usage_of(code: CodeType) -> Usage:
-    """Every global that the functions in `code` may need when they are called, even one named only in a string."""
-    reads: dict[str, None] = {}
-    attributes: set[str] = set()
-    pending, has_formula = [(code, False)], False
-    while pending:
-        current, in_function = pending.pop()
-        in_function = in_function or bool(current.co_flags & _CO_OPTIMIZED)
-        pending += [(inner, in_function) for inner in _inner_code(current)]
-        attributes.update(current.co_names)
-        if not in_function:
-            continue
-        for operation, path in _steps(current):
-            if operation in _GLOBAL_USES or operation in _CLASS_BODY_READS:
-                reads[path[0]] = None
-        texts = [text for constant in current.co_consts for text in texts_in(constant)]
-        # An f-string comes in pieces, and only one of them has the "~".
-        is_formula = any(is_a_formula(text) and not _is_docstring(text, current) for text in texts)
-        has_formula |= is_formula
-        for text in texts:
-            reads.update(dict.fromkeys(names_in_text(text, current.co_names, is_formula=is_formula)))
-        attributes.update("__main__" for text in texts if points_into_main(text))
-    names = tuple(name for name in reads if name not in ("__name__", "__builtins__"))
-    computes_names = not _ANY_NAME.isdisjoint(reads)
-    return Usage(names, frozenset(attributes), computes_names, mentioned_names(code) - attributes, has_formula)
+    """For a function's code, or for a statement's, whose own instructions do not count.
+
+    `reads` is a generous answer that needs no namespace. The sender makes a closer one, in `sending/texts.py`.
+    """
+    summaries = [_summary_of(each) for each in _code_in_functions(code)]
+    uses = [use for summary in summaries for use in summary.name_uses]
+    names = [use.path[0] for use in uses if use.operation in (*_GLOBAL_USES, *_CLASS_BODY_READS)]
+    spelled = _unique(*(name for name in names if name not in ("__name__", "__builtins__")))
+    texts = _unique(*(text for summary in summaries for text in summary.strings))
+    runs_queries = any(summary.runs_queries for summary in summaries)
+
+    evaluates, has_formula = not strings.EVALUATORS.isdisjoint(spelled), any(map(strings.is_a_formula, texts))
+    in_strings = list(filter(None, map(strings.entry_point_in, texts)))
+    for text in texts:
+        if evaluates or (has_formula and (strings.is_a_formula(text) or strings.has_operator(text))):
+            in_strings += strings.words_in(text)
+        elif runs_queries:
+            in_strings += strings.names_in_query(text)
+    attributes = frozenset(name for each in nested_code(code) for name in each.co_names)
+    return Usage(spelled, _unique(*spelled, *in_strings), attributes, texts, runs_queries)
 
 
-def _is_docstring(text: str, code: CodeType) -> bool:
-    return text is code.co_consts[0] and all(each.argval is not text for each in dis.get_instructions(code))
+def _code_in_functions(code: CodeType) -> Iterator[CodeType]:
+    """All the code that runs only when a function is called, as opposed to a module's or a class's own body."""
+    if code.co_flags & _CO_OPTIMIZED:
+        yield from nested_code(code)
+    else:
+        for inner in _inner_code(code):
+            yield from _code_in_functions(inner)
 
 
-def texts_in(value: object) -> list[str]:
-    """A string, or those in a small table of them, such as a list of formulas."""
-    texts: list[str] = []
-    level = [value]
-    for _ in range(_TABLE_DEPTH):
-        texts += [each for each in level if type(each) is str]
-        tables: list[Any] = [each for each in level if type(each) in (list, tuple, dict, frozenset)]
-        small = [table for table in tables if len(table) <= _LARGEST_TABLE]
-        level = [item for table in small for item in (table.values() if type(table) is dict else table)]
-    return texts
+def _unique(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
 
 
-def is_a_formula(text: str) -> bool:
-    """As in `"y ~ hinge(x, KNEE)"`, whose names patsy and formulaic look up in their caller's globals."""
-    return "~" in text and re.search(_FORMULA, text[:_LONGEST_EXPRESSION]) is not None
-
-
-def names_in_query(text: str) -> list[str]:
-    """Those after an "@", if the text could be a pandas expression at all. An address or a tweet could not."""
-    if "@" not in text or len(text) > _LONGEST_EXPRESSION:
-        return []
-    plain = re.sub(_QUOTED, "_", text)
-    try:
-        parse_quietly("\n".join(map(str.strip, re.sub(_AT_NAME, r"\1", plain).splitlines())))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
-    return re.findall(_AT_NAME, plain)
+texts_in, names_in_query = strings.texts_in, strings.names_in_query
 
 
 def points_into_main(text: str) -> bool:
-    """As the entry point `"__main__:Maze"` does."""
-    return text.startswith("__main__") and re.match(_IN_MAIN, text) is not None
+    return strings.entry_point_in(text) is not None
 
 
-def names_in_text(text: str, attributes: Collection[str], *, is_formula: bool = False) -> list[str]:
-    """The globals that a string may name, in code that uses these attributes and builtins."""
-    if points_into_main(text) and (entry_point := re.match(_IN_MAIN, text)):
-        return [entry_point[1]]
-    if is_formula or not _ANY_NAME.isdisjoint(attributes) or not _FORMULA_READERS.isdisjoint(attributes):
-        return re.findall(r"[^\W\d]\w*", text[:_LONGEST_EXPRESSION])
-    if "query" in attributes:  # pandas: frame.query("height > @LIMIT")
-        return re.findall(r"@([^\W\d]\w*)", text[:_LONGEST_EXPRESSION])
-    return []
+def names_in_text(text: str, attributes: Collection[str]) -> list[str]:
+    return list(filter(None, [strings.entry_point_in(text)]))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -206,7 +191,7 @@ class GlobalUse(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def global_use(code: CodeType) -> GlobalUse:
     """What a function's own instructions do with globals. These are the names that cloudpickle would send."""
-    steps = [(operation, path[0]) for part in nested_code(code) for operation, path in _steps(part)]
+    steps = [(operation, path[0]) for part in nested_code(code) for operation, path in _summary_of(part).name_uses]
     first_operation: dict[str, str] = {}
     for operation, name in steps:
         if operation in _GLOBAL_USES:
@@ -229,9 +214,8 @@ class Lookup(NamedTuple):
 @functools.lru_cache(maxsize=2048)
 def lookups_of(code: CodeType) -> tuple[Lookup, ...]:
     """The dotted names that a function reads from its globals and its closure."""
-    found = [
-        Lookup(tuple(path), operation == "LOAD_DEREF") for operation, path in _steps(code) if operation in _LOOKUPS
-    ]
+    uses = [use for use in _summary_of(code).name_uses if use.operation in _LOOKUPS]
+    found = [Lookup(tuple(use.path), in_closure=use.operation == "LOAD_DEREF") for use in uses]
     found += [lookup for inner in _inner_code(code) for lookup in lookups_of(inner)]
     return tuple(dict.fromkeys(each for each in found if not each.in_closure or each.path[0] in code.co_freevars))
 

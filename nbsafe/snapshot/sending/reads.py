@@ -1,16 +1,20 @@
-"""Which globals and modules must go with some code, given the names that it uses."""
+"""Decides which globals and modules must go along with some code, as the sender builds a snapshot.
+
+Mostly they are the names in its bytecode. The rest of this file is for code that reaches further: through strings,
+through `globals()` or its own module, or into the submodules and containers of what it imported.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from types import FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any, Protocol
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, ATOMS, is_instance
+from nbsafe.definitions.parts import ABSENT, ATOMS, import_name_of, is_instance
 from nbsafe.definitions.registry import Definition
-from nbsafe.definitions.source.bytecode import Usage, is_a_formula, names_in_text, points_into_main, texts_in
+from nbsafe.definitions.source.bytecode import Usage
 from nbsafe.snapshot.files.large import LARGE
 from nbsafe.snapshot.pickling import loading
 from nbsafe.snapshot.pickling.layouts import is_imported
@@ -19,13 +23,11 @@ from nbsafe.snapshot.records import CONTEXT, GLOBAL, PLAIN
 from nbsafe.snapshot.sending.groups import ChangeCheck
 from nbsafe.snapshot.sending.imported import Container, is_local_module
 from nbsafe.snapshot.sending.origin import Origin
-from nbsafe.snapshot.sending.texts import names_in_given_texts
+from nbsafe.snapshot.sending.texts import NamesInStrings
 from nbsafe.snapshot.sending.watch import Watch
 
 Root = Definition | Container | str  # a string is the key of a global, or of a node that has been taken already
 IMPORT = CONTEXT + "import "
-_FORMULA_MODULES = ("statsmodels.formula", "patsy", "formulaic")
-_FORMULA_ATTRIBUTES = frozenset({"from_formula", "formula"})
 
 
 class Building(Protocol):
@@ -58,97 +60,98 @@ def unique(keys: Iterable[str]) -> tuple[str, ...]:
 
 
 def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
-    names, roots = list(usage.reads), list[Root]()
-    namespace, values = builder.origin.namespace, list(map(builder.watch.read_global, usage.reads))
-    for value in values:
+    """All that functions with this usage may look up when they are called."""
+    origin, is_for_worker = builder.origin, builder.delivery != PLAIN
+    names = list(usage.spelled)
+    values = [builder.watch.read_global(name) for name in names]
+    in_strings = NamesInStrings(usage, values, origin.namespace)
+    names += in_strings.in_own_strings()
+    roots: list[Root] = []
+    for value in map(builder.watch.read_global, unique(names)):
         if is_instance(value, ModuleType):
             roots += submodules_of(value, usage.attributes, builder)
             roots += _containers_in(value, usage.attributes, builder)
-    texts, reads_formulas = [text for value in values for text in texts_in(value)], _reads_formulas(usage, values)
-    for text in texts:
-        names += names_in_text(text, usage.attributes, is_formula=reads_formulas and is_a_formula(text))
-    is_given_formula = reads_formulas and not usage.has_formula and not any(map(is_a_formula, texts))
-    names += names_in_given_texts(usage, is_given_formula=is_given_formula) if builder.delivery != PLAIN else []
-    roots += _kept_by_packages(usage, values, builder.origin) if builder.delivery != PLAIN else []
-    reads_own_module = _reads_own_module(usage, values) or any(map(points_into_main, texts))
-    # Whatever is cheap, as there is no telling which name it will want.
-    if usage.computes_names or reads_own_module or is_given_formula:
-        builder.watch.add_table(namespace)
-        names += [name for name, value in list(namespace.items()) if _may_be_wanted(name, value, builder.delivery)]
-    if "globals" in usage.reads:
-        names += [name for name in list(namespace) if _is_spelled_in_part(name, usage.texts)]
+    if is_for_worker:
+        names += in_strings.in_arguments()
+        roots += _kept_by_packages(usage, values, origin)
+
+    reads_own_module = bool(in_strings.entry_points) or _reads_own_module(usage, values)
+    if in_strings.evaluates or in_strings.is_given_formula or reads_own_module:
+        # There is no telling which name it will want, so whatever is cheap goes along.
+        builder.watch.add_table(origin.namespace)
+        names += [name for name, value in list(origin.namespace.items()) if _is_cheap(name, value, is_for_worker)]
+    if in_strings.evaluates and "globals" in usage.spelled:
+        names += [name for name in list(origin.namespace) if _is_spelled_in_part(name, usage.strings)]
         names += builder.names_sent_before()  # or a warm worker would answer with an old value
     if reads_own_module:
-        names += sorted(name for name in usage.attributes | usage.texts if name in namespace and name[:2] != "__")
-        roots += [builder.context(CONTEXT + "main", loading.show_as_main)] if builder.delivery != PLAIN else []
-    return [*(GLOBAL + name for name in names), *roots]
+        mentioned = usage.attributes.union(usage.strings)
+        names += sorted(name for name in mentioned if name in origin.namespace and not name.startswith("__"))
+        if is_for_worker:
+            roots.append(builder.context(CONTEXT + "main", loading.show_as_main))
+    return [*(_global(name, builder) for name in unique(names)), *roots]
+
+
+def _global(name: str, builder: Building) -> str:
+    """A global's key. For a `lazy import` that has not been used yet, workers repeat the statement."""
+    if call := builder.origin.lazy_import(name, builder.watch.read_global(name)):
+        return builder.context(GLOBAL + name, *call)
+    return GLOBAL + name
 
 
 def _containers_in(module: ModuleType, attributes: frozenset[str], builder: Building) -> list[Container]:
-    """As in `settings.RATES`. A library's own tables are not the user's to change, and are left to it."""
-    if builder.delivery == PLAIN or not is_local_module(str(vars(module).get("__name__"))):
+    """Those that code reaches as in `settings.RATES`. A library's own tables are not the user's, and are left to it."""
+    if builder.delivery == PLAIN or not is_local_module(import_name_of(module) or ""):
         return []
     found = (builder.origin.imports.containers.get(id(vars(module).get(name))) for name in sorted(attributes))
     return list(filter(None, found))
 
 
 def _kept_by_packages(usage: Usage, values: list[object], origin: Origin) -> list[Root]:
-    """One of the user's modules may use any other."""
+    """What decorators have registered with the packages that the code uses. See `recording/kept_entries.py`."""
     kept = origin.imports.with_package
     if not kept:
         return []
-    modules = [
-        vars(each).get("__name__") if is_instance(each, ModuleType) else getattr(each, "__module__", "")
-        for each in values
-    ]
-    used = {str(module).partition(".")[0] for module in modules} | (usage.attributes & sys.modules.keys())
-    uses_local = any(map(is_local_module, used))
+    modules = [import_name_of(each) if is_instance(each, ModuleType) else getattr(each, "__module__", "") for each in values]
+    imported_by_the_code = usage.attributes & sys.modules.keys()
+    used = {str(module).partition(".")[0] for module in modules} | imported_by_the_code
+    uses_local = any(map(is_local_module, used))  # one of the user's own modules may use any other
     packages = [package for package in kept if package in used or (uses_local and is_local_module(package))]
     return [root for package in packages for root in kept[package].values()]
 
 
-def _reads_formulas(usage: Usage, values: list[object]) -> bool:
-    """The code calls a library that looks up the names of a formula in its caller's globals."""
-    if sys.modules.keys().isdisjoint(("statsmodels", "patsy", "formulaic")):
-        return False
-    for value in values:
-        home = vars(value).get("__name__") if is_instance(value, ModuleType) else None
-        home = value.__module__ if type(value) is FunctionType else home
-        is_readers_method = type(value) is MethodType and getattr(value, "__name__", "") in _FORMULA_ATTRIBUTES  # `ols`
-        if is_readers_method or str(home).startswith(_FORMULA_MODULES):
-            return True
-    return "statsmodels" in sys.modules and not _FORMULA_ATTRIBUTES.isdisjoint(usage.attributes)
-
-
 def _reads_own_module(usage: Usage, values: list[object]) -> bool:
-    """As in `sys.modules[__name__]` and `import __main__`."""
+    """Whether the code gets at the notebook as a module, as in `sys.modules[__name__]` and `import __main__`."""
     main = sys.modules.get("__main__", ABSENT)
     if "__main__" in usage.attributes or any(value is main for value in values):
         return True
-    names_it = "__name__" in usage.attributes or "__main__" in usage.texts
+    names_it = "__name__" in usage.attributes or "__main__" in usage.strings
     return names_it and not usage.attributes.isdisjoint(("modules", "import_module"))
 
 
-def _may_be_wanted(name: object, value: object, delivery: str) -> bool:
-    is_light = (type(value) in ATOMS or is_imported(value)) and sys.getsizeof(value) < LARGE and delivery != PLAIN
-    return type(name) is str and (registry.is_portable(value) or (is_light and not name.startswith("_")))
+def _is_cheap(name: object, value: object, is_for_worker: bool) -> bool:
+    """Whether a global may go along on the chance that it is wanted: a definition, a module or a small constant."""
+    if type(name) is not str:
+        return False
+    is_small = (type(value) in ATOMS or is_imported(value)) and sys.getsizeof(value) < LARGE
+    return registry.is_portable(value) or (is_for_worker and is_small and not name.startswith("_"))
 
 
-def _is_spelled_in_part(name: object, texts: frozenset[str]) -> bool:
+def _is_spelled_in_part(name: object, texts: tuple[str, ...]) -> bool:
     """As `x3` is in `globals()[f"x{n}"]`, and `left_rows` in `globals()[side + "_rows"]`."""
     if type(name) is not str or name.startswith("_"):
         return False
-    cuts = [place for place, letter in enumerate(name) if letter == "_"]
-    pieces = {name.rstrip("0123456789"), *(name[: cut + 1] for cut in cuts), *(name[cut:] for cut in cuts)}
-    return not texts.isdisjoint(pieces - {"_"})
+    underscores = [place for place, letter in enumerate(name) if letter == "_"]
+    prefixes = [name.rstrip("0123456789"), *(name[: place + 1] for place in underscores)]
+    suffixes = [name[place:] for place in underscores]
+    return any(piece in texts for piece in (*prefixes, *suffixes) if piece != "_")
 
 
 def submodules_of(module: ModuleType, attributes: frozenset[str], builder: Building) -> list[str]:
-    """Importing a package does not import the submodules that the kernel happens to have."""
-    package = str(vars(module).get("__name__"))
+    """Has workers import the submodules that the code may reach, as `import xml` alone does not give `xml.dom`."""
+    package = import_name_of(module) or ""
     names = {name for name in builder.origin.imports.submodules if name.startswith(package + ".")}
     parents = [package] if "__path__" in vars(module) else []
-    for parent in parents:
+    for parent in parents:  # the list grows as it is read
         children = [name for attribute in attributes if (name := f"{parent}.{attribute}") in sys.modules]
         names.update(children)
         parents += children

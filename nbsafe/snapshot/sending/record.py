@@ -163,10 +163,10 @@ class Record:
 
 def usage_of_statement(recipe: Recipe) -> Usage:
     if recipe.kind == "setup":
-        return Usage((), frozenset(), False)
+        return Usage()
     usage = usage_of(compile_statement(recipe))
     annotations = names_in_annotations(parse_statement(recipe.source))
-    return usage._replace(reads=tuple(dict.fromkeys([*usage.reads, *annotations])))
+    return usage.with_names(annotations)
 
 
 def _is_generated(function: FunctionType) -> bool:
