@@ -12,10 +12,11 @@ from typing import Any
 from nbsafe.definitions.parts import force_attribute
 from nbsafe.entry_points import entry_point
 
-_HEAP_TYPE = 1 << 9
+_HEAP_TYPE = 1 << 9  # the flag of a class that is not built into the interpreter
 
 
 def make_round_trip(cls: Any) -> None:
+    """Gives an exception class a reducer that does not call its constructor, if it needs one."""
     if not (isinstance(cls, type) and issubclass(cls, BaseException)):
         return
     has_own_constructor = isinstance(cls.__init__, FunctionType) or isinstance(cls.__new__, FunctionType)
@@ -36,6 +37,7 @@ def _reduce(error: BaseException) -> tuple[Any, ...]:
 
 @entry_point
 def rebuild(cls: type, arguments: tuple[object, ...]) -> Any:
+    """Makes the exception as its built-in base would. Pickle then restores its attributes."""
     base = _builtin_base(cls)
     error = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)

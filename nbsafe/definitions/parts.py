@@ -1,4 +1,12 @@
-"""The pieces that one statement makes, and the slots in them that the notebook can change afterwards."""
+"""The parts of a definition, and their slots. The kernel and workers both use these to find their way in one.
+
+One statement may make several objects. Each is a *part*: a class, its methods and nested classes, or a wrapper and the
+function inside it. A *slot* is a place in a part that the notebook can change afterwards: an attribute, a default or a
+closure's cell. A slot is named by a `Step`, such as `("variable", "rate")`, and a part by the `Path` of steps that
+leads to it from the definition's object.
+
+The questions about objects at the top of this file run none of the user's code.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +23,19 @@ from typing import Any, TypeGuard
 from nbsafe.definitions import registry
 from nbsafe.snapshot.records import Path, Step
 
-ABSENT: Any = object()
+ABSENT: Any = object()  # no value, where None would be one
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 
-VARIABLE, ATTRIBUTE, CELL, DEFAULT, KEYWORD, DISPATCH = (
-    "variable",
-    "attribute",
-    "cell",
-    "default",
-    "keyword",
-    "dispatch",
-)
+# The kinds of step. Saved files hold these strings.
+VARIABLE = "variable"  # an entry of the part's `__dict__`
+ATTRIBUTE = "attribute"  # one that is kept elsewhere, such as a function's `__code__`
+CELL = "cell"  # by its position in a function's closure
+DEFAULT = "default"  # by its position
+KEYWORD = "keyword"  # the default of a keyword-only parameter
+DISPATCH = "dispatch"  # an implementation of a `functools.singledispatch` function
 VIRTUAL = "virtual"  # a class that is registered with an abstract base class
 CODE = (ATTRIBUTE, "__code__")
+
 _DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _CONTAINERS = (list, tuple, set, frozenset, dict)
@@ -79,16 +87,23 @@ def is_lazy_import(obj: object) -> TypeGuard[Any]:
 
 
 def is_notebook_function(obj: object) -> bool:
+    """Whether it is a function whose globals are a notebook's, marked or not."""
     return type(obj) is FunctionType and registry.owner_of(obj.__globals__) is not None
 
 
+def is_generated(function: FunctionType) -> bool:
+    """Whether a library wrote it, as `dataclass` writes an `__init__`, though it runs in the notebook's namespace."""
+    return function.__code__.co_filename == "<string>"
+
+
 def is_code(obj: object) -> bool:
-    """As opposed to data: a module, function or class, or a portable definition of any type."""
+    """Whether it is a module, function or class, or a portable definition of any type, as opposed to data."""
     is_routine = type(obj).__name__ in ("function", "builtin_function_or_method", "ufunc", "_ArrayFunctionDispatcher")
     return is_routine or issubclass(type(obj), ModuleType | type) or registry.is_portable(obj)
 
 
 def is_plain_data(value: Any, depth: int = 0) -> bool:
+    """Whether it looks like numbers, text, arrays or tables, judged from the first items of each container."""
     kind = type(value)
     if kind in _CONTAINERS:
         items = itertools.chain.from_iterable(value.items()) if kind is dict else value
@@ -98,7 +113,10 @@ def is_plain_data(value: Any, depth: int = 0) -> bool:
 
 
 def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
-    """`given` holds the ids of the objects that the statement was handed, and so did not make."""
+    """The parts under a definition's object, nearest first.
+
+    `given` holds the ids of the objects that the statement was handed, and so did not make.
+    """
 
     def is_foreign(obj: Any) -> bool:
         if type(obj) in ATOMS or id(obj) in given or registry.is_portable(obj):
@@ -108,7 +126,7 @@ def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
     parts: dict[Path, Any] = {}
     seen = set()
     pending: list[tuple[Path, Any]] = [((), root)]
-    for path, obj in pending:
+    for path, obj in pending:  # the list grows as it is read
         if id(obj) not in seen and not is_foreign(obj):
             seen.add(id(obj))
             parts[path] = obj
@@ -117,6 +135,7 @@ def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
 
 
 def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
+    """What a part holds that may be a part too."""
     for kind, names in _WRAPPER_ATTRIBUTES.items():
         if is_instance(obj, kind):
             yield from (((ATTRIBUTE, name), getattr(obj, name)) for name in names)
@@ -124,9 +143,10 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
         members: Mapping[str, Any] = obj.__members__
         yield from (((ATTRIBUTE, name), member) for name, member in members.items())
     for step, child in slots_of(obj):
+        how, name = step
         if is_instance(child, type):
-            is_part = is_instance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{step[1]}"
-        elif step[0] == VARIABLE and (is_instance(obj, type) or step[1] == "__wrapped__"):
+            is_part = is_instance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{name}"
+        elif how == VARIABLE and (is_instance(obj, type) or name == "__wrapped__"):
             is_part = is_instance(child, (FunctionType, *_WRAPPER_ATTRIBUTES)) or _wraps_function(child)
         else:
             is_part = is_notebook_function(child) or "__wrapped__" in own_variables(child)
@@ -140,14 +160,13 @@ def _wraps_function(obj: object) -> bool:
 
 
 def slots_of(part: Any) -> Iterator[tuple[Step, Any]]:
+    """Each of the part's slots, with its value."""
     variables = own_variables(part)
     for name, value in list(variables.items()):
         yield (VARIABLE, name), value
     for kind in registered_with(part):
-        yield (
-            (VIRTUAL, kind.__qualname__ if not is_importable(kind) else f"{kind.__module__}.{kind.__qualname__}"),
-            kind,
-        )
+        name = f"{kind.__module__}.{kind.__qualname__}" if is_importable(kind) else kind.__qualname__
+        yield (VIRTUAL, name), kind
     if type(part) is not FunctionType:
         return
     for name in ("__code__", "__defaults__", "__doc__", "__name__"):
@@ -175,12 +194,15 @@ def registered_with(part: object) -> list[type]:
 
 
 def value_to_send(part: Any, step: Step, value: object) -> object:
-    if step[0] != DISPATCH:
+    """What `set_slot` needs in a worker. For an implementation, that includes the types that it is registered for."""
+    how, _ = step
+    if how != DISPATCH:
         return value
     return value, [kind for kind, implementation in part.registry.items() if implementation is value]
 
 
 def set_slot(part: Any, step: Step, value: Any) -> None:
+    """Gives a slot the kernel's value, or deletes it if that is ABSENT."""
     how, which = step
     if how == ATTRIBUTE:
         setattr(part, which, value)
@@ -204,8 +226,9 @@ def set_slot(part: Any, step: Step, value: Any) -> None:
         defaults = part.__defaults__ or ()
         part.__defaults__ = (*defaults[:which], value, *defaults[which + 1 :])
     else:
-        for kind in value[1]:
-            part.register(kind, value[0])
+        implementation, kinds = value
+        for kind in kinds:
+            part.register(kind, implementation)
 
 
 def _set_class_variable(cls: type, name: str, value: object) -> None:
@@ -220,7 +243,7 @@ def _set_class_variable(cls: type, name: str, value: object) -> None:
 
 
 def force_attribute(obj: Any, name: str, value: object) -> bool:
-    """Passes by a metaclass that forbids or watches changes, where it can. False if nothing works."""
+    """Sets an attribute, past any metaclass that forbids or watches changes. False if nothing works."""
     for assign in (type.__setattr__, setattr):
         with contextlib.suppress(Exception):
             assign(obj, name, value)
@@ -229,7 +252,7 @@ def force_attribute(obj: Any, name: str, value: object) -> bool:
 
 
 def label_of(path: Path, step: Step) -> str:
-    """The way to a slot as Python would spell it."""
+    """The way to a slot as Python would spell it, such as `.step.__defaults__[0]`."""
     spellings = {CELL: ".__closure__[{}]", DEFAULT: ".__defaults__[{}]", KEYWORD: ".__kwdefaults__[{!r}]"}
     spellings[VIRTUAL] = ".register({})"
     return "".join(spellings.get(how, ".{}").format(which) for how, which in (*path, step))

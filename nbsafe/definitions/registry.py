@@ -1,4 +1,8 @@
-"""The portable definitions that are alive in this process, found by the identity of their objects."""
+"""The portable definitions that are alive in this process, and the notebooks that they belong to.
+
+Everything else asks here whether an object is portable. Definitions are found by the identity of their objects and
+held weakly, so one goes when its object does.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +23,25 @@ class Owner:
     """A notebook's definitions and namespace in one process: the origin in its kernel, or a replica of it elsewhere."""
 
     def __init__(self, session: str, namespace: dict[str, Any]) -> None:
-        self.session, self.namespace = session, namespace
+        self.session = session  # a random name for the notebook's kernel
+        self.namespace = namespace
         self.notebook = ""  # names the notebook in a way that outlasts its kernel
         self.pid = PROCESS.pid
         self.portable_names: set[str] = set()  # last bound by a portable cell
-        self.definitions: WeakValues[int, Definition] = WeakValues()
+        self.definitions: WeakValues[int, Definition] = WeakValues()  # by serial
         self.latest_runs: dict[int, tuple[int, int]] = {}  # by a recipe's digest: an order and a serial
 
     def add(self, definition: Definition, known_as: Recipe | None = None) -> None:
+        """`known_as` is another recipe that the definition is to stand for, such as one from a saved file."""
         recipe = known_as or definition.recipe
         self.definitions[recipe.serial] = definition
-        self.latest_runs[recipe.digest] = max(
-            (recipe.order, recipe.serial), self.latest_runs.get(recipe.digest, (0, 0))
-        )
+        earlier = self.latest_runs.get(recipe.digest, (0, 0))
+        self.latest_runs[recipe.digest] = max(earlier, (recipe.order, recipe.serial))
 
     def latest_run(self, digest: int) -> Definition | None:
-        return self.definitions.get(self.latest_runs[digest][1]) if digest in self.latest_runs else None
+        """What the last run of a statement made, if that is still alive."""
+        _, serial = self.latest_runs.get(digest, (0, None))
+        return None if serial is None else self.definitions.get(serial)
 
 
 class Receiver(Owner, ABC):
@@ -81,6 +88,7 @@ class Definition:
         return self.namespace.get(self.name) is self.obj
 
     def reference(self, path: Path = ()) -> Reference:
+        """Names one of its parts, for someone else's pickle."""
         part, recipe = self.parts[path], self.recipe
         depth = getattr(part, "__qualname__", "").count(".") if path else 0
         is_class, is_current = isinstance(part, type), self.is_current
@@ -91,14 +99,16 @@ class Definition:
 
 
 class Registry(InheritedState):
+    """This process's tables. The functions below are the way to them."""
+
     def __init__(self) -> None:
         self.origins: dict[str, Owner] = {}  # by session; a forked process has its parent's
         self.replicas: dict[str, Receiver] = {}  # by session, for tasks and messages
-        self.parts: dict[int, tuple[weakref.ref[Definition], Path]] = {}
+        self.parts: dict[int, tuple[weakref.ref[Definition], Path]] = {}  # by the id of the part
         self.next_purge = 256
         self.files: dict[str, list[range] | None] = {}  # that hold portable code, and on which lines if not on all
-        self.observers: list[Callable[[Definition], None]] = []
-        self.first_portable_hooks: list[Callable[[], None]] = []
+        self.observers: list[Callable[[Definition], None]] = []  # told of each definition that is published
+        self.first_portable_hooks: list[Callable[[], None]] = []  # called when the first code becomes portable
 
 
 _state = Registry.here()
@@ -106,31 +116,37 @@ origins, replicas, observers = _state.origins, _state.replicas, _state.observers
 
 
 def register(definition: Definition) -> None:
+    """Makes the definition's parts known as portable. Dead entries are dropped whenever the table has doubled."""
     reference, parts = weakref.ref(definition), _state.parts
     for path, part in definition.parts.items():
         parts[id(part)] = (reference, path)
     if len(parts) > _state.next_purge:
         for identity, entry in list(parts.items()):
-            if entry[0]() is None and parts.get(identity) is entry:
+            its_definition, _ = entry
+            if its_definition() is None and parts.get(identity) is entry:  # another thread may have replaced it
                 parts.pop(identity, None)
         _state.next_purge = 256 + 2 * len(parts)
 
 
 def locate(obj: object) -> tuple[Definition, Path] | None:
+    """The definition that the object is a part of, and the path to it."""
     entry = _state.parts.get(id(obj))
-    if entry is None or (definition := entry[0]()) is None:
+    if entry is None:
         return None
-    return definition, entry[1]
+    reference, path = entry
+    definition = reference()
+    return None if definition is None else (definition, path)
 
 
 def portable_among(objects: dict[int, Any]) -> dict[int, Definition]:
-    """Both tables are by id."""
+    """The definitions of those among many objects that are portable. Both tables are by the object's id."""
     return {key: found[0] for key in objects.keys() & _state.parts.keys() if (found := locate(objects[key]))}
 
 
 def definition_of(obj: object) -> Definition | None:
-    found = locate(obj)
-    return found[0] if found and not found[1] else None
+    """The definition whose own object this is. None for a method or any other part."""
+    definition, path = locate(obj) or (None, ())
+    return None if path else definition
 
 
 def is_portable(obj: object) -> bool:
@@ -144,6 +160,7 @@ def kernel_of(session: str) -> Owner | None:
 
 
 def kernels() -> list[Owner]:
+    """The notebooks of which this process is the kernel: one, or none in a worker."""
     return [origin for origin in origins.values() if origin.pid == PROCESS.pid]
 
 
@@ -157,6 +174,7 @@ def owner_of(namespace: dict[str, Any]) -> Owner | None:
 
 
 def add_portable_file(filename: str, lines: range | None = None) -> None:
+    """Notes that the code on these lines, or in the whole file, is portable."""
     known = _state.files.get(filename, [])
     _state.files[filename] = None if lines is None or known is None else [*known, lines]
     while _state.first_portable_hooks:
@@ -164,9 +182,11 @@ def add_portable_file(filename: str, lines: range | None = None) -> None:
 
 
 def is_portable_code(code: CodeType) -> bool:
+    """Whether it was compiled from portable lines. A lambda or local function with such code goes by value."""
     spans = _state.files.get(code.co_filename, [])
     return spans is None or any(code.co_firstlineno in lines for lines in spans)
 
 
 def any_portable() -> bool:
+    """Until this is true, nbsafe only watches, and every call goes as it would without it."""
     return bool(_state.files)

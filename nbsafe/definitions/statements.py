@@ -1,4 +1,8 @@
-"""A recipe's statement as code, with the values that the kernel kept in place of the expressions that made them."""
+"""Compiles a recipe's statement, with the values that the kernel kept in place of the expressions that made them.
+
+A worker runs the result to make the definition. The kernel reads it to find the globals that the definition uses. In
+both, the code has the cell's own file name and line numbers, so that tracebacks agree.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import Any
 from nbsafe.definitions.source.text import quietly, standalone
 from nbsafe.snapshot.records import Recipe
 
-KEPT = "__nbsafe_kept__"
+KEPT = "__nbsafe_kept__"  # the global in which the code looks up those values, by the number of their site
 _MOST_BLANK_LINES = 2000  # beyond which it is quicker to renumber a tree
 
 
@@ -22,7 +26,7 @@ def compile_statement(recipe: Recipe) -> CodeType:
 def _compiled(source: str, line: int, filename: str, flags: int, kept: frozenset[int]) -> CodeType:
     if not kept and line <= _MOST_BLANK_LINES and standalone(source) is source:
         return compile_quietly("\n" * (line - 1) + source, filename, flags)
-    from nbsafe.definitions.source.inputs import with_sites_from
+    from nbsafe.definitions.source.inputs import with_sites_from  # it imports `ast`, which most workers can do without
 
     return compile_quietly(with_sites_from(KEPT, kept, source, line), filename, flags)
 
@@ -30,5 +34,5 @@ def _compiled(source: str, line: int, filename: str, flags: int, kept: frozenset
 def compile_quietly(module: Any, filename: str, flags: int) -> CodeType:
     """`module` is source text or a tree."""
     with quietly():
-        code: CodeType = compile(module, filename, "exec", flags, True)
+        code: CodeType = compile(module, filename, "exec", flags, dont_inherit=True)
     return code

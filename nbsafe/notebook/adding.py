@@ -21,6 +21,7 @@ from nbsafe.definitions import registry
 from nbsafe.definitions.parts import (
     ABSENT,
     is_code,
+    is_generated,
     is_importable,
     is_instance,
     is_notebook_function,
@@ -324,8 +325,7 @@ def _worth_a_look(objects: Iterable[object]) -> list[object]:
 def _is_notebook_code(obj: Any) -> bool:
     if is_instance(obj, type):
         return own_variables(obj).get("__module__") == "__main__"
-    # A dataclass's methods run in the notebook's namespace, but no cell holds their source.
-    return is_notebook_function(obj) and obj.__code__.co_filename != "<string>"
+    return is_notebook_function(obj) and not is_generated(obj)
 
 
 def _goes_by_name(obj: object) -> bool:

@@ -1,4 +1,8 @@
-"""One run of a cell: its text as the editor shows it, and what that text binds."""
+"""One run of a cell, as the editor shows it: its lines, its tree, and what it binds.
+
+The code that IPython compiles differs from that text: magics are translated, blank lines at the top are dropped, and
+a magic's body is a file of its own. Messages for the user need the editor's lines, so this maps back to them.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def _without_magics(source: str) -> str:
-    from IPython.core.inputtransformer2 import TransformerManager
+    from IPython.core.inputtransformer2 import TransformerManager  # workers import this file, and have no IPython
 
     return TransformerManager().transform_cell(source)
 
@@ -26,8 +30,11 @@ class Cell:
     """Everything but its text is worked out only when it is needed."""
 
     def __init__(self, raw: str, count: int | None, cell_id: str | None, portable: bool = False) -> None:
-        self.raw, self.count, self.cell_id, self.portable = raw, count, cell_id, portable
-        self.stopped_at: int | None = None  # the line at which an error ended it
+        self.raw = raw
+        self.count = count  # the N of `In [N]`
+        self.cell_id = cell_id  # from the front end, if it sends one
+        self.portable = portable
+        self.stopped_at: int | None = None  # the line at which an error ended it; 0 if none of it ran
         self.files: dict[str, str] = {}  # what IPython compiled: the whole cell, and the body of each magic in it
         self.thread = 0  # each subshell has its own
 
@@ -48,7 +55,7 @@ class Cell:
 
     @functools.cached_property
     def tree(self) -> ast.Module:
-        """With the editor's line numbers, and looking inside `%%time` and the like."""
+        """Its statements, with the editor's line numbers, looking inside `%%time`. Empty if it cannot be parsed."""
         body = self.lines[self.header :]
         blank = next((index for index, line in enumerate(body) if line.strip()), 0)
         for translate in (str, _without_magics):  # IPython's translation is slow, and most cells do not need it
@@ -71,6 +78,7 @@ class Cell:
 
     @functools.cached_property
     def stored_attributes(self) -> set[str]:
+        """The names of the attributes that it assigns, on any object."""
         nodes = ast.walk(self.tree)
         return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
@@ -81,11 +89,12 @@ class Cell:
         return self.stopped_at is None or self.bindings[name] < self.stopped_at
 
     def line_in_editor(self, filename: str, line: int) -> int:
-        """For a line of one of its `files`."""
+        """The editor's number for a line of one of its `files`."""
         return min(line + _lines_dropped(self, split_lines(self.files[filename]), line), len(self.lines))
 
 
 def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes under this one, without the insides of functions and classes."""
     for child in ast.iter_child_nodes(node):
         yield child
         if not isinstance(child, _SCOPES):
@@ -93,7 +102,7 @@ def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _lines_dropped(cell: Cell, compiled: list[str], line: int) -> int:
-    """IPython drops blank lines at the top of a cell, and a cell magic runs its body as a file of its own."""
+    """How many of the editor's lines stand above the compiled text, found by looking for that line of it."""
     wanted = compiled[line - 1].strip() if 0 < line <= len(compiled) else None
     blank = next((index for index, text in enumerate(cell.lines) if text.strip()), 0)
     if "run_cell_magic(" in compiled[0]:

@@ -13,14 +13,18 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from nbsafe.definitions.source.statements import (
     FUNCTIONS,
     appliers_of,
-    blocks,
     bound_names,
     dotted_name,
+    in_scope,
     parse_statement,
 )
 
-Replace = Callable[[int, str, ast.expr], ast.expr]
-DEFAULT, ATTRIBUTE, ARGUMENT = "default", "attribute", "argument"
+Replace = Callable[[int, str, ast.expr], ast.expr]  # takes a site's number, its role and its expression
+
+# The roles of a site.
+DEFAULT = "default"  # of a parameter
+ATTRIBUTE = "attribute"  # the right side of an assignment in a class's body
+ARGUMENT = "argument"  # a computed one, of a decorator, a maker or a class's keyword
 
 
 def replace_sites(statement: ast.stmt, replace: Replace) -> None:
@@ -40,6 +44,8 @@ def with_sites_from(table: str, sites: Container[int], source: str, line: int) -
 
 
 class _Sites:
+    """Numbers a statement's sites. Saved files hold these numbers, so the order must not change."""
+
     def __init__(self, replace: Replace) -> None:
         self._replace = replace
         self._count = 0
@@ -53,7 +59,7 @@ class _Sites:
         elif isinstance(node, ast.ClassDef):
             for keyword in node.keywords:
                 keyword.value = self._argument(keyword.value)
-            for member in [member for block in blocks(node.body) for member in block]:
+            for member in in_scope(node.body):
                 if isinstance(member, (*FUNCTIONS, ast.ClassDef)):
                     self.statement(member)
                 elif isinstance(member, ast.Assign | ast.AnnAssign) and member.value:
@@ -68,6 +74,7 @@ class _Sites:
                 keyword.value = self._argument(keyword.value)
 
     def _argument(self, value: ast.expr) -> ast.expr:
+        # A bare name or a literal is no site: the name is an input of its own.
         does_work = any(isinstance(node, ast.Call | ast.Subscript | ast.Await) for node in ast.walk(value))
         return self._site(ARGUMENT, value) if does_work or isinstance(value, ast.Attribute) else value
 
@@ -75,7 +82,7 @@ class _Sites:
         if isinstance(value, ast.Constant | ast.Lambda | ast.Starred):
             return value
         if any(isinstance(node, ast.NamedExpr) for node in ast.walk(value)):
-            return value
+            return value  # it binds a name, so it has to run
         self._count += 1
         new = self._replace(self._count, role, value)
         return value if new is value else ast.fix_missing_locations(ast.copy_location(new, value))
@@ -93,6 +100,7 @@ def names_read_at_once(body: Iterable[ast.AST], bound: Iterable[str] = ()) -> li
 
 
 def _reads(root: ast.AST) -> Iterator[str]:
+    """The names that one node reads at once, but for those that its own loops and class bodies bind first."""
     pending = [root]
     while pending:
         node = pending.pop()
@@ -120,7 +128,7 @@ def _reads(root: ast.AST) -> Iterator[str]:
 
 
 def names_in_annotations(statement: ast.stmt) -> list[str]:
-    """Libraries evaluate annotations late, and quoted ones too: `get_type_hints`, dataclasses, pydantic."""
+    """The names in all its annotations, quoted or not. `get_type_hints` and pydantic evaluate them at any time."""
     pending = [
         annotation
         for node in ast.walk(statement)

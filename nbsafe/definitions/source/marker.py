@@ -1,4 +1,9 @@
-"""The line that marks a cell as portable: `%%portable`, or the comment `# nbsafe: portable`."""
+"""The line that marks a cell as portable: `%%portable`, or the comment `# nbsafe: portable`.
+
+A real cell magic would run the cell's body through a second `run_cell`, where top-level `await` fails and the line
+numbers are off by one. So `remove_marker`, an input transformer, turns the magic into the comment before IPython looks
+for magics. labextension/src/marker.ts follows the same rules in the browser.
+"""
 
 import itertools
 import re
@@ -29,11 +34,12 @@ class Marker(NamedTuple):
 
 
 def marker_in(source: str) -> Marker | None:
+    """The marker of a cell with this text, if it has one."""
     return find_marker(split_lines(source)) if "portable" in source else None
 
 
 def find_marker(lines: Sequence[str]) -> Marker | None:
-    """The marker stands under blank lines, comments and other cell magics, or else where a merge of cells left it."""
+    """Finds it under any blank lines, comments and other cell magics, or else where a merge of cells left it."""
     if "portable" not in "".join(lines):
         return None
     top, below = _markers(lines)
@@ -45,15 +51,16 @@ def find_marker(lines: Sequence[str]) -> Marker | None:
 
 
 def _markers(lines: Sequence[str]) -> tuple[Marker | None, list[Marker]]:
-    """The first one above all code, and those below some."""
+    """The first marker that stands above all code, and those that stand below some."""
     header = _header(lines)
     top = next(filter(None, (_as_marker(row, line) for row, line in enumerate(header))), None)
     if not any("portable" in line for line in lines[len(header) :]):
         return top, []
     if any(_is_cell_magic(line) and not re.match(_RUNS_ITS_BODY, line) for line in header):
-        return top, []
+        return top, []  # the rest is text for a magic such as `%%writefile`
     text = "\n".join(line.rstrip("\r\n") for line in lines)
-    rows = [text.count("\n", 0, match.start()) for match in re.finditer(_TOKEN, text) if "portable" in (match[1] or "")]
+    whole_lines = [match for match in re.finditer(_TOKEN, text) if "portable" in (match[1] or "")]
+    rows = [text.count("\n", 0, match.start()) for match in whole_lines]
     found = filter(None, (_as_marker(row, lines[row]) for row in rows if row > len(header)))
     return top, [each for each in found if each.is_magic or not each.options]  # no comment there makes a set-up cell
 

@@ -1,4 +1,7 @@
-"""Source code as text. It does without `ast`, which takes a worker as long to import as ten of nbsafe's files."""
+"""Source code as text, for the kernel and workers.
+
+It does without `ast`, which takes a worker as long to import as ten of nbsafe's own files.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,16 @@ def split_lines(source: str) -> list[str]:
 
 
 def standalone(source: str) -> str:
+    """A statement's text in a form that compiles by itself, even if it stood under an `if`."""
     return _INDENTED + source if source[0] in " \t" else source
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The cell has shown its compile-time warnings already. `catch_warnings` is not safe on several threads."""
+    """Hides the compiler's warnings, such as that for `x is 1`, which the cell has shown already.
+
+    `warnings.catch_warnings` would do, but it is not safe on several threads.
+    """
     filters: Any = warnings.filters
     filters[:0] = _QUIET
     try:

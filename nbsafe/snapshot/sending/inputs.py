@@ -1,7 +1,16 @@
-"""What a statement saw as it ran, kept so that a worker can run it the same way."""
+"""An input: a value that a statement saw as it ran, kept in the kernel so that a worker can run it the same way.
+
+SIZES = [3, 4]
+
+@times(sum(SIZES))
+def scaled(x): ...
+
+SIZES.append(1)  # a worker must still decorate with 7
+"""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,30 +29,32 @@ from nbsafe.snapshot.records import PLAIN
 LARGEST_COPY = 1024 * 1024
 _MOST_OBJECTS = 200_000
 _DEEPEST = 3
+_MOST_INNER = 32
 
 
 class Input:
-    """While its value is unchanged it travels as that value, and so is one object with any global that holds it.
+    """One value, with the pickle that was made of it at the start.
 
-    After a change it travels as the pickle that was made at the start. One that is too large to copy, or that holds an
-    unmarked class, has no such pickle: it `follows` its value.
+    While the value is unchanged it travels as itself, and so is one object with any global that holds it. After a
+    change, the pickle travels instead. A value that is too large to copy, or that holds an unmarked class, has no such
+    pickle: it `follows` its changes.
     """
 
     def __init__(self, value: object, owner: Owner, depth: int = 0) -> None:
         self.get: Callable[[], object] = lambda: value
-        self.contents: Contents | None = None
         self.dump: Dump | None = None
-        self.error: BaseException | None = None
-        self.definitions: list[Definition] = []
-        self.usages: list[Usage] = []
-        self.inner: list[Input] = []
-        self.is_large = self.holds_classes = self.has_changed = self.is_weak = False
+        self.contents: Contents | None = None  # by which a change is seen
+        self.error: BaseException | None = None  # why it cannot be pickled
+        self.definitions: list[Definition] = []  # that it holds
+        self.usages: list[Usage] = []  # of the unmarked functions that it holds
+        self.inner: list[Input] = []  # the objects inside it that are globals too
+        self.is_large = _bytes_in(value) > LARGEST_COPY
+        self.holds_classes = self.has_changed = self.is_weak = False
         reader = Reader(owner.session, PLAIN)
         if found := registry.locate(value):
-            self.definitions = [found[0]] if found[0].owner.session == owner.session else []
-        elif type(value) in (str, bytes):
-            self.is_large = len(value) > LARGEST_COPY  # type: ignore[arg-type]
-        elif type(value) is not OnLoad and is_walked(value, reader):
+            definition, _ = found
+            self.definitions = [definition] if definition.owner.session == owner.session else []
+        elif not self.is_large and type(value) is not OnLoad and is_walked(value, reader):
             self._copy(value, owner, reader, depth)
 
     @property
@@ -54,21 +65,20 @@ class Input:
         walk = Walk([value], reader, limit=_MOST_OBJECTS)
         self.definitions, self.usages = list(walk.definitions), walk.usages
         self.error = next((error for _, error in walk.errors), None)
-        self.holds_classes = any(
-            is_instance(each, type) and each.__module__ == "__main__" for each in walk.members.values()
-        )
-        self.is_large = not walk.is_complete or sum(size for _, size in reader.digests) > LARGEST_COPY
+        classes = (each for each in walk.members.values() if is_instance(each, type))
+        self.holds_classes = any(cls.__module__ == "__main__" for cls in classes)
+        self.is_large = not walk.is_complete or walk.array_bytes > LARGEST_COPY
         if self.error or self.follows:
             return
-        notes = reader.notes()
-        named = _named_inside(value, walk, owner) if depth < _DEEPEST else []
-        self.inner = [Input(each, owner, depth + 1) for each in named]
-        inner = [OnLoad(loading.find_input, notes.position_of(each)) for each in self.inner]
-        dump = Dump(value, notes, [(named, inner)] if named else [], len(walk.members))
+        contents, notes = walk.contents(), reader.notes()
+        shared = _globals_inside(value, walk, contents, owner) if depth < _DEEPEST else []
+        self.inner = [Input(each, owner, depth + 1) for each in shared]
+        stand_ins = [OnLoad(loading.find_input, notes.position_of(each)) for each in self.inner]
+        dump = Dump(value, notes, [(shared, stand_ins)] if shared else [], len(walk.members))
         self.error, self.is_large = dump.error, dump.size > LARGEST_COPY
         if not (self.error or self.is_large):
-            self.contents, self.dump = walk.contents(), dump
-            dump.pickled("")
+            self.contents, self.dump = contents, dump
+            dump.pickled("")  # this copies its arrays, before they can change
 
     def hold_weakly(self) -> None:
         value = self.get()
@@ -76,6 +86,7 @@ class Input:
             self.get, self.is_weak = weakref.ref(value), True
 
     def check(self, reader: Reader) -> None:
+        """Switches to the pickle if the value has changed."""
         if self.contents is not None and not self.contents.is_current(reader):
             self.let_go()
 
@@ -85,17 +96,32 @@ class Input:
             self.has_changed, self.contents, self.get = True, None, lambda: None
 
     def value_then(self, owner: Owner) -> object:
-        """The value itself if it is unchanged, or else a copy of it as it was."""
+        """The value as the statement saw it, in the kernel: itself if it is unchanged, or else a copy."""
         self.check(Reader(owner.session, PLAIN))
         if self.dump is not None and self.has_changed:
             needs = {str(position): need for need, position in self.dump.notes.needs.items()}
             return loading.load(self.dump.pickled(""), tuple(needs), _InTheKernel(owner, needs))
-        function, arguments = value.__reduce__() if type(value := self.get()) is OnLoad else (None, ())
-        return value if function is None else function(*arguments)
+        value = self.get()
+        if type(value) is OnLoad:
+            function, arguments = value.__reduce__()
+            return function(*arguments)
+        return value
+
+
+def _bytes_in(value: Any) -> int:
+    """The size of a string, an array or a table, without reading it; 0 for anything else."""
+    if type(value) in (str, bytes, bytearray):
+        return len(value)
+    if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return int(value.nbytes)
+    pandas = sys.modules.get("pandas")
+    if type(value) in (getattr(pandas, "DataFrame", None), getattr(pandas, "Series", None)):
+        return int(value.size) * 8  # near enough, and a table of Python strings would be slow to measure
+    return 0
 
 
 class _InTheKernel:
-    """Surroundings in which a pickle finds the kernel's own objects."""
+    """The `loading.Surroundings` in which an input's pickle finds the kernel's own objects."""
 
     def __init__(self, owner: Owner, needs: dict[str, Any]) -> None:
         self.namespace, self._owner, self._needs = owner.namespace, owner, needs
@@ -110,11 +136,17 @@ class _InTheKernel:
         return None
 
 
-def _named_inside(value: object, walk: Walk, owner: Owner) -> list[Any]:
-    """The objects in it that a global names too. They may be markers, which outlast a change to what holds them."""
-    children = {id(each): each for each in walk.contents().children() if id(each) in walk.members or type(each) is str}
-    if not children:
-        return []
-    named = {id(each): each for each in list(owner.namespace.values()) if id(each) in children}
-    ordered = [each for identity, each in children.items() if identity in named and each is not value]
-    return [each for each in ordered if type(each) is not str or len(each) > 1][:32]
+def _globals_inside(value: object, walk: Walk, contents: Contents, owner: Owner) -> list[Any]:
+    """The objects in the value that are globals too.
+
+    Each becomes an input of its own, so that a marker such as `UNSET = object()` is still one object with its global
+    after the list that holds it has changed.
+    """
+    children = {id(each): each for each in contents.children() if id(each) in walk.members or _may_be_a_marker(each)}
+    children.pop(id(value), None)
+    of_globals = set(map(id, list(owner.namespace.values()))) if children else set()
+    return [each for identity, each in children.items() if identity in of_globals][:_MOST_INNER]
+
+
+def _may_be_a_marker(value: object) -> bool:
+    return type(value) is str and len(value) > 1

@@ -111,7 +111,9 @@ def _kept_by_packages(usage: Usage, values: list[object], origin: Origin) -> lis
     kept = origin.imports.with_package
     if not kept:
         return []
-    modules = [import_name_of(each) if is_instance(each, ModuleType) else getattr(each, "__module__", "") for each in values]
+    modules = [
+        import_name_of(each) if is_instance(each, ModuleType) else getattr(each, "__module__", "") for each in values
+    ]
     imported_by_the_code = usage.attributes & sys.modules.keys()
     used = {str(module).partition(".")[0] for module in modules} | imported_by_the_code
     uses_local = any(map(is_local_module, used))  # one of the user's own modules may use any other

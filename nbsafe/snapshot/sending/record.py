@@ -1,4 +1,9 @@
-"""What the kernel remembers about a definition: what it was made from, and how it looked when new."""
+"""What the kernel remembers about a definition: its inputs, and what its slots held when it was new.
+
+A worker makes a definition by running its statement. That gives most slots their right values: the methods, and a
+library's bookkeeping. The record tells each snapshot which slots must be sent as well. They are those that hold data,
+as `Model.weights = load()` does, and those that the notebook has changed since.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +28,11 @@ from nbsafe.snapshot.sending.inputs import Input
 Slot = tuple[Path, Step]
 _BOUND = (BuiltinMethodType, MethodType, MethodWrapperType)
 _CONTAINERS = (list, dict, set, bytearray)
+_SET_BY_PYTHON = ("__annotate_func__", "__firstlineno__", "__wrapped__")
 
 
 class Given:
-    """What a statement saw as it ran."""
+    """What a statement saw as it ran. A witness fills it in."""
 
     def __init__(self) -> None:
         self.inputs: dict[str | int, Input] = {}  # by global name or site number
@@ -41,70 +47,76 @@ class Record:
     def __init__(self, definition: Definition, given: Given) -> None:
         self._definition = definition
         self.inputs = given.inputs
-        self.registrants: dict[str, Definition] = {}  # by their source
-        self.clearings = 0  # calls to `cache_clear`, which workers follow
-        self.watched: dict[Slot, Contents] = {}  # containers that the statement made, until they change
-        self._remade: dict[Slot, object] = {}  # a worker gets these by running the statement
-        self._sent: dict[Slot, int] = {}  # with the id of the value that the slot began with
+        self.registrants: dict[str, Definition] = {}  # the statements that registered something on it or for it
+        self.clearings = 0  # calls of `cache_clear`, which workers follow
+        self.watched: dict[Slot, Contents] = {}  # the containers that the statement made, until they change
+        self._remade: dict[Slot, object] = {}  # the values that a worker gets by running the statement
+        self._sent: dict[Slot, int | None] = {}  # the others; each with the id of its first value, if that counts
         self._unsendable: dict[Slot, bool] = {}
-        present = dict(self._slots())
-        self._born_with = {slot for slot in present if given.altered.get(slot, True)}
-        made = {id(part) for part in definition.parts.values()}
-        for slot, value in self._slots():
-            if (
-                id(value) not in made
-                and id(value) not in given.imported
-                and self._is_data(slot, value, given.identities)
-            ):
-                self._sent[slot] = 0 if id(value) in given.unsendable else id(value)
+        slots = self._slots()
+        self._first_slots = {slot for slot in slots if given.altered.get(slot, True)}
+        not_data = {id(part) for part in definition.parts.values()} | given.imported
+        for slot, value in slots.items():
+            if id(value) not in not_data and self._is_data(slot, value, given.identities):
+                self._sent[slot] = None if id(value) in given.unsendable else id(value)
                 continue
             self._remade[slot] = value
             if type(value) in _CONTAINERS and self._is_the_users(slot, value):
                 self.watched[slot] = Walk([value], self._reader()).contents()
         for slot in given.altered:
-            if slot[0] in definition.parts and self._is_the_users(slot, present.get(slot, parts.ABSENT)):
+            path, _ = slot
+            if path in definition.parts and self._is_the_users(slot, slots.get(slot, parts.ABSENT)):
                 self._start_sending(slot)
-                self._sent[slot] = 0
-
-    def _reader(self) -> Reader:
-        return Reader(self._definition.owner.session, PLAIN)
+                self._sent[slot] = None
 
     @functools.cached_property
     def usage(self) -> Usage:
         return usage_of_statement(self._definition.recipe)
 
     def state(self, reader: Reader | None = None) -> Iterator[tuple[Slot, object, bool]]:
-        """Each slot that a worker must take from the kernel, its value, and whether it is the one it began with."""
-        present = dict(self._slots())
-        for slot, value in present.items():
+        """Each slot that a worker must take from the kernel, its value, and whether that is the one it began with.
+
+        The value is ABSENT for a slot that has been deleted.
+        """
+        slots = self._slots()
+        for slot, value in slots.items():
             if slot in self._sent or (self._has_changed(slot, value, reader) and self._is_the_users(slot, value)):
-                first = self._start_sending(slot)
-                yield slot, parts.value_to_send(self._definition.parts[slot[0]], slot[1], value), first == id(value)
+                self._start_sending(slot)
+                path, step = slot
+                yield (
+                    slot,
+                    parts.value_to_send(self._definition.parts[path], step, value),
+                    self._sent[slot] == id(value),
+                )
         for slot in [*self._sent, *self._remade]:
-            if slot not in present and self._is_the_users(slot, parts.ABSENT):
+            if slot not in slots and self._is_the_users(slot, parts.ABSENT):
                 yield slot, parts.ABSENT, False
 
-    def _start_sending(self, slot: Slot) -> int:
-        """From now on, so that a change can be taken back."""
-        self._remade.pop(slot, None)
-        self.watched.pop(slot, None)
-        return self._sent.setdefault(slot, 0)
-
     def cannot_travel(self, slot: Slot, first_value: object) -> bool:
+        """Whether a slot began with something like a lock. A worker then keeps the one that it made itself."""
         if slot not in self._unsendable:
             reader = self._reader()
             self._unsendable[slot] = is_walked(first_value, reader) and bool(Walk([first_value], reader).errors)
         return self._unsendable[slot]
 
     def holds(self, value: object) -> bool:
+        """Whether the value is still one of its inputs, or in one of its slots."""
         inputs = reachable(self.inputs.values(), lambda given: given.inner)
         held = [given.get() for given in inputs if not given.is_weak]
-        return any(each is value for each in [*held, *(each for _, each in self._slots())])
+        return any(each is value for each in [*held, *self._slots().values()])
 
-    def _slots(self) -> Iterator[tuple[Slot, object]]:
-        for path, part in self._definition.parts.items():
-            for step, value in parts.slots_of(part):
-                yield (path, step), value
+    def _reader(self) -> Reader:
+        return Reader(self._definition.owner.session, PLAIN)
+
+    def _slots(self) -> dict[Slot, object]:
+        all_parts = self._definition.parts.items()
+        return {(path, step): value for path, part in all_parts for step, value in parts.slots_of(part)}
+
+    def _start_sending(self, slot: Slot) -> None:
+        """The slot is sent from now on, even if it goes back to its first value: a warm worker must go back too."""
+        self._remade.pop(slot, None)
+        self.watched.pop(slot, None)
+        self._sent.setdefault(slot, None)
 
     def _has_changed(self, slot: Slot, value: object, reader: Reader | None) -> bool:
         before = self._remade.get(slot, parts.ABSENT)
@@ -113,23 +125,22 @@ class Record:
         return slot in self.watched and not self.watched[slot].is_current(reader or self._reader())
 
     def _is_data(self, slot: Slot, value: object, given: Collection[int]) -> bool:
-        """Running the statement again might give another value, or a copy where the kernel shares an object."""
-        if not self._is_the_users(slot, value) or (
-            parts.is_instance(value, FunctionType | type) and parts.is_importable(value)
-        ):
+        """Whether running the statement again might give another value, or a copy where the kernel shares an object."""
+        is_imported = parts.is_instance(value, FunctionType | type) and parts.is_importable(value)
+        if is_imported or not self._is_the_users(slot, value):
             return False
-        part, (how, name) = self._definition.parts[slot[0]], slot[1]
+        path, (how, name) = slot
+        part = self._definition.parts[path]
         if how == parts.CELL:
             return True
         if how == parts.VARIABLE and not parts.is_instance(part, FunctionType | type) and not _is_from_library(part):
-            return True
+            return True  # a decorator of the notebook's made this instance
         if how == parts.VARIABLE and (not name.startswith("_") or self._is_assigned_in_source(name)):
-            is_filled = type(value) not in _CONTAINERS or bool(value)  # a library may hold on to an empty one
             if parts.is_notebook_function(part) or type(value) in parts.ATOMS:
                 return True
-            if isinstance(part, type) and (
-                registry.is_portable(type(value)) or (is_filled and parts.is_plain_data(value))
-            ):
+            is_empty = type(value) in _CONTAINERS and not value  # a library may hold on to it, and fill it later
+            is_computed = registry.is_portable(type(value)) or (not is_empty and parts.is_plain_data(value))
+            if isinstance(part, type) and is_computed:
                 return True
         return type(value) not in parts.ATOMS and id(value) in given
 
@@ -137,41 +148,35 @@ class Record:
         return not name.endswith("__") and name in self._definition.source
 
     def _is_the_users(self, slot: Slot, value: object) -> bool:
-        """As opposed to the bookkeeping of Python or of a library, which differs from process to process."""
-        part, (how, name) = self._definition.parts[slot[0]], slot[1]
+        """False for the bookkeeping of Python or of a library, which differs from process to process."""
+        path, (how, name) = slot
+        part = self._definition.parts[path]
         if how == parts.CELL:
-            is_bound = parts.is_instance(value, _BOUND) and not parts.is_code(
-                value.__self__
-            )  # as in `default_factory=rng.random`
-            return parts.is_notebook_function(part) and (is_bound or not _is_generated(part))
+            # A dataclass's `__init__` has the user's generator in its closure, after `default_factory=rng.random`.
+            is_bound_to_data = parts.is_instance(value, _BOUND) and not parts.is_code(value.__self__)
+            return parts.is_notebook_function(part) and (is_bound_to_data or not parts.is_generated(part))
         if how != parts.VARIABLE:
             return True
         if name.startswith("__") and name.endswith("__"):
             is_method = parts.is_instance(value, FunctionType | staticmethod | classmethod) or value is parts.ABSENT
-            is_set_by_nbsafe = getattr(value, "__module__", "") == "nbsafe.entry_points"
-            is_bookkeeping = name in ("__annotate_func__", "__firstlineno__", "__wrapped__")
-            return name == "__doc__" or (is_method and not is_set_by_nbsafe and not is_bookkeeping)
+            is_set_by_nbsafe = type(value) is FunctionType and value.__module__ == "nbsafe.entry_points"
+            return name == "__doc__" or (is_method and not is_set_by_nbsafe and name not in _SET_BY_PYTHON)
         if isinstance(part, enum.Enum):
             return not name.startswith("_")
         if isinstance(part, enum.EnumMeta):
             return name not in part.__members__ and not name.startswith("_")
         if isinstance(part, FunctionType | type) or not _is_from_library(part):
             return True
-        # A wrapper's strings may derive from the function's module, which is still `__main__` when the kernel wraps it.
-        return not name.startswith("_") and (slot not in self._born_with or type(value) is str)
+        # In a library's wrapper, what was added later is the user's. Its strings are sent too: they may derive from the
+        # function's module, which is still `__main__` when the kernel wraps it, and `joblib.Memory` keys on them.
+        return not name.startswith("_") and (slot not in self._first_slots or type(value) is str)
 
 
 def usage_of_statement(recipe: Recipe) -> Usage:
+    """What a definition's functions read when they are called, and what its annotations name."""
     if recipe.kind == "setup":
         return Usage()
-    usage = usage_of(compile_statement(recipe))
-    annotations = names_in_annotations(parse_statement(recipe.source))
-    return usage.with_names(annotations)
-
-
-def _is_generated(function: FunctionType) -> bool:
-    """A dataclass's `__init__` runs in the notebook's namespace, but its closure is the library's."""
-    return function.__code__.co_filename == "<string>"
+    return usage_of(compile_statement(recipe)).with_names(names_in_annotations(parse_statement(recipe.source)))
 
 
 def _is_from_library(obj: Any) -> bool:

@@ -1,4 +1,8 @@
-"""The set-up cells that every worker runs, and the names for which workers therefore have their own values."""
+"""The notebook's set-up cells, which every worker runs before its first task. This is the kernel's list of them.
+
+A worker has its own value for each name that such a cell binds, so the name is not sent. That ends when the notebook
+binds the name again.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ class Resource(NamedTuple):
     name: str
 
     def stand_in(self, notes: Any) -> OnLoad:
+        """What goes in its place inside another value, such as `repository.connection`."""
         from nbsafe.snapshot.pickling.loading import find_bound_by_needed  # not at `%load_ext`, which imports this file
 
         return OnLoad(find_bound_by_needed, notes.position_of(self.setup), self.name)
@@ -27,14 +32,14 @@ class Setups:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._cell_ids: dict[Definition, str | None] = {}  # in the order in which they ran
-        self._values: dict[str, object] = {}
-        self._resources: dict[str, Resource] = {}
+        self._values: dict[str, object] = {}  # what they bound each name to in the kernel
+        self._resources: dict[str, Resource] = {}  # those among the values that cannot travel
 
     def __iter__(self) -> Iterator[Definition]:
         return iter(list(self._cell_ids))
 
     def add(self, setup: Definition, cell_id: str | None) -> None:
-        """It replaces an earlier run of its cell: one with the same id or, where there are no ids, the same text."""
+        """Adds one, in place of an earlier run with the same id or, where there are no ids, with the same text."""
         self.remove_cell(cell_id)
         for old in [old for old, old_id in self._cell_ids.items() if not (cell_id and old_id)]:
             if old.source.strip() == setup.source.strip():
@@ -51,7 +56,7 @@ class Setups:
         return next((setup for setup, its_id in self._cell_ids.items() if cell_id and its_id == cell_id), None)
 
     def remove_cell(self, cell_id: str | None) -> None:
-        for setup in [setup for setup, its_id in self._cell_ids.items() if cell_id and its_id == cell_id]:
+        if setup := self.of_cell(cell_id):
             self.withdraw(setup)
 
     def withdraw(self, setup: Definition) -> None:
@@ -66,11 +71,11 @@ class Setups:
             self.withdraw(setup)
 
     def owns(self, name: str) -> bool:
-        """One of them bound it, and the notebook has not bound it again since."""
+        """Whether one of them bound the name, and the notebook has not bound it again since."""
         return name in self._values and self._values[name] is self._namespace.get(name, ABSENT)
 
     def release(self, name: str) -> None:
-        """For good, even if the name goes back to its first value: workers no longer have their own."""
+        """Has the name travel from now on, even if it goes back to its first value, since workers lose their own."""
         self._values.pop(name, None)
         self._resources.pop(name, None)
 
@@ -79,7 +84,7 @@ class Setups:
             self.release(name)
 
     def resources(self) -> dict[int, Resource]:
-        """By the id of the kernel's own."""
+        """The values that cannot travel, by the id of the kernel's own."""
         return {id(self._values[name]): each for name, each in self._resources.items() if self.owns(name)}
 
 

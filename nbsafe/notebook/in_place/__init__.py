@@ -1,1 +1,0 @@
-"""The names by which `frontend.py` reaches `notebook/fix.py`."""

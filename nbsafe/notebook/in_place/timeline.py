@@ -1,5 +1,0 @@
-from nbsafe.notebook.history import History
-
-
-def Timeline(history: History) -> History:
-    return history
