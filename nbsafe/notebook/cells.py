@@ -210,8 +210,8 @@ class Cells:
     def _tidy(self) -> None:
         self.recordings.purge()
         if registry.any_portable():
-            from nbsafe.snapshot.sending import forks, saving, snapshots
+            from nbsafe.snapshot.sending import forks, snapshots
 
-            saving.flush()
+            modules.write_files()
             snapshots.tidy(self.origin)
             forks.release()

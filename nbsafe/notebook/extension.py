@@ -1,4 +1,8 @@
-"""`%load_ext nbsafe` and `%unload_ext nbsafe`."""
+"""`%load_ext nbsafe` and `%unload_ext nbsafe`: the one place that connects every part of nbsafe to a shell.
+
+Each part makes its hooks through one `Patches`, so unloading is undoing that. The log of cells and the notebook's
+definitions stay, and are taken up again by the next `%load_ext`.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,13 @@ from typing import Any
 
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
-from nbsafe.libraries import adapters, by_name
+from nbsafe.libraries import adapters, saved_files
 from nbsafe.notebook import frontend, guarding, tasks
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import history_of
 from nbsafe.notebook.magics import commands
 from nbsafe.notebook.settings import NBSafe
+from nbsafe.saved import constants
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.pickling import class_tracking, messages, sentinels
 from nbsafe.snapshot.sending import texts
@@ -26,23 +31,31 @@ class _Shells(InheritedState):
 
 def load(shell: Any) -> None:
     unload(shell)
-    patches = _Shells.here().loaded[shell] = Patches()
-    history = history_of(shell)
-    cells = _Shells.here().cells.get(shell) or _Shells.here().cells.setdefault(shell, Cells(shell, history))
-    settings = NBSafe(parent=shell)
+    shells, history, settings = _Shells.here(), history_of(shell), NBSafe(parent=shell)
+    if shell not in shells.cells:
+        shells.cells[shell] = Cells(shell, history)
+    cells = shells.cells[shell]
+    patches = shells.loaded[shell] = Patches()
+
+    # The notebook: its settings, cells, magics and front end.
     patches.add(shell.configurables, settings)
     history.install(patches)
     patches.add(history.before_run, texts.note)
     cells.install(patches)
     commands.install(patches, shell, cells, history)
+    frontend.install(patches, shell, cells, history)
+
+    # Parallel calls: what surrounds a task, the guard, and each library's adapter.
     tasks.install(patches, shell, history, settings)
     adapters.install(patches, guarding.install(patches, shell, settings))
-    frontend.install(patches, shell, cells, history)
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
     patches.on_undo(sentinels.Sentinels.here().patches.undo)
     class_tracking.share_with_joblib(patches)
     messages.announce_other_messages(patches)
-    patches.at_exit(by_name.flush)
+
+    # Files: those that the user saves, and nbsafe's temporary ones.
+    constants.install(patches, shell)
+    saved_files.install(patches)
     spool.remove_abandoned()
     if hasattr(shell, "kernel"):
         shell.observe(_remove_temporary_files, "exit_now")
@@ -51,11 +64,10 @@ def load(shell: Any) -> None:
 
 def unload(shell: Any) -> None:
     if shell in _Shells.here().loaded:
-        by_name.flush()
         _Shells.here().loaded.pop(shell).undo()
 
 
 def _remove_temporary_files(change: Any) -> None:
-    """At the request to shut down: a kernel that has workers is usually killed before `atexit` gets its turn."""
+    """Runs at the request to shut down: a kernel that has workers is usually killed before `atexit` gets its turn."""
     if change["new"]:
         spool.close()

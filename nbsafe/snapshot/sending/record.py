@@ -83,11 +83,8 @@ class Record:
             if slot in self._sent or (self._has_changed(slot, value, reader) and self._is_the_users(slot, value)):
                 self._start_sending(slot)
                 path, step = slot
-                yield (
-                    slot,
-                    parts.value_to_send(self._definition.parts[path], step, value),
-                    self._sent[slot] == id(value),
-                )
+                is_first = self._sent[slot] == id(value)
+                yield slot, parts.value_to_send(self._definition.parts[path], step, value), is_first
         for slot in [*self._sent, *self._remade]:
             if slot not in slots and self._is_the_users(slot, parts.ABSENT):
                 yield slot, parts.ABSENT, False
