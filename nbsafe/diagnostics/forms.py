@@ -1,4 +1,7 @@
-"""A diagnostic as one output: its text, script-free HTML, and JSON for the JupyterLab extension."""
+"""Writes a diagnostic as one output with three forms: text, HTML without scripts, and JSON for JupyterLab's extension.
+
+Names and lines of source come from the user, so each form escapes them.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 
 from nbsafe.diagnostics.catalogue import CODES
 from nbsafe.diagnostics.model import Diagnostic
-from nbsafe.diagnostics.wording import printable
+from nbsafe.diagnostics.wording import printable, prose_and_code
 
 MIME_TYPE = "application/vnd.nbsafe.diagnostic+json"
 FORMAT = 1
@@ -29,11 +32,13 @@ def as_html(diagnostic: Diagnostic) -> str:
         before, marked, after = map(_escape, location.split_line())
         parts += [
             f"<div>{location}</div>",
-            f'<pre style="{_CODE_STYLE}; margin: 4px 0; padding: 4px 8px; white-space: pre-wrap">{before}'
-            f'<u style="background: rgba({accent}, 0.3)">{marked}</u>{after}</pre>',
+            _block(f'{before}<u style="background: rgba({accent}, 0.3)">{marked}</u>{after}'),
         ]
     for label, text in diagnostic.remarks():
         parts.append(f"<div><strong>{label}:</strong> {_code(text) if label == 'path' else _prose(text)}</div>")
+    pieces = prose_and_code(diagnostic.help)
+    advice = [_block("\n".join(map(_escape, lines))) if is_code else _prose(lines[0]) for is_code, lines in pieces]
+    parts.append(f"<div><strong>help:</strong> {''.join(advice)}</div>")
     style = f"border-left: 4px solid rgb({accent}); background: rgba({accent}, 0.1); padding: 6px 10px"
     # The two `ignore` classes stop MathJax 2 and 3 from reading a `$` in the user's source as mathematics.
     classes = "nbsafe-diagnostic tex2jax_ignore mathjax_ignore"
@@ -50,7 +55,7 @@ def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
         "message": printable(diagnostic.message),
         "path": printable(diagnostic.path),
         "notes": [printable(note) for note in diagnostic.notes],
-        "help": printable(diagnostic.help),
+        "help": "\n".join(map(printable, diagnostic.help.expandtabs(4).split("\n"))),
         "explanation": CODES[diagnostic.code].explanation,
         "text": str(diagnostic),
         "location": asdict(diagnostic.location) if diagnostic.location else None,
@@ -59,7 +64,6 @@ def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
         and {
             "mark": [asdict(cell) for cell in fix.mark],
             "rerun": asdict(fix.rerun) if fix.rerun else None,
-            "remake": list(fix.remake),
             "add": list(fix.add),
             "new_pool": fix.new_pool,
         },
@@ -70,9 +74,14 @@ def _escape(text: str) -> str:
     return html.escape(printable(text))
 
 
+def _block(content: str) -> str:
+    return f'<pre style="{_CODE_STYLE}; margin: 4px 0; padding: 4px 8px; white-space: pre-wrap">{content}</pre>'
+
+
 def _code(text: str) -> str:
     return f'<code style="{_CODE_STYLE}">{_escape(text)}</code>'
 
 
 def _prose(text: str) -> str:
+    """Text in which backticks mark code."""
     return "".join(_code(piece) if index % 2 else _escape(piece) for index, piece in enumerate(text.split("`")))

@@ -1,34 +1,31 @@
-"""The diagnostics that this process has shown. A saved output is untrusted, so a fix is confirmed here first."""
+"""Remembers the diagnostics that this process has shown.
+
+A saved output is untrusted, so a button does only what the diagnostic that is found here says.
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
 
-from nbsafe.diagnostics.forms import as_json
 from nbsafe.diagnostics.model import Diagnostic
 from nbsafe.hooks.state import ProcessState
 
 KEPT = 500
 
 
-class _Issued(ProcessState):
+class _IssuedDiagnostics(ProcessState):
     def __init__(self) -> None:
         self.diagnostics: deque[Diagnostic] = deque(maxlen=KEPT)
 
 
 def remember(diagnostic: Diagnostic) -> None:
-    _Issued.here().diagnostics.append(diagnostic)
+    _IssuedDiagnostics.here().diagnostics.append(diagnostic)
 
 
 def find(identifier: str) -> Diagnostic | None:
-    return next((each for each in list(_Issued.here().diagnostics) if each.id == identifier), None)
-
-
-def lookup(identifier: str) -> dict[str, Any] | None:
-    return next((as_json(each) for each in list(_Issued.here().diagnostics) if each.id == identifier), None)
+    return next((each for each in list(_IssuedDiagnostics.here().diagnostics) if each.id == identifier), None)
 
 
 def latest_fix() -> Diagnostic | None:
     """The latest that names something to make portable. A bare `%portable add` takes its `fix.add`."""
-    return next((each for each in list(_Issued.here().diagnostics)[::-1] if each.fix and each.fix.add), None)
+    return next((each for each in list(_IssuedDiagnostics.here().diagnostics)[::-1] if each.fix and each.fix.add), None)

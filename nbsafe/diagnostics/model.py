@@ -1,4 +1,7 @@
-"""The one Diagnostic type. In `message`, `notes` and `help`, backticks mark code."""
+"""The one `Diagnostic` type, and its text form.
+
+In `message`, `notes` and `help`, backticks mark code. `help` may also hold blocks of it; see `wording.code_block`.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,13 @@ from dataclasses import dataclass, field
 
 from nbsafe.diagnostics.catalogue import CODES, Severity
 from nbsafe.diagnostics.location import Location
-from nbsafe.diagnostics.wording import printable
+from nbsafe.diagnostics.wording import printable, prose_and_code
 
 
 @dataclass(frozen=True)
 class DefinedIn:
+    """Another line that a diagnostic is about, such as the one that defines the task."""
+
     name: str
     cell_id: str | None
     execution_count: int | None
@@ -26,14 +31,15 @@ class CellToRun:
 
 @dataclass(frozen=True)
 class CellToMark(CellToRun):
-    source: str
+    source: str  # as it ran, so that the front end can tell whether it has been edited
 
 
 @dataclass(frozen=True)
 class Fix:
+    """How to make definitions portable, for JupyterLab's button and for a bare `%portable add`."""
+
     mark: tuple[CellToMark, ...]  # in the order in which they ran
     rerun: CellToRun | None = None
-    remake: tuple[str, ...] = ()  # variables that hold objects made from the old class or function
     add: tuple[str, ...] = ()  # the names to give to `%portable add`
     new_pool: bool = False  # the pool's workers must be replaced as well
 
@@ -49,6 +55,7 @@ class Diagnostic:
     defined_in: tuple[DefinedIn, ...] = ()
     fix: Fix | None = None
     stops_call: bool = False
+    # The kernel confirms a diagnostic by this before a button acts on it, so it must not be guessable.
     id: str = field(default_factory=lambda: os.urandom(16).hex(), compare=False)
 
     @property
@@ -56,8 +63,9 @@ class Diagnostic:
         return "error" if self.stops_call else CODES[self.code].severity
 
     def remarks(self) -> list[tuple[str, str]]:
+        """The labelled lines between the location and the help."""
         path = [("path", self.path)] if self.path else []
-        return [*path, *(("note", note) for note in self.notes), ("help", self.help)]
+        return [*path, *(("note", note) for note in self.notes)]
 
     def __str__(self) -> str:
         """The text form."""
@@ -65,7 +73,13 @@ class Diagnostic:
         if self.location:
             lines += [f"  --> {self.location}", *(f"   |  {line}" for line in self.location.underlined())]
         lines += [f"   = {label}: {text}" for label, text in self.remarks()]
+        first, *rest = self.help_lines() or [""]
+        lines += [f"   = help: {first}", *(f"           {line}" for line in rest)]
         return "\n".join(map(printable, lines))
+
+    def help_lines(self) -> list[str]:
+        """The help as plain text, with its blocks of code indented."""
+        return [f"    {line}" if is_code else line for is_code, lines in prose_and_code(self.help) for line in lines]
 
 
 class ParallelCallError(RuntimeError):
@@ -76,4 +90,5 @@ class ParallelCallError(RuntimeError):
         self.diagnostic = diagnostic
 
     def __str__(self) -> str:
-        return f"[{self.diagnostic.code}] {self.diagnostic.message}\nhelp: {self.diagnostic.help}"
+        advice = "\n".join(self.diagnostic.help_lines())
+        return f"[{self.diagnostic.code}] {self.diagnostic.message}\nhelp: {advice}"

@@ -1,4 +1,4 @@
-"""Showing a diagnostic: in the cell's output when there is a shell, and on stderr otherwise."""
+"""Shows a diagnostic: in the cell's output when there is a shell, and on stderr otherwise."""
 
 from __future__ import annotations
 
@@ -14,13 +14,12 @@ if TYPE_CHECKING:
 
 
 class Policy(InheritedState):
-    """What the user wants to see. The notebook layer connects this to `%config`."""
+    """What the user wants to see, and what the running cell has shown. The notebook layer connects it to `%config`."""
 
     def __init__(self) -> None:
         self.silences: Callable[[str], bool] = lambda code: False
         self.shell_process = os.getpid()
         self.store_problems_shown: set[str] = set()  # each is shown once for the whole session
-        self.has_mentioned_saving = False
         self._shown: dict[Hashable, object] = {}
 
     def is_new(self, key: Hashable) -> bool:
@@ -43,7 +42,8 @@ def show(diagnostic: Diagnostic) -> None:
 
 
 def publish(diagnostic: Diagnostic) -> None:
-    from nbsafe.diagnostics import forms, issued
+    """Shows it in any case."""
+    from nbsafe.diagnostics import forms, issued  # every worker imports this module, and few show anything
 
     issued.remember(diagnostic)
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)

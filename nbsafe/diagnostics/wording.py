@@ -1,10 +1,15 @@
-"""Small pieces of English that several messages need."""
+"""Small pieces of English that several messages need, and the blocks of code that help may hold."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 _MOST_LISTED = 8
+_FENCE = "```"
+
+# Help never names a set-up cell without this warning: its other lines may write or delete.
+SETUP_CELL = "a new cell that starts with `%%portable --setup` (every worker runs all of that cell)"
 
 
 def listed(items: Iterable[str]) -> str:
@@ -28,9 +33,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
-def move_to_setup(line: str) -> str:
-    """Never "mark this cell": its other lines, which may write or delete, would then run in every worker too."""
-    return (
-        f"move only {line}, with its `import`, to a new cell that starts with `%%portable --setup` "
-        "(every worker runs all of that cell)"
-    )
+def code_block(statements: Iterable[str]) -> str:
+    """Lines for the user to type, to go in the middle or at the end of a diagnostic's help."""
+    return "\n".join(["", _FENCE, *statements, _FENCE, ""])
+
+
+def prose_and_code(help_text: str) -> Iterator[tuple[bool, list[str]]]:
+    """Splits help at its blocks of code. Gives, for each piece, whether it is code, and its printable lines."""
+    for index, piece in enumerate(re.split(rf"(?m)\n?^{_FENCE}$\n?", help_text)):
+        if index % 2:
+            yield True, [printable(line) for line in piece.expandtabs(4).split("\n")]
+        elif piece:
+            yield False, [printable(piece)]

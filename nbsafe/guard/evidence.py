@@ -9,73 +9,76 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nbsafe.guard.case import Case
+from nbsafe.guard import new_process
+from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import variables
-from nbsafe.guard.rules import checks
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.survey import Obstacle
-from nbsafe.guard.workers import main_file
+from nbsafe.guard.rules.running import Rule, run
+from nbsafe.guard.walk.findings import Obstacle
+from nbsafe.guard.workers import files
 from nbsafe.libraries import pickles, trials
 
-_SECONDS_FOR_A_PROBE = 30
+_SECONDS_TO_LOAD = 30
 
 
-def confirmed(case: Case, rules: Sequence[checks.Check], *, trusts_model: bool = False) -> list[Problem]:
-    """What these rules find. With `trusts_model`, the pickler is still asked, but not a worker."""
-    problems = checks.run(rules, case)
-    if not problems or not (any(map(_is_in_pickle, case.survey.obstacles)) or any(map(_is_loading, problems))):
+def confirmed(call: CheckedCall, rules: Sequence[Rule], *, trusts_model: bool = False) -> list[Problem]:
+    """What these rules find and the evidence supports. With `trusts_model`, the pickler is asked, but no worker."""
+    problems = run(rules, call)
+    foresees_refusal = any(map(_makes_pickler_raise, call.found.obstacles))
+    if not problems or not (foresees_refusal or _any_when_loading(problems)):
         return problems
-    if case.route.trial is None:
-        return problems if trusts_model else _if_it_loads(_if_it_pickles(case, rules))
-    with trials.pickled(case.route, case.objects) as data:
+    if call.route.trial is None:  # the user has replaced the pickler, so nothing can be confirmed
+        return problems if trusts_model else _given_that_it_loads(_given_that_it_pickles(call, rules))
+    with trials.pickled(call.route, call.objects) as data:
         if data is None:  # the library will raise its own error, so nothing can hang
             return [replace(problem, when_loading=False) for problem in problems]
-        problems = _if_it_pickles(case, rules)
-        if trusts_model or not any(map(_is_loading, problems)) or _fails_to_load(case, data):
+        if foresees_refusal:
+            problems = _given_that_it_pickles(call, rules)
+        if trusts_model or not _any_when_loading(problems) or _fails_to_load(call, data):
             return problems
-    return _if_it_loads(problems)
+    return _given_that_it_loads(problems)
 
 
-def _is_in_pickle(obstacle: Obstacle) -> bool:
-    """Whether it would make the library's pickler raise. The others show only in a worker."""
-    is_at_use = obstacle.visit.carried_as is not None or obstacle.cause in ("left_behind", "overload")
-    return not (obstacle.when_loading or obstacle.visit.if_marked or is_at_use)
+def _makes_pickler_raise(obstacle: Obstacle) -> bool:
+    """False for one that shows only in a worker: as the task is loaded, or once it runs."""
+    shows_in_use = obstacle.visit.in_global is not None or obstacle.cause in ("left_behind", "overload")
+    return not (obstacle.when_loading or obstacle.visit.if_marked or shows_in_use)
 
 
-def _is_loading(problem: Problem) -> bool:
-    return problem.when_loading
+def _any_when_loading(problems: list[Problem]) -> bool:
+    return any(problem.when_loading for problem in problems)
 
 
-def _if_it_pickles(case: Case, rules: Sequence[checks.Check]) -> list[Problem]:
-    case.survey.obstacles = [each for each in case.survey.obstacles if not _is_in_pickle(each)]
-    return checks.run(rules, case)
+def _given_that_it_pickles(call: CheckedCall, rules: Sequence[Rule]) -> list[Problem]:
+    call.found.obstacles = [each for each in call.found.obstacles if not _makes_pickler_raise(each)]
+    return run(rules, call)
 
 
-def _if_it_loads(problems: list[Problem]) -> list[Problem]:
+def _given_that_it_loads(problems: list[Problem]) -> list[Problem]:
     return [problem for problem in problems if not problem.when_loading]
 
 
-def _fails_to_load(case: Case, data: bytes) -> bool:
-    route, pool = case.route, case.pool
-    # Code that a worker has run may have defined any name there. If the worker will say so itself, it decides.
-    may_have_more = route.reports and (pool.has_initializer or (route.hangs and pool.has_had_tasks))
-    if not may_have_more and any(workers_lack(case, name) for name in pickles.main_references(data)):
+def _fails_to_load(call: CheckedCall, data: bytes) -> bool:
+    """Whether a worker is certain to fail on these bytes. False too if the real worker will report its own failure."""
+    route, pool = call.route, call.pool
+    # Code that a worker has run may have defined any name there.
+    may_have_more_names = route.reports and (pool.initializer.exists or (route.hangs and pool.has_had_tasks))
+    if not may_have_more_names and any(workers_lack(call, name) for name in pickles.main_references(data)):
         return True
     if route.reports:
         return False
-    from nbsafe.guard import probe
-
-    fork, unpickler = route.start_method == "fork", "dill" if route.pickler == "dill" else "pickle"
-    outcome = probe.load(lambda file: file.write(data), _SECONDS_FOR_A_PROBE, fork=fork, unpickler=unpickler)
+    unpickler = "dill" if route.pickler == "dill" else "pickle"
+    outcome = new_process.load(
+        lambda file: file.write(data), _SECONDS_TO_LOAD, fork=call.is_forked, unpickler=unpickler
+    )
     return outcome.kind in ("raised", "died")
 
 
-def workers_lack(case: Case, qualified_name: str) -> bool:
+def workers_lack(call: CheckedCall, qualified_name: str) -> bool:
     """Whether the `__main__` that workers start with certainly has no such name."""
-    name, route = qualified_name.partition(".")[0], case.route
+    name = qualified_name.partition(".")[0]
     if name not in variables():
         return False
-    if route.start_method == "fork":
-        workers = case.pool.oldest()
-        return workers is not None and workers.inherited is not None and name not in workers.inherited
-    return not (main_file.is_run_by_workers(route) and main_file.may_define(name))
+    if call.is_forked:
+        at_fork = call.pool.at_fork()
+        return at_fork is not None and name not in at_fork.variables
+    return not (files.main_file_is_run(call.route) and files.main_file_may_define(name))

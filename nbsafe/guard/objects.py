@@ -1,13 +1,18 @@
-"""Questions about the user's objects, answered without running their `__getattr__`, `__repr__` or `__class__`."""
+"""Questions about the user's objects, answered without running any of their code.
+
+The guard looks at objects that the call never touches. Plain `isinstance` or `getattr` would run their `__class__` or
+`__getattr__`, which may raise, connect to a server, or load a file.
+"""
 
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Container
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Container, Iterator
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard, TypeVar
 
 T = TypeVar("T")
@@ -19,18 +24,28 @@ MISSING: Any = object()
 _HISTORY_NAMES = frozenset({"In", "Out", "exit", "quit", "get_ipython", "open"})
 _INSTALLED_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+# These lead to the whole program, rather than to what an object holds.
+_CODE = (type, ModuleType, FunctionType, MethodType)
+_PROCESS_WIDE_PACKAGES = frozenset(
+    {"IPython", "asyncio", "comm", "concurrent", "ipykernel", "logging", "loguru", "nbsafe", "tornado", "zmq"}
+    | {"billiard", "joblib", "loky", "multiprocess", "multiprocessing", "threading"}
+)
+_MOST_REACHED = 20_000
+_MOST_CHILDREN = 1_000
 
 
 def is_a(obj: object, cls: type[T]) -> TypeGuard[T]:
+    """`isinstance`, by the object's real class."""
     return type.__subclasscheck__(cls, type(obj))
 
 
 def is_one_of(obj: object, classes: Container[type]) -> bool:
-    """For built-in classes. Comparing any other could run its metaclass's `__eq__` or `__hash__`."""
+    """Whether its class is one of these built-in ones. A bare `in` could run a metaclass's `__eq__` or `__hash__`."""
     return type(type(obj)) is type and type(obj) in classes
 
 
 def attributes(obj: object) -> dict[str, Any]:
+    """A copy of its `__dict__`, or an empty dict if it has none."""
     try:
         found = vars(obj) if is_a(obj, type) else object.__getattribute__(obj, "__dict__")
         return dict(found)
@@ -39,6 +54,7 @@ def attributes(obj: object) -> dict[str, Any]:
 
 
 def class_attribute(cls: type, name: str) -> Any:
+    """What the class or a base holds under this name, as it is stored; or None."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
@@ -60,6 +76,13 @@ def own_name(obj: object) -> str | None:
     return name if type(name) is str else None
 
 
+def function_behind(task: Any) -> Any:
+    """What a bound method or a `partial` calls in the end. Anything else is given back as it is."""
+    while type(task) is MethodType or type(task) is functools.partial:
+        task = task.__func__ if type(task) is MethodType else task.func
+    return task
+
+
 def look_up(module: str, qualified_name: str) -> object:
     """What pickle would find under this name."""
     found: object = sys.modules.get(module)
@@ -72,6 +95,7 @@ def look_up(module: str, qualified_name: str) -> object:
 
 
 def notebook() -> dict[str, Any]:
+    """The notebook's namespace itself."""
     return vars(sys.modules["__main__"])
 
 
@@ -85,6 +109,7 @@ def variables() -> dict[str, Any]:
 
 
 def _is_history_name(name: str) -> bool:
+    """As `_`, `_ih`, `_ii`, `_i12` and `_12` are."""
     return name in ("_", "_ih", "_oh", "_dh") or (name.startswith("_") and not name[1:].lstrip("i").strip("0123456789"))
 
 
@@ -103,11 +128,6 @@ def is_users_own(obj: object) -> bool:
     return is_from_notebook(obj) or is_user_module(sys.modules.get(module_name(obj)))
 
 
-def main_is_importable() -> bool:
-    """True in a script and under `%run`, where a spawned worker runs the main file again."""
-    return bool(notebook().get("__file__") or getattr(notebook().get("__spec__"), "name", None))
-
-
 def is_user_module(module: object) -> TypeGuard[ModuleType]:
     """A module that the user may be editing: its source is outside the standard library and installed packages."""
     if not is_a(module, ModuleType):
@@ -122,3 +142,35 @@ def _is_user_file(name: str, file: str) -> bool:
     if name.partition(".")[0] in ("nbsafe", "__main__", "__mp_main__") or not file.endswith(".py"):
         return False
     return not file.startswith(_STANDARD_LIBRARY) and _INSTALLED_FOLDERS.isdisjoint(file.replace("\\", "/").split("/"))
+
+
+def is_process_wide(obj: object) -> bool:
+    """Whether it is part of what runs the process: the shell, an event loop, logging, or a pool and its channels."""
+    modules = (str(base.__module__) for base in type(obj).__mro__)
+    return any(name.partition(".")[0] in _PROCESS_WIDE_PACKAGES and ".cells." not in name for name in modules)
+
+
+def reachable_from(
+    root: object, seen: dict[int, object], children: Callable[[object], list[Any]] = gc.get_referents
+) -> Iterator[Any]:
+    """The root and the objects that it holds, at any depth and nearest first, but for those in `seen`.
+
+    It asks the garbage collector, so it sees into any library's object, and into those that cannot be pickled. It
+    samples long containers, and stops once `seen` is full.
+    """
+    if id(root) in seen or is_process_wide(root):
+        return
+    seen[id(root)] = root
+    is_entered = dict.fromkeys(map(id, ATOMS), False)  # by the id of a class
+    queue = [root]
+    for obj in queue:
+        yield obj
+        if len(seen) > _MOST_REACHED or (type(obj) is dict and "__builtins__" in obj):  # a frame's globals
+            continue
+        for child in children(obj)[:_MOST_CHILDREN]:
+            cls = id(type(child))
+            if cls not in is_entered:
+                is_entered[cls] = not (issubclass(type(child), _CODE) or is_process_wide(child))
+            if is_entered[cls] and id(child) not in seen:
+                seen[id(child)] = child
+                queue.append(child)

@@ -1,181 +1,137 @@
-"""The guard at the moment of a call: what to check, how often, and whether to stop the call."""
+"""Follows a call beyond its first task, for the two rules that need to: NB310 and NB401. It runs in the kernel.
+
+A shared generator does harm only if there is a second task, and only a worker can see what a task changes. So the guard
+gives the adapter a `Watch`. That is shown each task as it goes, and adds a `Look` to the first few.
+"""
 
 from __future__ import annotations
 
-import contextvars
-import functools
+import os
 import sys
-import time
-import weakref
+import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from types import FunctionType, MethodType
-from typing import Any, Protocol
+from itertools import islice
+from types import ModuleType
 
-from nbsafe.diagnostics.model import ParallelCallError
-from nbsafe.guard import evidence, reporting
-from nbsafe.guard.case import Case
-from nbsafe.guard.locating import Site, sites_of
-from nbsafe.guard.objects import own_name
-from nbsafe.guard.rules import checks, nb103_unsendable_object, nb105_cannot_rebuild, nb201_result, nb202_exception
+from nbsafe.definitions.source.bytecode import global_use
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.look import Look, Looks, Observation
+from nbsafe.guard.objects import is_a, is_notebook_function, notebook
 from nbsafe.guard.rules import nb310_repeated_draws as nb310
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.sources import Sources
-from nbsafe.guard.walk import traversal
-from nbsafe.guard.walk.frontier import Limits
-from nbsafe.guard.walk.survey import Survey
-from nbsafe.guard.workers.inheritance import kernel_state
-from nbsafe.guard.workers.pools import Pools
-from nbsafe.hooks.faults import surviving
-from nbsafe.libraries.listener import Follower, Objects, Returned
-from nbsafe.snapshot.route import Route, StartMethod
-from nbsafe.tasks.kernel.host import Host
+from nbsafe.guard.rules import nb401_lost_write as nb401
+from nbsafe.guard.walk import walker
+from nbsafe.libraries import pool_sizes
+from nbsafe.snapshot.task import Surrounding
 
-# A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
-ALWAYS_CHECKED = 8
-_REST = 100
-_IF_SPAWNED = "this is how the call would go on Windows and macOS; here its workers are forked"
+Report = Callable[[Sequence[Problem]], object]  # shows problems under the call's cell, from any thread
+
+_ARGUMENTS_WALKED = 20  # of the second task, or chunk
+_LOOKS_KEPT = 64  # results may come in long after their cell has ended
 
 
-class GuardSettings(Protocol):
-    guard: Any
-    assume_spawn: Any
+def worker_can_look(call: CheckedCall) -> bool:
+    """Whether the call's tasks can take a `Look` along. An unmarked task is wrapped only if it is forked."""
+    if call.route.pickler == "dask":
+        return call.settings_follow
+    return shows_its_tasks(call) and (call.is_forked or call.found.has_portable)
 
 
-@dataclass
-class _Repeats:
-    count: int = 0
-    rest_until: float = 0.0
+def shows_its_tasks(call: CheckedCall) -> bool:
+    """Whether the adapter has the tasks in hand one by one, as that of a `Process` or a `DataLoader` does not."""
+    return call.route.takes_settings and not call.route.starts_process and "task" in call.objects
 
 
-class Guard:
-    def __init__(self, sources: Sources, settings: GuardSettings) -> None:
-        self.sources, self.settings = sources, settings
-        self.pools = Pools()
-        self._repeats: dict[Hashable, _Repeats] = {}
-        self._repeats_cell = sources.current
-        # For failures that a pool's own thread reports: where the pool was last called, and with which task.
-        self._latest: weakref.WeakKeyDictionary[object, tuple[list[Site], str | None]] = weakref.WeakKeyDictionary()
+class CellWatches:
+    """What is remembered of one cell's calls."""
 
-    @property
-    def is_strict(self) -> bool:
-        return bool(self.settings.guard == "raise")
+    def __init__(self) -> None:
+        self._given: dict[int, nb310.CopiedGenerator] = {}  # to an earlier task, by the generator's id
+        self._looks: dict[Hashable, _Looking | None] = {}  # by the task's code
 
-    def departing(self, route: Route, objects: Objects) -> ParallelCallError | Follower | None:
-        if self._repeats_cell is not self.sources.current:
-            self._repeats, self._repeats_cell = {}, self.sources.current
-        likeness = _likeness(route, objects)
-        repeats = self._repeats.get(likeness) or self._repeats.setdefault(likeness, _Repeats())
-        started = time.perf_counter()
-        if started < repeats.rest_until:
-            return None
-        error, follower = self._check(route, objects)
-        repeats.count += 1
-        if error is None and repeats.count >= ALWAYS_CHECKED:
-            now = time.perf_counter()
-            repeats.rest_until = now + _REST * (now - started)
-        return follower if error is None else error
+    def begin(self, call: CheckedCall, report: Report, *, strict: bool) -> tuple[list[Problem], Watch | None]:
+        """Gives what the first task shows already, and what is to see the others.
 
-    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, Follower | None]:
-        sites, follower = self._sites(route), None
-        if route.pool is not None and "initializer" not in objects:
-            self._latest[route.pool] = (sites, own_name(objects.get("task")))
-        case = self.case(route, objects, sites)
-        case.pool.note_initializer(case.survey, objects)
-        problems = evidence.confirmed(case, checks.FAILURES + checks.DIFFERENCES, trusts_model=self.is_strict)
-        if not any(problem.when_loading for problem in problems):  # else workers will not get to run it
-            case.pool.has_initializer |= "initializer" in objects
-            case.pool.has_had_tasks |= "initializer" not in objects
-            if "initializer" not in objects:
-                with surviving("checking a call's random numbers"):
-                    draws, follower = nb310.check(case, lambda: self._reporter(case), strict=self.is_strict)
-                    problems += draws
-                problems += checks.run(checks.HAZARDS, case)
-        problems = problems or checks.run(checks.ADVISORIES, case)
-        if self.settings.assume_spawn and route.start_method == "fork":
-            imagined = self.case(route._replace(start_method="spawn", inherited=False, hangs=False), objects, sites)
-            # There, locks would have been made for spawned workers too.
-            imagined.survey.obstacles = [each for each in imagined.survey.obstacles if each.cause != "fork_lock"]
-            found = evidence.confirmed(imagined, checks.IN_A_NEW_PROCESS, trusts_model=True)
-            problems += [replace(each, notes=(*each.notes, _IF_SPAWNED), when_loading=False) for each in found]
-        return self.report(case, problems), follower
+        With `strict` the call must be stopped before it begins, so a second task is assumed.
+        """
+        can_look = worker_can_look(call)
+        copied = nb310.copied_generators(call, with_globals=strict or not can_look)
+        is_one_of_many = call.route.call != "Process.start" and (strict or not shows_its_tasks(call))
+        problems = [each.problem for each in copied if self._is_repeat(each) or (is_one_of_many and each.is_for_all)]
+        looking = None
+        if can_look and call.found.functions:
+            key = call.found.codes[0]
+            if key not in self._looks:
+                self._looks[key] = _Looking(call, report) if _is_worth_a_look(call) else None
+            looking = self._looks[key]
+        elif not can_look:
+            problems += nb401.from_source(call)
+        return problems, Watch(call, copied, looking, report) if copied or looking else None
 
-    def _reporter(self, case: Case) -> Callable[[Problem], None]:
-        """Shows a problem under this call's cell, later and from any thread. It keeps none of the call's objects."""
-        bare = Case(Route(case.route.call), {}, Survey(), self.sources, case.sites, self.pools.of(None))
-        context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
-
-        def report(problem: Problem) -> None:
-            with Host.here().output_lock:  # so that no worker is forked with a stream's lock held
-                context.copy().run(self.report, bare, [problem])
-
-        return report
-
-    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
-        case = self.case(route._replace(hangs=False), objects, self._sites(route), traversal.AFTER_A_FAILURE)
-        problems = checks.run(checks.FAILURES, case)
-        if route.trial is None:  # the walk only resembles this pickler, which may well send what the walk would not
-            problems = [problem for problem in problems if not problem.when_loading]
-        if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
-            problems = [nb103_unsendable_object.too_deep(case)]
-        self.report(case, problems)
-
-    def cannot_load(self, route: Route, objects: Objects, raised: str) -> ParallelCallError | None:
-        case = self.case(route, objects, self._sites(route), traversal.AFTER_A_FAILURE)
-        problems = [problem for problem in checks.run(checks.FAILURES, case) if problem.when_loading]
-        return self.report(case, problems or [nb105_cannot_rebuild.unforeseen(case, raised)])
-
-    def sending_names(self, route: Route, named: Objects) -> ParallelCallError | None:
-        case = self.case(route._replace(by_name=True), named, self._sites(route), traversal.AFTER_A_FAILURE)
-        if not any(evidence.workers_lack(case, name) for name in named):
-            return None
-        return self.report(case, [problem for problem in checks.run(checks.FAILURES, case) if problem.when_loading])
-
-    def cannot_return(
-        self, route: Route, error: BaseException, kind: Returned, culprit: type | None
-    ) -> ParallelCallError | None:
-        sites = self._sites(route)
-        task = self._latest.get(route.pool, ([], None))[1] if route.pool is not None else None
-        case = Case(route, {}, Survey(), self.sources, sites, self.pools.of(route.pool))
-        explain = nb202_exception.explain if kind == "exception" else nb201_result.explain
-        return self.report(case, [explain(case, task, error, culprit)])
-
-    def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
-        if start_method == "cluster":
-            self.pools.forget(pool)
-        else:
-            inherits = (lambda: kernel_state(self.sources)) if start_method == "fork" else None
-            self.pools.of(pool).add_worker(has_ended, inherits)
-
-    def retires_workers(self, pool: object) -> bool:
-        return self.pools.of(pool).forget_workers_if_outdated()
-
-    def case(
-        self, route: Route, objects: Objects, sites: Sequence[Site], limits: Limits = traversal.BEFORE_A_CALL
-    ) -> Case:
-        pool = self.pools.of(route.pool)
-        if route.start_method == "cluster" and pool.was_forked:
-            route = route._replace(start_method="fork")
-        return Case(route, objects, traversal.survey(route, objects, limits), self.sources, sites, pool)
-
-    def _sites(self, route: Route) -> list[Site]:
-        sites = sites_of(sys._getframe(), self.sources)
-        if not sites and route.pool is not None:
-            sites = self._latest.get(route.pool, ([], None))[0]
-        cell = self.sources.current
-        return sites or sites_of(sys._current_frames().get(cell.thread) if cell else None, self.sources)
-
-    def report(self, case: Case, problems: Sequence[Problem]) -> ParallelCallError | None:
-        return reporting.report(case, problems, strict=self.is_strict)
+    def _is_repeat(self, copied: nb310.CopiedGenerator) -> bool:
+        """Whether an earlier task of this cell took the same generator along, in the same state."""
+        earlier, self._given[id(copied.generator)] = self._given.get(id(copied.generator)), copied
+        return earlier is not None and earlier.state == copied.state
 
 
-def _likeness(route: Route, objects: Objects) -> Hashable:
-    """Equal for the calls of one loop: the same code, for the same workers, with arguments of the same classes."""
-    task: Any = objects.get("task")
-    args = objects.get("args")
-    cls = type(task)
-    if cls is MethodType or cls is functools.partial:
-        task = task.__func__ if cls is MethodType else task.func
-    identity = id(task.__code__) if type(task) is FunctionType else own_name(task) or id(type(task))
-    kinds = tuple(map(id, map(type, args if type(args) is tuple else objects.values())))
-    return route.call, id(route.pool), identity, kinds
+class Watch:
+    """Is called with each task of one call, and gives what is to surround that task."""
+
+    def __init__(
+        self, call: CheckedCall, copied: list[nb310.CopiedGenerator], looking: _Looking | None, report: Report
+    ) -> None:
+        self._route, self._copied, self._looking, self._report = call.route, copied, looking, report
+        self._tasks = 0
+
+    def __call__(self, function: object, arguments: Sequence[object]) -> list[Surrounding]:
+        """`function` is None for a whole Dask graph, whose tasks are not known one by one."""
+        self._tasks += 1
+        if self._tasks == 2 and self._copied:
+            objects = {"task": function, "args": tuple(islice(arguments, _ARGUMENTS_WALKED))}
+            reached = {id(visit.obj) for visit in walker.walk(self._route, objects).instances}
+            self._report([each.problem for each in self._copied if each.is_for_all or id(each.generator) in reached])
+        return self._looking.for_next_task(count=1 if function is not None else 2) if self._looking else []
+
+
+def _names_to_look_at(call: CheckedCall) -> tuple[str, ...]:
+    functions = [visit.obj for visit in call.found.functions if is_notebook_function(visit.obj)]
+    names = dict.fromkeys(name for function in functions for name in global_use(function.__code__).names)
+    assigned = call.pool.initializer.assigns.union(*(global_use(each.__code__).assigned for each in functions))
+    return tuple(
+        name for name in names if name in assigned or (name in notebook() and not is_a(notebook()[name], ModuleType))
+    )
+
+
+def _is_worth_a_look(call: CheckedCall) -> bool:
+    """False if the task reads no global, and the libraries' own generators will be seeded afresh in each worker."""
+    inherits_generator = call.is_forked and not sys.modules.keys().isdisjoint(("numpy.random", "torch"))
+    return bool(_names_to_look_at(call) or inherits_generator or call.pool.initializer.exists or call.setup_source)
+
+
+class _Looking:
+    """The look at one task function in one cell, and the judging of what comes back. It holds no user's object."""
+
+    def __init__(self, call: CheckedCall, report: Report) -> None:
+        self._look, self._report = Look(os.urandom(8).hex(), _names_to_look_at(call)), report
+        self._draws, self._writes = nb310.ObservedDraws(call), nb401.ObservedWrites(call)
+        self._tasks = 0
+        self._most = 4 * (pool_sizes.of(call.route.pool) or os.cpu_count() or 2)  # the chunks of a `Pool.map`
+        self._lock = threading.Lock()
+        receivers = Looks.here().receivers
+        receivers[self._look.key] = self._receive
+        if len(receivers) > _LOOKS_KEPT:
+            del receivers[next(iter(receivers))]
+
+    def for_next_task(self, count: int) -> list[Surrounding]:
+        if self._tasks >= self._most:
+            return []
+        with self._lock:
+            self._tasks += count
+            problems = self._draws.problems(self._tasks)  # the first result may have come before the second task goes
+        self._report(problems)
+        return [self._look]
+
+    def _receive(self, observation: Observation) -> None:
+        with self._lock:
+            self._draws.add(observation.moves)
+            problems = self._draws.problems(self._tasks)
+        self._report([*problems, *self._writes.problems(observation.changed)])

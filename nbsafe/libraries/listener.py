@@ -1,32 +1,27 @@
-"""What every adapter reports: these objects are about to go by this route, or have failed to."""
+"""What adapters report to the guard: these objects are about to go by this route, or have failed to.
+
+The guard is a layer above the adapters, so they know it only by this interface.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from nbsafe.snapshot.route import Route, StartMethod
-from nbsafe.tasks.watched import Order
+from nbsafe.snapshot.task import Surrounding
 
 # The user's objects in a call, by the first step of their path: "task", "args", "kwargs", "initializer", "dataset".
 Objects = dict[str, object]
 Returned = Literal["result", "exception"]
+# Is called with the function and arguments of each task or chunk as it goes, and gives what is to surround that task.
+TaskWatcher = Callable[[object, Sequence[object]], list[Surrounding]]
 
 
-class Follower(Protocol):
-    """Wants to see the first `size` tasks of a call, or chunks of them, as they go."""
+class GuardInterface(Protocol):
+    """Each method gives its verdict as a result. An exception from one is a fault of nbsafe's."""
 
-    size: int
-    order: Order | None  # for their workers to look at random generators
-
-    def see(self, objects: list[object]) -> None:
-        """The user's function and arguments."""
-
-
-class Listener(Protocol):
-    """The guard, as adapters see it. It gives its verdict as a result; an exception from it is a fault."""
-
-    def departing(self, route: Route, objects: Objects) -> BaseException | Follower | None:
+    def departing(self, route: Route, objects: Objects) -> BaseException | TaskWatcher | None:
         """Called before the first task of a call goes. An exception that it returns stops the call."""
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
@@ -54,3 +49,7 @@ class Listener(Protocol):
 
     def retires_workers(self, pool: object) -> bool:
         """Asked by an adapter that can replace `pool`'s workers, and does so if a module of theirs has been edited."""
+
+
+Listener = GuardInterface
+Follower = TaskWatcher

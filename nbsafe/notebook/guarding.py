@@ -1,4 +1,7 @@
-"""Connects the guard to a shell. The checks themselves are imported only once a cell or a call needs them."""
+"""Connects the guard to a shell: to its settings, to its log of cells, and to the start of each cell.
+
+The checks themselves are imported only once a cell or a call needs them, which keeps `%load_ext` quick.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +12,26 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.error import InputRejected, UsageError
+
 from nbsafe.diagnostics.output import Policy, publish
-from nbsafe.guard.cell_log import ShellLog
+from nbsafe.guard.sources import ShellLog, Sources
 from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.history import CellRun, History, history_of
 from nbsafe.notebook.settings import NBSafe
 
 if TYPE_CHECKING:
     from nbsafe.diagnostics.model import ParallelCallError
-    from nbsafe.guard.watch import Guard
+    from nbsafe.guard.guard import Guard
 
+# Most cells do not match, and so need not be parsed.
 _MAY_USE_WORKERS = re.compile(r"(?:Parallel|Process|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(")
 
 
 def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guard | None]:
     """Gives the function by which adapters get the guard."""
     history, policy = history_of(shell), Policy.here()
-    connection = _Connection(shell, history, settings)
+    connection = _GuardConnection(shell, history, settings)
     patches.set_attribute(ShellLog.here(), "log", history)
     patches.set_attribute(policy, "shell_process", os.getpid())
     patches.set_attribute(policy, "silences", lambda code: settings.guard == "off" or code in settings.ignore)
@@ -36,23 +42,21 @@ def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guar
 
 def check_expression(shell: Any, expr: str) -> None:
     """`%portable check EXPR`"""
-    from IPython.core.error import UsageError
-
     from nbsafe.guard import check, locating
-    from nbsafe.guard.sources import Sources
 
     if not expr.strip():
         raise UsageError("say what to check, as in `%portable check my_function`")
     obj, sources = shell.ev(expr.strip()), Sources(history_of(shell))
     settings = next(each for each in shell.configurables if isinstance(each, NBSafe))
-    report = check.examine(obj, settings.check_timeout, sources, locating.sites_of(sys._getframe(), sources))
+    sites = locating.sites_of(sys._getframe(), sources)
+    report = check.examine(obj, settings.check_timeout, sources, sites, expr.strip())
     for diagnostic in report.diagnostics:
         publish(diagnostic)
     if report:
         print(report)
 
 
-class _Connection:
+class _GuardConnection:
     """Makes the guard when it is first needed, and has it read each cell before that runs."""
 
     def __init__(self, shell: Any, history: History, settings: NBSafe) -> None:
@@ -61,8 +65,7 @@ class _Connection:
 
     @functools.cached_property
     def _guard(self) -> Guard:
-        from nbsafe.guard.sources import Sources
-        from nbsafe.guard.watch import Guard
+        from nbsafe.guard.guard import Guard
 
         return Guard(Sources(self._history), self._settings)
 
@@ -75,22 +78,21 @@ class _Connection:
             from nbsafe.guard import upcoming_calls
 
             if error := upcoming_calls.check(guard, run):
-                refusal = _Refusal(error, self._for_this_cell)
+                refusal = _CellRefusal(error, self._for_this_cell)
                 self._for_this_cell.add(self._shell.ast_transformers, refusal, first=True)
 
     def after_run(self, result: object) -> None:
         self._for_this_cell.undo()
 
 
-class _Refusal:
+class _CellRefusal:
     """Keeps a cell from running. IPython lets only an AST transformer do that, and only by `InputRejected`."""
 
     def __init__(self, error: ParallelCallError, patches: Patches) -> None:
         self._error, self._patches = error, patches
 
     def visit(self, tree: object) -> None:
-        from IPython.core.error import InputRejected
-
         self._patches.undo()
         cls = type(self._error)
-        raise type(cls.__name__, (cls, InputRejected), {"__module__": cls.__module__})(self._error.diagnostic)
+        both = type(cls.__name__, (cls, InputRejected), {"__module__": cls.__module__})  # it is shown as the first
+        raise both(self._error.diagnostic)

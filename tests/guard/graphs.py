@@ -18,12 +18,10 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 from joblib.externals.loky.backend import reduction as loky
 
-from nbsafe.guard.case import Case
-from nbsafe.guard.cell_log import ShellLog
-from nbsafe.guard.rules import checks
-from nbsafe.guard.sources import Sources
-from nbsafe.guard.walk import traversal
-from nbsafe.guard.workers.pools import PoolMemory
+from nbsafe.guard.checked_call import CheckedCall
+from nbsafe.guard.rules import running
+from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.walk import walker
 from nbsafe.snapshot.route import Route
 
 LOCK = threading.Lock()
@@ -161,12 +159,10 @@ def graph(rng, depth):
 def guard_warns(obj, pickler):
     route = Route("joblib.Parallel" if pickler == "cloudpickle" else "Pool", pickler, "spawn")
     objects = {"args": (obj,)}
-    survey = traversal.survey(route, objects)
+    found = walker.walk(route, objects)
     # A bad global of portable code fails only when the task uses it, and these graphs are loaded but not run.
-    survey.obstacles = [obstacle for obstacle in survey.obstacles if not obstacle.visit.carried_as]
-    return bool(
-        checks.run(checks.FAILURES, Case(route, objects, survey, Sources(ShellLog.here().log), [], PoolMemory()))
-    )
+    found.obstacles = [obstacle for obstacle in found.obstacles if not obstacle.visit.in_global]
+    return bool(running.run(running.FAILURES, CheckedCall(route, Sources(ShellLog.here().log), [], objects, found)))
 
 
 def worker_fails(worker, obj, pickler):

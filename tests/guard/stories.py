@@ -1,6 +1,6 @@
 """Short notebooks, kept as text so that a message can be read beside the code that causes it.
 
-    ## name                 starts a story; `needs=a,b` and pytest marks may follow the name
+    ## name                 starts a story; `needs=a,b`, an allowed `note=NB401` and pytest marks may follow the name
     --- cell                a cell
     --- shows               what the cells above make the guard show, word for word
     --- click               marks and runs the cells that the diagnostic's fix names, as the button in JupyterLab does

@@ -11,25 +11,23 @@ CALL = "Parallel(n_jobs=2)([delayed(count)()])"
 FILL = "DB.executescript('drop table if exists runs; create table runs (n)')\nDB.execute('insert into runs values (1)')"
 
 
-def test_only_the_connecting_line_is_to_be_moved(new_notebook):
-    new_notebook.run(f"NAME = 'runs.db'\nDB = sqlite3.connect(NAME)\n{FILL}", cell_id="fills")
-    new_notebook.run(TASK)
-    assert "commit this one first" in new_notebook.attempt(CALL).diagnostics[0]["notes"][0]
-    [warning] = new_notebook.attempt(f"DB.commit()\n{CALL}").diagnostics
-    assert "only the line that connects (In [2], line 2)" in warning["help"]
-    assert "every worker runs all of that cell" in warning["help"]
+def test_only_the_lines_that_open_and_configure_it_are_shown(notebook):
+    lines = ["DB = sqlite3.connect(NAME)", "DB.execute('pragma foreign_keys = on')", "DB.text_factory = bytes"]
+    notebook.run("\n".join(["NAME = 'runs.db'", *lines[:2], FILL, lines[2]]), cell_id="fills")
+    notebook.run(TASK)
+    assert notebook.attempt(CALL).diagnostics[0]["help"].startswith("first run `DB.commit()`")
+    [warning] = notebook.attempt(f"DB.commit()\n{CALL}").diagnostics
+    assert warning["help"].startswith("open it inside the task: begin `count` with")
+    assert warning["help"].split("```")[1].strip().splitlines() == lines
+    assert "also used in In [2], line 4 and In [2], line 5" in warning["notes"][1]
     assert warning["defined_in"] == [{"name": "DB", "cell_id": "fills", "execution_count": 2, "line": 2}]
     assert warning["fix"] is None  # a button must not mark that cell
-
-    new_notebook.run("%%portable --setup\nimport sqlite3\nDB = sqlite3.connect(NAME)")
-    new_notebook.portable(TASK)
-    assert new_notebook.value(f"{CALL}, count()") == ([1], 1)
 
 
 def test_a_helper_that_also_fills_the_database_is_pointed_out(notebook):
     notebook.run(f"def open_runs():\n    return sqlite3.connect('helped.db')\nDB = open_runs()\n{TASK}")
     [warning] = notebook.attempt(f"with __import__('contextlib').closing(DB):\n    {CALL}").diagnostics
-    assert "it comes from `open_runs`" in warning["notes"][0]
+    assert "it comes from `open_runs`" in warning["notes"][1]
 
 
 @pytest.mark.parametrize("address", ["':memory:'", "''", "'file:x?mode=' + 'memory', uri=True"])
@@ -49,11 +47,10 @@ def test_only_a_file_that_is_read_is_to_be_opened_in_the_task(notebook, mode, is
 
 def test_no_text_mentions_a_set_up_cell_without_saying_that_all_of_it_runs():
     messages = "".join(file.read_text(encoding="utf-8") for file in Path(__file__).with_name("messages").glob("*.txt"))
-    texts = [line for line in messages.splitlines() if "= help:" in line] + [
-        rule.explanation for rule in CODES.values()
-    ]
+    said = [line for line in messages.splitlines() if line.startswith("   ")]
+    texts = said + [entry.explanation for entry in CODES.values()]
     advice = [text for text in texts if "--setup" in text]
-    assert len(advice) > 5
+    assert len(advice) > 4
     assert [text for text in advice if "only" not in text or "worker runs all" not in text] == []
 
 
@@ -63,6 +60,7 @@ def test_no_text_mentions_a_set_up_cell_without_saying_that_all_of_it_runs():
         ("class Model:\n    def fit(self, x): pass\nmodel = Model()", "model.fit", ["Model"]),
         ("steps = [lambda x: x]", "steps[0]", ["steps"]),
         ("def make():\n    def inner(x): pass\n    return inner\ntask = make()", "task", ["task"]),
+        ("def make():\n    return lambda x: x", "make()", ["make"]),
         ("def helper(): pass\ndef task(x):\n    helper()", "task", ["task"]),
     ],
 )

@@ -10,8 +10,6 @@ from tests.kernel import environment
 
 pytestmark = pytest.mark.core
 
-OK = "ok: a newly spawned worker loaded it\n"
-
 
 def test_a_function_fails_until_its_cell_is_marked(notebook):
     source = "def square(x):\n    return x * x"
@@ -20,7 +18,13 @@ def test_a_function_fails_until_its_cell_is_marked(notebook):
     assert (warning["code"], warning["path"]) == ("NB101", "object → square")
     assert warning["fix"]["mark"][0]["source"] == source
     notebook.portable(source)
-    assert notebook.run("%portable check [square, spawn.Queue(), {'a': np.ones(3)}]").stdout == OK
+    assert notebook.run("%portable check [square, spawn.Queue(), {'a': np.ones(3)}]").stdout.startswith("ok: ")
+
+
+def test_it_says_what_it_checked(notebook):
+    notebook.portable("GAIN = 2\ndef scale(x):\n    return GAIN * x\ndef task(x):\n    return scale(x)")
+    said = "ok: a newly spawned worker loaded `task`, with `scale` and `GAIN`; it was not called\n"
+    assert notebook.run("%portable check task").stdout == said
 
 
 def test_a_global_that_would_fail_only_when_used_is_reported(notebook):

@@ -225,3 +225,34 @@ def test_a_stopped_call_has_one_heading_for_a_function_and_a_method(notebook, ca
     notebook.run(f"{SQUARE}\nclass Model:\n    def predict(self, x): pass\nmodel = Model()")
     for task in ("square", "model.predict"):
         assert shown(notebook.attempt(call.format(task))) == [("error", "NB101")]
+
+
+def test_a_lock_that_a_default_or_a_class_attribute_names_is_warned_of_and_one_made_there_is_not(notebook):
+    notebook.portable("""
+        turn = threading.Lock()
+        def named(turn=turn):
+            with turn: pass
+        def made(turn=threading.Lock()):
+            with turn: pass
+        class Desk:
+            lock = turn
+            def use(self):
+                with self.lock: pass
+    """)
+    notebook.run("Parallel(2)([delayed(made)()])")
+    for task in ("named", "Desk().use"):
+        result = notebook.attempt(f"Parallel(2)([delayed({task})()])")
+        assert result.error and [each["path"].split(" → ")[-1] for each in result.warnings] == ["turn"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cell", "use"),
+    [
+        pytest.param("from loguru import logger", "logger.info('a') or 1", marks=needs("loguru")),
+        pytest.param("import pint\nunits = pint.UnitRegistry()", "(100 * units.cm).to('m').m", marks=needs("pint")),
+    ],
+)
+def test_a_librarys_object_that_nbsafe_can_send_is_no_alarm(new_notebook, cell, use):
+    new_notebook.portable(f"{cell}\ndef task():\n    return {use}")
+    assert new_notebook.value("Parallel(2)([delayed(task)()])") == [1]

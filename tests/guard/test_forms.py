@@ -12,6 +12,7 @@ from nbsafe.diagnostics import forms, issued, notices
 from nbsafe.diagnostics.location import Location
 from nbsafe.diagnostics.model import CellToMark, CellToRun, DefinedIn, Diagnostic, Fix, ParallelCallError
 from nbsafe.diagnostics.output import Policy
+from nbsafe.diagnostics.wording import code_block
 from tests.kernel import run_script
 
 MARKUP = '<script>alert(1)</script><img src=x onerror="a">&lt;\''
@@ -52,6 +53,14 @@ def test_markup_in_names_and_source_stays_text_in_html():
     assert page.text.count(MARKUP) == 6
 
 
+def test_a_block_of_code_in_the_help_keeps_its_lines_and_stays_text():
+    diagnostic = Diagnostic("NB103", "m", "", f"begin with{code_block(['if a:', f'    {MARKUP}', chr(27)])}or `not`")
+    page = Page(forms.as_html(diagnostic))
+    assert page.tags == {"div", "strong", "code", "pre"} and f"if a:\n    {MARKUP}\n\ufffd" in page.text
+    lines = [line.removeprefix(" " * 11) for line in str(diagnostic).splitlines()[1:]]
+    assert lines == ["   = help: begin with", "    if a:", f"        {MARKUP}", "    \ufffd", "or `not`"]
+
+
 def test_html_takes_its_text_colour_from_the_theme():
     assert set(re.findall(r"[\s\";]color: (\w+)", forms.as_html(filled_with("x")))) == {"inherit"}
 
@@ -82,7 +91,7 @@ def test_json_has_the_fields_that_the_extension_reads():
 def test_only_a_diagnostic_that_was_shown_can_be_confirmed():
     shown, forged = filled_with("x"), filled_with("x")
     issued.remember(shown)
-    assert (issued.lookup(shown.id), issued.lookup(forged.id)) == (forms.as_json(shown), None)
+    assert issued.find(shown.id) is shown and issued.find(forged.id) is None
 
 
 def test_the_error_carries_its_diagnostic_through_a_pickle():
@@ -93,30 +102,17 @@ def test_the_error_carries_its_diagnostic_through_a_pickle():
 def test_notices_go_to_stderr_when_there_is_no_shell(capsys):
     Policy.here().start_cell()
     notices.cluster_differs(versions={"numba": ("0.61", "0.60")})
-    notices.saved_file(["TOKEN"], "Client", needs_store=False)
     notices.store_unusable(OSError("the folder is read-only"))
-    notices.older_class("Cfg")
     assert capsys.readouterr().err.splitlines() == [
         "warning[NB106]: a worker of this cluster has another version of numba",
         "   = note: the kernel has numba 0.61; a worker has 0.60",
         "   = help: install numba 0.61 on every machine of the cluster, then restart its workers",
-        "note[NB403]: the saved file holds the value of `TOKEN`",
-        "   = path: Client → TOKEN",
-        "   = note: what `Client` reads from the notebook is saved with it, so that it works when loaded",
-        "   = note: opening the file needs nbsafe; for someone without nbsafe, write a module with "
-        "`%portable export FILE.py NAME`",
-        "   = help: before you share the file, check for passwords and keys; "
-        "read those from `os.environ` inside the function",
         "note[NB404]: nbsafe cannot use its folder",
         "   = note: the folder is read-only",
-        "   = note: workers do not need it, but the compile cache and files saved by `torch.save` do",
+        "   = note: workers do not need it; the compile cache does, "
+        "and so do saved files that are opened without their cell",
         "   = help: set the environment variable `NBSAFE_DIR` to a folder that only you can write to, "
         "then restart the kernel",
-        "note[NB405]: the file holds an older `Cfg`",
-        "   = path: Cfg",
-        "   = note: its objects behave as when they were saved, "
-        "so `isinstance` and `==` do not match the notebook's `Cfg`",
-        "   = help: make the objects again, or copy their fields into the present class, as in `Cfg(**vars(old))`",
     ]
 
 

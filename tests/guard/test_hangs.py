@@ -64,7 +64,7 @@ def test_the_stop_button_still_stops_a_busy_worker(notebook, tmp_path):
             press_stop([worker])
             job.get(60)
     """)
-    assert "the worker died in this task" in result.error
+    assert "worker ended" in result.error
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nbsafe.guard.workers.options import SETTERS
+from nbsafe.tasks.settings import GROUPS
 
 DOCS = Path(__file__).parents[2] / "docs" / "diagnostics.md"
 EXAMPLES = {
@@ -17,11 +17,12 @@ EXAMPLES = {
     "mpmath": ("mpmath.mp.dps = {}", "50", "15"),
     "xarray": ("xarray.set_options(keep_attrs={})", "True", "'default'"),
 }
+LIBRARIES = [group.module for group in GROUPS.values() if group.set_by]
 QUICK = ("numpy", "decimal", "pandas")
 
 
 @pytest.mark.parametrize(
-    "library", [pytest.param(each.library, marks=[] if each.library in QUICK else pytest.mark.slow) for each in SETTERS]
+    "library", [pytest.param(each, marks=[] if each in QUICK else pytest.mark.slow) for each in LIBRARIES]
 )
 def test_setter(notebook, library):
     if importlib.util.find_spec(library) is None:
@@ -37,4 +38,4 @@ def test_setter(notebook, library):
 
 
 def test_the_docs_list_every_library():
-    assert [each.library for each in SETTERS if f"| `{each.library}` |" not in DOCS.read_text(encoding="utf-8")] == []
+    assert [each for each in LIBRARIES if f"| `{each}` |" not in DOCS.read_text(encoding="utf-8")] == []

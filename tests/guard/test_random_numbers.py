@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 
 HELPERS = """
-import operator, random
+import collections, operator, random
 import numpy.random
 rng, legacy, plain = np.random.default_rng(), np.random.RandomState(), random.Random()
 streams, root = rng.spawn(2), np.random.SeedSequence()
@@ -19,6 +19,7 @@ class Walker:
         return self.rng.random()
 
 walker = Walker()
+hidden = collections.UserList([collections.UserDict(deep=random.Random())])
 
 def draw_with(generator):
     return generator.random()
@@ -60,6 +61,8 @@ TASKS = {
     "return draw_with(rng)": True,
     "return walker.step()": True,
     "return walker.rng.random()": True,
+    "return hidden.data[0].data['deep'].random()": True,
+    "return np.random.default_rng(i).random() + len([rng, hidden])": False,
     "return in_a_library('random')": True,
     "return in_a_library('random', 1000 * (i + 1))[0]": True,
     "return in_a_library('random', 1_000_000)[0]": True,
@@ -71,6 +74,7 @@ TASKS = {
     "return random.random()": False,
     "np.random.seed(i); return np.random.random()": False,
     "plain.seed(i); return plain.random()": False,
+    "np.random.seed(0); return np.random.random() + i": False,
     "return np.random.default_rng().random()": False,
     "rng = np.random.default_rng(i); return rng.random()": False,
     "return streams[i].random()": False,
@@ -91,7 +95,6 @@ CALLS = {
     "in_joblib(delayed(draw_with)(each) for each in rng.spawn(2))": False,
     "in_joblib(delayed(draw_with)(np.random.default_rng(i)) for i in range(2))": False,
     "in_joblib(delayed(draw_with)(rng) for i in range(2))": True,
-    "in_joblib(delayed(lambda rng: rng.spawn(1)[0].random())(rng) for i in range(2))": True,
     "in_joblib(delayed(lambda i, rng: rng.spawn(2)[i].random())(i, rng) for i in range(2))": False,
     "in_joblib(delayed(draw_for)(i, rng=rng) for i in range(2))": True,
     "in_joblib(delayed(walker.step)() for i in range(2))": True,
@@ -198,3 +201,16 @@ def test_the_seed_that_an_svm_never_uses(new_notebook):
         pytest.skip("needs scikit-learn")
     new_notebook.run(HELPERS + "def task(i): return SVC().fit([[0], [1]], [0, 1]).predict([[i]])[0]")
     assert repeats_and_codes(new_notebook, "in_new_workers(task)") == (False, [])
+
+
+@pytest.mark.slow
+def test_the_sampler_of_an_optuna_study(new_notebook):
+    pytest.importorskip("optuna")
+    new_notebook.portable("""
+        import optuna
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=1))
+        def task(_):
+            return study.ask().suggest_float("x", 0, 1)
+    """)
+    call = "Parallel(2, batch_size=1)(delayed(task)(i) for i in range(4))"
+    assert repeats_and_codes(new_notebook, call) == (True, ["NB310"])

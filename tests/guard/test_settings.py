@@ -46,7 +46,7 @@ def test_raise_does_not_stop_a_call_for_a_note(notebook):
     assert (codes(result), result.value) == (["NB401"], "[None]")
 
 
-@pytest.mark.parametrize("setting", ['guard = "off"', 'ignore = ["NB103"]', 'ignore = ["nb401", "nb103"]'])
+@pytest.mark.parametrize("setting", ['guard = "off"', 'ignore = ["NB103"]', 'ignore = ["nb401", "nb103", "NB403"]'])
 def test_config_silences_it(notebook, setting):
     notebook.run(PREPARE + f"%config NBSafe.{setting}")
     result = notebook.attempt("send(stream)")
@@ -123,7 +123,7 @@ def test_a_fault_in_the_guard_lets_the_call_go_on(notebook):
     notebook.expects_faults = True
     notebook.run("""
         from unittest import mock
-        for broken in ("walk.traversal.survey", "walk.traversal._Walk.visit", "rules.checks.run"):
+        for broken in ("walk.walker.walk", "walk.walker._Walker.visit", "rules.running.run"):
             with mock.patch(f"nbsafe.guard.{broken}", side_effect=ZeroDivisionError):
                 assert Parallel(n_jobs=2)([delayed(abs)(-1)]) == [1]
     """)

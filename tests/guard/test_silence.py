@@ -12,7 +12,8 @@ STORIES = list(stories_in(Path(__file__).with_name("silent.txt")))
 def tell(story, notebook, marker):
     for _, source in story.steps:
         shown = notebook.run(source if source.startswith("%%portable") else marker + source).diagnostics
-        assert not [each for each in shown if each["code"] != "NB407"]  # any set-up cell may get that note
+        unexpected = [each["text"] for each in shown if f"note={each['code']}" not in [*story.options, "note=NB407"]]
+        assert not unexpected  # any set-up cell may get NB407
 
 
 @pytest.mark.parametrize("story", parameters(STORIES))

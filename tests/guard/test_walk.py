@@ -6,16 +6,16 @@ import weakref
 
 import pytest
 
-from nbsafe.guard.walk import traversal
-from nbsafe.guard.walk.trail import Namer
+from nbsafe.guard.walk import walker
+from nbsafe.guard.walk.paths import Namer
 from nbsafe.snapshot.route import Route
 
 pytestmark = pytest.mark.core
 
 
-def paths(obj, limits=traversal.BEFORE_A_CALL):
-    found = traversal.survey(Route("test", "pickle", "spawn"), {"args": (obj,)}, limits)
-    return [" → ".join(Namer().parts(obstacle.visit.trail)) for obstacle in found.obstacles]
+def paths(obj, limits=walker.BEFORE_A_CALL):
+    found = walker.walk(Route("test", "pickle", "spawn"), {"args": (obj,)}, limits)
+    return [" → ".join(Namer().parts(obstacle.path)) for obstacle in found.obstacles]
 
 
 def nested(obj, depth):
@@ -55,14 +55,14 @@ def test_a_cycle_is_walked_once_and_the_shortest_path_is_given():
 def test_depth_limit():
     assert len(paths(nested(threading.Lock(), 55))) == 1
     assert paths(nested(threading.Lock(), 65)) == []
-    [path] = paths(nested(threading.Lock(), 500), traversal.AFTER_A_FAILURE)
+    [path] = paths(nested(threading.Lock(), 500), walker.AFTER_A_FAILURE)
     assert len(path) < 200
 
 
 def test_size_limit():
     assert paths([0] * 999 + [threading.Lock()]) == ["args[0][999]"]
     assert paths([0] * 1000 + [threading.Lock()]) == []
-    assert paths([0] * 50_000 + [threading.Lock()], traversal.AFTER_A_FAILURE) == ["args[0][50000]"]
+    assert paths([0] * 50_000 + [threading.Lock()], walker.AFTER_A_FAILURE) == ["args[0][50000]"]
     rows = [[0] * 1000 for _ in range(110)]
     assert (paths([*rows[:90], [threading.Lock()]]), paths([*rows, [threading.Lock()]])) == (["args[0][90][0]"], [])
 

@@ -1,4 +1,13 @@
-"""Finds, in a cell that has not run yet, the parallel calls that are sure to be made and sure to use processes."""
+"""Finds, in a cell that has not run yet, the parallel calls that are sure to be made and sure to use processes.
+
+It reads the statements in order, and keeps track of what each name stands for:
+
+    import multiprocessing as mp              mp    the module "multiprocessing"
+    with mp.Pool() as pool:                   pool  a Pool with the default start method
+        pool.map(square, items)               a planned call, whose task is `square`
+
+In any doubt it finds nothing, and the call is checked when it is made. It runs nothing, and looks at no object.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +27,7 @@ _RECONFIGURING = frozenset(
 _NOT_SURE_TO_RUN = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 
 # Says what an earlier cell bound to a name: a dotted name ("multiprocessing" for `mp`), a number, or a pool.
-Resolver = Callable[[str], "str | int | Workers | None"]
+Resolver = Callable[[str], "str | int | WorkerSource | None"]
 
 
 class PlannedCall(NamedTuple):
@@ -29,22 +38,27 @@ class PlannedCall(NamedTuple):
     rebound: frozenset[str]  # the names that this cell binds before the call
 
 
-class Workers(NamedTuple):
+class WorkerSource(NamedTuple):
+    """An object that starts workers, or that makes one which does."""
+
     kind: str  # "context", "Pool", "ProcessPoolExecutor", "Process" or "Parallel"
     start_method: str | None = None
-    target: ast.expr | None = None
+    target: ast.expr | None = None  # of a `Process`
 
 
 def planned_calls(tree: ast.Module, resolve: Resolver) -> list[PlannedCall]:
-    planned = list(_Reader(resolve).block(tree.body))
+    """The calls that the cell is sure to make, unless an error stops it first."""
+    planned = list(_CallFinder(resolve).block(tree.body))
     mentioned = (getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree))
     return planned if planned and _RECONFIGURING.isdisjoint(mentioned) else []
 
 
-class _Reader:
+class _CallFinder:
+    """Follows one cell's statements, as far as it is certain that they run."""
+
     def __init__(self, resolve: Resolver) -> None:
         self.resolve = resolve
-        self.bound: dict[str, str | Workers | ast.FunctionDef | None] = {}  # None: to something unknown
+        self.bound: dict[str, str | WorkerSource | ast.FunctionDef | None] = {}  # None: to something unknown
         self.start_method: str | None = None
         self.is_lost = False  # after a statement whose effect on later calls cannot be told
 
@@ -103,6 +117,7 @@ class _Reader:
                     self.bound[(node.asname or node.name).partition(".")[0]] = None
 
     def expression(self, node: ast.AST) -> Iterator[PlannedCall]:
+        """The planned calls in an expression, in the order in which Python makes them."""
         if isinstance(node, _NOT_SURE_TO_RUN):
             return
         for child in ast.iter_child_nodes(node):
@@ -114,12 +129,13 @@ class _Reader:
             self.is_lost = self.start_method is None
         name, workers, task = self.sending(node)
         if workers and isinstance(task, ast.Name):
-            definition = self.bound.get(task.id)
-            if task.id not in self.bound or isinstance(definition, ast.FunctionDef):
-                definition = definition if isinstance(definition, ast.FunctionDef) else None
+            binding = self.bound.get(task.id)
+            definition = binding if isinstance(binding, ast.FunctionDef) else None
+            if definition or task.id not in self.bound:
                 yield PlannedCall(name, workers.start_method, task, definition, frozenset(self.bound))
 
-    def sending(self, call: ast.Call) -> tuple[str, Workers | None, ast.expr | None]:
+    def sending(self, call: ast.Call) -> tuple[str, WorkerSource | None, ast.expr | None]:
+        """If this call hands a task to workers: its name as users know it, those workers, and the task."""
         first = call.args[0] if call.args else None
         if isinstance(call.func, ast.Attribute) and (workers := self.workers(call.func.value)):
             method = call.func.attr
@@ -140,6 +156,7 @@ class _Reader:
         return "", None, None
 
     def dotted(self, node: ast.expr) -> str | None:
+        """The full name of what was imported, as "multiprocessing.Pool" for `mp.Pool`."""
         if isinstance(node, ast.Attribute):
             owner = self.dotted(node.value)
             return owner and f"{owner}.{node.attr}"
@@ -147,6 +164,7 @@ class _Reader:
         return found if isinstance(found, str) else None
 
     def meaning(self, node: ast.expr | None) -> object:
+        """What a name or a number stands for."""
         match node:
             case ast.Name(id=name):
                 return self.bound[name] if name in self.bound else self.resolve(name)
@@ -156,11 +174,11 @@ class _Reader:
                 return -number
         return None
 
-    def workers(self, node: ast.expr) -> Workers | None:
+    def workers(self, node: ast.expr) -> WorkerSource | None:
         """The pool, process or context that this expression gives."""
         if isinstance(node, ast.Name):
             found = self.meaning(node)
-            return found if isinstance(found, Workers) else None
+            return found if isinstance(found, WorkerSource) else None
         if not isinstance(node, ast.Call) or any(keyword.arg is None for keyword in node.keywords):
             return None
         keywords = {keyword.arg: keyword.value for keyword in node.keywords}
@@ -170,29 +188,32 @@ class _Reader:
             method = context.start_method
         match name:
             case "multiprocessing.get_context" if (method := _constant_argument(node, "method")) is not None:
-                return Workers("context", method)
+                return WorkerSource("context", method)
             case "multiprocessing.Pool" if len(node.args) < 2 and "initializer" not in keywords:
-                return Workers("Pool", method)
+                return WorkerSource("Pool", method)
             case "multiprocessing.Process":
                 # Its arguments decide whether it is stopped: a queue is waited on, and much data fills the pipe.
                 given = [*node.args, *(value for name, value in keywords.items() if name != "target")]
                 is_plain = not any(isinstance(part, ast.Name) for each in given for part in ast.walk(each))
-                return Workers("Process", method, keywords.get("target") if is_plain else None)
+                return WorkerSource("Process", method, keywords.get("target") if is_plain else None)
             case "concurrent.futures.ProcessPoolExecutor" | "concurrent.futures.process.ProcessPoolExecutor":
                 if len(node.args) > 1 or not keywords.keys() <= {"max_workers", "mp_context"}:
                     return None
                 context = (
-                    self.workers(keywords["mp_context"]) if "mp_context" in keywords else Workers("context", method)
+                    self.workers(keywords["mp_context"])
+                    if "mp_context" in keywords
+                    else WorkerSource("context", method)
                 )
-                return context and Workers("ProcessPoolExecutor", context.start_method)
+                return context and WorkerSource("ProcessPoolExecutor", context.start_method)
             case "joblib.Parallel" | "joblib.parallel.Parallel":
                 jobs = self.meaning(node.args[0] if node.args else keywords.get("n_jobs"))
                 is_plain = len(node.args) < 2 and not keywords.keys() & {"backend", "prefer", "require"}
                 if is_plain and isinstance(jobs, int) and (jobs > 1 or jobs == -1):
-                    return Workers("Parallel", "spawn")
+                    return WorkerSource("Parallel", "spawn")
         return None
 
 
 def _constant_argument(call: ast.Call, keyword: str) -> str | None:
+    """The call's first argument, given by position or by this keyword, if that is a literal string."""
     given = [*call.args[:1], *(each.value for each in call.keywords if each.arg == keyword)]
     return given[0].value if given and isinstance(given[0], ast.Constant) and isinstance(given[0].value, str) else None

@@ -1,134 +1,133 @@
-"""The advice that several codes share. It never asks for a whole cell to be run again, which may undo later work."""
+"""Words the help that several codes share: making definitions portable, replacing workers, and set-up cells.
+
+Help never asks for an earlier cell to be run again, since that may undo later work, such as a fitted model.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
-from itertools import islice
-from typing import Any
 
-from nbsafe.diagnostics.wording import listed, move_to_setup
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import CONTAINERS, is_notebook_function, is_one_of, look_up, own_name, variables
-from nbsafe.guard.rules.problem import Marking, cell_name, line_name
-from nbsafe.guard.sources import Place
-from nbsafe.guard.walk.survey import INITIALIZERS
-from nbsafe.guard.walk.trail import Trail
+from nbsafe.definitions.source.cell import Cell
+from nbsafe.diagnostics.location import cell_label
+from nbsafe.diagnostics.wording import SETUP_CELL, listed
+from nbsafe.guard.checked_call import CheckedCall, Marking
+from nbsafe.guard.objects import is_notebook_function, look_up, notebook, own_name
+from nbsafe.guard.sources import CellLine
+from nbsafe.guard.walk.findings import INITIALIZERS
+from nbsafe.guard.walk.paths import ObjectPath
 
-_ITEMS_SEARCHED = 1000
+_LOADS_NBSAFE = re.compile(r"(?m)^\s*(%(?:re)?load_ext\s+nbsafe\b|nbsafe\.load\(.*)")
+
+
+def cell_name(place: CellLine | None, fallback: str = "the cell that defines it") -> str:
+    return fallback if place is None or place.cell.count is None else cell_label(place.cell.count)
+
+
+def line_that_loads_nbsafe(cell: Cell) -> str | None:
+    """Such a cell cannot be marked: in a new kernel, `%%portable` is unknown until that line has run."""
+    match = _LOADS_NBSAFE.search(cell.raw)
+    return match[1] if match else None
 
 
 def marking(
-    case: Case, found: Iterable[tuple[object, Trail | None]], *, new_pool: bool = False, place: Place | None = None
+    call: CheckedCall,
+    definitions: Iterable[tuple[object, ObjectPath | None]],
+    *,
+    new_pool: bool = False,
+    place: CellLine | None = None,
 ) -> Marking:
-    """For these definitions, each with the trail that led to it. `place` is for one that its name does not lead to."""
-    pairs = list(found)
-    places = {case.namer.name(each): at for each, _ in pairs if (at := place or case.place_of(each))}
-    names = [(_name_to_add(case, each, trail), places.get(case.namer.name(each))) for each, trail in pairs]
-    trails = [trail for _, trail in pairs if trail]
-    new_pool = new_pool or (case.route.pool is not None and any(trail.root in INITIALIZERS for trail in trails))
-    add = tuple(dict.fromkeys(name for name, _ in names if name))
-    remake = _made_from(case, trails, [each for each, _ in pairs], places.values())
-    return Marking(
-        advice_to_mark(case, names) + (", then make a new pool" if new_pool else ""), places, add, remake, new_pool
-    )
+    """How to make these definitions portable. Each comes with the path that led to it, if there is one.
+
+    `place` is where a lambda or local definition was made, which its name cannot tell.
+    """
+    places: dict[str, CellLine] = {}
+    to_add: list[tuple[str | None, CellLine | None]] = []
+    for definition, path in definitions:
+        if its_place := place or call.place_of(definition):
+            places[call.namer.name(definition)] = its_place
+        to_add.append((_name_to_add(call, definition, path), its_place))
+        new_pool |= call.route.pool is not None and path is not None and path.root in INITIALIZERS
+    advice = advice_to_mark(call, to_add) + (", then make a new pool" if new_pool else "")
+    return Marking(advice, places, tuple(dict.fromkeys(name for name, _ in to_add if name)), new_pool)
 
 
-def _name_to_add(case: Case, definition: object, trail: Trail | None) -> str | None:
-    """Its own name; or, for a lambda in a list or a class that has been replaced, the variable that holds it."""
-    name = own_name(definition)
+def _name_to_add(call: CheckedCall, definition: object, path: ObjectPath | None) -> str | None:
+    """What to give `%portable add`: its own name, a variable that holds it, or the function that made it."""
+    name = own_name(definition) or ""
     if name and look_up("__main__", name) is definition:
         return name
-    holders = [definition, *(step.obj for step in (trail.upwards() if trail else ()))]
-    if variable := next(filter(None, map(case.namer.variable, holders)), None):
+    holders = [definition, *(step.obj for step in (path.upwards() if path else ()))]
+    if variable := next(filter(None, map(call.namer.variable, holders)), None):
         return variable
-    item = next(filter(None, map(case.namer.place_in_variable, holders)), None)
-    return item and item.partition("[")[0]
+    if item := next(filter(None, map(call.namer.item_of_variable, holders)), None):
+        return item[0]
+    maker = name.partition(".")[0]
+    return maker if "<locals>" in name and maker in notebook() else None
 
 
-def advice_to_mark(case: Case, found: Collection[tuple[str | None, Place | None]]) -> str:
-    """For definitions, each with the name that `%portable add` takes for it, if it has one, and its place."""
-    unmarked = [(name, place) for name, place in found if not (place and place.cell.portable)]
+def advice_to_mark(call: CheckedCall, definitions: Collection[tuple[str | None, CellLine | None]]) -> str:
+    """Each definition is given as the name that `%portable add` takes for it, if it has one, and its place."""
+    unmarked = [(name, place) for name, place in definitions if not (place and place.cell.portable)]
     if not unmarked:
-        where = cell_name(next((place for _, place in found), None), "its cell")
+        where = cell_name(next((place for _, place in definitions), None), "its cell")
         return f"define it with a plain `def` or `class` statement at the top level of {where}"
-    running = case.sources.current
-    own = [(name, place) for name, place in unmarked if place and place.cell is running]
+    running = call.sources.current
+    here = [(name, place) for name, place in unmarked if place and place.cell is running]
     earlier = [(name, place) for name, place in unmarked if not (place and place.cell is running)]
     steps = []
-    if named := [(name, place) for name, place in earlier if name]:
-        places = sorted((place for _, place in named if place), key=lambda place: case.sources.cells.index(place.cell))
-        cells = listed(map(cell_name, places)) or cell_name(None)
-        names = " ".join(dict.fromkeys(name for name, _ in named))
-        steps.append(
-            f"run `%portable add {names}` (to keep that after a restart, put `%%portable` at the top of {cells})"
-        )
+    if names := " ".join(dict.fromkeys(name for name, _ in earlier if name)):
+        places = [place for name, place in earlier if name and place]
+        steps.append(f"run `%portable add {names}` (to keep that after a restart, {_put_marker(call, places)})")
     if nameless := [place for name, place in earlier if not name]:
-        lines = listed(line_name(place) for place in nameless if place) or "the notebook"
+        lines = listed(str(place) for place in nameless if place) or "the notebook"
         steps.append(f"move only the statement that makes it ({lines}) to a new `%%portable` cell, and run that")
-    if own:  # running the cell again, as the user is about to, would replace what was added
-        steps.append(f"put `%%portable` at the top of {cell_name(own[0][1], 'this cell')} and run it again")
-        if all(name for name, _ in own):
-            steps[-1] += (
-                f", or put `%portable add {' '.join(dict.fromkeys(str(name) for name, _ in own))}` above the call"
-            )
+    if here:  # running the cell again, as the user is about to, would replace what `%portable add` had made portable
+        step = f"{_put_marker(call, [place for _, place in here])} and run it again"
+        if all(name for name, _ in here):
+            step += f", or put `%portable add {' '.join(dict.fromkeys(str(name) for name, _ in here))}` above the call"
+        steps.append(step)
     return "; then ".join(steps)
 
 
-def _made_from(
-    case: Case, trails: Iterable[Trail], definitions: Collection[object], marked: Iterable[Place]
-) -> tuple[str, ...]:
-    """The variables that would still hold the old definitions after their cells, and the call's, have run again."""
-    names = []
-    for trail in trails:
-        for step in trail.upwards():
-            if variable := case.namer.variable(step.obj):
-                names.append(variable)
-            if step.step == "name":  # a global is looked up afresh, so what reads it need not be made again
-                break
-    classes = {id(definition) for definition in definitions}
-    names += [name for name, value in variables().items() if _holds_instance(value, classes)]
-    run_again = [*(place.cell for place in marked), case.sources.current]
-    kept = (name for name in names if not any(cell and name in cell.bindings for cell in run_again))
-    return tuple(dict.fromkeys(kept))
+def _put_marker(call: CheckedCall, places: list[CellLine]) -> str:
+    places = sorted(places, key=lambda place: call.sources.cells.index(place.cell))
+    cells = listed(map(cell_name, places)) or cell_name(None)
+    if loading := next(filter(None, (line_that_loads_nbsafe(place.cell) for place in places)), None):
+        return f"move `{loading}` to a first cell of its own, and begin what is left of {cells} with `%%portable`"
+    return f"put `%%portable` at the top of {cells}"
 
 
-def _holds_instance(value: Any, classes: set[int]) -> bool:
-    items = value.values() if type(value) is dict else value if is_one_of(value, CONTAINERS) else [value]
-    return not classes.isdisjoint(map(id, map(type, islice(items, _ITEMS_SEARCHED))))
-
-
-def advice_for_new_pool(case: Case) -> str:
-    if case.route.pickler == "dask":
+def advice_for_new_pool(call: CheckedCall) -> str:
+    """How to replace the workers of this call's library."""
+    route = call.route
+    if route.pickler == "dask":
         return "restart the workers with `client.restart()`, which also drops the results that they hold"
-    return "make a new DataLoader" if case.route.call == "DataLoader" else "make a new pool"
-
-
-def restart_advice(case: Case) -> str:
-    if (
-        case.route.call.startswith(("joblib", "loky"))
-        and case.route.pickler != "dask"
-        and case.route.start_method == "spawn"
-    ):
+    if route.call.startswith(("joblib", "loky")) and route.start_method == "spawn":  # it keeps them between calls
         return "stop the old workers with `from joblib.externals import loky; loky.get_reusable_executor().shutdown()`"
-    return advice_for_new_pool(case)
+    return "make a new DataLoader" if route.call == "DataLoader" else "make a new pool"
 
 
-def advice_for_setup(case: Case, line: str = "that line") -> str:
-    """Set-up cells run in a worker before its first portable task, so the task has to be portable too."""
-    advice = move_to_setup(line)
-    if case.survey.has_portable:
-        return advice
-    if (task := _task_to_mark(case)) is None:
-        return f"{advice}, and make the task a function in a `%%portable` cell"
-    return f"{advice}; also {marking(case, [(task, None)]).help}"
+def advice_to_move(call: CheckedCall, what: str = "that line") -> str:
+    """Never "mark this cell": its other lines, which may write or delete, would then run in every worker too."""
+    return f"move only {what}, with its `import`, to {SETUP_CELL}{advice_to_bring_setup(call)}"
 
 
-def advice_to_take_settings(case: Case) -> str | None:
+def advice_to_bring_setup(call: CheckedCall) -> str:
+    """The rest of a sentence about a set-up cell. Workers run one before their first portable task."""
+    if call.found.has_portable:
+        return ""
+    if (task := _task_to_mark(call)) is None:
+        return ", and make the task a function in a `%%portable` cell"
+    return f"; also {marking(call, [(task, None)]).help}"
+
+
+def advice_to_take_settings(call: CheckedCall) -> str | None:
     """For a setting that would follow the task, if that were portable. None if marking it would not help."""
-    task = _task_to_mark(case) if case.route.takes_settings and not case.route.starts_process else None
-    return None if task is None else f"a portable task takes it along: {marking(case, [(task, None)]).help}"
+    task = _task_to_mark(call) if call.route.takes_settings and not call.route.starts_process else None
+    return None if task is None else f"a portable task takes it along: {marking(call, [(task, None)]).help}"
 
 
-def _task_to_mark(case: Case) -> object | None:
-    own = (function for function, _ in case.survey.functions if is_notebook_function(function))
-    return next((function for function in own if case.place_of(function)), None)
+def _task_to_mark(call: CheckedCall) -> object | None:
+    own = (visit.obj for visit in call.found.functions if is_notebook_function(visit.obj))
+    return next((function for function in own if call.place_of(function)), None)

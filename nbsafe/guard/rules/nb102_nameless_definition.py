@@ -12,54 +12,60 @@ from __future__ import annotations
 from collections.abc import Iterator
 from types import FunctionType
 
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    is_a,
-    module_name,
-)
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import is_a, module_name
 from nbsafe.guard.rules.advice import marking
-from nbsafe.guard.rules.blame import blamed_for
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.survey import Obstacle
+from nbsafe.guard.rules.culprits import culprits_of
+from nbsafe.guard.sources import CellLine
+from nbsafe.guard.walk.findings import Obstacle
 
 
-def check(case: Case) -> Iterator[Problem]:
-    for blame in blamed_for(case, "NB102"):
-        yield (_misnamed_method if blame.obstacle.cause == "method" else _nameless)(case, blame.obstacle)
+def check(call: CheckedCall) -> Iterator[Problem]:
+    for culprit in culprits_of(call, "NB102"):
+        obstacle = culprit.obstacle
+        yield _misnamed_method(call, obstacle) if obstacle.cause == "method" else _nameless(call, obstacle)
 
 
-def _nameless(case: Case, obstacle: Obstacle) -> Problem:
-    trail, obj = obstacle.visit.trail, obstacle.visit.trail.obj
-    path, name, variable = case.namer.parts(trail), obstacle.detail, case.namer.variable(obj)
+def _nameless(call: CheckedCall, obstacle: Obstacle) -> Problem:
+    obj, name = obstacle.path.obj, obstacle.detail
     kind = "class" if is_a(obj, type) else "function"
-    outer = name.partition(".<locals>")[0]
     if name.endswith("<lambda>"):
+        variable = call.namer.variable(obj)
         what, why = f"the lambda `{variable}`" if variable else "a lambda", "a lambda has none"
     elif "<locals>" in name:
-        what, why = f"the local {kind} `{case.namer.name(obj)}`", f"this one exists only inside `{outer}`"
+        outer = name.partition(".<locals>")[0]
+        what, why = f"the local {kind} `{call.namer.name(obj)}`", f"this one exists only inside `{outer}`"
     else:
-        what, why = f"`{case.namer.name(obj)}`", f"this one's own name, `{name}`, does not lead to it"
-    note = f"{case.route.call} sends a {kind} by its name, and {why}"
-    place = case.sources.place_of_code(obj.__code__) if type(obj) is FunctionType else None
-    if "<locals>" in name and module_name(obj) == "__main__":
-        place = place or case.sources.binding_of(outer.partition(".")[0])
-    place = place or (case.sources.binding_of(variable) if variable else None)
-    if place is None or place.cell.portable or not (kind == "class" or type(obj) is FunctionType):
+        what, why = f"`{call.namer.name(obj)}`", f"this one's own name, `{name}`, does not lead to it"
+    message, path = f"{call.route.call} cannot send {what}", call.namer.parts(obstacle.path)
+    note = f"{call.route.call} sends a {kind} by its name, and {why}"
+
+    if kind != "class" and type(obj) is not FunctionType:  # such as what `np.frompyfunc` gives
+        return Problem("NB102", (name,), message, path, (note,), "make it inside the task")
+    place = _where_made(call, obj, name)
+    if place is None or place.cell.portable:
         advice = f"define it with `{'class' if kind == 'class' else 'def'}` at the top level of a `%%portable` cell"
-        if kind != "class" and type(obj) is not FunctionType:  # such as what `np.frompyfunc` gives
-            advice = "make it inside the task"
-        return Problem("NB102", (name,), f"{case.route.call} cannot send {what}", path, (note,), advice)
-    remedy = marking(case, [(obj, trail)], place=place)
-    return Problem(
-        "NB102", (name,), f"{case.route.call} cannot send {what}", path, (note,), remedy.help, remedy.places, remedy
-    )
+        return Problem("NB102", (name,), message, path, (note,), advice)
+    remedy = marking(call, [(obj, obstacle.path)], place=place)
+    return Problem("NB102", (name,), message, path, (note,), remedy.help, remedy.places, remedy)
 
 
-def _misnamed_method(case: Case, obstacle: Obstacle) -> Problem:
-    trail, name = obstacle.visit.trail, obstacle.detail
-    message = f"{case.route.call} cannot send the method `{name}`"
+def _where_made(call: CheckedCall, obj: object, name: str) -> CellLine | None:
+    """The line of its code; or else that of the function that made it, or of the variable that holds it."""
+    if type(obj) is FunctionType and (place := call.sources.place_of_code(obj.__code__)):
+        return place
+    is_local = "<locals>" in name and module_name(obj) == "__main__"
+    holders = [name.partition(".")[0] if is_local else None, call.namer.variable(obj)]
+    return next(filter(None, (call.sources.binding_of(holder) for holder in holders if holder)), None)
+
+
+def _misnamed_method(call: CheckedCall, obstacle: Obstacle) -> Problem:
+    name = obstacle.detail
+    message = f"{call.route.call} cannot send the method `{name}`"
     note = f"a method is sent by its name, and the object has nothing called `{name}`"
-    advice = "give it a name with one leading underscore instead of two"
-    if not name.startswith("__"):
+    if name.startswith("__"):  # Python has stored it as `_Class__name`
+        advice = "give it a name with one leading underscore instead of two"
+    else:
         advice = "define it with `def` in the class, and put `@functools.wraps` on the wrapper in any decorator it has"
-    return Problem("NB102", (name,), message, [*case.namer.parts(trail), name], (note,), advice, when_loading=True)
+    path = [*call.namer.parts(obstacle.path), name]
+    return Problem("NB102", (name,), message, path, (note,), advice, when_loading=True)

@@ -13,73 +13,79 @@ import re
 from collections.abc import Iterator
 
 from nbsafe.compiled import inspection as compiled
-from nbsafe.diagnostics.wording import with_article
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    CONTAINERS,
-    is_users_own,
-    notebook,
-)
+from nbsafe.diagnostics.wording import code_block, with_article
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import CONTAINERS, is_users_own
 from nbsafe.guard.rules import kinds
-from nbsafe.guard.rules.advice import advice_for_setup
-from nbsafe.guard.rules.blame import blamed_for, outermost_known
-from nbsafe.guard.rules.problem import Problem, line_name
+from nbsafe.guard.rules.advice import advice_to_bring_setup
+from nbsafe.guard.rules.culprits import culprits_of, outermost_known
+from nbsafe.guard.rules.kinds import ObjectKind
+from nbsafe.guard.rules.reopening import Reopening
 from nbsafe.guard.walk import parts, picklers
-from nbsafe.guard.walk.survey import Obstacle
-from nbsafe.guard.walk.trail import Trail
+from nbsafe.guard.walk.findings import Obstacle
+from nbsafe.guard.walk.paths import ObjectPath
 
 
-def check(case: Case) -> Iterator[Problem]:
-    for blame in blamed_for(case, "NB103"):
-        obstacle = blame.obstacle
-        is_numbas = obstacle.cause == "numba" and not outermost_known(obstacle.visit.trail)
-        yield (_numba_data if is_numbas else _unsendable)(case, obstacle)
+def check(call: CheckedCall) -> Iterator[Problem]:
+    for culprit in culprits_of(call, "NB103"):
+        obstacle = culprit.obstacle
+        is_numbas = obstacle.cause == "numba" and not outermost_known(obstacle.path)
+        yield _numba_data(call, obstacle) if is_numbas else _unsendable(call, obstacle)
 
 
-def _unsendable(case: Case, obstacle: Obstacle) -> Problem:
-    culprit = obstacle.visit.trail
-    known = outermost_known(culprit)
-    library_object = _library_object_around(known or culprit)
-    blamed = library_object or known or culprit
-    kind = kinds.kind_of(blamed.obj) or kinds.unknown_kind(blamed.obj)
-    owner = next((step for step in blamed.upwards() if step.step not in ("item", "key", "hidden")), blamed)
-    is_global = owner.step == "name" and notebook().get(str(owner.key)) is owner.obj
-    variable = str(owner.key) if is_global else case.namer.variable(blamed.obj)
-    place = case.sources.binding_of(variable) if variable else None
-    making_line = place.cell.lines[place.line - 1] if place else ""
-    general_noun = kind.noun  # a pool's thread may know less of it, and must not report it a second time
+def _unsendable(call: CheckedCall, obstacle: Obstacle) -> Problem:
+    culprit = outermost_known(obstacle.path) or obstacle.path
+    shown = _library_object_around(culprit) or culprit
+    name, variable = call.namer.parts(shown)[-1], call.namer.variable(shown.obj)
+    place = call.sources.binding_of(variable) if variable else None
+    kind = _kind(shown.obj)
+    # A pool's thread may not be able to look into a database, and must not report it again under another noun.
+    subject = (kind.noun, re.sub(r"\[[\d…]+\]", "", name))
     if kind is kinds.DATABASE:
-        kind = kinds.of_database(blamed.obj, making_line)
-    note, advice, places = kind.reason, kind.advice, {}
-    if owner.step == "attribute" and owner.parent and is_users_own(owner.parent.obj):
-        advice = kind.advice_for_attribute or advice
-    elif is_global and kind.making:
-        line = f"the line that {kind.making.does}" + (f" ({line_name(place)})" if place else "")
-        advice = f"{kind.making.do} inside the task, or {advice_for_setup(case, line)}"
-        if helper := _own_function_in(making_line):
-            note += f"; it comes from `{helper}`, so first take out of that whatever must not run in every worker"
-        places = {str(owner.key): place} if place else {}
+        kind = kinds.of_database(shown.obj, place.cell.lines[place.line - 1] if place else "")
+
+    reason = kind.reason
+    advice, cautions = advice_for(call, shown, kind)
     if obstacle.cause == "fork_lock":
-        note = "it was made for forked workers, and these workers are spawned"
+        reason = "it was made for forked workers, and these workers are spawned"
         advice = 'make it from the same context as the workers, as in `multiprocessing.get_context("spawn").Lock()`'
-    elif library_object:
-        held = kinds.kind_of((known or culprit).obj) or kinds.unknown_kind(culprit.obj)
-        note = f"it holds {held.noun}; {held.reason}"
-    name = case.namer.parts(blamed)[-1]
+    elif shown is not culprit:
+        reason = f"it holds {_kind(culprit.obj).noun}; {_kind(culprit.obj).reason}"
+    elif kind is kinds.SHARED and call.route.call.startswith(("Pool.", "ProcessPoolExecutor.")):
+        advice = _advice_for_initargs(call, variable or "shared", shown)
     message = f"`{name}` is {kind.noun}, which cannot be sent to workers"
-    subject = (general_noun, re.sub(r"\[[\d…]+\]", "", name))
-    path = case.namer.parts(known or culprit)
-    return Problem("NB103", (subject,), message, path, (note,), advice, places, when_loading=obstacle.when_loading)
+    places = {variable: place} if variable and place and shown.is_global else {}
+    path, notes = call.namer.parts(culprit), (reason, *cautions)
+    return Problem("NB103", (subject,), message, path, notes, advice, places, when_loading=obstacle.when_loading)
 
 
-def _own_function_in(line: str) -> str | None:
-    """A helper that opens a database often creates or empties its tables too."""
-    called = re.findall(r"(?<![.\w])(\w+)\(", line)
-    return next((name for name in called if name in notebook() and is_users_own(notebook()[name])), None)
+def _kind(obj: object) -> ObjectKind:
+    return kinds.kind_of(obj) or kinds.unknown_kind(obj)
 
 
-def _library_object_around(culprit: Trail) -> Trail | None:
-    """Users cannot change a library's private attributes, so blame the object that has them."""
+def advice_for(call: CheckedCall, path: ObjectPath, kind: ObjectKind) -> tuple[str, list[str]]:
+    """The help for an object of this kind, which depends on what holds it; and notes to read beforehand."""
+    holder = next((step for step in path.upwards() if step.step not in ("item", "key", "hidden")), path)
+    if holder.step == "attribute" and holder.parent and is_users_own(holder.parent.obj):
+        return kind.advice_for_attribute or kind.advice, []
+    if holder.is_global and kind.can_reopen and (reopening := Reopening(call, str(holder.key))):
+        return reopening.advice(), reopening.notes()
+    return kind.advice, []
+
+
+def _advice_for_initargs(call: CheckedCall, name: str, path: ObjectPath) -> str:
+    """A manager's proxy would do too, but it is slow, and its `Value` has no `get_lock`."""
+    step = "define this in a `%%portable` cell"
+    if not path.is_global:
+        step = f"have the task read the global `{name}` instead of being given it, and {step}"
+    block = code_block([f"def share_{name}(value):", f"    global {name}", f"    {name} = value"])
+    options = f"initializer=share_{name}, initargs=({name},)"
+    mark = "" if call.is_forked else advice_to_bring_setup(call)  # the task must share that function's globals
+    return f"hand it to each worker as it starts: {step}{block}then make the pool with `{options}`{mark}"
+
+
+def _library_object_around(culprit: ObjectPath) -> ObjectPath | None:
+    """The library's object that has the culprit in a private attribute, which the user can do nothing about."""
     found = None
     for step in culprit.upwards():
         if step.parent is None or step.step == "name" or is_users_own(step.parent.obj):
@@ -89,27 +95,20 @@ def _library_object_around(culprit: Trail) -> Trail | None:
     return found
 
 
-def _numba_data(case: Case, obstacle: Obstacle) -> Problem:
-    trail = obstacle.visit.trail
-    path, noun = case.namer.parts(trail), with_article(compiled.describe(trail.obj) or "numba object")
+def _numba_data(call: CheckedCall, obstacle: Obstacle) -> Problem:
+    path, noun = call.namer.parts(obstacle.path), with_article(compiled.describe(obstacle.path.obj) or "numba object")
     advice = "send its contents as a plain list, dict or array, and make it again inside the task"
-    message = f"`{path[-1]}` is {noun}, which cannot be sent to workers"
-    return Problem(
-        "NB103", ((noun, path[-1]),), message, path, (obstacle.detail,), advice, when_loading=obstacle.when_loading
-    )
+    message, subject = f"`{path[-1]}` is {noun}, which cannot be sent to workers", (noun, path[-1])
+    return Problem("NB103", (subject,), message, path, (obstacle.detail,), advice, when_loading=obstacle.when_loading)
 
 
-def too_deep(case: Case) -> Problem:
-    """For a library whose pickler ran out of stack."""
-    roots = [Trail(obj, "root", label) for label, obj in case.objects.items()]
+def too_deep(call: CheckedCall) -> Problem:
+    """Explains a `RecursionError` from the library's pickler."""
+    roots = [ObjectPath(obj, "root", label) for label, obj in call.objects.items()]
     arguments = [part for root in roots if type(root.obj) in CONTAINERS for part in parts.of_container(root, 20)]
     culprit = next((each for each in [*arguments, *roots] if picklers.refuses(each.obj, "cloudpickle")), roots[0])
-    path = case.namer.parts(culprit)
-    return Problem(
-        "NB103",
-        ("too deep",),
-        f"`{path[-1]}` is nested too deeply to be sent to workers",
-        path,
-        ("pickle follows each link in a chain of objects, and gives up after a few hundred",),
-        "keep the items in a list, and link them by their positions in it",
-    )
+    path = call.namer.parts(culprit)
+    message = f"`{path[-1]}` is nested too deeply to be sent to workers"
+    note = "pickle follows each link in a chain of objects, and gives up after a few hundred"
+    advice = "keep the items in a list, and link them by their positions in it"
+    return Problem("NB103", ("too deep",), message, path, (note,), advice)

@@ -9,54 +9,67 @@ The work is done and then lost. A `Pool` that cannot load a result waits for eve
 
 from __future__ import annotations
 
-import functools
 import inspect
+import re
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType
 
 from nbsafe.diagnostics.wording import with_article
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    is_a,
-    own_name,
-)
-from nbsafe.guard.rules import answers
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.trail import Trail
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import function_behind, own_name
+from nbsafe.guard.walk.paths import ObjectPath
 
 _PLAIN_DATA = "return plain data, such as numbers, lists, arrays or tables"
-_PAUSES = inspect.CO_GENERATOR | inspect.CO_COROUTINE
+# The libraries pass on the worker's error only as text, which may hold values. Only these names are taken from it.
+_UNPICKLABLE_TYPE = re.compile(r"(?:[cC]annot|[cC]an\\*'t) pickle \\*'([\w.]+)\\*' (?:object|instances)")
+_LOCAL_OBJECT = re.compile(r"local object (?:\\*'|<(?:function|class) \\*'?)([\w.<>]+)|pickle <function (<lambda>)")
 
 
-def check(case: Case) -> Iterator[Problem]:
-    """A task that is a generator function, or an `async` one, can only give a result that cannot be pickled."""
-    if case.route.starts_process or case.route.inherited or case.route.pickler == "dask" or "task" not in case.objects:
+def check(call: CheckedCall) -> Iterator[Problem]:
+    if call.route.starts_process or call.route.inherited or call.route.pickler == "dask" or "task" not in call.objects:
         return  # a process has no result, and Dask keeps results on its workers
-    task = function = case.objects["task"]
-    while type(function) is functools.partial or type(function) is MethodType:
-        function = function.func if is_a(function, functools.partial) else function.__func__  # type: ignore[union-attr]
+    function = function_behind(call.objects["task"])
     if type(function) is not FunctionType:
         return
-    name = case.namer.name(function) if function.__code__.co_flags & _PAUSES else ""
     if inspect.isgeneratorfunction(function):
+        name = call.namer.name(function)
         what, note = "a generator", f"`{name}` uses `yield`, so calling it gives a generator, which cannot be copied"
         advice = f"collect the items in a list and return that, or send a function that returns `list({name}(...))`"
     elif inspect.iscoroutinefunction(function):
+        name = call.namer.name(function)
         what, note = "an unfinished `async` call", f"`{name}` is an `async` function, and the worker does not await it"
         advice = f"send a plain function that returns `asyncio.run({name}(...))`"
     else:
         return
-    path = [*case.namer.parts(Trail(task, "root", "task")), "result"]
+    path = [*call.namer.parts(ObjectPath(call.objects["task"], "root", "task")), "result"]
     yield Problem("NB201", ("result",), f"`{name}` returns {what}, which cannot come back", path, (note,), advice)
 
 
-def explain(case: Case, task: str | None, error: BaseException, culprit: type | None) -> Problem:
-    """`culprit` is the class that the kernel could not rebuild; without one, the worker could not pickle it."""
-    source, path = answers.source_of(task), ["task", *filter(None, [task]), "result"]
+def explain(call: CheckedCall, task: str | None, error: BaseException, culprit: type | None) -> Problem:
+    """`culprit` is the class that the kernel could not rebuild. Without one, the worker could not pickle the result."""
+    source, path = f"`{task}`" if task else "the task", ["task", *filter(None, [task]), "result"]
     if culprit is None:
         message = f"the result of {source} cannot come back"
-        return Problem("NB201", ("result",), message, path, (answers.why_unsent(error),), _PLAIN_DATA)
+        return Problem("NB201", ("result",), message, path, (why_unsent(error),), _PLAIN_DATA)
     name = own_name(culprit) or culprit.__name__
     message = f"{source} returned {with_article(f'`{name}`')}, which the kernel cannot rebuild"
-    note, advice = answers.why_not_rebuilt(name), f"give `{name}` a `__reduce__` method, or {_PLAIN_DATA}"
+    note, advice = why_not_rebuilt(name), f"give `{name}` a `__reduce__` method, or {_PLAIN_DATA}"
     return Problem("NB201", ("result",), message, [*path, culprit.__name__], (note,), advice, when_loading=True)
+
+
+def why_unsent(error: BaseException) -> str:
+    """A note on what the worker could not pickle, from the error that it sent instead."""
+    reason = vars(error).get("exc")  # `MaybeEncodingError` keeps it apart from the result's repr
+    text = reason if isinstance(reason, str) else " ".join(part for part in error.args if type(part) is str)
+    if match := _UNPICKLABLE_TYPE.search(text):
+        held = "a generator," if match[1] == "generator" else f"an object of type `{match[1]}`,"
+    elif match := _LOCAL_OBJECT.search(text):
+        name = match[1] or match[2]
+        held = "a lambda," if name.endswith("<lambda>") else f"`{name.rpartition('.')[2]}`, from inside a function,"
+    else:
+        held = "something"
+    return f"it holds {held} which the worker cannot copy to the kernel"
+
+
+def why_not_rebuilt(name: str) -> str:
+    return f"an empty `{name}` is made and then filled in, and that failed"

@@ -14,70 +14,68 @@ from collections.abc import Iterator
 from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics.wording import quoted
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    notebook,
-    variables,
-)
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import notebook, variables
 from nbsafe.guard.rules.advice import advice_for_new_pool, marking
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.trail import Trail
-from nbsafe.guard.workers.fingerprints import fingerprint, of_attributes
+from nbsafe.guard.walk.findings import GlobalRead
+from nbsafe.guard.workers.fingerprints import of_attributes
+from nbsafe.guard.workers.pools import KernelAtFork
 
 
-def check(case: Case) -> Iterator[Problem]:
-    workers = case.pool.oldest()
-    if workers is None or workers.inherited is None:
-        return
-    own = set(case.pool.initializer_assigns)
-    own.update(*(global_use(function.__code__).assigned_first for function, _ in case.survey.functions))
-    present = variables()
-    reads = {read.name: read for read in reversed(case.survey.reads) if read.means == "inherited"}
-    stale = [
-        read
-        for name, read in reversed(reads.items())
-        if name in present and name not in own and workers.inherited.get(name) != fingerprint(present[name])
-        if name not in workers.inherited or not _is_cache(case, name, workers.inherited)
-    ]
-    if not stale:
+def check(call: CheckedCall) -> Iterator[Problem]:
+    at_fork = call.pool.at_fork()
+    stale = _stale_reads(call, at_fork) if at_fork else []
+    if at_fork is None or not stale:
         return
     first, names = stale[0], [read.name for read in stale]
-    is_new = first.name not in workers.inherited
-    message = f"the running workers {'do not have' if is_new else 'have an older'} `{first.name}`"
-    notes = [f"they are copies of the kernel from when they started, and `{first.name}` has "]
-    notes[0] += "been defined since" if is_new else "changed since"
+    if first.name in at_fork.variables:
+        message, since = f"the running workers have an older `{first.name}`", "changed since"
+    else:
+        message, since = f"the running workers do not have `{first.name}`", "been defined since"
+    notes = [f"they are copies of the kernel from when they started, and `{first.name}` has {since}"]
     if names[1:]:
         notes.append(f"the same goes for {quoted(names[1:])}")
-    remedy = marking(case, _named_on(case, [read.trail for read in stale]))
+
+    # Once the definitions that pickle sends by name are portable, all that they read follows.
+    on_the_way = {id(step.obj) for read in stale for step in read.path.upwards()}
+    named = [read.path for read in call.found.reads if read.reader is None and id(read.path.obj) in on_the_way]
+    remedy = marking(call, [(path.obj, path) for path in named])
     can_mark = bool(remedy.places) and not any(place.cell.portable for place in remedy.places.values())
-    advice = advice_for_new_pool(case) + (f", or {remedy.help}" if can_mark else "")
-    kills_worker = any(read.reader is None and read.name not in workers.inherited for read in stale)
-    path = case.namer.parts(first.trail)
     yield Problem(
         "NB301",
         tuple(names),
         message,
-        path,
+        call.namer.parts(first.path),
         tuple(notes),
-        advice,
+        advice_for_new_pool(call) + (f", or {remedy.help}" if can_mark else ""),
         remedy.places,
         remedy if can_mark else None,
-        when_loading=kills_worker,
+        when_loading=any(read.reader is None and read.name not in at_fork.variables for read in stale),
     )
 
 
-def _is_cache(case: Case, name: str, inherited: dict[object, int]) -> bool:
-    """The task fills it itself, so calling the task in the kernel changes it without changing any result."""
-    made = [changes(function.__code__) for function, _ in case.survey.functions]
+def _stale_reads(call: CheckedCall, at_fork: KernelAtFork) -> list[GlobalRead]:
+    """The first read of each global that the workers have at an older value, or not at all."""
+    first_reads: dict[str, GlobalRead] = {}
+    for read in call.found.reads:
+        if read.way == "inherited":
+            first_reads.setdefault(read.name, read)
+    workers_own = call.pool.initializer.assigns.union(*(global_use(code).assigned_first for code in call.found.codes))
+    names = (first_reads.keys() & variables().keys()) - workers_own if first_reads else set()
+    return [
+        read
+        for name, read in first_reads.items()
+        if name in names and not at_fork.has_current(name) and not _is_cache(call, name, at_fork)
+    ]
+
+
+def _is_cache(call: CheckedCall, name: str, at_fork: KernelAtFork) -> bool:
+    """Whether the task fills it itself, so that trying the task in the kernel changes it, but no result."""
+    if name not in at_fork.variables:
+        return False
+    made = [changes(code) for code in call.found.codes]
     if any(name in each.changed for each in made):
         return True
-    present = of_attributes(notebook()[name])
-    differing = {attribute for attribute, each in present.items() if inherited.get((name, attribute)) != each}
+    now, then = of_attributes(notebook()[name]), at_fork.attributes[name]
+    differing = {attribute for attribute in now if now[attribute] != then.get(attribute)}
     return bool(differing) and not differing.difference(*(each.attributes for each in made))
-
-
-def _named_on(case: Case, trails: list[Trail]) -> list[tuple[object, Trail | None]]:
-    """The definitions that pickle sends by name. Once they are portable, all that they read follows."""
-    leading = {id(step.obj) for trail in trails for step in trail.upwards()}
-    named = (read.trail for read in case.survey.reads if read.reader is None)
-    return [(trail.obj, trail) for trail in named if id(trail.obj) in leading]

@@ -16,75 +16,79 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    ATOMS,
-    MISSING,
-    attributes,
-    is_user_module,
-    notebook,
-    own_name,
-)
-from nbsafe.guard.rules.advice import marking, restart_advice
-from nbsafe.guard.rules.problem import Problem, cell_name
-from nbsafe.guard.workers import main_file, module_files
+from nbsafe.definitions.source.cell import outside_functions
+from nbsafe.definitions.source.statements import SCOPES
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import ATOMS, MISSING, attributes, is_user_module, notebook, own_name
+from nbsafe.guard.rules.advice import advice_for_new_pool, cell_name, marking
+from nbsafe.guard.workers import files
+from nbsafe.guard.workers.assignments import changes_in
 from nbsafe.guard.workers.fingerprints import fingerprint, of_code
 from nbsafe.guard.workers.pools import ModuleVersion
 
 
-def check(case: Case) -> Iterator[Problem]:
-    workers = case.pool.oldest()
-    if workers is None and case.route.start_method == "cluster":  # its workers were there before the first call
-        case.pool.add_worker(None, None)
-        workers = case.pool.oldest()
-    for name, trail in case.survey.modules.items():
+def check(call: CheckedCall) -> Iterator[Problem]:
+    """Also notes each module's version for the pool, since a worker imports it with the first task that uses it."""
+    if call.pool.oldest() is None and call.route.start_method == "cluster":
+        call.pool.add_worker()  # a cluster's workers were there before the first call
+    workers = call.pool.oldest()
+    for name, path in call.found.modules.items():
         if not is_user_module(module := sys.modules.get(name)):
             continue
-        version = case.pool.latest_modules[name] = ModuleVersion(module)
-        for group in case.pool.groups:
-            group.modules.setdefault(name, version)
-        theirs = workers.modules[name] if workers else version
-        if version.was_edited_since(theirs):
-            note = "the kernel has its new code, but the workers that this call uses again still have the old"
+        ours = call.pool.latest_modules[name] = ModuleVersion(module)
+        for group in call.pool.groups:
+            group.modules.setdefault(name, ours)
+        theirs = workers.modules[name] if workers else ours
+        if ours.was_edited_since(theirs):
             message = f"workers have an older version of the module `{name}`"
-            yield Problem("NB302", (name,), message, case.path_to_module(trail, name), (note,), restart_advice(case))
-        elif theirs.file_time == version.file_time > case.sources.began and _file_has_moved_on(case, module):
-            note = "its file was edited after the kernel imported it, and workers import the file as it is now"
+            note = "the kernel has its new code, but the workers that this call uses again still have the old"
+            advice = advice_for_new_pool(call)
+        elif theirs.file_time == ours.file_time > call.sources.began and _file_has_moved_on(call, module):
             message = f"workers will have a newer version of the module `{name}` than the kernel"
+            note = "its file was edited after the kernel imported it, and workers import the file as it is now"
             advice = f"run `import importlib, {name}; importlib.reload({name})`, then any `from {name} import` again"
-            yield Problem("NB302", (name,), message, case.path_to_module(trail, name), (note,), advice)
+        else:
+            continue
+        yield Problem("NB302", (name,), message, call.path_to_module(path, name), (note,), advice)
 
 
-def _file_has_moved_on(case: Case, module: ModuleType) -> bool:
+def _file_has_moved_on(call: CheckedCall, module: ModuleType) -> bool:
     """Whether a function or constant that the task uses is no longer what the module's file says."""
     contents = attributes(module)
-    if case.route.start_method in ("fork", "cluster") or type(contents.get("__loader__")) is not SourceFileLoader:
+    if call.route.start_method in ("fork", "cluster") or type(contents.get("__loader__")) is not SourceFileLoader:
         return False
-    file = module_files.read(module)
-    if file is None:
+    if (file := files.file_of(module)) is None:
         return False
-    for function, visit in case.survey.functions:
-        code = function.__code__
-        if visit.means == "imported" and code.co_filename == contents["__file__"] and of_code(code) not in file.code:
-            return True
-    for name in case.survey.names & file.literals.keys() - file.reassigned:
-        value = contents.get(name, MISSING)
-        differs = type(value) in ATOMS and fingerprint(value) != fingerprint(file.literals[name])
-        if differs and not any(
-            name in cell.raw and name in cell.stored_attributes for cell in list(case.sources.cells)
-        ):
-            return True
-    return False
+    imported = [visit.obj.__code__ for visit in call.found.functions if visit.way == "imported"]
+    if any(code.co_filename == contents["__file__"] and of_code(code) not in file.functions for code in imported):
+        return True
+    constants = (call.found.names & file.literals.keys()) - file.reassigned
+    differing = {
+        name
+        for name in constants
+        if type(value := contents.get(name, MISSING)) in ATOMS
+        and fingerprint(value) != fingerprint(file.literals[name])
+    }
+    # One that a cell has assigned is NB303's.
+    return bool(differing and differing - {change.target.attribute for change in changes_in(call.sources, ())})
 
 
-def unsaved_edit(case: Case) -> Iterator[Problem]:
-    """An editor runs a script's cells as they are on the screen, and workers run the script as it was saved."""
-    for trail in case.survey.from_main_file:
-        name, place = (own_name(trail.obj) or "").partition(".")[0], case.place_of(trail.obj)
-        ours, theirs = place and main_file.last_definition(place.cell.tree, name), main_file.definition_of(name)
-        if ours and theirs and ast.dump(ours) != ast.dump(theirs):
-            remedy, file = marking(case, [(trail.obj, trail)]), os.path.basename(notebook()["__file__"])
+def unsaved_edit(call: CheckedCall) -> Iterator[Problem]:
+    """An editor runs a script's cells as they are on the screen, and spawned workers run the script as it was saved."""
+    for path in call.found.from_main_file:
+        name = (own_name(path.obj) or "").partition(".")[0]
+        place, file = call.place_of(path.obj), files.main_file()
+        ours = place and _last_definition(place.cell.tree, name)
+        theirs = file and _last_definition(file.tree, name)
+        if ours and theirs and ours != theirs:
+            remedy, filename = marking(call, [(path.obj, path)]), os.path.basename(notebook()["__file__"])
             message = f"workers will have another version of `{name}` than the kernel"
-            note = f"they take it from the saved `{file}`, which differs from {cell_name(place, 'the cell')}"
+            note = f"they take it from the saved `{filename}`, which differs from {cell_name(place, 'the cell')}"
             advice = f"save the file and start new workers, or {remedy.help}"
-            yield Problem("NB302", (name,), message, case.namer.parts(trail), (note,), advice, remedy.places, remedy)
+            yield Problem("NB302", (name,), message, call.namer.parts(path), (note,), advice, remedy.places, remedy)
+
+
+def _last_definition(tree: ast.Module, name: str) -> str | None:
+    """The last `def` or `class` statement for this name, in a form that ignores comments and layout."""
+    found = [node for node in outside_functions(tree) if isinstance(node, SCOPES) and node.name == name]
+    return ast.dump(found[-1]) if found else None

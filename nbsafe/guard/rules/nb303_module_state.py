@@ -14,17 +14,13 @@ import re
 import sys
 from collections.abc import Iterator
 
-from nbsafe.definitions.source.effects import ENVIRONMENT, changes, environment_reads
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    MISSING,
-    is_user_module,
-)
-from nbsafe.guard.rules.advice import advice_for_new_pool, advice_for_setup, advice_to_take_settings, restart_advice
-from nbsafe.guard.rules.problem import Problem, line_name
-from nbsafe.guard.walk.trail import Trail
-from nbsafe.guard.workers import module_files
-from nbsafe.guard.workers.assignments import PASSED_ON, Change, Target, changes_in
+from nbsafe.definitions.source.effects import changes, environment_reads
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import MISSING, is_user_module
+from nbsafe.guard.rules.advice import advice_for_new_pool, advice_to_move, advice_to_take_settings
+from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.workers import files
+from nbsafe.guard.workers.assignments import PASSED_ON, ModuleAttribute, ModuleChange, changes_in
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.snapshot.sending import inspection
 from nbsafe.tasks.settings import Environment
@@ -32,109 +28,107 @@ from nbsafe.tasks.settings import Environment
 _ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")
 
 
-def check(case: Case) -> Iterator[Problem]:
-    if not case.survey.functions or PASSED_ON.issuperset(case.survey.modules):
+def check(call: CheckedCall) -> Iterator[Problem]:
+    if not call.found.functions or PASSED_ON.issuperset(call.found.modules):
         return
-    relevant = [change for change in changes_in(case.sources, case.survey.modules) if _trail_to(case, change.target)]
-    latest = {change.target: change for change in relevant if case.has_run(change.place)}
+    relevant = [change for change in changes_in(call.sources, call.found.modules) if _path_to(call, change.target)]
+    latest = {change.target: change for change in relevant if call.has_run(change.place)}
     for target, change in latest.items():
-        trail = _trail_to(case, target)
-        differs = trail and _workers_differ(case, change) and not _workers_assign(case, change, relevant)
-        if trail and differs and not inspection.goes_with(target.value(), [each for each, _ in case.survey.functions]):
-            name = f"{target.module}.{target.attribute}"
-            forked = case.route.start_method == "fork"
-            why = (
-                "after these workers had started" if forked else f"but each worker imports `{target.module}` for itself"
-            )
-            path = case.path_to_module(trail, target.module)
-            yield Problem(
-                "NB303",
-                (name,),
-                f"workers will not see the change to `{name}`",
-                [*(part for part in path[:-1] if part != target.attribute), name],
-                (f"it was changed in {line_name(change.place)}, {why}", *([] if forked else _cautions(change))),
-                advice_for_new_pool(case) if forked else advice_for_setup(case),
-                {name: change.place},
-            )
+        path = _path_to(call, target)
+        if path is None or not _workers_differ(call, change) or _workers_make_it_too(call, change, relevant):
+            continue
+        if inspection.goes_with(target.value(), [visit.obj for visit in call.found.functions]):
+            continue
+        if call.is_forked:
+            notes = [f"it was changed in {change.place}, after these workers had started"]
+            advice = advice_for_new_pool(call)
+        else:
+            notes = [f"it was changed in {change.place}, but each worker imports `{target.module}` for itself"]
+            notes += _cautions(change)
+            advice = advice_to_move(call)
+        name = f"{target.module}.{target.attribute}"
+        parts = [part for part in call.path_to_module(path, target.module)[:-1] if part != target.attribute]
+        message = f"workers will not see the change to `{name}`"
+        yield Problem("NB303", (name,), message, [*parts, name], tuple(notes), advice, {name: change.place})
 
 
-def _cautions(change: Change) -> list[str]:
-    """About a line that does more than assign, before the user moves it to a set-up cell."""
-    if change.assignment.how == "call":
-        name = ".".join(change.assignment.names)
+def _cautions(change: ModuleChange) -> list[str]:
+    """Notes about a line that does more than assign, before the user moves it to a set-up cell."""
+    effect = change.cause.effect
+    if effect.changed is None:
+        name = ".".join(effect.names)
         return [f"every worker would run all of `{name}`; if that also writes or deletes, assign the value instead"]
     if _ACCUMULATES.search(change.place.cell.lines[change.place.line - 1]):
         return ["running that line again would repeat the change in the kernel, so assign the whole value instead"]
     return []
 
 
-def _trail_to(case: Case, target: Target) -> Trail | None:
-    if target in case.survey.module_reads:
-        return case.survey.module_reads[target]
+def _path_to(call: CheckedCall, target: ModuleAttribute) -> ObjectPath | None:
+    """How the task comes to read this attribute, or None if it does not."""
+    if target in call.found.module_reads:
+        return call.found.module_reads[target]
     owner, _, member = target.attribute.rpartition(".")
-    if member not in case.survey.names:
+    if member not in call.found.names:
         return None
     # A notebook function that reads `RATE`, after `from settings import RATE`, is sent with the kernel's value.
-    if not owner and any(read.name == member for read in case.survey.reads):
+    if not owner and any(read.name == member for read in call.found.reads):
         return None
-    reached = (trail for name, trail in case.survey.modules.items() if f"{target.module}.".startswith(f"{name}."))
+    reached = (path for name, path in call.found.modules.items() if f"{target.module}.".startswith(f"{name}."))
     return next(reached, None)
 
 
-def _workers_differ(case: Case, change: Change) -> bool:
+def _workers_differ(call: CheckedCall, change: ModuleChange) -> bool:
+    """Compares the kernel's value with what a worker inherited, or with what the module's file says."""
     target = change.target
     if (value := target.value()) is MISSING:
         return False
-    if case.route.start_method == "fork":
-        workers = case.pool.oldest()
-        if not workers or workers.inherited is None:
+    if call.is_forked:
+        workers = call.pool.oldest()
+        if not workers or not workers.at_fork:
             return False
         version = workers.modules.get(target.module)
-        inherited = workers.inherited.get(target, version and version.data.get(target.attribute))
+        inherited = workers.at_fork.module_attributes.get(target, version and version.data.get(target.attribute))
         return inherited != fingerprint(value)
     module = sys.modules.get(target.module)
-    file = module_files.read(module) if is_user_module(module) else None
+    file = files.file_of(module) if is_user_module(module) else None
     if file is None or target.attribute not in file.literals:
-        return change.assignment.is_certain
+        return change.cause.is_certain
     return fingerprint(file.literals[target.attribute]) != fingerprint(value)
 
 
-def _workers_assign(case: Case, change: Change, others: list[Change]) -> bool:
-    """Whether a set-up cell, the initializer or the task itself makes the change too."""
-    target, member = change.target, change.target.attribute.rpartition(".")[2]
-    words = {member, change.assignment.names[-1]}
-    if words & case.pool.initializer_mentions:
+def _workers_make_it_too(call: CheckedCall, change: ModuleChange, others: list[ModuleChange]) -> bool:
+    """Whether a set-up cell, the initializer or the task itself makes the same change in each worker."""
+    target, effect = change.target, change.cause.effect
+    member = target.attribute.rpartition(".")[2]
+    words = {member, (effect.changed or effect.names)[-1]}
+    if words & (call.pool.initializer.mentions | set(re.findall(r"\w+", call.setup_source))):
         return True
-    in_functions = [other.place for other in others if other.target == target and other.assignment.in_function]
-    for function, _ in case.survey.functions:
-        code = function.__code__
-        if function.__globals__.get("__name__") == target.module and member in changes(code).changed:
+    in_functions = [other.place for other in others if other.target == target and other.cause.in_function]
+    for visit in call.found.functions:
+        code = visit.obj.__code__
+        if visit.obj.__globals__.get("__name__") == target.module and member in changes(code).changed:
             return True
-        if place := case.sources.place_of_code(code):
-            last = place.line + max(line for _, _, line in code.co_lines() if line) - code.co_firstlineno
-            if any(cell is place.cell and place.line <= line <= last for cell, line in in_functions):
+        if first := call.sources.place_of_code(code):
+            length = max(line for _, _, line in code.co_lines() if line) - code.co_firstlineno
+            if any(cell is first.cell and first.line <= line <= first.line + length for cell, line in in_functions):
                 return True
-    setups = inspection.setup_sources() if case.survey.has_portable else []
-    return any(words & set(re.findall(r"\w+", source)) for source in setups)
+    return False
 
 
-def environment_changed(case: Case) -> Iterator[Problem]:
-    workers = case.pool.oldest()
-    if workers is None or case.route.start_method == "cluster" or not case.survey.names & ENVIRONMENT:
+def environment_changed(call: CheckedCall) -> Iterator[Problem]:
+    """Running workers keep the environment that they started with, but for what a portable task brings."""
+    workers = call.pool.oldest()
+    if workers is None or call.route.start_method == "cluster":
         return
-    setups = "\n".join(inspection.setup_sources()) if case.survey.has_portable else ""
-    for function, visit in case.survey.functions:
-        for name in environment_reads(function.__code__):
+    for visit in call.found.functions:
+        for name in environment_reads(visit.obj.__code__):
             can_follow = not Environment.limits_threads(name)
-            if can_follow and case.settings_follow:
+            if (can_follow and call.settings_follow) or os.environ.get(name) == workers.environment.get(name):
                 continue
-            is_stale = os.environ.get(name) != workers.environment.get(name)
-            if is_stale and name not in case.pool.initializer_mentions and name not in setups:
+            if name not in call.pool.initializer.mentions and name not in call.setup_source:
+                message = f"workers will not see the change to the environment variable `{name}`"
+                path = [*call.namer.parts(visit.path), f'os.environ["{name}"]']
+                advice = (advice_to_take_settings(call) if can_follow else None) or advice_for_new_pool(call)
                 yield Problem(
-                    "NB303",
-                    (name,),
-                    f"workers will not see the change to the environment variable `{name}`",
-                    [*case.namer.parts(visit.trail), f'os.environ["{name}"]'],
-                    ("it was changed after these workers had started",),
-                    (advice_to_take_settings(case) if can_follow else None) or restart_advice(case),
+                    "NB303", (name,), message, path, ("it was changed after these workers had started",), advice
                 )

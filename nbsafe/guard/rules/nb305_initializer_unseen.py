@@ -11,32 +11,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    notebook,
-)
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import notebook
 from nbsafe.guard.rules.advice import marking
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.survey import INITIALIZERS
+from nbsafe.guard.walk.findings import INITIALIZERS
 
 
-def check(case: Case) -> Iterator[Problem]:
-    for read in case.survey.reads:
-        setter = case.pool.initialized.get(read.name)
-        if setter is None or read.reader is None or read.trail.root in INITIALIZERS:
+def check(call: CheckedCall) -> Iterator[Problem]:
+    for read in call.found.reads:
+        setter = call.pool.initializer.setters.get(read.name)
+        if setter is None or read.reader is None or read.path.root in INITIALIZERS:
             continue
-        if not setter.has_own_copy and read.means != "cloudpickle":
-            continue
-        reader = case.namer.name(read.reader)
-        remedy = marking(case, [(setter.function, None), (read.reader, read.trail.parent)], new_pool=True)
-        instead = "the kernel's value instead" if read.name in notebook() else "no such name"
-        yield Problem(
-            "NB305",
-            (read.name,),
-            f"`{reader}` will not see the `{read.name}` that `{case.namer.name(setter.function)}` sets",
-            case.namer.parts(read.trail),
-            (f"{case.route.call} sends each function with globals of its own, so `{reader}` finds {instead}",),
-            remedy.help,
-            remedy.places,
-            remedy,
-        )
+        if setter.has_own_copy or read.way == "cloudpickle":
+            reader = call.namer.name(read.reader)
+            remedy = marking(call, [(setter.function, None), (read.reader, read.path.parent)], new_pool=True)
+            message = f"`{reader}` will not see the `{read.name}` that `{call.namer.name(setter.function)}` sets"
+            instead = "the kernel's value instead" if read.name in notebook() else "no such name"
+            note = f"{call.route.call} sends each function with globals of its own, so `{reader}` finds {instead}"
+            path = call.namer.parts(read.path)
+            yield Problem("NB305", (read.name,), message, path, (note,), remedy.help, remedy.places, remedy)

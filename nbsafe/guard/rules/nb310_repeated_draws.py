@@ -1,10 +1,12 @@
 """NB310: workers repeat each other's random numbers.
 
 ## What it does
-Finds tasks that draw from a generator of which several hold a copy: a global, an argument that they share, or the state
-of `np.random` that a fork inherited. What the code shows is said as the second task goes. For a draw inside a library,
-or a seed that every worker sets alike, the workers look, and it is said once two have drawn from one state. Tasks that
-seed themselves are left alone.
+Finds tasks that draw from a generator of which several hold a copy, in two ways.
+
+- `ObservedDraws`: a worker has looked at its first task (see `../look.py`), and a generator moved. That may be a
+  global, part of one at any depth, or a library's own, such as `np.random`.
+- `copied_generators`: the kernel sees that two tasks take the same generator along. This is for arguments, and for the
+  globals of tasks at which no worker can look.
 
 ## Why is this bad?
 Each copy gives the same numbers, so a simulation has far fewer samples than it seems to, and nothing fails.
@@ -12,219 +14,252 @@ Each copy gives the same numbers, so a simulation has far fewer samples than it 
 
 from __future__ import annotations
 
-import os
-import sys
-import weakref
-from collections.abc import Callable, Hashable
+import ast
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
 
-from nbsafe.definitions.source.bytecode import chains_of, global_use
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import is_notebook_function
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.draws import Draw, draws_in, holds, is_numpys_own, is_pythons_own, reseeds
-from nbsafe.hooks.state import ProcessState
+from nbsafe.definitions.source.bytecode import global_use, nested_code
+from nbsafe.definitions.source.effects import changes
+from nbsafe.diagnostics.wording import code_block
+from nbsafe.guard import generators
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.locating import CallSite, calls_at
+from nbsafe.guard.look import GeneratorMove, generators_of
+from nbsafe.guard.objects import notebook
+from nbsafe.guard.walk.findings import INITIALIZERS, Visit
 from nbsafe.libraries import pool_sizes
-from nbsafe.snapshot.sending import inspection
-from nbsafe.tasks import watched
-from nbsafe.tasks.generators import state_of
-from nbsafe.tasks.watched import Address, Move, Order
 
-# Each of these sends one task, so it takes a second call to repeat anything.
-_SINGLE_TASKS = (".submit", ".apply_async", ".start")
-# The tasks of these share their function, and so the object that it is a method of.
-_SHARE_THEIR_TASK = ("map", "DataLoader")
-_SEED_NUMPY_THEMSELVES = ("DataLoader", "dask.", "Client.", "pm.", "pymc.")
-_LIBRARIES = {
-    ("numpy.random.mtrand", "_rand"): "np.random",
-    ("torch", "default_generator"): "torch.default_generator",
-    ("random", "_inst"): "random",
-}
-_MOVES_KEPT = 256
 _SEEDS_OF_SVM = 200  # words: scikit-learn's SVMs draw a seed at every fit, and most never use it
-Report = Callable[[Problem], object]
+_LIBRARY_NOTE = "a library draws from it whenever it is given no generator or `random_state` of its own"
 
 
-class Follower:
-    """Sees the first tasks of one call, for what the very first could not show."""
+class ObservedDraws:
+    """Judges the generators that workers have seen one function's tasks move."""
 
-    def __init__(self, pending: list[tuple[object, Problem]], report: Report, size: int = 2) -> None:
-        """Each pending problem needs a second task, which must take its generator along unless that is None."""
-        self._pending, self._report, self._seen = pending, report, 0
-        self.size = size
-        self.order: Order | None = None
+    def __init__(self, call: CheckedCall) -> None:
+        first = call.found.functions[0]
+        self._task, self._path = call.namer.name(first.obj), call.namer.parts(first.path)
+        self._advice = _Advice(call.route.call, call.sites, self._task)
+        self._can_repeat = _has_copies(call) and not _task_seeds(call)
+        self._least = _SEEDS_OF_SVM if any(name.startswith("sklearn.svm") for name in call.found.modules) else 0
+        # How the user would spell a generator that is inside a global, where the walk has passed only one.
+        spellings = [
+            (str(found.key), _spelling(call, each))
+            for _, each in _generators(call)
+            if (found := each.path.nearest_global())
+        ]
+        counts = Counter(name for name, _ in spellings)
+        self._spellings = {name: spelling for name, spelling in spellings if counts[name] == 1}
+        self._moves: dict[int, GeneratorMove] = {}  # by the state that each started from
+        self._repeated: list[GeneratorMove] = []  # not yet reported
 
-    def see(self, objects: list[object]) -> None:
-        self._seen += 1
-        for generator, problem in self._pending if self._seen == 2 else ():
-            if generator is None or holds(objects, generator):
-                self._report(problem)
+    def add(self, moves: list[GeneratorMove]) -> None:
+        """Takes what one task moved."""
+        for move in moves:
+            if move.words_drawn is not None and move.words_drawn < self._least:
+                continue
+            other = self._moves.setdefault(move.start, move)
+            if other is move:
+                is_repeat = move.words_drawn is not None and _is_as_in_kernel(move)
+            else:  # from one state; if either may have been seeded since, they must have ended alike too
+                is_repeat = other.end == move.end or None not in (other.words_drawn, move.words_drawn)
+            if is_repeat and self._can_repeat:
+                self._repeated.append(move)
+
+    def problems(self, tasks_sent: int) -> list[Problem]:
+        if tasks_sent < 2:
+            return []
+        repeated, self._repeated = self._repeated, []
+        return [self._problem(move) for move in repeated]
+
+    def _problem(self, move: GeneratorMove) -> Problem:
+        spelling = self._spellings.get(move.name) if move.is_nested else move.name
+        source = f"`{spelling}`" if spelling else f"a generator inside `{move.name}`"
+        message = f"`{self._task}` draws from {source}, and workers repeat each other's random numbers"
+        notes = [f"every worker draws from its own copy of `{move.name}`, and all the copies start alike"]
+        notes += [_LIBRARY_NOTE] if move.name in generators.library_generators() else []
+        advice = self._advice.text(move.kind, spelling, move.name)
+        return Problem("NB310", (move.name,), message, [*self._path, spelling or move.name], tuple(notes), advice)
 
 
-class _SingleTasks(ProcessState):
-    """What the latest single tasks of the running cell were given."""
+def _is_as_in_kernel(move: GeneratorMove) -> bool:
+    """Whether the worker began with the kernel's state, and so every other worker does too.
 
-    def __init__(self) -> None:
-        self._cell: weakref.ref[object] | None = None
-        self._given: dict[Hashable, tuple[object, bytes]] = {}
-
-    def is_repeat(self, case: Case, draw: Draw) -> bool:
-        cell, key, state = case.sources.current, (draw.function.__code__, draw.name), state_of(draw.generator).data
-        if cell is None:
-            return False
-        if self._cell is None or self._cell() is not cell:
-            self._cell, self._given = weakref.ref(cell), {}
-        generator, earlier = self._given.get(key, (None, b""))
-        self._given[key] = draw.generator, state
-        return generator is draw.generator and earlier == state
+    It is no proof for a global that holds several generators, since each task may pick its own: `streams[i].random()`.
+    """
+    held = [each for each in generators_of([notebook()], (move.name,)) if each.name == move.name]
+    return [each.state.digest for each in held] == [move.start]
 
 
-def check(case: Case, later: Callable[[], Report], *, strict: bool) -> tuple[list[Problem], Follower | None]:
-    """What is certain now, and what is to see the call's next tasks. With `strict`, a second task is assumed."""
-    draws = list({id(draw.generator): draw for draw in list(draws_in(case.survey, case.objects))[::-1]}.values())
-    repeated = [draw for draw in draws if _has_copies(case, draw) and not _is_replaced(case, draw)]
-    addresses = _worth_watching(case, draws) if all(draw.is_on_task for draw in repeated) else {}
-    if not (repeated or addresses) or any(map(reseeds, _names_used(case))):
-        return [], None
-    problems, pending = [], list[tuple[object, Problem]]()
-    for draw in repeated:
-        is_for_all = not draw.is_on_task or (
-            case.route.call.endswith(_SHARE_THEIR_TASK) and draw.holder.root in ("task", "dataset")
+def _has_copies(call: CheckedCall) -> bool:
+    """One worker of multiprocessing has one copy of a global. joblib and Dask give each task its own."""
+    return pool_sizes.of(call.route.pool) != 1 or call.route.pickler in ("cloudpickle", "dask")
+
+
+class CopiedGenerator(NamedTuple):
+    generator: Any
+    state: int  # a digest
+    is_for_all: bool  # every task of the call has it; otherwise the next task may have been given another
+    problem: Problem
+
+
+def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGenerator]:
+    """The generators that the first task takes along, unless its code seeds them or picks one of several."""
+    is_seeded = _task_seeds(call) or any(map(_seeds, call.pool.initializer.mentions))
+    if not call.found.functions or is_seeded or "spawn" in call.found.names:
+        return []
+    found = [(kind, visit) for kind, visit in _generators(call) if kind != "SeedSequence"]
+    shapes = Counter(_shape(visit) for _, visit in found)
+    copied = []
+    for kind, visit in found:
+        in_global = visit.path.nearest_global() is not None or visit.way == "imported"
+        if shapes[_shape(visit)] > 1 or (in_global and not (with_globals and _has_copies(call))):
+            continue
+        if _is_copied(call, visit) and _may_be_drawn_from(call, visit):
+            is_for_all = in_global or visit.path.root == "dataset"
+            spelling = _spelling(call, visit)
+            copied.append(_copied(call, kind, visit.obj, spelling, call.namer.parts(visit.path), is_for_all))
+    return [*copied, *_numpys_own_in_a_process(call)]
+
+
+def _generators(call: CheckedCall) -> Iterator[tuple[str, Visit]]:
+    classes = generators.generator_classes()
+    kinds = {id(type(visit.obj)): visit.obj for visit in call.found.instances}
+    by_class = {key: generators.kind_of(example, classes) for key, example in kinds.items()}
+    for visit in call.found.instances:
+        if (kind := by_class[id(type(visit.obj))]) and visit.path.root not in INITIALIZERS:
+            yield kind, visit
+
+
+def _task_seeds(call: CheckedCall) -> bool:
+    """Whether its code calls something that seeds. With the same seed in each task, it does in the kernel too."""
+    names = {name for outer in call.found.codes for code in nested_code(outer) for name in code.co_names}
+    data = {name for name in names & notebook().keys() if not callable(notebook()[name])}  # such as `seed = 0`
+    return any(map(_seeds, names - data))
+
+
+def _seeds(name: str) -> bool:
+    """For a function or method. Libraries each have their own: `manual_seed`, `set_seed`, `seed_everything`."""
+    return name in ("set_state", "setstate", "advance", "jumped", "reseed") or "seed" in name.split("_")
+
+
+def _shape(visit: Visit) -> tuple[object, ...]:
+    """The path without its indexes below the arguments. The generators in one list have the same."""
+    steps = visit.path.downwards()
+    return tuple(step.key for depth, step in enumerate(steps) if step.step != "item" or depth == 1)
+
+
+def _is_copied(call: CheckedCall, visit: Visit) -> bool:
+    if any(visit.obj is each for each in generators.library_generators().values()):
+        return visit.way == "cloudpickle"  # as after `from numpy.random import rand`; otherwise it goes by name
+    return visit.way != "imported" or call.is_forked
+
+
+def _may_be_drawn_from(call: CheckedCall, visit: Visit) -> bool:
+    """Whether the task's own code can get at it, and does not replace it first."""
+    path, codes = visit.path, [code for code in call.found.codes if code.co_name != "__init__"]
+    if path.step == "hidden":
+        return path.parent is not None and (type(path.parent.obj) is MethodType or path.parent.step == "name")
+    if path.step == "attribute":
+        is_replaced = any(path.key in changes(code).attributes for code in codes)
+        return path.key in call.found.names and not is_replaced and path.key not in call.pool.initializer.mentions
+    assigned = call.pool.initializer.assigns.union(*(global_use(code).assigned for code in codes))
+    return not (path.is_global and path.key in assigned)
+
+
+def _numpys_own_in_a_process(call: CheckedCall) -> list[CopiedGenerator]:
+    """A forked `Process` inherits the state of `np.random`, and cannot look at it. Python's `random` reseeds itself."""
+    generator = generators.library_generators().get("np.random")
+    if generator is None or not (call.is_forked and call.route.call == "Process.start"):
+        return []
+    names, packages = call.found.names, {module.partition(".")[0] for module in call.found.modules}
+    if (
+        "random" not in names
+        or "numpy" not in packages
+        or "random" in packages
+        or names & {"default_rng", "RandomState"}
+    ):
+        return []
+    if any(True for _ in _generators(call)):  # then `.random()` is most likely that one's method
+        return []
+    path = [*call.namer.parts(call.found.functions[0].path), "np.random"]
+    return [_copied(call, "RandomState", generator, "np.random", path, True)]
+
+
+def _spelling(call: CheckedCall, visit: Visit) -> str | None:
+    """An expression for the generator, such as `rng` or `walker.rng`. None if it is a library's private business."""
+    words = call.namer.parts(visit.path)[-1]
+    is_plain = visit.path.step != "hidden" and all(part.isidentifier() and part[0] != "_" for part in words.split("."))
+    return words if is_plain else None
+
+
+def _copied(
+    call: CheckedCall, kind: str, generator: object, spelling: str | None, path: list[str], is_for_all: bool
+) -> CopiedGenerator:
+    task, name = call.namer.name(call.found.functions[0].obj), spelling or path[-1]
+    message = f"`{task}` draws from `{name}`, and workers repeat each other's random numbers"
+    who = "worker" if is_for_all else "task"
+    note = f"every {who} draws from its own copy of `{name}`, and all the copies start alike"
+    advice = _Advice(call.route.call, call.sites, task).text(kind, spelling, name)
+    problem = Problem("NB310", (name,), message, path, (note,), advice)
+    return CopiedGenerator(generator, generators.state_of(kind, generator).digest, is_for_all, problem)
+
+
+class _Advice(NamedTuple):
+    """Shows the user's own call, changed so that each task gets a generator or a seed of its own."""
+
+    library: str
+    sites: Sequence[CallSite]
+    task: str
+
+    def text(self, kind: str, spelling: str | None, holder: str) -> str:
+        if self.library == "DataLoader":
+            return "in `worker_init_fn`, make the generator again from `torch.utils.data.get_worker_info().seed`"
+        if kind in ("Generator", "SeedSequence") and spelling and spelling.isidentifier():
+            call = self._call(spelling, f"{spelling}.spawn(len({{}}))")
+            return f"give each task its own: have `{self.task}` take `{spelling}` as an argument, and call it as{call}"
+        if spelling is None or kind == "SeedSequence":
+            first = f"have it make its own `{holder}` from that"
+        elif kind == "Generator":
+            first = f"begin it with `{spelling} = np.random.default_rng(seed)`"
+        elif kind == "torch":
+            first = f"begin it with `{spelling.removesuffix('.default_generator')}.manual_seed(seed)`"
+        else:
+            first = f"begin it with `{spelling}.seed(seed)`"
+        call = self._call("seed", "range(len({}))")
+        return (
+            f"give each task a seed of its own: have `{self.task}` take `seed` as an argument, {first}, "
+            f"and call it as{call}with other seeds for each further call"
         )
-        if case.route.call.endswith(_SINGLE_TASKS):
-            problems += [_repeats(case, draw)] if _SingleTasks.here().is_repeat(case, draw) else []
-        elif is_for_all and (strict or not _shows_its_tasks(case)):
-            problems.append(_repeats(case, draw))
-        elif _shows_its_tasks(case):
-            pending.append((None if is_for_all else draw.generator, _repeats(case, draw)))
-    if not (pending or addresses):
-        return problems, None
-    report = later()
-    follower = Follower(pending, report)
-    if addresses:
-        follower.order = watched.listen(_Comparison(case, addresses, report)), tuple(addresses)
-        follower.size = 4 * (pool_sizes.of(case.route.pool) or os.cpu_count() or 2)  # the chunks of a `Pool.map`
-    return problems, follower
 
-
-def _shows_its_tasks(case: Case) -> bool:
-    """Its adapter has the tasks in hand one by one, and so can use a `Follower`."""
-    return case.route.takes_settings and "task" in case.objects
-
-
-def _has_copies(case: Case, draw: Draw) -> bool:
-    route = case.route
-    is_sent_with_each_task = draw.means == "cloudpickle" or (draw.is_on_task and not route.starts_process)
-    if not draw.is_copied or (pool_sizes.of(route.pool) == 1 and not is_sent_with_each_task):
-        return False
-    is_librarys = is_numpys_own(draw.generator) or is_pythons_own(draw.generator)
-    if draw.means == "cloudpickle":
-        return True
-    if draw.means != "imported" and not is_librarys:
-        return draw.means != "dill" or draw.is_on_task or route.start_method == "fork"
-    if route.start_method != "fork" or is_pythons_own(draw.generator):  # Python seeds that again at a fork
-        return False
-    if is_librarys and (route.call.startswith(_SEED_NUMPY_THEMSELVES) or route.pickler == "dask"):
-        return False
-    workers = case.pool.newest()
-    home = "numpy.random" if is_librarys else draw.module
-    return workers is None or home in workers.imported  # or else each worker imports it, and seeds it, for itself
-
-
-def _names_used(case: Case) -> set[str]:
-    """The globals and attributes that the task's code may call."""
-    chains = (chain for function, _ in case.survey.functions for chain in chains_of(function.__code__))
-    return {name for chain in chains for name in chain.path[0 if chain.is_global else 1 :] if not name.isupper()}
-
-
-def _is_replaced(case: Case, draw: Draw) -> bool:
-    """Or seeded, in the worker, before the task draws from it."""
-    functions = [function for function, _ in case.survey.functions]
-    if draw.holder.root == "args":
-        chains = (chain for function in functions for chain in chains_of(function.__code__))
-        picks_a_child = any(chain.path[-1] == "spawn" and chain.number != 1 for chain in chains)  # `rng.spawn(n)[i]`
-        return picks_a_child or _assigns_attribute(case, draw)
-    assigned = case.pool.initializer_assigns.union(*(global_use(each.__code__).assigned for each in functions))
-    is_seeded = any(map(reseeds, case.pool.initializer_mentions))
-    return is_seeded or draw.holder.key in assigned or _assigns_attribute(case, draw)
-
-
-def _assigns_attribute(case: Case, draw: Draw) -> bool:
-    """As `worker_init_fn` does in `dataset.rng = default_rng(...)`. A constructor runs in the kernel."""
-    owner, _, attribute = draw.name.rpartition(".")
-    codes = (function.__code__ for function, _ in case.survey.functions if function.__name__ != "__init__")
-    is_assigned = any(attribute in global_use(code).attributes_assigned for code in codes)
-    return bool(owner) and (is_assigned or attribute in case.pool.initializer_mentions)
-
-
-def _worth_watching(case: Case, draws: list[Draw]) -> dict[Address, str]:
-    """The generators that might start alike in the workers, each with its name."""
-    route, pool = case.route, case.pool
-    is_forked = route.start_method == "fork"
-    if route.pickler == "dask":
-        can_look = case.settings_follow
-    else:
-        can_look = _shows_its_tasks(case) and (is_forked or case.survey.has_portable)
-    if not (can_look and case.survey.functions) or pool_sizes.of(route.pool) == 1:
-        return {}
-    may_be_seeded = pool.has_initializer or bool(case.survey.has_portable and inspection.setup_sources())
-    is_inherited = is_forked and not sys.modules.keys().isdisjoint(("numpy.random", "torch"))
-    found = dict(_LIBRARIES) if may_be_seeded or is_inherited else {}
-    found.update({("", name): name for name in pool.initializer_assigns & case.survey.names})
-    for draw in draws:
-        if not (draw.is_on_task or is_numpys_own(draw.generator) or is_pythons_own(draw.generator)):
-            home = "" if is_notebook_function(draw.function) else str(draw.function.__globals__.get("__name__"))
-            found[home, draw.name] = draw.name
-    return found
-
-
-class _Comparison:
-    """Hears what one call's tasks moved. It outlives the call, and so holds none of the user's objects."""
-
-    def __init__(self, case: Case, names: dict[Address, str], report: Report) -> None:
-        function, visit = case.survey.functions[0]
-        self._task, self._path = case.namer.name(function), case.namer.parts(visit.trail)
-        self._names, self._report, self._earlier = names, report, case.pool.moves
-        self._is_forked = case.route.start_method == "fork"
-        self._least = _SEEDS_OF_SVM if any(name.startswith("sklearn.svm") for name in case.survey.modules) else 0
-
-    def __call__(self, move: Move) -> None:
-        if move.distance is not None and move.distance < self._least:
-            return
-        if len(self._earlier) > _MOVES_KEPT:
-            self._earlier.clear()
-        other = self._earlier.setdefault((move.address, move.start), move)
-        may_be_seeded = other.end != move.end and None in (other.distance, move.distance)
-        if other.process == move.process or may_be_seeded:
-            return
-        name = self._names[move.address]
-        message = f"`{self._task}` draws from `{name}`, and workers have repeated each other's random numbers"
-        cause = "was forked with the kernel's state, or " if self._is_forked else ""
-        notes = [f"two workers drew from one state: each {cause}set the same seed as it started"]
-        advice = _advice("rng = np.random.default_rng(); rng")
-        if move.address in _LIBRARIES:
-            notes.append("a library draws from it whenever it is given no generator or `random_state` of its own")
-        if move.address[0] == "torch":
-            advice = "pass each task a seed of its own, and begin the task with `torch.manual_seed(seed)`"
-        self._report(Problem("NB310", (name,), message, [*self._path, name], tuple(notes), advice))
-
-
-def _advice(generator: str) -> str:
-    streams = f"{generator}.spawn(n)"
-    return f"make a generator for each of the `n` tasks with `{streams}`, and pass each task its own as an argument"
-
-
-def _repeats(case: Case, draw: Draw) -> Problem:
-    reader = case.namer.name(draw.function)
-    message = f"`{reader}` draws from `{draw.name}`, and workers will repeat each other's random numbers"
-    if is_numpys_own(draw.generator) and draw.means != "cloudpickle":
-        note = "every forked worker starts from the kernel's state of NumPy's global generator"
-    elif draw.holder.root == "args":
-        note = f"the tasks are given one generator as `{draw.name}`; each gets a copy, and all the copies start alike"
-    else:
-        note = f"every worker draws from its own copy of `{draw.name}`, and all the copies start alike"
-    variable = case.namer.variable(draw.generator) if draw.is_on_task else draw.name
-    can_spawn = variable and hasattr(draw.generator, "bit_generator") and is_notebook_function(draw.function)
-    advice = _advice(str(variable) if can_spawn else "rng = np.random.default_rng(); rng")
-    if case.route.call == "DataLoader":
-        advice = "in `worker_init_fn`, make the generator again from `torch.utils.data.get_worker_info().seed`"
-    return Problem("NB310", (id(draw.generator),), message, [*case.namer.parts(draw.trail), draw.name], (note,), advice)
+    def _call(self, parameter: str, one_for_each: str) -> str:
+        """`one_for_each` makes the parameter's values, once the items are put in its braces."""
+        name = self.task if self.task.isidentifier() and self.task != "lambda" else "task"
+        if self.library == "joblib.Parallel":
+            example = f"Parallel(n_jobs=-1)(delayed({name})(item) for item in items)"
+        elif self.library.endswith((".submit", ".apply_async", ".start")):
+            streams = one_for_each.format("items")
+            return code_block([f"for item, {parameter} in zip(items, {streams}):", f"    ...  # pass both to {name}"])
+        else:
+            example = f"pool.map({name}, items)"
+        for node in [*calls_at(self.sites), ast.parse(example, mode="eval").body]:
+            match node:
+                case ast.Call(ast.Attribute(pool, "map" | "imap" | "imap_unordered"), [task, items]):
+                    pool_, task_, items_ = map(ast.unparse, (pool, task, items))
+                    both = f"{items_}, {one_for_each.format(items_)}"
+                    is_pool = self.library.startswith("Pool.")
+                    return code_block(
+                        [f"{pool_}.starmap({task_}, zip({both}))" if is_pool else f"{pool_}.map({task_}, {both})"]
+                    )
+                case ast.Call(parallel, [ast.GeneratorExp(ast.Call(delayed, args, keywords), [loop])]) if not loop.ifs:
+                    given = [ast.unparse(each) for each in (*args, *keywords)]
+                    if not any(each.rpartition("=")[2] == parameter for each in given):
+                        given.append(f"{parameter}={parameter}")
+                    items_ = ast.unparse(loop.iter)
+                    each = f"{ast.unparse(loop.target)}, {parameter} in zip({items_}, {one_for_each.format(items_)})"
+                    return code_block(
+                        [f"{ast.unparse(parallel)}({ast.unparse(delayed)}({', '.join(given)}) for {each})"]
+                    )
+        raise AssertionError("the example has one of those forms")

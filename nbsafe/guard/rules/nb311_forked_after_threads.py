@@ -2,6 +2,7 @@
 
 ## What it does
 Finds a task that uses polars, JAX or GNU OpenMP in workers that were forked while that library's threads were running.
+numba's parallel functions count too, when numba runs them on OpenMP.
 
 ## Why is this bad?
 The worker's copy of the library hands its work to threads that do not exist there, and waits for ever. Not every
@@ -12,13 +13,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import is_users_own, own_name
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.trail import Trail
-from nbsafe.guard.workers.threads import Threads, openmp_files_of
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import attributes, is_users_own, own_name
+from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.workers.threads import Threads
 
-_LIBRARIES = {"polars": "polars", "jax": "JAX", "jaxlib": "JAX"}
 _OPENMP_USERS = (
     "torch.",
     "lightgbm.",
@@ -32,40 +31,52 @@ _OPENMP_USERS = (
 _THREAD_LIMITS = frozenset({"set_num_threads", "omp_set_num_threads", "threadpool_limits"})
 
 
-def check(case: Case) -> Iterator[Problem]:
-    if case.route.start_method != "fork":
+def check(call: CheckedCall) -> Iterator[Problem]:
+    uses = _libraries_with_threads(call) if call.is_forked else {}
+    if not uses:
         return
-    uses: dict[str, tuple[str, Trail]] = {}
-    for module, trail in case.survey.modules.items():
-        package = module.partition(".")[0]
-        if package in _LIBRARIES or f"{module}.".startswith(_OPENMP_USERS):
-            uses.setdefault(_LIBRARIES.get(package, package), (package, trail))
-    workers = case.pool.newest()
-    for library, (package, trail) in uses.items():
-        threads = workers.threads if workers else Threads.now()
-        if threads is not None and _had_started(case, library, threads):
-            yield _may_hang(case, library, package, trail)
+    newest = call.pool.groups[-1].at_fork if call.pool.oldest() else None
+    threads = newest.threads if newest else Threads.now()
+    for package, path in uses.items():
+        if package == "polars":
+            had_started = threads.polars_had_started()
+        elif package == "jax":
+            had_started = threads.jax_had_started
+        elif package == "numba":
+            had_started = threads.numba_had_started_openmp
+        else:  # with one thread, OpenMP waits for no others; and a `DataLoader` sees to that itself
+            has_limit = not _THREAD_LIMITS.isdisjoint(call.found.names | call.pool.initializer.mentions)
+            had_started = not has_limit and call.route.call != "DataLoader" and threads.openmp_had_started(package)
+        if had_started:
+            yield _may_hang(call, package, path)
 
 
-def _had_started(case: Case, library: str, threads: Threads) -> bool:
-    if library in _LIBRARIES.values():
-        return threads.jax_had_started if library == "JAX" else threads.polars_had_started()
-    # With one thread, OpenMP waits for no others. A `DataLoader` sees to that itself.
-    has_limit = not _THREAD_LIMITS.isdisjoint(case.survey.names | case.pool.initializer_mentions)
-    return not has_limit and case.route.call != "DataLoader" and threads.openmp_had_started(openmp_files_of(library))
+def _libraries_with_threads(call: CheckedCall) -> dict[str, ObjectPath]:
+    """The packages that the task uses and that may have threads, each with the path to its first use."""
+    uses: dict[str, ObjectPath] = {}
+    for module, path in call.found.modules.items():
+        package = module.partition(".")[0].replace("jaxlib", "jax")
+        if package in ("polars", "jax") or f"{module}.".startswith(_OPENMP_USERS):
+            uses.setdefault(package, path)
+    for visit in call.found.compiled:
+        # Only `target="parallel"` makes a real NumPy ufunc. The others are numba's own classes.
+        if type(visit.obj).__name__ == "ufunc" or attributes(visit.obj).get("targetoptions", {}).get("parallel"):
+            uses.setdefault("numba", visit.path)
+    return uses
 
 
-def _may_hang(case: Case, library: str, package: str, trail: Trail) -> Problem:
-    user = next((each.obj for each in trail.upwards() if own_name(each.obj) and is_users_own(each.obj)), None)
-    subject = f"`{case.namer.name(user)}`" if user else "the task"
-    whose = library if library in _LIBRARIES.values() else f"{library}'s OpenMP"
+def _may_hang(call: CheckedCall, package: str, path: ObjectPath) -> Problem:
+    library = "JAX" if package == "jax" else package
+    user = next((each.obj for each in path.upwards() if own_name(each.obj) and is_users_own(each.obj)), None)
+    subject = f"`{call.namer.name(user)}`" if user is not None else "the task"
+    whose = library if package in ("polars", "jax") else f"{library}'s OpenMP"
     note = f"{whose} had started threads before the fork; workers lack them, and {library} may wait for them for ever"
-    if case.route.call == "DataLoader":
+    if call.route.call == "DataLoader":
         advice = 'give the DataLoader `multiprocessing_context="spawn"`'
-    elif case.route.call.startswith("joblib") and case.route.pickler != "dask":
+    elif call.route.call.startswith("joblib") and call.route.pickler != "dask":
         advice = 'use joblib\'s default backend, "loky"'
     else:
         advice = 'start the workers from `multiprocessing.get_context("spawn")`'
-    advice += "" if case.survey.has_portable else ", and define the task in a `%%portable` cell"
+    advice += "" if call.found.has_portable else ", and define the task in a `%%portable` cell"
     message = f"{subject} uses {library}, and may hang in forked workers"
-    return Problem("NB311", (library,), message, case.path_to_module(trail, package), (note,), advice)
+    return Problem("NB311", (library,), message, call.path_to_module(path, package), (note,), advice)

@@ -15,80 +15,79 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from nbsafe.definitions.parts import own_variables
-from nbsafe.definitions.source.bytecode import chains_of
+from nbsafe.definitions.source.bytecode import lookups_of
 from nbsafe.definitions.source.effects import changes
-from nbsafe.guard.case import Case
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.survey import INITIALIZERS, Read
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import attributes
+from nbsafe.guard.walk.findings import BY_NBSAFE, INITIALIZERS, GlobalRead
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.sending.inspection import is_made_by_setup
 
 
-def check(case: Case) -> Iterator[Problem]:
-    if case.route.start_method == "fork":  # its workers have the kernel's very objects, until those change
+def check(call: CheckedCall) -> Iterator[Problem]:
+    if call.is_forked:  # its workers have the kernel's very objects, until those change
         return
-    reads = [
+    copied = [
         read
-        for read in case.survey.reads
-        if read.means in ("replayed", "carried")
-        and read.name not in case.pool.initialized
-        and not is_made_by_setup(read.trail.obj)
+        for read in call.found.reads
+        if read.way in BY_NBSAFE
+        and read.name not in call.pool.initializer.setters
+        and not is_made_by_setup(read.path.obj)
     ]
-    views = [read for read in reads if arrays.is_array(read.trail.obj)]
-    for read in reads:
+    views = [read for read in copied if arrays.is_array(read.path.obj)]
+    for read in copied:
         reader: Any = read.reader
         if reader is None:
             continue
-        if not arrays.is_array(read.trail.obj):
-            yield from _lost_attributes(case, read, reader)
-        elif read.name in changes(reader.__code__).changed and read.trail.root not in INITIALIZERS:
-            yield from _lost_sharing(case, read, reader, views)
+        if not arrays.is_array(read.path.obj):
+            yield from _lost_attributes(call, read, reader)
+        elif read.name in changes(reader.__code__).changed and read.path.root not in INITIALIZERS:
+            yield from _lost_sharing(call, read, call.namer.name(reader), views)
 
 
-def _lost_sharing(case: Case, read: Read, writer: FunctionType, views: list[Read]) -> Iterator[Problem]:
-    array, name = read.trail.obj, case.namer.name(writer)
+def _lost_sharing(call: CheckedCall, read: GlobalRead, writer: str, views: list[GlobalRead]) -> Iterator[Problem]:
+    array = read.path.obj
     if arrays.shares_memory(array):
-        if arrays.reduce_mapped_file(array) is None:
-            message = f"`{name}` writes to `{read.name}`, which is in shared memory only in the kernel"
-            advice = f"keep the shared buffer in a global, and make the array from it inside `{name}`"
-            yield _problem(case, read, message, f"each worker gets a private copy of `{read.name}`", advice)
+        if arrays.reduce_mapped_file(array) is None:  # a mapped file does stay shared
+            message = f"`{writer}` writes to `{read.name}`, which is in shared memory only in the kernel"
+            advice = f"keep the shared buffer in a global, and make the array from it inside `{writer}`"
+            yield _problem(call, read, message, f"each worker gets a private copy of `{read.name}`", advice)
         return
     for other in views:
-        if other.trail.obj is not array and overlap(array, other.trail.obj):
-            message = f"in a worker, `{other.name}` will not show what `{name}` writes to `{read.name}`"
+        if other.path.obj is not array and overlap(array, other.path.obj):
+            message = f"in a worker, `{other.name}` will not show what `{writer}` writes to `{read.name}`"
             note = "they are views of one array, and arrive as separate arrays"
-            yield _problem(
-                case, read, message, note, "keep one of them in a global, and take the other from it in the task"
-            )
+            advice = "keep one of them in a global, and take the other from it in the task"
+            yield _problem(call, read, message, note, advice)
 
 
 def overlap(first: Any, second: Any) -> bool:
+    """Whether two arrays have an element in common."""
     try:
         return bool(sys.modules["numpy"].shares_memory(first, second, max_work=10_000))
     except RuntimeError:  # NumPy gave up, on arrays whose bounds do overlap
         return True
 
 
-def _lost_attributes(case: Case, read: Read, reader: FunctionType) -> Iterator[Problem]:
-    lost = left_out_of_pickle(read.trail.obj)
-    chains = chains_of(reader.__code__) if lost else ()
-    used = {chain.path[1] for chain in chains if chain.is_global and chain.path[0] == read.name and chain.path[1:]}
-    for attribute in sorted(lost & used - changes(reader.__code__).attributes):
-        message = f"`{case.namer.name(reader)}` reads `{read.name}.{attribute}`, which will not reach workers"
-        note = f"a pickle of a {type(read.trail.obj).__name__} leaves it out"
-        yield _problem(case, read, message, note, "keep it in a variable of its own, and read that instead")
+def _lost_attributes(call: CheckedCall, read: GlobalRead, reader: FunctionType) -> Iterator[Problem]:
+    for attribute in sorted(left_out_of_pickle(read.path.obj)):
+        is_read = any(lookup.path[:2] == (read.name, attribute) for lookup in lookups_of(reader.__code__))
+        if is_read and attribute not in changes(reader.__code__).attributes:
+            message = f"`{call.namer.name(reader)}` reads `{read.name}.{attribute}`, which will not reach workers"
+            note = f"a pickle of a {type(read.path.obj).__name__} leaves it out"
+            yield _problem(call, read, message, note, "keep it in a variable of its own, and read that instead")
 
 
 def left_out_of_pickle(value: Any) -> set[str]:
-    kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
-    if package == "pandas" and kind.__name__ in ("DataFrame", "Series"):
-        return {name for name in own_variables(value) if not name.startswith("_")}
-    if package == "torch" and issubclass(kind, sys.modules["torch"].Tensor):
+    """The attributes that it has, and that its copy will not."""
+    cls = type(value)
+    package = str(cls.__module__).partition(".")[0]
+    if package == "pandas" and cls.__name__ in ("DataFrame", "Series"):
+        return {name for name in attributes(value) if not name.startswith("_")}
+    if package == "torch" and issubclass(cls, sys.modules["torch"].Tensor):
         return {"grad"} if value.is_leaf and value.grad is not None else set()
     return set()
 
 
-def _problem(case: Case, read: Read, message: str, note: str, advice: str) -> Problem:
-    return Problem("NB312", (read.name,), message, case.namer.parts(read.trail), (note,), advice)
+def _problem(call: CheckedCall, read: GlobalRead, message: str, note: str, advice: str) -> Problem:
+    return Problem("NB312", (read.name,), message, call.namer.parts(read.path), (note,), advice)

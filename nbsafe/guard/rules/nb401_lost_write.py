@@ -1,7 +1,8 @@
 """NB401: a task writes to a global.
 
 ## What it does
-Finds globals that a task changes and never reads.
+Names each global that a worker saw its first task change (see `../look.py`). Where no worker can look, it names those
+that the task's source assigns or appends to.
 
 ## Why is this bad?
 Each worker changes its own copy, so the kernel's stays as it was.
@@ -9,48 +10,63 @@ Each worker changes its own copy, so the kernel's stays as it was.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
+from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.definitions.source.effects import changes
-from nbsafe.guard.case import Case
-from nbsafe.guard.objects import (
-    ATOMS,
-    is_a,
-    is_notebook_function,
-    notebook,
-)
-from nbsafe.guard.rules.problem import Problem
-from nbsafe.guard.walk.survey import INITIALIZERS
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.objects import ATOMS, is_a, is_notebook_function, notebook
+from nbsafe.guard.walk.findings import INITIALIZERS, Visit
+from nbsafe.guard.workers.fingerprints import is_shared_array
+from nbsafe.snapshot.sending import inspection
 
 _PLAIN_PACKAGES = ("builtins", "collections", "numpy", "pandas")
 
 
-def check(case: Case) -> Iterator[Problem]:
-    """Only for a global that the task never consults: one that it also reads is the worker's cache."""
-    functions = [(function, visit) for function, visit in case.survey.functions if is_notebook_function(function)]
-    consulted = set(case.pool.initialized)
-    for function, visit in functions:
-        if visit.trail.root in INITIALIZERS:
-            continue
-        for name in sorted(changes(function.__code__).changed - consulted):
-            if _is_private_to_process(notebook().get(name)):
-                writer = case.namer.name(function)
-                yield Problem(
-                    "NB401",
-                    (name,),
-                    f"the kernel will not see what `{writer}` writes to `{name}`",
-                    [*case.namer.parts(visit.trail), name],
-                    (f"each worker changes its own copy of `{name}`",),
-                    f"return the value from `{writer}` instead, and collect the results of the call",
-                )
+class ObservedWrites:
+    """Has a note ready for each global that one function's tasks may change, since it must not keep the call."""
+
+    def __init__(self, call: CheckedCall) -> None:
+        self._notes: dict[str, Problem] = {}
+        for visit in _task_functions(call):
+            for name in global_use(visit.obj.__code__).names:
+                # The note names the function that writes, if the source shows one, and else the first that reads.
+                is_better = name not in self._notes or name in changes(visit.obj.__code__).changed
+                if is_better and not _is_workers_own(call, name):
+                    self._notes[name] = _note(call, visit, name)
+
+    def problems(self, changed: list[str]) -> list[Problem]:
+        return [self._notes[name] for name in changed if name in self._notes]
 
 
-def _is_private_to_process(value: Any) -> bool:
+def from_source(call: CheckedCall) -> Iterator[Problem]:
+    for visit in _task_functions(call):
+        for name in sorted(changes(visit.obj.__code__).changed):
+            if not _is_workers_own(call, name) and _is_private_to_process(notebook().get(name)):
+                yield _note(call, visit, name)
+
+
+def _task_functions(call: CheckedCall) -> list[Visit]:
+    return [
+        each for each in call.found.functions if is_notebook_function(each.obj) and each.path.root not in INITIALIZERS
+    ]
+
+
+def _is_workers_own(call: CheckedCall, name: str) -> bool:
+    """Nobody expects the kernel to see a change to what an initializer or a set-up cell made."""
+    return name in call.pool.initializer.setters or inspection.is_bound_by_setup(name)
+
+
+def _is_private_to_process(value: object) -> bool:
     """False for proxies, shared memory and memory maps, through which a worker's writes do arrive."""
-    numpy = sys.modules.get("numpy")
-    while numpy is not None and type(value) is numpy.ndarray:
-        value = value.base
-    is_shared = is_a(value, memoryview) or type(value).__name__ == "memmap"
-    return type(value) in ATOMS or (type(value).__module__.partition(".")[0] in _PLAIN_PACKAGES and not is_shared)
+    is_plain = type(value) in ATOMS or type(value).__module__.partition(".")[0] in _PLAIN_PACKAGES
+    return is_plain and not (is_a(value, memoryview) or is_a(value, ModuleType) or is_shared_array(value))
+
+
+def _note(call: CheckedCall, writer: Visit, name: str) -> Problem:
+    function = call.namer.name(writer.obj)
+    message = f"the kernel will not see what `{function}` writes to `{name}`"
+    note = f"each worker changes its own copy of `{name}`"
+    advice = f"return the value from `{function}` instead, and collect the results of the call"
+    return Problem("NB401", (name,), message, [*call.namer.parts(writer.path), name], (note,), advice)

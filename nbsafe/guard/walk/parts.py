@@ -1,112 +1,132 @@
-"""The parts of one object, each with the step that leads to it."""
+"""Lists the parts of one object, each with the step that leads to it.
+
+Numbers and short strings are left out, since nothing can be wrong with them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType
 from typing import Any
 
-from nbsafe.guard.objects import ATOMS, attributes, class_attribute, is_a
-from nbsafe.guard.walk.trail import Trail
+from nbsafe.guard.objects import ATOMS, CONTAINERS, attributes, class_attribute, is_a
+from nbsafe.guard.walk.paths import ObjectPath
 
 LARGE_BYTES = 100_000
 _CLASS_MACHINERY = frozenset({"__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__module__"})
+_MANY = 100
 
 
-def _matters(value: object) -> bool:
+def _matters(value: Any) -> bool:
     cls = type(value)
-    return cls not in ATOMS or (cls in (str, bytes, bytearray) and len(value) > LARGE_BYTES)  # type: ignore[arg-type]
+    return cls not in ATOMS or (cls in (str, bytes, bytearray) and len(value) > LARGE_BYTES)
 
 
-def items(trail: Trail, values: Iterable[Any], limit: int) -> Iterator[Trail]:
+def _is_plain_table(values: list[Any]) -> bool:
+    """Whether these are many numbers and strings, or many rows of them. It takes no step of Python for each."""
+    if len(values) < _MANY:
+        return False
+    classes = set(map(type, values))
+    if classes <= ATOMS:
+        return True
+    has_short_rows = classes <= CONTAINERS and max(map(len, values)) < _MANY
+    return has_short_rows and ATOMS.issuperset(map(type, gc.get_referents(*values)))
+
+
+def items(path: ObjectPath, values: Iterable[Any], limit: int) -> Iterator[ObjectPath]:
     sample = list(islice(values, limit))
-    if not ATOMS.issuperset(map(type, sample)) or len(sample) < 100:
-        yield from (trail.to(value, "item", index) for index, value in enumerate(sample) if _matters(value))
+    if not _is_plain_table(sample):
+        yield from (path.to(value, "item", index) for index, value in enumerate(sample) if _matters(value))
 
 
-def entries(trail: Trail, pairs: Iterable[tuple[Any, Any]], limit: int) -> Iterator[Trail]:
+def entries(path: ObjectPath, pairs: Iterable[tuple[Any, Any]], limit: int) -> Iterator[ObjectPath]:
     for key, value in list(islice(pairs, limit)):
         if type(key) not in ATOMS:
-            yield trail.to(key, "key")
+            yield path.to(key, "key")
         if _matters(value):
-            yield trail.to(value, "item", key)
+            yield path.to(value, "item", key)
 
 
-def of_container(trail: Trail, limit: int) -> Iterator[Trail]:
-    container: Any = trail.obj
+def of_container(path: ObjectPath, limit: int) -> Iterator[ObjectPath]:
+    container = path.obj
     if type(container) is dict:
-        return entries(trail, container.items(), limit)
+        return entries(path, container.items(), limit)
     if type(container) in (set, frozenset):
-        return (part._replace(step="key", key=None) for part in items(trail, container, limit))
-    return items(trail, container, limit)
+        return (part._replace(step="key", key=None) for part in items(path, container, limit))
+    return items(path, container, limit)
 
 
-def of_attributes(trail: Trail, values: dict[Any, Any]) -> Iterator[Trail]:
+def of_attributes(path: ObjectPath, values: dict[Any, Any]) -> Iterator[ObjectPath]:
     for name, value in list(values.items()):
         if _matters(value):
             is_name = type(name) is str and name.isidentifier()
-            yield trail.to(value, "attribute" if is_name else "item", name)
+            yield path.to(value, "attribute" if is_name else "item", name)
 
 
-def of_partial(trail: Trail, partial: functools.partial[Any]) -> Iterator[Trail]:
-    yield trail.to(partial.func, "hidden")
-    yield from of_attributes(trail, {"args": partial.args, "keywords": partial.keywords, **attributes(partial)})
+def of_partial(path: ObjectPath) -> Iterator[ObjectPath]:
+    partial: functools.partial[Any] = path.obj
+    yield path.to(partial.func, "hidden")
+    yield from of_attributes(path, {"args": partial.args, "keywords": partial.keywords, **attributes(partial)})
 
 
-def of_reduction(trail: Trail, reduction: tuple[Any, ...], limit: int) -> Iterator[Trail]:
+def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limit: int) -> Iterator[ObjectPath]:
     """The parts of what `__reduce__` returned, under the names that the object has for them."""
     padded: tuple[Any, ...] = (*reduction, None, None, None, None)
-    maker, arguments, state, values, pairs, setter = padded[:6]
-    yield trail.to(maker, "hidden")
-    obj = trail.obj
-    known = {id(value): name for name, value in attributes(obj).items()} if len(arguments) > 1 else {}
-    if is_a(obj, tuple):
-        fields = class_attribute(type(obj), "_fields")
-        known |= dict(zip(map(id, tuple.__iter__(obj)), fields if type(fields) is tuple else (), strict=False))
+    maker, arguments, state, values, pairs, state_setter = padded[:6]
+    yield path.to(maker, "hidden")
+
+    obj = path.obj
+    names = {id(value): name for name, value in attributes(obj).items()} if len(arguments) > 1 else {}
+    if is_a(obj, tuple) and type(fields := class_attribute(type(obj), "_fields")) is tuple:  # a named tuple
+        names |= dict(zip(map(id, tuple.__iter__(obj)), fields, strict=False))
     for argument in filter(_matters, arguments[:limit]):
-        name = known.get(id(argument))
-        yield trail.to(argument, "attribute" if name else "hidden", name)
+        name = names.get(id(argument))
+        yield path.to(argument, "attribute" if name else "hidden", name)
+
     has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
-    for piece in (*(state if has_slots else [state]), setter):
+    for piece in (*(state if has_slots else [state]), state_setter):
         if type(piece) is dict:
-            yield from of_attributes(trail, piece)
+            yield from of_attributes(path, piece)
         elif _matters(piece):
-            yield trail.to(piece, "hidden")
-    yield from items(trail, values or (), limit)
-    yield from entries(trail, pairs or (), limit)
+            yield path.to(piece, "hidden")
+    yield from items(path, values or (), limit)
+    yield from entries(path, pairs or (), limit)
 
 
-def of_function(trail: Trail, function: FunctionType) -> Iterator[Trail]:
+def of_function(path: ObjectPath) -> Iterator[ObjectPath]:
     """Its closure, defaults and attributes; not its globals."""
+    function: FunctionType = path.obj
     code = function.__code__
-    named = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False))
+    positional = code.co_varnames[: code.co_argcount]
+    named = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
     named |= function.__kwdefaults__ or {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet
             named[name] = cell.cell_contents
-    yield from (trail.to(value, "name", name) for name, value in named.items() if _matters(value))
-    yield from of_attributes(trail, vars(function))
+    yield from (path.to(value, "name", name) for name, value in named.items() if _matters(value))
+    yield from of_attributes(path, vars(function))
 
 
-def of_annotations(trail: Trail, function: FunctionType) -> Iterator[Trail]:
-    with contextlib.suppress(Exception):  # from Python 3.14 they are evaluated only now
-        yield from (trail.to(value, "hidden") for value in function.__annotations__.values() if _matters(value))
+def of_annotations(path: ObjectPath) -> Iterator[ObjectPath]:
+    with contextlib.suppress(Exception):  # from Python 3.14 they are evaluated only when asked for
+        yield from (path.to(value, "hidden") for value in path.obj.__annotations__.values() if _matters(value))
 
 
-def members(trail: Trail, cls: type) -> Iterator[Trail]:
-    return of_attributes(trail, {name: value for name, value in vars(cls).items() if name not in _CLASS_MACHINERY})
+def of_class(path: ObjectPath) -> Iterator[ObjectPath]:
+    return of_attributes(path, {name: value for name, value in vars(path.obj).items() if name not in _CLASS_MACHINERY})
 
 
-def wrapped_functions(trail: Trail) -> Iterator[Trail]:
-    """What a property or decorator runs."""
-    obj = trail.obj
+def wrapped_functions(path: ObjectPath) -> Iterator[ObjectPath]:
+    """What a property or a decorator runs."""
+    obj = path.obj
     if is_a(obj, property):
         inner: list[object] = [obj.fget, obj.fset]
     elif is_a(obj, staticmethod) or is_a(obj, classmethod):
         inner = [obj.__func__]
     else:
         inner = [value for name, value in attributes(obj).items() if name in ("__wrapped__", "func")]
-    return (trail.to(function, "hidden") for function in inner if function is not None)
+    return (path.to(function, "hidden") for function in inner if function is not None)

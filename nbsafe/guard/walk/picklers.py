@@ -1,4 +1,8 @@
-"""What each library's pickler does with one object, short of writing it."""
+"""What each library's pickler does with one object, found out without writing it.
+
+This is where the guard keeps what it knows of pickle, multiprocessing, cloudpickle, dill and Dask, including the
+private attributes by which it recognises their objects.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,9 @@ from typing import Any
 import cloudpickle
 
 from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
-from nbsafe.guard.walk.survey import Means
+from nbsafe.guard.walk.findings import Way
 from nbsafe.libraries.trials import PROCESS_PACKAGES
 from nbsafe.snapshot.route import Route
-from nbsafe.snapshot.sending import inspection
 
 # Protocol 5 lets arrays hand over their memory without a copy.
 _PROTOCOL = 5
@@ -44,7 +47,7 @@ _HANDED_OVER = frozenset({"socket", "Connection", "PipeConnection"})
 
 
 def is_singleton(obj: object) -> bool:
-    """These have no importable name, and pickle treats them specially."""
+    """Whether it is one of the few objects that have no importable name, and that pickle treats specially."""
     return any(obj is each for each in (type(None), type(...), type(NotImplemented), NotImplemented))
 
 
@@ -53,13 +56,13 @@ def is_bulk(cls: type) -> bool:
 
 
 def _process_module(cls: type) -> str | None:
-    """ "queues" for a class that descends from one in `multiprocessing.queues`, or in a copy of that module."""
+    """The module of multiprocessing, or of a copy such as loky, that the class descends from: "queues", say."""
     modules = (str(base.__module__) for base in cls.__mro__)
     return next((name.rpartition(".")[2] for name in modules if name.startswith(PROCESS_PACKAGES)), None)
 
 
 def travels_only_at_start(obj: object) -> bool:
-    """multiprocessing's locks, queues and shared memory, which a worker can get only as it starts."""
+    """Whether it is a lock, queue or shared value of multiprocessing, which a worker can get only as it starts."""
     is_shared_ctypes = "_wrapper" in attributes(obj) and _process_module(type(attributes(obj)["_wrapper"])) == "heap"
     return (
         is_shared_ctypes
@@ -69,16 +72,18 @@ def travels_only_at_start(obj: object) -> bool:
 
 
 def is_handed_over(obj: object) -> bool:
+    """Whether it is a socket or the end of a pipe, which multiprocessing sends as a file descriptor."""
     cls = type(obj)
     return cls.__name__ in _HANDED_OVER and (cls.__module__ == "socket" or _process_module(cls) == "connection")
 
 
 def is_proxy(obj: object) -> bool:
+    """Whether it stands for an object in a manager's process."""
     return _process_module(type(obj)) == "managers" and "_token" in attributes(obj)
 
 
 def was_made_for_fork(obj: object) -> bool:
-    """A lock from a fork context, or a queue or value built on one. It has no name that another process could open."""
+    """Whether it is a lock from a fork context, or is built on one. A spawned process has no name to open that by."""
     parts = [obj, *attributes(obj).values()]
     parts += [inner for part in parts[1:] for inner in attributes(part).values()]
     return any(attributes(part).get("_is_fork_ctx") is True for part in parts)
@@ -94,7 +99,7 @@ def has_dask_serializer(obj: object) -> bool:
 
 
 def is_readable_text_file(obj: object) -> bool:
-    """cloudpickle sends such a file's contents; a trial would read them all."""
+    """Whether cloudpickle would send it as its contents. Trying that would read the whole file."""
     mode = attributes(obj).get("mode", "")
     return type(obj) is io.TextIOWrapper and not obj.closed and ("r" in mode or "+" in mode) and not obj.isatty()
 
@@ -113,19 +118,14 @@ def forking_reducers() -> set[type]:
     return set(table) - set(copyreg.dispatch_table) - {MethodType, functools.partial}
 
 
-def portable_code_carries(obj: object) -> bool:
-    """Whether multiprocessing sends this by value, as it does with the lambdas and local classes of portable code."""
-    return (type(obj) is FunctionType or is_a(obj, type)) and inspection.goes_by_value(obj)
-
-
-def sends_method_by_name(route: Route, means: Means) -> bool:
-    """As `getattr(obj, name)`. loky does so too, although it uses cloudpickle."""
-    return means == "pickle" or (
-        means == "cloudpickle" and route.pickler == "cloudpickle" and route.call.startswith(("joblib", "loky"))
-    )
+def sends_method_by_name(route: Route, way: Way) -> bool:
+    """Whether a bound method goes as `getattr(obj, name)`. loky sends it so too, although it uses cloudpickle."""
+    is_loky = route.pickler == "cloudpickle" and route.call.startswith(("joblib", "loky"))
+    return way == "pickle" or (way == "cloudpickle" and is_loky)
 
 
 def has_method(method: MethodType, name: str) -> bool:
+    """Whether a worker will find this name on the method's object."""
     owner = method.__self__
     classes = [type(owner), *([owner] if is_a(owner, type) else [])]
     is_in_class = any(class_attribute(cls, each) is not None for cls in classes for each in (name, "__getattr__"))
@@ -133,6 +133,7 @@ def has_method(method: MethodType, name: str) -> bool:
 
 
 def dill_sends_globals() -> bool:
+    """By default dill sends a function of `__main__` without its globals."""
     return bool(getattr(sys.modules.get("dill"), "settings", {}).get("recurse"))
 
 
@@ -157,12 +158,13 @@ def named_module(obj: object, name: str) -> str:
 
 
 def is_shared_library(obj: object) -> bool:
+    """Whether it is a `ctypes` library. cloudpickle writes one without complaint, and it then fails to load."""
     ctypes = sys.modules.get("ctypes")
     return ctypes is not None and is_a(obj, ctypes.CDLL) and type(obj).__module__ == "ctypes"
 
 
 def refuses(obj: object, pickler: str) -> bool:
-    """A real trial, for a small object that is already suspect."""
+    """Whether that pickler really raises. This is for a small object that is already suspect."""
     dill = sys.modules.get("dill", MISSING)
     dumps = {"pickle": pickle.dumps, "dill": getattr(dill, "dumps", None)}.get(pickler) or cloudpickle.dumps
     try:

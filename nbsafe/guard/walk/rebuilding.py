@@ -6,11 +6,12 @@ Nothing is really unpickled: that would run the user's `__init__` and `__setstat
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from nbsafe.guard.objects import class_attribute, is_a
-from nbsafe.guard.walk.trail import Trail
+from nbsafe.guard.walk.paths import ObjectPath
 
 
 def refusing_constructor(obj: object, reduction: tuple[Any, ...]) -> str | None:
@@ -34,7 +35,10 @@ def refusing_constructor(obj: object, reduction: tuple[Any, ...]) -> str | None:
 
 
 def _takes(function: FunctionType, count: int) -> bool:
-    """Not by `inspect.signature`, which takes a default of `Parameter.empty` for none, and trusts `__signature__`."""
+    """Whether the function can be called with this many positional arguments.
+
+    `inspect.signature` would not do: it takes a default of `Parameter.empty` for none, and trusts `__signature__`.
+    """
     code = function.__code__
     fewest = code.co_argcount - len(function.__defaults__ or ())
     has_room = count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
@@ -49,19 +53,23 @@ def own_loader(cls: type) -> str | None:
 
 
 def getattr_breaks_loading(obj: object, reduction: tuple[Any, ...]) -> bool:
-    """pickle asks an empty instance for `__setstate__`. A `__getattr__` that reads `self.inner` then recurses."""
+    """Whether its `__getattr__` fails when pickle asks an empty instance for `__setstate__`.
+
+    The usual one is `return getattr(self.inner, name)`, which recurses for ever while there is no `inner`.
+    """
     cls = type(obj)
     if type(class_attribute(cls, "__getattr__")) is not FunctionType or class_attribute(cls, "__setstate__"):
         return False
-    if len(reduction) < 3 or reduction[2] is None or any(reduction[3:]):
+    _, _, state, *items = (*reduction, None)
+    if state is None or any(items):
         return False
     return _fails_when_empty(obj, reduction, lambda empty: getattr(empty, "__setstate__", None))
 
 
-def hash_breaks_loading(trail: Trail, reduction: tuple[Any, ...]) -> bool:
-    """`trail` ends in a set or at a dict's key. If it began at the same object, that is hashed while still empty."""
-    obj = trail.obj
-    is_inside_itself = sum(step.obj is obj for step in trail.upwards()) > 1
+def hash_breaks_loading(path: ObjectPath, reduction: tuple[Any, ...]) -> bool:
+    """Whether an object that is inside a set or dict of its own fails to be hashed while it is still empty."""
+    obj = path.obj
+    is_inside_itself = sum(step.obj is obj for step in path.upwards()) > 1
     return is_inside_itself and _fails_when_empty(obj, reduction, hash)
 
 
@@ -69,7 +77,8 @@ def _starts_empty(reduction: tuple[Any, ...]) -> bool:
     return getattr(reduction[0], "__name__", None) == "__newobj__"
 
 
-def _fails_when_empty(obj: object, reduction: tuple[Any, ...], action: Any) -> bool:
+def _fails_when_empty(obj: object, reduction: tuple[Any, ...], action: Callable[[object], object]) -> bool:
+    """Tries `action` on an empty instance, such as pickle starts from."""
     maker = class_attribute(type(obj), "__new__")
     if not _starts_empty(reduction) or is_a(maker, staticmethod) or class_attribute(type(obj), "__del__"):
         return False  # making an empty one would run more of the class's own code

@@ -1,1 +1,1 @@
-"""What workers hold, as far as the kernel can tell, for the rules that compare that with the kernel."""
+"""What workers hold, as far as the kernel can tell, for the rules that compare that with what the kernel holds."""

@@ -1,4 +1,7 @@
-"""The statements by which the notebook changes something that belongs to an imported module."""
+"""Finds the statements by which the notebook has changed something that workers make for themselves.
+
+That is a module, which each worker imports, or an object from a set-up cell, which each worker runs.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from nbsafe.definitions.source.cell import Cell
-from nbsafe.definitions.source.effects import MUTATORS, changes
+from nbsafe.definitions.source.effects import MUTATORS, Effect, changes, effects_in
 from nbsafe.guard.objects import (
     MISSING,
     attributes,
@@ -22,24 +25,32 @@ from nbsafe.guard.objects import (
     notebook,
     own_name,
 )
-from nbsafe.guard.sources import Place, Sources
+from nbsafe.guard.sources import CellLine, Sources
 
 # Workers are given the kernel's `sys.path` and `os.environ` as they start.
 PASSED_ON = frozenset({"sys", "os", "builtins", "__main__"})
+# Spares parsing the cells that cannot hold such a statement.
 _MAY_ASSIGN = re.compile(rf"(?:\.\w+|\])\s*(?::.*|[-+*/|]*)=(?!=)|\.(?:{'|'.join(MUTATORS)})\(|setattr\(")
 
 
-class Assignment(NamedTuple):
-    """`settings.RATE = 2`, `PATHS["raw"] = ...`, `settings.set_rate(2)`"""
+class CellEffect(NamedTuple):
+    """An assignment or a bare call, as in `settings.RATE = 2` or `settings.set_rate(2)`, and where it stands."""
 
-    names: tuple[str, ...]  # ("settings", "RATE")
-    how: str  # "assign", "in place" or "call"
-    line: int
-    is_certain: bool  # not under an `if`, in a loop or in a function
-    in_function: bool
+    effect: Effect
+    place: CellLine
+    statement: ast.stmt  # the top-level one that holds it
+
+    @property
+    def in_function(self) -> bool:
+        return isinstance(self.statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it runs whenever the cell gets that far, and so is not under an `if`, in a loop or in a function."""
+        return not hasattr(self.statement, "body") or isinstance(self.statement, ast.With)
 
 
-class Target(NamedTuple):
+class ModuleAttribute(NamedTuple):
     module: str
     attribute: str  # dotted, for an attribute of a class
 
@@ -50,79 +61,75 @@ class Target(NamedTuple):
         return value
 
 
-class Change(NamedTuple):
-    target: Target
-    assignment: Assignment
-    place: Place
-
-
-def changes_in(sources: Sources, modules: Iterable[str]) -> Iterator[Change]:
-    """Changes made through an imported name, as in `PATHS["raw"] = ...`, are found for `modules` alone."""
-    homemade = [module for name in modules if is_user_module(module := sys.modules.get(name))]
-    owners: dict[int, list[Target]] = {}
-    for module in homemade:
-        for name, value in attributes(module).items():
-            owners.setdefault(id(value), []).append(Target(module.__name__, name))
-    for cell in list(sources.cells):
-        if homemade or _MAY_ASSIGN.search(cell.raw):
-            for assignment in _assignments(cell):
-                for target in _targets(assignment, owners):
-                    yield Change(target, assignment, Place(cell, assignment.line))
-
-
-def _dotted(node: ast.expr) -> tuple[tuple[str, ...], bool]:
-    """The names in `a.b.c[...]`, and whether there was a subscript."""
-    match node:
-        case ast.Name(id=name):
-            return (name,), False
-        case ast.Attribute(value=inner, attr=name):
-            names, subscripted = _dotted(inner)
-            return (names if subscripted or not names else (*names, name)), subscripted
-        case ast.Subscript(value=inner):
-            return _dotted(inner)[0], True
-    return (), False
+class ModuleChange(NamedTuple):
+    target: ModuleAttribute
+    cause: CellEffect
+    place: CellLine
 
 
 @functools.lru_cache(maxsize=10_000)
-def _assignments(cell: Cell) -> list[Assignment]:
-    found = []
-    for statement in cell.tree.body:
-        is_certain = not hasattr(statement, "body") or isinstance(statement, ast.With)
-        in_function = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-        for node in ast.walk(statement):
-            match node:
-                case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                    names, subscripted = _dotted(node)
-                    how = "in place" if subscripted else "assign"
-                case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=str(name)), _]):
-                    names, how = (*_dotted(owner)[0], name), "assign"
-                case ast.Expr(value=ast.Call(func=ast.Attribute(value=receiver, attr=method))) if method in MUTATORS:
-                    names, how = _dotted(receiver)[0], "in place"
-                case ast.Expr(value=ast.Call(func=function)):
-                    names, how = _dotted(function)[0], "call"
-                case _:
-                    continue
-            if names:
-                found.append(Assignment(names, how, node.lineno, is_certain, in_function))
-    return found
+def _effects_of(cell: Cell) -> list[CellEffect]:
+    found = [
+        CellEffect(effect, CellLine(cell, effect.node.lineno), statement)
+        for statement in cell.tree.body
+        for effect in effects_in(statement)
+        if effect.kind != "name"
+    ]
+    return sorted(found, key=lambda each: each.place.line)
 
 
-def _targets(assignment: Assignment, owners: dict[int, list[Target]]) -> Iterator[Target]:
-    first, *rest = assignment.names
+def effects_on_variable(sources: Sources, name: str) -> Iterator[CellEffect]:
+    """The assignments and bare calls, outside functions, that begin with this variable since it was last bound."""
+    bound = sources.binding_of(name)
+    cells = list(sources.cells)
+    for cell in cells[cells.index(bound.cell) :] if bound else cells:
+        for each in _effects_of(cell) if name in cell.raw else ():
+            is_later = bound is None or cell is not bound.cell or each.place.line >= bound.line
+            if each.effect.names[0] == name and is_later and not each.in_function:
+                yield each
+
+
+def changes_in(sources: Sources, modules: Iterable[str]) -> Iterator[ModuleChange]:
+    """Every change that the cells' source makes to a module, whether or not it has run.
+
+    One that goes through an imported name, as `PATHS["raw"] = ...` does, is found only for the user's own `modules`.
+    """
+    own_modules = [module for name in modules if is_user_module(module := sys.modules.get(name))]
+    holders: dict[int, list[ModuleAttribute]] = {}  # by the id of the value
+    for module in own_modules:
+        for name, value in attributes(module).items():
+            holders.setdefault(id(value), []).append(ModuleAttribute(module.__name__, name))
+    for cell in list(sources.cells):
+        if own_modules or _MAY_ASSIGN.search(cell.raw):
+            for cause in _effects_of(cell):
+                yield from (ModuleChange(target, cause, cause.place) for target in _targets(cause.effect, holders))
+
+
+def _targets(effect: Effect, holders: dict[int, list[ModuleAttribute]]) -> Iterable[ModuleAttribute]:
+    """The attributes of modules that one statement changes."""
+    if effect.changed is None:  # `settings.set_rate(2)`
+        function, rest = _through_modules(effect.names)
+        if type(function) is FunctionType and not rest and is_user_module(sys.modules.get(module_name(function))):
+            return [ModuleAttribute(module_name(function), name) for name in sorted(changes(function.__code__).changed)]
+        return []
+    if effect.kind == "attribute":
+        *owner_names, attribute = effect.names
+        owner, rest = _through_modules(owner_names)
+        if is_a(owner, ModuleType) and not rest:  # `settings.RATE = 2`
+            return [] if owner.__name__ in PASSED_ON else [ModuleAttribute(owner.__name__, attribute)]
+        if is_a(owner, type):  # `Model.RATE = 2`
+            is_imported = not rest and not is_from_notebook(owner)
+            return [ModuleAttribute(module_name(owner), f"{own_name(owner)}.{attribute}")] if is_imported else []
+    else:
+        owner, _ = _through_modules(effect.changed)
+    # `PATHS["raw"] = ...`. In a library, this is how options are set, and those are NB306's.
+    return [] if is_a(owner, type) or is_a(owner, ModuleType) else holders.get(id(owner), [])
+
+
+def _through_modules(names: Iterable[str]) -> tuple[object, list[str]]:
+    """Follows a dotted name for as long as it leads into modules. Gives where it got to, and the names left over."""
+    first, *rest = names
     obj = notebook().get(first, MISSING)
-    while len(rest) > 1 and is_a(obj, ModuleType):
+    while rest and is_a(obj, ModuleType):
         obj = attributes(obj).get(rest.pop(0), MISSING)
-    if assignment.how != "assign" and rest and is_a(obj, ModuleType):
-        obj = attributes(obj).get(rest.pop(), MISSING)
-    is_plain = assignment.how == "assign" and len(rest) == 1
-    if assignment.how == "call":
-        if type(obj) is FunctionType and not rest and is_user_module(module := sys.modules.get(module_name(obj))):
-            yield from (Target(module.__name__, name) for name in sorted(changes(obj.__code__).changed))
-    elif is_a(obj, ModuleType):
-        if is_plain and obj.__name__ not in PASSED_ON:
-            yield Target(obj.__name__, rest[0])
-    elif is_a(obj, type):
-        if is_plain and not is_from_notebook(obj):
-            yield Target(module_name(obj), f"{own_name(obj)}.{rest[0]}")
-    else:  # not for a library, where this is how options are set: see `options`
-        yield from owners.get(id(obj), ())
+    return obj, rest

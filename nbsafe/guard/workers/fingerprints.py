@@ -1,47 +1,69 @@
-"""A number that tells whether a value has changed, without keeping the value alive.
+"""Tells whether a value has changed in a way that its user would call a change.
 
-Running an unchanged cell again makes new objects with the same fingerprints. Very large values are sampled, so a
-small change inside one can go unseen.
+The kernel takes a fingerprint of every variable when it forks (NB301), and a worker of its task's globals around the
+task (NB401). What is sent to workers never depends on one: snapshots use the exact comparison in
+`snapshot/pickling/contents.py`. That would not serve here, because a fingerprint must
+
+- run none of the value's code, since most variables have nothing to do with the call;
+- cost a few milliseconds at most, and keep nothing alive, so a very large value is sampled;
+- stay the same when an unchanged cell is run again, or when reading an object fills a cache inside it.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable
 from itertools import islice
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import xxhash
 
-from nbsafe.guard.objects import ATOMS, attributes, class_attribute, is_a, is_from_notebook, is_users_own, own_name
+from nbsafe.guard.objects import (
+    ATOMS,
+    attributes,
+    class_attribute,
+    is_a,
+    is_from_notebook,
+    is_process_wide,
+    is_users_own,
+    own_name,
+)
 
 _OBJECTS = 300
+_DEPTH = 8
 _SAMPLE = 1000
-_DEPTH = 5
 _COLUMNS = 50
 _BYTES = 32_000_000  # of arrays, read whole
 _ITEMS = 100_000  # of one flat list or dict, read whole
+_SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
+_RECORD_CLASSES = ("BaseEstimator", "SimpleNamespace", "Namespace")
+_SHOWN_BY_REPR = ("pathlib", "datetime", "decimal", "fractions", "re", "enum")
 
 
-def fingerprint(value: object) -> int:
+def fingerprint(value: object, *, inside_libraries: bool = False) -> int:
+    """A number that changes with the value.
+
+    A library's object counts as unchanged, since a client or a thread changes by itself; unless `inside_libraries`.
+    """
     try:
-        return hash(_Describer().describe(value, _DEPTH))
-    except Exception:
+        return hash(_Describer(inside_libraries).describe(value, _DEPTH))
+    except Exception:  # another thread is changing it, or its class is odd
         return id(value)
 
 
 def of_attributes(value: object) -> dict[str, int]:
-    """For an instance of one of the user's classes; empty for anything else."""
+    """The fingerprint of each public attribute, for an instance of one of the user's classes. Else it is empty."""
     try:
         is_instance = is_users_own(value) and not own_name(value)
-        return {name: fingerprint(each) for name, each in _public_attributes(value).items()} if is_instance else {}
+        return {name: fingerprint(each) for name, each in _state_of(value).items()} if is_instance else {}
     except Exception:
         return {}
 
 
 def of_code(code: CodeType) -> Hashable:
-    """Without line numbers, which change when a comment is added above."""
+    """What the code does, without its line numbers, which change when a comment is added above."""
     return code.co_code, code.co_names, tuple(map(_of_constant, code.co_consts))
 
 
@@ -52,25 +74,17 @@ def _of_constant(constant: object) -> Hashable:
 
 
 class _Describer:
-    def __init__(self) -> None:
-        self.budget = _OBJECTS
-        self.bytes = _BYTES
+    """Turns a value into nested tuples, until it has used up its allowance of objects and of bytes."""
 
-    def flat(self, values: Any) -> Hashable:
-        """All of a long run of numbers or strings, of which `each` sees only a few."""
-        if len(values) <= _ITEMS and self.bytes > 0 and {int, float, str, bool}.issuperset(map(type, values)):
-            self.bytes -= 100 * len(values)
-            return hash(tuple(values))
-        return None
-
-    def each(self, values: Any, depth: int) -> Hashable:
-        return tuple(self.describe(value, depth - 1) for value in list(islice(values, self.budget)))
+    def __init__(self, inside_libraries: bool) -> None:
+        self.inside_libraries = inside_libraries
+        self.objects_left, self.bytes_left = _OBJECTS, _BYTES
 
     def describe(self, value: Any, depth: int) -> Hashable:
         cls = type(value)
-        self.budget = max(self.budget - 1, 0)
+        self.objects_left = max(self.objects_left - 1, 0)
         if cls in (str, bytes, bytearray):
-            sample = value[:: len(value) // (100 * _SAMPLE) + 1]
+            sample = value[:: len(value) // _ITEMS + 1]
             return len(value), bytes(sample) if cls is bytearray else sample
         if cls in ATOMS:
             return hex(value) if cls is int else repr(value)  # -1 and -2 hash alike, and each NaN differently
@@ -79,82 +93,121 @@ class _Describer:
         if is_a(value, dict):
             keys, values = dict.keys(value), dict.values(value)
             return len(keys), self.each(values, depth), self.each(keys, depth), self.flat(values)
-        if cls in (list, tuple):
-            return len(value), self.each(value[:: len(value) // _OBJECTS + 1], depth), self.flat(value)
+        if base := next((base for base in _SEQUENCES if issubclass(cls, base)), None):
+            items = value if cls in (list, tuple) else list(base.__iter__(value))
+            return len(items), self.each(items[:: len(items) // _OBJECTS + 1], depth), self.flat(items)
         if cls in (set, frozenset):
             return len(value), frozenset(each for each in islice(value, _SAMPLE) if type(each) in ATOMS)
+        return self.describe_code(value, depth) or self.describe_data(value, depth) or self.describe_other(value, depth)
+
+    def each(self, values: Iterable[Any], depth: int) -> Hashable:
+        sample = list(islice(values, self.objects_left))
+        self.objects_left -= len(sample) // 2  # set aside now, or each level would take the whole allowance again
+        return tuple(self.describe(value, depth - 1) for value in sample)
+
+    def flat(self, values: Collection[Any]) -> Hashable:
+        """All of a long run of numbers or strings, of which `each` sees only a few."""
+        if len(values) <= _ITEMS and self.bytes_left > 0 and {int, float, str, bool}.issuperset(map(type, values)):
+            self.bytes_left -= 100 * len(values)
+            return hash(tuple(values))
+        return None
+
+    def describe_code(self, value: Any, depth: int) -> Hashable:
+        """For a function, class or module; None for anything else."""
+        cls = type(value)
         if cls is FunctionType:
-            return of_code(value.__code__), self.each(_held_by(value), depth)
+            held = [value.__defaults__, value.__kwdefaults__]
+            if "__class__" not in value.__code__.co_freevars:
+                held += [cell.cell_contents for cell in value.__closure__ or ()]
+            return of_code(value.__code__), self.each(held, depth)
         if cls in (staticmethod, classmethod, property):
-            return self.describe(value.fget if cls is property else value.__func__, depth)
+            return self.each([value.fget if cls is property else value.__func__], depth)
         if is_a(value, ModuleType):
-            return attributes(value).get("__name__")
+            return str(attributes(value).get("__name__"))
         if is_a(value, type):
             members = [each for name, each in vars(value).items() if _is_written_by_user(name, each)]
             return value.__name__, self.each(members, depth) if is_from_notebook(value) else None
-        if (wrapped := attributes(value).get("__wrapped__")) is not None:
-            return self.describe(wrapped, depth)
-        if _is_described_by_attributes(value):
-            return cls.__name__, self.describe(_public_attributes(value), depth)
-        return self.describe_library_object(value, depth)
+        if cls.__name__ in ("_tuplegetter", "member_descriptor"):  # a named tuple's field, or a slot
+            return cls.__name__
+        wrapped = attributes(value).get("__wrapped__")
+        return None if wrapped is None else self.each([wrapped], depth)
 
-    def describe_library_object(self, value: Any, depth: int) -> Hashable:
-        numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    def describe_data(self, value: Any, depth: int) -> Hashable:
+        """For the arrays and tables of NumPy, pandas and PyTorch; None for anything else."""
+        numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
         cls = type(value)
-        if numpy is not None and is_a(value, numpy.generic):
-            return bytes(value.tobytes())
-        if numpy is not None and cls is numpy.ndarray and _owns_its_memory(value, numpy):
+        if numpy is None:
+            return None
+        if is_a(value, numpy.generic):
+            return cls.__name__, bytes(value.tobytes())
+        if cls is numpy.ndarray and not is_shared_array(value):
             is_contiguous = value.flags.c_contiguous or value.flags.f_contiguous
-            if value.nbytes <= self.bytes and is_contiguous and not value.dtype.hasobject:
-                self.bytes -= value.nbytes
+            if value.nbytes <= self.bytes_left and is_contiguous and not value.dtype.hasobject:
+                self.bytes_left -= value.nbytes
                 return value.shape, xxhash.xxh3_64_intdigest(value.ravel("K").view("u1").data)
             sample = value.flat[:: value.size // _SAMPLE + 1]
             return value.shape, self.each(sample, depth) if value.dtype.hasobject else sample.tobytes()
         if pandas is not None and cls is pandas.DataFrame:
-            columns = (column for _, column in islice(value.items(), _COLUMNS))
-            return value.shape, self.each(columns, depth + 1)
-        if pandas is not None and numpy is not None and cls is pandas.Series:
+            return value.shape, tuple(self.describe(column, depth) for _, column in islice(value.items(), _COLUMNS))
+        if pandas is not None and cls is pandas.Series:
             is_numeric = isinstance(value.dtype, numpy.dtype) and not value.dtype.hasobject
-            if is_numeric and value.nbytes <= self.bytes:
+            if is_numeric and value.nbytes <= self.bytes_left:
                 return self.describe(value.to_numpy().copy(), depth)
             return len(value), repr(value.iloc[:: len(value) // _OBJECTS + 1].tolist())
-        if cls.__module__.partition(".")[0] in ("pathlib", "datetime", "decimal", "fractions", "re", "enum"):
+        if self.inside_libraries and torch is not None and is_a(value, torch.Tensor):
+            return id(value), None if value.is_shared() else value._version  # private: it counts changes in place
+        return None
+
+    def describe_other(self, value: Any, depth: int) -> Hashable:
+        cls = type(value)
+        if cls.__module__.partition(".")[0] in _SHOWN_BY_REPR:
             return repr(value)
-        if cls.__name__ in ("_tuplegetter", "member_descriptor"):  # a named tuple's field, or a slot
-            return cls.__name__
-        # Its insides may change by themselves, or be shared with the workers, as `multiprocessing.Value`'s are.
+        is_record = is_users_own(value) or any(base.__name__ in _RECORD_CLASSES for base in cls.__mro__)
+        if is_record and not own_name(value):
+            return cls.__name__, self.describe(_state_of(value, self.inside_libraries), depth)
+        if self.inside_libraries and not is_process_wide(value):
+            return id(value), self.describe(_state_of(value, with_private_containers=True), depth)
         return id(value)
 
 
-def _is_described_by_attributes(value: object) -> bool:
-    if any(base.__name__ in ("BaseEstimator", "SimpleNamespace", "Namespace") for base in type(value).__mro__):
-        return True
-    return is_users_own(value) and not own_name(value)
+def _state_of(value: object, with_private_containers: bool = False) -> dict[str, object]:
+    """Its public attributes. The others are often caches, which fill without changing any result."""
+    cls, state = type(value), attributes(value)
+    if is_users_own(value):
+        for slot in [
+            each for base in cls.__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType
+        ]:
+            state[slot.__name__] = _slot_value(slot, value)
+
+    def is_state(name: str) -> bool:
+        if type(class_attribute(cls, name)).__name__ == "cached_property":
+            return False
+        is_container = type(state[name]) in (dict, list, set) and "cache" not in name
+        return not name.startswith("_") or (with_private_containers and is_container)
+
+    return {name: each for name, each in state.items() if is_state(name)}
 
 
-def _public_attributes(value: object) -> dict[str, object]:
-    """The others are often caches, which using the object in the kernel fills without changing any result."""
-    return {
-        name: each
-        for name, each in attributes(value).items()
-        if not name.startswith("_") and type(class_attribute(type(value), name)).__name__ != "cached_property"
-    }
-
-
-def _held_by(function: FunctionType) -> list[object]:
-    held: list[object] = [function.__defaults__, function.__kwdefaults__]
-    if "__class__" not in function.__code__.co_freevars:
-        held += [cell.cell_contents for cell in function.__closure__ or ()]
-    return held
+def _slot_value(slot: MemberDescriptorType, owner: object) -> object:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:  # it has not been set
+        return None
 
 
 def _is_written_by_user(name: str, member: object) -> bool:
+    """As opposed to what Python or a dataclass puts into a class."""
     is_method = type(member) is FunctionType and member.__code__.co_filename != "<string>"
     return is_method or not name.startswith(("__", "_abc_"))
 
 
-def _owns_its_memory(array: Any, numpy: ModuleType) -> bool:
-    """False for a view of shared memory or of a file, where forked workers do see changes."""
-    while type(array) is numpy.ndarray:
-        array = array.base
-    return array is None
+def is_shared_array(value: Any) -> bool:
+    """Whether it is a view of shared memory or of a file, through which other processes do see a change."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not is_a(value, numpy.ndarray):
+        return False
+    while is_a(value, numpy.ndarray):
+        value = value.base
+    while type(value) is memoryview:
+        value = value.obj
+    return type(value).__name__ == "mmap" or "_wrapper" in attributes(value)  # the latter is a `RawArray`

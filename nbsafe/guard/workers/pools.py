@@ -1,4 +1,4 @@
-"""What a pool's running workers hold, so that the guard can tell when the kernel has moved on."""
+"""Remembers what each pool's workers started with, so that the rules can tell when the kernel has moved on."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import multiprocessing.process
 import os
 import sys
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
-from nbsafe.definitions.source.bytecode import global_use
+from nbsafe.definitions.source.bytecode import global_use, mentioned_names
 from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.objects import (
     ATOMS,
@@ -24,20 +23,23 @@ from nbsafe.guard.objects import (
     is_user_module,
     is_users_own,
     module_name,
+    notebook,
+    variables,
 )
-from nbsafe.guard.walk.survey import INITIALIZERS, Survey
-from nbsafe.guard.workers.fingerprints import fingerprint, of_code
-from nbsafe.guard.workers.module_files import modified
+from nbsafe.guard.sources import Sources
+from nbsafe.guard.walk.findings import INITIALIZERS, Findings
+from nbsafe.guard.workers import options
+from nbsafe.guard.workers.assignments import changes_in
+from nbsafe.guard.workers.files import modified
+from nbsafe.guard.workers.fingerprints import fingerprint, of_attributes, of_code
 from nbsafe.guard.workers.threads import Threads
-from nbsafe.tasks.watched import Address, Move
 
-# Workers that start within this many seconds of each other share one snapshot.
-_TOGETHER = 1.0
+_TOGETHER = 1.0  # seconds; workers that start closer to each other than this are taken to hold the same
 _DATA = ATOMS | CONTAINERS
 
 
 def path_of_new_worker() -> list[str]:
-    """multiprocessing and loky take "" in `sys.path` for the folder where the kernel started, not the present one."""
+    """Its `sys.path`. multiprocessing and loky take "" for the folder where the kernel started, not the present one."""
     path = list(map(str, sys.path))
     if "" in path:
         path[path.index("")] = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
@@ -52,7 +54,7 @@ class ModuleVersion:
         self.spec = attributes(module).get("__spec__")  # `importlib.reload` makes a new one
         self.file_time = modified(module)
         self.data = {name: fingerprint(value) for name, value in contents.items() if is_one_of(value, _DATA)}
-        self.code: dict[tuple[str, str], CodeType] = {}
+        self.code: dict[tuple[str, str], CodeType] = {}  # by the names of the class, or function, and of the method
         for name, value in contents.items():
             is_own_class = is_a(value, type) and module_name(value) == module.__name__
             for member, function in (attributes(value) if is_own_class else {"": value}).items():
@@ -68,96 +70,112 @@ class ModuleVersion:
         return any(new is not old and of_code(new) != of_code(old) for new, old in pairs)
 
 
+class KernelAtFork:
+    """What a worker that is forked at this moment inherits. It keeps none of the notebook's objects alive."""
+
+    def __init__(self, sources: Sources) -> None:
+        values = variables()
+        self.ids = {name: id(value) for name, value in values.items()}
+        self.variables = {name: fingerprint(value) for name, value in values.items()}
+        self.attributes = {name: of_attributes(value) for name, value in values.items()}
+        changed = {change.target for change in changes_in(sources, list(sys.modules))}
+        self.module_attributes = {target: fingerprint(target.value()) for target in changed}
+        self.options = options.changed_options()
+        self.threads = Threads.now()
+
+    def has_current(self, name: str) -> bool:
+        """Whether the worker's variable is as the kernel's is."""
+        return self.variables.get(name) == fingerprint(notebook().get(name))
+
+
 @dataclass
-class Workers:
+class WorkerGroup:
     """Workers that started together."""
 
+    modules: dict[str, ModuleVersion]  # the user's own, as these workers imported them
+    at_fork: KernelAtFork | None = None
     started: float = field(default_factory=time.monotonic)
-    ended: list[Callable[[], bool]] = field(default_factory=list)
-    modules: dict[str, ModuleVersion] = field(default_factory=dict)  # the user's own, as these workers imported them
+    has_ended: list[Callable[[], bool]] = field(default_factory=list)  # for each worker whose adapter can tell
     path: dict[str, None] = field(default_factory=lambda: dict.fromkeys(path_of_new_worker()))
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
-    inherited: dict[object, int] | None = None  # if forked: fingerprints of the kernel's state
-    imported: frozenset[str] = frozenset()  # if forked: the modules that the kernel had
-    threads: Threads | None = None  # if forked: those that were left behind
 
     @property
-    def are_running(self) -> bool:
-        return not self.ended or not all(has_ended() for has_ended in self.ended)
+    def is_running(self) -> bool:
+        return not self.has_ended or not all(has_ended() for has_ended in self.has_ended)
 
 
-class Initialized(NamedTuple):
-    """The function that sets a global as each worker starts."""
+class GlobalSetter(NamedTuple):
+    """A function that sets a global as each worker starts."""
 
     function: FunctionType
     has_own_copy: bool  # of the notebook's globals, which tasks do not share
 
 
 @dataclass
-class PoolMemory:
-    groups: list[Workers] = field(default_factory=list)
-    latest_modules: dict[str, ModuleVersion] = field(default_factory=dict)  # for workers that are about to start
-    has_had_tasks: bool = False
-    has_initializer: bool = False
-    moves: dict[tuple[Address, int], Move] = field(default_factory=dict)  # by a generator and the state that it left
-    # What the initializer does:
-    initialized: dict[str, Initialized] = field(default_factory=dict)  # globals that it assigns or changes in place
-    initializer_assigns: set[str] = field(default_factory=set)
-    initializer_reads: set[str] = field(default_factory=set)
-    initializer_mentions: set[str] = field(default_factory=set)
+class InitializerEffects:
+    """What a pool's initializer, and the functions that it calls, may do in each worker."""
 
-    def note_initializer(self, survey: Survey, objects: Mapping[str, object]) -> None:
-        for function, visit in survey.functions:
-            if visit.trail.root in INITIALIZERS and is_notebook_function(function):
-                for changed in changes(function.__code__).changed:
-                    self.initialized[changed] = Initialized(function, visit.means == "cloudpickle")
-                self.initializer_assigns |= global_use(function.__code__).assigned
-                self.initializer_reads |= set(global_use(function.__code__).names)
+    exists: bool = False
+    setters: dict[str, GlobalSetter] = field(default_factory=dict)  # by the globals that it assigns or changes in place
+    assigns: set[str] = field(default_factory=set)
+    reads: set[str] = field(default_factory=set)
+    mentions: set[str] = field(default_factory=set)  # every name and attribute in its code
+
+    def learn(self, found: Findings, objects: Mapping[str, object]) -> None:
+        """Takes note of the initializer among a call's objects, if there is one."""
+        for visit in found.functions:
+            if visit.path.root in INITIALIZERS and is_notebook_function(visit.obj):
+                code, setter = visit.obj.__code__, GlobalSetter(visit.obj, visit.way == "cloudpickle")
+                self.setters.update(dict.fromkeys(changes(code).changed, setter))
+                self.assigns.update(global_use(code).assigned)
+                self.reads.update(global_use(code).names)
+                self.mentions.update(mentioned_names(code))
         if INITIALIZERS.issuperset(objects):
-            self.initializer_mentions |= survey.names
-        for given in (objects[label] for label in INITIALIZERS & objects.keys()):  # as in `initializer=np.random.seed`
-            name = None if is_users_own(given) else getattr(given, "__name__", None)
-            self.initializer_mentions.update(filter(None, [name]))
+            self.mentions |= found.names
+        for label in INITIALIZERS & objects.keys():
+            if not is_users_own(objects[label]):  # as in `initializer=np.random.seed`
+                self.mentions.add(str(getattr(objects[label], "__name__", "")))
 
-    @property
-    def was_forked(self) -> bool:
-        return any(group.inherited is not None for group in self.groups)
 
-    def oldest(self) -> Workers | None:
-        self.groups = [group for group in self.groups if group.are_running]
+@dataclass
+class PoolState:
+    """What the guard remembers of one pool, from one call to the next."""
+
+    groups: list[WorkerGroup] = field(default_factory=list)  # oldest first
+    latest_modules: dict[str, ModuleVersion] = field(default_factory=dict)  # for workers that are about to start
+    initializer: InitializerEffects = field(default_factory=InitializerEffects)
+    has_had_tasks: bool = False
+
+    def oldest(self) -> WorkerGroup | None:
+        """The running workers that are furthest behind the kernel. None if none has started yet."""
+        self.groups = [group for group in self.groups if group.is_running]
         return self.groups[0] if self.groups else None
 
-    def newest(self) -> Workers | None:
-        return self.oldest() and self.groups[-1]
+    def at_fork(self) -> KernelAtFork | None:
+        """What the oldest running workers inherited. None if they were spawned, or will be forked only now."""
+        workers = self.oldest()
+        return workers.at_fork if workers else None
+
+    def is_inherited(self, name: str) -> bool:
+        """For a forked pool: whether the variable holds the object that it held at the fork."""
+        at_fork = self.at_fork()
+        return at_fork is None or at_fork.ids.get(name) == id(notebook().get(name))
+
+    def add_worker(self, has_ended: Callable[[], bool] | None = None, forked_from: Sources | None = None) -> None:
+        if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
+            if forked_from is None:
+                self.groups.append(WorkerGroup(dict(self.latest_modules)))
+            else:
+                own = {name: ModuleVersion(each) for name, each in list(sys.modules.items()) if is_user_module(each)}
+                self.groups.append(WorkerGroup(own, KernelAtFork(forked_from)))
+        if has_ended:
+            self.groups[-1].has_ended.append(has_ended)
 
     def forget_workers_if_outdated(self) -> bool:
+        """Whether a module that the workers imported has been edited and reloaded. They are then forgotten."""
         theirs = workers.modules if (workers := self.oldest()) else {}
         ours = {name: module for name in theirs if is_user_module(module := sys.modules.get(name))}
         is_outdated = any(ModuleVersion(module).was_edited_since(theirs[name]) for name, module in ours.items())
         if is_outdated:
             self.groups, self.latest_modules = [], {}
         return is_outdated
-
-    def add_worker(
-        self, has_ended: Callable[[], bool] | None, inherits: Callable[[], dict[object, int]] | None
-    ) -> None:
-        if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
-            group = Workers(modules=dict(self.latest_modules))
-            if inherits:
-                group.inherited, group.imported, group.threads = inherits(), frozenset(sys.modules), Threads.now()
-                modules = list(sys.modules.items())
-                group.modules = {name: ModuleVersion(module) for name, module in modules if is_user_module(module)}
-            self.groups.append(group)
-        if has_ended:
-            self.groups[-1].ended.append(has_ended)
-
-
-class Pools:
-    def __init__(self) -> None:
-        self._memories: weakref.WeakKeyDictionary[object, PoolMemory] = weakref.WeakKeyDictionary()
-
-    def of(self, pool: object | None) -> PoolMemory:
-        return PoolMemory() if pool is None else self._memories.setdefault(pool, PoolMemory())
-
-    def forget(self, pool: object) -> None:
-        self._memories.pop(pool, None)

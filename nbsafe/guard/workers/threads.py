@@ -1,4 +1,8 @@
-"""Which libraries had started threads of their own when the kernel forked. A fork copies none of those threads."""
+"""Finds out which libraries had started threads of their own when the kernel forked.
+
+A fork copies none of those threads. polars and OpenMP do not say whether theirs are running, so this reads Linux's
+`/proc`, and finds nothing on other systems.
+"""
 
 from __future__ import annotations
 
@@ -8,36 +12,39 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Collection
 from typing import NamedTuple
 
 _THREADS = "/proc/self/task"
 _POLARS_WORKER = re.compile(r"polars-\d+")  # importing polars starts others, which no query waits for
-_GOMP_CODE = re.compile(r"(?m)^(\w+)-(\w+) r-xp .* (/.*/libgomp[^/]*)$")
+_GOMP_CODE = re.compile(r"(?m)^(\w+)-(\w+) r-xp .* (/.*/libgomp[^/]*)$")  # in `/proc/self/maps`
 _LONGEST_SPIN = 0.5  # seconds; OpenMP's threads spin for a moment after their work, and cannot be placed until then
 
 
 class Threads(NamedTuple):
-    """Cheap to take at every fork. What the threads belong to is looked up only when a task needs it."""
+    """The kernel's threads at one moment. What they belong to is looked up only when a task needs it."""
 
-    ids: frozenset[str]  # on Linux: those that Python did not start
+    ids: frozenset[str]  # of those that Python did not start
     jax_had_started: bool
+    numba_had_started_openmp: bool
 
     @classmethod
     def now(cls) -> Threads:
         ids: set[str] = set()
         with contextlib.suppress(OSError):
             ids = set(os.listdir(_THREADS)) - {str(each.native_id) for each in threading.enumerate()}
-        return cls(frozenset(ids), bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)))
+        # Private: each public way to ask for JAX's backends starts them.
+        jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+        return cls(frozenset(ids), bool(jax_backends), _numba_has_started_openmp())
 
     def polars_had_started(self) -> bool:
         return any(_POLARS_WORKER.match(_read(f"{_THREADS}/{each}/comm")) for each in self.ids)
 
-    def openmp_had_started(self, files: Collection[str]) -> bool:
-        """For these copies of GNU OpenMP. Its threads have no names, but they wait inside its code."""
-        code = [range(int(start, 16), int(end, 16)) for start, end, file in _openmp_code() if file in files]
+    def openmp_had_started(self, package: str) -> bool:
+        """For the GNU OpenMP that this package runs on. Its threads have no names, but they wait inside its code."""
+        code = _openmp_code(package)
         deadline = time.monotonic() + _LONGEST_SPIN
         while code:
+            # The last word is the address of a waiting thread's next instruction, or else "running".
             places = [place for each in self.ids for place in _read(f"{_THREADS}/{each}/syscall").split()[-1:]]
             if any(place.startswith("0x") and int(place, 16) in span for place in places for span in code):
                 return True
@@ -47,15 +54,20 @@ class Threads(NamedTuple):
         return False
 
 
-def openmp_files_of(package: str) -> list[str]:
-    """The loaded copies of GNU OpenMP that this package may run on: the one that its wheel brings, or else any."""
-    files = [file for _, _, file in _openmp_code()]
+def _numba_has_started_openmp() -> bool:
+    """On Linux numba's "omp" layer is GNU OpenMP, and numba ends a forked process that runs parallel code on it."""
+    if sys.platform == "linux" and "numba" in sys.modules:
+        with contextlib.suppress(ValueError, AttributeError):  # no parallel code has run yet
+            return bool(sys.modules["numba"].threading_layer() == "omp")
+    return False
+
+
+def _openmp_code(package: str) -> list[range]:
+    """The addresses of the copy of GNU OpenMP that the package's wheel brings, or else of every loaded copy."""
+    copies = {file: range(int(a, 16), int(b, 16)) for a, b, file in _GOMP_CODE.findall(_read("/proc/self/maps"))}
     folders = (f"/{package}/", f"/{'scikit_learn' if package == 'sklearn' else package}.libs/")
-    return [file for file in files if any(folder in file for folder in folders)] or files
-
-
-def _openmp_code() -> list[tuple[str, str, str]]:
-    return _GOMP_CODE.findall(_read("/proc/self/maps"))
+    own = [span for file, span in copies.items() if any(folder in file for folder in folders)]
+    return own or list(copies.values())
 
 
 def _read(path: str) -> str:

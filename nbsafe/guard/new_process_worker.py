@@ -1,4 +1,4 @@
-"""The other side of `probe`. It imports little, so that the process is like any new worker."""
+"""Runs in the process that `new_process.py` starts. It imports little, so that the process is like any new worker."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 
 def load(path: str, unpickler: str, answer: Any) -> None:
+    """Sends None down the pipe `answer` if the file loads, and otherwise a note on why not."""
     try:
         with open(path, "rb") as file:
             importlib.import_module(unpickler).load(file)
@@ -19,7 +20,7 @@ def load(path: str, unpickler: str, answer: Any) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """Without the error's message, which may quote a value."""
+    """Says what was raised, and where. It leaves out the error's message, which may quote a value."""
     text = f"loading it raised `{type(error).__name__}`"
     if isinstance(error, ImportError) and error.name:
         text += f" for `{error.name}`"

@@ -1,0 +1,206 @@
+"""The guard as adapters see it: it checks a call as that begins, and explains the failures that they report.
+
+Its methods are those of `nbsafe.libraries.listener.GuardInterface`, which says when each is called. Some are called on
+a pool's own thread.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, NamedTuple, Protocol
+
+from nbsafe.diagnostics.catalogue import CODES
+from nbsafe.diagnostics.model import ParallelCallError
+from nbsafe.guard import evidence, reporting
+from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.locating import CallSite, sites_of
+from nbsafe.guard.objects import function_behind, own_name
+from nbsafe.guard.rules import nb103_unsendable_object, nb105_cannot_rebuild, nb201_result, nb202_exception
+from nbsafe.guard.rules import running as rules
+from nbsafe.guard.sources import Sources
+from nbsafe.guard.walk import walker
+from nbsafe.guard.watch import CellWatches, Report, Watch
+from nbsafe.guard.workers.pools import PoolState
+from nbsafe.hooks.faults import surviving
+from nbsafe.libraries.listener import Objects, Returned
+from nbsafe.snapshot.route import Route, StartMethod
+from nbsafe.tasks.mailbox import OUTPUT_LOCK
+
+# A loop of like calls is checked this many times, and from then on for about a hundredth of its running time.
+ALWAYS_CHECKED = 3
+_REST = 100
+_IF_SPAWNED = "this is how the call would go on Windows and macOS; here its workers are forked"
+
+
+class GuardSettings(Protocol):
+    guard: Any
+    assume_spawn: Any
+
+
+@dataclass
+class _Loop:
+    """The like calls of one cell."""
+
+    checks: int = 0
+    rest_until: float = 0.0
+
+
+class _LatestCall(NamedTuple):
+    """For a failure that a pool's own thread reports, when the notebook's stack no longer shows the call."""
+
+    sites: list[CallSite]
+    task: str | None
+
+
+class Guard:
+    def __init__(self, sources: Sources, settings: GuardSettings) -> None:
+        self.sources, self.settings = sources, settings
+        self._pools: weakref.WeakKeyDictionary[object, PoolState] = weakref.WeakKeyDictionary()
+        self._latest: weakref.WeakKeyDictionary[object, _LatestCall] = weakref.WeakKeyDictionary()  # by pool
+        self._start_cell()
+
+    def _start_cell(self) -> None:
+        self._cell = self.sources.current
+        self._loops: dict[Hashable, _Loop] = {}
+        self._watches = CellWatches()
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.settings.guard == "raise")
+
+    # Before a call.
+
+    def departing(self, route: Route, objects: Objects) -> ParallelCallError | Watch | None:
+        if self._cell is not self.sources.current:
+            self._start_cell()
+        loop = self._loops.setdefault(_likeness(route, objects), _Loop())
+        started = time.perf_counter()
+        if started < loop.rest_until and "initializer" not in objects:  # the checks of a pool's tasks depend on that
+            return None
+        error, watch = self._check(route, objects)
+        loop.checks += 1
+        if error is None and loop.checks >= ALWAYS_CHECKED:
+            now = time.perf_counter()
+            loop.rest_until = now + _REST * (now - started)
+        return error or watch
+
+    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, Watch | None]:
+        call, watch = self._walk(route, objects), None
+        is_initializer = "initializer" in objects
+        if route.pool is not None and not is_initializer:
+            self._latest[route.pool] = _LatestCall(list(call.sites), own_name(objects.get("task")))
+        call.pool.initializer.learn(call.found, objects)
+        problems = evidence.confirmed(call, rules.FAILURES + rules.DIFFERENCES, trusts_model=self.is_strict)
+        will_run = not any(problem.when_loading for problem in problems)
+        if will_run and is_initializer:
+            call.pool.initializer.exists = True
+        elif will_run:
+            call.pool.has_had_tasks = True
+            problems += rules.run(rules.HAZARDS, call)
+            with surviving("watching what a call's tasks change"):
+                certain, watch = self._watches.begin(call, self._reporter(call), strict=self.is_strict)
+                problems += certain
+        warnings = [problem for problem in problems if CODES[problem.code].severity != "note"]
+        problems = warnings or problems + rules.run(rules.NOTES, call)  # a note would only distract from a warning
+        if self.settings.assume_spawn and call.is_forked:
+            problems += self._as_if_spawned(call)
+        return self.report(call, problems), watch
+
+    def _as_if_spawned(self, forked: CheckedCall) -> list[Problem]:
+        call = self._walk(forked.route._replace(start_method="spawn", inherited=False, hangs=False), forked.objects)
+        # There, locks would have been made for spawned workers too.
+        call.found.obstacles = [each for each in call.found.obstacles if each.cause != "fork_lock"]
+        problems = evidence.confirmed(call, rules.IN_A_NEW_PROCESS, trusts_model=True)
+        return [replace(each, notes=(*each.notes, _IF_SPAWNED), when_loading=False) for each in problems]
+
+    def _reporter(self, call: CheckedCall) -> Report:
+        """Gives what shows problems under this call's cell, later and from any thread. It keeps none of its objects."""
+        bare = CheckedCall(Route(call.route.call), self.sources, call.sites)
+        context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
+
+        def report(problems: Sequence[Problem]) -> None:
+            if problems:
+                with OUTPUT_LOCK:  # so that no worker is forked with a stream's lock held
+                    context.copy().run(reporting.report, bare, problems, strict=False)
+
+        return report
+
+    # After a failure.
+
+    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
+        call = self._walk(route._replace(hangs=False), objects, walker.AFTER_A_FAILURE)
+        problems = rules.run(rules.FAILURES, call)
+        if route.trial is None:  # the walk only resembles this pickler, which may well send what the walk would not
+            problems = [problem for problem in problems if not problem.when_loading]
+        if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
+            problems = [nb103_unsendable_object.too_deep(call)]
+        self.report(call, problems)
+
+    def cannot_load(self, route: Route, objects: Objects, raised: str) -> ParallelCallError | None:
+        call = self._walk(route, objects, walker.AFTER_A_FAILURE)
+        return self.report(call, _failures_to_load(call) or [nb105_cannot_rebuild.unforeseen(call, raised)])
+
+    def sending_names(self, route: Route, named: Objects) -> ParallelCallError | None:
+        call = self._walk(route._replace(by_name=True), named, walker.AFTER_A_FAILURE)
+        is_missing = any(evidence.workers_lack(call, name) for name in named)
+        return self.report(call, _failures_to_load(call)) if is_missing else None
+
+    def cannot_return(
+        self, route: Route, error: BaseException, kind: Returned, culprit: type | None
+    ) -> ParallelCallError | None:
+        call, latest = CheckedCall(route, self.sources, self._sites(route)), self._latest_call(route)
+        explain = nb202_exception.explain if kind == "exception" else nb201_result.explain
+        return self.report(call, [explain(call, latest.task, error, culprit)])
+
+    # Pools.
+
+    def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
+        if start_method == "cluster":  # it has been restarted
+            self._pools.pop(pool, None)
+        else:
+            self._state_of(pool).add_worker(has_ended, self.sources if start_method == "fork" else None)
+
+    def retires_workers(self, pool: object) -> bool:
+        return self._state_of(pool).forget_workers_if_outdated()
+
+    # Shared by all of those.
+
+    def _state_of(self, pool: object | None) -> PoolState:
+        return PoolState() if pool is None else self._pools.setdefault(pool, PoolState())
+
+    def _latest_call(self, route: Route) -> _LatestCall:
+        return (route.pool is not None and self._latest.get(route.pool)) or _LatestCall([], None)
+
+    def _walk(self, route: Route, objects: Objects, limits: walker.WalkLimits = walker.BEFORE_A_CALL) -> CheckedCall:
+        pool = self._state_of(route.pool)
+        if route.start_method == "cluster" and any(group.at_fork for group in pool.groups):
+            route = route._replace(start_method="fork")
+        found = walker.walk(route, objects, limits, pool.is_inherited)
+        return CheckedCall(route, self.sources, self._sites(route), objects, found, pool)
+
+    def _sites(self, route: Route) -> list[CallSite]:
+        """From this thread's stack; or else from the pool's latest call; or else from the running cell's stack."""
+        sites, cell = sites_of(sys._getframe(), self.sources) or self._latest_call(route).sites, self.sources.current
+        return sites or sites_of(sys._current_frames().get(cell.thread) if cell else None, self.sources)
+
+    def report(self, call: CheckedCall, problems: Sequence[Problem]) -> ParallelCallError | None:
+        return reporting.report(call, problems, strict=self.is_strict)
+
+
+def _failures_to_load(call: CheckedCall) -> list[Problem]:
+    return [problem for problem in rules.run(rules.FAILURES, call) if problem.when_loading]
+
+
+def _likeness(route: Route, objects: Objects) -> Hashable:
+    """Equal for the calls of one loop: the same code, by the same route, with arguments of the same classes."""
+    task = function_behind(objects.get("task"))
+    code = id(task.__code__) if type(task) is FunctionType else own_name(task) or id(type(task))
+    args = objects.get("args")
+    classes = tuple(id(type(each)) for each in (args if type(args) is tuple else objects.values()))
+    return route.call, route.start_method, code, classes

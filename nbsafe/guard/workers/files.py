@@ -1,0 +1,108 @@
+"""Reads the files that a new worker will run: the user's own modules, and the script that is its `__main__`.
+
+A notebook has no main file. A script does, and so does a kernel after `%run -i`, or under an editor that runs a
+script's cells.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import sys
+from collections import Counter
+from collections.abc import Hashable
+from types import ModuleType
+
+from nbsafe.definitions.source.bytecode import nested_code
+from nbsafe.definitions.source.cell import outside_functions
+from nbsafe.definitions.source.text import quietly
+from nbsafe.guard.objects import attributes, notebook
+from nbsafe.guard.workers.fingerprints import of_code
+from nbsafe.snapshot.route import Route
+
+
+class SourceFile:
+    """A Python file as it is on the disk."""
+
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file, quietly():
+            self.tree = ast.parse(file.read())
+            code = compile(self.tree, path, "exec", dont_inherit=True)
+        self.functions: frozenset[Hashable] = frozenset(map(of_code, nested_code(code)))
+        # The names that some function assigns, after `global`.
+        self.reassigned = {name for node in ast.walk(self.tree) if isinstance(node, ast.Global) for name in node.names}
+
+    @functools.cached_property
+    def literals(self) -> dict[str, object]:
+        """The values of the names whose only mention outside functions gives them a literal, as `RATE = 2` does."""
+        nodes = list(outside_functions(self.tree))
+        mentions = Counter(node.id for node in nodes if isinstance(node, ast.Name))
+        mentions.update(node.asname or node.name for node in nodes if isinstance(node, ast.alias))
+        if "*" in mentions:  # a star import may replace any of them
+            return {}
+        found = {}
+        for statement in self.tree.body:
+            match statement:
+                case (
+                    ast.Assign(targets=[ast.Name(id=name)], value=value)
+                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+                ) if mentions[name] == 1:
+                    with contextlib.suppress(ValueError, TypeError):
+                        found[name] = ast.literal_eval(value)
+        return found
+
+
+def modified(module: ModuleType) -> float:
+    """When its file was last changed, or 0 if it has none."""
+    try:
+        return os.stat(attributes(module)["__file__"]).st_mtime
+    except (KeyError, TypeError, OSError):
+        return 0.0
+
+
+def file_of(module: ModuleType) -> SourceFile | None:
+    """None if it has no file, or one that does not compile."""
+    when = modified(module)
+    return _read(attributes(module)["__file__"], when) if when else None
+
+
+@functools.lru_cache(maxsize=64)
+def _read(path: str, when: float) -> SourceFile | None:
+    try:
+        return SourceFile(path)
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def has_main_file() -> bool:
+    return bool(notebook().get("__file__") or getattr(notebook().get("__spec__"), "name", None))
+
+
+def main_file() -> SourceFile | None:
+    return file_of(sys.modules["__main__"])
+
+
+def main_file_is_run(route: Route) -> bool:
+    """multiprocessing's workers run it. loky's and Dask's do not."""
+    return route.pickler in ("pickle", "dill") or route.starts_process
+
+
+def main_file_may_define(qualified_name: str) -> bool:
+    """False only if workers certainly will not find this name there."""
+    if not has_main_file():
+        return False
+    file, name = main_file(), qualified_name.partition(".")[0]
+    return file is None or any(_may_bind(node, name) for node in ast.walk(file.tree))
+
+
+def _may_bind(node: ast.AST, name: str) -> bool:
+    match node:
+        case ast.FunctionDef(name=bound) | ast.AsyncFunctionDef(name=bound) | ast.ClassDef(name=bound):
+            return bound == name
+        case ast.Name(id=bound, ctx=context):
+            return bound in ("exec", "globals") or (bound == name and isinstance(context, ast.Store))
+        case ast.alias():
+            return (node.asname or node.name) in (name, "*")
+    return False

@@ -1,0 +1,121 @@
+"""NB313: forked workers that share an open file or connection are warned of, and nothing else is."""
+
+import multiprocessing
+
+import pytest
+
+pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+
+PREPARE = """
+import collections, csv, gzip, http.client, io, logging, socket, zipfile
+Path("data").write_bytes(b"x" * 100)
+np.savez("data.npz", a=[1])
+with gzip.open("data.gz", "wb") as packed:
+    packed.write(b"x")
+server = socket.create_server(("127.0.0.1", 0))
+
+def connected():
+    connection = http.client.HTTPConnection(*server.getsockname())
+    connection.connect()
+    return connection
+
+def closed():
+    with open("data") as file:
+        return file
+
+def logger():
+    made = logging.Logger("shared")
+    made.addHandler(logging.FileHandler("log"))
+    return made
+
+class Records:
+    def __init__(self):
+        self.file = open("data", "rb")
+"""
+IS_SHARED = {
+    "open('data', 'rb', buffering=0)": True,
+    "open('data')": True,
+    "open('out', 'w')": True,
+    "csv.writer(open('out', 'w'))": True,
+    "np.load('data.npz')": True,
+    "gzip.open('data.gz')": True,
+    "(line for line in open('data'))": True,
+    "{'parts': [collections.OrderedDict(a=Records())]}": True,
+    "Records()": True,
+    "connected()": True,
+    "closed()": False,
+    "io.BytesIO(b'x')": False,
+    "open('out', 'ab', buffering=0)": False,
+    "open('out', 'a', buffering=1)": False,
+    "np.memmap('data', mode='r')": False,
+    "server": False,
+    "[sys.stdout, sys.stderr, sys.__stdout__]": False,
+    "logger()": False,
+    "[fork.Pipe(), fork.Queue()]": False,
+    "sqlite3.connect('runs.db')": False,
+}
+CALL = "with fork.Pool({}) as pool:\n    pool.map(task, range(2))"
+
+
+def paths(result):
+    assert result.error is None, result.traceback
+    assert {each["code"] for each in result.warnings} <= {"NB313"}
+    return [each["path"] for each in result.warnings]
+
+
+@pytest.mark.parametrize("marker", ["", "%%portable\n"], ids=["unmarked", "portable"])
+def test_each_kind_of_object(notebook, marker):
+    notebook.run(f"{marker}{PREPARE}\ndef task(_):\n    return id(thing), Records.__name__ and 0")
+    for source, is_shared in IS_SHARED.items():
+        found = paths(notebook.attempt(f"thing = {source}\n{CALL.format(2)}"))
+        assert [path.startswith("task → thing") for path in found] == [True] * is_shared, source
+
+
+def test_the_rows_really_are_lost_unless_the_task_flushes(notebook):
+    for ending, rows in [("", ""), (", flush=True", "row\nrow\n")]:
+        notebook.run(f"out = open('rows', 'w')\ndef task(_):\n    print('row', file=out{ending})")
+        assert paths(notebook.attempt(CALL.format(1))) == ([] if rows else ["task → out"])
+        assert notebook.value("out.close(), Path('rows').read_text()") == (None, rows)
+
+
+def test_a_file_that_one_worker_reads_or_that_each_opens_is_left_alone(notebook):
+    notebook.run("""
+        Path("data").write_text("x")
+        file = open("data")
+        def task(_):
+            return file.seek(0), file.read()
+        def reopen():
+            global file
+            file = open("data")
+        def in_processes(count):
+            for _ in range(count):
+                process = fork.Process(target=task, args=(0,))
+                process.start()
+                process.join()
+    """)
+    notebook.run(CALL.format(1))
+    notebook.run(CALL.format("2, reopen"))
+    notebook.run("in_processes(1)")
+    assert paths(notebook.attempt("in_processes(2)")) == ["task → file"]
+
+
+@pytest.mark.slow
+def test_only_netcdfs_classic_format_and_only_the_file_that_the_task_reaches(new_notebook):
+    pytest.importorskip("netCDF4"), pytest.importorskip("xarray")
+    new_notebook.run("""
+        import netCDF4, xarray
+        for form in ("NETCDF3_64BIT", "NETCDF4"):
+            xarray.Dataset({"v": ("x", np.arange(4.0))}).to_netcdf(form, format=form, engine="netcdf4")
+        other = xarray.open_dataset("NETCDF3_64BIT")
+        def task(i):
+            return float(thing[i])
+    """)
+    for source, is_shared in {
+        "netCDF4.Dataset('NETCDF3_64BIT')['v']": True,
+        "xarray.open_dataset('NETCDF3_64BIT')['v']": True,
+        "xarray.open_dataset('NETCDF3_64BIT').load()['v']": False,
+        "netCDF4.Dataset('NETCDF4')['v']": False,
+        "xarray.open_dataset('NETCDF4')['v']": False,
+    }.items():
+        found = paths(new_notebook.attempt(f"thing = {source}\n{CALL.format(2)}"))
+        assert found == ["task → thing"] * is_shared, source
