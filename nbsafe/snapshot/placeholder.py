@@ -1,4 +1,8 @@
-"""Stand-ins for what could not travel. They explain themselves when used, so the task fails and the worker lives."""
+"""Placeholders stand, in a worker, for what could not be sent or could not be made there.
+
+Raising during unpickling is no way to report that: a `Pool`'s worker dies of it, and the pool waits for ever. Nor
+should a task fail for a global that it never uses. So a placeholder loads quietly, and raises when it is used.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,8 @@ _PROTOCOLS = [
 
 
 class Placeholder:
+    """Whatever is done with it raises `NotPortableError`, with the reason that the real object is missing."""
+
     __slots__ = ("_problem",)
 
     def __init__(self, problem: str) -> None:
@@ -37,11 +43,14 @@ class Placeholder:
         self._refuse()  # as a result it would pass for the real value
 
 
+# Python looks these up on the type, so `__getattr__` would not be asked.
 for _protocol in _PROTOCOLS:
     setattr(Placeholder, f"__{_protocol}__", Placeholder._refuse)
 
 
 class BrokenNamespace(dict[str, Any]):
+    """Stands for the globals of a function that came by value, when its snapshot could not be loaded."""
+
     def __init__(self, problem: str) -> None:
         self.problem = problem
 
@@ -53,7 +62,7 @@ class BrokenNamespace(dict[str, Any]):
 
 
 def broken_class(name: str, problem: str) -> type:
-    """A class whose instances can be unpickled, whatever their state, but not used."""
+    """Make a class whose instances can be unpickled, whatever their state, but not used."""
 
     def ignore(*args: object, **kwargs: object) -> None:
         pass
@@ -70,6 +79,7 @@ def broken_class(name: str, problem: str) -> type:
 
 
 def describe_error(error: BaseException) -> str:
+    """Return an error's type and message. The user's own `__str__` may fail."""
     try:
         return f"{type(error).__name__}: {error}"
     except Exception:

@@ -1,6 +1,22 @@
-"""The records that travel. A snapshot is a graph of nodes: definitions, and the values that they read.
+"""The records that travel from the kernel to a worker. Both sides import this module.
 
-Saved files hold these, so a change to one needs a new FORMAT, and a reader for the old one in `tables.py`.
+A snapshot is a graph of nodes. For this notebook,
+
+    rows = [[1], [2]]
+    first = rows[0]
+    def total(scale=2): return scale * sum(map(sum, rows)) + first[0]
+
+the snapshot of `total` has these, by key:
+
+    d:1        the definition: a `Recipe`, with its source            reaches g:rows, g:first and i:1:0
+    i:1:0      an input of its statement, the default: a `Value`
+    g:rows     a global: a `Value` that is a member of a group        needs o:a
+    g:first    another                                                needs o:a/1
+    o:a        a group: a `Value` with the pickle of some objects     needs o:a/1
+    o:a/1      the part of it that `first` reaches too, split off so that it is one object in the worker
+
+Each node has a version, and a worker loads only those whose version it lacks. cloudpickle's bytes hold these records
+and may be saved, so a change to one needs a new FORMAT, and a reader for the old one in `saved/old_formats`.
 """
 
 # Annotations are not postponed here: `NamedTuple` would compile each one, in every worker.
@@ -19,15 +35,21 @@ FORK = "fork"  # the same, and the worker was forked from the sender
 CLUSTER = "cluster"  # to Dask, where tasks wait and run side by side
 MESSAGE = "message"  # down a queue or pipe, from the kernel
 FORWARDED = "forwarded"  # onward or back, as some process received it
-PLAIN = "plain"  # by a pickler that no adapter announced, perhaps to a file
-IN_PLACE = (POOL, FORK)
+PLAIN = "plain"  # by cloudpickle or dill, for no call that an adapter announced: perhaps to a file
+IN_PLACE = (POOL, FORK)  # the reader changes its one namespace in place
 TASKS = (POOL, FORK, CLUSTER)
-LOCAL = (POOL, FORK, MESSAGE)
+LOCAL = (POOL, FORK, MESSAGE)  # the reader can open this machine's temporary files
 
 # A node's key is one of these prefixes and a name.
-DEFINITION, GLOBAL, SLOT, INPUT, GROUP, IMPORTED, CONTEXT = "d:", "g:", "s:", "i:", "o:", "m:", "c:"
+DEFINITION = "d:"
+GLOBAL = "g:"
+SLOT = "s:"  # an attribute, default or closure cell of a definition, as it is at present
+INPUT = "i:"  # a value that a definition's statement saw as it ran
+GROUP = "o:"
+IMPORTED = "m:"  # the kernel's changes to a module's own dict, list or set
+CONTEXT = "c:"  # a call that the reader makes, such as an import or a change of directory
 
-Step = tuple[str, Any]
+Step = tuple[str, Any]  # how and which, such as ("variable", "fit"); see definitions/parts.py
 Path = tuple[Step, ...]  # from a definition's object to one of its parts
 
 
@@ -45,13 +67,13 @@ INHERITED = Pickled(problem="it was left out, as the pool's workers were forked 
 
 
 class Recipe(NamedTuple):
-    """One run of a statement."""
+    """What a worker needs to replay one run of a statement."""
 
-    serial: int
+    serial: int  # no other run in the kernel has it
     name: str
-    kind: str
-    module: str
-    cell: str
+    kind: str  # "function", "class", "call" (a registration) or "setup" (a whole cell)
+    module: str  # the generated one
+    cell: str  # for messages: "In [3]"
     filename: str
     line: int
     source: str
@@ -66,23 +88,27 @@ class Recipe(NamedTuple):
 
 
 class SlotAddress(NamedTuple):
+    """Where an attribute or default belongs: in which definition, in which part of that, and where there."""
+
     serial: int
     path: Path
     step: Step
 
 
 class Value(NamedTuple):
-    """With neither `pickled` nor `member`, it says that the kernel has no such value."""
+    """A pickle of its own, or a member of a group. With neither, it says that the kernel has no such value."""
 
     pickled: Pickled | None = None
     member: tuple[str, int] | None = None  # a group's key, and the object's label in it
-    slot: SlotAddress | None = None  # for an attribute or default: whose, and which
-    holds_functions: bool = False  # pickled by value, and bound to the receiver's namespace
+    slot: SlotAddress | None = None
+    holds_functions: bool = False  # they are pickled by value, and bound to the receiver's namespace
     at_fork: tuple[bytes, bytes] | None = None  # a group's addresses and signature, by which a fork knows its own
-    binding: str = ""
+    binding: str = ""  # for a global: it stays the same while the kernel only changes the object in place
 
 
 class Node(NamedTuple):
+    """One definition or value. `needs` and `reaches` are the keys of other nodes."""
+
     version: str
     since: int  # the sender's clock when it first saw this version
     needs: tuple[str, ...]  # it holds their objects; its pickle refers to them by position
@@ -106,11 +132,11 @@ class Reference(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A graph of nodes, as the library's pickler sees it."""
+    """A graph of nodes, as the library's pickler sees it. `tables.decode` gives the nodes."""
 
     delivery: str
     table: bytes | LargeBytes  # the nodes
-    large: tuple[LargeBytes, ...]
+    large: tuple[LargeBytes, ...]  # the pickles that are too large for the table, which refers to them by position
     leaves: dict[int, object]  # objects that only the library's own pickler can send
 
 
@@ -123,7 +149,7 @@ def serial_in(key: str) -> int:
 
 
 def lineage(group: str) -> list[str]:
-    """A group's key, and those of the groups that it was split from, nearest first."""
+    """Return a group's key, and those of the groups that it was split from, nearest first."""
     keys = [group]
     while "/" in keys[-1]:
         keys.append(keys[-1].rpartition("/")[0])
@@ -131,11 +157,13 @@ def lineage(group: str) -> list[str]:
 
 
 def closure(roots: Iterable[str], nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """Return these nodes, with all that they need or reach."""
     keys = reachable(roots, lambda key: node.needs + node.reaches if (node := nodes.get(key)) else ())
     return {key: nodes[key] for key in keys if key in nodes}
 
 
 def size_of(node: Node) -> int:
+    """Return the bytes in a node's own pickle."""
     return sum(node.body.pickled.sizes) if isinstance(node.body, Value) and node.body.pickled else 0
 
 

@@ -1,4 +1,8 @@
-"""Loads one value. The public functions here are called from inside its pickle, so saved files name them."""
+"""In a worker: loads the pickle of one value or group from a snapshot.
+
+Such a pickle holds only its own objects. For a definition, another group's object or something imported, it calls one
+of the entry points here. Saved files name those, so their arguments must keep their meaning.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +12,15 @@ import itertools
 import os
 import pickle
 import sys
-import threading
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from nbsafe.definitions import lookups
 from nbsafe.definitions.registry import Definition
 from nbsafe.entry_points import entry_point
 from nbsafe.errors import NotPortableError
-from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.files.large import LargeBytes, split
 from nbsafe.snapshot.placeholder import Placeholder
 from nbsafe.snapshot.receiving import main_module
@@ -44,54 +47,58 @@ class Members(NamedTuple):
         return Members(labels, [by_label[label] for label in labels])
 
 
-class Surroundings(Protocol):
-    """Where a value is being loaded."""
+class Provider(Protocol):
+    """Gives a value's pickle the objects that are not in it. In a worker this is the `Restoration`."""
 
-    namespace: dict[str, Any]
+    @property
+    def namespace(self) -> dict[str, Any]: ...
 
     def definition(self, key: str) -> Definition: ...
 
     def needed(self, key: str) -> Any:
-        """The members of a group, or the value of an input."""
+        """Return the members of a group, or the value of an input."""
 
     def leaf(self, address: int, kind: str) -> object | None: ...
 
 
-class _Thread(threading.local):
-    surroundings: Surroundings
-    needs: tuple[str, ...]
+class _Loading(NamedTuple):
+    provider: Provider
+    needs: tuple[str, ...]  # the keys of the nodes that the pickle refers to, by their positions here
 
 
-class _Loading(ProcessState):
-    def __init__(self) -> None:
-        self.thread = _Thread()
+_loading: ContextVar[_Loading] = ContextVar("nbsafe_loading")
 
 
-_state = _Loading.here()
-
-
-def load(pickled: Pickled, needs: tuple[str, ...], surroundings: Surroundings) -> Any:
+def load(pickled: Pickled, needs: tuple[str, ...], provider: Provider) -> Any:
+    """Load one value or group. Its large arrays lie in a private copy, or a private mapping, of `pickled`."""
     if pickled.problem:
         raise NotPortableError(pickled.problem)
     data = pickled.data.writable_copy() if isinstance(pickled.data, LargeBytes) else memoryview(bytearray(pickled.data))
     stream, *buffers = split(data, pickled.sizes)
-    thread = _state.thread
-    outer = dict(vars(thread))
-    thread.surroundings, thread.needs = surroundings, needs
+    token = _loading.set(_Loading(provider, needs))
     try:
+        # The objects of other groups go in as if they were buffers: an unpickler's memo cannot be set.
         linked = itertools.chain.from_iterable(pickle.loads(buffers.pop(0))) if pickled.has_links else ()
         if pickled.names_nans:
-            from nbsafe.snapshot.pickling import nans
+            from nbsafe.snapshot.pickling import nans  # few workers need it
 
             return nans.loads(stream, buffers=itertools.chain(linked, buffers))
         return pickle.loads(stream, buffers=itertools.chain(linked, buffers))
     finally:
-        vars(thread).clear()
-        vars(thread).update(outer)
+        _loading.reset(token)
+
+
+def _provider() -> Provider:
+    return _loading.get().provider
+
+
+def _need(position: int) -> str:
+    return _loading.get().needs[position]
 
 
 @entry_point
 def members(labels: bytes | None, objects: Sequence[Any], fillings: Sequence[tuple[Any, Any]]) -> Members:
+    """Make a group. `fillings` are for containers that went empty, as a thread of the kernel was changing them."""
     for container, content in fillings:
         (container.update if hasattr(container, "update") else container.extend)(content)
     return Members(range(len(objects)) if labels is None else memoryview(labels).cast("I"), objects)
@@ -99,32 +106,34 @@ def members(labels: bytes | None, objects: Sequence[Any], fillings: Sequence[tup
 
 @entry_point
 def find_members(position: int, labels: Sequence[int]) -> list[object]:
+    """Return some objects of another group."""
     return list(map(find_input(position).find, labels))
 
 
 @entry_point
 def find_input(position: int) -> Any:
-    return _state.thread.surroundings.needed(_state.thread.needs[position])
+    return _provider().needed(_need(position))
 
 
 @entry_point
 def find_needed_part(position: int, path: Path) -> object:
-    return _part(_state.thread.needs[position], path)
+    """Return a definition's object, or one of its methods or nested classes."""
+    return _part(_need(position), path)
 
 
 @entry_point
 def find_needed_module(position: int, path: Path) -> str:
-    """For a pickle inside the value's own, in which a tag was reduced."""
-    definition = _state.thread.surroundings.definition(_state.thread.needs[position])
+    """Return a definition's module, for a pickle that a reducer has nested in the value's own."""
+    definition = _provider().definition(_need(position))
     lookups.expect_lookup_by_unpickler(definition)
     return definition.module_of(path)
 
 
 @entry_point
 def find_bound_by_needed(position: int, name: str) -> object:
-    """What a set-up cell bound in this process."""
+    """Return what a set-up cell bound in this process, such as its own connection."""
     find_needed_part(position, ())
-    return _state.thread.surroundings.namespace[name]
+    return _provider().namespace[name]
 
 
 def find_part(serial: int, path: Path) -> object:
@@ -135,23 +144,24 @@ def find_part(serial: int, path: Path) -> object:
 def find_made_by_setup(serial: int, name: str) -> object:
     """Format 1's `find_bound_by_needed`."""
     find_part(serial, ())
-    return _state.thread.surroundings.namespace[name]
+    return _provider().namespace[name]
 
 
 def _part(key: str, path: Path) -> object:
-    definition = _state.thread.surroundings.definition(key)
+    definition = _provider().definition(key)
     return definition.parts[path] if path else definition.obj
 
 
 @entry_point
 def find_namespace() -> object:
-    return _state.thread.surroundings.namespace
+    """Return the globals for a function of the notebook's that is pickled by value."""
+    return _provider().namespace
 
 
 @entry_point
 def find_leaf(address: int, kind: str, problem: str = "") -> object:
-    """An object that the library's pickler has brought, or that this process inherited, or else a placeholder."""
-    found = _state.thread.surroundings.leaf(address, kind)
+    """Return an object that the library's pickler brought, or that this process inherited, or else a placeholder."""
+    found = _provider().leaf(address, kind)
     problem = problem or (
         f"a multiprocessing {kind} from the notebook can reach a worker only while that worker starts. "
         "Pass it through the pool's `initializer` and `initargs`, or get it from a `multiprocessing.Manager`."
@@ -161,20 +171,21 @@ def find_leaf(address: int, kind: str, problem: str = "") -> object:
 
 @entry_point
 def inherited_or(address: int, copy: Any) -> object:
-    """An array on shared memory is shared only with a forked process, and only as the very same array."""
-    found: Any = _state.thread.surroundings.leaf(address, type(copy).__name__)
+    """Return an array on shared memory if this process was forked with it, and otherwise its copy."""
+    found: Any = _provider().leaf(address, type(copy).__name__)
     return found if found is not None and (found.shape, found.dtype) == (copy.shape, copy.dtype) else copy
 
 
 @entry_point
 def import_name(module: str, name: str) -> object:
+    """Do `from module import name`."""
     found = importlib.import_module(module)
     return getattr(found, name) if hasattr(found, name) else importlib.import_module(f"{module}.{name}")
 
 
 @entry_point
 def import_container(module: str, path: str, kind: type) -> object:
-    """The module's own. If the module makes it only later, as the kernel's has, this makes it now."""
+    """Return a module's own container. If the module would make it only later, as the kernel's has, make it now."""
     owner: Any = importlib.import_module(module)
     *steps, name = path.split(".")
     for step in steps:
@@ -186,6 +197,7 @@ def import_container(module: str, path: str, kind: type) -> object:
 
 @entry_point
 def import_table(module: str, name: str, entries: dict[object, object]) -> object:
+    """Return a library's own table, such as `rcParams`, with the kernel's entries in it."""
     table: Any = import_name(module, name)
     (dict.update if isinstance(table, dict) else type(table).update)(table, entries)  # the kernel has validated them
     return table
@@ -193,23 +205,26 @@ def import_table(module: str, name: str, entries: dict[object, object]) -> objec
 
 @entry_point
 def global_generator(module: str) -> object:
+    """Return the generator behind the functions of `random` or `numpy.random`."""
     return importlib.import_module(module).shuffle.__self__
 
 
 @entry_point
 def import_if_possible(module: str) -> None:
+    """Import a submodule that the code may use. Importing its package does not."""
     with contextlib.suppress(ImportError):
         importlib.import_module(module)
 
 
 @entry_point
 def show_as_main() -> None:
-    main_module.show(_state.thread.surroundings.namespace, as_attributes=True)
+    """For code that looks its globals up in `sys.modules[__name__]`."""
+    main_module.show(_provider().namespace, as_attributes=True)
 
 
 @entry_point
 def follow_directory(directory: str, earlier: tuple[str, ...]) -> None:
-    """A worker that went somewhere by itself, in an initializer say, stays there."""
+    """Go to the kernel's directory. A worker that went elsewhere by itself, in an initializer say, stays there."""
     with contextlib.suppress(FileNotFoundError):
         if os.getcwd() not in earlier:
             return
@@ -218,5 +233,6 @@ def follow_directory(directory: str, earlier: tuple[str, ...]) -> None:
 
 @entry_point
 def follow_import_path(path: tuple[str, ...]) -> None:
+    """Put the kernel's import path before whatever the worker has added to its own."""
     sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
     importlib.invalidate_caches()

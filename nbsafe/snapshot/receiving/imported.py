@@ -1,4 +1,10 @@
-"""Gives a module's own container what the kernel has put in its copy of it."""
+"""In a worker: gives a module's own dict, list or set the changes that the notebook made to it in the kernel.
+
+    from settings import RATES
+    RATES["km"] = 1000    # the module's functions must see this in a worker too, so a copy of `RATES` would not do
+
+The kernel's side is `sending/imported.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +20,10 @@ Keys = list[object] | None
 def apply(
     module: str, path: str, kind: type, entries: Any, removed: Keys, left_out: Keys = None, *, is_fresh: bool
 ) -> None:
-    """If the kernel does not know what the module began with, it sends every entry, or lists it as `left_out`.
+    """Set the `entries` and delete the `removed` keys.
 
-    `is_fresh`: the module was just imported, so no other entry can be an initializer's or a task's.
+    If the kernel does not know what the module began with, it sends every entry or lists it as `left_out`. Any
+    other is one that it has deleted, if the module `is_fresh`: otherwise the entry may be an initializer's.
     """
     container: Any = loading.import_container(module, path, kind)
     if entries is None:
@@ -37,9 +44,10 @@ def apply(
 
 
 def _own_if_alike(own: object, sent: object) -> object:
-    """The module may refer to its own from elsewhere too."""
+    """Keep the module's own object if it equals the kernel's, since the module may refer to it from elsewhere too."""
     if own is sent or type(own) is not type(sent) or type(own) in ATOMS:
         return sent
+    # Imported late, as most workers never compare values.
     from nbsafe.snapshot.pickling.contents import is_walked, signature_of
     from nbsafe.snapshot.pickling.states import Reader
 

@@ -1,4 +1,11 @@
-"""Runs a definition's statement again, with what it saw the first time."""
+"""In a worker: runs a definition's statement again, with what it saw the first time.
+
+    @scaled_by(RATE)
+    def cost(n, limit=pick_limit()): ...
+
+`RATE` may have changed in the kernel since, so its old value, an *input*, stands in the namespace while the statement
+runs. `pick_limit()` is not called again: the compiled statement takes that input from the `KEPT` table.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,10 @@ from nbsafe.snapshot.records import Recipe
 
 
 def replay(recipe: Recipe, inputs: dict[str | int, object], namespaces: Sequence[dict[str, Any]]) -> object:
-    """Runs in the first namespace. Decorators from the notebook may read the others."""
+    """Return the object that the statement makes in the first namespace. Its decorators may read the others.
+
+    Its name is not bound. In the kernel that may mean something else by now, so the global has a node of its own.
+    """
     remember_source(recipe)
     names = {name: value for name, value in inputs.items() if isinstance(name, str)}
     bound: dict[str, object] = {}
@@ -25,6 +35,7 @@ def replay(recipe: Recipe, inputs: dict[str | int, object], namespaces: Sequence
 
 @contextlib.contextmanager
 def overriding(namespaces: Sequence[dict[str, Any]], values: dict[str, object]) -> Iterator[None]:
+    """Bind some names for a while, and then give them back their meanings."""
     shadowed = [(namespace, name, namespace.get(name, ABSENT)) for namespace in namespaces for name in values]
     for namespace in namespaces:
         namespace.update(values)
@@ -39,7 +50,7 @@ def overriding(namespaces: Sequence[dict[str, Any]], values: dict[str, object]) 
 
 
 def remember_source(recipe: Recipe) -> None:
-    """Tracebacks and `inspect` read the cell's lines from `linecache`. Only those of its definitions travel."""
+    """Put a statement's lines where tracebacks and `inspect` find them. The rest of its cell stays blank."""
     entry: Any = linecache.cache.get(recipe.filename)
     lines = entry[2] if entry and len(entry) == 4 else []
     own = split_lines(recipe.source.removesuffix("\n"))

@@ -54,7 +54,7 @@ class _OnlyInherited(Exception):
 
 
 class Restoration:
-    """It is also the `loading.Surroundings` of the pickles that it loads."""
+    """It is also the `loading.Provider` of the pickles that it loads."""
 
     def __init__(self, replica: Holdings, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender) -> None:
         self._replica, self._nodes, self._snapshot, self._lender = replica, nodes, snapshot, lender

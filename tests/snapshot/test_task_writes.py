@@ -1,0 +1,328 @@
+"""A task's writes last as long as they do unmarked."""
+
+import pytest
+
+from tests.kernel import kernels_in
+from tests.notebooks import play
+from tests.workers import require, with_workers
+
+pytestmark = pytest.mark.core
+
+# `each(task, xs)` gives each x a task to itself. On Dask, two run at a time in one worker.
+EACH = {
+    "joblib": """
+        from joblib import Parallel, delayed
+        def each(task, xs): return Parallel(n_jobs=2, batch_size=1)(delayed(task)(x) for x in xs)
+    """,
+    "distributed": "def each(task, xs): return _client.gather(_client.map(task, xs, pure=False))",
+}
+
+
+def _kernel_with(library, tmp_path_factory):
+    require(library)
+    with kernels_in(tmp_path_factory.mktemp(library)) as start:
+        kernel = with_workers(start(), library)
+        kernel.run(EACH[library])
+        kernel.run("import functools, os, threading, time, types, numpy")
+        yield kernel
+
+
+@pytest.fixture(scope="module")
+def joblib(tmp_path_factory):
+    yield from _kernel_with("joblib", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    yield from _kernel_with("distributed", tmp_path_factory)
+
+
+WHERE_GLOBALS_ARE_COPIED = {
+    "a table, a large array and a rebinding": """
+        # %% portable
+        import pandas
+        frame, large, calls = pandas.DataFrame({"price": [1.0, 2.0]}), numpy.zeros(300_000), 0
+        def write(x):
+            global calls, made
+            frame["price"] *= x
+            large[0] += x
+            calls += 1
+            was_made, made = "made" in globals(), True
+            time.sleep(0.02)
+            return frame["price"].sum(), large[0], calls, was_made
+        # %%
+        for _ in range(2):
+            assert (got := each(write, range(1, 6))) == [(3 * x, x, 1, False) for x in range(1, 6)], got
+    """,
+    "a default, a closure and an attribute of a function": """
+        # %% portable
+        def counted(function):
+            calls = 0
+            @functools.wraps(function)
+            def wrapper(x):
+                nonlocal calls
+                calls += 1
+                return calls, function(x)
+            return wrapper
+        @counted
+        def remember(x, seen=[]):
+            seen.append(x)
+            remember.last = getattr(remember, "last", 0) + x
+            return seen, remember.last
+        # %%
+        assert (got := each(remember, range(6))) == [(1, ([x], x)) for x in range(6)], got
+    """,
+    "a function and a method share the globals, and a class attribute starts afresh": """
+        # %% portable
+        RATE, OPTIONS = 1, {"shift": 0}
+        class Trial:
+            runs, log = 0, []
+            def score(self):
+                Trial.runs += 1
+                Trial.log.append(RATE)
+                return RATE + OPTIONS["shift"], Trial.runs, list(Trial.log)
+        def trial(x):
+            global RATE
+            RATE = x
+            OPTIONS["shift"] += x
+            return Trial().score()
+        # %%
+        assert (got := [remote(trial, x) for x in range(5)]) == [(2 * x, 1, [x]) for x in range(5)], got
+    """,
+    "a cache stays, and so does what a set-up cell made": """
+        # %% setup
+        visits = []
+        # %% portable
+        options = {"shift": 0, "path": "loads.txt"}
+        @functools.cache
+        def model():
+            with open(options["path"], "a") as loads: loads.write("x")
+            return 10
+        def predict(x):
+            options["shift"] += x
+            visits.append(x)
+            return model() + options["shift"], len(visits)
+        # %%
+        got = each(predict, range(12))
+        assert [value for value, _ in got] == list(range(10, 22)) and max(count for _, count in got) >= 6, got
+        with open("loads.txt") as loads: assert len(loads.read()) <= 2
+        os.remove("loads.txt")
+    """,
+    "what no task writes to is loaded once": """
+        # %% portable
+        class Table:
+            def __setstate__(self, state):
+                vars(self).update(state)
+                with open("tables.txt", "a") as loads: loads.write("x")
+        TABLE, notes = Table(), []
+        TABLE.rows = [{"n": n} for n in range(20)]
+        def look_up(x):
+            notes.append(x)
+            return TABLE.rows[x], len(notes)
+        # %%
+        assert each(look_up, range(20)) == [({"n": n}, 1) for n in range(20)]
+        with open("tables.txt") as loads: assert len(loads.read()) <= 4
+    """,
+    "an unmarked task and its portable helper": """
+        # %% portable
+        fitted, SLOPE = types.SimpleNamespace(intercept=0), 0
+        def evaluate(): return fitted.intercept, SLOPE
+        # %%
+        import xml.dom.minidom
+        same = fitted
+        def fit(x):
+            global SLOPE
+            same.intercept, SLOPE = fitted.intercept + x, -x
+            time.sleep(0.02)
+            return evaluate(), xml.dom.minidom.__name__[-7:]
+        def with_offset(offset): return lambda x: fit(x + offset)
+        for task in (fit, lambda x: fit(x), with_offset(0), functools.partial(fit)):
+            assert (got := each(task, range(4))) == [((x, -x), "minidom") for x in range(4)], got
+    """,
+    "an unmarked class sees the present values": """
+        # %%
+        class Meter:
+            def read(self): return LEVEL
+        # %% portable
+        def read(x): return time.sleep(0.02) or Meter().read()
+        # %%
+        for LEVEL in range(3):
+            assert each(read, range(4)) == [LEVEL] * 4 and remote(read, 0) == LEVEL
+    """,
+    "results that hold the globals": """
+        # %% portable
+        settings, row, FITTED = {"depth": 0}, numpy.zeros(3), 0
+        def report(x):
+            if x % 2:
+                settings["depth"] = row[0] = x
+            return settings, row[:1]
+        def fit(x):
+            global FITTED
+            FITTED = x
+            return lambda: FITTED
+        # %%
+        got = [(settings["depth"], row[0]) for settings, row in each(report, range(8))]
+        assert got == [(x % 2 * x, x % 2 * x) for x in range(8)], got
+        assert [function() for function in each(fit, range(4))] == [0, 1, 2, 3]
+    """,
+    "a class that a task makes belongs to the notebook": """
+        # %% portable
+        import dataclasses
+        from typing import ClassVar
+        def field_names():
+            @dataclasses.dataclass
+            class Local:
+                seed: "int" = 0
+                made: "ClassVar[int]" = 0
+            return [field.name for field in dataclasses.fields(Local)]
+        # %%
+        assert remote(field_names) == ["seed"]
+    """,
+}
+
+
+@pytest.mark.parametrize("case", WHERE_GLOBALS_ARE_COPIED)
+@pytest.mark.parametrize("library", ["joblib", "dask"])
+def test_each_task_starts_from_the_kernels_values(request, library, case):
+    play(request.getfixturevalue(library), WHERE_GLOBALS_ARE_COPIED[case])
+
+
+def test_what_lokys_initializer_made_stays(joblib):
+    notebook = """
+        # %% portable
+        from joblib.externals.loky import ProcessPoolExecutor
+        offset, STATE, shard = 0, {"calls": 0}, [1, 2]
+        def prepare():
+            global offset, shard
+            offset, shard, STATE["lock"] = 100, [5], threading.Lock()
+        def use():
+            global offset
+            with STATE["lock"]:
+                offset, STATE["calls"] = offset + 1, STATE["calls"] + 1
+            return offset, STATE["calls"], shard
+        # %%
+        with ProcessPoolExecutor(1, initializer=prepare) as executor:
+            for _ in range(3):
+                assert (got := executor.submit(use).result()) == (101, 1, [5]), got
+                shard.append(3)
+    """
+    play(joblib, notebook)
+
+
+@pytest.mark.parametrize("argument", ["GRID", "HOLDER"])
+def test_an_argument_that_is_a_global_keeps_joblibs_memory_mapping(joblib, argument):
+    notebook = f"""
+        # %% portable
+        GRID = numpy.zeros(300_000)
+        HOLDER = [GRID]
+        def grid_in(given): return given[0] if type(given) is list else given
+        def fill(given, i):
+            grid_in(given)[i] = len(GRID)
+            return given is {argument}, grid_in(given) is GRID
+        def head(given): return grid_in(given)[:2].tolist()
+        def own_head(): return GRID[:2].tolist()
+        # %%
+        with Parallel(n_jobs=2, mmap_mode="r+") as parallel:
+            assert parallel(delayed(fill)({argument}, i) for i in range(2)) == [(True, True)] * 2
+            assert parallel([delayed(head)({argument})]) == [[300_000] * 2]
+        assert each(lambda _: own_head(), range(4)) == [[0, 0]] * 4
+    """
+    play(joblib, notebook)
+
+
+def test_what_client_run_bound_stays(dask):
+    notebook = """
+        # %% portable
+        SESSION, POOLS = None, {}
+        def connect():
+            global SESSION
+            SESSION = "open"
+        def use(x): return time.sleep(0.02) or SESSION
+        # %%
+        _client.run(connect)
+        assert each(use, range(4)) == ["open"] * 4
+        SESSION = "closed"
+        assert each(use, range(4)) == ["closed"] * 4
+    """
+    play(dask, notebook)
+
+
+def test_tasks_of_a_graph_have_their_own_globals(dask):
+    notebook = """
+        # %% portable
+        import dask, dask.array
+        params = {"depth": 0}
+        def deepen(block):
+            params["depth"] += 1
+            time.sleep(0.02)
+            return block + params["depth"]
+        # %%
+        assert dask.compute(*map(dask.delayed(deepen), range(4))) == (1, 2, 3, 4)
+        blocks = dask.array.arange(8, chunks=2)
+        assert blocks.map_blocks(deepen, dtype=int).compute().tolist() == list(range(1, 9))
+        delayed = [dask.delayed(deepen)(x) for x in range(8)]
+        assert dask.compute(*delayed, scheduler="processes", num_workers=1) == tuple(range(1, 9))
+    """
+    play(dask, notebook)
+
+
+def test_methods_that_overlap_and_write_are_warned_of(dask):
+    dask.portable("""
+        from distributed import Event
+        depths = {"now": 0}
+        class Search:
+            def run(self, depth):
+                depths["now"] = depth
+                Event(f"depth {depth}").set(), Event(f"depth {1 - depth}").wait(60)
+                return depths["now"]
+    """)
+    result = dask.attempt("each(Search().run, [0, 1])")
+    assert result.value == "[0, 1]"
+    assert {(each["code"], each["path"]) for each in result.warnings} == {("NB309", "depths")}
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_an_initializers_name_outlasts_a_change_in_place_and_not_a_rebinding(warm, method):
+    require(method)
+    notebook = f"""
+        # %% portable
+        data = list(range(10))
+        def prepare(shard):
+            global data
+            data = shard
+        def total(): return sum(data)
+        # %%
+        with multiprocessing.get_context({method!r}).Pool(1, prepare, ([1, 2],)) as pool:
+            data.append(10)
+            assert pool.apply(total) == 3
+            data[0] = 100
+            assert pool.apply(total) == 3
+            data = data
+            assert pool.apply(total) == 155
+    """
+    play(warm, notebook)
+
+
+def test_a_task_that_changes_its_row_does_not_load_the_table_again(warm):
+    notebook = """
+        # %% portable
+        import numpy
+        LOADS = []
+        class Row:
+            __slots__ = ("tags", "weights", "__dict__")
+            def __init__(self): self.tags, self.weights, self.score = set(), numpy.zeros(2), 0
+        class Stamp:
+            def __reduce__(self): return stamp, ()
+        def stamp():
+            LOADS.append(1)
+            return Stamp()
+        ROWS = [*(Row() for _ in range(20)), Stamp()]
+        def process(row):
+            row.score += 1
+            row.weights += 1
+            row.tags = {*row.tags, "seen"}
+            return sum(each.score + each.weights[0] + len(each.tags) for each in ROWS[:-1]), len(LOADS)
+        # %%
+        assert (got := list(_pool.map(process, ROWS[:-1] * 2))) == [(3, 1)] * 40, got
+    """
+    play(warm, notebook)
