@@ -82,7 +82,6 @@ class Recipe(NamedTuple):
     freezes: bool  # its object may remember the globals it has read: a cache, or compiled code
     inner: dict[int, int]  # for a set-up cell: the serial of each definition in it, by position
     binds: tuple[str, ...]  # for a set-up cell: the names for which workers have their own values
-    may_fail: bool = False  # for a set-up cell of format 1
     order: int = 0  # in which the kernel ran them
     digest: int = 0  # the same for each run of the same statement, in any kernel
 

@@ -17,14 +17,14 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from nbsafe.definitions import lookups
+from nbsafe.definitions import modules
 from nbsafe.definitions.registry import Definition
 from nbsafe.entry_points import entry_point
 from nbsafe.errors import NotPortableError
 from nbsafe.snapshot.files.large import LargeBytes, split
 from nbsafe.snapshot.placeholder import Placeholder
 from nbsafe.snapshot.receiving import main_module
-from nbsafe.snapshot.records import Path, Pickled, definition_key
+from nbsafe.snapshot.records import Path, Pickled
 
 
 class Members(NamedTuple):
@@ -92,6 +92,11 @@ def _provider() -> Provider:
     return _loading.get().provider
 
 
+def find_definition(key: str) -> Definition:
+    """Return a definition, for the value that is being loaded."""
+    return _provider().definition(key)
+
+
 def _need(position: int) -> str:
     return _loading.get().needs[position]
 
@@ -118,15 +123,14 @@ def find_input(position: int) -> Any:
 @entry_point
 def find_needed_part(position: int, path: Path) -> object:
     """Return a definition's object, or one of its methods or nested classes."""
-    return _part(_need(position), path)
+    definition = find_definition(_need(position))
+    return definition.parts[path] if path else definition.obj
 
 
 @entry_point
 def find_needed_module(position: int, path: Path) -> str:
     """Return a definition's module, for a pickle that a reducer has nested in the value's own."""
-    definition = _provider().definition(_need(position))
-    lookups.expect_lookup_by_unpickler(definition)
-    return definition.module_of(path)
+    return modules.module_for_unpickler(find_definition(_need(position)), path)
 
 
 @entry_point
@@ -134,22 +138,6 @@ def find_bound_by_needed(position: int, name: str) -> object:
     """Return what a set-up cell bound in this process, such as its own connection."""
     find_needed_part(position, ())
     return _provider().namespace[name]
-
-
-def find_part(serial: int, path: Path) -> object:
-    """Format 1 named a definition by its serial."""
-    return _part(definition_key(serial), path)
-
-
-def find_made_by_setup(serial: int, name: str) -> object:
-    """Format 1's `find_bound_by_needed`."""
-    find_part(serial, ())
-    return _provider().namespace[name]
-
-
-def _part(key: str, path: Path) -> object:
-    definition = _provider().definition(key)
-    return definition.parts[path] if path else definition.obj
 
 
 @entry_point

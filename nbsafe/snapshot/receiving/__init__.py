@@ -3,8 +3,7 @@
     resolving    a pickle names a definition: choose the replica, and hand it the snapshot
     replica      compare the snapshot's nodes with those that are here, and drop what is stale
     restoration  make what is missing: `replay` runs statements, and values are loaded from their pickles
-    tasks        between two tasks of a pool: undo what the library would not have let last (see `writes`)
-    threads      on Dask: give each running task a replica to itself
+    task_values  around each task: undo the writes that would not have lasted unmarked (`writes`, `threads`)
 
 `holdings` and `node_table` are what a replica keeps from one snapshot to the next.
 """

@@ -5,20 +5,20 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from nbsafe.definitions import registry
 from nbsafe.hooks import upcalls
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import ProcessState
-from nbsafe.snapshot.pickling import by_value, class_tracking, messages
+from nbsafe.snapshot.pickling import by_value, class_tracking, messages, shared_globals
 
 if TYPE_CHECKING:
     from nbsafe.snapshot.receiving.replica import Replica
 
 
 class Receiving(ProcessState):
-    """Each notebook's main replica is in `registry.replicas`, where the sending side looks for it."""
+    """The main replica of each notebook is in `registry.replicas`, where the sending side looks for it."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while any replica changes
@@ -32,6 +32,9 @@ class Receiving(ProcessState):
     def after_fork(self) -> None:
         self.lock, self.after_task, self.copies_globals = threading.RLock(), [], False
 
+    def main_replicas(self) -> list[Replica]:
+        return cast("list[Replica]", list(registry.replicas.values()))
+
     def prepare(self) -> None:
         """Install the hooks, for as long as the process lives. A kernel, and so a fork of one, has its own."""
         if self._patches is not None or registry.origins:
@@ -42,6 +45,8 @@ class Receiving(ProcessState):
             patches.when_imported(name, lambda found: by_value.extend(patches, found.ForkingPickler))
         messages.announce_other_messages(patches)
         class_tracking.share_with_joblib(patches)
+        shared_globals.install(patches)
+        upcalls.install_file_hooks(patches)
 
 
 state = Receiving.here()

@@ -110,10 +110,6 @@ class Replica(Holdings):
             self.current[token] = nodes
         return failures
 
-    @property
-    def class_values(self) -> Any:
-        return type("Values", (), {"newest": self.nodes})
-
     def nodes_of(self, snapshot: Snapshot) -> dict[str, Node]:
         """Return a snapshot's nodes, without decoding them again if it has just been received."""
         return self.current.get((_identity_of(snapshot), False)) or tables.decode(snapshot)[0]
@@ -322,10 +318,6 @@ class Replica(Holdings):
         bodies = (node.body for node in definition.received.values())
         slots = (body.slot for body in bodies if isinstance(body, Value) and body.slot)
         return [(path, step) for _, path, step in slots]
-
-
-def table_key(snapshot: Snapshot) -> object:
-    return _identity_of(snapshot), False
 
 
 def _identity_of(snapshot: Snapshot) -> object:

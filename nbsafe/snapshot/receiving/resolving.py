@@ -18,6 +18,7 @@ from nbsafe.definitions import modules, registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.errors import NotPortableError
 from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot.pickling.shared_globals import RelayedNamespace
 from nbsafe.snapshot.placeholder import BrokenNamespace, broken_class
 from nbsafe.snapshot.receiving import main_module, opening, stand_ins
 from nbsafe.snapshot.receiving.process import state
@@ -61,20 +62,17 @@ def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int]
         _release_files(snapshot)
 
 
-def find_namespace(session: str, snapshot: Snapshot | None, load: set[int] | None, made_in: str) -> dict[str, Any]:
+def find_namespace(session: str, snapshot: Snapshot | None, *unused: object) -> dict[str, Any]:
     """Return the globals for a function that came by value."""
-    kernel = registry.kernel_of(made_in or session)
+    kernel = registry.kernel_of(session)
     if snapshot is None:
         with state.lock:
             return kernel.namespace if kernel else main_replica(session).view
     try:
         if snapshot.delivery == CLUSTER and (kernel or not stand_ins.is_dask_worker()):
-            return stand_ins.RelayedNamespace(session, snapshot, lambda: _namespace_for(session, snapshot))
-        if kernel:
-            return kernel.namespace
-        if snapshot.delivery == PLAIN:
-            return opening.open_namespace(session, snapshot, load, made_in)
-        return _namespace_for(session, snapshot)
+            state.prepare()
+            return RelayedNamespace(session, snapshot, lambda: _namespace_for(session, snapshot))
+        return kernel.namespace if kernel else _namespace_for(session, snapshot)
     except Exception as error:
         if snapshot.delivery not in TASKS:
             raise

@@ -272,9 +272,8 @@ class Restoration:
 
         replica = self._replica
         before = dict(replica.view)
-        with contextlib.suppress(*[Exception] * recipe.may_fail):
-            namespaces = [replica.view, replica.namespace]
-            setup_cells.run(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
+        namespaces = [replica.view, replica.namespace]
+        setup_cells.run(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
         # A function that the cell calls may bind names too. None of this is a task's doing, so none is undone.
         for name, value in list(replica.view.items()):
             if name in recipe.binds:

@@ -1,6 +1,6 @@
 """In a worker: loads arguments that the task's globals hold too, as the very objects that those globals have here.
 
-The kernel's side is `sending/arguments.py`. Unmarked, an argument is a copy of the kernel's object, made for one task.
+The kernel's side is `sending/shared_arguments.py`. Unmarked, an argument is a copy, made for one task.
 This one is the worker's own, so two things are seen to in a pool, where writes to globals last:
 
 - If an earlier task has changed the object through a global, its group is loaded again first.

@@ -1,4 +1,4 @@
-"""Objects that stand in for a function, or for its globals, and are pickled again just as they came.
+"""Objects that stand in for a portable function, and are pickled again just as they came.
 
 Dask's scheduler unpickles each task and pickles it again for a worker, perhaps much later. A local cluster's scheduler
 runs in the kernel, where the notebook's values will have moved on by then. So there a task's function is a stand-in
@@ -7,7 +7,6 @@ that holds the snapshot of its call.
 
 from __future__ import annotations
 
-import builtins
 import sys
 import threading
 from collections.abc import Callable
@@ -76,23 +75,6 @@ class RelayedFunction(_StandIn):
         present = snapshots.take(kernel, self._snapshot.delivery, (self._definition,)).nodes
         keys = [key for key in present if not key.startswith(GROUP)]
         return any(key not in sent or sent[key].version != present[key].version for key in keys)
-
-
-class RelayedNamespace(dict[str, Any]):
-    """The globals of an unmarked function of a Dask task, on the scheduler. They are loaded only if it is called."""
-
-    def __init__(self, session: str, snapshot: Snapshot, load: Callable[[], dict[str, Any]]) -> None:
-        super().__init__(__name__="__main__", __builtins__=builtins)
-        self._session, self._snapshot, self._load = session, snapshot, load
-        self._loaded: dict[str, Any] | None = None
-
-    def __missing__(self, name: str) -> Any:
-        if self._loaded is None:
-            self._loaded = self._load()
-        return self._loaded[name]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return entry_points.restore_namespace, (FORMAT, self._session, tuple(self._snapshot))
 
 
 # Pickle wants a module's name from the tag, and then looks the object up in that module. A stand-in is in none.

@@ -1,69 +1,114 @@
-"""What the replica does around each task: the one surrounding that belongs to the core."""
+"""The surrounding that has a task's writes last as long as they do unmarked. The kernel makes it; workers use it.
+
+library                                unmarked, a task's writes        so the worker
+multiprocessing, concurrent.futures    stay in the worker               leaves them
+joblib, loky                           go with its copy of the globals  undoes them before the next; see `writes`
+Dask                                   the same, on several threads     gives it a replica to itself; see `threads`
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe.hooks import upcalls
 from nbsafe.on_load import OnLoad
-from nbsafe.snapshot.records import CLUSTER
-from nbsafe.snapshot.task import Surrounding, Task, Work
+from nbsafe.snapshot import current
+from nbsafe.snapshot.receiving.process import state
+from nbsafe.snapshot.records import CLUSTER, Snapshot
+from nbsafe.snapshot.task import Surrounding, Work
 
-Call = Any  # snapshot/call.py imports this module
+
+def surrounding_for(call: Any) -> Surrounding:
+    """Make the surrounding for a `Call` that holds portable code."""
+    if call.delivery != CLUSTER:
+        return PoolValues(copies_globals=call.route.copies_globals)
+    with_classes = [
+        (origin.session, taken.fields())
+        for origin, earlier in call.snapshots.items()
+        for taken in earlier
+        if any(definition.kind == "class" for definition in taken.definitions)
+    ]
+    return ThreadValues(pickle.dumps(with_classes, 5))
 
 
-class TaskValues(Surrounding):
-    def __init__(self, snapshots_with_classes: bytes) -> None:
-        self._snapshots = snapshots_with_classes
+class PoolValues(Surrounding):
+    def __init__(self, *, copies_globals: bool) -> None:
+        self._copies_globals = copies_globals
 
     def prepare(self) -> None:
-        upcalls.begin_task()
+        begin_task(self._copies_globals)
+
+
+def begin_task(copies_globals: bool) -> None:
+    """Run in a pool's worker, before a task is loaded. Only now is the last one over: its result has been pickled."""
+    with state.lock:
+        is_first, state.is_in_task, state.copies_globals = not state.is_in_task, True, copies_globals
+        while state.after_task:
+            state.after_task.pop()()
+        for replica in state.main_replicas():
+            if is_first:
+                replica.note_initializers_names()
+            if replica.writes is not None:
+                replica.writes.undo()
+            elif copies_globals:
+                from nbsafe.snapshot.receiving import writes  # workers of other pools are spared its imports
+
+                writes.of(replica).keep_initializers_work()
+
+
+def dumps_as_task(dumps: Callable[[object], bytes], obj: object) -> bytes:
+    """Pickle a task that shares one of a pool's with others. A worker's result is pickled as it is."""
+    is_task = current.submission() is not None
+    return dumps(OnLoad(operator.getitem, (OnLoad(begin_task, True), obj), 1) if is_task else obj)
+
+
+class ThreadValues(Surrounding):
+    """It holds the call's snapshots that have classes, since an instance does not say which one it came with."""
+
+    def __init__(self, pickled_snapshots: bytes) -> None:
+        self._pickled_snapshots = pickled_snapshots
+
+    @functools.cached_property
+    def _snapshots(self) -> list[tuple[str, Snapshot]]:
+        return [(session, Snapshot(*fields)) for session, fields in pickle.loads(self._pickled_snapshots)]
 
     @contextlib.contextmanager
-    def around(self, task: Task) -> Iterator[None]:
-        if not self._snapshots:
+    def around(self, task: Any) -> Iterator[None]:
+        from nbsafe.snapshot.receiving.threads import Turn  # only Dask's workers need it
+
+        if not task.number:  # the method of an actor, whose state is meant to last
             yield
             return
-        from nbsafe.snapshot.receiving.overlapping_tasks import values_of_call
-
-        with values_of_call(self._snapshots, may_wait=getattr(task, "may_wait", True)) as conflicts:
-            if conflicts:
-                task.tell(_show_conflict, conflicts)
+        function, args, kwargs = task.work
+        # Dask's task object holds the task's own arguments. Beside it are other tasks' results, which may be large.
+        own = (function, (), {}) if hasattr(function, "dependencies") else task.work
+        turn = Turn(own, self._snapshots, may_wait=task.may_wait, report=functools.partial(task.tell, _show_conflict))
+        with contextlib.ExitStack() as exits:
+            try:
+                swapped = exits.enter_context(turn).work
+                task.work = swapped if own is task.work else (swapped[0], args, kwargs)
+            except Exception as error:  # run as it is, it would share its globals
+                task.error = error
             yield
+            task.result = turn.detach(task.result)
 
 
 def _show_conflict(names: list[str]) -> None:
+    """Run in the kernel, when a worker tells of values that overlapping tasks had to share."""
     from nbsafe.diagnostics.model import Diagnostic
     from nbsafe.diagnostics.output import show
 
     message = f"tasks on one worker's threads need different values of {', '.join(f'`{name}`' for name in names)}"
-    note = "threads share a class, so for as long as the tasks overlap, its methods see the values of the latest"
+    note = "threads share a class, so while tasks overlap, its methods see one set of globals and attributes"
     advice = "pass what changes as an argument, wait for the earlier tasks, or start with `threads_per_worker=1`"
     show(Diagnostic("NB309", message, ", ".join(names), advice, (note,)))
 
 
-def surrounding_for(call: Call) -> Surrounding:
-    """In the kernel, once for each portable call."""
-    found = [
-        (origin.session, taken.fields())
-        for origin, earlier in call.snapshots.items()
-        for taken in earlier
-        if call.delivery == CLUSTER and any(definition.kind == "class" for definition in taken.definitions)
-    ]
-    if not found:
-        return TaskValues(b"")
-    import cloudpickle
-
-    with call:
-        return TaskValues(cloudpickle.dumps(found))
-
-
-def with_residents(call: Call, work: Work) -> object:
-    """Give what unpickles to `work`. A library's task may call what the pool's initializer has stored."""
+def with_residents(call: Any, work: Work) -> object:
     from nbsafe.snapshot.sending import residents
 
-    code = residents.of(call.route.pool)
-    return OnLoad(operator.getitem, (code, work), 1) if code and call.take_values(*code) else work
+    return residents.carried_with(call, work)

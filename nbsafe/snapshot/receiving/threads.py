@@ -32,15 +32,11 @@ from nbsafe.snapshot.receiving.holdings import Arrival
 from nbsafe.snapshot.receiving.main_module import running_namespace
 from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.receiving.replica import Replica
+from nbsafe.snapshot.receiving.resolving import main_replica
 from nbsafe.snapshot.receiving.restoration import raise_if_failed
 from nbsafe.snapshot.receiving.shared_objects import PickleAroundShared
 from nbsafe.snapshot.records import GLOBAL, GROUP, INPUT, SLOT, Node, Recipe, Snapshot, Value
-from nbsafe.snapshot.sending.search import search as _search
-
-
-def search(objects: Any, **options: Any) -> Any:
-    return _search(objects)
-
+from nbsafe.snapshot.sending.search import search
 
 # A task waits for one that needs other values, until that has run for this many seconds. The other may be waiting for
 # it in turn, so it then goes ahead, and the user is told.
@@ -258,9 +254,7 @@ def _needs_of(objects: dict[int, Any], snapshots: Iterable[tuple[str, Snapshot]]
         return owner is not None and owner is state.branches.get(owner.session)
 
     def arrival_of(session: str, snapshot: Snapshot) -> Arrival:
-        main = registry.replicas[session]
-        assert isinstance(main, Replica)
-        return Arrival(snapshot, state.branches.get(session, main).nodes_of(snapshot))
+        return Arrival(snapshot, (state.branches.get(session) or main_replica(session)).nodes_of(snapshot))
 
     for definition in set(registry.portable_among(objects).values()):
         if definition.kind != "class" and is_view(definition.namespace):
@@ -284,9 +278,7 @@ def _needs_of(objects: dict[int, Any], snapshots: Iterable[tuple[str, Snapshot]]
             of(session).with_classes.append(arrival_of(session, snapshot))
     notebooks = _Threads.here().notebooks
     for session in needs.keys() - notebooks.keys():
-        main = registry.replicas[session]
-        assert isinstance(main, Replica)
-        notebooks[session] = _Notebook(main)
+        notebooks[session] = _Notebook(main_replica(session))
     return {notebooks[session]: each for session, each in needs.items()}
 
 

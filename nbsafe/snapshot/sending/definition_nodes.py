@@ -54,7 +54,7 @@ class DefinitionNodes:
             self._needs += () if given.follows else given.definitions
             if isinstance(name, str) and is_instance(module := builder.watch.read_global(name), ModuleType):
                 self._reaches += submodules_of(module, record.usage.attributes, builder)
-        for slot, value, is_first in record.state(builder.moment.reader_for(PLAIN)):
+        for slot, value, is_first in record.state(builder.reader_for(PLAIN)):
             if not (is_first and record.cannot_travel(slot, value)):  # a lock, say: the worker has made its own
                 self._reaches.append(self._take_slot(slot, value))
         builder.watch.contents += [(contents, PLAIN) for contents in record.watched.values()]
@@ -63,7 +63,7 @@ class DefinitionNodes:
 
     def _take_input(self, key: str, given: Input) -> None:
         builder = self._builder
-        given.check(builder.moment.reader_for(PLAIN))
+        given.check(builder.reader_for(PLAIN))
         if given.dump is None or not given.has_changed:
             builder.watch.contents += [(given.contents, PLAIN)] if given.contents else []
             self._take_input_value(key, given.get())

@@ -1,9 +1,18 @@
-"""Objects that stay in a pool's workers, though no task may name them. What they read goes with every task."""
+"""In the kernel: keeps current the objects that stay in a pool's workers, though no task may name them.
+
+    pool = Pool(4, initializer=keep, initargs=[Model()])    # or a Dask actor, plugin or scattered object
+    THRESHOLD = 0.9                                         # which `Model.predict` reads
+    pool.map(predict_with_kept_model, rows)
+
+The search cannot see that the task will reach `Model`. So the definitions of such *residents* go with every task to
+that kind of worker, and with them what they read.
+"""
 
 from __future__ import annotations
 
 import operator
 from types import CellType, FunctionType
+from typing import Any
 
 from nbsafe.graphs import reachable
 from nbsafe.hooks.faults import surviving
@@ -13,7 +22,6 @@ from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.sending.inspection import reads_of
 from nbsafe.snapshot.sending.origin import kernels
 from nbsafe.snapshot.sending.search import search
-from nbsafe.snapshot.sending.submission import Carrier, Submission, Work
 
 
 class _Handed(ProcessState):
@@ -24,34 +32,40 @@ class _Handed(ProcessState):
 
 
 def keep_current(pool: object, *objects: object, initializer: object = None, local: bool = True) -> None:
-    """For as long as `pool` lives. The classes that the initializer reaches count too, as it may make their objects."""
+    """Make residents of these objects, for as long as `pool` lives.
+
+    The classes that the initializer reaches count too, as it may make their instances.
+    """
     with surviving("noting what stays in workers", "objects that stay in workers may not see later changes"):
         reached = reachable(search([initializer]).definitions, lambda each: search(reads_of(each).values()).definitions)
         given = search(objects)
-        if local and (code := (*(each.obj for each in given.definitions), *map(_emptied, given.functions))):
+        code = (*(each.obj for each in given.definitions), *map(_without_data, given.functions))
+        if local and code:
             _Handed.here().code[pool] = code
         staying = [*given.definitions, *(each for each in reached if each.kind == "class")]
         for origin in kernels():
-            _, found = origin.residents[pool] = origin.residents.get(pool) or (local, WeakValues())
+            _, residents = origin.residents[pool] = origin.residents.get(pool) or (local, WeakValues())
             for definition in staying:
-                if definition.owner is origin and definition.recipe.serial not in found:
-                    found[definition.recipe.serial] = definition
+                if definition.owner is origin and definition.recipe.serial not in residents:
+                    residents[definition.recipe.serial] = definition
                     origin.revision += 1
 
 
-def _emptied(function: FunctionType) -> FunctionType:
-    """It reads the same globals, and has none of the data that the workers were given so as not to send it again."""
+def _without_data(function: FunctionType) -> FunctionType:
+    """Make a function that reads the same globals. Its closure was handed over once so as not to be sent again."""
     cells = tuple(CellType(None) for _ in function.__code__.co_freevars)
     return FunctionType(function.__code__, function.__globals__, "<lambda>", None, cells)
 
 
 def of(pool: object | None) -> tuple[object, ...]:
+    """Return the portable code that a pool's workers were handed."""
     return () if pool is None else _Handed.here().code.get(pool) or ()
 
 
-def carry_along(submission: Submission, work: Work) -> Work:
-    """For a task with nothing portable in it. It may be a library's, and call what the initializer has stored."""
-    code = of(submission.route.pool)
-    if not code or not submission.capture(*code):
-        return work
-    return Carrier(work[0], submission, OnLoad(operator.getitem, (code, work[0]), 1)), work[1], work[2]
+def carried_with(call: Any, work: object) -> object:
+    """Return what unpickles to `work`, and brings the residents' values on the way.
+
+    This is for a task with nothing portable in it. A library's own may call what the initializer has stored.
+    """
+    code = of(call.route.pool)
+    return OnLoad(operator.getitem, (code, work), 1) if code and call.take_values(*code) else work
