@@ -31,8 +31,8 @@ export function planFix(notebook: Notebook, proposal: Proposal, clicked: Cell | 
 
   for (const statement of proposal.statements) {
     const name = cellName(statement.count);
-    const runsAgain = calling && statement.count === warned.count && holdsStatement(calling, statement);
-    const cell = runsAgain ? calling : definingCell(notebook, statement);
+    const cell = definingCell(notebook, statement, statement.count === warned?.count ? calling : null);
+    const runsAgain = cell === calling;
     if (!cell) {
       questions.add(`What ${name} ran is no longer in this notebook, so the fix lasts until the kernel restarts.`);
       continue;
@@ -58,13 +58,15 @@ export function planFix(notebook: Notebook, proposal: Proposal, clicked: Cell | 
   return { refusal: null, mark: [...mark], rerun, questions: [...questions] };
 }
 
-/** The cell that holds a statement now. A split leaves the id with one half, so the text decides. */
-function definingCell(notebook: Notebook, statement: Statement): Cell | null {
+/**
+ * The cell that holds a statement now. A split leaves the id with one half, so the text decides.
+ *
+ * `calling` is given for a statement of the warned cell's own, such as a lambda in the call.
+ */
+function definingCell(notebook: Notebook, statement: Statement, calling: Cell | null): Cell | null {
   const original = findCell(notebook, statement, () => true);
-  if (original && holdsStatement(original, statement)) {
-    return original;
-  }
-  return nearestThatHolds(notebook, statement.source, original);
+  const expected = [calling, original].find(cell => cell && holdsStatement(cell, statement));
+  return expected ?? nearestThatHolds(notebook, statement.source, original) ?? calling;
 }
 
 /** The cell to run again. Null if no cell can be told to be it. */

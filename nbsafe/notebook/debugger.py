@@ -14,16 +14,14 @@ from __future__ import annotations
 import os
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbsafe.definitions.source.marker import marker_in
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.notebook import edits
-
-if TYPE_CHECKING:
-    from nbsafe.notebook.history import History
+from nbsafe.notebook.history import History, listen
 
 _NOTEBOOK_FOLDER = os.path.dirname(__file__) + os.sep
 _PACKAGE_FOLDER = os.path.normcase(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -42,8 +40,7 @@ def install(patches: Patches, shell: Any, history: History) -> None:
             with surviving("looking at the debugger's breakpoints"):
                 _mention_idle_breakpoints(debugger.breakpoint_list, history, mentioned)
 
-    shell.events.register("pre_run_cell", before_cell)
-    patches.on_undo(lambda: shell.events.unregister("pre_run_cell", before_cell))
+    listen(patches, shell, "pre_run_cell", before_cell)
 
 
 def _leave_workers_alone(patches: Patches, pydev_monkey: Any, debugger: Any) -> None:

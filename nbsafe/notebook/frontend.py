@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING, Any
 from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.notebook import debugger, edits
+from nbsafe.notebook.history import History, listen
 
 if TYPE_CHECKING:
     from nbsafe.notebook.cells import Cells
-    from nbsafe.notebook.history import History
 
 COMM_TARGET = "nbsafe"
 
@@ -112,8 +112,7 @@ def _mention_missing_extension(patches: Patches, shell: Any) -> None:
     if shell.parent_header:
         mention()
     else:  # loaded from a configuration file, and nobody sees what is printed before the first cell
-        shell.events.register("post_run_cell", mention)
-        patches.on_undo(lambda: shell.events.unregister("post_run_cell", mention))
+        listen(patches, shell, "post_run_cell", mention)
 
 
 def _first_time_in_this_environment() -> bool:

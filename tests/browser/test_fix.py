@@ -51,17 +51,14 @@ def test_it_runs_only_the_warned_cell_and_so_loses_no_work(app):
 
 @pytest.mark.slow
 def test_a_refusal_keeps_the_card_and_a_failed_rerun_is_not_called_a_success(app):
-    drawn = f"import functools, random\n@functools.lru_cache(random.randrange(9))\n{SQUARE}"
-    notebook = warned(app, LOAD, drawn, f"{CALL}\n1 / 0")
+    unseen = f"import functools\n@functools.cache\n{SQUARE}"  # it runs before nbsafe is loaded
+    notebook = warned(app, unseen, LOAD, f"{CALL}\n1 / 0")
     notebook.fix.click()
-    expect(notebook.status).to_contain_text(
-        re.compile(r"Nothing was changed.*random\.randrange.*replaces square", re.S)
-    )
-    assert (notebook.sources[1], notebook.counts) == (drawn, [1, 2, 3])
+    expect(notebook.status).to_contain_text(re.compile(r"Nothing was changed.*square"))
+    assert (notebook.sources[0], notebook.counts) == (unseen, [1, 2, 3])
     expect(app.notifications()).to_have_count(0)
 
-    notebook.set_source(1, SQUARE)
-    notebook.run(1)
+    notebook.append(SQUARE)
     notebook.fix.click()
     expect(app.dialog).to_contain_text("square was defined again in In [4]")
     app.dialog.get_by_role("button", name="Make portable and rerun").click()
