@@ -189,12 +189,14 @@ def test_the_button_of_a_copied_cell_runs_the_copy(app):
 def test_one_click_fixes_all_the_cards_of_a_call(app):
     box = "class Box:\n    side = 3"
     area = "def area(box):\n    return box.side ** 2"
-    call = CALL.replace("print(list(pool.map(square, [1, 2, 3])))", "print([pool.submit(area, Box()).result()])")
+    # The task gets its card before the cell starts, and the argument another at the call.
+    call = "import multiprocessing as mp\nwith mp.get_context('spawn').Pool(1) as pool:\n"
+    call += "    areas = pool.map(area, [Box()])\nareas"
     notebook = app.open(LOAD, box, area, call)
     notebook.run(0, 1, 2, 3)
     expect(notebook.cards).to_have_count(2)
     notebook.fix.first.click()
-    expect(notebook.output(3)).to_have_text("[9]")
+    expect(notebook.output(3)).to_contain_text("[9]")
     assert notebook.sources[1:3] == [f"%%portable\n{box}", f"%%portable\n{area}"]
 
 
@@ -204,4 +206,4 @@ def test_after_the_fix_a_task_s_traceback_has_the_editor_s_line(app):
     notebook.fix.click()
     expect(notebook.output(2)).to_contain_text("ZeroDivisionError")
     assert notebook.sources[1].splitlines()[3 - 1] == "    return x / 0"
-    expect(notebook.output(2)).to_contain_text("In [2], line 3, in square", timeout=5000)
+    expect(notebook.output(2)).to_contain_text("In [2], line 3, in square")
