@@ -1,1 +1,12 @@
-"""The IPython side: the marker, magics, settings, and recording what each cell defines."""
+"""The IPython side of nbsafe. All of it runs in the kernel, and no worker imports it.
+
+extension    connects every part of nbsafe to the shell
+history      the log of cells
+cells        takes each cell's marker out, and rewrites the cell before it runs
+resets       sees the statements that reset a global
+recording/   sees each definition being made
+adding       `%portable add`
+fix          the same for JupyterLab's button, whose questions `frontend` answers
+magics/      `%%portable` and `%portable`
+settings     `%config NBSafe`
+"""

@@ -27,6 +27,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import RESET_LOG
 from nbsafe.definitions.source.cell import Cell
 from nbsafe.definitions.source.effects import Effect, effect_of, effects_in
 from nbsafe.hooks.patches import Patches
@@ -36,7 +37,6 @@ from nbsafe.notebook.recording.makers import MAKERS
 from nbsafe.snapshot.records import GLOBAL
 from nbsafe.snapshot.sending.origin import Origin
 
-_LOG = "__nbsafe_resets__"
 _NUMBA_WORDS = frozenset({*MAKERS["numba"], "objmode"})
 _WITH_TARGETS = (ast.For, ast.AsyncFor, ast.With, ast.AsyncWith)
 
@@ -49,7 +49,7 @@ class Resets:
         self._cells_read = 0
 
     def install(self, patches: Patches) -> None:
-        patches.set_attribute(builtins, _LOG, self._log)
+        patches.set_attribute(builtins, RESET_LOG, self._log)
         patches.at_fork(before=self.count)
 
     def count(self) -> None:
@@ -143,7 +143,7 @@ def _logging(reset: Effect, statement: ast.stmt) -> ast.stmt:
     """The statement that logs a reset, placed at the start of the user's own so that it adds no line."""
     is_rebinding = reset.kind == "name" and not isinstance(statement, ast.AugAssign)
     entry = (is_rebinding, *reset.names)
-    logging = ast.parse(f"try: {_LOG}[{entry!r}] = None\nexcept NameError: pass").body[0]
+    logging = ast.parse(f"try: {RESET_LOG}[{entry!r}] = None\nexcept NameError: pass").body[0]
     for node in ast.walk(logging):
         node.lineno = node.end_lineno = statement.lineno  # type: ignore[attr-defined]
         node.col_offset = node.end_col_offset = statement.col_offset  # type: ignore[attr-defined]

@@ -1,4 +1,7 @@
-"""The settings, for `%config NBSafe.name = value` or an IPython configuration file."""
+"""The settings, for `%config NBSafe.name = value` or an IPython configuration file.
+
+The parts of nbsafe that they govern read them from the one `NBSafe` object that `%load_ext` makes.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ class NBSafe(Configurable):
     ).tag(config=True)
 
     def update_config(self, config: Config) -> None:
-        """`%config` may apply the configuration file again, which must not undo a later `%portable auto`."""
+        """Keeps `auto` as it is unless it is being set. `%config` may apply the configuration file again."""
         was_auto = self.auto
         super().update_config(config)
         if "auto" not in config.get(type(self).__name__, {}):

@@ -9,18 +9,20 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
 
 from nbsafe.definitions.source import strings
 
+RESET_LOG = "__nbsafe_resets__"  # the built-in name through which rewritten code logs its resets
+
 _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOOKUPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
-_LOADS = (*_LOOKUPS, "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 _NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
 _KEEPING = ("STORE_", "JUMP", "POP_JUMP", "COPY", "TO_BOOL", "IS_OP", "RETURN_")
 _QUERY_METHODS = ("query", "eval")
@@ -73,6 +75,22 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
         yield from nested_code(inner)
 
 
+def behave_alike(first: CodeType, second: CodeType) -> bool:
+    """Whether the two could have been compiled from the same source, whatever each was nested in."""
+    if RESET_LOG not in mentioned_names(first) | mentioned_names(second):
+        return behaviour_of(first) == behaviour_of(second)
+    # One has been rewritten to log its resets, which only adds instructions and moves some.
+    fewer, more = sorted((_operations_in(first), _operations_in(second)), key=len)
+    return first.co_varnames == second.co_varnames and fewer <= more
+
+
+def _operations_in(code: CodeType) -> set[str]:
+    """The names and constants that it uses, and the operators that it applies."""
+    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
+    wanted = (each for each in instructions if each.opcode not in dis.hasjrel and type(each.argval) is not CodeType)
+    return {each.argrepr.replace("NULL + ", "") for each in wanted if not re.search("<locals>|, ", each.argrepr)}
+
+
 def behaviour_of(code: CodeType) -> list[object]:
     """What the code does, in a form that compares equal whatever it is nested in."""
     steps: list[object] = [code.co_varnames, code.co_argcount, code.co_kwonlyargcount, code.co_freevars]
@@ -82,25 +100,6 @@ def behaviour_of(code: CodeType) -> list[object]:
         if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL"):
             steps.append((step.opname.replace("METHOD", "ATTR"), None if is_place else operand))
     return steps
-
-
-def may_be_calling(code: CodeType, offset: int, *, other_than: Collection[str]) -> bool:
-    """False only if the instruction at `offset` loads or imports a name, or calls one of the names `other_than`."""
-    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    if not steps or steps[-1].opname.startswith(("LOAD_", "IMPORT_")):
-        return False
-    if "CALL" not in steps[-1].opname:
-        return True
-    # Back over the arguments, to the instruction that loaded what is being called.
-    wanted = (steps[-1].arg or 0) + (steps[-1].opname in ("CALL_KW", "CALL_FUNCTION_KW"))
-    call_steps = 2 if steps[-1].opname == "CALL" and steps[-2].opname == "PRECALL" else 1
-    for step in reversed(steps[:-call_steps]):
-        if wanted <= 0 and step.opname.startswith(_LOADS):
-            return step.argval not in other_than
-        if "JUMP" in step.opname:
-            break
-        wanted -= dis.stack_effect(step.opcode, step.arg)
-    return True
 
 
 class Usage(NamedTuple):
@@ -130,7 +129,7 @@ def usage_of(code: CodeType) -> Usage:
     summaries = [_summary_of(each) for each in _code_in_functions(code)]
     uses = [use for summary in summaries for use in summary.name_uses]
     names = [use.path[0] for use in uses if use.operation in (*_GLOBAL_USES, *_CLASS_BODY_READS)]
-    spelled = _unique(*(name for name in names if name not in ("__name__", "__builtins__")))
+    spelled = _unique(*(name for name in names if name not in ("__name__", "__builtins__", RESET_LOG)))
     texts = _unique(*(text for summary in summaries for text in summary.strings))
     runs_queries = any(summary.runs_queries for summary in summaries)
 
@@ -180,6 +179,8 @@ def mentioned_names(code: CodeType) -> frozenset[str]:
 
 
 class GlobalUse(NamedTuple):
+    """What a function's own instructions do with globals."""
+
     names: tuple[str, ...]  # every global that it reads or writes, in order of appearance
     assigned: frozenset[str]
     assigned_first: frozenset[str]  # assigned before any read, so their earlier value does not matter
@@ -190,7 +191,7 @@ class GlobalUse(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def global_use(code: CodeType) -> GlobalUse:
-    """What a function's own instructions do with globals. These are the names that cloudpickle would send."""
+    """Unlike `usage_of` it reads no strings, so its names are those that cloudpickle would send."""
     steps = [(operation, path[0]) for part in nested_code(code) for operation, path in _summary_of(part).name_uses]
     first_operation: dict[str, str] = {}
     for operation, name in steps:

@@ -130,6 +130,8 @@ class CellCode:
 
 def instrument(tree: ast.Module, code: CellCode, number: int, *, is_setup: bool) -> None:
     """Rewrites the tree in place. `number` is the key by which `recorder.py` knows this code."""
+    if not code.candidates and not is_setup:
+        return
     aliases = {}
     shaped = statements.candidates(tree)
     for index in code.candidates:

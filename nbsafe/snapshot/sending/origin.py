@@ -1,4 +1,8 @@
-"""The notebook in the process that sends from it: what its cells have defined, imported and reset."""
+"""The origin: a notebook, as the process that sends its tasks knows it.
+
+In the kernel, `notebook/` tells the origin what the cells have defined, imported and reset, and each snapshot is built
+from it. A worker that starts workers of its own has an origin too, which stands for its replica.
+"""
 
 from __future__ import annotations
 
@@ -25,33 +29,41 @@ _FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
 class Origin(Owner):
     def __init__(self, namespace: dict[str, Any], session: str = "") -> None:
         super().__init__(session or os.urandom(8).hex(), namespace)
-        self.serials = itertools.count(1)
-        self.revision = 0  # counts whatever a snapshot depends on, other than the namespace and its objects
-        self.everywhere: dict[str, Definition] = {}  # registered with a library, so they go with every task
+        self.serials = itertools.count(1)  # numbers each run of a statement
+        self.revision = 0  # goes up with anything that a snapshot depends on, other than the namespace and its objects
+
+        # What goes with every task.
+        self.setups = Setups(namespace)
+        self.everywhere: dict[str, Definition] = {}  # the statements that registered something with a library
         # By pool: whether it is local, and the definitions whose objects stay in its workers.
         self.residents: WeakKeys[tuple[bool, WeakValues[int, Definition]]] = WeakKeys()
-        self.setups = Setups(namespace)
+
+        # What the cells have done.
         self.imports = Imports()
         self.import_statements: dict[str, str] = {}  # by the name that each binds
         self.shell_values: dict[str, object] = {}  # what IPython bound
         self.lists_subclasses = False  # some cell mentions `__subclasses__`
         self.running_cell: ast.AST | None = None
         self.directories: dict[str, None] = {}  # that the kernel has been in
-        self.resets: dict[str, int] = {}  # how often each was reset, by its key
+        self.resets: dict[str, int] = {}  # how often each value was reset, by its node's key
         self.rebindings: dict[str, int] = {}  # the same, counting only `name = ...` and `del name`
+        self.before_snapshot: Callable[[], None] = lambda: None  # brings those two up to date
+
+        # What has been sent.
         self.read_keys: set[str] = set()  # that any snapshot has held
         self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
         self.costs = Costs()
-        self.before_snapshot: Callable[[], Any] = lambda: None  # counts the resets that have run meanwhile
+
         self.first_directory = self.note_directory() or ""
         self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]
 
     def notebook_path(self) -> str:
+        """The notebook's file as VS Code or Jupyter names it; or else the folder in which the kernel started."""
         named = self.namespace.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME") or ""
         return os.path.join(self.first_directory, str(named))
 
     def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
-        """`is_local` is None where the reader is not a worker."""
+        """The definitions that go along though no task names them. `is_local` is None if the reader is no worker."""
         pools = [found for _, (is_its_local, found) in self.residents.items() if is_its_local is is_local]
         residents = {definition: None for found in pools for definition in found.values()}
         return [*self.setups, *self.everywhere.values(), *residents]
@@ -97,12 +109,14 @@ class Origin(Owner):
             self.revision += 1
 
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
+        """The module and attribute that the name was imported from, if it still has that value."""
         return self.imports.source_of(name, value)
 
     def is_imported(self, name: str, value: object) -> bool:
         return is_instance(value, ModuleType) or self.import_source(name, value) is not None
 
     def note_directory(self) -> str | None:
+        """The working directory, which is added to `directories`. None if it has been deleted."""
         try:
             directory = os.getcwd()
         except OSError:
@@ -111,6 +125,7 @@ class Origin(Owner):
         return directory
 
     def forget_cells(self) -> None:
+        """For `%reset`."""
         self.setups.clear()
         self.portable_names.clear()
 
@@ -136,7 +151,10 @@ class WorkersOrigin(Origin):
 
 
 def origin_for(owner: Owner) -> Origin:
-    """A forked process has both its parent's origin and, once it has had a task, a replica that is more up to date."""
+    """The origin from which this process sends that notebook's definitions.
+
+    A forked process has its parent's origin and, once it has had a task, a replica that is more up to date.
+    """
     if isinstance(owner, Origin) and (registry.kernel_of(owner.session) or owner.session not in registry.replicas):
         return owner
     replica = owner if isinstance(owner, Receiver) else registry.replicas[owner.session]
@@ -146,4 +164,5 @@ def origin_for(owner: Owner) -> Origin:
 
 
 def kernels() -> list[Origin]:
+    """The notebooks of which this process is the kernel."""
     return [each for each in registry.kernels() if isinstance(each, Origin)]

@@ -106,9 +106,8 @@ def test_prose_and_paths_are_not_formulas(notebook):
             """Takes ~2 s at the gate."""
             return "~/gate"
     ''')
-    assert "gate" not in notebook.value(
-        "list(__import__('nbsafe').definitions.source.bytecode.usage_of(documented.__code__).reads)"
-    )
+    notebook.run("from nbsafe.definitions.source.bytecode import usage_of")
+    assert notebook.value("usage_of(documented.__code__).reads") == ()
 
 
 @pytest.mark.slow
