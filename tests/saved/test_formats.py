@@ -170,6 +170,29 @@ def test_torch_checkpoints_keep_their_values(folder):
     assert run_script(folder, script) == "[2, 3]"
 
 
+def test_no_unrelated_set_up_cell_runs(folder):
+    needs(folder, "shares_a_row.pickle")
+    assert answers(folder, shares_a_row="f()") == {"shares_a_row": "(True, 'b')"}
+    assert not (folder / "unrelated_setup_ran.txt").exists()
+
+
+@pytest.mark.parametrize("folder", ["2"], indirect=True)
+def test_a_notebook_gets_its_own_class_only_where_the_file_has_the_same_values(folder, start_kernel):
+    needs(folder, "model_from_fork.pickle")
+    kernel = start_kernel()
+    kernel.portable("""
+        import joblib
+        PADDING, GAIN = bytes(70_000), 2
+
+        class Model:
+            def predict(self): return GAIN, len(PADDING)
+
+        models = [joblib.load(f"model_from_{worker}.pickle") for worker in ("spawn", "fork", "dask3", "dask4")]
+    """)
+    assert kernel.value("[model.predict()[0] for model in models]") == [1, 2, 3, 4]
+    assert kernel.value("[type(model) is Model for model in models]") == [False, True, False, False]
+
+
 def test_a_newer_format_is_refused_by_name():
     from nbsafe import NotPortableError
     from nbsafe.snapshot.pickling.entry_points import restore_object

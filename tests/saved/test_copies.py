@@ -1,0 +1,121 @@
+"""A pickle of cloudpickle's or dill's is whole and repeatable, needs no store, and loads as it would unmarked."""
+
+import pytest
+
+from tests.kernel import run_script
+from tests.libraries.notebooks import needs
+from tests.notebooks import play
+
+pytestmark = pytest.mark.core
+
+CELL = """
+    import dataclasses, enum
+    from cloudpickle import dumps, loads
+    STOP, UNSET, clip = {"the", "a", "of", "and"}, object(), lambda word: word[:WIDTH]
+    WIDTH, SEEN = 2, []
+    class Side(enum.Enum):
+        LEFT = 1
+        def width(self): return WIDTH
+    @dataclasses.dataclass
+    class Rule:
+        limit: int = 1
+        def width(self): return WIDTH
+    def shorten(word, rule=Rule(), default=UNSET):
+        SEEN.append(word)
+        return [clip(word)] * (word not in STOP), len(SEEN)
+"""
+
+
+@pytest.fixture
+def notebook(shared_kernel):
+    shared_kernel.run("%reset -f")
+    return shared_kernel
+
+
+def elsewhere(kernel, script):
+    return run_script(kernel.folder, script, NBSAFE_DIR=str(kernel.folder / "no store"))
+
+
+def test_the_bytes_are_the_same_in_the_next_kernel_and_differ_after_an_edit(start_kernel):
+    first, second = start_kernel(PYTHONHASHSEED="1"), start_kernel(PYTHONHASHSEED="2")
+    second.portable("def other(): pass")
+    second.portable(CELL)
+    for kernel in (first, second):
+        kernel.portable(CELL)
+    before, rule = first.value("dumps(shorten), dumps(Rule())")
+    assert before == second.value("dumps(shorten)") and second.value(f"loads({rule!r}) == Rule()")
+    first.run("WIDTH = 3")
+    second.portable(CELL.replace("[clip(word)]", "[word]"))
+    assert len({before, first.value("dumps(shorten)"), second.value("dumps(shorten)")}) == 3
+
+
+def test_each_load_elsewhere_has_fresh_values_and_each_file_its_own(notebook):
+    notebook.portable(CELL)
+    function, narrow = notebook.value("dumps(shorten), dumps(Rule())")
+    wide = notebook.value("[dumps(Rule()) for globals()['WIDTH'] in [5]][0]")
+    script = f"""
+        from pickle import loads
+        print([loads({function!r})("walnut") for _ in range(2)])
+        a, b, c = map(loads, [{narrow!r}, {wide!r}, {narrow!r}])
+        print(a.width(), b.width(), c.width(), a == c)
+    """
+    assert elsewhere(notebook, script).splitlines() == ["[(['wa'], 1), (['wa'], 1)]", "2 5 2 True"]
+
+
+def test_the_kernel_loads_a_frozen_function_and_its_own_class_where_that_is_the_same(notebook):
+    notebook.portable(CELL)
+    notebook.run("""
+        saved = [dumps((shorten, Rule(), Side.LEFT)) for WIDTH in (1, 2, 3)]
+        loaded = list(map(loads, saved))
+        WIDTH = 4
+    """)
+    assert notebook.value("[each[0]('walnut') for each in loaded], SEEN") == ([(["wal"[:n]], 1) for n in (1, 2, 3)], [])
+    assert notebook.value("[rule.width() for _, rule, _ in loaded[:2]]") == [1, 2]
+    assert notebook.value("type(loaded[2][1]) is Rule, [side is Side.LEFT for *_, side in loaded]") == (
+        True,
+        [True] * 3,
+    )
+
+
+@needs("dill")
+def test_plain_dill_gives_the_kernel_its_own_function_and_others_the_values(notebook):
+    notebook.portable(CELL)
+    notebook.run("import dill\nlive, frozen = dill.dumps(shorten), dill.dumps(shorten, recurse=True)\nWIDTH = 3")
+    assert notebook.value("[dill.loads(each)('walnut')[0] for each in (live, frozen)]") == [["wal"], ["wa"]]
+    assert elsewhere(notebook, f"import dill; print(dill.loads({notebook.value('live')!r})('walnut'))") == "(['wa'], 1)"
+
+
+def test_it_holds_only_the_set_up_that_its_code_uses(notebook):
+    cells = """
+        # %% setup
+        import decimal, os, shutil
+        decimal.getcontext().prec = 3
+        os.environ["KEY"] = "hunter2"
+        os.makedirs("made_by_setup", exist_ok=True)
+        # %% setup
+        import sqlite3
+        DATABASE = sqlite3.connect(":memory:")
+        # %% portable
+        def third(): return str(decimal.Decimal(1) / 3), os.path.basename("a/b")
+        def query(): return DATABASE.execute("select 1").fetchall()
+    """
+    play(notebook, cells)
+    third, query = notebook.value("list(map(__import__('cloudpickle').dumps, (third, query)))")
+    assert b"hunter2" not in third + query and b"sqlite3" not in third
+    (notebook.folder / "made_by_setup").rmdir()
+    script = f"import pickle; print(pickle.loads({third!r})(), pickle.loads({query!r})())"
+    assert elsewhere(notebook, script) == "('0.333', 'b') [(1,)]"
+    assert not (notebook.folder / "made_by_setup").exists()
+
+
+def test_an_opened_file_is_freed_with_its_objects(notebook):
+    notebook.portable(
+        "import numpy, cloudpickle\nTABLE = numpy.ones(9)\nclass Model:\n    def table(self): return TABLE"
+    )
+    script = f"""
+        import gc, pickle, weakref
+        table = weakref.ref(pickle.loads({notebook.value("cloudpickle.dumps(Model())")!r}).table())
+        gc.collect()
+        print(table())
+    """
+    assert elsewhere(notebook, script) == "None"
