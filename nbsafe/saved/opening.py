@@ -37,6 +37,7 @@ from nbsafe.on_load import OnLoad
 from nbsafe.saved.old_formats import stored_values
 from nbsafe.snapshot.pickling import references
 from nbsafe.snapshot.placeholder import Placeholder
+from nbsafe.snapshot.receiving.process import Receiving
 
 ONLY_TARGET = "__target"
 TARGET = "__target__"  # the variable that holds it
@@ -65,6 +66,7 @@ def globals_for(cell: str, module: str) -> dict[str, Any]:
     """Give a saved lambda the notebook's globals if its cell has run here, or else those of its saved module."""
     if registry.origins and cell in map(digest_of_cell, list(registry.Registry.here().files)):
         return next(iter(registry.origins.values())).namespace
+    Receiving.here().prepare()  # so that a script can save it again
     return vars(importlib.import_module(module + AS_SAVED))
 
 
@@ -108,7 +110,7 @@ def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object
             raise
         meanings, source = set(), None
     is_offered = bool(meanings) or (source is not None and re.search(rf"\b{re.escape(name)}\b", source.decode()))
-    if (is_offered or is_first) and (own := own_definition(name)) is not None:
+    if (is_offered or (is_imported and source is None)) and (own := own_definition(name)) is not None:
         return own
     if len(meanings) > 1:
         raise NotPortableError(
@@ -161,6 +163,7 @@ def run_saved_module(module: ModuleType) -> None:
     text = "\n" + source.decode()  # in place of the checksum's line
     path = namespace["__file__"] = str(store.folder_path(store.SAVED) / modules.module_filename(name))
     linecache.cache[path] = (0, None, split_lines(text), path)
+    registry.add_portable_file(path)  # its lambdas can then be sent, and its tags learn what they are pickled for
     fallback = namespace["__builtins__"] = _Builtins(vars(builtins))
     failures: dict[str, Exception] = {}
     flags = 0

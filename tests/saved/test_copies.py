@@ -65,7 +65,7 @@ def test_each_load_elsewhere_has_fresh_values_and_each_file_its_own(notebook):
 def test_the_kernel_loads_a_frozen_function_and_its_own_class_where_that_is_the_same(notebook):
     notebook.portable(CELL)
     notebook.run("""
-        saved = [dumps((shorten, Rule(), Side.LEFT)) for WIDTH in (1, 2, 3)]
+        saved = [dumps((shorten, Rule(), Side.LEFT)) for globals()['WIDTH'] in (1, 2, 3)]
         loaded = list(map(loads, saved))
         WIDTH = 4
     """)
