@@ -11,6 +11,7 @@ opening, a class is written into one module only, and other modules import it. F
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import importlib
 import os
@@ -19,7 +20,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafe.definitions import modules, parts, registry, store
 from nbsafe.definitions.module_names import AS_SAVED, PACKAGE, readable_stem
@@ -92,14 +93,35 @@ def note_lookup(module: str, name: str, definition: Definition, path: Path) -> N
             notices.store_unusable(error)
 
 
-class _LastSave(NamedTuple):
-    """Lets a loop that pickles many small objects skip the writer."""
+class _LastSave:
+    """What a saved module was written from, so that a loop which pickles many small objects can skip the writer.
 
-    module: str
-    file: str
-    names: list[str]
-    definitions: list[weakref.ref[Definition]]
-    state: list[object]  # of those names and definitions
+    It serves within one cell, and keeps nothing alive but constants.
+    """
+
+    def __init__(self, module: str, save: _Save, moment: object) -> None:
+        self.module, self._moment = module, moment
+        self._file = str(store.folder_path(store.SAVED) / modules.module_filename(module))
+        self._names = [need for need in save.edges if isinstance(need, str)]
+        definitions = [need for need in save.edges if isinstance(need, Definition)]
+        self._definitions = list(map(weakref.ref, definitions))
+        values = (attribute.value for definition in definitions for attribute in attributes_of(definition))
+        self._constants = [value for value in values if expression_of(value, lambda each: False)]
+        self._state = self._read(save.namespace)
+
+    def still_holds(self, moment: object, namespace: dict[str, Any]) -> bool:
+        return moment == self._moment and self._read(namespace) == self._state and os.path.exists(self._file)
+
+    def _read(self, namespace: dict[str, Any]) -> list[object]:
+        state = [_outline(namespace.get(name, ABSENT)) for name in self._names] + list(map(_outline, self._constants))
+        for definition in filter(None, (reference() for reference in self._definitions)):
+            for part in definition.parts.values():
+                held = [*parts.own_variables(part).values()]
+                if type(part) is FunctionType:
+                    held += [*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values()]
+                    held += gc.get_referents(*part.__closure__ or ())
+                state += map(id, held)
+        return state
 
 
 class _Saves(InheritedState):
@@ -111,33 +133,19 @@ class _Saves(InheritedState):
 def saved_module(definition: Definition, path: Path = ()) -> str:
     """Write the module that has this definition with its present constants, and give the module's name."""
     with surviving(f"saving `{definition.name}`", _RISK):
-        origin, namespace = origin_for(definition.owner), definition.namespace
+        origin = origin_for(definition.owner)
         moment = origin.revision, constants.catch_up(origin.session)
-        if (saves := _Saves.here().last.get(definition)) is None:
-            saves = _Saves.here().last[definition] = {}
-        last = saves.get(path)
-        if last and last.state == _state(moment, namespace, last.names, last.definitions) and os.path.exists(last.file):
-            return last.module
-        save = _Save(origin, namespace)
-        module = save.module_of(definition, path)
-        names = [need for need in save.edges if isinstance(need, str)]
-        definitions = [weakref.ref(need) for need in save.edges if isinstance(need, Definition)]
-        file = str(store.folder_path(store.SAVED) / modules.module_filename(module))
-        saves[path] = _LastSave(module, file, names, definitions, _state(moment, namespace, names, definitions))
-        return module
+        if (last := _Saves.here().last.get(definition)) is None:
+            last = _Saves.here().last[definition] = {}
+        if path not in last or not last[path].still_holds(moment, definition.namespace):
+            save = _Save(origin, definition.namespace)
+            last[path] = _LastSave(save.module_of(definition, path), save, moment)
+        return last[path].module
     return definition.recipe.module
 
 
-def _state(
-    moment: object, namespace: dict[str, Any], names: list[str], definitions: list[weakref.ref[Definition]]
-) -> list[object]:
-    """Give something that is equal for as long as the saved module would be, and that keeps no value alive."""
-    values = [namespace.get(name, ABSENT) for name in names]
-    attributes = [each for reference in definitions if (alive := reference()) for each in attributes_of(alive)]
-    return [moment, *map(_outline, values), *((each.path, each.step, _outline(each.value)) for each in attributes)]
-
-
 def _outline(value: Any) -> object:
+    """Give something that is equal for as long as the value would be written in the same way."""
     expression = None if value is ABSENT else expression_of(value, parts.is_code)
     if expression is None:
         return value is ABSENT
