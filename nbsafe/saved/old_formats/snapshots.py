@@ -69,7 +69,7 @@ def make_function(python: str, code: bytes, namespace: Any, closure: Any) -> obj
 
 def find_part(serial: int, path: Path) -> object:
     """Inside a value, format 1 named a definition by its serial."""
-    definition = loading._state.thread.surroundings.definition(records.definition_key(serial))
+    definition = loading.find_definition(records.definition_key(serial))
     return definition.parts[path] if path else definition.obj
 
 
