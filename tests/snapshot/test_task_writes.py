@@ -259,7 +259,7 @@ def test_tasks_of_a_graph_have_their_own_globals(dask):
         # %%
         assert dask.compute(*map(dask.delayed(deepen), range(4))) == (1, 2, 3, 4)
         blocks = dask.array.arange(8, chunks=2)
-        assert blocks.map_blocks(deepen, dtype=int).compute().tolist() == list(range(1, 9))
+        assert blocks.map_blocks(deepen, meta=numpy.zeros(0, int)).compute().tolist() == list(range(1, 9))
         delayed = [dask.delayed(deepen)(x) for x in range(8)]
         assert dask.compute(*delayed, scheduler="processes", num_workers=1) == tuple(range(1, 9))
     """

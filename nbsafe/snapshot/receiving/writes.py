@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.definitions import parts
 from nbsafe.definitions.parts import ABSENT
+from nbsafe.definitions.registry import Definition
 from nbsafe.graphs import reachable
 from nbsafe.snapshot import records
 from nbsafe.snapshot.files.large import LargeBytes
@@ -32,7 +33,7 @@ from nbsafe.snapshot.pickling.contents import Walk
 from nbsafe.snapshot.pickling.loading import Members
 from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.receiving.replica import Replica
-from nbsafe.snapshot.records import GLOBAL, GROUP, POOL, Node, Recipe, Step, Value
+from nbsafe.snapshot.records import GLOBAL, GROUP, POOL, SLOT, Node, Path, Recipe, Step, Value
 
 _LARGE_ARRAY = 1024 * 1024  # bytes
 _HASHED_PER_LOADED = 64  # about so many bytes of an array are hashed in the time that one byte of a pickle is loaded
@@ -100,11 +101,11 @@ class _Watched(NamedTuple):
 
 
 class _Attributes(NamedTuple):
-    """What a class or function had before a task."""
+    """What one part of a definition, such as a class or a method, had before a task."""
 
-    part: Any
+    definition: Definition
+    path: Path
     before: dict[Step, object]
-    keys: dict[Step, str]  # of the nodes for those that the kernel sends
 
 
 class Writes:
@@ -116,7 +117,8 @@ class Writes:
         self._written: set[str] = set()  # groups that some task has changed
         self._in_use: set[str] = set()  # the groups that the present task can reach
         self._lent_names: set[str] = set()
-        self._attributes: dict[int, _Attributes] = {}  # by the id of the part
+        self._attributes: dict[tuple[int, Path], _Attributes] = {}
+        self._own_containers: dict[str, Checkpoint] = {}
 
     def keep_initializers_work(self) -> None:
         """Have tasks start from the groups as they are now, before the first one. Their pickles may lack something."""
@@ -151,20 +153,28 @@ class Writes:
         return checkpoint
 
     def _watch_attributes(self, nodes: Mapping[str, Node]) -> None:
+        """Note those of each definition's own object, and of each other part for which the kernel sends any."""
         replica = self._replica
-        for key, node in nodes.items():
-            slot = node.body.slot if isinstance(node.body, Value) else None
-            serial = node.body.serial if isinstance(node.body, Recipe) else slot and slot.serial
-            definition = None if serial is None else replica.definitions.get(serial)
-            if definition is None or definition.namespace is not replica.namespace:
+        for node in nodes.values():
+            if isinstance(node.body, Recipe):
+                serial, path = node.body.serial, ()
+            elif node.body.slot is not None:
+                serial, path, _ = node.body.slot
+            else:
                 continue
-            part = definition.parts.get(slot.path if slot else ())
-            if slot or type(part) is FunctionType:
-                if id(part) not in self._attributes:
-                    self._attributes[id(part)] = _Attributes(part, _attributes_of(part), {})
-                if slot and slot.step not in (attributes := self._attributes[id(part)]).keys:
-                    attributes.keys[slot.step] = key
-                    attributes.before[slot.step] = _attributes_of(part).get(slot.step, ABSENT)
+            definition = replica.definitions.get(serial)
+            is_own = definition is not None and definition.namespace is replica.namespace and path in definition.parts
+            if definition is not None and is_own and (serial, path) not in self._attributes:
+                before = _attributes_of(definition, path, replica)
+                self._attributes[serial, path] = _Attributes(definition, path, before)
+                self._watch_own_containers(definition, path, before)
+
+    def _watch_own_containers(self, definition: Definition, path: Path, attributes: dict[Step, object]) -> None:
+        """A container that a class's body made, and that the kernel has not changed, is in no group."""
+        for step, value in attributes.items() if definition.kind == "class" else ():
+            if type(value) in _CONTAINERS and (key := _key_of(definition, path, step)) not in self._replica.nodes:
+                self._own_containers[key] = Checkpoint([value], self._replica.session)
+                self._own_containers[key].save_copies()
 
     def sharing_memory_among(self, objects: Mapping[int, Any]) -> list[Any]:
         """Return those of `objects`, by id, that are in the task's groups or are views of the arrays there."""
@@ -211,12 +221,18 @@ class Writes:
     def _undo_attributes(self) -> Iterator[str]:
         """What a task adds to a class stays, as it does unmarked: cloudpickle only sets what it brings."""
         watched, self._attributes = self._attributes, {}
-        for part, before, keys in watched.values():
-            after = _attributes_of(part)
-            for step in {*before, *after} if type(part) is FunctionType else keys:
+        for definition, path, before in watched.values():
+            part, after = definition.parts[path], _attributes_of(definition, path, self._replica)
+            for step in {*before, *after} if type(part) is FunctionType else before:
                 if after.get(step, ABSENT) is not before.get(step, ABSENT):
                     parts.set_slot(part, step, before.get(step, ABSENT))
-                    yield keys.get(step, "")
+                    if (key := _key_of(definition, path, step)) in self._replica.nodes:
+                        self._replica.unload([key])  # on Dask, a snapshot may have set it meanwhile
+                        yield key
+        containers, self._own_containers = self._own_containers, {}
+        for checkpoint in containers.values():
+            if not checkpoint.is_unchanged():
+                checkpoint.restore()
 
     def _undo_groups(self) -> set[str]:
         replica = self._replica
@@ -244,8 +260,22 @@ def _owner_of_memory(array: Any) -> int:
     return id(array)
 
 
-def _attributes_of(part: Any) -> dict[Step, object]:
-    return {step: value for step, value in parts.slots_of(part) if step[0] in _REBINDABLE}
+def _key_of(definition: Definition, path: Path, step: Step) -> str:
+    return f"{SLOT}{definition.recipe.serial}{parts.label_of(path, step)}"
+
+
+def _attributes_of(definition: Definition, path: Path, replica: Replica) -> dict[Step, object]:
+    """Return what a task could rebind on a part. That leaves out the bookkeeping of a library."""
+    part = definition.parts[path]
+    found = {step: value for step, value in parts.slots_of(part) if step[0] in _REBINDABLE}
+    if type(part) is FunctionType:
+        return found
+
+    def is_the_users(step: Step) -> bool:
+        is_in_source = isinstance(part, type) and not step[1].endswith("_") and step[1] in definition.source
+        return is_in_source or _key_of(definition, path, step) in replica.nodes
+
+    return {step: value for step, value in found.items() if is_the_users(step)}
 
 
 def _is_mostly_mapped(group: Node) -> bool:
