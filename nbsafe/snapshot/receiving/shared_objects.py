@@ -125,7 +125,7 @@ def _undo_after_task(replica: Replica, group: str, obj: object) -> None:
     state.after_task.append(undo)
 
 
-def bind_for_task(session: str, mapped: dict[str, object], work: object) -> object:
+def bind_for_task(work: object, session: str, mapped: dict[str, object]) -> object:
     """Have some globals name the arguments that joblib has mapped from its own files, as they do unmarked."""
     with state.lock:
         replica = resolving.main_replica(session)

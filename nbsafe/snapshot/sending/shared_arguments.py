@@ -57,7 +57,8 @@ class SharedArguments:
             pickled = self._pickle(work, _AroundShared(objects, places, mapped), call, origin)
             sent = work if pickled is None else OnLoad(shared_objects.load_in_pool, pickled)
             if names and call.route.copies_globals:
-                return OnLoad(shared_objects.bind_for_task, origin.session, names, sent)
+                # The work goes first: pickling a batch tells joblib into which folder its arrays go.
+                return OnLoad(shared_objects.bind_for_task, sent, origin.session, names)
             if pickled is not None:
                 return sent
         return work
