@@ -79,7 +79,7 @@ def test_the_kernel_loads_a_frozen_function_and_its_own_class_where_that_is_the_
 
 @needs("dill")
 def test_plain_dill_gives_the_kernel_its_own_function_and_others_the_values(notebook):
-    notebook.portable(CELL)
+    notebook.portable("WIDTH = 2\ndef shorten(word): return [word[:WIDTH]], 1")
     notebook.run("import dill\nlive, frozen = dill.dumps(shorten), dill.dumps(shorten, recurse=True)\nWIDTH = 3")
     assert notebook.value("[dill.loads(each)('walnut')[0] for each in (live, frozen)]") == [["wal"], ["wa"]]
     assert elsewhere(notebook, f"import dill; print(dill.loads({notebook.value('live')!r})('walnut'))") == "(['wa'], 1)"

@@ -7,6 +7,8 @@ import pickletools
 
 import pytest
 
+from nbsafe import entry_points
+from nbsafe.snapshot.records import FORMAT
 from tests.saved.write_formats import FORMATS
 
 pytestmark = pytest.mark.core
@@ -87,14 +89,27 @@ def names_in_sections(data):
                 yield from list(names_in(data[start:]))
 
 
-@pytest.mark.parametrize("number", NAMES)
-def test_the_fixtures_hold_every_name(number):
+def names_in_fixtures(number):
     found = set()
     for path in (FORMATS / number).rglob("*.pickle"):
         data = path.read_bytes()
         found.update(names_in(data.partition(b"\n")[2] if data.startswith(b"# nbsafe") else data))
-    ours = {(module, name) for module, name in found if str(module).startswith("nbsafe.") and ".cells." not in module}
-    assert ours == NAMES[number]
+    return {(module, name) for module, name in found if str(module).startswith("nbsafe.") and ".cells." not in module}
+
+
+@pytest.mark.parametrize("number", NAMES)
+def test_the_fixtures_hold_every_name(number):
+    assert names_in_fixtures(number) == NAMES[number]
+
+
+def test_a_new_pickle_calls_only_entry_points_and_public_names():
+    others = {(module, name) for module, name in names_in_fixtures(str(FORMAT)) if module != "nbsafe.entry_points"}
+    assert others == {("nbsafe.errors", "NotPortableError")}
+
+
+@pytest.mark.parametrize("name", entry_points.HOMES)
+def test_each_entry_point_is_pickled_by_its_frozen_name(name):
+    assert list(names_in(pickle.dumps(getattr(entry_points, name)))) == [("nbsafe.entry_points", name)]
 
 
 @pytest.mark.parametrize(("module", "name"), sorted(NAMES["1"] | NAMES["2"]))

@@ -30,6 +30,7 @@ def test_the_present_format_has_its_fixture():
 
 @pytest.mark.parametrize("name", ["protocol2.pickle", "protocol4.pickle", "protocol5.pickle", "saved.joblib"])
 def test_saved_objects(folder, name):
+    needs(folder, name)
     load = f"joblib.load({name!r})" if name.endswith("joblib") else f"pickle.load(open({name!r}, 'rb'))"
     script = f"import joblib, pickle; mass, error = {load}; print(mass.describe(), repr(error))"
     assert run_script(folder, script) == "3 kg NET True 17 70000 0.333 TooHeavy('5 > 3')"
@@ -153,8 +154,9 @@ def test_a_message_with_mapped_arrays(folder):
 def test_models_that_tasks_saved(folder, worker, gain):
     needs(folder, "model_from_fork.pickle")
     files = [f"model_from_{worker}.{suffix}" for suffix in ("pickle", "joblib")]
+    files = [file for file in files if (folder / file).exists()]
     script = f"import joblib; print([joblib.load(file).predict() for file in {files}])"
-    assert run_script(folder, script) == repr([(gain, 70_000)] * 2)
+    assert run_script(folder, script) == repr([(gain, 70_000)] * len(files))
 
 
 def test_functions_that_a_dask_task_saved(folder):
@@ -168,6 +170,17 @@ def test_torch_checkpoints_keep_their_values(folder):
     pytest.importorskip("torch")
     script = "import torch; print([torch.load(f'net{k}.pt', weights_only=False)(1) for k in (2, 3)])"
     assert run_script(folder, script) == "[2, 3]"
+
+
+def test_files_that_hold_names(folder):
+    needs(folder, "by_name5.pickle")
+    found = answers(folder, by_name2="f.gain()", by_name5="f.password()", replaced_function="f()")
+    assert found.pop("by_name5").startswith("refused: `PASSWORD` was not saved")
+    assert found == {"by_name2": "(2, True)", "replaced_function": "1"}
+    needs_its_own_python(folder)
+    assert answers(folder, joblibs_lambda="f[0](4)") == {"joblibs_lambda": "8"}
+    shutil.rmtree(folder / "store")
+    assert answers(folder, opened_and_copied="f().gain()") == {"opened_and_copied": "(2, True)"}
 
 
 def test_no_unrelated_set_up_cell_runs(folder):

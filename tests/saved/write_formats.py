@@ -1,6 +1,7 @@
 """Writes the files that pin a format: `python tests/saved/write_formats.py NUMBER` fills `formats/NUMBER`.
 
-Each notebook below runs in its own process, with whichever nbsafe is importable. A file that is there already is kept.
+Each notebook below runs in its own process. A file that is there already is kept. Formats 1 and 2 were written by their
+releases, from much the same notebooks, with plain pickle where these use cloudpickle.
 """
 
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 FORMATS = Path(__file__).with_name("formats")
 PRELUDE = """%load_ext nbsafe
 %config NBSafe.compile_cache = False
-def save(name, value, dumps=__import__("pickle").dumps):
+def save(name, value, dumps=__import__("cloudpickle").dumps):
     with open(name + ".pickle", "wb") as file:
         file.write(dumps(value))
 """
@@ -67,18 +68,14 @@ class Sample:
     def total(self): return self.values.sum() + self.names["first"]
 """,
     """%%portable
-import joblib, pickle
+import cloudpickle, functools
 Mass.scale = 2
-for protocol in (2, 4, 5):
-    with open(f"protocol{protocol}.pickle", "wb") as file:
-        pickle.dump((Mass(1.75), TooHeavy(5, 3)), file, protocol)
-joblib.dump((Mass(1.75), TooHeavy(5, 3)), "saved.joblib", compress=True)
-with open("numba.pickle", "wb") as file:
-    pickle.dump((doubled, Sample(np.ones(3))), file)
+for protocol in (4, 5):
+    save(f"protocol{protocol}", (Mass(1.75), TooHeavy(5, 3)), functools.partial(cloudpickle.dumps, protocol=protocol))
+save("numba", (doubled, Sample(np.ones(3))))
 step = lambda x: x + 1
 def stepped(x): return step(x)
-with open("lambda.pickle", "wb") as file:
-    pickle.dump(stepped, file)
+save("lambda", stepped)
 with open("names.txt", "w") as file:
     file.write(f"{halved.__module__} {'%d.%d' % __import__('sys').version_info[:2]}")
 """,
@@ -150,11 +147,11 @@ MAPPED = np.memmap("mapped.bin", "f8", "r")
 MAPPED.filename = "mapped.bin"  # in place of this machine's path
 """,
     """%%portable
-import pickle
+import cloudpickle
 class Table: pass
 Table.values = MAPPED
 def mapped_total(): return float(Table.values.sum())
-def pickled_there(): return pickle.dumps(mapped_total)
+def pickled_there(): return cloudpickle.dumps(mapped_total)
 """,
     """import multiprocessing
 with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -239,7 +236,7 @@ import os, shutil
 open("unrelated_setup_ran.txt", "a").close()
 """,
     """%%portable
-import functools, pickle
+import cloudpickle, functools, pickle
 ROW = [1, 2]
 GRID, LIMITS = {"row": ROW}, {"row": ROW, "most": 5}
 
@@ -254,7 +251,7 @@ class Inner:
     size = 4
 
 class Envelope:
-    def __reduce__(self): return pickle.loads, (pickle.dumps(Inner()),)
+    def __reduce__(self): return pickle.loads, (cloudpickle.dumps(Inner()),)
 
 ENVELOPE = Envelope()
 def opens_an_envelope(): return ENVELOPE.size
@@ -290,7 +287,7 @@ from rates import RATES
 RATES["a"] = 10
 """,
     """%%portable
-import joblib, pickle, sys
+import cloudpickle, sys
 PADDING = bytes(70_000)
 
 class Model:
@@ -300,13 +297,12 @@ def rate(): return RATES["a"]
 def by_name(): return sys.modules[__name__].GAIN
 
 def write(where):
-    joblib.dump(Model(), f"model_from_{where}.joblib")
     with open(f"model_from_{where}.pickle", "wb") as file:
-        pickle.dump(Model(), file)
+        cloudpickle.dump(Model(), file)
 
 def write_functions():
     with open("functions_from_dask.pickle", "wb") as file:
-        pickle.dump((rate, by_name), file)
+        cloudpickle.dump((rate, by_name), file)
 """,
     """import multiprocessing, distributed
 for GAIN, method in enumerate(["spawn", "fork"], 1):
@@ -318,18 +314,35 @@ with distributed.Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", das
     client.submit(write_functions).result()
 """,
 ]
-TORCH = [
+NAMES = [
     """%%portable
-import torch
+import enum, functools, joblib, os, pickle
+GAIN, PASSWORD = 2, os.urandom(8).hex()
 
-class Net(torch.nn.Module):
-    def forward(self, x): return x * SCALE
+class Side(enum.Enum):
+    LEFT = 1
+
+class Amplifier:
+    def __init__(self): self.side = Side.LEFT
+    def gain(self): return GAIN, self.side is Side.LEFT
+    def password(self): return PASSWORD
+
+def version(): return 1
+first, steps = version, [lambda x: GAIN * x]
 """,
-    """for SCALE in (2, 3):
-    torch.save(Net(), f"net{SCALE}.pt")
+    """%%portable
+def version(): return 2
+""",
+    """for protocol in (2, 5):
+    save(f"by_name{protocol}", Amplifier(), functools.partial(pickle.dumps, protocol=protocol))
+save("replaced_function", first, pickle.dumps)
+joblib.dump(steps, "joblibs_lambda.pickle")
+data = pickle.dumps(Amplifier)
+del Amplifier
+save("opened_and_copied", pickle.loads(data))
 """,
 ]
-NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA, COMPILED, LINKS, MESSAGES, IN_TASKS, TORCH]
+NOTEBOOKS = [CLASSES, VALUES, FUNCTIONS, IN_A_WORKER, NUMBA, COMPILED, LINKS, MESSAGES, IN_TASKS, NAMES]
 
 
 def run_notebook(cells):
@@ -349,7 +362,7 @@ def write(target):
             subprocess.run([sys.executable, __file__, "--notebook", str(number)], cwd=folder, env=variables, check=True)
         for path in folder.rglob("*"):
             copy = target / path.relative_to(folder)
-            if path.is_file() and path.suffix != ".pyc" and not copy.exists():
+            if path.is_file() and path.parent.name not in ("__pycache__", "literals") and not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
 

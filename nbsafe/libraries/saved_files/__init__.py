@@ -42,7 +42,8 @@ def install_in_worker(patches: Patches) -> None:
     main = sys.modules.get("__main__")
 
     def find_received(name: str) -> object:
-        if (found := modules.received_object(name)) is None:
+        found = vars(main).get(name)  # in a worker, `vars` shows the running task's globals
+        if not registry.is_portable(found) and (found := modules.received_object(name)) is None:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return found
 

@@ -48,7 +48,7 @@ class ModuleFiles:
 class ModuleFile:
     """That of one cell. Its name depends only on the cell's text and its notebook, so it outlasts the kernel."""
 
-    def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate], binds: set[str]) -> None:
+    def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate], binds: object = None) -> None:
         self._files, self._origin = files, files.origin
         self._entries: dict[int, _Entry] = {}  # by line, so that a loop adds its `def` once
         digest = hashlib.sha256(f"{files.origin.notebook_path()}\0\0{source}".encode(errors="replace")).hexdigest()

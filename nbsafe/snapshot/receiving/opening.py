@@ -11,7 +11,6 @@ import enum
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition
@@ -59,11 +58,6 @@ def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) ->
     definition = replica.definitions.get(target.serial)
     assert definition is not None
     return definition
-
-
-def open_namespace(notebook: str, snapshot: Snapshot, load: Load | None, made_in: str) -> dict[str, Any]:
-    """Make the globals of a function that went by value."""
-    return open_in_replica(notebook, snapshot, set() if load is None else load, _same_statement).view
 
 
 def _made_here(target: Reference) -> Definition | None:

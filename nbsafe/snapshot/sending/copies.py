@@ -13,10 +13,10 @@ from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Receiver
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import tables
-from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.pickling.references import Copying
 from nbsafe.snapshot.records import FORMAT, PLAIN, Path, Snapshot, definition_key
 from nbsafe.snapshot.sending import snapshots
+from nbsafe.snapshot.sending.dispatch import without_files
 from nbsafe.snapshot.sending.origin import origin_for
 from nbsafe.snapshot.sending.plain import repeatable_serial
 from nbsafe.snapshot.unused_setups import without_unused_setups
@@ -28,14 +28,13 @@ def refer_to_part(definition: Definition, path: Path, copying: Copying) -> tuple
     """Give the arguments of `restore_name` or `restore_object`."""
     owner = definition.owner
     # On a cluster the tasks of one worker overlap, each with its own values. Those are passed on as they came.
-    is_on_cluster = isinstance(owner, Receiver) and owner.is_on_cluster
-    forwarded = owner.forward((definition.key,), definition.namespace) if is_on_cluster else None  # type: ignore[attr-defined]
+    forwarded = None
+    if isinstance(owner, Receiver) and owner.is_on_cluster:
+        forwarded = owner.forward((definition.key,), definition.namespace)
     if forwarded is None:
         snapshot, serial = snapshot_of(definition), repeatable_serial(definition)
     else:
-        table = bytes(forwarded.table.read()) if isinstance(forwarded.table, LargeBytes) else forwarded.table
-        snapshot = Snapshot(PLAIN, table, tuple(large.whole() for large in forwarded.large), {})
-        serial = definition.recipe.serial
+        snapshot, serial = without_files(forwarded)._replace(delivery=PLAIN), definition.recipe.serial
     if copying != "workers":
         snapshot = _without_unused_setups(snapshot, definition_key(serial))
     is_repeatable = serial == definition.recipe.digest and registry.kernel_of(owner.session) is owner

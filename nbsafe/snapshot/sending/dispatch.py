@@ -1,4 +1,12 @@
-"""Chooses the snapshot that goes with a portable object, by what its pickle is for."""
+"""Chooses the snapshot that goes with a portable object in a task or a message. It runs in the sending process.
+
+| The sender is                          | The snapshot is                                              |
+| -------------------------------------- | ------------------------------------------------------------ |
+| making a call                          | the call's, taken when the user made it                      |
+| writing to a queue, pipe or connection | taken now                                                    |
+| a worker that answers, or Dask's       | the one that it received, since its task may have changed it |
+| a forked worker that received none     | none: its readers were forked with the same objects          |
+"""
 
 from __future__ import annotations
 
@@ -13,7 +21,7 @@ from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot
 from nbsafe.snapshot.sending import snapshots
-from nbsafe.snapshot.sending.origin import origin_for
+from nbsafe.snapshot.sending.origin import Origin, origin_for
 from nbsafe.snapshot.sending.reads import Root
 
 Fields = tuple[Any, ...]
@@ -22,7 +30,7 @@ Fields = tuple[Any, ...]
 def refer_to_part(definition: Definition, path: Path) -> Fields:
     """Give the arguments of `restore_name` or `restore_object`."""
     snapshot = _snapshot(definition.owner, (definition,), definition.namespace)
-    return FORMAT, definition.reference(path)[:-2], snapshot
+    return FORMAT, tuple(definition.reference(path)), snapshot
 
 
 def refer_to_namespace(function: FunctionType) -> Fields:
@@ -33,42 +41,58 @@ def refer_to_namespace(function: FunctionType) -> Fields:
 
 
 def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
-    thread, submission = current.state.thread, current.submission()
-    is_kernel = registry.kernel_of(owner.session) is owner
-    replica = None if is_kernel else owner if isinstance(owner, Receiver) else registry.replicas.get(owner.session)
-    is_message = thread.message is not None and submission is None
-    is_answer = is_message and not is_kernel and not current.is_for_own_workers(thread.message or ())
-    if replica is not None and (replica.is_on_cluster or (is_answer and replica.session in registry.replicas)):
-        keys = tuple(root if isinstance(root, str) else root.key for root in roots)
-        forwarded = replica.forward(keys, namespace)
-        if forwarded is not None and submission is not None:
-            return _whole(forwarded._replace(delivery=submission.delivery))
-        return forwarded and (_for_one_message(forwarded) if is_message else _whole(forwarded))
-    if is_answer and not isinstance(owner, Receiver):
-        return None  # this process was forked, and so were the others that might read it
+    thread, call = current.state.thread, current.submission()
+    if registry.kernel_of(owner.session) is not owner:
+        replica = owner if isinstance(owner, Receiver) else registry.replicas.get(owner.session)
+        is_answer = call is None and thread.message is not None and not current.is_for_own_workers(thread.message)
+        if replica is not None and (replica.is_on_cluster or (is_answer and replica.session in registry.replicas)):
+            return _as_received(replica, roots, namespace)
+        if is_answer and not isinstance(owner, Receiver):
+            return None
     origin = origin_for(owner)
     if thread.notes is not None:  # inside a value of another notebook
         delivery = MESSAGE if thread.notes.delivery == PLAIN else thread.notes.delivery
         return _whole(snapshots.take(origin, delivery, roots).snapshot)
-    if submission is not None:
-        fields: Fields = submission.taken_for(origin, roots).fields()
+    if call is not None:
+        fields: Fields = call.taken_for(origin, roots).fields()
         return fields
+    return _for_message(origin, roots)
+
+
+def _as_received(replica: Receiver, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
+    forwarded = replica.forward(tuple(root if isinstance(root, str) else root.key for root in roots), namespace)
+    if forwarded is None:
+        return None
+    if (call := current.submission()) is not None:
+        return _whole(forwarded._replace(delivery=call.delivery))
+    return _whole(forwarded) if current.state.thread.message is None else _with_own_files(forwarded)
+
+
+def _for_message(origin: Origin, roots: tuple[Root, ...]) -> Fields:
+    thread = current.state.thread
     if thread.is_for_cluster:  # scattered, or passed on by a local scheduler
-        return FORWARDED, *snapshots.take(origin, CLUSTER, roots).fields()[1:]
-    taken = snapshots.take(origin, MESSAGE, roots)
-    if thread.is_on_network or not is_message:
-        return _whole(taken.snapshot)
-    if thread.never_blocks and not taken.has_large_bytes:
-        return taken.fields()
-    snapshot = Snapshot(*taken.fields())
-    return _for_one_message(snapshot if thread.never_blocks else snapshot._replace(table=taken.table_in_file()))
+        return tuple(Snapshot(*snapshots.take(origin, CLUSTER, roots).fields())._replace(delivery=FORWARDED))
+    outgoing = snapshots.take(origin, MESSAGE, roots)
+    if thread.is_on_network or thread.message is None:
+        return _whole(outgoing.snapshot)
+    if thread.never_blocks and not outgoing.has_large_bytes:
+        return outgoing.fields()
+    snapshot = Snapshot(*outgoing.fields())
+    # Nobody may be reading a pipe yet, and it must not fill sooner than it would unmarked.
+    return _with_own_files(snapshot if thread.never_blocks else snapshot._replace(table=outgoing.table_in_file()))
 
 
-def _for_one_message(snapshot: Snapshot) -> Fields:
+def _with_own_files(snapshot: Snapshot) -> Fields:
+    """Give each temporary file a second name, which keeps it until this message has been read."""
     table = spool.for_one_message(snapshot.table) if isinstance(snapshot.table, LargeBytes) else snapshot.table
-    return snapshot.delivery, table, tuple(map(spool.for_one_message, snapshot.large)), snapshot.leaves
+    return tuple(snapshot._replace(table=table, large=tuple(map(spool.for_one_message, snapshot.large))))
 
 
 def _whole(snapshot: Snapshot) -> Fields:
+    return tuple(without_files(snapshot))
+
+
+def without_files(snapshot: Snapshot) -> Snapshot:
+    """Put the bytes themselves in place of each temporary file, for a reader that may not be able to open one."""
     table = bytes(snapshot.table.read()) if isinstance(snapshot.table, LargeBytes) else snapshot.table
-    return snapshot.delivery, table, tuple(large.whole() for large in snapshot.large), snapshot.leaves
+    return snapshot._replace(table=table, large=tuple(large.whole() for large in snapshot.large))
