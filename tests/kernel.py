@@ -31,6 +31,7 @@ class Result:
     error: str | None = None  # "TypeError: message"
     traceback: str = ""
     displays: list[dict] = field(default_factory=list)  # MIME bundles
+    statuses: list[str] = field(default_factory=list)  # each text of a progress line or a task's own bar
 
     @property
     def diagnostics(self):
@@ -139,6 +140,8 @@ class Kernel:
                 setattr(result, content["name"], getattr(result, content["name"]) + content["text"])
             elif kind == "execute_result":
                 result.value = content["data"]["text/plain"]
+            elif str(content.get("transient", {}).get("display_id")).startswith("nbsafe-"):
+                result.statuses.append(content["data"].get("text/plain", ""))
             elif kind == "display_data":
                 result.displays.append(content["data"])
             elif kind == "error":

@@ -178,7 +178,7 @@ class StatusLine:
             return
         self._text = text
         if cell.request:
-            is_update, self._display_id = bool(self._display_id), self._display_id or os.urandom(8).hex()
+            is_update, self._display_id = bool(self._display_id), self._display_id or f"nbsafe-{os.urandom(8).hex()}"
             data, transient = {"text/plain": text} if text else {}, {"display_id": self._display_id}
             cell.run(
                 cell.publish, "publish", {"data": data, "metadata": {}, "transient": transient, "update": is_update}

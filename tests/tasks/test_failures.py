@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 
 import pytest
 
@@ -94,6 +95,21 @@ def test_debug_runs_a_task_from_inside_a_dask_graph(kernel_with):
     result = kernel.attempt("import dask\ndask.delayed(parse)(dask.delayed(str.lower)('{X')).compute()")
     assert "%portable debug" in result.traceback
     assert debugged(kernel) == "{x"
+
+
+def test_debug_keeps_a_keyword_that_only_another_of_dasks_methods_takes(kernel_with):
+    kernel = kernel_with("dask")
+    kernel.portable("def load(batch_size):\n    raise ValueError(batch_size)")
+    kernel.attempt("client.submit(load, batch_size=32, pure=False).result()")
+    assert kernel.attempt("%portable debug").error == "ValueError: 32"
+
+
+def test_a_dask_traceback_points_at_the_line_that_failed(kernel_with):
+    kernel = kernel_with("dask")
+    kernel.portable("def invert(x):\n    y = x + 0\n    z = 1 / y\n    return z")
+    traceback = kernel.attempt("remote(invert, 0)").traceback
+    assert re.search(r"-> 4 +z = 1 / y", traceback), traceback
+    assert "nbsafe" not in traceback.replace("nbsafe-", "") or sys.version_info < (3, 11), traceback
 
 
 def test_a_finished_dask_task_does_not_keep_its_arguments(kernel_with):

@@ -43,9 +43,11 @@ def outputs_until(kernel, text):
             message = kernel.client.get_iopub_msg(timeout=1)
         except queue.Empty:
             continue
-        if message["msg_type"] in ("stream", "display_data"):
+        if message["msg_type"] in ("stream", "display_data", "update_display_data"):
             content = message["content"]
-            found.append((message["parent_header"]["msg_id"], content.get("text") or content["data"]["text/plain"]))
+            shown = content.get("text") or content["data"].get("text/plain", "")
+            if shown and "so far" not in shown:  # the call's own progress, on a slow machine
+                found.append((message["parent_header"]["msg_id"], shown))
     return found
 
 
@@ -352,6 +354,89 @@ def test_a_progress_bar_is_shown_while_it_moves(kernel_with):
     assert outputs_until(kernel, "50%") == [(request, "50%")]
     (kernel.folder / "seen").touch()
     assert kernel.collect(request).stdout == "50%\n"
+
+
+def test_flushed_dots_show_at_once_and_share_a_line(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable(f"{WAIT}\ndef dot(n):\n    print('.', end='', flush=True)\n    n or wait_for('seen')")
+    request = kernel.send("remote(dot, 0), each(dot, range(1, 7));")
+    assert outputs_until(kernel, ".") == [(request, ".")]
+    (kernel.folder / "seen").touch()
+    assert kernel.collect(request).stdout == "......"
+
+
+@pytest.mark.parametrize("workers", ["fork", "spawn"])
+def test_two_workers_notebook_bars_move_and_swallow_no_line(kernel_with, workers):
+    pytest.importorskip("tqdm")
+    kernel = kernel_with(workers)
+    kernel.portable("""
+        import logging
+        from tqdm.notebook import tqdm
+        def train(name):
+            for step in tqdm(range(4), desc=name, mininterval=0):
+                open(f"{name}{step}", "w").close()
+                while not (os.path.exists(f"left{step}") and os.path.exists(f"right{step}")):
+                    time.sleep(0.01)
+                logging.getLogger("bars").error("%s step %s", name, step)
+                time.sleep(0.3)
+    """)
+    result = kernel.run("[wait() for wait in [start(train, name) for name in ('left', 'right')]]")
+    lines = sorted(result.stderr.splitlines())
+    assert lines[:4] + lines[5:9] == [f"{name} step {step}" for name in ("left", "right") for step in range(4)]
+    assert [line[: line.index("%")] for line in (lines[4], lines[9])] == ["left: 100", "right: 100"]
+    assert any("left:  50%" in each and "right:  50%" in each for each in result.statuses), result.statuses
+    assert result.statuses[-1] == "" and not result.displays
+
+
+def test_logging_is_extended_in_the_ways_that_it_documents(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable("""
+        import logging, sys
+        class Tee(logging.StreamHandler):
+            def emit(self, record):
+                super().emit(record)
+                self.seen = record.getMessage()
+        def extended():
+            log, tee = logging.getLogger("extended.own"), Tee()
+            log.propagate, log.handlers = False, [tee]
+            log.error("through its own emit")
+            logging.getLogger("extended").log(35, "at a level of the notebook's")
+            with sys.stdout as file:
+                print("done", file=file)
+            print("still open")
+            return tee.seen
+    """)
+    result = kernel.run("""
+        def factory(name, *args, make=logging.getLogRecordFactory(), **named):
+            record = make(name, *args, **named)
+            record.short = name[:3]
+            return record
+        handler, usual = logging.StreamHandler(), logging.getLogRecordFactory()
+        handler.setFormatter(logging.Formatter("%(short)s %(levelname)s %(message)s"))
+        logging.getLogger("extended").addHandler(handler)
+        logging.addLevelName(35, "NOTICE")
+        logging.setLogRecordFactory(factory)
+        assert remote(extended) == "through its own emit"
+        logging.setLogRecordFactory(usual)
+    """)
+    assert result.stderr == "through its own emit\next NOTICE at a level of the notebook's\n"
+    assert result.stdout == "done\nstill open\n"
+
+
+def test_dasks_own_forwarding_of_records_is_not_doubled(kernel_with):
+    kernel = kernel_with("dask")
+    kernel.portable("import logging\ndef complain(text):\n    logging.getLogger('forwarded').error(text)")
+    kernel.run("""
+        heard, handler = [], logging.Handler()
+        handler.emit = lambda record: heard.append(record.getMessage())
+        logging.getLogger("forwarded").addHandler(handler)
+        client.forward_logging("forwarded")
+        remote(complain, "once"), remote(complain, "last")
+        while "last" not in heard:
+            time.sleep(0.01)
+        client.unforward_logging("forwarded")
+    """)
+    assert kernel.value("heard.count('once')") == 1
 
 
 def test_the_setting_turns_output_off(anywhere):

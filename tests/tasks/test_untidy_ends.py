@@ -89,6 +89,31 @@ def test_the_stop_button_is_not_taken_for_a_result_that_cannot_be_sent(kernel):
 
 
 @posix_only
+def test_an_interrupt_at_any_line_of_a_fork_leaves_output_working(kernel):
+    with_workers(kernel, "spawn").portable("def say():\n    print('said')")
+    kernel.run("remote(say)")
+    kernel.run("""
+        import itertools, sys
+        def fork_interrupted_at(step):
+            lines, parent = itertools.count(), os.getpid()
+            def trace(frame, event, argument):
+                if "nbsafe" in frame.f_code.co_filename and os.getpid() == parent and next(lines) == step:
+                    raise KeyboardInterrupt
+                return trace
+            sys.settrace(trace)
+            child = os.fork()
+            if not child:
+                os._exit(0)
+            sys.settrace(None)
+            os.waitpid(child, 0)
+            return next(lines) > step
+        steps = next(step for step in itertools.count() if not fork_interrupted_at(step))
+    """)
+    assert kernel.value("steps") > 5
+    assert kernel.run("remote(say)", timeout=60).stdout == "said\n"
+
+
+@posix_only
 def test_the_output_files_of_killed_workers_do_not_pile_up(kernel):
     kernel.portable("import time\ndef talk(seconds):\n    print('started')\n    time.sleep(seconds)")
     result = kernel.run("""

@@ -1,0 +1,172 @@
+"""A long map shows its progress, and one that fails, crashes or is stopped keeps what had finished."""
+
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.kernel import environment
+from tests.tasks.conftest import with_workers
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
+JOBLIB = "joblib.Parallel(2, batch_size=3{})(joblib.delayed(step)(n) for n in range(8))"
+MAPS = {
+    "Pool.map": ("spawn", "pool.map(step, range(8), 3)"),
+    "Pool.starmap": ("spawn", "pool.starmap(step, zip(range(8)), 3)"),
+    "Pool.map_async": ("spawn", "pool.map_async(step, range(8), 3).get()"),
+    "Pool.imap": ("spawn", "list(pool.imap(step, range(8)))"),
+    "Pool.imap_unordered": ("spawn", "list(pool.imap_unordered(step, iter(range(8)), 3))"),
+    "executor.map": ("forkserver", "list(pool.map(step, range(8), chunksize=3))"),
+    "joblib": ("joblib", JOBLIB.format("")),
+    "joblib's generator": ("joblib", f"""list({JOBLIB.format(", return_as='generator'")})"""),
+    "joblib's Pool": ("fork", JOBLIB.format(", backend='multiprocessing'")),
+}
+# The last item waits until the kernel has all the results that come before its own chunk.
+STEP = """
+import glob, joblib, nbsafe, signal
+class Square(int):
+    pass
+def step(n):
+    if n == 7:
+        while len(glob.glob("began*")) < 7:
+            time.sleep(0.01)
+        time.sleep(1)
+        {ending}
+    open(f"began{{n}}", "w").close()
+    return Square(n * n)
+"""
+
+
+def prepared(kernel, ending):
+    for file in kernel.folder.glob("began*"):
+        file.unlink()
+    kernel.portable(STEP.format(ending=ending))
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=pytest.mark.core) if each == "Pool.map" else each for each in MAPS]
+)
+def test_the_results_before_a_failure_are_kept_by_position(kernel_with, name):
+    workers, call = MAPS[name]
+    kernel = prepared(kernel_with(workers), "raise ValueError('diverged')")
+    result = kernel.attempt(call)
+    assert result.error == "ValueError: diverged"
+    assert (
+        result.stdout == "7 items had finished. `import nbsafe; nbsafe.finished()` gives their results, by position.\n"
+    )
+    assert kernel.run("each(step, [1])\nprint('later')").stdout == "later\n"
+    assert kernel.value("nbsafe.finished(), {type(each) is Square for each in nbsafe.finished().values()}") == (
+        {n: n * n for n in range(7)},
+        {True},
+    )
+
+
+@pytest.mark.parametrize("name", ["Pool.map", "Pool.imap", "executor.map", "joblib"])
+def test_a_long_call_shows_a_line_that_goes_away(kernel_with, name):
+    workers, call = MAPS[name]
+    result = prepared(kernel_with(workers), "time.sleep(1.6)").run(f"_ = {call}")
+    assert any(
+        re.fullmatch(r"step  █{17}░{3}  7 of 8  0:\d\d so far, about 0:\d\d left", each) for each in result.statuses
+    )
+    assert (result.statuses[-1], result.stdout, result.displays) == ("", "", [])
+
+
+def test_short_calls_unmarked_tasks_and_the_setting_show_none(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable("def nap(seconds):\n    time.sleep(seconds)")
+    assert not kernel.run("for _ in range(50): pool.map(nap, [0.05] * 2)").statuses
+    assert not kernel.run("pool.map(time.sleep, [2.3])").statuses
+    kernel.run("%config NBSafe.progress = False")
+    result = kernel.run("pool.map(nap, [2.3])")
+    kernel.run("%config NBSafe.progress = True")
+    assert not result.statuses
+
+
+def test_a_terminal_gets_the_line_as_text_and_is_left_clean(tmp_path):
+    cells = [
+        "%load_ext nbsafe",
+        "%%portable\nimport time\ndef nap(seconds): time.sleep(seconds)",
+        "import multiprocessing\nwith multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(nap, [0, 3], 1)",
+    ]
+    source = f"import IPython\nfor cell in {cells}: IPython.InteractiveShell.instance().run_cell(cell).raise_error()"
+    done = subprocess.run([sys.executable, "-c", source], env=environment(tmp_path), capture_output=True, timeout=120)
+    assert done.returncode == 0 and b"1 of 2" in done.stderr and re.search(rb"\r +\r$", done.stderr), done.stderr
+
+
+def test_a_call_that_succeeds_holds_nothing_and_a_streamed_one_holds_little(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable("class Block(list):\n    pass\ndef block(size):\n    return Block([bytes(size)])")
+    kernel.run("""
+        import threading, weakref
+        first = weakref.ref(pool.map(block, [1, 2])[0])
+        turns, seen, most = threading.Semaphore(2), [], 0
+        for each_block in pool.imap(block, (2**23 for _ in range(30) if turns.acquire())):
+            seen.append(weakref.ref(each_block))
+            most = max(most, sum(each() is not None for each in seen))
+            turns.release()
+        del each_block
+    """)
+    assert kernel.value("first() is None, most < 15, sum(each() is not None for each in seen) <= 1") == (True,) * 3
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["Pool.map", "executor.map", "joblib"])
+def test_a_dead_workers_error_names_its_item_and_debug_asks_first(kernel, name):
+    workers, call = MAPS[name]
+    with_workers(kernel, workers).run("KERNEL = os.getpid()")
+    prepared(kernel, "os.getpid() == KERNEL or os.kill(os.getpid(), signal.SIGKILL)").attempt("each(step, ['older'])")
+    result = kernel.attempt(call)
+    assert re.search(r"item 7 of \S+ \(counting from 0\) was killed by SIGKILL. .* memory", result.traceback)
+    assert kernel.value("nbsafe.finished()").items() >= {n: n * n for n in range(6)}.items()
+    question = kernel.attempt("%portable debug").stderr
+    assert "item 7" in question and "may kill the kernel" in question
+    assert kernel.run(re.search(r"%portable debug \d+ --yes", question)[0]).value == "49"
+
+
+@pytest.mark.parametrize("workers", ["spawn", "forkserver", "dask"])
+def test_debug_does_not_run_an_older_failure_for_an_unmarked_tasks(kernel_with, workers):
+    kernel = kernel_with(workers)
+    kernel.portable("def fail():\n    raise ValueError('older')")
+    kernel.attempt("remote(fail)")
+    kernel.attempt("remote(int, 'x')")
+    result = kernel.attempt("%portable debug")
+    assert result.error is None and "not raised by a portable task" in result.stderr
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("workers", "call"),
+    [
+        ("spawn", "pool.map(slow, range(200), 1)"),
+        ("spawn", "pool.map(slow, range(200), 50)"),
+        ("spawn", "for _ in pool.imap(slow, range(200)): pass"),
+        ("forkserver", "list(pool.map(slow, range(200), chunksize=50))"),
+    ],
+)
+@pytest.mark.parametrize("whole_group", [False, True], ids=["as on Windows", "as on POSIX"])
+def test_after_the_stop_button_no_waiting_item_starts(kernel_with, workers, call, whole_group):
+    kernel = kernel_with(workers)
+    log = kernel.folder / "started"
+    log.write_bytes(b"")
+    kernel.portable("""
+        import nbsafe
+        def slow(n):
+            with open("started", "a") as log:
+                log.write("x")
+            time.sleep(0.2)
+            return n
+    """)
+    kernel.run("each(slow, range(4))\nopen('started', 'w').close()")
+    request = kernel.send(call)
+    while len(log.read_bytes()) < 8:
+        time.sleep(0.01)
+    kernel.manager.interrupt_kernel() if whole_group else kernel.process.send_signal(2)
+    assert kernel.collect(request).error.startswith("KeyboardInterrupt")
+    at_stop = len(log.read_bytes())
+    assert kernel.value("each(abs, [-1])") == [1]
+    assert len(log.read_bytes()) <= at_stop + 2
+    finished = kernel.value("time.sleep(0.5) or nbsafe.finished()")
+    assert len(finished) >= 4 and all(position == result for position, result in finished.items())
