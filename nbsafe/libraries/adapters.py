@@ -49,16 +49,12 @@ ADAPTERS = {
     "pymc.smc.parallel": "pymc.hook_smc_sampler",
     "gluonts.core.serde._base": "gluonts.hook_names",
     "gluonts.model.predictor": "gluonts.hook_predictors",
-    "torch.serialization": "saved_files.torch.hook_save",
-    "torch._weights_only_unpickler": "saved_files.torch.hook_safe_globals",
-    "joblib.numpy_pickle": "saved_files.joblib.hook_dump",
-    "subprocess": "by_name.hook_subprocess",
-    "pexpect.pty_spawn": "by_name.hook_shell_escape",
-    "yaml": "by_name.hook_yaml",
+    "anyio.to_process": "anyio.hook_run_sync",
+    "mpi4py.futures.pool": "mpi4py.hook_executor",
+    "pyspark.serializers": "unannounced.hook_spark",
+    "dask.tokenize": "unannounced.hook_dask_tokens",
     "ipyparallel.serialize": "ipyparallel.hook_serializer",
     "inspect": "by_module.hook_inspect",
-    "IPython.extensions.storemagic": "by_module.hook_store_magic",
-    "storemagic": "by_module.hook_store_magic",  # its name in IPython 7
     "doctest": "by_module.hook_doctest",
     "pydoc": "by_module.hook_pydoc",
     "unittest": "by_module.hook_unittest",
@@ -73,6 +69,4 @@ def install(patches: Patches, listener: Callable[[], Listener | None]) -> None:
 
 def _adapt(adapter: str, hooks: Hooks, module: ModuleType) -> None:
     file, _, function = adapter.rpartition(".")
-    getattr(importlib.import_module(file if file.startswith("nbsafe.") else f"{__package__}.{file}"), function)(
-        hooks, module
-    )
+    getattr(importlib.import_module(f"{__package__}.{file}"), function)(hooks, module)

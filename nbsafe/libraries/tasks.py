@@ -23,4 +23,3 @@ class Launch(NamedTuple):
 
 # Takes the arguments of the function that a library's workers run.
 Launcher = Callable[..., Launch]
-Unpacker = Any

@@ -61,6 +61,7 @@ class Call:
         self._surroundings: tuple[list[Surrounding], bytes] | None = None
         self._latest_function: tuple[object, Findings] = (None, Findings())
         self._files_needed_until: list[Callable[[], bool]] = []
+        self._blocks: list[current.pickling] = []
         self._shared: SharedArguments | None = None
 
     @property
@@ -190,16 +191,13 @@ class Call:
 
     # Pickling
 
-    def __enter__(self) -> Call:
-        """Make this the call that tags ask, for whatever this thread pickles."""
-        thread = current.state.thread
-        thread.outer_submissions = (thread.submission, thread.outer_submissions)
-        thread.submission = self
-        return self
+    def __enter__(self) -> None:
+        """Make this the call that tags ask, for an adapter whose library pickles on the calling thread."""
+        self._blocks.append(block := current.pickling(call=self))
+        block.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        thread = current.state.thread
-        thread.submission, thread.outer_submissions = thread.outer_submissions
+    def __exit__(self, *error: object) -> None:
+        self._blocks.pop().__exit__()
 
 
 def globals_read_by(function: FunctionType) -> tuple[str, ...]:

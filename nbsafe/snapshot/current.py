@@ -1,48 +1,100 @@
-"""What the pickle that this thread is writing is for. Adapters say so here, since a reducer is told nothing."""
+"""Says what the pickle that is being written is for. Any process that pickles portable code uses it.
+
+pickle tells a reducer nothing about the pickle that it is part of. Yet a tag must choose what to bring along:
+
+    for a call's task          the snapshot that the call took
+    for a message              a snapshot of the present values
+    inside one of our values   only a link to the definition
+    for anything else          only names, since the pickle may be a file
+
+So whoever starts a pickle says so here, in the one context variable that tags read.
+"""
 
 from __future__ import annotations
 
 import sys
 import threading
-from typing import Any
+from contextvars import ContextVar, Token
+from typing import Any, NamedTuple
 
 from nbsafe.hooks.state import ProcessState
 
 
-class _Thread(threading.local):
-    submission: Any = None  # a `sending.submission.Submission`, while an adapter has entered it
-    outer_submissions: Any = None
-    message: tuple[object, ...] | None = None  # while a library pickles for a related process: its arguments
-    is_for_cluster = False  # and that process may be on another machine
-    is_on_network = False  # the same, for a connection that the user made
-    never_blocks = False  # nor need the message be small
-    is_filling_a_pipe = False  # its latest message was a portable one that may block
-    notes: Any = None  # a `pickling.values.Notes`, while nbsafe pickles a value itself
+class Purpose(NamedTuple):
+    call: Any = None  # the `Call` whose task is being pickled
+    message: tuple[object, ...] | None = None  # a library is pickling for a related process: its function's arguments
+    notes: Any = None  # nbsafe is pickling a value of the notebook's: what that turns out to depend on
+    is_for_cluster: bool = False  # the message is Dask's, and its reader may be on another machine
+    is_on_network: bool = False  # the same, for a connection that the user made
+    never_blocks: bool = False  # the message waits on a thread for room in its pipe, so it need not be small
 
 
-class _Current(ProcessState):
+_UNKNOWN = Purpose()
+
+
+class _Variable(ProcessState):
+    """A forked child has a new one: it may have been forked in the middle of a call."""
+
     def __init__(self) -> None:
-        self.thread = _Thread()
+        self.purpose: ContextVar[Purpose] = ContextVar("nbsafe_purpose", default=_UNKNOWN)
 
 
-state = _Current.here()
+_variable = _Variable.here()
 
 
-def submission() -> Any:
-    return state.thread.submission
+def purpose() -> Purpose:
+    return _variable.purpose.get()
+
+
+class pickling:
+    """Within this block, pickles have this purpose too, as in `with current.pickling(call=call):`."""
+
+    __slots__ = ("_fields", "_token")
+    _token: Token[Purpose]
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __enter__(self) -> None:
+        self._token = _variable.purpose.set(purpose()._replace(**self._fields))
+
+    def __exit__(self, *error: object) -> None:
+        self._token.var.reset(self._token)
 
 
 def is_announced() -> bool:
-    return state.thread.message is not None or state.thread.notes is not None or submission() is not None
+    """Whether the pickle is known to be for workers, and so may hold values."""
+    now = purpose()
+    return now.message is not None or now.notes is not None or now.call is not None
 
 
 def is_starting_a_process() -> bool:
+    """Whether multiprocessing is pickling for a new process, which is the only time that it sends locks and queues."""
     contexts = (sys.modules.get(f"{package}.context") for package in ("multiprocessing", "multiprocess"))
     return any(context is not None and context.get_spawning_popen() is not None for context in contexts)
 
 
 def is_for_own_workers(message: tuple[object, ...]) -> bool:
-    """Workers have no adapters, so this tells their own pools' tasks from results and from the user's messages."""
+    """In a worker: whether a message is a task for a pool that it has started, rather than a result.
+
+    Workers have no adapters to say so.
+    """
     feeder = getattr(threading.current_thread(), "_target", None)
     is_task = any(type(each).__name__ == "_CallItem" for each in message)
     return is_task or getattr(feeder, "__qualname__", "") == "Pool._handle_tasks" or is_starting_a_process()
+
+
+class _OldThread:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(purpose(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _variable.purpose.set(purpose()._replace(**{name: value}))
+
+
+class state:
+    thread = _OldThread()
+
+
+def submission() -> Any:
+    return purpose().call

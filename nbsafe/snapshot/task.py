@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from nbsafe.hooks.faults import surviving
+from nbsafe.snapshot import current
 
 Work = tuple[Any, Any, Any]  # a function, its arguments and its keywords
 
@@ -55,8 +56,6 @@ class _Call(Protocol):
     is_portable: bool
 
     def surroundings(self) -> tuple[list[Surrounding], bytes]: ...
-    def __enter__(self) -> object: ...
-    def __exit__(self, *error: object) -> None: ...
 
 
 class Task:
@@ -140,12 +139,14 @@ class Task:
 
     def _begin_pickle(self) -> tuple[Any, ...]:
         """A pool pickles on its own thread, long after the adapter has returned, so the task names its call itself."""
-        self._call.__enter__()
+        self._pickling = current.pickling(call=self._call)
+        self._pickling.__enter__()
         return _prepare, (self._pickled_surroundings,)
 
     def _end_pickle(self) -> tuple[Any, ...]:
         """The pickler may have met portable code among arguments that were too many to search."""
-        self._call.__exit__()
+        self._pickling.__exit__()
+        del self._pickling
         self._take_surroundings()
         return tuple, ((self._pickled_surroundings, self._own_surroundings, self.number, self.first),)
 

@@ -62,12 +62,17 @@ class Failures(Surrounding):
     def report_if_returned(self, task: Task, chunk: Chunk) -> None:
         """With a `Pool` or Dask, joblib catches a batch's exception, and returns it with its traceback's text."""
         if task.error is None and len(chunk.results) < len(chunk):
-            frame = f'  File "{SENTENCE_FILE}", line 1, in {self.report(task, chunk)}\n'
+            frame = as_frame(self.report(task, chunk))
             task.result.tb = task.result.tb.replace("\n", "\n" + frame, 1)
 
 
 def describe(call: str, item: int | None) -> str:
     return f"a task of {call}" if item is None else f"item {item} of {call} (counting from 0)"
+
+
+def as_frame(sentence: str) -> str:
+    """Write the sentence as a frame in a traceback's text, where tracebacks.py will find it."""
+    return f'  File "{SENTENCE_FILE}", line 1, in {sentence}\n'
 
 
 def under_frame_named(sentence: str, error: BaseException) -> BaseException:

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
+from nbsafe.snapshot import current
 from nbsafe.snapshot.task import Surrounding, Task
 from nbsafe.tasks import positions
 from nbsafe.tasks.chunks import STOPPED_TASK, Stopped, chunk_in
@@ -247,7 +248,8 @@ class _InWorker(Surrounding):
         if 0 < len(chunk.results) < len(chunk):
             import cloudpickle
 
-            with contextlib.suppress(Exception):  # they could not have come back in any case
+            # If they cannot be pickled, they could not have come back in any case.
+            with contextlib.suppress(Exception), current.pickling(message=()):
                 task.tell(_hear_of_results, task.number, cloudpickle.dumps(chunk.results))
 
 

@@ -1,15 +1,20 @@
 """Makes the text of a worker's traceback name cells, and end with the sentence about the item. It runs in the kernel.
 
-A pool sends that text beside the exception, and the kernel shows it as the exception's cause. Dask sends real frames
+A pool sends that text beside the exception, and the kernel shows it as the exception's cause. Dask sends frames
 instead, and IPython names their cells by itself.
 """
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
+from tokenize import TokenError
+from traceback import walk_tb
+from types import FrameType, TracebackType
 from typing import Any
 
 from nbsafe.hooks.faults import surviving
@@ -68,5 +73,27 @@ def _rewrite(text: str, locate: Locator) -> str:
         return frame[0].replace(frame["place"], locate(frame["file"], int(frame["line"])) or frame["place"], 1)
 
     text = re.sub(_FRAME, rewrite_frame, text)
-    body = text.removesuffix('"""')
+    body = text.removesuffix('"""').removesuffix("'''")
     return body + "".join(f"\n{sentence}\n" for sentence in sentences[-1:]) + text[len(body) :]
+
+
+def with_first_lines(traceback: TracebackType | None) -> TracebackType | None:
+    """Mend the frames that Dask has rebuilt, so that IPython points at the right line.
+
+    tblib makes each frame's code begin at the line that failed. IPython shows the source from the `def`, but numbers it
+    from the code's first line, and so points at the `def`.
+    """
+    mended = None
+    for frame, line in reversed(list(walk_tb(traceback))):
+        code = frame.f_code
+        try:
+            first = max(1, min(inspect.getsourcelines(frame)[1], line))
+        except (OSError, SyntaxError, TokenError):
+            first = line
+        stub = compile("\n" * (line - first) + "frames.append(get_frame())", code.co_filename, "exec")
+        frames: list[FrameType] = []
+        names = {**frame.f_globals, "frames": frames, "get_frame": sys._getframe}
+        exec(stub.replace(co_firstlineno=first, co_name=code.co_name), names)
+        made = frames.pop()
+        mended = TracebackType(mended, made, made.f_lasti, line)
+    return mended

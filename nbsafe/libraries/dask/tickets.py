@@ -19,7 +19,7 @@ from nbsafe.libraries.dask.running import ANNOTATION, DaskFailures, EventMessage
 from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.snapshot.call import Call, next_task_number
 from nbsafe.snapshot.task import Surrounding, Task, Work
-from nbsafe.tasks import failures, mailbox, surroundings
+from nbsafe.tasks import failures, mailbox, surroundings, tracebacks
 from nbsafe.tasks.calling_cell import CallingCell
 
 
@@ -105,13 +105,16 @@ def keep(tasks: dict[Any, SubmittedTask], futures: Iterable[Any]) -> None:
 
 
 def hook_future_state(hooks: Hooks, future_state: Any) -> None:
-    """Let go of an ended task's arguments: a future among them would keep its data on the cluster."""
+    """Hear when a task ends. Its arguments are let go: a future among them would keep its data on the cluster."""
 
     def end(proceed: Proceed, state: Any, /, *args: Any, **named: Any) -> None:
         proceed(state, *args, **named)
         _Clients.here().unfinished.pop(getattr(state, "key", None), None)
         if state.status == "error":
-            failures.FailedItems.here().latest_is_unknown = not failures.numbers_in(state.exception)
+            is_portable = bool(failures.numbers_in(state.exception))
+            failures.FailedItems.here().latest_is_unknown = not is_portable
+            if is_portable:
+                state.traceback = tracebacks.with_first_lines(state.traceback)
 
     for name in ("finish", "set_error", "cancel"):
         hooks.around(future_state, name)(end)

@@ -37,9 +37,7 @@ def hook_connections(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module._ConnectionBase, "send")
     def send(proceed: Proceed, connection: Any, /, obj: object) -> Any:
-        thread = current.state.thread
-        thread.is_on_network = connection in on_network
-        try:
+        if connection not in on_network:
             return proceed(connection, obj)
-        finally:
-            thread.is_on_network = False
+        with current.pickling(is_on_network=True):
+            return proceed(connection, obj)

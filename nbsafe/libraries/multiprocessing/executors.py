@@ -125,7 +125,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             if loky:
                 why.args = ("\n\n".join([*sentences, str(why)]),)
             else:
-                why = [*(why or ()), *sentences]
+                why = [*(why or ()), failures.as_frame(" ".join(sentences))]
         return proceed(thread, why)
 
 

@@ -21,14 +21,11 @@ def _holds_portable_code(obj: object) -> bool:
 
 
 def _pickled_now(pickler: Any, obj: object) -> object:
-    thread = current.state.thread
-    thread.never_blocks = True  # the queue's own thread waits for room in the pipe
     try:
-        return OnLoad(pickler.loads, bytes(pickler.dumps(obj)))
+        with current.pickling(never_blocks=True):
+            return OnLoad(pickler.loads, bytes(pickler.dumps(obj)))
     except Exception:  # the queue will fail too, and report that in its own way
         return obj
-    finally:
-        thread.never_blocks = False
 
 
 def hook_queue(hooks: Hooks, module: Any) -> None:
