@@ -1,3 +1,13 @@
-"""One small adapter for each library: it takes values at submit, and tells the guard what is about to go where."""
+"""One adapter for each library that sends work to other processes.
 
-# A pool's workers import this file, so it imports nothing.
+An adapter knows where its library is about to send something. There it makes a `Call`, so that the guard looks and the
+values are taken. Where the library would hang, the adapter also makes it fail. To add one, write a file like anyio.py,
+and add a line to adapters.py.
+
+    adapters.py      which adapter hooks which library
+    hooks.py         how to wrap a library's function safely
+    calls.py         what to do with a call and its tasks
+    listener.py      what the guard is told; explaining.py, trials.py and pickles.py gather evidence for it
+
+A pool's workers import this file, so it imports nothing.
+"""

@@ -1,4 +1,4 @@
-"""Which adapter hooks which library. Neither is imported until the user imports the library."""
+"""Which adapter hooks which library. An adapter is not imported until the user has imported its library."""
 
 from __future__ import annotations
 
@@ -14,24 +14,28 @@ from nbsafe.libraries.hooks import Hooks
 if TYPE_CHECKING:
     from nbsafe.libraries.listener import Listener
 
-# A library's module, and the `file.function` here that hooks it once the user has imported it.
+# A library's module, and the `file.function` in this folder that is then called with the hooks and that module.
 ADAPTERS = {
-    "multiprocessing.process": "multiprocessing.processes.hook_process",
-    "multiprocessing.reduction": "multiprocessing.processes.hook_reduction",
-    "multiprocessing.pool": "multiprocessing.pools.hook_pool",
-    "multiprocessing.spawn": "multiprocessing.main_script.hook_spawn",
-    "multiprocessing.queues": "multiprocessing.queues.hook_queue",
-    "multiprocess.process": "multiprocessing.processes.hook_process",
-    "multiprocess.reduction": "multiprocessing.processes.hook_reduction",
-    "multiprocess.pool": "multiprocessing.pools.hook_pool",
-    "multiprocess.spawn": "multiprocessing.main_script.hook_spawn",
-    "multiprocess.queues": "multiprocessing.queues.hook_queue",
+    **{
+        f"{package}.{module}": f"multiprocessing.{adapter}"
+        for package in ("multiprocessing", "multiprocess")
+        for module, adapter in {
+            "process": "processes.hook_process",
+            "reduction": "processes.hook_reduction",
+            "spawn": "main_script.hook_spawn",
+            "pool": "pools.hook_pool",
+            "queues": "messages.hook_queue",
+            "connection": "messages.hook_connections",
+            "managers": "managers.hook_managers",
+        }.items()
+    },
     "concurrent.futures.process": "multiprocessing.executors.hook_executor",
     "loky.process_executor": "multiprocessing.executors.hook_executor",
     "joblib.externals.loky.process_executor": "multiprocessing.executors.hook_executor",
     "loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
     "joblib.externals.loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
     "concurrent.futures.interpreter": "interpreters.hook_executor",
+    "mpire.pool": "mpire.hook_pool",
     "pebble.common": "pebble.hook_decorator",
     "pandarallel.core": "pandarallel.hook_function_pickling",
     "joblib.parallel": "joblib.hook_parallel",

@@ -1,4 +1,8 @@
-"""`InterpreterPoolExecutor`, from Python 3.14. Each worker is an interpreter with a `__main__` of its own."""
+"""The adapter for `InterpreterPoolExecutor`, from Python 3.14.
+
+Each worker is an interpreter inside the kernel's process, with a `__main__` of its own. So it lacks the notebook's
+code, just as a spawned process does.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +46,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
 
 def _pickled_parts(function: object, args: Iterable[object], kwargs: dict[str, object]) -> Objects:
+    """Give the objects for the guard, without those that the executor does not pickle."""
     objects: Objects = {} if _goes_as_code(function) else {"task": function}
     return {**objects, "args": tuple(None if _goes_as_code(each) else each for each in args), "kwargs": kwargs}
 

@@ -1,4 +1,8 @@
-"""mpire. It starts plain processes, hands them the function once, and from then on sends only arguments."""
+"""The adapter for mpire, in the kernel.
+
+mpire starts plain processes, which the adapter for `Process` sees. It hands them the function once, and from then on
+sends only arguments. Two things are left to mend here.
+"""
 
 from __future__ import annotations
 
@@ -28,4 +32,4 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def is_same_map(proceed: Proceed, ours: Any, theirs: Any) -> Any:
         """With `keep_alive`, mpire sends the function again only if it is another. Its values go along with it."""
         found = search([ours.func, ours.worker_init, ours.worker_exit]) if any_portable() else None
-        return False if found and (found.definitions or found.functions) else proceed(ours, theirs)
+        return False if found and found.is_portable else proceed(ours, theirs)

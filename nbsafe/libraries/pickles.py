@@ -1,4 +1,8 @@
-"""Reading a library's own pickles, for what would make a worker fail to load them."""
+"""Reads a library's own pickle without loading it, for what would make a worker fail to load it.
+
+This is the guard's evidence: if the bytes name `__main__.square`, a spawned worker will look for that, and not find it.
+It runs in the kernel, but for `leading_integers`, which a `Pool`'s worker uses too.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +32,12 @@ def mentions_main(data: Data) -> bool:
 
 
 def needs_nbsafe(data: Data) -> bool:
+    """Whether it holds portable code."""
     return _holds(_NBSAFE, data)
 
 
 def _holds(pattern: re.Pattern[bytes], data: Data) -> bool:
-    """Passes over large strings and arrays, which pickle writes between its frames."""
+    """Search a pickle, passing over large strings and arrays, which pickle writes between its frames."""
     start = 2
     while len(data) - start > _FRAME_SIZE and (width := _LENGTH_WIDTHS.get(data[start])) is not None:
         body = start + 1 + width
@@ -44,7 +49,7 @@ def _holds(pattern: re.Pattern[bytes], data: Data) -> bool:
 
 
 def main_references(data: Data) -> list[str]:
-    """The names that a worker would have to find in its own `__main__` to load this pickle."""
+    """Give the names that a worker would have to find in its own `__main__` to load this pickle."""
     if not mentions_main(data):
         return []
     try:
@@ -88,6 +93,7 @@ class _Skimmer(pickle.Unpickler):
 
 
 def _globals_in(data: Data) -> Iterator[tuple[object, Any]]:
+    """Give each module and name in a pickle, by following the two strings on top of its stack."""
     import pickletools
 
     memo: list[object] = []
@@ -105,7 +111,7 @@ def _globals_in(data: Data) -> Iterator[tuple[object, Any]]:
 
 
 def notebook_objects(data: Data) -> dict[str, object]:
-    """The objects that this pickle names in `__main__`."""
+    """Give the objects that this pickle names in `__main__`."""
     found = {}
     for name in main_references(data):
         with contextlib.suppress(AttributeError):
@@ -114,7 +120,7 @@ def notebook_objects(data: Data) -> dict[str, object]:
 
 
 def leading_integers(data: Data, count: int) -> list[int]:
-    """The first integers in a pickle that cannot be loaded whole."""
+    """Give the first integers in a pickle that cannot be loaded whole. A `Pool`'s messages begin with their job."""
     import pickletools
 
     found: list[Any] = []
@@ -127,7 +133,7 @@ def leading_integers(data: Data, count: int) -> list[int]:
 
 
 def class_that_fails(data: Data) -> type | None:
-    """The class whose instance this pickle fails to rebuild."""
+    """Find the class whose instance this pickle fails to rebuild."""
     unpickler: Any = pickle._Unpickler(io.BytesIO(data))  # the Python version, whose steps can be watched
     building: list[object] = []
 

@@ -1,4 +1,4 @@
-"""Pickling with a library's own pickler, only to see what it does.
+"""Pickles with a library's own pickler, only to see what it does. This runs in the kernel, for the guard.
 
 A plain second pickle is not harmless. That of a `Pipe`'s end leaves a copy of it open, so that its reader waits for
 ever, and joblib's and PyTorch's move arrays to shared memory. A trial writes a stand-in for whatever goes like that.
@@ -24,7 +24,7 @@ _SHARED_AT_START = frozenset({"synchronize", "queues", "sharedctypes", "heap", "
 
 @contextlib.contextmanager
 def pickled(route: Route, obj: object) -> Iterator[bytes | None]:
-    """What the library would send, or None if it could not. The bytes can be loaded until the block ends."""
+    """Give what the library would send, or None if it could not. The bytes can be loaded until the block ends."""
     assert route.trial is not None
     call, data = Call(route), None  # outside one, portable code would think that it is being saved
     with call, contextlib.suppress(Exception):
@@ -51,6 +51,7 @@ def with_cloudpickle(obj: object) -> bytes:
 
 
 def with_dask(obj: object) -> bytes:
+    """Dask tries pickle, and then cloudpickle."""
     module = sys.modules["distributed.protocol.pickle"]
 
     def is_about_another_object(record: Any) -> bool:
@@ -66,6 +67,8 @@ def with_dask(obj: object) -> bytes:
 
 @functools.lru_cache(maxsize=8)
 def _careful(pickler_class: Any) -> Any:
+    """Give a subclass that writes a bare `object` for whatever the library would hand over rather than copy."""
+
     class Careful(pickler_class):  # type: ignore[misc]
         def reducer_override(self, obj: object) -> Any:
             if type(obj) in self.handed_over or (self.at_start and _is_shared_at_start(type(obj))):
@@ -77,5 +80,6 @@ def _careful(pickler_class: Any) -> Any:
 
 
 def _is_shared_at_start(cls: type) -> bool:
+    """Whether it is one of multiprocessing's locks, queues or shared values."""
     modules = (str(base.__module__) for base in cls.__mro__)
     return any(name.startswith(PROCESS_PACKAGES) and name.rpartition(".")[2] in _SHARED_AT_START for name in modules)

@@ -31,7 +31,7 @@ from nbsafe.snapshot.sending.origin import Origin, origin_for
 from nbsafe.snapshot.sending.reads import Root
 from nbsafe.snapshot.sending.search import Findings, search
 from nbsafe.snapshot.sending.shared_arguments import SharedArguments
-from nbsafe.snapshot.sending.snapshots import Taken
+from nbsafe.snapshot.sending.snapshots import OutgoingSnapshot
 from nbsafe.snapshot.task import Surrounding, Task, Work
 
 next_task_number = itertools.count(1).__next__
@@ -55,8 +55,10 @@ class Call:
         # After that comes whatever the guard wants for one task.
         self.surround: Callable[[Surrounding | None], list[Surrounding]] = lambda values: [values] if values else []
         self.watch: Callable[[Call, Work], list[Surrounding]] | None = None
-        self.snapshots: dict[Origin, list[Taken]] = {}
-        self._by_root: dict[object, Taken] = {}  # by a definition, or by the origin and the keys that a function reads
+        self.snapshots: dict[Origin, list[OutgoingSnapshot]] = {}
+        self._by_root: dict[
+            object, OutgoingSnapshot
+        ] = {}  # by a definition, or by the origin and the keys that a function reads
         self._nodes: dict[Origin, dict[str, Node]] = {}  # all that several snapshots hold between them
         self._surroundings: tuple[list[Surrounding], bytes] | None = None
         self._latest_function: tuple[object, Findings] = (None, Findings())
@@ -84,21 +86,20 @@ class Call:
             # On a cluster each task carries its own function's snapshot whole.
             for together in [tuple(roots)] if self.delivery != CLUSTER else [(root,) for root in roots]:
                 self._by_root.update(dict.fromkeys(together, self.take_snapshot(origin, together)))
-        is_portable = bool(found.definitions or found.functions)
-        self.is_portable |= is_portable
+        self.is_portable |= found.is_portable
         # Where the library copies globals, an unmarked function shares them with the portable ones that it calls.
         functions = found.unmarked if self.is_portable and self.route.copies_globals else found.functions
         for function in functions if self.delivery != CLUSTER else ():
             if (owner := registry.owner_of(function.__globals__)) and not _is_passed_on(owner):
                 self.taken_for(origin_for(owner), globals_read_by(function))
-        return is_portable
+        return found.is_portable
 
-    def taken_for(self, origin: Origin, roots: tuple[Root, ...]) -> Taken:
+    def taken_for(self, origin: Origin, roots: tuple[Root, ...]) -> OutgoingSnapshot:
         """Give the call's snapshot of a definition, or of some globals. Tags ask for it while they are pickled."""
         key = roots[0] if roots and isinstance(roots[0], Definition) else (origin, roots)
         return self._by_root.get(key) or self._by_root.setdefault(key, self.take_snapshot(origin, roots))
 
-    def take_snapshot(self, origin: Origin, roots: tuple[Root, ...], *, whole: bool = False) -> Taken:
+    def take_snapshot(self, origin: Origin, roots: tuple[Root, ...], *, whole: bool = False) -> OutgoingSnapshot:
         """Add a snapshot to the call. Unless it must be `whole`, it leaves out what forked workers have inherited."""
         # A worker that renews its globals for each task needs their pickles, even if it was forked with them.
         leaves_out = self.delivery == FORK and not whole and not self.route.copies_globals

@@ -82,7 +82,7 @@ def _is_local(client: Any) -> bool:
 
 
 def is_on_this_machine(client: Any) -> bool:
-    """A `LocalCluster` that listens on other addresses may have workers elsewhere, and a loopback may be a tunnel."""
+    """Only a `LocalCluster` on the loopback address counts: any other may have workers elsewhere, or be a tunnel."""
     host = str(client.scheduler.address).partition("://")[2].rpartition(":")[0]
     return _is_local(client) and host in ("127.0.0.1", "[::1]", "localhost")
 
@@ -95,7 +95,7 @@ def has_remote_workers(client: Any) -> bool:
 
 
 def _meet(hooks: Hooks, client: Any) -> None:
-    """Local workers can be forked (`distributed.worker.multiprocessing-method`), and then hold the notebook."""
+    """Tell the guard if local workers were forked (`distributed.worker.multiprocessing-method`)."""
     _Clusters.here().met.add(client)
     for nanny in list(client.cluster.workers.values()) if _is_local(client) else ():
         process = getattr(getattr(getattr(nanny, "process", None), "process", None), "_process", None)
@@ -113,6 +113,7 @@ def _is_confined(graph: Any, named: dict[str, Any]) -> bool:
 
 
 def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
+    """None for a `LocalCluster`, whose workers run the kernel's own Python."""
     watches = _Clusters.here().watches
     if client not in watches and not _is_local(client):
         watches[client] = ClusterWatch(hooks, client)
@@ -141,14 +142,14 @@ def prepare(
 
 
 def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
-    """For what is not a graph. It is pickled on the client's event loop while the caller waits, so values stay."""
+    """Prepare for what is not a graph. It is pickled on the client's event loop while the caller waits."""
     prepare(hooks, client, Call(route_to(client, name, hangs=hangs)._replace(takes_settings=False)), objects)
     if (watch := _Clusters.here().watches.get(client)) and search(objects.values()).definitions:
         watch.check(may_go_to_any_worker=False)
 
 
 def _note_resident(client: Any, obj: object) -> None:
-    """It stays in the workers, where later tasks use it without naming its class."""
+    """Note an object that stays in the workers, where later tasks use it without naming its class."""
     if any_portable():
         keep_current(client, obj, local=False)
 

@@ -1,4 +1,9 @@
-"""Whether the machines of a Dask cluster can load portable code, including those that join later."""
+"""Finds out whether the machines of a Dask cluster can load portable code. This runs in the kernel.
+
+A worker without nbsafe drops such a task, and Dask waits for ever. One with another Python or numba may fail to load
+it. So a cluster that is not a `LocalCluster` is asked for its versions at the first portable call, and again as workers
+join.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +34,8 @@ class _Machine(NamedTuple):
 
 
 class ClusterWatch:
+    """What is known of one cluster's machines."""
+
     def __init__(self, hooks: Hooks, client: Any) -> None:
         self._hooks = hooks
         self._client = weakref.ref(client)
@@ -36,7 +43,7 @@ class ClusterWatch:
         self._following = self._is_needed = False
 
     def start(self, *, wait: bool) -> None:
-        """Only the first call talks to the cluster; after it, news arrives by itself."""
+        """Begin to follow the cluster. Only the first call talks to it; after that, news arrives by itself."""
         client: Any = self._client()
         if not self._following:
             self._following = True
@@ -46,7 +53,7 @@ class ClusterWatch:
             client.loop.add_callback(self._follow)
 
     def check(self, *, may_go_to_any_worker: bool) -> None:
-        """Portable code is about to go. A worker without nbsafe drops such a task, and Dask waits for ever."""
+        """Warn of any machine that differs, as portable code is about to go. Stop the call if it would hang."""
         self.start(wait=False)  # this thread may hold a lock that the event loop wants
         self._is_needed = True
         reports = [(machine, _report(machine)) for machine in list(self._machines.values())]
@@ -65,7 +72,7 @@ class ClusterWatch:
             await asyncio.sleep(_INTERVAL)
 
     async def _survey(self, client: Any) -> list[_Machine]:
-        """Asks the machines that have not answered yet, and forgets those that have left."""
+        """Ask the machines that have not answered yet, and forget those that have left."""
         present = {_SCHEDULER, *await client.scheduler.ncores()}
         self._machines = {address: machine for address, machine in self._machines.items() if address in present}
         new = present - self._machines.keys()
@@ -100,6 +107,7 @@ def _minor(version: str) -> str:
 
 
 def _report(machine: _Machine) -> Diagnostic | None:
+    """Show a warning if the machine differs from the kernel, and give it."""
     versions = {}
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     if machine.python != python:

@@ -1,7 +1,8 @@
-"""Gives each large value to a cluster once, so that tasks need only name it.
+"""Gives each large value to a Dask cluster once, so that tasks need only name it. This runs in the kernel.
 
 It goes as a worker plugin with no behaviour: the scheduler keeps those, and hands them to every worker that joins or
-restarts before that worker gets a task.
+restarts before that worker gets a task. `scatter` would lose it with its worker. The plugin is removed once the kernel
+has dropped the value, and the scheduler has forgotten every task that might need it.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ class _Cluster:
         return delivery is not None and delivery.done() and not delivery.cancelled() and delivery.exception() is None
 
     def deliver(self, name: str, large: LargeBytes, caller: Any) -> None:
+        """Send a value unless the cluster has it, and wait a while for it to arrive."""
         client = caller if any(each() is caller for each in self._clients) else self.client()
         with self._lock:
             users = self.users.setdefault(name, [])
@@ -72,7 +74,7 @@ class _Cluster:
             await client.register_plugin(plugin, name=name)
 
     def keep_freeing(self) -> None:
-        """A new client takes over what a closed one has left."""
+        """See that some client looks for values to free. A new one takes over what a closed one has left."""
         with self._lock:
             if self.deliveries and not (self._freer and _is_running(self._freer())) and (client := self.client()):
                 self._freer = weakref.ref(client)
@@ -93,6 +95,7 @@ class _Cluster:
         return self.deliveries[name].done() and not any(user() for user in self.users[name])
 
     async def _free(self, client: Any) -> None:
+        """Remove the values that neither the kernel nor any task can need again."""
         spool.sweep()
         unused = list(filter(self._is_unused, list(self.deliveries)))
         asked = {name: list(self.keys.get(name, ())) for name in unused}
@@ -129,7 +132,7 @@ def _is_running(client: Any) -> bool:
 
 
 def meet(client: Any) -> None:
-    """A value goes by name only if every cluster has it: a local scheduler pickles without saying for which."""
+    """Note a client's cluster. A value goes by name only if all have it: a local scheduler does not say which it is."""
     clusters = _Clusters.here()
     if (cluster := clusters.by_client.get(client)) is None:
         for large in list(clusters.named):
@@ -141,6 +144,7 @@ def meet(client: Any) -> None:
 
 
 def share(client: Any, values: Iterable[LargeBytes]) -> None:
+    """Give the values to every cluster. Each that arrives gets a name, and is pickled as that from then on."""
     for large in [each for each in values if not each.name and len(each.content) >= _WORTH_SHARING]:
         name = f"nbsafe-value-{xxhash.xxh3_128_hexdigest(large.content)}"
         clusters = _Clusters.here().running()
@@ -152,7 +156,7 @@ def share(client: Any, values: Iterable[LargeBytes]) -> None:
 
 
 def keep_for(client: Any, call: Call, futures: Any) -> None:
-    """A task may wait, or run again after a worker dies, for as long as the scheduler knows what it leads to."""
+    """Keep a call's values for its futures. A task may run again, if a worker dies, while the scheduler knows it."""
     cluster, values = _Clusters.here().by_client.get(client), call.large_values()
     if cluster is None or not values:
         return
@@ -164,4 +168,5 @@ def keep_for(client: Any, call: Call, futures: Any) -> None:
 
 
 def _still_known(keys: dict[str, list[object]], dask_scheduler: Any) -> dict[str, list[object]]:
+    """Runs on the scheduler."""
     return {name: [key for key in its_keys if key in dask_scheduler.tasks] for name, its_keys in keys.items()}

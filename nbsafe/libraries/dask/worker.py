@@ -1,4 +1,8 @@
-"""Runs in Dask's workers. One that cannot load a task leaves the cluster, and the task would wait for it for ever."""
+"""Makes a task that a Dask worker cannot load fail like any other. This runs in the worker.
+
+Otherwise the worker leaves the cluster, and the task waits for it for ever. The kernel starts a local worker through
+`run`, and has each worker of another cluster call `fail_unloadable_tasks`.
+"""
 
 from __future__ import annotations
 

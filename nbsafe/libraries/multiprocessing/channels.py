@@ -1,7 +1,10 @@
-"""The queues, pipes and events on which a notebook waits for a `Process`.
+"""Ends a wait for a `Process` that could not load its target. This runs in the kernel.
 
-Nothing tells them that the process could not load its target. So a wait without a time limit raises an error once
-that has happened, there is nothing to receive, and no other process that was given the channel is running.
+    Process(target=unmarked, args=(queue,)).start()     # under spawn, it dies at once
+    queue.get()                                         # and without nbsafe, this waits for ever
+
+A channel is a queue, a pipe or an event, and its holders are the processes that were given it. A wait with no time
+limit raises an error once a holder has failed to load, there is nothing to receive, and no other holder is running.
 """
 
 from __future__ import annotations
@@ -14,7 +17,6 @@ from typing import Any, NamedTuple
 
 from nbsafe.hooks.state import ProcessState
 from nbsafe.libraries.hooks import Hooks, Proceed, Stop
-from nbsafe.libraries.multiprocessing.connections import hook_connections
 from nbsafe.libraries.multiprocessing.process_loading import LoadWatch
 
 _SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
@@ -40,7 +42,7 @@ def is_channel(argument: object) -> bool:
 
 
 def note_holder(process: Any, channels: Iterable[object], watch: LoadWatch | None) -> None:
-    """`process` has just been started with these channels."""
+    """Note that a process has just been started with these channels. The notebook waits on a pipe's other end."""
     state = _Channels.here()
     for given in channels:
         holder = _Holder(functools.partial(_is_running, weakref.ref(process._popen)), watch)
@@ -68,6 +70,7 @@ def _has_failed(holder: _Holder) -> bool:
 
 
 def _wait_while_in_doubt(channel: object, is_ready: Callable[[Any], bool]) -> None:
+    """Return once the real wait cannot hang on a failed holder. Raise that holder's error if it would."""
     state = _Channels.here()
     while True:
         holders = state.holders.get(channel, [])
@@ -106,7 +109,6 @@ def hook_channels(hooks: Hooks, package: str) -> None:
 
     def hook_pipes(hooks: Hooks, module: Any) -> None:
         hook_wait(module._ConnectionBase, "recv", _can_read)
-        hook_connections(hooks, module)
 
         @hooks.around(module, "Pipe")
         def pipe(proceed: Proceed, *args: Any, **named: Any) -> Any:

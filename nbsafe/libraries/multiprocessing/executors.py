@@ -145,7 +145,7 @@ def _renew_if_outdated(hooks: Hooks, executor: Any, batch: Work) -> None:
     chunk = chunk_in(batch)
     is_free = hasattr(executor, "_resize") and not executor._pending_work_items  # another call may still be running
     found = search([chunk.function, *chunk.arguments()], width=100) if is_free and any_portable() else None
-    if found and (found.definitions or found.functions) and hooks.retires_workers(executor._call_queue):
+    if found and found.is_portable and hooks.retires_workers(executor._call_queue):
         size = executor._max_workers
         try:
             executor._resize(0)

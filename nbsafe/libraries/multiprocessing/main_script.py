@@ -1,7 +1,9 @@
-"""A notebook that runs as a script: under `ipython script.py`, `%run`, or an editor that runs a file's cells.
+"""Keeps spawned workers from running a notebook's own script. This runs in the kernel.
 
-`__main__` then has a file, and a spawned worker starts by running it. A notebook's script cannot be run that way: it
-has magics, or comes to the same parallel call again. The worker dies, and a `Pool` replaces it for ever.
+Under `ipython script.py`, `%run`, or an editor that runs a file's cells, `__main__` has a file, and a spawned worker
+starts by running it. A notebook's script cannot be run that way: it has magics, or comes to the same parallel call
+again. The worker dies, and a `Pool` replaces it for ever. So such a file is left out, and workers start as a kernel's
+do.
 """
 
 from __future__ import annotations
@@ -38,7 +40,7 @@ def hook_spawn(hooks: Hooks, spawn: Any) -> None:
 
 
 def _is_a_notebook(path: str) -> bool:
-    """True only if a worker would certainly fail in the file. Stops the call if doing without the file cannot help."""
+    """Whether a worker would certainly fail in the file. Stop the call if doing without the file cannot help."""
     try:
         with open(path, "rb") as file, quietly():
             script = ast.parse(file.read())
@@ -79,6 +81,7 @@ def _runs_a_magic(node: ast.AST) -> bool:
 
 
 def _tells_workers_apart(script: ast.Module) -> bool:
+    """Whether the script has something like `if __name__ == "__main__":`."""
     for node in ast.walk(script):
         match node:
             case ast.Constant("__main__" | "__mp_main__"):
@@ -93,7 +96,7 @@ def _is_mains(frame: FrameType) -> bool:
 
 
 def _nodes_around(frame: FrameType) -> list[ast.AST]:
-    """What holds the line that the frame is running, outermost first."""
+    """Give what holds the line that the frame is running, outermost first."""
     try:
         with quietly():
             tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))

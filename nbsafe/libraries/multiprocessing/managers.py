@@ -1,4 +1,8 @@
-"""A manager that serves a portable class. Its server gets the class once, and proxies then send only arguments."""
+"""The adapter for a manager that serves a portable class. It runs in the kernel.
+
+The manager's server process gets the class once, as it starts, and proxies then send only arguments. So before each use
+of a proxy, the server is sent the class again if anything that it reads has changed.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,8 @@ _UPDATING = surviving("bringing a manager's server up to date", STALE_VALUES)
 
 
 class _Server:
+    """One manager's server process, and the snapshots that it was last sent."""
+
     def __init__(self, module: Any, manager: Any, served: list[Definition]) -> None:
         self._module, self._served = module, served
         self._connect, self._address, self._key = manager._Client, manager._address, manager._authkey
@@ -30,7 +36,7 @@ class _Server:
         return bool(self._state.value == self._module.State.STARTED)
 
     def update(self) -> None:
-        """A snapshot stays the same object until something in it changes."""
+        """Send the served classes if need be. A snapshot stays the same object until something in it changes."""
         present: list[object] = [snapshots.take(origin_for(each.owner), MESSAGE, (each,)) for each in self._served]
         if present != self._sent:
             # The request does nothing, and the server ignores its first field. But loading that brings its values.
@@ -46,7 +52,7 @@ class _Servers(ProcessState):
 
 
 def update_servers() -> None:
-    """Before a parallel call, since its tasks may use any proxy."""
+    """Bring every server up to date. Call this before a parallel call, since its tasks may use any proxy."""
     if servers := _Servers.here().by_address:
         with _UPDATING:
             for server in list(servers.values()):

@@ -1,4 +1,4 @@
-"""Makes `Pool.terminate` safe while tasks and results are on their way, as here:
+"""Makes `Pool.terminate` safe while tasks and results are on their way. This runs in the kernel.
 
     with Pool() as pool:
         next(pool.imap(make_large_array, items))

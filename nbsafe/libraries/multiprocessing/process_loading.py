@@ -1,4 +1,8 @@
-"""Hears from a new process whether it could load its target. `start` returns before that is known."""
+"""Hears from a spawned process whether it could load its target. This runs in the kernel.
+
+`start` returns before that is known, and a process that cannot load its target just dies. So its pickle begins with one
+end of a pipe (see process_worker.py), and a thread here waits at the other.
+"""
 
 from __future__ import annotations
 
@@ -22,23 +26,20 @@ when_unloadable: ContextVar[Callable[[BaseException], None] | None] = ContextVar
 class LoadWatch:
     """For one process. Use it as a context manager around `start`."""
 
-    def __init__(self, hooks: Hooks, route: Route, process: object, objects: Objects) -> None:
-        self._hooks, self._route = hooks, route
-        self._process, self._objects = process, objects
+    def __init__(self, hooks: Hooks, route: Route, objects: Objects) -> None:
+        self._hooks, self._route, self._objects = hooks, route, objects
         self._fail = when_unloadable.get()
         self._started = threading.Event()
         self._theirs: Any = None
         self.is_loading = False
         self.refusal: BaseException | None = None  # for whoever waits for the process, if it could not load
 
-    def wrap(self, obj: object, package: str) -> object:
-        """What to pickle in place of `obj`. Arguments are loaded in order, so `Loading` is there before the process."""
-        if obj is not self._process or self._theirs is not None:
-            return obj
+    def wrap(self, process: object, package: str) -> object:
+        """Give what to pickle in place of the process. Arguments are loaded in order, so `Loading` is there first."""
         ours, self._theirs = importlib.import_module(f"{package}.connection").Pipe()
         threading.Thread(target=self._listen, args=(ours,), name="nbsafe-process-start", daemon=True).start()
         self.is_loading = True
-        return OnLoad(Loading.finish, OnLoad(Loading, self._theirs), obj)
+        return OnLoad(Loading.finish, OnLoad(Loading, self._theirs), process)
 
     def _listen(self, ours: Any) -> None:
         with ours:
@@ -52,6 +53,7 @@ class LoadWatch:
             self.is_loading = False
 
     def _explain(self, raised: str) -> None:
+        """`raised` is the name of the exception's class."""
         route = self._route._replace(hangs=self._route.hangs or self._fail is not None)
         self.refusal = self._hooks.cannot_load(route, self._objects, raised) or RuntimeError(
             f"a new process could not load its task: that raised {raised}"
@@ -63,7 +65,6 @@ class LoadWatch:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._process = None
         if self._theirs is None:
             self._objects = {}
         else:

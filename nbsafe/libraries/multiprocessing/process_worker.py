@@ -1,4 +1,7 @@
-"""Runs in a new process while it loads its target. One that cannot do so dies, and its parent would not know why."""
+"""Runs in a spawned process while it loads its target, and tells the kernel how that went.
+
+process_loading.py is the kernel's side.
+"""
 
 from __future__ import annotations
 

@@ -45,6 +45,10 @@ class Findings:
         self.texts: list[str | bytes] = []
         self.is_partial = False  # it passed over some objects
 
+    @property
+    def is_portable(self) -> bool:
+        return bool(self.definitions or self.functions)
+
 
 def search(
     objects: Iterable[object], limit: float = float("inf"), width: int | None = None, into_globals: bool = True

@@ -61,10 +61,35 @@ def test_a_start_that_would_block_on_a_full_pipe_is_an_error(heard, stranded):
 def test_a_pickle_that_goes_straight_into_the_pipe_is_read_before_it_is_written(heard, stranded, tmp_path):
     """Windows gives `dump` the pipe itself, where other systems give it a buffer."""
     heard.refusal = RuntimeError("it would hang")
-    with setting(processes._starting, Route("Process.start")), open(tmp_path / "pipe", "wb") as pipe:
+    with (
+        setting(processes._spawning, processes._Spawning(None, None, Route("Process.start"))),
+        open(tmp_path / "pipe", "wb") as pipe,
+    ):
         reduction.dump([stranded], pipe)
         with pytest.raises(RuntimeError, match="it would hang"):
             reduction.dump([stranded, bytes(5000)], pipe)
         reduction.dump(bytes(100_000), pipe)
     with open(tmp_path / "pipe", "rb") as pipe:
         assert (pickle.load(pipe), pickle.load(pipe), pipe.read()) == ([stranded], bytes(100_000), b"")
+
+
+def test_a_closure_that_a_library_cloudpickles_brings_the_set_up_cells(kernel):
+    (kernel.folder / "vector.py").write_text(
+        "import cloudpickle, pickle\nREGISTRY = {}\n"
+        "class Wrapper:\n"
+        "    def __init__(self, make): self.make = make\n"
+        "    def __getstate__(self): return cloudpickle.dumps(self.make)\n"
+        "    def __setstate__(self, data): self.make = pickle.loads(data)\n"
+        "    def __call__(self, pipe): pipe.send(self.make())\n",
+        "utf-8",
+    )
+    kernel.run("%%portable --setup\nimport vector\nvector.REGISTRY['Lane-v0'] = 3")
+    kernel.portable("def maker(name):\n    return lambda: vector.REGISTRY.get(name)")
+    kernel.run("""
+        import multiprocessing
+        ours, theirs = multiprocessing.Pipe()
+        process = multiprocessing.get_context("spawn").Process(target=vector.Wrapper(maker("Lane-v0")), args=[theirs])
+        process.start()
+        process.join()
+    """)
+    assert kernel.value("ours.recv()") == 3
