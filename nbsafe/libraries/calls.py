@@ -19,13 +19,13 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks
 from nbsafe.libraries.listener import Objects
 from nbsafe.libraries.multiprocessing import managers
-from nbsafe.snapshot import call as core
+from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.task import Surrounding, Task, Work
 from nbsafe.tasks import surroundings
 from nbsafe.tasks.chunks import chunk_in
 
-outer_call: ContextVar[core.Call | None] = ContextVar("nbsafe_outer_call", default=None)
+outer_call: ContextVar[Call | None] = ContextVar("nbsafe_outer_call", default=None)
 
 
 def objects_of(work: Work) -> Objects:
@@ -34,7 +34,7 @@ def objects_of(work: Work) -> Objects:
     return {"task": function, "args": args, "kwargs": kwargs}
 
 
-def take_outer_call() -> core.Call | None:
+def take_outer_call() -> Call | None:
     """Give the call that is being handed to a pool, and forget it: callbacks in the hand-over may make other calls."""
     call = outer_call.get()
     if call is not None:
@@ -42,9 +42,9 @@ def take_outer_call() -> core.Call | None:
     return call
 
 
-def begin(hooks: Hooks, route: Route, objects: Objects, call: core.Call | None = None) -> core.Call:
+def begin(hooks: Hooks, route: Route, objects: Objects, call: Call | None = None) -> Call:
     """Do what comes before a call's first task. Give the `call` if one has been made already; it keeps its name."""
-    call = call or core.Call(route)
+    call = call or Call(route)
     if not call.has_begun:
         call.has_begun = True
         call.route = route._replace(call=call.route.call, maps_arrays_over=call.route.maps_arrays_over)
@@ -60,7 +60,7 @@ def begin(hooks: Hooks, route: Route, objects: Objects, call: core.Call | None =
     return call
 
 
-def send(call: core.Call, work: Work) -> Work:
+def send(call: Call, work: Work) -> Work:
     """Give what to hand the pool in place of `work`. It never raises: on a pool's own thread, that would end it."""
     if any_portable() or call.watch is not None:
         with surviving("taking a task's values", STALE_VALUES):
@@ -75,11 +75,11 @@ def unwrap(work: Work) -> Work:
     return work[0].work if type(work[0]) is Task else work
 
 
-def _with_messages(watch: Any) -> Callable[[core.Call, Work], list[Surrounding]]:
+def _with_messages(watch: Any) -> Callable[[Call, Work], list[Surrounding]]:
     """Ask the guard what it wants done around each task. To report back, an unmarked task needs `Messages` too."""
     cell = surroundings.calling_cell_now()
 
-    def surroundings_for(call: core.Call, work: Work) -> list[Surrounding]:
+    def surroundings_for(call: Call, work: Work) -> list[Surrounding]:
         with surviving("checking a call's first tasks"):
             chunk = chunk_in(work)
             if look := watch(chunk.function, chunk.arguments()):
@@ -100,14 +100,3 @@ def _adapted(follower: Any) -> Any:
         return [watched.Look(follower.order)] if follower.order is not None else []
 
     return watch
-
-
-class Call(core.Call):
-    """For pandarallel's adapter, until it has moved to `begin`."""
-
-    def announce(self, hooks: Hooks, objects: Objects) -> None:
-        begin(hooks, self.route, objects, self)
-
-    @property
-    def submission(self) -> core.Call:
-        return self

@@ -26,7 +26,7 @@ from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.receiving import task_values
 from nbsafe.snapshot.records import CLUSTER, FORK, GLOBAL, POOL, Node
 from nbsafe.snapshot.route import Route
-from nbsafe.snapshot.sending import forks, snapshots
+from nbsafe.snapshot.sending import forks, residents, snapshots
 from nbsafe.snapshot.sending.origin import Origin, origin_for
 from nbsafe.snapshot.sending.reads import Root
 from nbsafe.snapshot.sending.search import Findings, search
@@ -89,7 +89,7 @@ class Call:
         self.is_portable |= found.is_portable
         # Where the library copies globals, an unmarked function shares them with the portable ones that it calls.
         functions = found.unmarked if self.is_portable and self.route.copies_globals else found.functions
-        for function in functions if self.delivery != CLUSTER else ():
+        for function in functions:
             if (owner := registry.owner_of(function.__globals__)) and not _is_passed_on(owner):
                 self.taken_for(origin_for(owner), globals_read_by(function))
         return found.is_portable
@@ -152,8 +152,10 @@ class Call:
         is_whole = self.must_search_arguments or self._shared is not None
         found = search(arguments, width=None if is_whole else _SAMPLE)
         self._take(found)
-        if self._shared is None or self.delivery == CLUSTER:
-            return task_values.with_residents(self, work), found.is_partial
+        if not (found.is_portable or self._latest_function[1].is_portable):
+            return residents.carried_with(self, work), found.is_partial
+        if self._shared is None:
+            return work, False
         if found.is_partial:  # only now has it turned out that the task reads objects which its arguments may hold
             self._take(found := search(arguments))
         return self._shared.in_work(self, work, [self._latest_function[1], found]), False

@@ -6,12 +6,14 @@ inner pickle, and the surroundings go with the executor's task.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from nbsafe.libraries import calls, trials
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing.processes import start_method_named
 from nbsafe.snapshot.call import Call
+from nbsafe.snapshot.receiving import task_values
 from nbsafe.snapshot.route import Route
 
 
@@ -30,5 +32,7 @@ def hook_scheduler(hooks: Hooks, module: Any) -> None:
             with setting(calls.outer_call, of_executor):
                 return submit(function, *args)
 
+        if call.is_portable and "dumps" in named:  # so that each task of a chunk starts from the kernel's values
+            named["dumps"] = functools.partial(task_values.dumps_as_task, named["dumps"])
         with call:
             return proceed(submit_portable if call.is_portable else submit, num_workers, dsk, *rest, **named)
