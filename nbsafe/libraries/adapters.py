@@ -12,7 +12,7 @@ from nbsafe.hooks.patches import Patches
 from nbsafe.libraries.hooks import Hooks
 
 if TYPE_CHECKING:
-    from nbsafe.libraries.listener import Listener
+    from nbsafe.libraries.listener import GuardInterface
 
 # A library's module, and the `file.function` in this folder that is then called with the hooks and that module.
 ADAPTERS = {
@@ -65,7 +65,7 @@ ADAPTERS = {
 }
 
 
-def install(patches: Patches, listener: Callable[[], Listener | None]) -> None:
+def install(patches: Patches, listener: Callable[[], GuardInterface | None]) -> None:
     hooks = Hooks(patches, listener)
     for library, adapter in ADAPTERS.items():
         hooks.when_imported(library, partial(_adapt, adapter))

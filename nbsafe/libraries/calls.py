@@ -12,12 +12,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks
-from nbsafe.libraries.listener import Objects
+from nbsafe.libraries.listener import Objects, TaskWatcher
 from nbsafe.libraries.multiprocessing import managers
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
@@ -49,7 +48,7 @@ def begin(hooks: Hooks, route: Route, objects: Objects, call: Call | None = None
         call.has_begun = True
         call.route = route._replace(call=call.route.call, maps_arrays_over=call.route.maps_arrays_over)
         if (watch := hooks.departing(call.route, objects)) is not None:
-            call.watch = _with_messages(watch if callable(watch) else _adapted(watch))
+            call.watch = _with_messages(watch)
         managers.update_servers()
         if route.takes_settings and route.is_local and any_portable():
             with surviving("reading the kernel's settings", surroundings.STALE_SETTINGS):
@@ -75,7 +74,7 @@ def unwrap(work: Work) -> Work:
     return work[0].work if type(work[0]) is Task else work
 
 
-def _with_messages(watch: Any) -> Callable[[Call, Work], list[Surrounding]]:
+def _with_messages(watch: TaskWatcher) -> Callable[[Call, Work], list[Surrounding]]:
     """Ask the guard what it wants done around each task. To report back, an unmarked task needs `Messages` too."""
     cell = surroundings.calling_cell_now()
 
@@ -87,16 +86,3 @@ def _with_messages(watch: Any) -> Callable[[Call, Work], list[Surrounding]]:
         return []
 
     return surroundings_for
-
-
-def _adapted(follower: Any) -> Any:
-    watched = __import__("nbsafe.tasks.watched").tasks.watched
-
-    def watch(function: object, arguments: Any) -> list[Surrounding]:
-        follower.size -= 1
-        if follower.size < 0:
-            return []
-        follower.see([function, *arguments])
-        return [watched.Look(follower.order)] if follower.order is not None else []
-
-    return watch

@@ -183,7 +183,7 @@ class StatusLine:
             cell.run(
                 cell.publish, "publish", {"data": data, "metadata": {}, "transient": transient, "update": is_update}
             )
-        elif (terminal := sys.stderr) is not None:
+        elif (terminal := sys.stderr) is not None and terminal.isatty():
             import shutil
 
             self.clear_terminal()

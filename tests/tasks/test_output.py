@@ -381,9 +381,10 @@ def test_two_workers_notebook_bars_move_and_swallow_no_line(kernel_with, workers
                 time.sleep(0.3)
     """)
     result = kernel.run("[wait() for wait in [start(train, name) for name in ('left', 'right')]]")
-    lines = sorted(result.stderr.splitlines())
-    assert lines[:4] + lines[5:9] == [f"{name} step {step}" for name in ("left", "right") for step in range(4)]
-    assert [line[: line.index("%")] for line in (lines[4], lines[9])] == ["left: 100", "right: 100"]
+    assert sorted(result.stderr.splitlines()) == [
+        f"{name} step {step}" for name in ("left", "right") for step in range(4)
+    ]
+    assert sorted(line.partition("%")[0] for line in result.stdout.splitlines()) == ["left: 100", "right: 100"]
     assert any("left:  50%" in each and "right:  50%" in each for each in result.statuses), result.statuses
     assert result.statuses[-1] == "" and not result.displays
 

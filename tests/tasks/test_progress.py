@@ -1,10 +1,10 @@
 """A long map shows its progress, and one that fails, crashes or is stopped keeps what had finished."""
 
 import re
-import subprocess
 import sys
 import time
 
+import pexpect
 import pytest
 
 from tests.kernel import environment
@@ -85,6 +85,7 @@ def test_short_calls_unmarked_tasks_and_the_setting_show_none(kernel_with):
     assert not result.statuses
 
 
+@posix_only
 def test_a_terminal_gets_the_line_as_text_and_is_left_clean(tmp_path):
     cells = [
         "%load_ext nbsafe",
@@ -92,8 +93,9 @@ def test_a_terminal_gets_the_line_as_text_and_is_left_clean(tmp_path):
         "import multiprocessing\nwith multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(nap, [0, 3], 1)",
     ]
     source = f"import IPython\nfor cell in {cells}: IPython.InteractiveShell.instance().run_cell(cell).raise_error()"
-    done = subprocess.run([sys.executable, "-c", source], env=environment(tmp_path), capture_output=True, timeout=120)
-    assert done.returncode == 0 and b"1 of 2" in done.stderr and re.search(rb"\r +\r$", done.stderr), done.stderr
+    (tmp_path / "script.py").write_text(f"if __name__ == '__main__':\n    exec({source!r})", "utf-8")
+    shown, status = pexpect.run(sys.executable + " script.py", 120, True, cwd=tmp_path, env=environment(tmp_path))
+    assert status == 0 and b"1 of 2" in shown and re.search(rb"\r +\r$", shown), shown
 
 
 def test_a_call_that_succeeds_holds_nothing_and_a_streamed_one_holds_little(kernel_with):

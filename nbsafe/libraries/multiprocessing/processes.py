@@ -10,7 +10,6 @@ A forked process inherits its target. A spawned one loads it from a pickle, whic
 
 from __future__ import annotations
 
-import importlib
 import io
 import operator
 import os
@@ -43,8 +42,6 @@ _WINDOWS_PIPE_SIZE = 4096
 # The attributes that every `Process` has. Any other is the user's.
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
 _BOOKKEEPING |= {"_target", "_args", "_kwargs"}
-# What a worker's first task needs. Each forked worker would take 30 ms to import it.
-_FOR_WORKERS = ("nbsafe.snapshot.receiving.resolving", "nbsafe.snapshot.receiving.tasks")
 
 
 class _Spawning(NamedTuple):
@@ -86,8 +83,8 @@ def hook_process(hooks: Hooks, module: Any) -> None:
 
 
 def _fork(start: Proceed, process: Any, launch: Launch) -> None:
-    for name in _FOR_WORKERS if launch.pool is not None and any_portable() else ():
-        importlib.import_module(name)
+    if launch.pool is not None and any_portable():  # or each worker would take 30 ms to import this for its first task
+        import nbsafe.snapshot.receiving.resolving  # noqa: F401
     with forks.forking(launch.pool, *launch.objects.values(), replaces_workers=launch.replaces_workers):
         start(process)
 

@@ -163,7 +163,10 @@ def _hook_tqdm(patches: Patches, module: Any) -> None:
             patches.set_attribute(notebook_bar, name, member)
 
     def __init__(bar: Any, *args: Any, display: bool = True, **named: Any) -> None:
-        text_bar.__init__(bar, *args, **{**named, "position": 0})  # the kernel gives each task one line
+        named["position"] = 0  # the kernel gives each task one line
+        if len(args) < 5 and named.get("file") in (None, sys.stderr):  # the fifth is `file`
+            named["file"] = sys.stdout  # stderr is shown in red
+        text_bar.__init__(bar, *args, **named)
 
     patches.set_attribute(notebook_bar, "__init__", __init__)
     patches.set_attribute(notebook_bar, "colour", None)

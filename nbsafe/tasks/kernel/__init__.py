@@ -1,1 +1,0 @@
-"""The side of a task that runs in the kernel."""
