@@ -49,6 +49,9 @@ def test_anyio(kernel):
     """)
     result = kernel.attempt("def unmarked(): pass\nawait run_sync(unmarked)")
     assert [warning["code"] for warning in result.warnings] == ["NB101"]
+    kernel.run("%config NBSafe.guard = 'off'")
+    assert "cannot pickle" in kernel.attempt("await run_sync(look_up, __import__('threading').Lock())").error
+    assert kernel.value("TOKEN.encode() in pickle.dumps(surroundings)") is False  # the failed call has ended
 
 
 @pytest.mark.slow

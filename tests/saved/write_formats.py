@@ -225,7 +225,7 @@ def refuses(): raise ValueError("no")
 refuses.compile(())
 shutil.rmtree(os.path.join(os.environ["NBSAFE_DIR"], "v1", "compiled"))
 constants = refuses.overloads[()].library._final_module.global_variables
-text = next(str(each) for each in constants if "_place_now" in str(each)).partition(' c"')[2].rpartition('"')[0]
+text = next(str(each) for each in constants if "numba_source_place" in str(each)).partition(' c"')[2].rpartition('"')[0]
 escape = lambda found: b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
 save("raised_in_machine_code", re.sub(rb"\\(\\|..)", escape, text.encode()), bytes)
 """,

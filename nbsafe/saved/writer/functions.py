@@ -12,7 +12,7 @@ import linecache
 from types import CodeType, FunctionType
 
 from nbsafe.definitions.source import statements
-from nbsafe.definitions.source.bytecode import RESET_LOG, behave_alike, global_use, nested_code
+from nbsafe.definitions.source.bytecode import RESET_LOG, behaviour_of, global_use, nested_code
 from nbsafe.definitions.source.text import quietly, split_lines
 from nbsafe.saved.writer.source_text import Edit, edited, indented
 
@@ -121,6 +121,6 @@ def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
 def _is_same(ours: CodeType, theirs: CodeType) -> bool:
     """A line has one `def` of a name, but may have several lambdas. In a class, names may have been mangled."""
     if ours.co_name == "<lambda>":
-        return behave_alike(ours, theirs)
+        return behaviour_of(ours) == behaviour_of(theirs)
     added = {RESET_LOG, "NameError"}  # to a portable cell's functions, by `notebook/resets.py`
     return set(ours.co_names) - added == set(theirs.co_names) - added and ours.co_freevars == theirs.co_freevars
