@@ -19,7 +19,7 @@ from nbsafe.notebook.magics import commands
 from nbsafe.notebook.settings import NBSafe
 from nbsafe.saved import constants
 from nbsafe.snapshot.files import spool
-from nbsafe.snapshot.pickling import class_tracking, messages, sentinels
+from nbsafe.snapshot.pickling import class_tracking, messages, sentinels, shared_globals
 from nbsafe.snapshot.sending import texts
 
 
@@ -51,6 +51,7 @@ def load(shell: Any) -> None:
     patches.when_imported("numba", lambda _: importlib.import_module("nbsafe.compiled").install(patches))
     patches.on_undo(sentinels.Sentinels.here().patches.undo)
     class_tracking.share_with_joblib(patches)
+    shared_globals.install(patches)
     messages.announce_other_messages(patches)
 
     # Files: those that the user saves, and nbsafe's temporary ones.

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.core
+pytest.importorskip("numpy")
 
 CLICK = """
 def click(identifiers, add):

@@ -41,6 +41,7 @@ def test_none_of_the_users_code_runs(notebook):
 
 
 def test_nothing_is_kept_alive_or_copied_if_it_is_large(notebook):
+    pytest.importorskip("numpy")
     source = """
         import gc, numpy as np, tracemalloc, weakref
         class Small: pass
@@ -113,7 +114,7 @@ def test_a_reset_counts_if_and_only_if_it_runs(notebook, case):
     assert notebook.value("remote(fill)") is not is_reset
 
 
-def test_a_function_that_logs_resets_runs_where_nbsafe_is_not_loaded(notebook):
+def test_a_function_that_logs_resets_runs_in_a_process_that_has_no_log(notebook):
     notebook.portable(
         "def make():\n    def counts():\n        global COUNT\n        COUNT = 5\n        return COUNT\n    return counts"
     )
@@ -150,7 +151,6 @@ def test_a_large_table_as_a_default_is_not_read(notebook):
 def test_only_strings_that_are_evaluated_name_globals(notebook):
     source = '''
         # %%
-        import pandas
         token, rows = "secret", [1]
         # %% portable
         import sys

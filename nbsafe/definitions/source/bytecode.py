@@ -9,7 +9,6 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
-import re
 from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -73,22 +72,6 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in _inner_code(code):
         yield from nested_code(inner)
-
-
-def behave_alike(first: CodeType, second: CodeType) -> bool:
-    """Whether the two could have been compiled from the same source, whatever each was nested in."""
-    if RESET_LOG not in mentioned_names(first) | mentioned_names(second):
-        return behaviour_of(first) == behaviour_of(second)
-    # One has been rewritten to log its resets, which only adds instructions and moves some.
-    fewer, more = sorted((_operations_in(first), _operations_in(second)), key=len)
-    return first.co_varnames == second.co_varnames and fewer <= more
-
-
-def _operations_in(code: CodeType) -> set[str]:
-    """The names and constants that it uses, and the operators that it applies."""
-    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
-    wanted = (each for each in instructions if each.opcode not in dis.hasjrel and type(each.argval) is not CodeType)
-    return {each.argrepr.replace("NULL + ", "") for each in wanted if not re.search("<locals>|, ", each.argrepr)}
 
 
 def behaviour_of(code: CodeType) -> list[object]:

@@ -411,6 +411,8 @@ def notebook(text):
 @pytest.mark.core
 @pytest.mark.parametrize("case", AGREES)
 def test_a_worker_gives_the_kernel_s_result(warm, case):
+    for library in {"joblib", "numpy", "pandas"}.intersection(AGREES[case].split()):
+        pytest.importorskip(library)
     play(warm, notebook(AGREES[case]))
     warm.run("before, answer = task, task()")
     warm.run("%portable add task")
