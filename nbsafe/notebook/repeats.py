@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 from nbsafe.definitions.parts import ATOMS, is_code, is_instance, is_notebook_function, own_variables
 from nbsafe.definitions.source import statements
@@ -92,8 +93,8 @@ class _Flow:
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
         if callee[-1] == "open":
             return any(isinstance(each, ast.Constant) and each.value in ("a", "ab", "a+") for each in arguments)
-        function = self._namespace.get(callee[0])
-        if is_notebook_function(function) and changes(function.__code__).changed.difference(self._derived_from):  # type: ignore[union-attr]
+        function: Any = self._namespace.get(callee[0])
+        if is_notebook_function(function) and changes(function.__code__).changed.difference(self._derived_from):
             return True
         is_for_effect |= any(keyword.arg in ("inplace", "out") for keyword in call.keywords)
         if len(callee) > 1 and self._is_outside_data(callee[0]):

@@ -50,10 +50,10 @@ class NBSafe(Configurable):
 
     @validate("ignore")
     def _known_codes(self, proposal: Any) -> list[str]:
-        from nbsafe.diagnostics.catalogue import CODES
+        from nbsafe.diagnostics.catalogue import CODES, RETIRED
 
         codes = [code.strip().upper() for code in proposal["value"]]
-        if unknown := [code for code in codes if code not in CODES]:
+        if unknown := [code for code in codes if code not in CODES and code not in RETIRED]:
             raise TraitError(f"nbsafe has no code {unknown[0]!r}. The codes are {', '.join(CODES)}.")
         return codes
 

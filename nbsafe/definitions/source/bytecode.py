@@ -21,9 +21,7 @@ _CO_OPTIMIZED = 1  # set for functions; clear for modules and class bodies
 _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOOKUPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
-_NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, *_STORES, "IMPORT_NAME"})
-_KEEPING = ("STORE_", "JUMP", "POP_JUMP", "COPY", "TO_BOOL", "IS_OP", "RETURN_")
+_NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, "IMPORT_NAME"})
 _QUERY_METHODS = ("query", "eval")
 
 
@@ -72,6 +70,11 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in _inner_code(code):
         yield from nested_code(inner)
+
+
+def behave_alike(first: CodeType, second: CodeType) -> bool:
+    """Whether two lambdas do the same, whatever each was nested in."""
+    return behaviour_of(first) == behaviour_of(second)
 
 
 def behaviour_of(code: CodeType) -> list[object]:
@@ -168,8 +171,6 @@ class GlobalUse(NamedTuple):
     assigned: frozenset[str]
     assigned_first: frozenset[str]  # assigned before any read, so their earlier value does not matter
     imports: tuple[str, ...]
-    stores: bool  # into a global, an attribute or an item
-    attributes_assigned: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -185,8 +186,6 @@ def global_use(code: CodeType) -> GlobalUse:
         frozenset(name for operation, name in steps if operation == "STORE_GLOBAL"),
         frozenset(name for name, operation in first_operation.items() if operation == "STORE_GLOBAL"),
         tuple(name for operation, name in steps if operation == "IMPORT_NAME"),
-        any(operation in _STORES for operation, _ in steps),
-        frozenset(name for operation, name in steps if operation == "STORE_ATTR"),
     )
 
 
@@ -202,33 +201,3 @@ def lookups_of(code: CodeType) -> tuple[Lookup, ...]:
     found = [Lookup(tuple(use.path), in_closure=use.operation == "LOAD_DEREF") for use in uses]
     found += [lookup for inner in _inner_code(code) for lookup in lookups_of(inner)]
     return tuple(dict.fromkeys(each for each in found if not each.in_closure or each.path[0] in code.co_freevars))
-
-
-class Chain(NamedTuple):
-    path: tuple[str, ...]  # ("self", "rng", "normal")
-    is_global: bool
-    is_only_kept: bool  # its value is stored, tested or returned, and not handed to anything
-    number: int | None  # a constant that comes straight after it, as the first argument of a call does
-
-
-@functools.lru_cache(maxsize=2048)
-def chains_of(code: CodeType) -> tuple[Chain, ...]:
-    """The dotted names that a function and those inside it read, whether they begin with a global or a local."""
-    chains: dict[Chain, None] = {}
-    for part in nested_code(code):
-        path: list[str] = []
-        is_global = False
-        for instruction in dis.get_instructions(part):
-            operation, name = instruction.opname, instruction.argval
-            if operation in ("EXTENDED_ARG", "PUSH_NULL"):
-                continue
-            if path and operation in ("LOAD_ATTR", "LOAD_METHOD") and not instruction.is_jump_target:
-                path.append(name)
-                continue
-            if path:
-                number = name if operation in ("LOAD_CONST", "LOAD_SMALL_INT") and type(name) is int else None
-                chains[Chain(tuple(path), is_global, operation.startswith(_KEEPING), number)] = None
-            is_global = operation == "LOAD_GLOBAL"
-            is_head = is_global or operation == "LOAD_DEREF" or "LOAD_FAST" in operation
-            path = [name[-1] if type(name) is tuple else name] if is_head else []  # from 3.13, two in one instruction
-    return tuple(chains)

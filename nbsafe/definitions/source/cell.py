@@ -76,12 +76,6 @@ class Cell:
                 found[(node.asname or node.name).partition(".")[0]] = node.lineno
         return found
 
-    @functools.cached_property
-    def stored_attributes(self) -> set[str]:
-        """The names of the attributes that it assigns, on any object."""
-        nodes = ast.walk(self.tree)
-        return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-
     def has_bound(self, name: str) -> bool:
         """Whether it binds the name, above any line at which it stopped."""
         if name not in self.raw or name not in self.bindings:

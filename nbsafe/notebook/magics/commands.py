@@ -47,7 +47,7 @@ class PortableMagics(Magics):
         super().__init__(shell)
         self._shell, self._cells, self._origin, self._history = shell, cells, cells.origin, history
 
-    @cell_magic("portable")
+    @cell_magic("portable")  # type: ignore[arg-type]
     def mark(self, line: str, cell: str) -> None:
         """Make this cell's functions and classes work in worker processes.
 
@@ -77,7 +77,7 @@ class PortableMagics(Magics):
             raise error
         return None
 
-    @line_magic("portable")
+    @line_magic("portable")  # type: ignore[arg-type]
     @no_var_expand  # braces in an expression are Python's
     def command(self, line: str) -> object:
         """List and manage portable definitions.
