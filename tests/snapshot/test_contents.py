@@ -7,6 +7,7 @@ import pytest
 from nbsafe.snapshot.pickling.contents import Walk
 from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.records import POOL
+from nbsafe.snapshot.sending.search import search
 
 numpy = pytest.importorskip("numpy")
 pytestmark = pytest.mark.core
@@ -120,6 +121,31 @@ def test_any_change_to_an_array_in_place(size, dtype):
         assert is_current()
         change(array)
         assert not is_current()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "frame.loc[0, 'n'] = 5",
+        "frame.loc[0, 'text'] = 'c'",
+        "frame.loc[0, 'kind'] = 'y'",
+        "frame.loc[0, 'rows'].append(1)",
+        "frame.columns.name = 'name'",
+        "frame.attrs['unit'] = 'm'",
+        "del frame['text']",
+    ],
+)
+def test_a_frame_shares_nothing_with_its_slices_and_any_change_to_it_is_seen(change):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"n": [1, 2], "text": ["a", "b"], "kind": pandas.Categorical(["x", "y"])})
+    members, in_slice = Walk([frame], Reader("", POOL)).members, search([frame[frame.n > 1]]).objects
+    assert [members[key] for key in members.keys() & in_slice.keys()] == []
+    frame["rows"] = [[], []]
+    is_current = watch(frame)
+    frame.groupby("text").n.sum()  # fills caches
+    assert is_current()
+    exec(change, {"frame": frame})
+    assert not is_current()
 
 
 def test_splines_are_checked_without_their_reducers():

@@ -175,8 +175,9 @@ class Contents(_Holders):
         return before != self._addresses and not self.is_current(reader)
 
     def _addresses_under_reduced(self) -> list[int]:
-        variables = [list(own_variables(obj).values()) for obj in self._reducible]
-        return list(map(id, chain(gc.get_referents(*self._reducible), *variables)))
+        objects = [each for obj, reduction in self.reduced for each in (obj, *reduction.internals.values())]
+        variables = [list(own_variables(obj).values()) for obj in objects]
+        return list(map(id, chain(gc.get_referents(*objects), *variables)))
 
     def signature(self, describe: Callable[[Any], object]) -> bytes:
         """Return a digest that another process can make too. `describe` gives a tuple for an object that can change."""

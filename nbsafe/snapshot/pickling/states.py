@@ -31,6 +31,7 @@ from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
 from nbsafe.snapshot.records import LOCAL, PLAIN
 
 LARGE_ARRAY = 16 * 1024  # bytes; from here on an array is hashed only once, and pickled out of band
+_COMPILED_FUNCTIONS = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method")  # names of types
 _MANY = 32
 _SEQUENCES = (tuple, list, set, frozenset)
 
@@ -42,6 +43,7 @@ class Reduction:
         self.notes = notes
         self.error: BaseException | None = None
         self.lasting: list[Any] = []
+        self.internals: dict[int, Any] = {}  # by id: lasting objects that count as fresh
         self.object_arrays: list[Any] = []  # fresh ones; their elements last
         self.constants: list[int] = []  # the ids of numbers, strings and the like, but for the keys of dicts
         self.array_bytes = 0  # in fresh arrays
@@ -78,7 +80,7 @@ class Reader:
 
     def is_leaf(self, obj: object) -> bool:
         """Whether a worker has it by name, so that what it holds does not travel."""
-        if is_instance(obj, FunctionType | type) or type(obj).__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
+        if is_instance(obj, FunctionType | type) or type(obj).__name__ in _COMPILED_FUNCTIONS:
             return is_importable(obj) or (type(obj) is type and obj.__module__ == "builtins")
         return is_imported(obj)
 
@@ -123,9 +125,18 @@ class Reader:
         fresh object for a lasting one only makes the value look changed the next time; the reverse does no harm.
         """
         met: dict[int, Any] = {}
+        has_internals = _package_of(obj) == "pandas"
+
+        def is_to_open(key: int) -> bool:
+            if sys.getrefcount(met[key]) <= _SOLE:
+                return not _is_lasting(met[key])
+            if has_internals and _is_internal_to_pandas(met[key]):
+                reduction.internals[key] = met[key]
+            return key in reduction.internals
+
         self._meet(_parts_of(obj, pickler), met, reduction)
-        while fresh := [key for key in met if sys.getrefcount(met[key]) <= _SOLE and not _is_lasting(met[key])]:
-            for key in fresh:
+        while keys := list(filter(is_to_open, met)):
+            for key in keys:
                 self._meet(self._open(met.pop(key), reduction, pickler), met, reduction)
         reduction.lasting += met.values()
 
@@ -149,7 +160,7 @@ class Reader:
         for item in items:
             if self.is_frozen(type(item)):
                 reduction.constants.append(id(item))
-            elif item is not _EMPTY:
+            elif item is not _EMPTY and id(item) not in reduction.internals:
                 met[id(item)] = item
 
     def is_shown_by_layout(self, obj: object, layout: Layout) -> bool:
@@ -252,6 +263,19 @@ def _parts_of_function(function: FunctionType, notes: Notes) -> list[Any]:
         notes.usages.append(usage)  # the globals that it reads travel by themselves
         return parts
     return [*parts, *map(function.__globals__.get, usage.reads)]
+
+
+def _package_of(obj: object) -> str:
+    return str(type(obj).__module__).partition(".")[0]
+
+
+def _is_internal_to_pandas(part: object) -> bool:
+    """Whether this part of a DataFrame or Series is to be digested with it, rather than walked as an object.
+
+    Each slice of a frame shares its columns' labels and dtypes, which no task can tell from copies. As objects of a
+    global, they would make every such slice an argument that needs the care of `sending/shared_arguments.py`.
+    """
+    return type(part) in (list, tuple, slice) or arrays.is_array(part) or _package_of(part) in ("pandas", "pyarrow")
 
 
 def _is_numba_helper(kind: type) -> bool:
