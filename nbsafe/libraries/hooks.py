@@ -37,7 +37,7 @@ from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
 
 if TYPE_CHECKING:
-    from nbsafe.libraries.listener import Listener, Objects, Returned
+    from nbsafe.libraries.listener import GuardInterface, Objects, Returned, TaskWatcher
     from nbsafe.libraries.tasks import Launcher
     from nbsafe.snapshot.route import Route, StartMethod
 
@@ -74,13 +74,13 @@ class Stop(Exception):
 
 
 class Hooks:
-    """What the adapters of one `%load_ext` share. `listener` gives the guard, or None while that is turned off."""
+    """What the adapters of one `%load_ext` share. `find_guard` gives the guard, or None while that is turned off."""
 
-    def __init__(self, patches: Patches, listener: Callable[[], Listener | None]) -> None:
+    def __init__(self, patches: Patches, find_guard: Callable[[], GuardInterface | None]) -> None:
         self.patches = patches
         self.launchers: dict[object, Launcher] = {}  # by the function that a library's workers run
         self.started_pools: weakref.WeakSet[object] = weakref.WeakSet()
-        self._listener = listener
+        self._find_guard = find_guard
         self._pid: int | None = os.getpid()
         # Hooks on a live pool, or under someone else's wrapper, cannot be taken out. They become inactive instead.
         patches.on_undo(lambda: setattr(self, "_pid", None))
@@ -172,15 +172,15 @@ class Hooks:
             return action(*args) if self.active else None
         return None
 
-    # What adapters tell the guard. `Listener` explains each; here a fault in the guard is kept from the call.
+    # What adapters tell the guard. `GuardInterface` explains each; here a fault in the guard is kept from the call.
 
-    def _ask(self, question: Callable[[Listener], T]) -> T | None:
+    def _ask(self, question: Callable[[GuardInterface], T]) -> T | None:
         with surviving("checking a parallel call"):
-            listener = self._listener()
-            return None if listener is None else question(listener)
+            guard = self._find_guard()
+            return None if guard is None else question(guard)
         return None
 
-    def departing(self, route: Route, objects: Objects) -> Any:
+    def departing(self, route: Route, objects: Objects) -> TaskWatcher | None:
         answer = self._ask(lambda guard: guard.departing(route, objects))
         if isinstance(answer, BaseException):
             raise Stop(_from_guard(answer))

@@ -92,7 +92,7 @@ class CacheFile:
                 os.unlink(self._lock.path)  # at worst, a race here has two processes compile the same thing
 
 
-class _Candidate(NamedTuple):
+class _FileUse(NamedTuple):
     last_used: int
     size: int
     path: str
@@ -100,16 +100,16 @@ class _Candidate(NamedTuple):
 
 def _prune(folder: Path, limit: int) -> None:
     """Deletes the least recently used functions until the rest fit in `limit` bytes, and any abandoned file."""
-    candidates = []
+    files = []
     for found in os.scandir(folder):
         with contextlib.suppress(OSError):  # another process may be pruning too
             status = found.stat()
             if found.name.endswith(_CODE):
-                candidates.append(_Candidate(status.st_mtime_ns, status.st_size, found.path))
+                files.append(_FileUse(status.st_mtime_ns, status.st_size, found.path))
             elif status.st_mtime < time.time() - _ABANDONED:
                 os.unlink(found.path)
-    excess = sum(each.size for each in candidates) - limit
-    for each in sorted(candidates):
+    excess = sum(each.size for each in files) - limit
+    for each in sorted(files):
         if excess <= 0:
             break
         with contextlib.suppress(OSError):
