@@ -47,6 +47,7 @@ HOMES = {
     "set_variables": "snapshot.pickling.reducers:set_variables",
     "bind_method": "snapshot.pickling.by_value:bind",
     "find_sentinel": "snapshot.pickling.sentinels:find",
+    "Placeholder": "snapshot.placeholder:Placeholder",
     "LargeBytes": "snapshot.files.large:LargeBytes",
     "named_large_bytes": "snapshot.files.large:named",
     "rebuild_exception": "definitions.exceptions:rebuild",

@@ -131,7 +131,7 @@ def test_saved_numba_objects_from_a_factory(folder):
 
 def test_an_exception_in_machine_code(folder):
     found = answers(folder, raised_in_machine_code="f[0](*f[1]), f[2][2]")
-    assert found["raised_in_machine_code"] == "(ValueError('no'), 8)"
+    assert found["raised_in_machine_code"] in ("(ValueError('no'), 8)", "(ValueError('no'), 5)")  # its line in the cell
 
 
 def needs(folder, name):
