@@ -14,13 +14,14 @@ of them. Every worker imports it, so it imports little.
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import operator
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.faults import log_fault
 from nbsafe.snapshot import current
 
 Work = tuple[Any, Any, Any]  # a function, its arguments and its keywords
@@ -41,13 +42,13 @@ class Surrounding:
     def prepare(self) -> None:
         """In a pool's worker, before the task's code is loaded."""
 
-    def around(self, task: Task) -> contextlib.AbstractContextManager[None]:
+    def around(self, task: Task) -> AbstractContextManager[None] | None:
         """In the worker, while the task runs. It may replace `task.work`, or set `task.error` to keep it from running.
 
         The task's exception is not raised through it: look at `task.error` on the way out. That spares exceptions
         such as frozen dataclasses, whose `__traceback__` `contextlib` would try to set.
         """
-        return contextlib.nullcontext()
+        return None
 
 
 class _Call(Protocol):
@@ -63,6 +64,7 @@ class Task:
 
     result: Any = None
     error: BaseException | None = None
+    _entered: list[AbstractContextManager[None]]
 
     def __init__(
         self, work: Work, surroundings: Sequence[Surrounding] = (), number: int = 0, first: int | None = None
@@ -75,7 +77,7 @@ class Task:
 
     def __call__(self) -> Any:
         __tracebackhide__ = True
-        with self.surrounded():
+        with self:
             function, args, kwargs = self.work
             try:
                 self.result = None if self.error is not None else function(*args, **kwargs)
@@ -85,14 +87,28 @@ class Task:
             raise self.take_error()
         return self.result
 
-    def surrounded(self) -> contextlib.ExitStack[bool | None]:
-        """Enter every surrounding, and give what leaves them again. A fault in one does not fail the task."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(surviving("tidying up after a task"))
-            for surrounding in self.surroundings:
-                with surviving("preparing for a task"):
-                    stack.enter_context(surrounding.around(self))
-            return stack.pop_all()
+    def __enter__(self) -> None:
+        """Enter every surrounding. A fault in one does not fail the task."""
+        self._entered = []
+        for surrounding in self.surroundings:
+            try:
+                if (context := surrounding.around(self)) is not None:
+                    context.__enter__()
+                    self._entered.append(context)
+            except Exception:
+                log_fault("preparing for a task")
+            except BaseException as interrupt:
+                self.error = interrupt
+                return
+
+    def __exit__(self, *error: object) -> None:
+        while self._entered:
+            try:
+                self._entered.pop().__exit__(None, None, None)
+            except Exception:
+                log_fault("tidying up after a task")
+            except BaseException as interrupt:
+                self.error = interrupt
 
     def take_error(self) -> BaseException:
         """Give the task's exception, with no frame of nbsafe's at the top of its traceback, and forget it."""
@@ -135,33 +151,51 @@ class Task:
             surrounding.answered(self, succeeded, outcome, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, (_Step(self._begin_pickle), self.pickled_work, _Step(self._end_pickle))
+        block = _WithinCall(self._call, self._pickled_surroundings)
+        return operator.getitem, ((block, self.pickled_work, _Last(self, block)), 2)
 
-    def _begin_pickle(self) -> tuple[Any, ...]:
-        """A pool pickles on its own thread, long after the adapter has returned, so the task names its call itself."""
-        self._pickling = current.pickling(call=self._call)
-        self._pickling.__enter__()
-        return _prepare, (self._pickled_surroundings,)
-
-    def _end_pickle(self) -> tuple[Any, ...]:
+    def reduce_last(self) -> tuple[Any, ...]:
         """The pickler may have met portable code among arguments that were too many to search."""
-        self._pickling.__exit__()
-        del self._pickling
         self._take_surroundings()
-        return tuple, ((self._pickled_surroundings, self._own_surroundings, self.number, self.first),)
+        # The work is in the pickler's memo by now, and is not written again.
+        return _load, (self.pickled_work, self._pickled_surroundings, self._own_surroundings, self.number, self.first)
 
     def __repr__(self) -> str:
         return repr(self.work[0])
 
 
-class _Step:
-    """Runs a function at the moment that the pickler reaches this place, and pickles as what that function gives."""
+class _WithinCall:
+    """The first step of a task's pickle, which makes its call the current one.
 
-    def __init__(self, reduce: Callable[[], tuple[Any, ...]]) -> None:
-        self._reduce = reduce
+    No adapter could do that with a `with` block: a pool pickles on its own thread, long after the adapter has returned.
+    """
+
+    def __init__(self, call: _Call, pickled_surroundings: bytes) -> None:
+        self._block, self._pickled_surroundings = current.pickling(call=call), pickled_surroundings
+        self._purpose: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduce()
+        self._block.__enter__()
+        self._purpose = current.purpose()
+        return _prepare, (self._pickled_surroundings,)
+
+    def end(self) -> None:
+        if current.purpose() is self._purpose:  # else a block further out has ended, and this one with it
+            self._block.__exit__()
+
+    # If the work cannot be pickled, the last step is never reached. The thread's next pickle may be the user's file.
+    __del__ = end
+
+
+class _Last:
+    """The last step of a task's pickle."""
+
+    def __init__(self, task: Task, block: _WithinCall) -> None:
+        self._task, self._block = task, block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._block.end()
+        return self._task.reduce_last()
 
 
 @functools.lru_cache(maxsize=2)
@@ -173,10 +207,11 @@ def load_surroundings(data: bytes) -> Sequence[Surrounding]:
 
 def _prepare(pickled_surroundings: bytes) -> None:
     for surrounding in load_surroundings(pickled_surroundings):
-        with surviving("preparing for a task"):
+        try:
             surrounding.prepare()
+        except Exception:
+            log_fault("preparing for a task")
 
 
-def _load(prepared: None, work: Work, rest: tuple[bytes, Sequence[Surrounding], int, int | None]) -> Task:
-    pickled_surroundings, own_surroundings, number, first = rest
-    return Task(work, [*load_surroundings(pickled_surroundings), *own_surroundings], number, first)
+def _load(work: Work, pickled_surroundings: bytes, own: Sequence[Surrounding], number: int, first: int | None) -> Task:
+    return Task(work, [*load_surroundings(pickled_surroundings), *own], number, first)

@@ -17,6 +17,13 @@ from nbsafe.snapshot.task import Work
 # The cells of `Chunk.position`
 TASK, ITEM, STOPPED_TASK = range(3)
 
+_POOLS = ("multiprocessing.pool", "multiprocess.pool")
+_EXECUTORS = {
+    "concurrent.futures.process": "ProcessPoolExecutor",
+    "loky.process_executor": "loky",
+    "joblib.externals.loky.process_executor": "loky",
+}
+
 
 class Stopped(Exception):
     """Takes the place of the results that a stopped call no longer needs."""
@@ -132,26 +139,18 @@ def chunk_in(work: Work) -> Chunk:
     function, args, kwargs = work
     if isinstance(function, Chunk):
         return function
-    name = _library_name(function.func if type(function) is partial else function)
-    if name in ("pool.mapstar", "pool.starmapstar"):
-        ((mapped, items),), star = args, name == "pool.starmapstar"
+    inner = function.func if type(function) is partial else function
+    name = inner.__name__ if type(inner) is FunctionType else ""
+    if name in ("mapstar", "starmapstar") and inner.__module__ in _POOLS:
+        ((mapped, items),), star = args, name == "starmapstar"
         return _MapChunk("Pool.starmap" if star else "Pool.map", mapped, items, star=star)
-    if name in ("process._process_chunk", "process_executor._process_chunk") and type(function) is partial:
-        library = "loky" if name.startswith("process_executor") else "ProcessPoolExecutor"
-        return _MapChunk(f"{library}.map", function.args[0], args[0], star=True)
+    if name == "_process_chunk" and inner is not function and inner.__module__ in _EXECUTORS:
+        return _MapChunk(f"{_EXECUTORS[inner.__module__]}.map", function.args[0], args[0], star=True)
     # For a `Pool` or Dask, joblib's batch is inside a wrapper, or (before joblib 1.4) is a wrapper's argument.
     wrapped = vars(function).get("func") if type(function).__module__ == "joblib._utils" else function
-    for batch in (wrapped, *(args[:1] if type(args) is tuple else ())):
-        match type(batch).__module__, type(batch).__name__:
-            case "joblib.parallel", "BatchedCalls":
-                return _JoblibBatch(work, vars(batch), "items")
-            case "joblib._dask", "Batch":
-                return _JoblibBatch(work, kwargs, "tasks")
+    for batch in (wrapped, *args[:1]) if type(args) is tuple else ():
+        if type(batch).__module__ == "joblib.parallel" and type(batch).__name__ == "BatchedCalls":
+            return _JoblibBatch(work, vars(batch), "items")
+        if type(batch).__module__ == "joblib._dask" and type(batch).__name__ == "Batch":
+            return _JoblibBatch(work, kwargs, "tasks")
     return Chunk(work)
-
-
-def _library_name(function: object) -> str:
-    """Give a function's name after the last part of its module's, which multiprocess shares with multiprocessing."""
-    if type(function) is not FunctionType:
-        return ""
-    return f"{str(function.__module__).rpartition('.')[2]}.{function.__name__}"

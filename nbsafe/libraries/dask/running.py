@@ -104,7 +104,7 @@ class DaskTask(Task):
 
     async def run_async(self, /, *args: object) -> Any:
         self.work = self.work[0], args, {}
-        with self.surrounded():
+        with self:
             function, args, _ = self.work
             try:
                 self.result = None if self.error is not None else await function(*args)
@@ -253,7 +253,7 @@ class _Hooks(ProcessState):
 
         def run_method(method: Any, args: Any, kwargs: dict[str, Any], *rest: Any, **named: Any) -> Any:
             task = kwargs.pop(KEYWORD, None)
-            with _unmarked() if task is None else task.surrounded():
+            with _unmarked() if task is None else task:
                 return original(method, args, kwargs, *rest, **named)
 
         setattr(module, name, run_method)
@@ -269,7 +269,7 @@ class _Hooks(ProcessState):
             if kwargs.get("separate_thread", True) and not self._module.iscoroutinefunction(method):
                 kwargs[KEYWORD] = task
                 return await handler(**message)
-            with task.surrounded():
+            with task:
                 return await handler(**message)
         finally:
             self.release_later(worker)

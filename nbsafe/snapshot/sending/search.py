@@ -66,7 +66,9 @@ def search(
         if not kinds.isdisjoint(_TEXT):
             findings.texts += compress(children, map(_TEXT.__contains__, map(type, children)))
         kinds -= _DEAD_ENDS
-        found = list(compress(children, map(kinds.__contains__, map(type, children)))) if kinds else []
+        if not kinds:
+            break
+        found = list(compress(children, map(kinds.__contains__, map(type, children))))
         level = dict(zip(map(id, found), found, strict=True))
         for identity in list(filter(findings.objects.__contains__, level)):
             del level[identity]
@@ -74,7 +76,7 @@ def search(
         for identity, definition in registry.portable_among(level).items():
             findings.definitions.append(definition)
             del level[identity]
-        children = _children(level, findings)
+        children = _children(level, findings) if level else []
     return findings
 
 
