@@ -32,10 +32,6 @@ def hook_inspect(hooks: Hooks, inspect: Any) -> None:
         return found if found is object else notebook_behind(getattr(found, "__name__", None)) or found
 
 
-def hook_store_magic(hooks: Hooks, storemagic: Any) -> None:
-    """Kept only until its rows have gone from the table of adapters."""
-
-
 def hook_doctest(hooks: Hooks, doctest: Any) -> None:
     """An example may expect `<class '__main__.Point'>`, or an exception, which Python prints with no `__main__`."""
 

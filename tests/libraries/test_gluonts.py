@@ -63,6 +63,12 @@ def test_the_parallelized_predictor_follows_the_notebook(kernel):
         assert kernel.value(PREDICT) == [[3 + drift] * 2, [4 + drift] * 2]
 
 
+def test_its_workers_get_values_that_no_file_would_hold(kernel):
+    kernel.portable(CODE.replace("+ DRIFT", "+ LEVELS[700]"))
+    kernel.run("LEVELS = np.arange(1000)")
+    assert kernel.value(PREDICT) == [[703] * 2, [704] * 2]
+
+
 def test_what_a_predictor_is_given_goes_with_it(kernel):
     kernel.portable("""
         from gluonts.core import serde
