@@ -108,6 +108,17 @@ WHERE_GLOBALS_ARE_COPIED = {
         with open("loads.txt") as loads: assert len(loads.read()) <= 2
         os.remove("loads.txt")
     """,
+    "a global that a cached function binds stays with it": """
+        # %% portable
+        MODEL = None
+        @functools.cache
+        def load():
+            global MODEL
+            MODEL = "loaded"
+        def use(x): return load() or MODEL
+        # %%
+        assert each(use, range(6)) == ["loaded"] * 6
+    """,
     "what no task writes to is loaded once": """
         # %% portable
         class Table:
@@ -236,8 +247,10 @@ def test_what_client_run_bound_stays(dask):
         SESSION, POOLS = None, {}
         def connect():
             global SESSION
-            SESSION = "open"
-        def use(x): return time.sleep(0.02) or SESSION
+            SESSION, POOLS["lock"] = "open", threading.Lock()
+        def use(x):
+            with POOLS["lock"]:
+                return time.sleep(0.02) or SESSION
         # %%
         _client.run(connect)
         assert each(use, range(4)) == ["open"] * 4

@@ -65,7 +65,7 @@ def _extend(patches: Patches, pickler_class: type) -> None:
 
 
 def _is_in_portable_call(function: FunctionType) -> bool:
-    call = current.submission()
+    call = current.purpose().call
     is_shared = call is not None and call.is_portable and call.route.copies_globals
     return is_shared and not references.is_packing() and is_notebook_function(function)
 

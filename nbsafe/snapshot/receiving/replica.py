@@ -296,7 +296,7 @@ class Replica(Holdings):
             return None
         always = [key for key in self.always if not key.startswith(CONTEXT)]
         reached = records.closure([*roots, *always], dict(nodes))  # a copy: another thread may be receiving
-        is_local = not (self.is_on_cluster or current.state.thread.is_for_cluster)
+        is_local = not (self.is_on_cluster or current.purpose().is_for_cluster)
         if is_local:
             reached = {key: _for_a_pipe(node) for key, node in reached.items()}
         table, large = tables.encode(reached, always)

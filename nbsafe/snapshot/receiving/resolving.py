@@ -62,7 +62,7 @@ def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int]
         _release_files(snapshot)
 
 
-def find_namespace(session: str, snapshot: Snapshot | None, *unused: object) -> dict[str, Any]:
+def find_namespace(session: str, snapshot: Snapshot | None) -> dict[str, Any]:
     """Return the globals for a function that came by value."""
     kernel = registry.kernel_of(session)
     if snapshot is None:
@@ -145,6 +145,8 @@ def _receive(session: str, snapshot: Snapshot, key: str, *, is_class: bool) -> R
         must_stay = main.is_busy or (main.runs_tasks and not main.is_on_cluster)
         raise_if_failed(main.receive(snapshot, keep_newer=True, keep_all=must_stay, classes_only=True), key)
         failures = replica.receive(snapshot, lender=_classes_of(main))
+        if delivery == FORWARDED and stand_ins.is_dask_worker():  # no task brings it, so it is for `client.run`
+            _writes_of(replica).expect_initializer(replica.nodes_of(snapshot))
     if delivery in TASKS:
         main_module.show(replica.namespace, as_attributes=False)
     raise_if_failed(failures, key)
@@ -156,10 +158,14 @@ def receive_task(replica: Replica, snapshot: Snapshot, wanted: frozenset[str] = 
     replica.runs_tasks = True
     failures = replica.receive(snapshot, wanted=wanted)
     if state.copies_globals:
-        from nbsafe.snapshot.receiving import writes  # workers of other pools are spared its imports
-
-        writes.of(replica).watch(replica.nodes_of(snapshot))
+        _writes_of(replica).watch(replica.nodes_of(snapshot))
     return failures
+
+
+def _writes_of(replica: Replica) -> Any:
+    from nbsafe.snapshot.receiving import writes  # most pools' workers are spared its imports
+
+    return writes.of(replica)
 
 
 def _may_run_in_place(main: Replica, snapshot: Snapshot) -> bool:

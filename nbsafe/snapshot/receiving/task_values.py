@@ -19,7 +19,7 @@ from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current
 from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.records import CLUSTER, Snapshot
-from nbsafe.snapshot.task import Surrounding, Work
+from nbsafe.snapshot.task import Surrounding
 
 
 def surrounding_for(call: Any) -> Surrounding:
@@ -62,7 +62,7 @@ def begin_task(copies_globals: bool) -> None:
 
 def dumps_as_task(dumps: Callable[[object], bytes], obj: object) -> bytes:
     """Pickle a task that shares one of a pool's with others. A worker's result is pickled as it is."""
-    is_task = current.submission() is not None
+    is_task = current.purpose().call is not None
     return dumps(OnLoad(operator.getitem, (OnLoad(begin_task, True), obj), 1) if is_task else obj)
 
 
@@ -106,9 +106,3 @@ def _show_conflict(names: list[str]) -> None:
     note = "threads share a class, so while tasks overlap, its methods see one set of globals and attributes"
     advice = "pass what changes as an argument, wait for the earlier tasks, or start with `threads_per_worker=1`"
     show(Diagnostic("NB309", message, ", ".join(names), advice, (note,)))
-
-
-def with_residents(call: Any, work: Work) -> object:
-    from nbsafe.snapshot.sending import residents
-
-    return residents.carried_with(call, work)

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from nbsafe.definitions import parts
 from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.graphs import reachable
 from nbsafe.snapshot import records
 from nbsafe.snapshot.files.large import LargeBytes
@@ -116,7 +117,8 @@ class Writes:
         self._watched: dict[str, _Watched] = {}  # by group; they serve for many tasks
         self._written: set[str] = set()  # groups that some task has changed
         self._in_use: set[str] = set()  # the groups that the present task can reach
-        self._lent_names: set[str] = set()
+        self._lent_names: set[str] = set()  # that are bound for the present task alone
+        self._lasting_names: set[str] = set()  # that its cached functions bind
         self._attributes: dict[tuple[int, Path], _Attributes] = {}
         self._own_containers: dict[str, Checkpoint] = {}
 
@@ -125,13 +127,32 @@ class Writes:
         for key in self._replica.groups:
             self._watch_group(key, self._replica.nodes).save_copies()
 
+    def expect_initializer(self, nodes: Mapping[str, Node]) -> None:
+        """Note the groups that Dask's `client.run` is about to have in its hands. Its writes are meant to last."""
+        self._forget_dropped_groups()
+        for key in nodes.keys() & self._replica.groups.keys():
+            if key not in self._watched:
+                self._watch_group(key, nodes)
+            self._in_use.add(key)
+
+    def changed_groups(self) -> list[Members]:
+        """Return the groups that an initializer has changed. Each is looked at once after `expect_initializer`."""
+        self._forget_dropped_groups()
+        in_use, self._in_use = self._in_use & self._watched.keys(), set()
+        self._written.update(key for key in in_use if not self._watched[key].checkpoint.is_unchanged())
+        return [self._watched[key].members for key in self._written if key in self._watched]
+
+    def _forget_dropped_groups(self) -> None:
+        groups = self._replica.groups
+        self._watched = {key: each for key, each in self._watched.items() if groups.get(key) is each.members}
+        self._written.intersection_update(self._replica.nodes)
+
     def watch(self, nodes: Mapping[str, Node], but: Collection[str] = ()) -> None:
         """Note the state of all that these nodes reach, which the replica has just caught up with."""
         replica = self._replica
         if replica.expected is None:
             replica.expected = dict(replica.namespace)
-        self._watched = {key: each for key, each in self._watched.items() if replica.groups.get(key) is each.members}
-        self._written.intersection_update(replica.nodes)
+        self._forget_dropped_groups()
         groups = [key for key in nodes if key in replica.groups and key not in but]
         self._in_use.update(groups)
         if unwatched := [key for key in groups if key not in self._watched]:
@@ -168,6 +189,7 @@ class Writes:
                 before = _attributes_of(definition, path, replica)
                 self._attributes[serial, path] = _Attributes(definition, path, before)
                 self._watch_own_containers(definition, path, before)
+                self._lasting_names.update(_bound_by_cache(definition.parts[path]))
 
     def _watch_own_containers(self, definition: Definition, path: Path, attributes: dict[Step, object]) -> None:
         """A container that a class's body made, and that the kernel has not changed, is in no group."""
@@ -210,6 +232,8 @@ class Writes:
         names, expected, replica.expected = replica.namespace, replica.expected, None
         if expected is None:
             return []
+        lasting, self._lasting_names = self._lasting_names, set()
+        expected.update({name: names[name] for name in lasting if name in names})
         added = names.keys() - expected.keys()
         rebound = {name: value for name, value in expected.items() if names.get(name, ABSENT) is not value}
         for name in added:
@@ -258,6 +282,12 @@ def _owner_of_memory(array: Any) -> int:
     while arrays.is_array(base := getattr(array, "base", None)):
         array = base
     return id(array)
+
+
+def _bound_by_cache(part: object) -> Collection[str]:
+    """Return the globals that a `functools.cache` function binds. It will not run again, so they must last."""
+    function = parts.own_variables(part).get("__wrapped__") if hasattr(type(part), "cache_info") else None
+    return global_use(function.__code__).assigned if type(function) is FunctionType else ()
 
 
 def _key_of(definition: Definition, path: Path, step: Step) -> str:

@@ -1,4 +1,11 @@
-"""The node of one definition in a snapshot, and those of its inputs and slots."""
+"""For the builder: makes the node of one definition, and those of its inputs and slots.
+
+A worker gets a definition in two steps. It replays the statement with the *inputs* that it saw in the kernel.
+Then it sets the *slots*: the attributes, defaults and closure cells, as they are at present.
+
+In the kernel both come from the definition's record. A worker that starts workers of its own has no record, and passes
+on the nodes that it received.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +25,8 @@ from nbsafe.snapshot.sending.record import Record, Slot
 
 
 class DefinitionNodes:
+    """Its `nodes` are the finished ones. Values that may belong in a group are left with the builder."""
+
     def __init__(self, builder: Building, definition: Definition) -> None:
         self._builder, self._definition = builder, definition
         self._serial = builder.serial_of(definition)
@@ -28,7 +37,7 @@ class DefinitionNodes:
         recipe = definition.recipe._replace(inputs={name: self._input_key(name) for name in definition.recipe.inputs})
         inner = {place: each for place, serial in recipe.inner.items() if (each := self._definition_with(serial))}
         self._reaches += inner.values()
-        if builder.delivery == PLAIN:
+        if builder.delivery == PLAIN:  # a copy gives the same bytes in any kernel, so it names no cell's number
             serials = {place: builder.serial_of(each) for place, each in inner.items()}
             recipe = recipe._replace(serial=self._serial, inner=serials)
             recipe = recipe._replace(cell="a portable cell", filename=f"<{recipe.module}>")
@@ -42,6 +51,10 @@ class DefinitionNodes:
         return f"{INPUT}{self._serial}:{name}"
 
     def _read_record(self, record: Record) -> tuple[str, int]:
+        """Take what the definition holds and reads. Return its node's `version` and `since`.
+
+        The version changes with each registration on it, and each `cache_clear()`: a worker then makes it again.
+        """
         builder = self._builder
         self._needs += record.registrants.values()
         clearings = 0 if builder.delivery == PLAIN else record.clearings
@@ -49,9 +62,11 @@ class DefinitionNodes:
         self._reaches += roots_read_by(record.usage, builder)
         for name, given in record.inputs.items():
             self._take_input(self._input_key(name), given)
-            # It saw the same whether that travels as a pickle or as the value, so a switch is no cause to remake it.
-            (self._needs if given.follows else self._reaches).append(self._input_key(name))
-            self._needs += () if given.follows else given.definitions
+            if given.follows:  # no copy was kept, so the definition is made again when the value changes
+                self._needs.append(self._input_key(name))
+            else:  # a worker sees the same whether it gets the value or the kept copy
+                self._reaches.append(self._input_key(name))
+                self._needs += given.definitions
             if isinstance(name, str) and is_instance(module := builder.watch.read_global(name), ModuleType):
                 self._reaches += submodules_of(module, record.usage.attributes, builder)
         for slot, value, is_first in record.state(builder.reader_for(PLAIN)):
@@ -62,17 +77,21 @@ class DefinitionNodes:
         return version, len(record.registrants) + clearings
 
     def _take_input(self, key: str, given: Input) -> None:
+        """While it is unchanged it goes as the value itself, and so is one object with any global that holds it."""
         builder = self._builder
         given.check(builder.reader_for(PLAIN))
         if given.dump is None or not given.has_changed:
-            builder.watch.contents += [(given.contents, PLAIN)] if given.contents else []
+            if given.contents:
+                builder.watch.contents.append((given.contents, PLAIN))
             self._take_input_value(key, given.get())
             return
         needs: list[Root] = []
         for need, position in given.dump.notes.needs.items():
-            needs.append(f"{key}.{position}" if isinstance(need, Input) else need)
-            if isinstance(need, Input):
+            if isinstance(need, Input):  # an object inside it that a global names too
                 self._take_input(f"{key}.{position}", need)
+                needs.append(f"{key}.{position}")
+            else:
+                needs.append(need)
         body = Value(given.dump.pickled(""), holds_functions=bool(given.dump.notes.usages))
         self.nodes[key] = Node(given.dump.digest, 0, tuple(builder.meet(needs)), builder.reached_by(given.dump), body)
 
@@ -80,18 +99,20 @@ class DefinitionNodes:
         self._builder.take(key, f"what `{self._definition.name}` was defined with", value, self._definition)
 
     def _take_slot(self, slot: Slot, value: object) -> str:
-        spelling = parts.label_of(*slot)
+        """Take an attribute or default, and return its key."""
+        path, step = slot
+        how, spelling = step[0], parts.label_of(path, step)
         key = f"{SLOT}{self._serial}{spelling}"
-        if slot[1][0] == parts.DISPATCH and value is not ABSENT:
+        if how == parts.DISPATCH and value is not ABSENT:
             value = OnLoad(tuple, value)  # it is made afresh each time, so only its content counts
-        if slot[1] == parts.CODE and isinstance(value, CodeType):
+        if step == parts.CODE and isinstance(value, CodeType):
             self._reaches += roots_read_by(usage_of(value), self._builder)
-        address = SlotAddress(self._serial, *slot)
+        address = SlotAddress(self._serial, path, step)
         self._builder.take(key, f"`{self._definition.name}{spelling}`", value, self._definition, address)
         return key
 
     def _subclasses(self) -> Iterator[Root]:
-        """They go along for `__subclasses__()`. Those that were redefined stay behind."""
+        """Give a class's subclasses, which go along for `__subclasses__()`. Those that were redefined stay behind."""
         cls, builder = self._definition.obj, self._builder
         subclasses: list[type] = type.__subclasses__(cls) if isinstance(cls, type) else []
         for subclass in subclasses:
@@ -103,18 +124,19 @@ class DefinitionNodes:
                 yield GLOBAL + subclass.__name__  # from an unmarked cell
 
     def _read_received(self) -> tuple[str, int]:
-        """In a replica. Its recipe and inputs go on as they came; its slots and globals go as they are here."""
+        """Do the same in a worker. The recipe and inputs go on as they came; slots and globals go as they are here."""
         node = self._definition.received[self._definition.key]
         self._needs += filter(None, map(self._pass_on, node.needs))
         self._reaches += filter(None, map(self._pass_on, node.reaches))
         return "" if self._builder.delivery == PLAIN else node.version, node.since
 
     def _pass_on(self, key: str) -> Root | None:
+        """Take one node that a received definition refers to. None if it is not for the next worker."""
         definition, builder = self._definition, self._builder
         if key.startswith(DEFINITION):
             return self._definition_with(serial_in(key))
         if key.startswith(IMPORT):
-            return builder.context(key, loading.import_if_possible, key[len(IMPORT) :])
+            return builder.context(key, loading.import_if_possible, key.removeprefix(IMPORT))
         if key not in definition.received:
             return key if key.startswith(GLOBAL) else None
         node = definition.received[key]
@@ -124,11 +146,11 @@ class DefinitionNodes:
             value = dict(parts.slots_of(definition.parts[path])).get(step, ABSENT)
             value = value if value is ABSENT else parts.value_to_send(definition.parts[path], step, value)
             return self._take_slot((path, step), value)
-        renamed = self._input_key(key.split(":", 2)[2])
+        _, _, name = key.removeprefix(INPUT).partition(":")
+        renamed = self._input_key(name)  # a copy has other serials
         if key in definition.seen or node.body.member is not None:
-            self._take_input_value(
-                renamed, definition.seen[key] if key in definition.seen else definition.owner.input_value(key)
-            )
+            value = definition.seen[key] if key in definition.seen else definition.owner.input_value(key)
+            self._take_input_value(renamed, value)
         else:
             needs = builder.meet(self._pass_on(need) or "" for need in node.needs)
             reaches = builder.meet(filter(None, map(self._pass_on, node.reaches)))
