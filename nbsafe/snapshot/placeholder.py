@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from nbsafe.entry_points import entry_point
 from nbsafe.errors import NotPortableError
 
 _OPERATORS = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
@@ -20,6 +21,7 @@ _PROTOCOLS = [
 ]
 
 
+@entry_point
 class Placeholder:
     """Whatever is done with it raises `NotPortableError`, with the reason that the real object is missing."""
 

@@ -210,7 +210,6 @@ def show_as_main() -> None:
     main_module.show(_provider().namespace, as_attributes=True)
 
 
-@entry_point
 def follow_directory(directory: str, earlier: tuple[str, ...]) -> None:
     """Go to the kernel's directory. A worker that went elsewhere by itself, in an initializer say, stays there."""
     with contextlib.suppress(FileNotFoundError):
@@ -219,7 +218,6 @@ def follow_directory(directory: str, earlier: tuple[str, ...]) -> None:
     os.chdir(directory)
 
 
-@entry_point
 def follow_import_path(path: tuple[str, ...]) -> None:
     """Put the kernel's import path before whatever the worker has added to its own."""
     sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
