@@ -56,7 +56,7 @@ class Failures(Surrounding):
         index = min(len(chunk.results), len(chunk) - 1)
         item = None if task.first is None else task.first + index
         task.tell(_hear_of_failure, self.cell, task.number, self.call, item, index, pickled_item)
-        which = describe(self.call, item)
+        which = _describe(self.call, item)
         return f"{which[0].upper()}{which[1:]} failed. To run it again in the kernel: %portable debug {task.number}"
 
     def report_if_returned(self, task: Task, chunk: Chunk) -> None:
@@ -66,7 +66,7 @@ class Failures(Surrounding):
             task.result.tb = task.result.tb.replace("\n", "\n" + frame, 1)
 
 
-def describe(call: str, item: int | None) -> str:
+def _describe(call: str, item: int | None) -> str:
     return f"a task of {call}" if item is None else f"item {item} of {call} (counting from 0)"
 
 
@@ -163,7 +163,7 @@ def explain_death(pid: int, exit_code: int) -> str | None:
     mailbox.catch_up()
     failure = FailedItem(failures.call, item, _recaller(task, position.item), killed_its_worker=True)
     failed.add(failures.cell, task.number, failure)
-    return f"The worker that ran {describe(failures.call, item)} {describe_exit(exit_code)}"
+    return f"The worker that ran {_describe(failures.call, item)} {describe_exit(exit_code)}"
 
 
 def describe_exit(exit_code: int) -> str:

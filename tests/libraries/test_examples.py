@@ -49,6 +49,7 @@ def test_tour(tmp_path):
     assert len(set(re.findall(r"right for (\S+)", tour.printed))) == 3
     assert "a worker is looking at 0 images of 10" in tour.printed
     assert "Running item 2 of joblib.Parallel in the kernel" in tour.printed
+    assert re.search(r"ran [123] of 12 again", tour.printed)
     assert (tour.notes, tour.plots) == ([], 1)
 
 

@@ -12,7 +12,7 @@ from IPython.core.error import UsageError
 
 from nbsafe.definitions import registry
 from nbsafe.tasks import mailbox
-from nbsafe.tasks.failures import FailedItems, describe
+from nbsafe.tasks.failures import FailedItems
 
 
 def run_again(words: list[str]) -> object:
@@ -21,7 +21,7 @@ def run_again(words: list[str]) -> object:
     number = _chosen([word for word in words if word != "--yes"])
     if (failure := FailedItems.here().by_number.get(number)) is None:
         raise UsageError(f"Task {number} is not among the latest failures. Make its call again, then %portable debug.")
-    which = describe(failure.call, failure.item)
+    which = f"the task of {failure.call}" if failure.item is None else f"item {failure.item} of {failure.call}"
     if failure.recall is None:
         advice = "For a Dask graph, use `client.recreate_error_locally(future)`."
         raise UsageError(f"The kernel does not have the arguments of {which}. {advice}")
