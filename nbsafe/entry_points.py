@@ -35,8 +35,6 @@ HOMES = {
     "global_generator": "snapshot.pickling.loading:global_generator",
     "import_if_possible": "snapshot.pickling.loading:import_if_possible",
     "show_as_main": "snapshot.pickling.loading:show_as_main",
-    "follow_directory": "snapshot.pickling.loading:follow_directory",
-    "follow_import_path": "snapshot.pickling.loading:follow_import_path",
     "make_function": "snapshot.pickling.functions:make_function",
     "set_attributes": "snapshot.pickling.functions:set_attributes",
     "make_cell": "snapshot.pickling.functions:make_cell",

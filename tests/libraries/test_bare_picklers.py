@@ -32,7 +32,7 @@ NOTEBOOK = """
 IN_NAMESPACE = """
 import fcntl, socket, struct, sys, pytest
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sh14x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
+sys.exit(pytest.main(["-q", "-m", "slow", "-p", "no:cacheprovider", sys.argv[1]]))
 """
 
 

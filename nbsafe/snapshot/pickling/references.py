@@ -63,7 +63,7 @@ def reduce_reference(obj: object) -> Reduced | None:
 
 
 def _reduce_announced(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> Reduced:
-    notes = current.state.thread.notes
+    notes = current.purpose().notes
     if notes is not None and notes.session == definition.owner.session:
         return inside_value, (notes.position_of(definition), path)
     if notes is not None and notes.delivery == PLAIN:  # a copy of a value that holds something from another notebook
@@ -127,4 +127,4 @@ def dumps(obj: object) -> bytes:
 
 def is_packing() -> bool:
     """Whether nbsafe is pickling, or looking through, a value of the notebook's on this thread."""
-    return current.state.thread.notes is not None
+    return current.purpose().notes is not None

@@ -41,17 +41,18 @@ def refer_to_namespace(function: FunctionType) -> Fields:
 
 
 def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
-    thread, call = current.state.thread, current.submission()
+    purpose = current.purpose()
+    call = purpose.call
     if registry.kernel_of(owner.session) is not owner:
         replica = owner if isinstance(owner, Receiver) else registry.replicas.get(owner.session)
-        is_answer = call is None and thread.message is not None and not current.is_for_own_workers(thread.message)
+        is_answer = call is None and purpose.message is not None and not current.is_for_own_workers(purpose.message)
         if replica is not None and (replica.is_on_cluster or (is_answer and replica.session in registry.replicas)):
             return _as_received(replica, roots, namespace)
         if is_answer and not isinstance(owner, Receiver):
             return None
     origin = origin_for(owner)
-    if thread.notes is not None:  # inside a value of another notebook
-        delivery = MESSAGE if thread.notes.delivery == PLAIN else thread.notes.delivery
+    if purpose.notes is not None:  # inside a value of another notebook
+        delivery = MESSAGE if purpose.notes.delivery == PLAIN else purpose.notes.delivery
         return _whole(snapshots.take(origin, delivery, roots).snapshot)
     if call is not None:
         fields: Fields = call.taken_for(origin, roots).fields()
@@ -63,23 +64,23 @@ def _as_received(replica: Receiver, roots: tuple[Root, ...], namespace: dict[str
     forwarded = replica.forward(tuple(root if isinstance(root, str) else root.key for root in roots), namespace)
     if forwarded is None:
         return None
-    if (call := current.submission()) is not None:
+    if (call := current.purpose().call) is not None:
         return _whole(forwarded._replace(delivery=call.delivery))
-    return _whole(forwarded) if current.state.thread.message is None else _with_own_files(forwarded)
+    return _whole(forwarded) if current.purpose().message is None else _with_own_files(forwarded)
 
 
 def _for_message(origin: Origin, roots: tuple[Root, ...]) -> Fields:
-    thread = current.state.thread
-    if thread.is_for_cluster:  # scattered, or passed on by a local scheduler
+    purpose = current.purpose()
+    if purpose.is_for_cluster:  # scattered, or passed on by a local scheduler
         return tuple(Snapshot(*snapshots.take(origin, CLUSTER, roots).fields())._replace(delivery=FORWARDED))
     outgoing = snapshots.take(origin, MESSAGE, roots)
-    if thread.is_on_network or thread.message is None:
+    if purpose.is_on_network or purpose.message is None:
         return _whole(outgoing.snapshot)
-    if thread.never_blocks and not outgoing.has_large_bytes:
+    if purpose.never_blocks and not outgoing.has_large_bytes:
         return outgoing.fields()
     snapshot = Snapshot(*outgoing.fields())
     # Nobody may be reading a pipe yet, and it must not fill sooner than it would unmarked.
-    return _with_own_files(snapshot if thread.never_blocks else snapshot._replace(table=outgoing.table_in_file()))
+    return _with_own_files(snapshot if purpose.never_blocks else snapshot._replace(table=outgoing.table_in_file()))
 
 
 def _with_own_files(snapshot: Snapshot) -> Fields:
