@@ -38,7 +38,7 @@ class Messages(Surrounding):
     @contextlib.contextmanager
     def around(self, task: Task) -> Iterator[None]:
         file = _MessageFile(self.address)
-        task.tell = lambda *message: file.send(self.pack(*message))  # type: ignore[method-assign, assignment]
+        task.tell = lambda *message: file.send(self.pack(*message))  # type: ignore[method-assign]
         try:
             yield
         finally:

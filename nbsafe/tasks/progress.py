@@ -66,9 +66,10 @@ class Sweep(Surrounding):
         self.total: Callable[[], int | None] = lambda: None  # the number of items, as far as that is known
         self._sent_in_all: int | None = None  # once the last has gone
         self.is_abandoned: Callable[[], bool] = lambda: False  # its pool has ended, and no more answers will come
-        self.status: StatusLine | None = None  # where its progress is shown
-        self._is_lazy = is_lazy  # the notebook gets the results one by one, and may not keep them
-        self._is_awaited = is_awaited  # False if it is meant to go on while other cells run
+        self.is_stopped = False
+        self._status: StatusLine | None = None
+        self.is_lazy = is_lazy  # the notebook gets the results one by one, and may not keep them
+        self.is_awaited = is_awaited  # False if it is meant to go on while other cells run
         self._began, self._name, self._folder = time.monotonic(), "", ""
         self._key = os.urandom(8).hex()
         self._answered = self._shown_done = self._bytes = 0
@@ -76,10 +77,12 @@ class Sweep(Surrounding):
         self._chunks_at_failure: dict[int, Sequence[object]] | None = None
         self._has_ended = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from nbsafe.tasks import mailbox
+    def begin(self, folder: str, status: StatusLine | None) -> Sweep:
+        """Give the sweep the mailbox's folder, and a place to show its progress if that is wanted."""
+        self._folder, self._status = folder, status
+        return self
 
-        self._folder = mailbox.open_folder()
+    def __reduce__(self) -> tuple[Any, ...]:
         return _InWorker, (self._stop_file() if self._folder else "",)
 
     def sent(self, task: Task) -> None:
@@ -98,10 +101,11 @@ class Sweep(Surrounding):
         self.end_if_over()
 
     def keep(self, task: Task, results: Sequence[object], size: int) -> None:
+        """Hold a task's results until the map ends, or for good if it fails."""
         if task.first is not None and (self._chunks_at_failure is not None or not self._has_ended):
             self._chunks[task.first] = results
             self._bytes += size + 8 * len(results) + 200
-        if self._is_lazy and self._bytes > _STREAMED_BYTES:
+        if self.is_lazy and self._bytes > _STREAMED_BYTES:
             self._forget_dropped_results()
 
     def _forget_dropped_results(self) -> None:
@@ -146,6 +150,7 @@ class Sweep(Surrounding):
             self._end()
 
     def _fail(self) -> None:
+        """Become the map that `finished` speaks of. The results so far are never dropped, and later ones are added."""
         if self._name and self._chunks_at_failure is None and not self._has_ended:
             self._chunks_at_failure, self._chunks = self._chunks, {}
             sweeps = _Sweeps.here()
@@ -158,9 +163,9 @@ class Sweep(Surrounding):
         _Sweeps.here().running.pop(self, None)
         if self._chunks_at_failure is None:
             self._chunks = {}
-        if self._shown_done and self.status is not None:
+        if self._shown_done and self._status is not None:
             with mailbox.OUTPUT_LOCK:
-                self.status.show("")
+                self._status.show("")
 
     def stop(self) -> None:
         """Keep every waiting item from starting. Most are in the pool's pipe already, so the workers must be told."""
@@ -170,6 +175,7 @@ class Sweep(Surrounding):
                 open(self._stop_file(), "wb").close()  # for tasks that have yet to begin
             for pid, position in self._positions().items():
                 positions.ask_to_stop(self._folder, pid, position.task)
+        self.is_stopped = True
         self._end()
 
     def _stop_file(self) -> str:
@@ -183,12 +189,13 @@ class Sweep(Surrounding):
     # Showing progress
 
     def show(self) -> None:
+        """Draw the line. Items in a chunk that is still running count too."""
         elapsed = time.monotonic() - self._began
-        if elapsed > _QUIET and self.status is not None:
+        if elapsed > _QUIET and self._status is not None:
             done = self._answered + sum(position.item for position in self._positions().values())
             self._shown_done = max(self._shown_done, done + 1)  # it dips while a chunk's results are on their way
             if not self._has_ended:
-                self.status.show(_describe(self._name, self._shown_done - 1, self.total(), elapsed))
+                self._status.show(_describe(self._name, self._shown_done - 1, self.total(), elapsed))
 
 
 def show_all() -> None:
@@ -202,10 +209,10 @@ def end_cell(error: BaseException | None) -> None:
     """Stop the maps that an interrupted cell was reading, and say under a traceback what has been kept."""
     sweeps = _Sweeps.here()
     for sweep in list(sweeps.running):
-        if isinstance(error, KeyboardInterrupt) and sweep._is_awaited:
+        if isinstance(error, KeyboardInterrupt) and sweep.is_awaited:
             sweep.stop()
         sweep.end_if_over()
-        sweep._is_awaited = False
+        sweep.is_awaited = False
     is_news, sweeps.is_unmentioned = sweeps.is_unmentioned, False
     if is_news and error is not None and (count := len(finished())):
         items, results = ("1 item", "its result") if count == 1 else (f"{count:,} items", "their results")

@@ -70,9 +70,8 @@ def surround(
     kernel, settings, route = _Kernel.here(), KernelSettings.here(), call.route
     reading, cell, shows_output = settings.read(), calling_cell_now(), kernel.config.worker_output
     figures = displays.figure_options()
-    sweeps = [call.sweep] if call.sweep is not None and route.is_local else []  # Dask has its own bar and futures
-    if sweeps and kernel.config.progress:
-        call.sweep.status = calling_cell.StatusLine(cell)
+    sweep = call.sweep if route.is_local else None  # Dask has its own bar and futures
+    status = calling_cell.StatusLine(cell) if sweep and kernel.config.progress else None
 
     def surroundings(values: Surrounding | None) -> list[Surrounding]:
         if values is None:  # a worker keeps the last portable task's settings and hooks until it is told otherwise
@@ -86,7 +85,7 @@ def surround(
                 Output(cell.count, figures, on_threads) if shows_output and to_kernel.address else NoOutput(),
                 values,
                 failures(cell, to_kernel.address) if failures else Failures(route.call, cell.count, to_kernel.address),
-                *sweeps,
+                *([sweep.begin(to_kernel.address, status)] if sweep else []),
             ]
         return [values]
 

@@ -144,7 +144,7 @@ def test_debug_does_not_run_an_older_failure_for_an_unmarked_tasks(kernel_with, 
     [
         ("spawn", "pool.map(slow, range(200), 1)"),
         ("spawn", "pool.map(slow, range(200), 50)"),
-        ("spawn", "for _ in pool.imap(slow, range(200)): pass"),
+        ("spawn", "for _ in pool.imap(slow, __import__('itertools').count()): pass"),
         ("forkserver", "list(pool.map(slow, range(200), chunksize=50))"),
     ],
 )

@@ -19,8 +19,8 @@ def hook_backend(hooks: Hooks, module: Any) -> None:
     def submit(proceed: Proceed, backend: Any, /, func: Any, callback: Any = None) -> Any:
         if (call := calls.take_outer_call()) is None:
             return proceed(backend, func, callback)
-        call.route, work = route_to(backend.client, call.route.call), (func, (), {})
-        prepare(hooks, backend.client, call, calls.objects_of(work), func.items)
+        call.route = route_to(backend.client, call.route.call)
+        prepare(hooks, backend.client, call, calls.objects_of((func, (), {})), func.items)
         batch = JoblibBatch(call, func.items, call.count_items(len(func.items)), callback)
         with setting(joblib_batch, batch):  # asyncio passes the context on
             return proceed(backend, func, callback)

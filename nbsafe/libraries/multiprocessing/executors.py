@@ -121,7 +121,11 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     @hooks.around(module._ExecutorManagerThread, "terminate_broken")
     def worker_died(proceed: Proceed, thread: Any, why: Any) -> Any:
         """`why` is loky's exception; or in concurrent.futures, lines for the cause of its own, or None."""
-        if sentences := _explain_deaths(list(thread.processes.values())):
+        sentences = _explain_deaths(list(thread.processes.values()))
+        for item in list(thread.pending_work_items.values()):
+            if type(item.fn) is Task:
+                item.fn.answered(False, None, 0)
+        if sentences:
             if loky:
                 why.args = ("\n\n".join([*sentences, str(why)]),)
             else:

@@ -143,8 +143,12 @@ def _begin_map(hooks: Hooks, route: Route, sweep: Sweep, function: object, items
 
 
 def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:
+    """Wrap each message's work. The pool's own thread runs this."""
     for job, index, *work in messages:
+        is_last = call.sweep.is_stopped and call.sweep.is_lazy  # its items may never end; this one says why they did
         yield job, index, *calls.send(call, tuple(work))
+        if is_last:
+            break
     call.sweep.all_sent(call.items_sent)
 
 

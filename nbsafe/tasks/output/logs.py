@@ -93,7 +93,7 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
         except Exception:  # its arguments do not fit its format, which logging reports and never raises
             logging.Handler().handleError(record)
             return
-        passed = [id(each) if each in inherited else _filter_name(each) for each in logger.filters]
+        passed: list[object] = [id(each) if each in inherited else _filter_name(each) for each in logger.filters]
         if not task.tell(_handle_record, _Record(fields, extras, passed, chain[-1].name, reached, printed)):
             for each_printed in printed:
                 getattr(sys, each_printed.stream).write(each_printed.text)

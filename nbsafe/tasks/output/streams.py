@@ -69,7 +69,8 @@ class Stream(io.TextIOBase):
         if (task := running.current()) is None:
             return None
         key = self.console, threading.get_ident()
-        return task.unfinished_lines.get(key) or task.unfinished_lines.setdefault(key, _Line(task, self))
+        line: _Line = task.unfinished_lines.get(key) or task.unfinished_lines.setdefault(key, _Line(task, self))
+        return line
 
     def writable(self) -> bool:
         return True
