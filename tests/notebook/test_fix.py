@@ -51,6 +51,16 @@ def test_a_cell_that_also_opens_a_connection_is_fixed_with_its_other_definitions
     assert notebook.value("pool.map(cube, [2]), type(pool.apply(Beside)) is Beside") == ([8], True)
 
 
+def test_one_click_fixes_every_warning_of_the_run(notebook):
+    notebook.run("def first(x): return x")
+    notebook.run("def second(x): return -x")
+    warned = notebook.attempt(
+        "for each in (first, second):\n    try: pool.apply(each, (1,))\n    except Exception: pass"
+    )
+    assert click(notebook, warned)["names"] == ["first", "second"]
+    assert notebook.value("pool.apply(first, (1,)), pool.apply(second, (1,))") == (1, -1)
+
+
 REPEATED = [
     "X /= 255",
     "X = X / 255",

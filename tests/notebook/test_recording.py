@@ -132,6 +132,12 @@ def test_what_stands_below_load_ext_in_its_own_cell_is_recorded(start_kernel):
     )
 
 
+def test_a_workers_traceback_names_a_timed_cell_and_the_editors_line(notebook):
+    notebook.run("%%portable\n%%time\ndef fails():\n    raise KeyError('here')")
+    count = notebook.value("len(In) - 2")
+    assert f"In [{count}], line 4" in notebook.attempt("remote(fails)").traceback.replace("In[", "In [")
+
+
 def test_auto_covers_the_rest_of_a_cell(notebook):
     notebook.run("def above(): pass\n%portable auto\ndef below(): return 2\n%portable auto off")
     assert notebook.value("above.__module__, remote(below)") == ("__main__", 2)

@@ -72,11 +72,6 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
         yield from nested_code(inner)
 
 
-def behave_alike(first: CodeType, second: CodeType) -> bool:
-    """Whether two lambdas do the same, whatever each was nested in."""
-    return behaviour_of(first) == behaviour_of(second)
-
-
 def behaviour_of(code: CodeType) -> list[object]:
     """What the code does, in a form that compares equal whatever it is nested in."""
     steps: list[object] = [code.co_varnames, code.co_argcount, code.co_kwonlyargcount, code.co_freevars]

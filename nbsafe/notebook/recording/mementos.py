@@ -3,7 +3,7 @@
 Most unmarked cells are never made portable, so a memento must cost the user nothing:
 
 - It keeps nothing alive. It refers to the value weakly, or by its id where Python allows no weak reference.
-- It runs none of the user's code. An instance is read through its `__dict__`, and never asked to pickle itself.
+- It runs none of the user's code. An instance is read through its `__dict__` and slots, and never pickles itself.
 - It copies nothing large. Of a large value it keeps at most a digest, which shows later whether that has changed.
 
 The copy is a pickle that never leaves the kernel. Functions, classes and whatever else cannot be copied stay outside
@@ -12,14 +12,25 @@ it, in a list of references.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import enum
 import functools
 import io
 import pickle
+import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import xxhash
@@ -28,6 +39,8 @@ from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_instance, 
 
 LARGEST_COPY = 1024 * 1024
 _HEAP_TYPE = 1 << 9  # the flag of a class that is not built into the interpreter
+_POINTER = struct.calcsize("P")
+_BASES = (collections.OrderedDict, dict, list, set, tuple, frozenset, object)
 _MOST_OBJECTS = 2000  # other than numbers, strings and built-in containers, which pickle copies by itself
 # The objects of these packages and types are plain data, and pickling one has no side effect.
 _DATA_PACKAGES = frozenset(
@@ -36,7 +49,7 @@ _DATA_PACKAGES = frozenset(
 )
 _DATA_TYPES = (*ATOMS, slice, SimpleNamespace, functools.partial, MethodType, BuiltinFunctionType)
 
-Reference = Callable[[], Any]  # gives the object, or ABSENT once it is gone
+Getter = Callable[[], Any]  # gives the object, or ABSENT once it is gone
 
 
 class Memento:
@@ -50,6 +63,11 @@ class Memento:
         if copy and type(value) not in ATOMS and not is_instance(value, FunctionType | type | ModuleType):
             self._copy = _Copy(value, digest_if_large)
             self.is_large = self._copy.is_large
+
+    @property
+    def is_comparable(self) -> bool:
+        """False if a change to the value would not be seen."""
+        return self._copy is None or self._copy.digest is not None
 
     def is_of(self, value: object) -> bool:
         """Whether this is the very object. Where it could not be referred to, its address has to tell."""
@@ -76,7 +94,7 @@ class Memento:
         return ABSENT if self._copy is None else self._copy.load()
 
 
-def _reference_to(obj: Any, *, may_stand_in: bool) -> Reference:
+def _reference_to(obj: Any, *, may_stand_in: bool) -> Getter:
     """A way back to the object that does not keep any of the user's data alive."""
     if _costs_nothing_to_hold(obj):
         return lambda: obj
@@ -85,7 +103,7 @@ def _reference_to(obj: Any, *, may_stand_in: bool) -> Reference:
     return weak_reference(obj, _bare_copy(obj) if may_stand_in else ABSENT)
 
 
-def weak_reference(obj: object, fallback: object = ABSENT) -> Reference:
+def weak_reference(obj: object, fallback: object = ABSENT) -> Getter:
     weak = weakref.ref(obj)
     return lambda: fallback if (alive := weak()) is None else alive
 
@@ -129,13 +147,13 @@ class _Copy:
         self.digest: bytes | None = None
         self._digests_large, self._hash = digests_large, xxhash.xxh3_128()
         self._data = bytearray()
-        self._references: list[Reference] = []
-        self._objects = 0
+        self._references: list[Getter] = []
+        self._root, self._objects = id(value), 0
         try:
-            _Pickler(self).dump(value)
+            _CopyWriter(self).dump(value)
         except _TooLarge:
             self.is_large = True
-        except Exception:  # a library's object turned out not to be picklable, or the value is nested too deeply
+        except Exception:  # such as a connection, or a value that is nested too deeply
             pass
         else:
             self.digest = self._hash.digest()
@@ -157,7 +175,7 @@ class _Copy:
 
     def reduce(self, obj: Any) -> Any:
         """Says how to pickle anything but a number, a string or a built-in container."""
-        if obj is _referred or obj is _new_instance or obj is _set_variables:
+        if obj is _referred or obj is _new_instance or obj is _set_state:
             return NotImplemented
         self._objects += 1
         if self._objects > _MOST_OBJECTS:
@@ -170,8 +188,10 @@ class _Copy:
             return str, (f"{obj.shape} {obj.dtype}",)
         if kind in _DATA_TYPES or (str(kind.__module__).partition(".")[0] in _DATA_PACKAGES and not callable(obj)):
             return NotImplemented
-        if _is_plain_instance(obj):
-            return _new_instance, (kind,), dict(own_variables(obj)), None, None, _set_variables
+        if reduced := _reduce_instance(obj):
+            return reduced
+        if self._objects == 1 and id(obj) == self._root and not _is_constant(obj) and not _is_tensor(obj):
+            raise TypeError("the value has state that cannot be read")
         self._references.append(_reference_to(obj, may_stand_in=False))
         self._hash.update(f"{id(obj)} {_writes_to_tensor(obj)}".encode())
         return _referred, (len(self._references) - 1,)
@@ -187,10 +207,13 @@ class _Copy:
         objects = [reference() for reference in self._references]
         if not self._data or any(each is ABSENT for each in objects):
             return ABSENT
-        return _Unpickler(self._data, objects).load()
+        try:
+            return _CopyLoader(self._data, objects).load()
+        except Exception:  # an instance could not be made past its class's own methods
+            return ABSENT
 
 
-class _Pickler(pickle.Pickler):
+class _CopyWriter(pickle.Pickler):
     def __init__(self, copy: _Copy) -> None:
         super().__init__(copy, protocol=5)
         self._copy = copy
@@ -199,7 +222,7 @@ class _Pickler(pickle.Pickler):
         return self._copy.reduce(obj)
 
 
-class _Unpickler(pickle.Unpickler):
+class _CopyLoader(pickle.Unpickler):
     def __init__(self, data: bytearray, objects: list[object]) -> None:
         super().__init__(io.BytesIO(data))
         self._objects = objects
@@ -209,39 +232,76 @@ class _Unpickler(pickle.Unpickler):
         return self._objects.__getitem__ if is_reference else super().find_class(module, name)
 
 
-def _is_plain_instance(obj: object) -> bool:
-    """Whether all of its state is in its `__dict__`, and a copy could stand for it.
+def _reduce_instance(obj: Any) -> tuple[Any, ...] | None:
+    """Takes apart an instance of a class that is written in Python, past any methods that the class overrides.
 
-    An enum's member, a marker without attributes, and a library's callable, such as `numba.float64`, are known by
-    their identity.
+    None if it has state in C, or if a copy could not stand for it.
     """
     kind = type(obj)
-    if is_instance(obj, type | enum.Enum | ModuleType) or not own_variables(obj):
-        return False
-    if callable(obj) and is_importable(kind):
-        return False
-    is_in_python = all(base is object or base.__flags__ & _HEAP_TYPE for base in kind.__mro__)
-    return is_in_python and kind.__basicsize__ <= _Plain.__basicsize__
+    base: Any = next(each for each in _BASES if issubclass(kind, each))
+    slots = _slots_of(kind)
+    has_state_in_c = kind.__basicsize__ > base.__basicsize__ + _POINTER * (len(slots) + 2)  # a dict and a weak list
+    if has_state_in_c or _is_constant(obj) or not kind.__flags__ & _HEAP_TYPE:
+        return None
+    values = {}
+    for index, slot in enumerate(slots):
+        with contextlib.suppress(AttributeError):  # it is not set
+            values[index] = slot.__get__(obj)
+    items = [] if base is object else list(base.items(obj) if issubclass(base, dict) else base.__iter__(obj))
+    variables = dict(dict.items(own_variables(obj) or {}))  # type: ignore[arg-type]
+    return _new_instance, (kind, base, items), (variables, values), None, None, _set_state
 
 
-class _Plain:
-    """An instance of a class that has slots, or state in C, is larger than one of these."""
+def _slots_of(kind: type) -> list[Any]:
+    members = [member for cls in kind.__mro__ if "__slots__" in vars(cls) for member in vars(cls).values()]
+    return [member for member in members if type(member) is MemberDescriptorType]
+
+
+def _is_constant(obj: object) -> bool:
+    """Whether the object is known by its identity, so that it need not be copied or compared.
+
+    Such are an enum's member, a marker without attributes, a type hint, and a library's callable like `numba.float64`.
+    """
+    kind = type(obj)
+    if is_instance(obj, FunctionType | type | ModuleType | enum.Enum) or kind.__module__ in ("typing", "types"):
+        return kind is not SimpleNamespace
+    if callable(obj):
+        return kind.__module__ == "builtins" or is_importable(kind)
+    has_no_room = kind.__basicsize__ <= object.__basicsize__ + 2 * _POINTER and kind.__module__ != "builtins"
+    return kind is object or (
+        has_no_room and not (own_variables(obj) or _slots_of(kind) or is_instance(obj, _BASES[:-1]))
+    )
 
 
 def _writes_to_tensor(obj: Any) -> int:
     """torch counts the changes that are made to a tensor in place."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    return obj._version if type(obj) is tensor and not obj.is_inference() else 0
+    return obj._version if _is_tensor(obj) and not obj.is_inference() else 0
+
+
+def _is_tensor(obj: object) -> bool:
+    return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 
 def _referred(index: int) -> Any:
-    """Names an object that stays outside the copy. `_Unpickler` puts a look-up in its place."""
+    """Names an object that stays outside the copy. `_CopyLoader` puts a look-up in its place."""
     raise LookupError(index)
 
 
-def _new_instance(kind: type) -> object:
-    return object.__new__(kind)
+def _new_instance(kind: type, base: Any, items: list[Any]) -> object:
+    if base in (tuple, frozenset):
+        return base.__new__(kind, items)
+    obj = base.__new__(kind)
+    if issubclass(base, dict):
+        for key, value in items:
+            base.__setitem__(obj, key, value)
+    elif base is not object:
+        base.__init__(obj, items)
+    return obj
 
 
-def _set_variables(obj: object, variables: dict[str, object]) -> None:
-    object.__getattribute__(obj, "__dict__").update(variables)
+def _set_state(obj: object, state: tuple[dict[str, object], dict[int, object]]) -> None:
+    variables, values = state
+    if variables:
+        object.__getattribute__(obj, "__dict__").update(variables)
+    for index, value in values.items():
+        _slots_of(type(obj))[index].__set__(obj, value)

@@ -17,8 +17,6 @@ from nbsafe.snapshot.sending.origin import Origin
 _LONG_REGISTRY = 256
 _FIRST_ENTRIES = 8
 
-Lookup = Callable[[str], object]  # gives a global's value, or ABSENT
-
 
 class Names:
     """The notebook's globals as one statement sees them: the present ones, or those that it saw when it ran."""
@@ -74,7 +72,7 @@ def callees_among(values: Mapping[str, object], called: Iterable[str]) -> list[o
     return callees
 
 
-def globals_read_by(callees: Iterable[object], look_up: Lookup) -> dict[str, object]:
+def globals_read_by(callees: Iterable[object], look_up: Callable[[str], object]) -> dict[str, object]:
     """The globals that calling these may read, directly or through other functions of the notebook.
 
     A decorator such as `@register("a")` reads `MODELS`, though the statement does not name it. None of the objects'

@@ -16,7 +16,7 @@ from nbsafe.definitions.source.inputs import ARGUMENT, DEFAULT
 from nbsafe.definitions.source.statements import callee_of
 from nbsafe.notebook.recording import makers, registrars
 from nbsafe.notebook.recording.candidates import CellCode, StatementReads
-from nbsafe.notebook.recording.mementos import Memento, Reference, weak_reference
+from nbsafe.notebook.recording.mementos import Getter, Memento, weak_reference
 from nbsafe.notebook.recording.names import Names, callees_among, globals_read_by, package_of
 from nbsafe.snapshot.records import Path, Step
 from nbsafe.snapshot.sending.origin import Origin
@@ -75,7 +75,7 @@ class Recording:
         self.code, self.index, self.flags = code, index, flags
         self.candidate = code.candidates[index]
         self.is_published = False
-        self.made: Reference = lambda: ABSENT  # gives None if the statement only registered something
+        self.made: Getter = lambda: ABSENT  # gives None if the statement only registered something
         self.names: dict[str, Memento] = {}  # the globals that it read, directly or through its decorators
         self.sites: dict[int, Memento] = {}
         self.parts: dict[Path, Memento] = {}
@@ -218,6 +218,9 @@ class Recollection:
         memento, present = self.recording.names[name], namespace.get(name, ABSENT)
         original = memento.original([present, *self._places])
         value = memento.recall(original)
+        # What only defaults and attributes read need not be compared, since their slots' present values are sent.
+        if is_needed and not memento.is_comparable and name in self.recording.candidate.essentials.names:
+            raise NotRemembered(f"read `{name}`, which could not be copied and may have changed since")
         if value is not ABSENT:
             self.names[name] = value
             if value is not original:

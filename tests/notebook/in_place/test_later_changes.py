@@ -3,6 +3,8 @@
 Each case defines `task`, which is added after its last cell.
 """
 
+import re
+
 import pytest
 
 from tests.notebooks import play
@@ -374,6 +376,27 @@ AGREES = {
         np.multiply(W, 2, W)
         TABLE.loc[0, "a"], OPTIONS.depth = 5.0, 9
     """,
+    "containers of the user's own classes, and slots, that a base was made from are changed in place": """
+        import collections, dataclasses
+        class Config(dict): pass
+        @dataclasses.dataclass(slots=True)
+        class Limits:
+            most: int = 1
+        Pair = collections.namedtuple("Pair", "rows name")
+        CONFIG, LIMITS, PAIR = Config(depth=1), Limits(), Pair([1], "a")
+        def seeing(config, limits, pair):
+            return type("Base", (), {"seen": (config["depth"], limits.most, len(pair.rows))})
+        class Leaf(seeing(CONFIG, LIMITS, PAIR)): pass
+        def task(): return Leaf.seen
+        # %%
+        CONFIG["depth"], LIMITS.most = 2, 3
+        PAIR.rows.append(2)
+    """,
+    "a base was made from an iterator, whose state cannot be kept": """
+        numbers = iter([1, 2, 3])
+        class Counted(type("Base", (), {"number": next(numbers)})): pass
+        def task(): return Counted.number
+    """,
     "a large array that a base was made from has changed, so the class goes by value": """
         import numpy as np
         LARGE = np.ones(1_000_000)
@@ -417,6 +440,8 @@ def test_a_worker_gives_the_kernel_s_result(warm, case):
     warm.run("before, answer = task, task()")
     warm.run("%portable add task")
     assert warm.value("task is before and task() == answer")
+    for name in {"Head", "Leaf"}.intersection(re.findall(r"class (\w+)", AGREES[case])):
+        assert warm.value(f"{name}.__module__") != "__main__"  # it was published, and does not merely go by value
     assert warm.value("repr(remote(task))") == warm.value("repr(answer)")
 
 
