@@ -25,7 +25,7 @@ class Debugger:
         client = self.kernel.client
         content = {"type": "request", "seq": next(self._numbers), "command": command, "arguments": arguments}
         client.control_channel.send(client.session.msg("debug_request", content))
-        return client.control_channel.get_msg(timeout=60)["content"].get("body")
+        return client.get_control_msg(timeout=60)["content"].get("body")
 
     def set_breakpoint(self, source, line):
         path = self.request("dumpCell", code=source)["sourcePath"]
