@@ -58,10 +58,19 @@ def test_loading_imports_no_optional_library(kernel):
     assert not libraries & set(kernel.value("list(__import__('sys').modules)"))
 
 
+HEAVY = {"IPython", "cloudpickle", "numpy", "traitlets", "nbsafe.notebook", "nbsafe.compiled"}
+
+
 def test_a_worker_imports_neither_ipython_nor_cloudpickle(kernel):
+    kernel.portable("def modules():\n    import sys\n    return list(sys.modules)")  # a global would need cloudpickle
+    kernel.run("import concurrent.futures as cf, multiprocessing as mp")
+    loaded = set(kernel.value("cf.ProcessPoolExecutor(1, mp.get_context('spawn')).submit(modules).result()"))
+    assert not loaded & HEAVY
+    assert "nbsafe.definitions.source.statements" not in loaded  # it imports `ast`
+
+
+def test_nor_does_a_script_that_opens_a_saved_function(kernel):
     kernel.portable("def f(): return 1")
     kernel.run("import pickle\nwith open('f.pkl', 'wb') as file: pickle.dump(f, file)")
     script = "import pickle, sys; assert pickle.load(open('f.pkl', 'rb'))() == 1; print(*sys.modules)"
-    loaded = set(run_script(kernel.folder, script).split())
-    assert not loaded & {"IPython", "cloudpickle", "numpy", "traitlets", "nbsafe.notebook", "nbsafe.compiled"}
-    assert "nbsafe.definitions.source.statements" not in loaded  # it imports `ast`
+    assert not set(run_script(kernel.folder, script).split()) & HEAVY
