@@ -248,7 +248,7 @@ class Plan:
         if not compiled.describe(obj):
             return _goes_by_name(obj)
         runs = [self._history.files.get(each.__code__.co_filename) for each in compiled.python_functions(obj)]
-        if any(run is not None and not run.was_watched for run in runs):
+        if any(run is not None and not run.follows_loading for run in runs):
             # Nobody saw which values of its globals were compiled in.
             return id(obj) in self._root_ids or compiled.unmarked_problem(obj) is not None
         return is_instance(obj, type) and compiled.unmarked_problem(obj) is not None

@@ -34,8 +34,7 @@ class CellRun(Cell):
         marker = marker_in(raw)
         super().__init__(raw, count, cell_id, auto or (marker is not None and marker.is_valid))
         self.setup = marker is not None and marker.options == (SETUP,)
-        self.has_begun_setup = False
-        self.was_watched = False  # else it ended while nbsafe was not loaded, and `stopped_at` is unknown
+        self.has_begun_setup = False  # a `%time` inside a set-up cell is not a set-up cell of its own
         self.is_recorded = False  # nbsafe has rewritten some of its code
         self.follows_loading = False  # nbsafe was loaded before it began
         self.lines_added = 0  # marker lines that were put above its code after it ran
@@ -143,7 +142,7 @@ class History:
         return cell_id
 
     def _enter(self, run: CellRun) -> None:
-        run.thread, run.was_watched = get_ident(), True
+        run.thread = get_ident()
         self._running[run.thread] = run
         if run.cell_id:
             self.runs_by_id[run.cell_id] = run
