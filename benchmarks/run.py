@@ -15,6 +15,7 @@ The two notebooks take turns, each in a kernel of its own. `SCALE` is defined in
 """
 
 import argparse
+import compileall
 import contextlib
 import importlib.util
 import json
@@ -138,6 +139,8 @@ def main() -> None:
     if options.rounds < 1 or options.scale <= 0 or (options.write and options.scale != 1):
         parser.error("--rounds and --scale must be positive, and the page is for --scale 1")
 
+    # As pip does. Under PYTHONDONTWRITEBYTECODE, every worker would otherwise compile a checkout's source again.
+    compileall.compile_dir(HERE.parent / "nbsafe", quiet=1)
     stored = json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}
     for job in map(jobs.get, options.names or jobs):
         if missing := [name for name in job.needs if importlib.util.find_spec(name) is None]:

@@ -6,10 +6,9 @@ what else must travel: the definitions that the value refers to, and the globals
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -58,15 +57,9 @@ class Notes:
     def definitions(self) -> list[Definition]:
         return [need for need in self.needs if isinstance(need, Definition)]
 
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Note each definition that any pickler meets on this thread. A value's reducer may run one of its own."""
-        thread = current.state.thread
-        outer, thread.notes = thread.notes, self
-        try:
-            yield
-        finally:
-            thread.notes = outer
+    def taken(self) -> current.pickling:
+        """Note, within a block, each definition that any pickler meets. A value's reducer may run one of its own."""
+        return current.pickling(notes=self)
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]

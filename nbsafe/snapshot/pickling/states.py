@@ -249,16 +249,16 @@ def _parts_of(obj: Any, pickler: ValuePickler) -> list[Any]:
     reduced = pickler.reduce(obj)
     if type(reduced) is not tuple:
         return [reduced]
-    function, arguments, state, list_items, dict_items, *_ = (*reduced, None, None, None)
-    parts = [function, arguments] if state is None else [function, arguments, state]
-    return parts + [list(items) for items in (list_items, dict_items) if items is not None]
+    # A function, its arguments and the state; then iterators over the items of a list and of a dict.
+    parts = [each for each in reduced[:3] if each is not None]
+    return parts + [list(items) for items in reduced[3:5] if items is not None]
 
 
 def _parts_of_function(function: FunctionType, notes: Notes) -> list[Any]:
     """cloudpickle's reducer keeps a dict for a function's globals in its pickler, where it would seem to last."""
     usage, owner = usage_of(function.__code__), registry.owner_of(function.__globals__)
-    parts = [function.__code__, function.__closure__, function.__defaults__, function.__name__, function.__doc__]
-    parts += [dict(function.__kwdefaults__ or {}), dict(vars(function))]
+    parts: list[Any] = [function.__code__, function.__closure__, function.__defaults__, function.__name__]
+    parts += [function.__doc__, dict(function.__kwdefaults__ or {}), dict(vars(function))]
     if owner is not None and owner.session == notes.session:
         notes.usages.append(usage)  # the globals that it reads travel by themselves
         return parts

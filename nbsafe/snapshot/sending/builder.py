@@ -59,7 +59,6 @@ class Builder:
         self.leaves: dict[int, object] = {}  # see `Notes`
         self.startup_leaves: dict[int, object] = {}
         self._versions, self._groups, self._check = versions, versions.groups, check
-        self.moment = check
         self._nodes_of_definitions: dict[str, Node] = {}
         self._met: set[Root] = set()
         self._pending: list[Root] = []  # met, and not yet read

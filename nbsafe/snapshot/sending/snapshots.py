@@ -78,9 +78,6 @@ class OutgoingSnapshot:
         return OutgoingSnapshot(self.delivery, nodes, self.always, self)
 
 
-Taken = OutgoingSnapshot
-
-
 class Snapshots:
     """The recent snapshots of one notebook, and the versions and groups that they were made from."""
 
@@ -127,16 +124,12 @@ class Snapshots:
         versions = self.versions(delivery)
         revision = versions.groups.revision
         builder = Builder(self._origin, delivery, versions, check)
-        thread = current.state.thread
-        outer, thread.notes = thread.notes, None  # this may be for a value of another notebook
-        try:
+        with current.pickling(notes=None):  # this may be for a value of another notebook
             always = builder.for_every_task()
             builder.reach([*roots, *always])
             if versions.has_garbage or versions.groups.revision != revision:
                 self._kept.clear()  # before new files are written, so that the old ones can go
             nodes = builder.nodes(inherited)
-        finally:
-            thread.notes = outer
         if versions.groups.revision != revision:
             self._kept.clear()  # they name groups that have been split or discarded
         if delivery == PLAIN:
