@@ -18,6 +18,7 @@ class Launch(NamedTuple):
     first: bool = True  # False when these objects have already gone to a sibling
     reported: bool = False  # the guard has heard of them from another hook
     replaces_workers: bool = False  # each worker retires after some tasks
+    is_sent_code: bool = True  # False if it only ever runs what it was started with
     equip: Callable[[Any], object] | None = None  # given the process before it starts
 
 

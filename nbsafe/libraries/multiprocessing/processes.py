@@ -85,7 +85,8 @@ def hook_process(hooks: Hooks, module: Any) -> None:
 def _fork(start: Proceed, process: Any, launch: Launch) -> None:
     if launch.pool is not None and any_portable():  # or each worker would take 30 ms to import this for its first task
         import nbsafe.snapshot.receiving.resolving  # noqa: F401
-    with forks.forking(launch.pool, *launch.objects.values(), replaces_workers=launch.replaces_workers):
+    objects = launch.objects.values() if launch.is_sent_code else ()
+    with forks.forking(launch.pool, *objects, replaces_workers=launch.replaces_workers):
         start(process)
 
 

@@ -57,6 +57,10 @@ class Settings(Surrounding):
         self.has_initializer = has_initializer  # or may have had one
         self.cell, self.on_threads = cell, on_threads
 
+    def __eq__(self, other: object) -> bool:
+        """A sampler makes thousands of calls with the same settings, and a worker should apply them once."""
+        return type(other) is Settings and vars(self) == vars(other)
+
     def changes_in(self, group: str) -> dict[Any, Change]:
         """The call may be older than this worker, and then says nothing of what it has inherited."""
         changes = _loaded(self.changes.get(group))
@@ -72,7 +76,7 @@ class Settings(Surrounding):
     def prepare(self) -> None:
         """Apply them before the task is loaded, since its imports may read the environment."""
         worker = WorkerSettings.here()
-        if worker.settings is not self and not worker.is_kernel:  # `Pool.terminate` loads the tasks that it discards
+        if worker.settings != self and not worker.is_kernel:  # `Pool.terminate` loads the tasks that it discards
             worker.follow(self)
 
     @contextlib.contextmanager
@@ -171,7 +175,7 @@ class WorkerSettings(ProcessState):
     def _settle(self, settings: Settings, *, is_alone: bool) -> None:
         """Check again after any import, or a set-up cell, since it may have set what the kernel changed later."""
         if is_alone:
-            is_settled = settings is self.settings and self._module_count == len(sys.modules)
+            is_settled = settings == self.settings and self._module_count == len(sys.modules)
         else:  # a running task is not disturbed without need
             is_settled = self.settings is not None and settings.of_process() == self.settings.of_process()
         if not is_settled:
