@@ -232,6 +232,7 @@ def set_slot(part: Any, step: Step, value: Any) -> None:
 
 
 def _set_class_variable(cls: type, name: str, value: object) -> None:
+    """Leaves an equal value alone, since some attributes cannot be set twice."""
     present = vars(cls).get(name, ABSENT)
     if present is value or (type(value) in ATOMS and type(present) is type(value) and repr(present) == repr(value)):
         return

@@ -102,6 +102,7 @@ def _holds_code(value: object, cells: Cells) -> bool:
 
 
 def _how_to_keep(unmarked: list[UnmarkedLine], history: History) -> list[str]:
+    """Says which cells to mark, so that the next kernel needs no `%portable add`."""
     needing_marker = {each.run for each in unmarked}
     runs = [run for run in history.cells if run in needing_marker]
     if not runs:
@@ -142,6 +143,7 @@ class Plan:
         return list(dict.fromkeys(each.candidate.name for each in self._in_order() if each.candidate.name))
 
     def carry_out(self) -> None:
+        """Makes it all portable. No object is replaced, so existing instances and references stay valid."""
         for obj in self._by_value:
             if is_instance(obj, FunctionType):
                 first_lines = [code.co_firstlineno for code in nested_code(obj.__code__)]
@@ -158,6 +160,7 @@ class Plan:
         return [recording for recording in self._cells.recordings if recording in self._to_publish]
 
     def _search_pending(self) -> None:
+        """Visits all that the pending objects hold, or read as globals. That may leave more objects pending."""
         found = search(self._pending)
         self._pending = []
         new = {key: obj for key, obj in found.objects.items() if key not in self._met}
@@ -183,6 +186,7 @@ class Plan:
         self._pending += [namespace[name] for name in sent if name not in self._origin.shell_values]
 
     def _visit(self, obj: Any) -> None:
+        """Decides how one object will travel: by its recording if it has one, or else by value."""
         if is_notebook_function(obj):
             self._attributes |= usage_of(obj.__code__).attributes
         if compiled.describe(obj):  # `search` does not look inside numba's objects
@@ -245,6 +249,7 @@ class Plan:
             self._note_cell(run, obj.__code__.co_filename, obj.__code__.co_firstlineno)
 
     def _needs_its_statement(self, obj: Any) -> bool:
+        """Whether an object without a recording would fail in a worker, or give other results there."""
         if not compiled.describe(obj):
             return _goes_by_name(obj)
         runs = [self._history.files.get(each.__code__.co_filename) for each in compiled.python_functions(obj)]
@@ -261,6 +266,7 @@ class Plan:
                 self._consider(recording)
 
     def _registers_for_plan(self, recording: Recording) -> bool:
+        """Whether the statement registered something on, or for, an object that the plan has met."""
         namespace = self._origin.namespace
         seen = {name: each.original([namespace.get(name)]) for name, each in recording.names.items()}
         names = Names(self._origin, {name: value for name, value in seen.items() if value is not ABSENT})
@@ -277,6 +283,7 @@ class Plan:
         return False
 
     def _uses_package(self, package: str) -> bool:
+        """Whether any function that the plan has met reads a module of that package."""
         functions = filter(is_notebook_function, self._met.values())
         names = {name for function in functions for name in usage_of(function.__code__).reads}  # type: ignore[attr-defined]
         modules = (each for each in map(self._origin.namespace.get, names) if is_instance(each, ModuleType))

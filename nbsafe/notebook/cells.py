@@ -109,36 +109,47 @@ class Cells:
         return tree
 
     def _prepare(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> None:
-        origin, marker = self.origin, marker_in(parsed.source)
-        is_portable = run.portable or self._history.auto or marker is not None
+        """Rewrites a tree that is about to run as part of this cell."""
         run.is_recorded = True
+        self._tell_origin(tree, parsed.source, run)
+        if not tree.body or (len(tree.body) == 1 and parsed.source.startswith("get_ipython().run_cell_magic(")):
+            return  # if the magic runs its body as Python, that comes here in turn
+        marker = marker_in(parsed.source)
+        is_portable = run.portable or self._history.auto or marker is not None
+        if parsed.is_local:  # what `%timeit` defines is local to its own function
+            self._watch_resets(tree, parsed, is_portable)
+            return
+
+        running = self._start_recorder(tree, parsed, run)
+        is_setup = parsed.is_whole and (SETUP in marker.options if marker else run.setup and not run.has_begun_setup)
+        if is_portable:
+            self._make_portable(running)
+        else:
+            self.origin.portable_names.difference_update(running.code.binds)
+        if is_setup:
+            run.has_begun_setup = True
+            self.publisher_of(running.code).begin_setup(tree)
+        self._watch_resets(tree, parsed, is_portable)
+        instrument(tree, running.code, running.number, is_setup=is_setup)
+
+    def _tell_origin(self, tree: ast.Module, source: str, run: CellRun) -> None:
+        """Passes on what later snapshots must know of this code, whether or not it is portable."""
+        origin = self.origin
         while self._unread:
             with contextlib.suppress(SyntaxError, ValueError):
                 note_imports(statements.parse_quietly(self._unread.pop(0)), origin)
         note_imports(tree, origin)
-        origin.lists_subclasses |= "__subclasses__" in parsed.source
+        origin.lists_subclasses |= "__subclasses__" in source
         origin.running_cell = tree
         origin.revision += 1
         if not run.setup:
-            origin.setups.remove_cell(run.cell_id)
-        if not tree.body or parsed.source.startswith("get_ipython().run_cell_magic("):
-            return  # if the magic runs its body as Python, that comes here in turn
+            origin.setups.remove_cell(run.cell_id)  # it may have been a set-up cell when it last ran
 
-        is_setup = SETUP in marker.options if marker else run.setup and not run.has_begun_setup
-        is_setup &= parsed.is_whole and not parsed.is_local
-        run.has_begun_setup |= is_setup
-        running = None if parsed.is_local else self._start_recorder(tree, parsed, run)
-        if running and is_portable:
-            self._make_portable(running)
-            if is_setup:
-                self.publisher_of(running.code).begin_setup(tree)
-        elif running:
-            origin.portable_names.difference_update(running.code.binds)
-        if registry.any_portable() or "portable" in parsed.source:  # `%portable add` may come half way through
+    def _watch_resets(self, tree: ast.Module, parsed: ParsedCode, is_portable: bool) -> None:
+        """Resets matter only once something is portable, which a `%portable` in this very code may bring about."""
+        if registry.any_portable() or "portable" in parsed.source:
             shows_last = self._shell.ast_node_interactivity == "last_expr_or_assign"
             self._resets.instrument(tree, is_portable=is_portable, shows_last=shows_last, is_local=parsed.is_local)
-        if running:
-            instrument(tree, running.code, running.number, is_setup=is_setup)
 
     def _start_recorder(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> recorder.Recorder:
         filename = parsed.filename
@@ -170,6 +181,7 @@ class Cells:
         self.origin.revision += 1
 
     def publisher_of(self, code: CellCode) -> Publisher:
+        """The one publisher for that code, so that all its definitions share a generated module."""
         from nbsafe.notebook.recording.publishing import Publisher
 
         publisher: Publisher = code.publisher or Publisher(self.origin, code, self._module_files)
@@ -185,6 +197,7 @@ class Cells:
         return files
 
     def _withdraw_deleted_setup(self, cell_id: str) -> None:
+        """Stops workers from running a set-up cell that is no longer in the notebook, and says so."""
         if setup := self.origin.setups.of_cell(cell_id):
             self.origin.setups.withdraw(setup)
             self.origin.revision += 1
@@ -194,6 +207,7 @@ class Cells:
             )
 
     def _after_run(self, result: object) -> None:
+        """Runs after each cell, and after a magic's body that ran as one."""
         if self._history.running is self._history.current:  # else the tree may be that of another subshell's cell
             self.origin.running_cell = None  # it takes a hundred times the memory of its text
         if self._history.running is None:
@@ -204,10 +218,12 @@ class Cells:
             self._tidy()
 
     def _after_silent_run(self) -> None:
+        """A front end's silent request, such as a variable inspector's, fires no `post_run_cell`."""
         if self._history.current is None:
             self._after_run(None)
 
     def _tidy(self) -> None:
+        """Lets go of what the notebook no longer has, and writes the files of new generated modules."""
         self.recordings.purge()
         if registry.any_portable():
             from nbsafe.snapshot.sending import forks, snapshots

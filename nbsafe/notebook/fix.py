@@ -108,6 +108,7 @@ def _rerun(run: CellRun, warning: Diagnostic) -> dict[str, Any]:
 
 
 def _redefined(names: Iterable[str], warned: CellRun, history: History) -> list[str]:
+    """A question for each name that a later cell has bound again since the warning."""
     later = history.cells[history.cells.index(warned) + 1 :]
     questions = []
     for name in dict.fromkeys(name.partition(".")[0] for name in names):
@@ -120,6 +121,7 @@ def _redefined(names: Iterable[str], warned: CellRun, history: History) -> list[
 
 
 def _repeated(warned: CellRun, namespace: Mapping[str, object]) -> list[str]:
+    """A question for each change to data that running the warned cell would make again."""
     questions = []
     for statement in repeated_changes(warned, namespace)[:_MOST_QUESTIONS]:
         text = warned.lines[statement.lineno - 1].strip()

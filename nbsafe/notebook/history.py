@@ -148,6 +148,7 @@ class History:
             self.runs_by_id[run.cell_id] = run
 
     def _start(self, info: Any) -> None:
+        """Logs a cell that is about to run. IPython calls this before it compiles the cell."""
         if Nesting.here().depth > 1:
             # A magic such as `%%capture` runs its body as a cell, and `%run` may run text from elsewhere.
             if self.current is not None:
@@ -172,6 +173,7 @@ class History:
                     action(cell_id)
 
     def _note_code(self, filename: str, python: str) -> None:
+        """Logs some code that IPython is about to parse, if it is part of the running cell."""
         run = self.current
         if run is None or not run.expects_code:
             return
@@ -182,6 +184,7 @@ class History:
                 action(run)
 
     def _end(self, result: Any) -> None:
+        """Logs that the cell has ended, and at which line if it failed."""
         if Nesting.here().depth:
             return  # it was only a magic's body
         run = self._running.pop(get_ident(), None)

@@ -42,6 +42,7 @@ def repeated_changes(cell: Cell, namespace: Mapping[str, object]) -> list[ast.st
 
 
 def _has_run(statement: ast.stmt, cell: Cell) -> bool:
+    """Whether the cell got past the statement before it stopped."""
     stop = cell.stopped_at
     if stop is None or (statement.end_lineno or 0) < stop:
         return True
@@ -60,6 +61,7 @@ class _Flow:
         self._aliases: set[str] = set()  # those among them that may be an outside value itself, or a view of one
 
     def bind(self, statement: ast.stmt) -> None:
+        """Notes where the names that the statement binds get their values from."""
         for targets, value in _bindings(statement):
             sources, root = self._sources_of(value), dotted_name(value)[:1]
             is_alias = bool(root) and self._is_outside(root[0])
@@ -68,6 +70,7 @@ class _Flow:
                 (self._aliases.add if is_alias else self._aliases.discard)(name)
 
     def changes_outside_data(self, statement: ast.stmt, *, is_displayed: bool) -> bool:
+        """Whether the statement changes a value from outside. `is_displayed` says that the cell shows its value."""
         if isinstance(statement, statements.SCOPES):
             return False
         for targets, value in _bindings(statement):

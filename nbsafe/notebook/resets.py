@@ -42,6 +42,8 @@ _WITH_TARGETS = (ast.For, ast.AsyncFor, ast.With, ast.AsyncWith)
 
 
 class Resets:
+    """One notebook's log of resets, and the rewriting that fills it."""
+
     def __init__(self, origin: Origin, history: History) -> None:
         self._origin, self._history = origin, history
         self._log: dict[tuple[Any, ...], None] = {}  # whether it rebound the name itself, and then the dotted name
@@ -86,6 +88,7 @@ class Resets:
             self._rewrite_functions(body, set())
 
     def _rewrite_functions(self, body: list[ast.stmt], outer_locals: set[str]) -> None:
+        """Rewrites the functions and methods that these statements define, at any depth."""
         for statement in statements.in_scope(body):
             if isinstance(statement, ast.ClassDef):
                 self._rewrite_functions(statement.body, outer_locals)
@@ -96,6 +99,7 @@ class Resets:
                 self._rewrite_functions(statement.body, local)
 
     def _rewrite(self, block: list[ast.stmt], local: set[str], last: ast.stmt | None, *, is_in_function: bool) -> None:
+        """Adds the logging to one list of statements. `last` is the one whose value IPython displays, if any."""
         rewritten: list[ast.stmt] = []
         for statement in block:
             resets = [each for each in _resets_by(statement) if each.names[0] not in local]

@@ -40,6 +40,7 @@ class _Summary(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _summary_of(code: CodeType) -> _Summary:
+    """Reads the instructions once, for all the questions in this file."""
     instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
     uses: list[_NameUse] = []
     texts: list[str] = []
@@ -171,7 +172,7 @@ class GlobalUse(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def global_use(code: CodeType) -> GlobalUse:
     """Unlike `usage_of` it reads no strings, so its names are those that cloudpickle would send."""
-    steps = [(operation, path[0]) for part in nested_code(code) for operation, path in _summary_of(part).name_uses]
+    steps = [(use.operation, use.path[0]) for part in nested_code(code) for use in _summary_of(part).name_uses]
     first_operation: dict[str, str] = {}
     for operation, name in steps:
         if operation in _GLOBAL_USES:
@@ -185,6 +186,8 @@ def global_use(code: CodeType) -> GlobalUse:
 
 
 class Lookup(NamedTuple):
+    """A name that a function reads, with the attributes that it then takes from it."""
+
     path: tuple[str, ...]  # ("config", "GAIN") for `config.GAIN`
     in_closure: bool
 

@@ -51,6 +51,7 @@ class _Sites:
         self._count = 0
 
     def statement(self, node: ast.stmt) -> None:
+        """Visits the sites of a statement, and those of the methods and classes inside it."""
         for applier in appliers_of(node):
             self._arguments(applier)
         if isinstance(node, FUNCTIONS):
@@ -79,6 +80,7 @@ class _Sites:
         return self._site(ARGUMENT, value) if does_work or isinstance(value, ast.Attribute) else value
 
     def _site(self, role: str, value: ast.expr) -> ast.expr:
+        """Gives the expression a number and replaces it, unless there is nothing to keep."""
         if isinstance(value, ast.Constant | ast.Lambda | ast.Starred):
             return value
         if any(isinstance(node, ast.NamedExpr) for node in ast.walk(value)):

@@ -23,6 +23,8 @@ _TOKEN = r"""(?sm)^((?:%%|#)[^\n]*)|#[^\n]*|("{3}|'{3})(?:\\.|[^\\])*?(?:\2|\Z)|
 
 
 class Marker(NamedTuple):
+    """Where a cell's marker stands, and what it says."""
+
     row: int  # from 0
     options: tuple[str, ...]
     is_magic: bool

@@ -43,6 +43,8 @@ def install(patches: Patches, shell: Any, cells: Cells, history: History) -> Non
 
 @magics_class
 class PortableMagics(Magics):
+    """The docstrings of the two magics are their `--help`."""
+
     def __init__(self, shell: Any, cells: Cells, history: History) -> None:
         super().__init__(shell)
         self._shell, self._cells, self._origin, self._history = shell, cells, cells.origin, history
@@ -142,6 +144,7 @@ class PortableMagics(Magics):
         return None
 
     def _add(self, names: list[str]) -> str:
+        """`%portable add`. Without names, it takes those of the latest warning."""
         from nbsafe.diagnostics import issued
         from nbsafe.notebook.adding import CannotAdd, add_names
         from nbsafe.notebook.fix import pool_state
@@ -172,6 +175,7 @@ class PortableMagics(Magics):
         )
 
     def _check(self, expression: str) -> None:
+        """`%portable check`. A slip in the expression gets one line, and no traceback."""
         from nbsafe.notebook.guarding import check_expression
         from nbsafe.notebook.variables import not_defined
 
@@ -190,6 +194,7 @@ class PortableMagics(Magics):
             raise UsageError(f"`{expression}` raised {type(error).__name__}: {error}") from None
 
     def _hint(self, word: str) -> str:
+        """A guess at what was meant by a word that is no command."""
         if word == SETUP:
             return " To mark a cell, put %%portable, with two %, on its first line."
         if word not in _COMMANDS and word in self._origin.namespace:

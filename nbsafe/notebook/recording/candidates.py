@@ -71,6 +71,7 @@ class Candidate:
 
     @functools.cached_property
     def sites(self) -> dict[int, Site]:
+        """By number. The rewritten statement reports each one's value under that number."""
         nodes = ast.walk(self.statement) if self.kind == "class" else ()
         assignments = [node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign)]
         targets = {assignment.value: statements.name_of(assignment) for assignment in assignments}

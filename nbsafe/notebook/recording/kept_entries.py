@@ -54,6 +54,7 @@ class KeptEntries:
                 self._watched.append((name, applier, list(_tables_near(name, names))))
 
     def _may_keep(self, name: DottedName, *, is_bare: bool) -> bool:
+        """Whether to watch this callee's module. `is_bare` says that the call's result is thrown away."""
         names = self._names
         if not names.is_imported(name[0]) or not registrars.is_librarys(name, names):
             return False
@@ -81,6 +82,7 @@ class KeptEntries:
                 self._warn_of(name, applier)
 
     def _warn_of(self, name: DottedName, call: ast.expr) -> None:
+        """Tells the user that workers will lack what the call registered."""
         arguments = [self._names.get(each) for each in registrars.named_arguments(call)]
         definition = next(filter(None, map(registry.definition_of, arguments)), None)
         others = [each for each in arguments if not registry.is_portable(each)]

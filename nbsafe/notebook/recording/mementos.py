@@ -53,6 +53,12 @@ Getter = Callable[[], Any]  # gives the object, or ABSENT once it is gone
 
 
 class Memento:
+    """One value, as it was at one time.
+
+    Without `copy` it only knows the object again. With `digest_if_large`, it reads all of a large value once, so that a
+    change to it can be seen.
+    """
+
     def __init__(self, value: object, *, copy: bool = True, digest_if_large: bool = False) -> None:
         self._identity = (id(value), id(type(value)))
         self._reference = _reference_to(value, may_stand_in=copy)
@@ -109,6 +115,7 @@ def weak_reference(obj: object, fallback: object = ABSENT) -> Getter:
 
 
 def _costs_nothing_to_hold(obj: Any) -> bool:
+    """Whether the object is small and holds nothing, or lives as long as the process anyway."""
     kind = type(obj)
     if kind in (str, bytes):
         return len(obj) <= LARGEST_COPY
@@ -161,6 +168,7 @@ class _Copy:
             self._data, self._references = bytearray(), []
 
     def write(self, piece: Any) -> None:
+        """Takes the next piece of the pickle."""
         view = piece.raw() if type(piece) is pickle.PickleBuffer else piece
         if len(self._data) + len(view) > LARGEST_COPY:
             self._turn_out_large()
@@ -204,6 +212,7 @@ class _Copy:
                 self._hash.update(array[start : start + rows].tobytes())
 
     def load(self) -> Any:
+        """A new object with the old value. ABSENT if there is no copy, or if something that it refers to is gone."""
         objects = [reference() for reference in self._references]
         if not self._data or any(each is ABSENT for each in objects):
             return ABSENT
@@ -223,6 +232,8 @@ class _CopyWriter(pickle.Pickler):
 
 
 class _CopyLoader(pickle.Unpickler):
+    """Loads a copy, with the objects that stayed outside it back in their places."""
+
     def __init__(self, data: bytearray, objects: list[object]) -> None:
         super().__init__(io.BytesIO(data))
         self._objects = objects
@@ -288,6 +299,7 @@ def _referred(index: int) -> Any:
 
 
 def _new_instance(kind: type, base: Any, items: list[Any]) -> object:
+    """Makes an instance with these items, without calling any method of its own class."""
     if base in (tuple, frozenset):
         return base.__new__(kind, items)
     obj = base.__new__(kind)

@@ -37,7 +37,7 @@ class Publisher:
 
     def __init__(self, origin: Origin, code: CellCode, files: ModuleFiles) -> None:
         self._origin, self._code = origin, code
-        self._file = ModuleFile(files, code.source, code.module_namers, set(code.binds))
+        self._file = ModuleFile(files, code.source, code.module_namers)
         self._setup: _RunningSetup | None = None
 
     def observe(self, index: int, flags: int) -> _Statement:
@@ -97,6 +97,7 @@ class Publisher:
         self._setup = _RunningSetup(self._origin, tree)
 
     def finish_setup(self, flags: int) -> None:
+        """Makes a definition of the whole set-up cell, which has run to its end."""
         setup, origin = self._setup, self._origin
         assert setup is not None
         # In a worker, these statements are replaced by their definitions. One in a loop has several, and is run again.
@@ -132,6 +133,7 @@ class Publisher:
         )
 
     def _add_to_origin(self, recipe: Recipe, made: object, made_parts: dict[Path, Any], given: Given) -> Definition:
+        """Makes the definition and its record. The digest names the statement in any kernel that runs the same cell."""
         text = f"{recipe.module}\0{recipe.line}\0{recipe.source}".encode(errors="replace")
         recipe = recipe._replace(digest=xxhash.xxh64_intdigest(text) >> 2)
         definition = Definition(recipe, self._origin, self._origin.namespace, made, made_parts)

@@ -90,6 +90,7 @@ class Recording:
         self.sites[number] = Memento(value, digest_if_large=self.candidate.sites[number].role == ARGUMENT)
 
     def finish(self, made: object) -> None:
+        """Remembers the object's parts and slots as they are new, and the names that its sites read."""
         self._see_names(self.candidate.reading(frozenset()), digest_if_large=False)
         self._see_reads_of(makers.compiled_functions(made))
         if not self.candidate.may_have_defined(made):
@@ -123,6 +124,7 @@ class Recording:
         self._remember(globals_read_by(callees, lambda name: self._namespace.get(name, ABSENT)), False)
 
     def _remember(self, values: dict[str, object], digest_if_large: bool) -> None:
+        """Keeps the first sight of each name: a decorator may change it while the statement runs."""
         origin = self._recordings.origin
         for name, value in values.items():
             if name not in self.names and not is_lazy_import(value):  # the statement is about to load that
@@ -215,6 +217,11 @@ class Recollection:
         return candidate.reading(frozenset(kept)).names
 
     def _recall_name(self, name: str, namespace: dict[str, object], *, is_needed: bool) -> None:
+        """Finds the value that the statement saw under this name.
+
+        If that is lost and the result depends on it, the recording cannot be used. If it is lost and only an annotation
+        or a kept site named it, the present value does as well.
+        """
         memento, present = self.recording.names[name], namespace.get(name, ABSENT)
         original = memento.original([present, *self._places])
         value = memento.recall(original)

@@ -42,6 +42,7 @@ class Witness:
         self._sites: dict[int, _Seen] = {}
 
     def see_names(self, reads: StatementReads) -> None:
+        """Keeps the globals that the statement names, and those that the functions it calls may read."""
         for name in reads.names:
             if name not in self._direct and (value := self._value(name)) is not ABSENT:
                 self._direct[name] = self._indirect.get(name) or self._see_global(name, value)
@@ -109,6 +110,7 @@ class Witness:
         return is_setups and not is_code(self._origin.namespace.get(name))
 
     def _see_global(self, name: str, value: object) -> _Seen:
+        """Keeps a global's value, or else the way for a worker to import it."""
         source = self._origin.import_source(name, value)
         if call := self._origin.lazy_import(name, value):
             return _Seen(value, Input(OnLoad(*call), self._origin))

@@ -62,6 +62,7 @@ class Input:
         return self.is_large or self.holds_classes
 
     def _copy(self, value: object, owner: Owner, reader: Reader, depth: int) -> None:
+        """Pickles the value, unless a walk over it shows that it is too large, or cannot be pickled."""
         walk = Walk([value], reader, limit=_MOST_OBJECTS)
         self.definitions, self.usages = list(walk.definitions), walk.usages
         self.error = next((error for _, error in walk.errors), None)

@@ -7,7 +7,7 @@ through `globals()` or its own module, or into the submodules and containers of 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -18,9 +18,9 @@ from nbsafe.definitions.source.bytecode import Usage
 from nbsafe.snapshot.files.large import LARGE
 from nbsafe.snapshot.pickling import loading
 from nbsafe.snapshot.pickling.layouts import is_imported
+from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.pickling.values import Dump
 from nbsafe.snapshot.records import CONTEXT, GLOBAL, PLAIN
-from nbsafe.snapshot.sending.groups import ChangeCheck
 from nbsafe.snapshot.sending.imported import Container, is_local_module
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.texts import NamesInStrings
@@ -35,7 +35,8 @@ class Building(Protocol):
 
     origin: Origin
     delivery: str
-    moment: ChangeCheck
+    reader: Reader
+    reader_for: Callable[[str], Reader]
     watch: Watch
 
     def key_of(self, root: Root) -> str: ...

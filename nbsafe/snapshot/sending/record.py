@@ -44,6 +44,8 @@ class Given:
 
 
 class Record:
+    """Sorts a definition's slots into those that a worker makes for itself and those that are sent."""
+
     def __init__(self, definition: Definition, given: Given) -> None:
         self._definition = definition
         self.inputs = given.inputs

@@ -29,6 +29,8 @@ class Resource(NamedTuple):
 
 
 class Setups:
+    """Iterating gives each one's definition, in the order in which they ran."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._cell_ids: dict[Definition, str | None] = {}  # in the order in which they ran

@@ -91,6 +91,7 @@ class NamesInStrings:
         return sorted(names)
 
     def _is_evaluated_by_library(self, text: str) -> bool:
+        """Whether the text is a formula, or an expression for `pandas.eval` or numexpr, whose words are all names."""
         usage = self._usage
         if self._has_formula and self._has_formula_library():
             # An f-string comes in pieces, and only one of them has the "~".
@@ -108,6 +109,7 @@ class NamesInStrings:
         return is_imported or any(name.startswith(_FORMULA_PACKAGES) for name in self._usage.attributes)
 
     def _calls_formula_library(self) -> bool:
+        """Whether the code calls something that looks up a formula's names in its caller's globals."""
         if sys.modules.keys().isdisjoint(_FORMULA_PACKAGES):
             return False
         homes = [*self._modules(), *(each.__module__ for each in self._values if type(each) is FunctionType)]
