@@ -259,7 +259,8 @@ def _reduce_instance(obj: Any) -> tuple[Any, ...] | None:
         with contextlib.suppress(AttributeError):  # it is not set
             values[index] = slot.__get__(obj)
     items = [] if base is object else list(base.items(obj) if issubclass(base, dict) else base.__iter__(obj))
-    variables = dict(dict.items(own_variables(obj) or {}))  # type: ignore[arg-type]
+    own: Any = own_variables(obj)
+    variables: dict[str, object] = dict(dict.items(own))  # it may be the object itself, after `self.__dict__ = self`
     return _new_instance, (kind, base, items), (variables, values), None, None, _set_state
 
 

@@ -7,7 +7,7 @@ through `globals()` or its own module, or into the submodules and containers of 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -36,8 +36,9 @@ class Building(Protocol):
     origin: Origin
     delivery: str
     reader: Reader
-    reader_for: Callable[[str], Reader]
     watch: Watch
+
+    def reader_for(self, delivery: str) -> Reader: ...
 
     def key_of(self, root: Root) -> str: ...
 
