@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -584,3 +585,16 @@ def test_a_setting_that_holds_a_function_follows_its_globals_within_a_cell(anywh
                 seen.append(remote(show))
     """)
     assert anywhere.value("seen") == ["[0.3]", "[0.33]", "[0.333]"]
+
+
+@pytest.mark.core
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
+@pytest.mark.parametrize("workers", ["spawn", "fork"])
+def test_filters_follow_where_they_are_in_a_context_variable(start_kernel, workers):
+    """That is the default in free-threaded Python. A forked worker inherits the context that it was forked in."""
+    kernel = start_kernel(PYTHON_CONTEXT_AWARE_WARNINGS="1")
+    kernel.run("import warnings\nblock = warnings.catch_warnings()\nblock.__enter__()")
+    with_workers(kernel, workers).portable("def rough():\n    warnings.warn('rough fit')")
+    result = kernel.attempt("with warnings.catch_warnings(action='error'):\n    remote(rough)")
+    assert result.error == "UserWarning: rough fit"
+    assert "rough fit" in kernel.run("remote(rough)").stderr
