@@ -83,6 +83,8 @@ def __getattr__(name: str) -> Any:
     """Import each at its first use, so that a worker imports only what its tasks need."""
     if name not in HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name.startswith("numba_"):  # importing numba may install nbsafe's hooks, which needs these modules whole
+        importlib.import_module("numba")
     module, _, own_name = HOMES[name].partition(":")
     found = globals()[name] = getattr(importlib.import_module(f"nbsafe.{module}"), own_name)
     return found

@@ -12,6 +12,7 @@ from typing import Any
 _HOMES = {
     "reduce_name": "snapshot.pickling.references",
     "reduce_reference": "snapshot.pickling.references",
+    "is_for_file": "snapshot.pickling.references",
     "refer_to_part": "snapshot.sending.dispatch",
     "refer_to_namespace": "snapshot.sending.dispatch",
     "find_definition": "snapshot.receiving.resolving",

@@ -22,6 +22,7 @@ import xxhash
 
 from nbsafe.definitions import registry, store
 from nbsafe.definitions.source.cell import Cell
+from nbsafe.definitions.source.statements import parse_statement
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
@@ -91,6 +92,11 @@ def catch_up(session: str) -> int:
                 data, state.shared[session] = path.read_bytes(), size
                 state.digests.update(data[at : at + _DIGEST_SIZE] for at in range(0, len(data), _DIGEST_SIZE))
     return len(state.digests)
+
+
+def note_statement(source: str) -> None:
+    """Learn a definition's own literals, in a process that may not have the kernel's file."""
+    _Literals.here().digests.update(map(_digest, _literals_in(parse_statement(source))))
 
 
 def is_constant(name: str, literals: Iterable[Any]) -> bool:

@@ -175,6 +175,11 @@ class _Save(Needs):
             return source
         return ValueSource(None, [], {})
 
+    def read_definition(self, definition: Definition) -> Statement:
+        if definition.record is None:
+            constants.note_statement(definition.source)
+        return super().read_definition(definition)
+
     def of(self, need: Need) -> list[Need]:
         if need not in self.edges:
             self.edges[need] = super().of(need)

@@ -89,6 +89,16 @@ def test_the_openers_own_class_wins_even_edited_and_without_the_store(saved, sta
     assert kernel.value("[type(mass) is Mass and str(mass) for mass in masses]") == ["3.1 kgs True"] * 7
 
 
+def test_exceptions_and_sentinels_open_without_nbsafe(notebook):
+    cell = "class TooHeavy(OSError):\n    def __init__(self, mass): super().__init__(2, f'{mass} kg'); self.mass = mass"
+    notebook.portable(f"{cell}\nimport copy, pickle\nUNSET = object()\ndef unset(): return UNSET")
+    data = notebook.value(
+        "remote(unset) is UNSET and copy.copy(TooHeavy(5)).mass and pickle.dumps([TooHeavy(5), UNSET])"
+    )
+    script = f"import pickle, sys; sys.modules['nbsafe'] = None\n{cell}\nerror, _ = pickle.loads({data!r})"
+    assert run_script(notebook.folder, f"{script}\nprint(error, error.mass)") == "[Errno 2] 5 kg 5"
+
+
 def test_a_saved_class_uses_the_openers_own_enum(saved):
     script = f"import enum\nclass Kind(enum.Enum):\n    NET = 1\n{LOADING}print(list(map(str, masses)))"
     assert run_script(saved, script) == repr(EXPECTED)

@@ -11,8 +11,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import pickle
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -51,7 +49,7 @@ def reduce_reference(obj: object) -> Reduced | None:
     definition, path = found
     if current.is_announced():
         return _reduce_announced(definition, path, entry_points.restore_object, loading.find_needed_part)
-    if _calling_frame().f_globals.get("__name__") == "copy":  # it uses pickle's table of reducers
+    if _is_for_copy_module():
         return (lambda: obj), ()
     copying = copying_pickler()
     if type(type(obj).__reduce__) is FunctionType and copying != "workers":
@@ -107,22 +105,19 @@ def _calling_frame() -> Any:
     return frame
 
 
+def _is_for_copy_module() -> bool:
+    """`copy.copy` and `copy.deepcopy` call the same reducers as pickle."""
+    return bool(_calling_frame().f_globals.get("__name__") == "copy")
+
+
+def is_for_file() -> bool:
+    """Whether a reducer is being called for a pickle that must open without nbsafe."""
+    return not carries_code() and not _is_for_copy_module()
+
+
 def carries_code() -> bool:
     """Whether the pickle that is being written holds the notebook's code, rather than its names."""
     return current.is_announced() or copying_pickler() is not None
-
-
-class Pickler(pickle.Pickler):
-    """Plain pickle, but for looking a portable object up by its name, where it takes an interrupt for a wrong name."""
-
-    def reducer_override(self, obj: object) -> Any:
-        return reduce_reference(obj) or NotImplemented
-
-
-def dumps(obj: object) -> bytes:
-    file = io.BytesIO()
-    Pickler(file).dump(obj)
-    return file.getvalue()
 
 
 def is_packing() -> bool:

@@ -11,18 +11,19 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Owner, Receiver
 from nbsafe.snapshot import current
-from nbsafe.snapshot.call import globals_read_by
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot
-from nbsafe.snapshot.sending import snapshots
-from nbsafe.snapshot.sending.origin import Origin, origin_for
-from nbsafe.snapshot.sending.reads import Root
+
+# Taking a snapshot needs thirty more files. A worker that only answers takes none, so they are imported where needed.
+if TYPE_CHECKING:
+    from nbsafe.snapshot.sending.origin import Origin
+    from nbsafe.snapshot.sending.reads import Root
 
 Fields = tuple[Any, ...]
 
@@ -35,6 +36,8 @@ def refer_to_part(definition: Definition, path: Path) -> Fields:
 
 def refer_to_namespace(function: FunctionType) -> Fields:
     """Give the arguments of `restore_namespace`."""
+    from nbsafe.snapshot.call import globals_read_by
+
     owner = registry.owner_of(function.__globals__)
     assert owner is not None
     return FORMAT, owner.session, _snapshot(owner, globals_read_by(function), function.__globals__)
@@ -50,6 +53,9 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) 
             return _as_received(replica, roots, namespace)
         if is_answer and not isinstance(owner, Receiver):
             return None
+    from nbsafe.snapshot.sending import snapshots
+    from nbsafe.snapshot.sending.origin import origin_for
+
     origin = origin_for(owner)
     if purpose.notes is not None:  # inside a value of another notebook
         delivery = MESSAGE if purpose.notes.delivery == PLAIN else purpose.notes.delivery
@@ -70,6 +76,8 @@ def _as_received(replica: Receiver, roots: tuple[Root, ...], namespace: dict[str
 
 
 def _for_message(origin: Origin, roots: tuple[Root, ...]) -> Fields:
+    from nbsafe.snapshot.sending import snapshots
+
     purpose = current.purpose()
     if purpose.is_for_cluster:  # scattered, or passed on by a local scheduler
         return tuple(Snapshot(*snapshots.take(origin, CLUSTER, roots).fields())._replace(delivery=FORWARDED))
