@@ -64,6 +64,7 @@ class Task:
 
     result: Any = None
     error: BaseException | None = None
+    may_wait = False  # for another task, in a worker that runs several at once
     _entered: list[AbstractContextManager[None]]
 
     def __init__(

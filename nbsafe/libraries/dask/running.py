@@ -87,7 +87,7 @@ class DaskTask(Task):
         self.worker, self.is_in_graph = worker, ticket.is_in_graph
 
     @property
-    def may_wait(self) -> bool:
+    def may_wait(self) -> bool:  # type: ignore[override]
         """False on the worker's event loop, which every other task needs."""
         return threading.get_ident() != getattr(self.worker, "thread_id", None)
 
