@@ -6,11 +6,14 @@ the pool's result thread, and the pool then waits for ever.
 
 from __future__ import annotations
 
+import operator
 from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions.parts import force_attribute
 from nbsafe.entry_points import entry_point
+from nbsafe.hooks import upcalls
+from nbsafe.on_load import OnLoad
 
 _HEAP_TYPE = 1 << 9  # the flag of a class that is not built into the interpreter
 
@@ -32,6 +35,10 @@ def _builtin_base(cls: type) -> Any:
 @entry_point
 def _reduce(error: BaseException) -> tuple[Any, ...]:
     _, arguments, *state = _builtin_base(type(error)).__reduce__(error)
+    if upcalls.is_for_file():  # a file must open without nbsafe, so the two steps of `rebuild` are spelled out
+        base = _builtin_base(type(error))
+        made = OnLoad(base.__new__, type(error), *arguments)
+        return operator.getitem, ((made, OnLoad(base.__init__, made, *arguments)), 0), *state
     return rebuild, (type(error), arguments), *state
 
 
