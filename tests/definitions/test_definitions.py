@@ -236,6 +236,17 @@ CASES = {
         assert remote(scaled, 1) == scaled(1) == 6
         assert (remote(Derived().name), remote(Base().name)) == ("old", "new")
     """,
+    "a base that was made from a large value": """
+        # %% portable
+        LEVELS = bytearray(2_000_000)
+        def summing(levels): return type("Sum", (), {"total": sum(levels)})
+        class Level(summing(LEVELS)): pass
+        def level(): return Level.total
+        # %%
+        LEVELS[0] = 5
+        assert remote(level) == level() == 0
+        del LEVELS, Level
+    """,
     "definitions in loops and branches": """
         # %% portable
         powers = []

@@ -25,11 +25,15 @@ Replace = Callable[[int, str, ast.expr], ast.expr]  # takes a site's number, its
 DEFAULT = "default"  # of a parameter
 ATTRIBUTE = "attribute"  # the right side of an assignment in a class's body
 ARGUMENT = "argument"  # a computed one, of a decorator, a maker or a class's keyword
+BASE = "base"  # a call that makes a base class
 
 
 def replace_sites(statement: ast.stmt, replace: Replace) -> None:
     """Puts `replace(number, role, expression)` in place of each site, inner ones first."""
-    _Sites(replace).statement(statement)
+    sites = _Sites(replace)
+    sites.statement(statement)
+    if isinstance(statement, ast.ClassDef):
+        sites.bases(statement)
 
 
 def with_sites_from(table: str, sites: Container[int], source: str, line: int) -> ast.Module:
@@ -66,6 +70,9 @@ class _Sites:
                 elif isinstance(member, ast.Assign | ast.AnnAssign) and member.value:
                     self._arguments(member.value)
                     member.value = self._site(ATTRIBUTE, member.value)
+
+    def bases(self, node: ast.ClassDef) -> None:
+        node.bases = [self._site(BASE, base) if isinstance(base, ast.Call) else base for base in node.bases]
 
     def _arguments(self, call: ast.expr) -> None:
         if isinstance(call, ast.Call):

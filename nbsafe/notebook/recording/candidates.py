@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.inputs import (
-    ARGUMENT,
     ATTRIBUTE,
+    DEFAULT,
     names_called_at_once,
     names_read_at_once,
     replace_sites,
@@ -30,7 +30,7 @@ from nbsafe.notebook.recording.names import Names
 
 
 class Site(NamedTuple):
-    """An expression that a statement evaluates once, as it runs: a default, a class attribute or an argument."""
+    """An expression that a statement evaluates once, as it runs: a default, class attribute, argument or base."""
 
     role: str
     reads: list[str]
@@ -89,7 +89,9 @@ class Candidate:
     @functools.cached_property
     def essentials(self) -> StatementReads:
         """What its decorators and bases read, as opposed to its defaults and class attributes."""
-        return self.reading(frozenset(number for number, site in self.sites.items() if site.role != ARGUMENT))
+        return self.reading(
+            frozenset(number for number, site in self.sites.items() if site.role in (DEFAULT, ATTRIBUTE))
+        )
 
     def reading(self, kept: frozenset[int]) -> StatementReads:
         """What it reads in a worker that is given the values of these sites."""

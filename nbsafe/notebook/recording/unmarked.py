@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.definitions.parts import ABSENT, find_parts, is_instance, is_lazy_import, is_plain_data, slots_of
-from nbsafe.definitions.source.inputs import ARGUMENT, DEFAULT
+from nbsafe.definitions.source.inputs import ARGUMENT, ATTRIBUTE, DEFAULT
 from nbsafe.definitions.source.statements import callee_of
 from nbsafe.notebook.recording import makers, registrars
 from nbsafe.notebook.recording.candidates import CellCode, StatementReads
@@ -212,7 +212,7 @@ class Recollection:
         kept = [
             number
             for number, value in self.sites.items()
-            if candidate.sites[number].role != ARGUMENT or is_plain_data(value)
+            if candidate.sites[number].role in (DEFAULT, ATTRIBUTE) or is_plain_data(value)
         ]
         return candidate.reading(frozenset(kept)).names
 

@@ -15,7 +15,7 @@ from types import FunctionType
 from typing import NamedTuple
 
 from nbsafe.definitions.parts import ABSENT, find_parts, is_code, is_instance, is_plain_data, own_variables, slots_of
-from nbsafe.definitions.source.inputs import ARGUMENT, ATTRIBUTE
+from nbsafe.definitions.source.inputs import ARGUMENT, ATTRIBUTE, BASE
 from nbsafe.notebook.recording.candidates import Candidate, Site, StatementReads
 from nbsafe.notebook.recording.names import Names, callees_among, globals_read_by
 from nbsafe.on_load import OnLoad
@@ -70,6 +70,11 @@ class Witness:
         """Makes a site's value an input, unless a worker had better evaluate its expression again."""
         site, value = candidate.sites[number], seen.value
         if seen.input.error or any(map(self._is_own_in_workers, site.reads)):
+            return
+        if site.role == BASE:
+            # In `class Head(base(W))`, no copy is kept of a large `W`, which may change. So the base goes by value.
+            if any(self._direct[name].input.is_large for name in site.reads if name in self._direct):
+                given.inputs[number] = seen.input
             return
         if not is_plain_data(value) or seen.input.definitions or seen.input.usages:
             if site.is_lookup and site.reads and self._names.is_imported(site.reads[0]):
