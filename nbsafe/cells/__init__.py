@@ -1,4 +1,7 @@
-"""The package that generated modules are imported from. Its `__path__` is the store."""
+"""The package that generated modules and saved modules are imported from, in any process. Its `__path__` is the store.
+
+Files name these modules, so the package can never be renamed. `definitions/module_names.py` shows the names.
+"""
 
 import sys
 

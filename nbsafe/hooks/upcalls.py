@@ -1,6 +1,7 @@
-"""The one file through which a folder calls one above it. Each name is bound at its first use.
+"""The one file through which a low file calls a higher one, in any process. Each name is imported at its first use.
 
-Pickle calls the tag, the generated modules and the entry points, which lie low; the work is done higher up.
+Pickle calls the tag, the generated modules and the entry points. Every worker imports those, so they lie low and import
+little. What they must do depends on the pickle, and that work is done higher up.
 """
 
 from __future__ import annotations
@@ -10,17 +11,20 @@ from typing import Any
 
 # Each is `module:name`, a module alone if the name is the same there, or `module:` for the whole module.
 _HOMES = {
+    # While a pickle is written.
     "reduce_name": "snapshot.pickling.references",
     "reduce_reference": "snapshot.pickling.references",
     "is_for_file": "snapshot.pickling.references",
     "refer_to_part": "snapshot.sending.dispatch",
     "refer_to_namespace": "snapshot.sending.dispatch",
+    "copies": "snapshot.sending.copies:",
+    "saving": "saved.saving:",
+    # While one is loaded.
     "find_definition": "snapshot.receiving.resolving",
     "find_namespace": "snapshot.receiving.resolving",
     "hand_over": "snapshot.receiving.stand_ins",
-    "copies": "snapshot.sending.copies:",
-    "saving": "saved.saving:",
     "saved_modules": "saved.opening:",
+    # When a worker gets its first portable task.
     "install_file_hooks": "libraries.saved_files:install_in_worker",
     "install_numba": "compiled:install",
 }

@@ -1,4 +1,7 @@
-"""pandarallel. It pickles the function with dill, which leaves out its globals, and gives a `Pool` only the bytes."""
+"""pandarallel. It pickles the function with dill, which leaves out its globals, and gives a `Pool` only the bytes.
+
+The pool's adapter cannot see into those, so the call is announced where they are made. This runs in the kernel.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""pebble's `@concurrent.process`. It sends a function's name, for a spawned process to find by importing its module."""
+"""pebble's `@concurrent.process`. It sends a function's name, for a spawned process to find by importing its module.
+
+A portable function is sent itself instead, as under fork. For an unmarked one the guard is told.
+This runs in the kernel.
+"""
 
 from __future__ import annotations
 

@@ -29,4 +29,4 @@ def hook_dask_tokens(hooks: Hooks, tokenize: Any) -> None:
 
 def trial_with(dumps: Callable[[object], bytes]) -> Callable[[object], bytes]:
     """Give the guard a way to try a library's bare `dumps` that writes nothing to the store."""
-    return lambda obj: _pickle_for_workers(dumps, obj)  # type: ignore[no-any-return]
+    return lambda obj: _pickle_for_workers(dumps, obj)

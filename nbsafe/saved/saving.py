@@ -38,7 +38,7 @@ from nbsafe.saved import constants, opening
 from nbsafe.saved.writer.expressions import Import, expression_of
 from nbsafe.saved.writer.functions import FunctionSource
 from nbsafe.saved.writer.module import ModuleWriter
-from nbsafe.saved.writer.needs import Need, Needs, Statement, ValueSource, attributes_of, usage_of_definition
+from nbsafe.saved.writer.needs import ModuleNeeds, Need, Statement, ValueSource, attributes_of, usage_of_definition
 from nbsafe.snapshot.pickling.functions import reduce_function
 from nbsafe.snapshot.records import Path
 from nbsafe.snapshot.sending.origin import Origin, origin_for
@@ -160,7 +160,7 @@ def _outline(value: Any) -> object:
     return expression.template, named
 
 
-class _Save(Needs):
+class _Save(ModuleNeeds):
     """One save: what its definitions need, with values narrowed to constants, and divided into modules."""
 
     def __init__(self, origin: Origin, namespace: dict[str, Any]) -> None:
@@ -201,7 +201,7 @@ class _Save(Needs):
 
     def _reach(self, definition: Definition) -> set[Need]:
         if definition not in self._reached:
-            self._reached[definition] = set(reachable([definition], self.of))
+            self._reached[definition] = set(reachable(list[Need]([definition]), self.of))
         return self._reached[definition]
 
     def _circle(self, definition: Definition) -> list[Definition]:
@@ -264,7 +264,7 @@ class _SavedModule(ModuleWriter):
         super().__init__(save, reached)
         self._elsewhere = elsewhere
         for definition in elsewhere:
-            self.statements[definition] = Statement("", Usage((), frozenset(), False))
+            self.statements[definition] = Statement("", Usage())
         # Two copies of a list that two constants hold are as good as one, unless code changes it.
         is_changed = not save.changed_names.isdisjoint(each for each in reached if isinstance(each, str))
         values = {id(value): save.source_of(value, name) for name, value in self.values()} if is_changed else {}

@@ -78,6 +78,7 @@ def _imports_in(tree: ast.Module) -> dict[str, list[ast.stmt]]:
 
 
 def _imports_and_options(tree: ast.Module, names: set[str], *, reads_environment: bool) -> str:
+    """Write the lines of a cell that import these names, and those that set the options of what they import."""
     imports = _imports_in(tree)
 
     def is_option(statement: ast.stmt) -> bool:
@@ -100,7 +101,8 @@ def _imports_and_options(tree: ast.Module, names: set[str], *, reads_environment
 
 
 def _line_of(statement: ast.stmt) -> int:
-    return next(node.lineno for node in ast.walk(statement) if hasattr(node, "lineno"))
+    """An import that was split off has no line of its own, but its alias has."""
+    return int(next(node.lineno for node in ast.walk(statement) if hasattr(node, "lineno")))
 
 
 def first_name(node: ast.AST) -> str:

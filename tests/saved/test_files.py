@@ -183,6 +183,24 @@ def test_each_file_keeps_its_constants_and_unchanged_classes_stay_one(notebook):
     assert found == [repr(notebook.value("expected")), "1"] and notebook.value("files[2] == files[3]")
 
 
+def test_a_task_saves_the_same_bytes_as_the_kernel(notebook):
+    notebook.portable("""
+        import dataclasses, enum, pickle, random
+        RATE, NAMES = 0.5, ["a"]
+        class Mode(enum.Enum):
+            FAST = "fast"
+        @dataclasses.dataclass
+        class Trial:
+            "One run."
+            rate: float = RATE
+            seed: int = random.randrange(10**9)
+            name: str = "first"
+            mode: Mode = Mode.FAST
+            def names(self, given=NAMES, *, mode=Mode.FAST): return given
+    """)
+    assert notebook.value("remote(pickle.dumps, Trial()) == pickle.dumps(Trial())")
+
+
 def test_classes_that_share_a_changing_variable_or_a_sentinel_share_it_when_opened(notebook):
     notebook.portable("""
         LOG, UNSET = [], object()

@@ -48,15 +48,15 @@ class ModuleFiles:
 class ModuleFile:
     """That of one cell. Its name depends only on the cell's text and its notebook, so it outlasts the kernel."""
 
-    def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate], binds: object = None) -> None:
+    def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate]) -> None:
         self._files, self._origin = files, files.origin
-        self._entries: dict[int, _Entry] = {}  # by line, so that a loop adds its `def` once
+        self._entries: dict[int, _DefinitionInFile] = {}  # by line, so that a loop adds its `def` once
         digest = hashlib.sha256(f"{files.origin.notebook_path()}\0\0{source}".encode(errors="replace")).hexdigest()
         named = sorted((each for each in found if each.name), key=lambda each: each.kind == "assignment")
         self.name = f"{PACKAGE}.{readable_stem(named[0].name if named else '')}_{digest[:12]}"
 
     def add(self, definition: Definition, candidate: Candidate) -> None:
-        self._entries[definition.recipe.line] = _Entry(definition, candidate)
+        self._entries[definition.recipe.line] = _DefinitionInFile(definition, candidate)
         definition.keeps.append(self)
         constants.share()  # a task of this very cell may save a file
         for file in [self, *self._files.readers.pop(definition.name, ())]:
@@ -74,19 +74,20 @@ class ModuleFile:
             notices.store_unusable(error)
 
     def _text(self) -> str:
+        """Lay the file out, and tell each class on which line it stands."""
         entries = list(self._entries.values())
         early, late = self._imports(entries)
         pieces = [_DOCSTRING, *(["\n"] if early else []), *(line + "\n" for line in in_order(early))]
         row = 2 + len(pieces)  # the checksum comes first
         for entry in entries:
             text = standalone(entry.recipe.source)
-            entry.move_classes(row + 2 + (text != entry.recipe.source))
+            entry.move_classes(row + 2 + (1 if text != entry.recipe.source else 0))  # below an added `if True:`
             pieces += ["\n\n", text]
             row += 2 + text.count("\n")
         return "".join([*pieces, *(["\n\n"] if late else []), *(line + "\n" for line in in_order(late))])
 
-    def _imports(self, entries: list[_Entry]) -> tuple[list[str], list[str]]:
-        """Those above the definitions, and those below: another cell's module may import this one."""
+    def _imports(self, entries: list[_DefinitionInFile]) -> tuple[list[str], list[str]]:
+        """Give the imports above the definitions, and those below: another cell's module may import this one."""
         own = {entry.recipe.name for entry in entries}
         early: list[str] = []
         late: list[str] = []
@@ -95,21 +96,23 @@ class ModuleFile:
             for name in [name for name in (*entry.at_once, *entry.usage.reads) if name not in own]:
                 value = self._origin.namespace.get(name, ABSENT)
                 if other := registry.definition_of(value):
-                    line = f"from {other.recipe.module} import {other.name}" + (f" as {name}" * (name != other.name))
+                    alias = "" if name == other.name else f" as {name}"
+                    line = f"from {other.recipe.module} import {other.name}{alias}"
                     (early if name in entry.at_once else late).append(line)
                 elif value is not ABSENT:
                     early += import_lines(name, value, self._origin, entry.usage.attributes)
+                # The file is written again when a later cell defines this name.
                 if name not in entry.at_once and (other or value is ABSENT):
                     self._files.readers.setdefault(name, weakref.WeakSet()).add(self)
         return early, late
 
 
-class _Entry:
+class _DefinitionInFile:
     """A definition in a file. Its neighbours there must not keep it alive."""
 
     def __init__(self, definition: Definition, candidate: Candidate) -> None:
         self.recipe = definition.recipe
-        self.at_once = candidate.reading(frozenset()).names
+        self.at_once = candidate.reading(frozenset()).names  # read as the statement runs, not when it is called
         self._definition = weakref.ref(definition)
         lines = {path: own_variables(part).get("__firstlineno__") for path, part in definition.parts.items()}
         self._class_lines = {path: line - self.recipe.line for path, line in lines.items() if isinstance(line, int)}

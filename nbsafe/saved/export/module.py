@@ -22,7 +22,15 @@ from nbsafe.saved.writer import helpers
 from nbsafe.saved.writer.functions import FunctionSource
 from nbsafe.saved.writer.imports import import_lines, package_of
 from nbsafe.saved.writer.module import ModuleWriter, NotWritable, Section
-from nbsafe.saved.writer.needs import Need, Needs, Statement, ValueSource, attributes_of, inputs_of, usage_of_definition
+from nbsafe.saved.writer.needs import (
+    ModuleNeeds,
+    Need,
+    Statement,
+    ValueSource,
+    attributes_of,
+    inputs_of,
+    usage_of_definition,
+)
 from nbsafe.saved.writer.source_text import edited
 from nbsafe.snapshot.sending.origin import Origin
 
@@ -31,7 +39,7 @@ _IPYTHON_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")  # 
 _MARKER = re.compile(r"(?m)^\s*#\s*nbsafe:\s*portable.*\n")
 
 
-class ExportNeeds(Needs):
+class ExportNeeds(ModuleNeeds):
     """Adds set-up cells, and the values that need a pickle."""
 
     def __init__(self, origin: Origin) -> None:

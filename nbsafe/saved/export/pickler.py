@@ -23,7 +23,7 @@ from nbsafe.definitions.tag import ModuleTag
 from nbsafe.saved.writer import helpers
 from nbsafe.saved.writer.expressions import reduce_wrapper
 from nbsafe.saved.writer.module import NotWritable
-from nbsafe.saved.writer.needs import Needs
+from nbsafe.saved.writer.needs import ModuleNeeds
 
 _PROTOCOL = 5
 _FUNCTION_STATE = ("__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
@@ -31,7 +31,7 @@ _FROM_A_FILE = "came from a saved file; run the cell that defines it, and make t
 
 
 class ExportPickler(pickle.Pickler):
-    def __init__(self, file: Any, needs: Needs, name_of: Callable[[object], str]) -> None:
+    def __init__(self, file: Any, needs: ModuleNeeds, name_of: Callable[[object], str]) -> None:
         super().__init__(file, _PROTOCOL)
         self._needs, self._name_of = needs, name_of
         self._instances: dict[int, object] = {}  # of jitclasses, by address
@@ -48,13 +48,13 @@ class ExportPickler(pickle.Pickler):
         if isinstance(obj, FunctionType | type):
             self._require_importable(obj.__module__, obj.__qualname__)
             return NotImplemented
-        reduced = reduce_wrapper(obj) or self._reduce_special(obj) or self._reduce_numba_object(obj)
+        reduced: Any = reduce_wrapper(obj) or self._reduce_special(obj) or self._reduce_numba_object(obj)
         if reduced is None:
             reducer = copyreg.dispatch_table.get(type(obj))
             reduced = reducer(obj) if reducer else obj.__reduce_ex__(_PROTOCOL)
         if not isinstance(reduced, str):
             return reduced
-        module = getattr(obj, "__module__", None) or pickle.whichmodule(obj, reduced)  # type: ignore[attr-defined]
+        module = getattr(obj, "__module__", None) or pickle.whichmodule(obj, reduced)
         self._require_importable(module, reduced)
         return NotImplemented
 

@@ -1,7 +1,9 @@
 """Functions whose source is copied into a written module, each only if it is needed.
 
-They share a namespace with the user's code, so each imports what it uses for itself.
+They share a namespace with the user's code, so each imports what it uses for itself, and has no annotations.
 """
+
+# mypy: ignore-errors
 
 
 def _open_values(version):

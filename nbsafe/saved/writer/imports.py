@@ -40,7 +40,7 @@ def import_lines(name: str, value: Any, origin: Origin, attributes: Iterable[str
     return [f"import {module} as {name}", *(lines if is_free else ())]
 
 
-def _is_submodule(package: ModuleType, attribute: str) -> bool:
+def _is_submodule(package: Any, attribute: str) -> bool:
     submodule = sys.modules.get(f"{package.__name__}.{attribute}")
     return "__path__" in vars(package) and submodule is not None and vars(package).get(attribute) is submodule
 

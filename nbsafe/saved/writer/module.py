@@ -25,12 +25,12 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import parts, registry
-from nbsafe.definitions.parts import ABSENT, ATOMS
+from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
 from nbsafe.saved.writer.expressions import Import
 from nbsafe.saved.writer.functions import FunctionSource
 from nbsafe.saved.writer.imports import import_lines, in_order
-from nbsafe.saved.writer.needs import Attribute, Need, Needs, Statement, is_helper
+from nbsafe.saved.writer.needs import Attribute, ModuleNeeds, Need, Statement, is_helper, is_same
 from nbsafe.saved.writer.source_text import Edit, edited, is_name
 from nbsafe.snapshot.records import Path
 
@@ -62,7 +62,7 @@ class Section:
 class ModuleWriter(ABC):
     """`reached` is all that the module must hold, each after what it needs."""
 
-    def __init__(self, needs: Needs, reached: Sequence[Need]) -> None:
+    def __init__(self, needs: ModuleNeeds, reached: Sequence[Need]) -> None:
         self.needs, self.reached = needs, reached
         self.statements = {each: needs.statement(each) for each in reached if not isinstance(each, str)}
         self.sections = [Section()]
@@ -127,7 +127,7 @@ class ModuleWriter(ABC):
         """Yield, once, the variables that can stand at the top. A decorator may read one that is no input."""
         needs = self.needs
         inputs = [pair for statement in self.statements.values() for pair in statement.inputs.items()]
-        changed = {name for name, then in inputs if then is not needs.value_of(name)}
+        changed = {name for name, then in inputs if not is_same(then, needs.value_of(name))}
         for name in self.reached:
             if isinstance(name, str) and name not in changed and not needs.of_global(name, needs.value_of(name)):
                 yield name
@@ -170,8 +170,7 @@ class ModuleWriter(ABC):
             self.sections[-1].imports += lines
 
     def _is_bound(self, name: str, value: object) -> bool:
-        bound = self.bound.get(name, ABSENT)
-        return bound is value or (type(value) is type(bound) and type(value) in ATOMS and repr(value) == repr(bound))
+        return is_same(self.bound.get(name, ABSENT), value)
 
     def _text_of(self, value: object, name: str, label: str) -> str:
         source = self.needs.source_of(value, name)

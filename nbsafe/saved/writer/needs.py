@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ast
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Attribute(NamedTuple):
     path: Path  # to the part that has it
     step: Step
     value: Any
-    is_original: bool  # the notebook has not put another object there
+    is_original: bool | None  # the notebook has not put another object there; a worker does not know
 
     @property
     def name(self) -> str:
@@ -73,7 +74,9 @@ class ValueSource(NamedTuple):
     problem: str = ""  # why an export cannot hold it
 
 
-class Needs:
+class ModuleNeeds:
+    """The needs of one notebook at one moment. `namespace` is the notebook's, or in a task that of its replica."""
+
     def __init__(self, origin: Origin, namespace: dict[str, Any]) -> None:
         self.origin, self.namespace = origin, namespace
         self.statements: dict[Need, Statement] = {}
@@ -171,7 +174,8 @@ class Needs:
         if definition.record is not None:
             statement.companions = list(definition.record.registrants.values())
         for attribute in attributes_of(definition):
-            if not _is_made_again(attribute, statement, parsed.class_attributes):
+            owner = getattr(definition.parts[attribute.path], "__qualname__", "")
+            if not _is_made_again(attribute, statement, parsed.typed.get((owner, attribute.step))):
                 statement.attributes.append(attribute)
         return statement
 
@@ -187,8 +191,13 @@ class Needs:
 
     def _add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
         """`def f(gain=GAIN)` stays as it was typed while the variable still holds that object."""
-        if isinstance(node, ast.Name) and statement.inputs.get(node.id, value) is self.value_of(node.id) is value:
-            statement.inputs[node.id] = value
+        present = self.value_of(node.id) if isinstance(node, ast.Name) else ABSENT
+        if (
+            isinstance(node, ast.Name)
+            and is_same(present, value)
+            and is_same(statement.inputs.get(node.id, value), value)
+        ):
+            statement.inputs[node.id] = present
         else:
             statement.sites.append((node, value))
 
@@ -218,34 +227,48 @@ def attributes_of(definition: Definition) -> list[Attribute]:
             part = definition.parts[path]
             value = dict(parts.slots_of(part)).get(step, ABSENT)
             value = value if value is ABSENT else parts.value_to_send(part, step, value)
-            found.append(Attribute(definition, path, step, value, is_original=False))
+            found.append(Attribute(definition, path, step, value, is_original=None))
     else:
-        for slot, value, is_original in record.state():
-            if not (is_original and record.cannot_travel(slot, value)):  # a lock, say, which the statement makes
-                found.append(Attribute(definition, *slot, value, is_original))
+        for (path, step), value, is_original in record.state():
+            if not (is_original and record.cannot_travel((path, step), value)):  # a lock, say: the statement makes it
+                found.append(Attribute(definition, path, step, value, is_original))
     return [each for each in found if not str(type(each.value).__module__).startswith("nbsafe.compiled.")]
 
 
-def _is_made_again(attribute: Attribute, statement: Statement, class_attributes: frozenset[str]) -> bool:
-    """Whether running the statement, and those of its companions, certainly leaves this value in the attribute."""
-    how, value = attribute.step[0], attribute.value
-    if how == parts.DISPATCH:
+def _is_made_again(attribute: Attribute, statement: Statement, typed: ast.expr | None) -> bool:
+    """Whether running the statement, and those of its companions, leaves this value in the attribute.
+
+    `typed` is the expression that the source gives for it, if any. A task should come to the same answer as the kernel,
+    so that the files of both name the same saved module.
+    """
+    value = attribute.value
+    if attribute.step[0] == parts.DISPATCH:
         implementation = None if value is ABSENT else registry.locate(value[0])
         return value is ABSENT or (implementation is not None and implementation[0] in statement.companions)
-    if not attribute.is_original:
-        return False
-    given = [*statement.inputs.values(), *(each for _, each in statement.sites)]
-    if type(value) not in ATOMS and any(value is each for each in given):
+    sites = dict(statement.sites)
+    if typed is None:  # a decorator or a metaclass put it there
+        is_given = any(value is each for each in [*statement.inputs.values(), *sites.values()])
+        return attribute.is_original is not False and is_given and type(value) not in ATOMS
+    if attribute.is_original and (type(value) in ATOMS or parts.is_code(value)):
         return True
-    is_in_source = how in (parts.DEFAULT, parts.KEYWORD) or attribute.name in class_attributes
-    return is_in_source and (type(value) in ATOMS or parts.is_code(value))
+    match typed:
+        case ast.Constant(made):
+            return is_same(made, value)
+        case ast.Name(name) if typed not in sites:
+            return is_same(statement.inputs.get(name, ABSENT), value)
+    return typed in sites and is_same(sites[typed], value)
+
+
+def is_same(first: object, second: object) -> bool:
+    """Whether the two are one object, or are strings or numbers that nothing could tell apart."""
+    return first is second or (type(first) is type(second) and type(first) in ATOMS and repr(first) == repr(second))
 
 
 class _ParsedStatement(NamedTuple):
     source: str  # without its indent
     sites: dict[int, ast.expr]  # those that were kept, and are not inside another such
     names: list[str]  # that the rest of it reads as it runs
-    class_attributes: frozenset[str]  # that it assigns
+    typed: dict[tuple[str, Step], ast.expr]  # its defaults and class attributes, by their owner's qualified name
 
 
 @functools.lru_cache(maxsize=256)
@@ -262,18 +285,30 @@ def _parse(source: str, kept_sites: frozenset[int]) -> _ParsedStatement:
         return stand_in
 
     replace_sites(tree, take_out)
-    assigned = {"__doc__"}
-    for cls in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
-        for each in cls.body:
-            if isinstance(each, ast.Assign | ast.AnnAssign) and each.value:
-                assigned.update(statements.bound_names(each))
     outermost = dict(sites[node] for node in ast.walk(tree) if node in sites)
     names = [name for name in names_read_at_once([tree]) if not name.startswith("__")]
-    return _ParsedStatement(source, outermost, names, frozenset(assigned))
+    typed = {(owner, step): sites[node][1] if node in sites else node for owner, step, node in _typed_values(tree, "")}
+    return _ParsedStatement(source, outermost, names, typed)
+
+
+def _typed_values(node: ast.stmt, outer: str) -> Iterator[tuple[str, Step, ast.expr]]:
+    """Yield the defaults and class attributes in a statement. `outer` is the qualified name of the class around it."""
+    match node:
+        case ast.FunctionDef(name, arguments) | ast.AsyncFunctionDef(name, arguments):
+            owner = f"{outer}.{name}".lstrip(".")
+            yield from ((owner, (parts.DEFAULT, index), each) for index, each in enumerate(arguments.defaults))
+            keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+            yield from ((owner, (parts.KEYWORD, keyword.arg), each) for keyword, each in keywords if each)
+        case ast.ClassDef(name):
+            for member in node.body:
+                yield from _typed_values(member, f"{outer}.{name}".lstrip("."))
+        case ast.Assign([ast.Name(name)], ast.expr() as value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+            yield outer, (parts.VARIABLE, name), value
 
 
 def _imported_objects(origin: Origin) -> dict[int, str]:
-    """Find a library's registries and markers, as in `from dataclasses import MISSING`."""
+    """Find a library's registries and markers, as in `from collections.abc import Iterator
+    from dataclasses import MISSING`."""
     values = {name: origin.namespace.get(name) for name in origin.imports.names}
     return {
         id(value): name

@@ -20,6 +20,7 @@ from typing import Any, Literal
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.hooks import upcalls
+from nbsafe.hooks.state import PROCESS
 from nbsafe.snapshot import current
 from nbsafe.snapshot.pickling import entry_points, loading
 from nbsafe.snapshot.records import PLAIN, Path
@@ -29,7 +30,8 @@ Reduced = tuple[Any, ...]
 # "workers" is live, and brings every set-up cell.
 Copying = Literal["frozen", "live", "workers"]
 
-_is_for_workers: ContextVar[bool] = ContextVar("nbsafe_for_workers", default=False)
+# The process that is inside `for_workers`. A worker that is forked in that block is not.
+_for_workers_in: ContextVar[int] = ContextVar("nbsafe_for_workers", default=0)
 
 
 def reduce_name(definition: Definition, path: Path) -> Reduced:
@@ -72,11 +74,11 @@ def _reduce_announced(definition: Definition, path: Path, with_snapshot: object,
 @contextlib.contextmanager
 def for_workers() -> Iterator[None]:
     """Say that what is pickled in this block goes to workers. It is for a library that uses a bare `pickle.dumps`."""
-    token = _is_for_workers.set(True)
+    token = _for_workers_in.set(PROCESS.pid)
     try:
         yield
     finally:
-        _is_for_workers.reset(token)
+        _for_workers_in.reset(token)
 
 
 def copying_pickler() -> Copying | None:
@@ -85,7 +87,7 @@ def copying_pickler() -> Copying | None:
     A reducer is not told who calls it, and many libraries have a private copy of cloudpickle. So this looks at the
     pickler's own frame: `dump` for cloudpickle, which is built on the C pickler, and `pickle`'s `save` for dill.
     """
-    if _is_for_workers.get():
+    if _for_workers_in.get() == PROCESS.pid:
         return "workers"
     frame = _calling_frame()
     module = str(frame.f_globals.get("__name__"))
