@@ -10,6 +10,7 @@ opening, a class is written into one module only, and other modules import it. F
 
 from __future__ import annotations
 
+import ast
 import functools
 import gc
 import hashlib
@@ -179,6 +180,10 @@ class _Save(ModuleNeeds):
         if definition.record is None:
             constants.note_statement(definition.source)
         return super().read_definition(definition)
+
+    def add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
+        """Always by its value: a task has that and not the variable, and must write the same module as the kernel."""
+        statement.sites.append((node, value))
 
     def of(self, need: Need) -> list[Need]:
         if need not in self.edges:

@@ -170,7 +170,7 @@ class ModuleNeeds:
         for name in dict.fromkeys([*parsed.names, *(key for key in given if isinstance(key, str))]):
             statement.inputs[name] = self.value_of(name, given.get(name, ABSENT))
         for number, node in parsed.sites.items():
-            self._add_site(statement, node, None if given[number] is ABSENT else given[number])
+            self.add_site(statement, node, None if given[number] is ABSENT else given[number])
         if definition.record is not None:
             statement.companions = list(definition.record.registrants.values())
         for attribute in attributes_of(definition):
@@ -186,10 +186,10 @@ class ModuleNeeds:
         source = FunctionSource(source.function, edited(source.text, source.quoted_annotations()))
         statement = Statement(source.text, usage)
         for node, value in source.defaults():
-            self._add_site(statement, node, value)
+            self.add_site(statement, node, value)
         return statement
 
-    def _add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
+    def add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
         """`def f(gain=GAIN)` stays as it was typed while the variable still holds that object."""
         present = self.value_of(node.id) if isinstance(node, ast.Name) else ABSENT
         if (
