@@ -43,10 +43,10 @@ _starting: ContextVar[_Epoch | None] = ContextVar("nbsafe_starting_epoch", defau
 def hook_loader_workers(hooks: Hooks, module: Any) -> None:
     def launch(*args: Any, **kwargs: Any) -> Launch:
         """Takes the user's objects from the loader, since the parameters of `_worker_loop` differ between releases."""
-        epoch = _starting.get()
-        if epoch is None:  # a subclass has started the workers itself
-            return Launch(NAME, {"args": args, "kwargs": kwargs}, hangs=True, equip=_wrap_queues)
-        return Launch(NAME, epoch.objects, hangs=True, first=next(epoch.worker_numbers) == 0, equip=_wrap_queues)
+        # There is no epoch if a subclass has started the workers itself.
+        epoch = _starting.get() or _Epoch({"args": args, "kwargs": kwargs}, itertools.count())
+        is_first = next(epoch.worker_numbers) == 0
+        return Launch(NAME, epoch.objects, hangs=True, first=is_first, equip=_wrap_queues, is_sent_code=False)
 
     hooks.launchers[module._worker_loop] = launch
 

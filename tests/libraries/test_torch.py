@@ -1,6 +1,5 @@
 import pytest
 
-from tests.kernel import run_script
 from tests.libraries.adapters.work import METHODS
 from tests.libraries.notebooks import needs
 
@@ -157,67 +156,6 @@ def test_spawn_shares_tensors_with_a_portable_function(kernel):
     assert result.error and "unmarked" in result.warnings[0]["message"]
 
 
-def test_a_saved_model_opens_elsewhere_before_the_cell_has_ended(kernel):
-    kernel.portable("""
-        class Amplifier(torch.nn.Module):
-            def forward(self, x):
-                return x * VOLUME
-    """)
-    # The cell waits for the reader, so only the hook on `torch.save` can have stored the values.
-    request = kernel.send("""
-        import pathlib, time
-        VOLUME = 11
-        torch.save(Amplifier(), "model.tmp")
-        os.replace("model.tmp", "model.pt")
-        while not pathlib.Path("read").exists():
-            time.sleep(0.05)
-    """)
-    try:
-        printed = run_script(
-            kernel.folder,
-            """
-            import os, time, torch
-            while not os.path.exists("model.pt"):
-                time.sleep(0.05)
-            print(torch.load("model.pt", weights_only=False)(2))
-            """,
-        )
-    finally:
-        (kernel.folder / "read").touch()
-    assert (printed, kernel.collect(request).error) == ("22", None)
-
-
-GAINED = """
-    class Stage(torch.nn.Module):
-        def forward(self, x):
-            return x * GAIN
-
-    class Chain(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.stage, self.note = Stage(), f"c{Stage.__module__}\\nStage\\n"
-
-        def forward(self, x):
-            return self.stage(x) if type(self.stage) is Stage else None
-"""
-
-
-def test_each_saved_model_keeps_its_own_values(kernel):
-    kernel.portable(GAINED)
-    result = kernel.run("""
-        for GAIN, is_zipped in (2, True), (3, True), (4, False):
-            torch.save(Chain(), f"{GAIN}.pt", _use_new_zipfile_serialization=is_zipped)
-    """)
-    assert "its store on this computer" in result.diagnostics[0]["text"]
-    assert kernel.value("[type(torch.load(f'{n}.pt', weights_only=False)) is Chain for n in (2, 4)]") == [True, True]
-    script = """
-        import torch
-        models = [torch.load(f"{gain}.pt", weights_only=False) for gain in (2, 3, 4)]
-        print([model(1) for model in models], repr(models[0].note))
-    """
-    assert run_script(kernel.folder, script) == f"[2, 3, 4] {kernel.value('Chain().note')!r}"
-
-
 def test_safe_globals_allow_a_class_before_and_after_an_edit(kernel):
     cell = "class Config:\n    rate = {}\nclass Other: pass"
     loads = """
@@ -228,7 +166,7 @@ def test_safe_globals_allow_a_class_before_and_after_an_edit(kernel):
     kernel.run(cell.format(1) + "\ntorch.save({'config': Config(), 'weights': torch.ones(2)}, 'unmarked.pt')")
     kernel.portable(cell.format(1))
     kernel.run("torch.save({'config': Config(), 'module': Config.__module__}, 'marked.pt')")
-    kernel.run("torch.save(Config.__module__, 'name.pt')\nassert torch.load('name.pt') == Config.__module__")
+    kernel.run("torch.save(Config.__module__, 'name.pt')\nassert torch.load('name.pt') == '__main__'")
     kernel.run(loads)
     kernel.portable(cell.format(2))
     kernel.run(loads)

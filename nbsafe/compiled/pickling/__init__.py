@@ -12,3 +12,7 @@
 The functions marked `@entry_point` are called by pickles, including those in saved files, so their arguments must keep
 their meaning.
 """
+
+# A saved file may name one of these modules in a process that has not imported numba yet. That import calls
+# `compiled.install`, which needs the modules whole, so it must not happen halfway through one of them.
+import numba  # noqa: F401
