@@ -126,8 +126,8 @@ def _literals_in(tree: ast.AST) -> Iterator[object]:
                 yield from (text, *re.split(r"[\s,]+", text), *re.split(r"[/\\]", text))
             case ast.Constant(value=value) if type(value) is not int or value.bit_length() < 10_000:
                 yield value
-            case ast.keyword(arg=keyword):  # as in `dict(rate=0.1)`
-                yield keyword
+            case ast.keyword(arg=word) | ast.FunctionDef(name=word) | ast.ClassDef(name=word):
+                yield word  # the keys of `dict(rate=0.1)`, and of a registry that goes by `__name__`
             case ast.Assign(targets=[ast.Name(name)], value=shown) | ast.AnnAssign(ast.Name(name), value=shown):
                 yield from ((name, count + 1) for count in range(_computed_items(shown)))
 

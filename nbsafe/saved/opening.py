@@ -75,9 +75,10 @@ def digest_of_cell(filename: str) -> str:
 
 
 @entry_point
-def left_out(label: str) -> Placeholder:
+def left_out(label: str, is_class: bool = False) -> Placeholder:
     """Called by a saved module, for each value that it does not hold."""
-    return Placeholder(f"`{label}` was not saved, as it is no constant that a cell spells out. {_ADVICE}")
+    why = "its cell is not portable" if is_class else "it is no constant that a cell spells out"
+    return Placeholder(f"`{label}` was not saved, as {why}. {_ADVICE}")
 
 
 def add_meaning(module: str, name: str, saved: str) -> None:

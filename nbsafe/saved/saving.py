@@ -280,7 +280,8 @@ class _SavedModule(ModuleWriter):
 
     def write_other_value(self, value: object, label: str, problem: str) -> str:
         self.sections[0].imports.append("from nbsafe.entry_points import left_out as _left_out")
-        return f"_left_out({label!r})"
+        is_unmarked_class = parts.is_instance(value, type) and value.__module__ == "__main__"
+        return f"_left_out({label!r}, is_class=True)" if is_unmarked_class else f"_left_out({label!r})"
 
     def write_statement(self, need: Definition | FunctionSource, name: str) -> list[str]:
         if need not in self._elsewhere:

@@ -249,6 +249,26 @@ def test_a_definition_that_cannot_be_made_spoils_only_itself(notebook):
     assert predicted == "2" and "`slow`" in error and "`memory`" in error
 
 
+def test_registries_are_saved_and_an_unmarked_class_is_named(notebook):
+    notebook.run("class Unmarked: pass")
+    notebook.portable("""
+        import functools
+        class Plugin:
+            known = {}
+            def __init_subclass__(cls): Plugin.known[cls.__name__] = cls
+            def other(self): return Unmarked()
+            def describe(self): return describe(1)
+        class First(Plugin): pass
+        class Second(Plugin): pass
+        @functools.singledispatch
+        def describe(x): return "thing"
+        @describe.register
+        def _(x: int): return "int"
+    """)
+    found = opened(notebook, "First(), Second", "it[0].known['Second'] is it[1], it[0].describe()", "it[0].other()")
+    assert found[0] == "(True, 'int')" and "`Unmarked` was not saved, as its cell is not portable" in found[1]
+
+
 def test_below_protocol_4_a_name_that_had_two_meanings_is_refused(notebook):
     notebook.portable("import pickle\nFACTOR = 2\ndef amplify(x): return FACTOR * x")
     data = notebook.value("pickle.dumps(amplify, 2)")
