@@ -34,7 +34,10 @@ class Members(NamedTuple):
     objects: Sequence[Any]
 
     def find(self, label: int) -> Any:
-        return self.objects[bisect_left(self.labels, label)]
+        position = bisect_left(self.labels, label)
+        if self.labels[position] != label:
+            raise IndexError(f"the group has no member {label}")
+        return self.objects[position]
 
     def joined_with(self, part: Members) -> Members:
         """Return these objects with those of a group that was split off from theirs."""

@@ -102,6 +102,7 @@ class Holdings(Receiver):
     def start_view(self, stale: Iterable[str]) -> None:
         self.view = self._new_namespace(self.view)
         self.superseded_bytes += self._size_of(stale)
+        self.current.clear()
 
     def _size_of(self, keys: Iterable[str]) -> int:
         """Return the size of these nodes' pickles, with those of their groups."""
@@ -155,7 +156,6 @@ class Holdings(Receiver):
                 self.groups.pop(key, None)
             else:
                 self.unloaded.add(key)
-            self.current.clear()
 
     def drop(self, keys: Iterable[str]) -> None:
         """Forget these nodes. A global keeps its object until a snapshot brings the next one."""

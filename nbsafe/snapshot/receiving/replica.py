@@ -82,8 +82,8 @@ class Replica(Holdings):
         """
         self.drop_unused()
         token = (_identity_of(snapshot), classes_only)
-        if not afresh and token in self.current and all(key in self.groups for key in wanted):
-            return {}
+        if not afresh and (known := self.current.get(token)) is not None:
+            return self._load_again(known, snapshot, lender, wanted)
         sent, always = tables.decode(snapshot)
         has_other_always, self.always = always != self.always, always
         if classes_only:
@@ -110,12 +110,22 @@ class Replica(Holdings):
             self.current[token] = nodes
         return failures
 
+    def _load_again(
+        self, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender, wanted: Collection[str]
+    ) -> dict[str, str]:
+        """For a snapshot that has been received before: load only what has been unloaded since, if anything."""
+        if self.unloaded.isdisjoint(nodes) and all(key in self.groups for key in wanted):
+            return {}
+        self._follow_splits(nodes)
+        self._undo_later_splits(nodes)
+        return Restoration(self, nodes, snapshot, lender).reload(wanted)
+
     def nodes_of(self, snapshot: Snapshot) -> dict[str, Node]:
         """Return a snapshot's nodes, without decoding them again if it has just been received."""
         return self.current.get((_identity_of(snapshot), False)) or tables.decode(snapshot)[0]
 
     def is_current(self, snapshot: Snapshot) -> bool:
-        """Whether the replica is as this very snapshot left it."""
+        """Whether this very snapshot would bring no change."""
         return (_identity_of(snapshot), False) in self.current
 
     def lacks(self, key: str, node: Node) -> bool:
@@ -155,8 +165,12 @@ class Replica(Holdings):
         """Join a group that was split after this snapshot was taken, which looks for its objects in the whole."""
         for key in [key for key in self.groups if key not in nodes]:
             for whole in records.lineage(key)[1:]:
-                if whole in nodes and whole in self.groups and not nodes[whole].version:
+                if whole not in nodes or nodes[whole].version or key not in self.groups:
+                    continue
+                if whole in self.groups:
                     self.groups[whole] = self.groups[whole].joined_with(self.groups[key])
+                else:
+                    self.unload([key])  # the whole is about to be loaded, and these objects must not exist twice
 
     def _find_stale(self, nodes: dict[str, Node], *, afresh: bool, has_adopted: bool) -> tuple[list[str], list[str]]:
         """Return what these nodes replace, and the classes that can reach a change: those stay, but their caches go."""
@@ -321,7 +335,9 @@ class Replica(Holdings):
 
 
 def _identity_of(snapshot: Snapshot) -> object:
-    return snapshot.table.path if isinstance(snapshot.table, LargeBytes) else snapshot.table
+    """Return what is equal for two snapshots with the same nodes, whose large pickles are in the same places."""
+    table = snapshot.table.path if isinstance(snapshot.table, LargeBytes) else snapshot.table
+    return table, *[each.path or each.name for each in snapshot.large]
 
 
 def _is_for_whole_process(key: str, node: Node) -> bool:

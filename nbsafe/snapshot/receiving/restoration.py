@@ -80,15 +80,26 @@ class Restoration:
             self._make(key)
         for key in values:
             self._load(key)
-        for key in wanted:
-            with contextlib.suppress(Exception):  # the caller sees that it is missing
-                self._group(key)
+        self._load_groups(wanted)
         refreshed, replica.unrefreshed = [*refreshed, *replica.unrefreshed], set()
         for key in refreshed:
             self._clear_caches(key)
         self._record_nodes()
         self._spread_failures()
         return self._failures
+
+    def reload(self, wanted: Collection[str]) -> dict[str, str]:
+        """Do the same for a snapshot of which only some values are missing, because a task has written to them."""
+        keys = [key for key in self._nodes if key in self._replica.unloaded]
+        for key in _in_loading_order(keys, self._nodes) if len(keys) > 1 else keys:
+            self._load(key)
+        self._load_groups(wanted)
+        return self._failures
+
+    def _load_groups(self, keys: Collection[str]) -> None:
+        for key in keys:
+            with contextlib.suppress(Exception):  # the caller sees that it is missing
+                self._group(key)
 
     # What a value's pickle may ask for.
 
@@ -203,6 +214,8 @@ class Restoration:
                 before = dict(parts.slots_of(part)).get(slot.step, ABSENT)
                 as_defined[key] = before if before is ABSENT else parts.value_to_send(part, slot.step, before)
             parts.set_slot(part, slot.step, value)
+            if key not in self._replica.nodes:
+                self._replica.current.clear()  # an earlier snapshot may have to withdraw it
 
     def withdraw_attributes(self) -> None:
         """Take back the attributes that the kernel set only after it had taken this snapshot.
