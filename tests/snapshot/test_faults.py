@@ -35,7 +35,7 @@ def import_error(folder, module):
 
 @pytest.mark.core
 @pytest.mark.parametrize(
-    ("damage", "error"), [(shutil.rmtree, "Run that cell again"), (cut_short, "is damaged or was edited")]
+    ("damage", "error"), [(shutil.rmtree, "cell before you open the file"), (cut_short, "is damaged or was edited")]
 )
 def test_a_damaged_store_is_reported_and_mended_by_running_the_cell(fresh, damage, error):
     fresh.portable(TRIPLE)
@@ -75,10 +75,10 @@ def test_an_unusable_store_is_refused_with_the_reason_and_workers_do_without(fre
 @posix_only
 def test_a_full_disk_loses_nothing_and_leaves_nothing(fresh):
     fresh.portable("UNIT = 'kg'\ndef unit(): return UNIT\ndef length(): return len(BIG)")
-    fresh.run("import pickle, resource\nname = pickle.dumps(unit, 2)\nremote(abs, 1)")
+    fresh.run("import pickle, resource\nname = pickle.dumps(unit)\nremote(abs, 1)")
     fresh.run("get_ipython().history_manager.enabled = False\nlimits = resource.getrlimit(resource.RLIMIT_FSIZE)")
-    fresh.run("UNIT, BIG = 'lb' * 1000, bytes(200_000)\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))")
-    notes = fresh.portable(f"{TRIPLE}\npickle.dumps(unit, 2);").diagnostics
+    fresh.run("UNIT = 'lb'\nBIG = bytes(200_000)\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))")
+    notes = fresh.portable(f"{TRIPLE}\npickle.dumps(unit);").diagnostics
     assert any(note["code"] == "NB404" and "cannot be written" in str(note["notes"]) for note in notes)
     assert fresh.value("remote(triple, 2), remote(length)") == (6, 200_000)
     fresh.run("resource.setrlimit(resource.RLIMIT_FSIZE, limits)")
@@ -100,20 +100,16 @@ def test_eight_kernels_share_one_store(start_kernel, tmp_path):
     with ThreadPoolExecutor(4) as threads:
         kernels = list(threads.map(lambda _: start_kernel(), range(8)))
     source = """%%portable
-import pickle, sys
-from nbsafe.snapshot.sending import saving
+import pickle
 def version(): return NUMBER
-for NUMBER in range(40):
-    name = pickle.dumps(version, 2)
-    saving.flush()
+files = [pickle.dumps(version) for globals()["NUMBER"] in range(40)]
 """
     requests = [kernel.send(source) for kernel in kernels]
     results = [kernel.collect(request) for kernel, request in zip(kernels, requests, strict=True)]
-    assert [(result.error, {note["code"] for note in result.diagnostics}) for result in results] == [
-        (None, {"NB403", "NB409"})
-    ] * 8
-    [name] = {kernel.value("name") for kernel in kernels}
-    assert run_script(tmp_path, f"import pickle; print(pickle.loads({name!r})())") == "39"
+    assert [(result.error, result.diagnostics) for result in results] == [(None, [])] * 8
+    [files] = {kernel.value("tuple(files)") for kernel in kernels}
+    script = f"import pickle; print([pickle.loads(file)() for file in {files!r}] == list(range(40)))"
+    assert run_script(tmp_path, script) == "True"
     assert not list((tmp_path / "store").rglob("*.partial"))
 
 
@@ -122,8 +118,9 @@ def test_a_kernel_killed_while_it_writes_leaves_the_old_values_and_no_litter(sta
     cell = "import os, pickle\ndef unit(): return UNIT"
     kernel = start_kernel()
     kernel.portable(cell)
-    name = kernel.value("(UNIT := 'kg') and pickle.dumps(unit, 2)")
-    kernel.send("UNIT = 'lb'\npickle.dumps(unit, 2)\nos.replace = lambda *paths: os.kill(os.getpid(), 9)")
+    kernel.run("UNIT = 'kg'")
+    name = kernel.value("pickle.dumps(unit)")
+    kernel.send("UNIT = 'lb'\nos.replace = lambda *paths: os.kill(os.getpid(), 9)\npickle.dumps(unit)")
     kernel.manager.provisioner.process.wait(60)
     [litter] = (tmp_path / "store").rglob("*.partial")
     assert run_script(tmp_path, f"import pickle; print(pickle.loads({name!r})())") == "kg"
@@ -293,11 +290,11 @@ def test_a_fork_while_another_thread_pickles(warm):
     require("fork")
     warm.portable(SLOW_TO_PICKLE + "def reply(pipe): pipe.send(Slow)")
     source = """
-        import pickle, threading
+        import cloudpickle, threading
         go_on, context = threading.Event(), multiprocessing.get_context("fork")
         Slow.__getstate__ = lambda self: (started.set(), go_on.wait(), {})[-1]
         started, (ours, theirs) = threading.Event(), context.Pipe()
-        sender = threading.Thread(target=pickle.dumps, args=(predict,))
+        sender = threading.Thread(target=cloudpickle.dumps, args=(predict,))
         sender.start()
         started.wait()
         child = context.Process(target=lambda: (setattr(Slow, "__getstate__", lambda self: {}), reply(theirs)))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import itertools
+import mmap
 import os
 import pickle
 import sys
@@ -32,6 +33,7 @@ class Members(NamedTuple):
 
     labels: Sequence[int]
     objects: Sequence[Any]
+    is_mapped: bool = False  # its large arrays lie in a private mapping of a file
 
     def find(self, label: int) -> Any:
         position = bisect_left(self.labels, label)
@@ -85,10 +87,12 @@ def load(pickled: Pickled, needs: tuple[str, ...], provider: Provider) -> Any:
         if pickled.names_nans:
             from nbsafe.snapshot.pickling import nans  # few workers need it
 
-            return nans.loads(stream, buffers=itertools.chain(linked, buffers))
-        return pickle.loads(stream, buffers=itertools.chain(linked, buffers))
+            loaded = nans.loads(stream, buffers=itertools.chain(linked, buffers))
+        else:
+            loaded = pickle.loads(stream, buffers=itertools.chain(linked, buffers))
     finally:
         _loading.reset(token)
+    return loaded._replace(is_mapped=True) if type(loaded) is Members and type(data.obj) is mmap.mmap else loaded
 
 
 def _provider() -> Provider:

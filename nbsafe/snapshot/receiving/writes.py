@@ -28,7 +28,6 @@ from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.graphs import reachable
 from nbsafe.snapshot import records
-from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.pickling.contents import Walk
 from nbsafe.snapshot.pickling.loading import Members
@@ -156,10 +155,17 @@ class Writes:
         groups = [key for key in nodes if key in replica.groups and key not in but]
         self._in_use.update(groups)
         if unwatched := [key for key in groups if key not in self._watched]:
-            reloaded = [key for key in unwatched if key in self._written or _is_mostly_mapped(nodes[key])]
+            reloaded = [key for key in unwatched if key in self._written or self._is_mostly_mapped(key, nodes[key])]
             for key in set(unwatched).difference(reachable(reloaded, self._groups_holding)):
                 self._watch_group(key, nodes)
         self._watch_attributes(nodes)
+
+    def _is_mostly_mapped(self, key: str, group: Node) -> bool:
+        """Whether it is mostly arrays in a file, which is mapped again sooner than it could be hashed."""
+        if not (self._replica.groups[key].is_mapped and isinstance(group.body, Value) and group.body.pickled):
+            return False
+        stream, *buffers = group.body.pickled.sizes
+        return sum(buffers) >= _HASHED_PER_LOADED * stream
 
     def _groups_holding(self, key: str) -> list[str]:
         return [holder for holder in self._replica.table.holders_of(key) if holder.startswith(GROUP)]
@@ -306,12 +312,3 @@ def _attributes_of(definition: Definition, path: Path, replica: Replica) -> dict
         return is_in_source or _key_of(definition, path, step) in replica.nodes
 
     return {step: value for step, value in found.items() if is_the_users(step)}
-
-
-def _is_mostly_mapped(group: Node) -> bool:
-    """Whether it is mostly arrays in a file, which is mapped again sooner than it could be hashed."""
-    pickled = group.body.pickled if isinstance(group.body, Value) else None
-    if pickled is None or not isinstance(pickled.data, LargeBytes) or pickled.data.path is None:
-        return False
-    stream, *others = pickled.sizes
-    return sum(others) >= max(_LARGE_ARRAY, _HASHED_PER_LOADED * stream)
