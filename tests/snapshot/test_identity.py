@@ -32,6 +32,24 @@ EVERYWHERE = {
         answer.__code__ = (lambda: LATER).__code__
         assert remote(is_shape) == [True, True, False] and remote(answer) == 2
     """,
+    "a change to the unmarked base of a portable class": """
+        # %%
+        class Base:
+            levels = [0]
+            def level(self): return self.levels[0] + STEP
+        # %% portable
+        class Derived(Base): pass
+        def level(): return Derived().level()
+        # %%
+        STEP = 0
+        assert remote(level) == 0
+        Base.levels[0] = 5
+        assert remote(level) == 5
+        Base.levels, STEP = [7], 10
+        assert remote(level) == 17
+        STEP = 20
+        assert remote(level) == 27
+    """,
     "a string that is a marker": """
         # %% portable
         GUESS = "<guess it>"

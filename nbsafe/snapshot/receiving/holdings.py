@@ -75,6 +75,7 @@ class Holdings(Receiver):
         super().__init__(session, self._new_namespace({}) if namespace is None else namespace)
         self.in_place = in_place
         self.takes_over_modules = in_place  # its definitions get the names in the generated modules, not aliases
+        self.runs_tasks = namespace is not None  # a pool's functions run in its namespace, and not only classes
         self.view = self.namespace if in_place else self._new_namespace({})  # where functions are made
         self.table = NodeTable()
         self.nodes = self.table.nodes
@@ -149,7 +150,7 @@ class Holdings(Receiver):
 
         def holders(key: str) -> list[str]:
             wholes = records.lineage(key) if key.startswith(GROUP) else []
-            return [each for each in wholes + self.table.holders_of(key) if not each.startswith((DEFINITION, INPUT))]
+            return [each for each in wholes + self.table.holders_of(key) if not each.startswith(DEFINITION)]
 
         for key in reachable(keys, holders):
             if key.startswith(GROUP):

@@ -52,7 +52,6 @@ def _lend_nothing(recipe: Recipe) -> None:
 class Replica(Holdings):
     def __init__(self, session: str, *, in_place: bool, namespace: dict[str, Any] | None = None) -> None:
         super().__init__(session, in_place=in_place, namespace=namespace)
-        self.runs_tasks = namespace is not None  # a pool's functions run in its namespace, and not only classes
         self.is_busy = False  # a Dask task is using its classes, so its values must stay as they are
         self.writes: Any = None  # a `writes.Writes`, where what tasks write is undone
         self.own_signatures: dict[tuple[str, int], bytes] = {}  # by group and label; see `shared_objects`

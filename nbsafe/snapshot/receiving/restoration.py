@@ -70,7 +70,8 @@ class Restoration:
         """Return, by key, why anything could not be made. `refreshed` are the classes whose caches must go."""
         replica, nodes = self._replica, self._nodes
         missing = [key for key, recipe in self._recipes.items() if recipe.serial not in replica.definitions]
-        values = [key for key in nodes if not key.startswith((DEFINITION, GROUP, INPUT)) and self._is_missing(key)]
+        values = [key for key in nodes if not key.startswith((DEFINITION, GROUP, INPUT))] + self._inputs_of_classes()
+        values = [key for key in values if self._is_missing(key)]
         values = sorted(_in_loading_order(values, nodes), key=_contexts_first)
         bound_by_setup = {GLOBAL + name for key in missing for name in self._recipes[key].binds}
         for key in _without_definitions(values, nodes):
@@ -125,6 +126,17 @@ class Restoration:
         return inherited if found is None and type(inherited).__name__ == kind else found
 
     # Values.
+
+    def _inputs_of_classes(self) -> list[str]:
+        """Return what the classes that are here already were made from, if they hold the kernel's very objects.
+
+        Such a class is not made again when its unmarked base changes. Loading the base is enough: cloudpickle knows it
+        again, and sets its attributes.
+        """
+        found = (self._replica.definitions.get(recipe.serial) for recipe in self._recipes.values())
+        own = [each for each in found if each and each.kind == "class" and each.namespace is self._replica.namespace]
+        nodes = [self._nodes[each.key] for each in own if each.key in self._nodes]
+        return [need for node in nodes for need in node.needs if need.startswith(INPUT) and need in self._nodes]
 
     def _is_missing(self, key: str) -> bool:
         return key not in self._replica.nodes or key in self._replica.unloaded

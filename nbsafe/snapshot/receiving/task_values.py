@@ -19,7 +19,7 @@ from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current
 from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.records import CLUSTER, Snapshot
-from nbsafe.snapshot.task import Surrounding
+from nbsafe.snapshot.task import Surrounding, Work
 
 
 def surrounding_for(call: Any) -> Surrounding:
@@ -85,7 +85,7 @@ class ThreadValues(Surrounding):
             return
         function, args, kwargs = task.work
         # Dask's task object holds the task's own arguments. Beside it are other tasks' results, which may be large.
-        own = (function, (), {}) if hasattr(function, "dependencies") else task.work
+        own: Work = (function, (), {}) if hasattr(function, "dependencies") else task.work
         turn = Turn(own, self._snapshots, may_wait=task.may_wait, report=functools.partial(task.tell, _show_conflict))
         with contextlib.ExitStack() as exits:
             try:

@@ -182,6 +182,7 @@ class Writes:
     def _watch_attributes(self, nodes: Mapping[str, Node]) -> None:
         """Note those of each definition's own object, and of each other part for which the kernel sends any."""
         replica = self._replica
+        path: Path
         for node in nodes.values():
             if isinstance(node.body, Recipe):
                 serial, path = node.body.serial, ()

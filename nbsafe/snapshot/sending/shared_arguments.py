@@ -124,7 +124,8 @@ def _snapshot_with(group: str, call: Call, origin: Origin) -> snapshots.Outgoing
         return taken
     # A forked worker in which a task has changed the object needs its pickle after all.
     roots = (*taken.definitions, *(key for key in taken.nodes if key.startswith(GLOBAL)))
-    return call.take_snapshot(origin, roots, whole=True)
+    taken = call.take_snapshot(origin, roots, whole=True)
+    return taken
 
 
 def _mapped_by_joblib(objects: dict[int, Any], threshold: int | None) -> set[int]:
