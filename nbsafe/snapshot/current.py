@@ -62,6 +62,11 @@ class pickling:
         self._token.var.reset(self._token)
 
 
+def add(**fields: Any) -> None:
+    """Add to the purpose for the rest of the enclosing `pickling` block."""
+    _variable.purpose.set(purpose()._replace(**fields))
+
+
 def is_announced() -> bool:
     """Whether the pickle is known to be for workers, and so may hold values."""
     now = purpose()
