@@ -327,8 +327,9 @@ MEASURING = """
     listed = [Params()]
     %store listed
     stored = (pathlib.Path(get_ipython().db.root) / "autorestore" / "listed").read_bytes()
-    cached = joblib.Memory("cache", verbose=0).cache(simulate)
-    found = [stored, joblib.hash([Params(), simulate]), cached.func_id.partition("ipykernel")[0]]
+    joblib.Memory("cache", verbose=0).cache(simulate)(Params())
+    folders = {path.name.partition("ipykernel")[0] for path in pathlib.Path("cache", "joblib").iterdir()}
+    found = [stored, joblib.hash([Params(), simulate]), folders]
 """
 
 

@@ -212,8 +212,11 @@ def _try_importing(module: ExportedModule, path: Path) -> str:
     request = json.dumps([path.stem, str(path.resolve()), [each for each in sys.path if isinstance(each, str)]])
     # No bytecode: its timestamp counts whole seconds, so it could pass for that of the next export.
     command = [sys.executable, "-B", "-X", "utf8", "-c", _IMPORT_WITHOUT_NBSAFE]
+    variables = {**os.environ, "PYTHON_COLORS": "0"}  # ipykernel asks for colours, which would end up in the report
     try:
-        done = subprocess.run(command, input=request.encode(), capture_output=True, timeout=_SECONDS_TO_IMPORT)
+        done = subprocess.run(
+            command, input=request.encode(), env=variables, capture_output=True, timeout=_SECONDS_TO_IMPORT
+        )
     except subprocess.TimeoutExpired:
         return f"Importing it without nbsafe had not finished after {_SECONDS_TO_IMPORT} s."
     except OSError as error:

@@ -6,6 +6,7 @@ It runs none of the user's code and gives up early on anything large, so a save 
 from __future__ import annotations
 
 import ast
+import copyreg
 import enum
 import functools
 import math
@@ -186,8 +187,9 @@ class _ExpressionWriter:
         return texts
 
     def _reduced(self, value: Any, *, is_number: bool) -> str:
+        reducer = copyreg.dispatch_table.get(type(value))  # as for `int | None`
         try:
-            reduced = value.__reduce_ex__(4)
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             raise _NoExpression from None
         if isinstance(reduced, str):  # a name in its module, such as `typing.Union` or `torch.float32`
