@@ -29,6 +29,7 @@ from nbsafe.snapshot.pickling.functions import TYPE_PARAMETERS, reduce_cell, red
 from nbsafe.snapshot.pickling.messages import announce_messages
 
 _CACHED = type(functools.cache(len))
+_SPECIAL = {FunctionType, CellType, MethodType, _CACHED, *TYPE_PARAMETERS}
 
 
 def extend(patches: Patches, pickler_class: type) -> None:
@@ -63,6 +64,8 @@ def _is_the_notebooks(obj: Any) -> bool:
 def reduce_for_plain_pickler(obj: Any) -> Any:
     """A `reducer_override`: return how to pickle `obj`, or NotImplemented to leave it to pickle."""
     kind = type(obj)
+    if type(kind) is type and kind not in _SPECIAL and not issubclass(kind, type):
+        return NotImplemented  # an ordinary instance, as nearly every object is
     if kind is FunctionType or issubclass(kind, type):
         return references.reduce_reference(obj) or (_reduce_by_value(obj) if goes_by_value(obj) else NotImplemented)
     if kind is CellType:
