@@ -1,11 +1,13 @@
 """A large global reaches each local worker once, through a private temporary file."""
 
+import mmap
 import os
 import stat
 import sys
 
 import pytest
 
+from nbsafe.snapshot.files import cluster_bytes, large
 from tests.kernel import run_script
 from tests.notebooks import play
 from tests.workers import WORKERS, with_workers
@@ -74,6 +76,15 @@ def test_a_memory_mapped_file_stays_shared(warm):
         assert OUT[:5].tolist() == [0, 0, 0, 3, 4]
     """
     play(warm, notebook)
+
+
+def test_copies_of_a_clusters_value_share_one_file_and_not_their_writes(monkeypatch):
+    monkeypatch.setattr(cluster_bytes, "content_of", {"value": bytes(2_000_000)}.get)
+    holders = [large.named("value"), large.named("value")]
+    first, second = (each.writable_copy() for each in holders)
+    first[0] = 1
+    assert (second[0], len(second), holders[0].writable_copy()[0]) == (0, 2_000_000, 0)
+    assert type(first.obj) is mmap.mmap and holders[0]._file is holders[1]._file
 
 
 def spooled(folder):

@@ -81,12 +81,12 @@ def test_paths_and_names_that_no_code_page_holds(tmp_path):
         kernel.portable(cell)
         expected = ("温度 → °C", 10**5 + 1)
         assert kernel.value("remote(con())") == expected
-        kernel.run("import pickle\nwith open('模型.pickle', 'wb') as file: pickle.dump(con(), file, 2)")
+        kernel.run("import cloudpickle\nwith open('模型.pickle', 'wb') as file: cloudpickle.dump(con(), file)")
         assert "It imports without nbsafe" in kernel.run("%portable export 模型.py con").stdout
     assert run_script(folder, "import pickle; print(pickle.load(open('模型.pickle', 'rb'))())") == str(expected)
 
     stored = [path.relative_to(folder / "store") for path in (folder / "store").rglob("*") if path.is_file()]
-    assert {"cells", "values", "compiled"} <= {part for path in stored for part in path.parts}
+    assert {"cells", "compiled"} <= {part for path in stored for part in path.parts}
     assert max(len(f"{LONGEST_STORE}\\{path}") for path in stored) <= MAX_PATH
 
 

@@ -19,6 +19,7 @@ from typing import Any, SupportsIndex
 from nbsafe.entry_points import entry_point
 from nbsafe.hooks.files import patiently
 from nbsafe.hooks.state import InheritedState, ProcessState
+from nbsafe.hooks.weak import WeakValues
 from nbsafe.snapshot.files import cluster_bytes
 
 LARGE = 64 * 1024  # bytes
@@ -45,8 +46,20 @@ class LargeBytes:
 
     def writable_copy(self) -> memoryview:
         """A file is mapped copy-on-write: workers share its pages until they write to them."""
-        is_in_file = self.path is not None and self.content is None
-        return memoryview(self._read_file(mmap.ACCESS_COPY) if is_in_file else bytearray(self.read()))
+        if self.content is None and self.path is not None:
+            return memoryview(self._read_file(mmap.ACCESS_COPY))
+        content = self.read()
+        mapping = self._map_from_cluster(content) if self.name and len(content) >= _WORTH_MAPPING else None
+        return memoryview(mapping or bytearray(content))
+
+    def _map_from_cluster(self, content: Any) -> Any:
+        """Each of a Dask worker's threads loads its own copy of a value. Mapped from one file, they share its pages."""
+        mappings = _Mappings.here()
+        try:
+            self._file = mappings.files[self.name] = mappings.files.get(self.name) or _NamelessFile(content)
+            return mappings.map(self._file.file.fileno(), mmap.ACCESS_COPY)
+        except OSError:  # such as a full disk
+            return None
 
     def _read_file(self, access: int) -> Any:
         has_link = bool(self.link) and os.path.exists(f"{self.path}{self.link}")
@@ -90,11 +103,30 @@ def named(name: str) -> LargeBytes:
     return large
 
 
+class _NamelessFile:
+    """It stays open while a `LargeBytes` refers to it, and leaves nothing behind if the process is killed."""
+
+    file: Any = None
+
+    def __init__(self, content: Any) -> None:
+        import tempfile  # few workers need it
+
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.file.write(content)
+        self.file.flush()
+
+    def __del__(self) -> None:
+        if self.file is not None:
+            with contextlib.suppress(OSError):
+                self.file.close()
+
+
 class _Mappings(InheritedState):
     """Counts the files that this process has mapped, so that they never use up its descriptors."""
 
     def __init__(self) -> None:
         self._open: list[weakref.ref[mmap.mmap]] = []
+        self.files: WeakValues[str, _NamelessFile] = WeakValues()  # by the name of a cluster's value
 
     def map(self, descriptor: int, access: int) -> Any:
         """Return None if there are too many already."""

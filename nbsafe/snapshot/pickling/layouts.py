@@ -72,7 +72,8 @@ def layout_of(kind: type) -> Layout | None:
     """Return None for a type whose objects only a reducer can read, such as one that keeps state in C."""
     if kind in _CONTAINERS:
         return Layout(kind, False, ())
-    if kind in copyreg.dispatch_table or issubclass(kind, type):
+    # `sentinels.py` registers a reducer for `object`, whose instances still hold nothing.
+    if (kind in copyreg.dispatch_table and kind is not object) or issubclass(kind, type):
         return None
     has_variables = kind.__dictoffset__ != 0
     if kind in _KNOWN:

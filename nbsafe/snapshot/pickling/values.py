@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from nbsafe.snapshot.files import spool
-from nbsafe.snapshot.files.large import LARGE, LargeBytes, padded
+from nbsafe.snapshot.files.large import LARGE, LargeBytes, padded, split
 from nbsafe.snapshot.pickling import arrays, nans
 from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
 from nbsafe.snapshot.pickling.states import LARGE_ARRAY
@@ -33,7 +33,6 @@ Link = tuple[Sequence[object], object]
 
 # An unpickler's memo cannot be set, so the pickle fills it: it takes each linked object as if it were a buffer.
 _TAKE_LINK = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
-_CHUNK = 512 * 1024  # bytes; it stays in the processor's cache between being copied, hashed and written
 _SAFE_DEPTH = 5000  # levels of recursion that any thread's stack has room for
 _STACK_PER_LEVEL = 1024  # bytes
 _LARGEST_STACK = (255 if sys.platform == "win32" else 1024) * 2**20
@@ -74,7 +73,7 @@ class Dump:
     def __init__(self, value: object, notes: Notes, links: Sequence[Link] = (), levels: int = 0) -> None:
         self.notes = notes
         self.error: BaseException | None = None
-        self.written: dict[tuple[int, int], bytes] = {}  # by an array's address and length: the digest of its copy
+        self._places: dict[int, tuple[int, int]] = {}  # by section: the address and length of the array that it holds
         self._sections: list[list[Any]] = []
         self._has_links, self._names_nans = bool(links), False
         self._pickled: Pickled | None = None
@@ -101,19 +100,20 @@ class Dump:
         except Exception as error:  # the user's reducers may raise anything
             self.error = error.with_traceback(None)
         else:
-            self._sections = [main.stream, *([of_links.stream] if links else []), *([view] for view in main.buffers)]
+            self._sections = [main.stream, of_links.stream] if links else [main.stream]
+            for view in main.buffers:
+                if arrays.is_array(array := _exporter(view)):
+                    self._places[len(self._sections)] = arrays.place_of(array)
+                self._sections.append([view])
 
     @functools.cached_property
     def digest(self) -> str:
-        if self._pickled is None:
-            pieces = list(padded(self._sections))
-        else:
-            data = self._pickled.data
-            pieces = [data.read() if isinstance(data, LargeBytes) else data]
-        hashed = xxhash.xxh3_128()
-        for piece in pieces:
-            hashed.update(piece)
-        return hashed.hexdigest()
+        """A digest of all its bytes, or of none if it has an error."""
+        return xxhash.xxh3_128_hexdigest(self._read())
+
+    def _read(self) -> memoryview:
+        data = self.pickled("").data
+        return memoryview(data.read() if isinstance(data, LargeBytes) else data)
 
     def pickled(self, what: str, *, in_file: bool = False) -> Pickled:
         """Copy the bytes, once, and let go of the arrays. `what` describes the value, in case it could not be pickled.
@@ -123,7 +123,9 @@ class Dump:
         if self.error is not None:
             return Pickled(problem=not_sent(what, self.error))
         if self._pickled is None:
-            data: bytes | LargeBytes | None = spool.fill(self._copy_to) if in_file and self.size >= LARGE else None
+            data: bytes | LargeBytes | None = None
+            if in_file and self.size >= LARGE:
+                data = spool.fill(self._copy_to, self.size)
             if data is None:
                 self._copy_to(content := io.BytesIO())
                 data = LargeBytes(content.getvalue()) if self.size >= LARGE else content.getvalue()
@@ -134,26 +136,17 @@ class Dump:
     def has_lost_its_file(self) -> bool:
         return self._pickled is not None and spool.is_lost(self._pickled.data)
 
+    def digests_of_arrays(self) -> dict[tuple[int, int], bytes]:
+        """Hash the copy of each large array, by the address and length of the original."""
+        sections = split(self._read(), self._sizes) if self._places else []
+        return {place: xxhash.xxh3_128_digest(sections[number]) for number, place in self._places.items()}
+
     def _copy_to(self, file: BinaryIO) -> None:
-        for piece in padded(self._sections):
-            if type(piece) is memoryview and arrays.is_array(array := _exporter(piece)):
-                self.written[arrays.place_of(array)] = _copy_and_hash(piece, file)
-            else:
-                file.write(piece)
+        file.writelines(padded(self._sections))
 
 
 def _exporter(view: memoryview) -> object:
     return memoryview(view.obj).obj if type(view.obj) is pickle.PickleBuffer else view.obj
-
-
-def _copy_and_hash(view: memoryview, file: BinaryIO) -> bytes:
-    """Return the digest of what was written. Another thread may be writing to the array, so both are of one copy."""
-    hashed = xxhash.xxh3_128()
-    for start in range(0, len(view), _CHUNK):
-        chunk = bytes(view[start : start + _CHUNK])
-        hashed.update(chunk)
-        file.write(chunk)
-    return hashed.digest()
 
 
 def not_sent(what: str, error: BaseException) -> str:

@@ -356,8 +356,9 @@ def _kept_still(group: Group, dump: Dump, reader: Reader) -> bool:
 
     If that thread later undid its change, the group would look current and its pickle be wrong for good.
     """
-    hashed = {place: reader.digests[place] for place in dump.written if place in reader.digests}
-    if any(dump.written[place] != digest for place, (digest, _) in hashed.items()):
+    written = dump.digests_of_arrays()
+    hashed = {place: reader.digests[place] for place in written if place in reader.digests}
+    if any(written[place] != digest for place, (digest, _) in hashed.items()):
         return False
     again = Reader(reader.session, reader.delivery)
     again.digests = hashed  # those were compared just now
