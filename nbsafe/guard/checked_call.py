@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nbsafe.guard.locating import CallSite, top_level_line
 from nbsafe.guard.objects import own_name
 from nbsafe.guard.sources import CellLine, Sources
-from nbsafe.guard.walk.findings import Findings
+from nbsafe.guard.walk.findings import WalkFindings
 from nbsafe.guard.walk.paths import Namer, ObjectPath
 from nbsafe.guard.workers.pools import PoolState
 from nbsafe.libraries.listener import Objects
@@ -26,7 +26,7 @@ class CheckedCall:
     sources: Sources
     sites: Sequence[CallSite]  # the notebook's lines that lead to the call, innermost first
     objects: Objects = field(default_factory=dict)  # of its first task, or of the one that failed
-    found: Findings = field(default_factory=Findings)  # by the walk through those
+    found: WalkFindings = field(default_factory=WalkFindings)  # by the walk through those
     pool: PoolState = field(default_factory=PoolState)
 
     @functools.cached_property

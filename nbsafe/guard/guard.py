@@ -25,7 +25,8 @@ from nbsafe.guard.rules import nb103_unsendable_object, nb105_cannot_rebuild, nb
 from nbsafe.guard.rules import running as rules
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import walker
-from nbsafe.guard.watch import CellWatches, Report, Watch
+from nbsafe.guard.walk.parts import WalkLimits
+from nbsafe.guard.watch import CallWatcher, CellWatchers, Report
 from nbsafe.guard.workers.pools import PoolState
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.listener import Objects, Returned
@@ -68,7 +69,7 @@ class Guard:
     def _start_cell(self) -> None:
         self._cell = self.sources.current
         self._loops: dict[Hashable, _Loop] = {}
-        self._watches = CellWatches()
+        self._watches = CellWatchers()
 
     @property
     def is_strict(self) -> bool:
@@ -76,7 +77,7 @@ class Guard:
 
     # Before a call.
 
-    def departing(self, route: Route, objects: Objects) -> ParallelCallError | Watch | None:
+    def departing(self, route: Route, objects: Objects) -> ParallelCallError | CallWatcher | None:
         if self._cell is not self.sources.current:
             self._start_cell()
         loop = self._loops.setdefault(_likeness(route, objects), _Loop())
@@ -90,7 +91,7 @@ class Guard:
             loop.rest_until = now + _REST * (now - started)
         return error or watch
 
-    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, Watch | None]:
+    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, CallWatcher | None]:
         call, watch = self._walk(route, objects), None
         is_initializer = "initializer" in objects
         if route.pool is not None and not is_initializer:
@@ -104,10 +105,10 @@ class Guard:
             call.pool.has_had_tasks = True
             problems += rules.run(rules.HAZARDS, call)
             with surviving("watching what a call's tasks change"):
-                certain, watch = self._watches.begin(call, self._reporter(call), strict=self.is_strict)
+                report = self._reporter(call, with_notes=not problems)
+                certain, watch = self._watches.begin(call, report, strict=self.is_strict)
                 problems += certain
-        warnings = [problem for problem in problems if CODES[problem.code].severity != "note"]
-        problems = warnings or problems + rules.run(rules.NOTES, call)  # a note would only distract from a warning
+        problems = _without_notes(problems) or problems + rules.run(rules.NOTES, call)
         if self.settings.assume_spawn and call.is_forked:
             problems += self._as_if_spawned(call)
         return self.report(call, problems), watch
@@ -119,13 +120,13 @@ class Guard:
         problems = evidence.confirmed(call, rules.IN_A_NEW_PROCESS, trusts_model=True)
         return [replace(each, notes=(*each.notes, _IF_SPAWNED), when_loading=False) for each in problems]
 
-    def _reporter(self, call: CheckedCall) -> Report:
+    def _reporter(self, call: CheckedCall, *, with_notes: bool) -> Report:
         """Gives what shows problems under this call's cell, later and from any thread. It keeps none of its objects."""
         bare = CheckedCall(Route(call.route.call), self.sources, call.sites)
         context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
 
         def report(problems: Sequence[Problem]) -> None:
-            if problems:
+            if problems := problems if with_notes else _without_notes(problems):
                 with OUTPUT_LOCK:  # so that no worker is forked with a stream's lock held
                     context.copy().run(reporting.report, bare, problems, strict=False)
 
@@ -177,7 +178,7 @@ class Guard:
     def _latest_call(self, route: Route) -> _LatestCall:
         return (route.pool is not None and self._latest.get(route.pool)) or _LatestCall([], None)
 
-    def _walk(self, route: Route, objects: Objects, limits: walker.WalkLimits = walker.BEFORE_A_CALL) -> CheckedCall:
+    def _walk(self, route: Route, objects: Objects, limits: WalkLimits = walker.BEFORE_A_CALL) -> CheckedCall:
         pool = self._state_of(route.pool)
         if route.start_method == "cluster" and any(group.at_fork for group in pool.groups):
             route = route._replace(start_method="fork")
@@ -191,6 +192,11 @@ class Guard:
 
     def report(self, call: CheckedCall, problems: Sequence[Problem]) -> ParallelCallError | None:
         return reporting.report(call, problems, strict=self.is_strict)
+
+
+def _without_notes(problems: Sequence[Problem]) -> list[Problem]:
+    """A note would only distract from a warning about the same call."""
+    return [problem for problem in problems if CODES[problem.code].severity != "note"]
 
 
 def _failures_to_load(call: CheckedCall) -> list[Problem]:

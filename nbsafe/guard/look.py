@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Observation(NamedTuple):
 class Looks(ProcessState):
     def __init__(self) -> None:
         self.tasks_seen: Counter[str] = Counter()  # in a worker, by key
+        self.one_at_a_time = threading.Lock()
         self.receivers: dict[str, Callable[[Observation], None]] = {}  # in the kernel, by key
 
 
@@ -58,14 +60,18 @@ class Look(Surrounding):
 
     @contextlib.contextmanager
     def around(self, task: Task) -> Iterator[None]:
-        seen = Looks.here().tasks_seen
-        seen[self.key] += 1
-        if seen[self.key] > 2:
+        looks = Looks.here()
+        # Two threads that share a generator both see it leave one state, though they get different numbers.
+        if looks.tasks_seen[self.key] >= 2 or not looks.one_at_a_time.acquire(blocking=False):
             yield
             return
-        before = _Before(self.names, only_generators=seen[self.key] == 2)
-        yield
-        observation = before.compare()
+        try:
+            looks.tasks_seen[self.key] += 1
+            before = _Before(self.names, only_generators=looks.tasks_seen[self.key] > 1)
+            yield
+            observation = before.compare()
+        finally:
+            looks.one_at_a_time.release()
         if observation.moves or observation.changed:
             task.tell(_receive, self.key, observation)
 

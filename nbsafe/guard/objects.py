@@ -137,6 +137,16 @@ def is_user_module(module: object) -> TypeGuard[ModuleType]:
     return is_a(name, str) and type(file) is str and _is_user_file(str(name), file)
 
 
+def user_modules() -> dict[str, ModuleType]:
+    """Those that have been imported. Each fork asks, and a kernel may have thousands of modules."""
+    return {name: module for name, module in list(sys.modules.items()) if _names_user_module(name, id(module))}
+
+
+@functools.lru_cache(maxsize=20_000)
+def _names_user_module(name: str, identity: int) -> bool:
+    return is_user_module(sys.modules.get(name))
+
+
 @functools.lru_cache(maxsize=20_000)
 def _is_user_file(name: str, file: str) -> bool:
     if name.partition(".")[0] in ("nbsafe", "__main__", "__mp_main__") or not file.endswith(".py"):

@@ -1,7 +1,7 @@
 """Follows a call beyond its first task, for the two rules that need to: NB310 and NB401. It runs in the kernel.
 
 A shared generator does harm only if there is a second task, and only a worker can see what a task changes. So the guard
-gives the adapter a `Watch`. That is shown each task as it goes, and adds a `Look` to the first few.
+gives the adapter a `CallWatcher`. That is shown each task as it goes, and adds a `Look` to the first few.
 """
 
 from __future__ import annotations
@@ -41,14 +41,14 @@ def shows_its_tasks(call: CheckedCall) -> bool:
     return call.route.takes_settings and not call.route.starts_process and "task" in call.objects
 
 
-class CellWatches:
+class CellWatchers:
     """What is remembered of one cell's calls."""
 
     def __init__(self) -> None:
         self._given: dict[int, nb310.CopiedGenerator] = {}  # to an earlier task, by the generator's id
         self._looks: dict[Hashable, _Looking | None] = {}  # by the task's code
 
-    def begin(self, call: CheckedCall, report: Report, *, strict: bool) -> tuple[list[Problem], Watch | None]:
+    def begin(self, call: CheckedCall, report: Report, *, strict: bool) -> tuple[list[Problem], CallWatcher | None]:
         """Gives what the first task shows already, and what is to see the others.
 
         With `strict` the call must be stopped before it begins, so a second task is assumed.
@@ -65,7 +65,7 @@ class CellWatches:
             looking = self._looks[key]
         elif not can_look:
             problems += nb401.from_source(call)
-        return problems, Watch(call, copied, looking, report) if copied or looking else None
+        return problems, CallWatcher(call, copied, looking, report) if copied or looking else None
 
     def _is_repeat(self, copied: nb310.CopiedGenerator) -> bool:
         """Whether an earlier task of this cell took the same generator along, in the same state."""
@@ -73,7 +73,7 @@ class CellWatches:
         return earlier is not None and earlier.state == copied.state
 
 
-class Watch:
+class CallWatcher:
     """Is called with each task of one call, and gives what is to surround that task."""
 
     def __init__(

@@ -49,7 +49,3 @@ class GuardInterface(Protocol):
 
     def retires_workers(self, pool: object) -> bool:
         """Asked by an adapter that can replace `pool`'s workers, and does so if a module of theirs has been edited."""
-
-
-Listener = GuardInterface
-Follower = TaskWatcher

@@ -37,7 +37,7 @@ def test_message_and_its_remedy(story, request):
                 notebook.portable(cell["source"])
         else:
             notes = notebook.run(call if kind == "again" else source).diagnostics
-            assert {note["code"] for note in notes} <= {"NB407"}  # a set-up cell's own
+            assert {note["code"] for note in notes} <= {"NB401", "NB407"}  # a task may still write to a global
 
 
 def test_every_code_has_a_message_here_and_a_section_in_the_docs():

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import types
 import weakref
 
 import pytest
@@ -65,6 +66,12 @@ def test_size_limit():
     assert paths([0] * 50_000 + [threading.Lock()], walker.AFTER_A_FAILURE) == ["args[0][50000]"]
     rows = [[0] * 1000 for _ in range(110)]
     assert (paths([*rows[:90], [threading.Lock()]]), paths([*rows, [threading.Lock()]])) == (["args[0][90][0]"], [])
+
+
+def test_only_the_first_of_many_like_objects_are_walked_before_a_call():
+    rows = [types.SimpleNamespace(held=None) for _ in range(200)]
+    rows[10].held, rows[150].held = threading.Lock(), threading.Lock()
+    assert (len(paths(rows)), len(paths(rows, walker.AFTER_A_FAILURE))) == (1, 2)
 
 
 def test_an_object_that_never_ends():

@@ -14,16 +14,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator
+from types import CodeType
 
 from nbsafe.compiled import inspection as compiled
-from nbsafe.definitions.source.bytecode import (
-    global_use,
-    names_in_query,
-    names_in_text,
-    nested_code,
-    points_into_main,
-    texts_in,
-)
+from nbsafe.definitions.source.bytecode import global_use, nested_code, usage_of
+from nbsafe.definitions.source.strings import entry_point_in, names_in_query, texts_in
 from nbsafe.diagnostics.output import Policy
 from nbsafe.diagnostics.wording import quoted, with_article
 from nbsafe.guard.checked_call import CheckedCall, Problem
@@ -81,27 +76,28 @@ def _path_to_definition(culprit: Culprit) -> ObjectPath:
 
 def named_in_text(call: CheckedCall) -> Iterator[Problem]:
     """Looks at the strings among the first task's arguments, and at those in code that makes a pandas query."""
-    functions = [visit.obj for visit in call.found.functions if is_notebook_function(visit.obj)]
-    codes = [code for function in functions for code in nested_code(function.__code__)]
-    querying = [code for code in codes if {"query", "eval"} & {*code.co_names}] if "pandas" in sys.modules else []
-    local_names = {name for code in querying for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
+    codes = [visit.obj.__code__ for visit in call.found.functions if is_notebook_function(visit.obj)]
+    querying = [code for code in codes if usage_of(code).runs_queries] if "pandas" in sys.modules else []
+    # pandas looks among the caller's local variables first.
+    local_names = {name for outer in querying for code in nested_code(outer) for name in _locals_of(code)}
     uses_globals = call.found.has_portable and any("globals" in global_use(code).names for code in codes)
     given = _given_texts(call)
 
-    for text in [*given, *(text for code in querying for text in texts_in(code.co_consts))]:
-        if points_into_main(text):
-            for name in names_in_text(text, ()):
-                advice = f'pass `{name}` itself, or write `"__main__:{name}"` in a portable task\'s own code'
-                yield from _if_left_behind(call, name, f"__main__:{name}", advice)
-        elif querying:
-            for name in sorted(set(names_in_query(text)) - local_names - call.found.names):
-                yield from _if_left_behind(
-                    call, name, f"@{name}", f"pass `{name}` to the task as an argument of that name"
-                )
+    for text in [*given, *(text for code in querying for text in usage_of(code).strings)]:
+        if name := entry_point_in(text):
+            advice = f'pass `{name}` itself, or write `"__main__:{name}"` in a portable task\'s own code'
+            yield from _if_left_behind(call, name, f"__main__:{name}", advice, in_main=True)
+        for name in sorted(set(names_in_query(text)) - local_names - call.found.names) if querying else ():
+            advice = f"pass `{name}` to the task as an argument of that name"
+            yield from _if_left_behind(call, name, f"@{name}", advice)
     for name in given if uses_globals else ():
         if not any(name in global_use(code).assigned for code in codes):
             advice = f"pass `{name}` itself, or keep such values in a dict that the task reads"
             yield from _if_left_behind(call, name, f'"{name}"', advice)
+
+
+def _locals_of(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames + code.co_cellvars + code.co_freevars
 
 
 def _given_texts(call: CheckedCall) -> list[str]:
@@ -112,7 +108,10 @@ def _given_texts(call: CheckedCall) -> list[str]:
     return [text for each in given for text in texts_in(each)]
 
 
-def _if_left_behind(call: CheckedCall, name: str, spelling: str, advice: str) -> Iterator[Problem]:
+def _if_left_behind(
+    call: CheckedCall, name: str, spelling: str, advice: str, in_main: bool = False
+) -> Iterator[Problem]:
+    """A problem, unless workers have this global anyway. An entry point needs it `in_main`, their `__main__`."""
     if name not in notebook() or name in call.pool.initializer.assigns:
         return
     if call.is_forked:
@@ -121,7 +120,7 @@ def _if_left_behind(call: CheckedCall, name: str, spelling: str, advice: str) ->
     else:
         workers_have_it = files.main_file_is_run(call.route) and files.main_file_may_define(name)
     functions = [visit.obj for visit in call.found.functions]
-    if not (workers_have_it or inspection.sends_global(functions, name, in_main=spelling.startswith("__main__"))):
+    if not (workers_have_it or inspection.sends_global(functions, name, in_main=in_main)):
         why = f"only the text `{spelling}` names it, so it does not go with the task"
         yield Problem(
             "NB101", (spelling,), f"workers will not have the kernel's `{name}`", ["task", name], (why,), advice

@@ -25,6 +25,8 @@ from nbsafe.guard.walk import parts, picklers
 from nbsafe.guard.walk.findings import Obstacle
 from nbsafe.guard.walk.paths import ObjectPath
 
+_FEW = parts.WalkLimits(objects=20, items=20, alike=20, all_items=20, depth=1)
+
 
 def check(call: CheckedCall) -> Iterator[Problem]:
     for culprit in culprits_of(call, "NB103"):
@@ -105,7 +107,7 @@ def _numba_data(call: CheckedCall, obstacle: Obstacle) -> Problem:
 def too_deep(call: CheckedCall) -> Problem:
     """Explains a `RecursionError` from the library's pickler."""
     roots = [ObjectPath(obj, "root", label) for label, obj in call.objects.items()]
-    arguments = [part for root in roots if type(root.obj) in CONTAINERS for part in parts.of_container(root, 20)]
+    arguments = [part for root in roots if type(root.obj) in CONTAINERS for part in parts.of_container(root, _FEW)]
     culprit = next((each for each in [*arguments, *roots] if picklers.refuses(each.obj, "cloudpickle")), roots[0])
     path = call.namer.parts(culprit)
     message = f"`{path[-1]}` is nested too deeply to be sent to workers"

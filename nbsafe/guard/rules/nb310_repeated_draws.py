@@ -43,15 +43,9 @@ class ObservedDraws:
         self._task, self._path = call.namer.name(first.obj), call.namer.parts(first.path)
         self._advice = _Advice(call.route.call, call.sites, self._task)
         self._can_repeat = _has_copies(call) and not _task_seeds(call)
+        self._is_dask = call.route.pickler == "dask"
         self._least = _SEEDS_OF_SVM if any(name.startswith("sklearn.svm") for name in call.found.modules) else 0
-        # How the user would spell a generator that is inside a global, where the walk has passed only one.
-        spellings = [
-            (str(found.key), _spelling(call, each))
-            for _, each in _generators(call)
-            if (found := each.path.nearest_global())
-        ]
-        counts = Counter(name for name, _ in spellings)
-        self._spellings = {name: spelling for name, spelling in spellings if counts[name] == 1}
+        self._spellings = _spellings_by_global(call)
         self._moves: dict[int, GeneratorMove] = {}  # by the state that each started from
         self._repeated: list[GeneratorMove] = []  # not yet reported
 
@@ -59,6 +53,8 @@ class ObservedDraws:
         """Takes what one task moved."""
         for move in moves:
             if move.words_drawn is not None and move.words_drawn < self._least:
+                continue
+            if self._is_dask and move.name == "random":  # a worker's event loop draws from it all the time
                 continue
             other = self._moves.setdefault(move.start, move)
             if other is move:
@@ -82,6 +78,15 @@ class ObservedDraws:
         notes += [_LIBRARY_NOTE] if move.name in generators.library_generators() else []
         advice = self._advice.text(move.kind, spelling, move.name)
         return Problem("NB310", (move.name,), message, [*self._path, spelling or move.name], tuple(notes), advice)
+
+
+def _spellings_by_global(call: CheckedCall) -> dict[str, str]:
+    """As in `{"walker": "walker.rng"}`, for each global in which the walk has met just one generator."""
+    found: dict[str, list[str | None]] = {}
+    for kind, visit in _generators(call):
+        if kind != "SeedSequence" and (variable := visit.path.nearest_global()):
+            found.setdefault(str(variable.key), []).append(_spelling(call, visit))
+    return {name: only for name, (only, *others) in found.items() if only and not others}
 
 
 def _is_as_in_kernel(move: GeneratorMove) -> bool:

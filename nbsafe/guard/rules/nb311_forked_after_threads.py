@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import attributes, is_users_own, own_name
 from nbsafe.guard.walk.paths import ObjectPath
-from nbsafe.guard.workers.threads import Threads
+from nbsafe.guard.workers.threads import KernelThreads
 
 _OPENMP_USERS = (
     "torch.",
@@ -36,7 +36,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     if not uses:
         return
     newest = call.pool.groups[-1].at_fork if call.pool.oldest() else None
-    threads = newest.threads if newest else Threads.now()
+    threads = newest.threads if newest else KernelThreads.now()
     for package, path in uses.items():
         if package == "polars":
             had_started = threads.polars_had_started()

@@ -39,7 +39,7 @@ _CONFIGURING_SQL = re.compile(r"(?i)\s*(pragma|set|use|attach|load|create\s+temp
 _NOT_WORTH_A_MENTION = ("commit", "close", "flush")
 
 
-class _Line(NamedTuple):
+class _NeededLine(NamedTuple):
     place: CellLine
     source: str
 
@@ -50,7 +50,7 @@ class Reopening:
     def __init__(self, call: CheckedCall, name: str) -> None:
         self._call, self._name = call, name
         self._statements = [(place, node) for place, node in _top_level(call) if call.has_run(place)]
-        self._lines: dict[int, _Line] = {}  # by their position among the statements
+        self._lines: dict[int, _NeededLine] = {}  # by their position among the statements
         self._left_out: list[CellLine] = []
         self._helpers: list[str] = []  # the user's own functions that those lines call
         self._names: set[str] = set()  # the variables that those lines bind
@@ -63,7 +63,7 @@ class Reopening:
         return self._is_known
 
     @property
-    def lines(self) -> list[_Line]:
+    def lines(self) -> list[_NeededLine]:
         return [self._lines[position] for position in sorted(self._lines)]
 
     def _add_binding(self, name: str, before: int) -> bool:
@@ -98,7 +98,7 @@ class Reopening:
                 ):
                     self._left_out.append(place)
                 continue
-            self._lines[position] = _Line(place, source_of(place.cell, node))
+            self._lines[position] = _NeededLine(place, source_of(place.cell, node))
 
     def _is_alias(self, node: ast.stmt) -> bool:
         if not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Attribute) and _binds(node)):
@@ -136,14 +136,13 @@ class Reopening:
             return f"move only these lines to {SETUP_CELL}{advice_to_bring_setup(call)}:{block}"
         readers = [read.reader for read in call.found.reads if read.name in self._names and read.reader]
         functions = quoted(map(call.namer.name, readers)) or "the task"
-        advice = f"{self._commit_first()}open it inside the task: begin {functions} with{block}"
+        verb = "open" if any(kinds.is_handle(notebook().get(name)) for name in self._names) else "make"
+        advice = f"{self._commit_first()}{verb} it inside the task: begin {functions} with{block}"
         # A forked `Process` runs no set-up cell, and a line in the running cell would bind the name again after it.
         if call.route.inherited or any(line.place.cell is call.sources.current for line in lines):
             return advice
-        where = f"{SETUP_CELL}, below {cell_name(last)}"
-        return (
-            f"{advice}or, to open it once in each worker, copy only those lines to {where}{advice_to_bring_setup(call)}"
-        )
+        where = f"{SETUP_CELL}, below {cell_name(last)}{advice_to_bring_setup(call)}"
+        return f"{advice}or, to {verb} it once in each worker, copy only those lines to {where}"
 
     def _commit_first(self) -> str:
         connection = next(
@@ -182,19 +181,19 @@ def _binds(node: ast.stmt) -> set[str]:
     return names | {each.asname or each.name for each in _header(node) if isinstance(each, ast.alias)}
 
 
-def _as_plain_binding(place: CellLine, node: ast.stmt, name: str) -> _Line | None:
+def _as_plain_binding(place: CellLine, node: ast.stmt, name: str) -> _NeededLine | None:
     """A statement that binds `name` and can stand alone. None if it is bound in a loop, a branch or the like."""
     if isinstance(node, ast.Assign | ast.AnnAssign | ast.ImportFrom):
-        return _Line(place, source_of(place.cell, node))
+        return _NeededLine(place, source_of(place.cell, node))
     for item in node.items if isinstance(node, ast.With) else ():
         if item.optional_vars is not None and dotted_name(item.optional_vars) == (name,):
             match item.context_expr:
                 case ast.Call(func=function, args=[opened]) if dotted_name(function)[-1:] == ("closing",):
-                    return _Line(place, f"{name} = {ast.unparse(opened)}")
+                    return _NeededLine(place, f"{name} = {ast.unparse(opened)}")
                 case ast.Call(func=function) as opened if class_attribute(type(notebook().get(name)), "__enter__"):
                     # Files and connections are their own context managers. One of the user's may give anything.
                     if not any(is_users_own(notebook().get(each)) for each in dotted_name(function)[:1]):
-                        return _Line(place, f"{name} = {ast.unparse(opened)}")
+                        return _NeededLine(place, f"{name} = {ast.unparse(opened)}")
     return None
 
 

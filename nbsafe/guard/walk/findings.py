@@ -86,7 +86,7 @@ class GlobalRead(NamedTuple):
 
 
 @dataclass
-class Findings:
+class WalkFindings:
     obstacles: list[Obstacle] = field(default_factory=list)
     has_portable: bool = False
 

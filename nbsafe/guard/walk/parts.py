@@ -11,7 +11,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.guard.objects import ATOMS, CONTAINERS, attributes, class_attribute, is_a
 from nbsafe.guard.walk.paths import ObjectPath
@@ -21,43 +21,56 @@ _CLASS_MACHINERY = frozenset({"__dict__", "__weakref__", "_abc_impl", "__annotat
 _MANY = 100
 
 
+class WalkLimits(NamedTuple):
+    objects: int
+    items: int  # of any one container
+    alike: int  # of a long one whose items are all instances of one class
+    all_items: int
+    depth: int
+
+
 def _matters(value: Any) -> bool:
     cls = type(value)
     return cls not in ATOMS or (cls in (str, bytes, bytearray) and len(value) > LARGE_BYTES)
 
 
-def _is_plain_table(values: list[Any]) -> bool:
-    """Whether these are many numbers and strings, or many rows of them. It takes no step of Python for each."""
+def _worth_walking(values: list[Any], limits: WalkLimits) -> int:
+    """How many of a container's first values to look at. It takes no step of Python for each."""
     if len(values) < _MANY:
-        return False
+        return len(values)
     classes = set(map(type, values))
     if classes <= ATOMS:
-        return True
-    has_short_rows = classes <= CONTAINERS and max(map(len, values)) < _MANY
-    return has_short_rows and ATOMS.issuperset(map(type, gc.get_referents(*values)))
+        return 0
+    if classes <= CONTAINERS:  # a table, if its rows hold only numbers and strings
+        is_table = max(map(len, values)) < _MANY and ATOMS.issuperset(map(type, gc.get_referents(*values)))
+        return 0 if is_table else len(values)
+    return limits.alike if len(classes) == 1 else len(values)
 
 
-def items(path: ObjectPath, values: Iterable[Any], limit: int) -> Iterator[ObjectPath]:
-    sample = list(islice(values, limit))
-    if not _is_plain_table(sample):
-        yield from (path.to(value, "item", index) for index, value in enumerate(sample) if _matters(value))
+def items(path: ObjectPath, values: Iterable[Any], limits: WalkLimits) -> Iterator[ObjectPath]:
+    sample = list(islice(values, limits.items))
+    for index, value in enumerate(sample[: _worth_walking(sample, limits)]):
+        if _matters(value):
+            yield path.to(value, "item", index)
 
 
-def entries(path: ObjectPath, pairs: Iterable[tuple[Any, Any]], limit: int) -> Iterator[ObjectPath]:
-    for key, value in list(islice(pairs, limit)):
+def entries(path: ObjectPath, pairs: Iterable[tuple[Any, Any]], limits: WalkLimits) -> Iterator[ObjectPath]:
+    sample = list(islice(pairs, limits.items))
+    keys, values = [key for key, _ in sample], [value for _, value in sample]
+    for key, value in sample[: max(_worth_walking(keys, limits), _worth_walking(values, limits))]:
         if type(key) not in ATOMS:
             yield path.to(key, "key")
         if _matters(value):
             yield path.to(value, "item", key)
 
 
-def of_container(path: ObjectPath, limit: int) -> Iterator[ObjectPath]:
+def of_container(path: ObjectPath, limits: WalkLimits) -> Iterator[ObjectPath]:
     container = path.obj
     if type(container) is dict:
-        return entries(path, container.items(), limit)
+        return entries(path, container.items(), limits)
     if type(container) in (set, frozenset):
-        return (part._replace(step="key", key=None) for part in items(path, container, limit))
-    return items(path, container, limit)
+        return (part._replace(step="key", key=None) for part in items(path, container, limits))
+    return items(path, container, limits)
 
 
 def of_attributes(path: ObjectPath, values: dict[Any, Any]) -> Iterator[ObjectPath]:
@@ -73,7 +86,7 @@ def of_partial(path: ObjectPath) -> Iterator[ObjectPath]:
     yield from of_attributes(path, {"args": partial.args, "keywords": partial.keywords, **attributes(partial)})
 
 
-def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limit: int) -> Iterator[ObjectPath]:
+def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limits: WalkLimits) -> Iterator[ObjectPath]:
     """The parts of what `__reduce__` returned, under the names that the object has for them."""
     padded: tuple[Any, ...] = (*reduction, None, None, None, None)
     maker, arguments, state, values, pairs, state_setter = padded[:6]
@@ -83,7 +96,7 @@ def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limit: int) -> It
     names = {id(value): name for name, value in attributes(obj).items()} if len(arguments) > 1 else {}
     if is_a(obj, tuple) and type(fields := class_attribute(type(obj), "_fields")) is tuple:  # a named tuple
         names |= dict(zip(map(id, tuple.__iter__(obj)), fields, strict=False))
-    for argument in filter(_matters, arguments[:limit]):
+    for argument in filter(_matters, arguments[: limits.items]):
         name = names.get(id(argument))
         yield path.to(argument, "attribute" if name else "hidden", name)
 
@@ -93,8 +106,8 @@ def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limit: int) -> It
             yield from of_attributes(path, piece)
         elif _matters(piece):
             yield path.to(piece, "hidden")
-    yield from items(path, values or (), limit)
-    yield from entries(path, pairs or (), limit)
+    yield from items(path, values or (), limits)
+    yield from entries(path, pairs or (), limits)
 
 
 def of_function(path: ObjectPath) -> Iterator[ObjectPath]:

@@ -15,7 +15,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
@@ -39,7 +39,8 @@ from nbsafe.guard.objects import (
     variables,
 )
 from nbsafe.guard.walk import parts, picklers, rebuilding
-from nbsafe.guard.walk.findings import BY_NBSAFE, PICKLED, Cause, Findings, GlobalRead, Obstacle, Visit, Way
+from nbsafe.guard.walk.findings import BY_NBSAFE, PICKLED, Cause, GlobalRead, Obstacle, Visit, WalkFindings, Way
+from nbsafe.guard.walk.parts import WalkLimits
 from nbsafe.guard.walk.paths import ObjectPath
 from nbsafe.guard.workers import files
 from nbsafe.hooks.faults import surviving
@@ -48,16 +49,8 @@ from nbsafe.snapshot.pickling.by_value import goes_by_value, method_goes_by_func
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import inspection
 
-
-class WalkLimits(NamedTuple):
-    objects: int
-    items: int  # of any one container
-    all_items: int
-    depth: int
-
-
-BEFORE_A_CALL = WalkLimits(objects=5_000, items=1_000, all_items=100_000, depth=60)
-AFTER_A_FAILURE = WalkLimits(objects=200_000, items=200_000, all_items=5_000_000, depth=1_000)
+BEFORE_A_CALL = WalkLimits(objects=5_000, items=1_000, alike=50, all_items=100_000, depth=60)
+AFTER_A_FAILURE = WalkLimits(objects=200_000, items=200_000, alike=200_000, all_items=5_000_000, depth=1_000)
 
 _MAIN = ("__main__", "__mp_main__")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -69,7 +62,7 @@ def walk(
     objects: Objects,
     limits: WalkLimits = BEFORE_A_CALL,
     is_inherited: Callable[[str], bool] = lambda name: True,
-) -> Findings:
+) -> WalkFindings:
     """`is_inherited` says, for forked workers, whether a global is the object that it was at the fork."""
     return _Walker(route, limits, is_inherited).run(objects)
 
@@ -80,7 +73,7 @@ class _Walker:
         self.is_forked = route.start_method == "fork"
         self.any_portable = registry.any_portable()
         self.has_numba = "numba" in sys.modules
-        self.found = Findings()
+        self.found = WalkFindings()
         self.queue: deque[tuple[Visit, int]] = deque()  # each with its depth
         self.depth = 0  # of the object that is being visited
         self.items_left = limits.all_items
@@ -90,7 +83,7 @@ class _Walker:
         self.waiting: dict[str, list[Visit]] = {}
         self.hashed_by_user: dict[int, tuple[Any, ...]] = {}  # the reductions of objects with their own `__hash__`
 
-    def run(self, objects: Objects) -> Findings:
+    def run(self, objects: Objects) -> WalkFindings:
         pickler = self.route.pickler
         way: Way = "cloudpickle" if pickler == "dask" else pickler
         for label, obj in objects.items():
@@ -199,7 +192,7 @@ class _Walker:
     def visit_builtin(self, visit: Visit) -> None:
         if type(visit.obj) in CONTAINERS and self.items_left > 0:
             self.items_left -= min(len(visit.obj), self.limits.items)
-            self.follow(visit, parts.of_container(visit.path, self.limits.items))
+            self.follow(visit, parts.of_container(visit.path, self.limits))
         self.weigh(visit, sys.getsizeof(visit.obj))
 
     def visit_instance(self, visit: Visit) -> None:
@@ -217,7 +210,7 @@ class _Walker:
             self.weigh(visit, array.nbytes)
             self.add(visit.to(its_class))
             if array.dtype == object:
-                self.follow(visit, parts.items(path, array.flat, self.limits.items))
+                self.follow(visit, parts.items(path, array.flat, self.limits))
         elif picklers.is_bulk(type(obj)):
             self.add(visit.to(its_class))
         elif picklers.travels_only_at_start(obj):
@@ -265,7 +258,7 @@ class _Walker:
             self.obstruct("constructor", visit, when_loading=True, detail=method)
         elif visit.way != "snapshot" and rebuilding.getattr_breaks_loading(obj, reduction):  # nbsafe's pickler copes
             self.obstruct("getattr", visit, when_loading=True)
-        self.follow(visit, parts.of_reduction(visit.path, reduction, self.limits.items))
+        self.follow(visit, parts.of_reduction(visit.path, reduction, self.limits))
 
     def check_hash(self, visit: Visit) -> None:
         """For an object that the walk meets a second time, in a set or as a key."""

@@ -79,6 +79,7 @@ class _Describer:
     def __init__(self, inside_libraries: bool) -> None:
         self.inside_libraries = inside_libraries
         self.objects_left, self.bytes_left = _OBJECTS, _BYTES
+        self.opaque: set[type] = set()  # the classes whose instances have been described by their identity alone
 
     def describe(self, value: Any, depth: int) -> Hashable:
         cls = type(value)
@@ -88,8 +89,8 @@ class _Describer:
             return len(value), bytes(sample) if cls is bytearray else sample
         if cls in ATOMS:
             return hex(value) if cls is int else repr(value)  # -1 and -2 hash alike, and each NaN differently
-        if depth == 0:
-            return None
+        if depth == 0 or cls in self.opaque:
+            return id(value) if depth else None
         if is_a(value, dict):
             keys, values = dict.keys(value), dict.values(value)
             return len(keys), self.each(values, depth), self.each(keys, depth), self.flat(values)
@@ -140,7 +141,9 @@ class _Describer:
             return None
         if is_a(value, numpy.generic):
             return cls.__name__, bytes(value.tobytes())
-        if cls is numpy.ndarray and not is_shared_array(value):
+        if cls is numpy.ndarray and is_shared_array(value):
+            return id(value)
+        if cls is numpy.ndarray:
             is_contiguous = value.flags.c_contiguous or value.flags.f_contiguous
             if value.nbytes <= self.bytes_left and is_contiguous and not value.dtype.hasobject:
                 self.bytes_left -= value.nbytes
@@ -167,6 +170,7 @@ class _Describer:
             return cls.__name__, self.describe(_state_of(value, self.inside_libraries), depth)
         if self.inside_libraries and not is_process_wide(value):
             return id(value), self.describe(_state_of(value, with_private_containers=True), depth)
+        self.opaque.add(cls)
         return id(value)
 
 

@@ -24,15 +24,16 @@ from nbsafe.guard.objects import (
     is_users_own,
     module_name,
     notebook,
+    user_modules,
     variables,
 )
 from nbsafe.guard.sources import Sources
-from nbsafe.guard.walk.findings import INITIALIZERS, Findings
+from nbsafe.guard.walk.findings import INITIALIZERS, WalkFindings
 from nbsafe.guard.workers import options
 from nbsafe.guard.workers.assignments import changes_in
 from nbsafe.guard.workers.files import modified
 from nbsafe.guard.workers.fingerprints import fingerprint, of_attributes, of_code
-from nbsafe.guard.workers.threads import Threads
+from nbsafe.guard.workers.threads import KernelThreads
 
 _TOGETHER = 1.0  # seconds; workers that start closer to each other than this are taken to hold the same
 _DATA = ATOMS | CONTAINERS
@@ -78,10 +79,10 @@ class KernelAtFork:
         self.ids = {name: id(value) for name, value in values.items()}
         self.variables = {name: fingerprint(value) for name, value in values.items()}
         self.attributes = {name: of_attributes(value) for name, value in values.items()}
-        changed = {change.target for change in changes_in(sources, list(sys.modules))}
+        changed = {change.target for change in changes_in(sources, user_modules())}
         self.module_attributes = {target: fingerprint(target.value()) for target in changed}
         self.options = options.changed_options()
-        self.threads = Threads.now()
+        self.threads = KernelThreads.now()
 
     def has_current(self, name: str) -> bool:
         """Whether the worker's variable is as the kernel's is."""
@@ -121,7 +122,7 @@ class InitializerEffects:
     reads: set[str] = field(default_factory=set)
     mentions: set[str] = field(default_factory=set)  # every name and attribute in its code
 
-    def learn(self, found: Findings, objects: Mapping[str, object]) -> None:
+    def learn(self, found: WalkFindings, objects: Mapping[str, object]) -> None:
         """Takes note of the initializer among a call's objects, if there is one."""
         for visit in found.functions:
             if visit.path.root in INITIALIZERS and is_notebook_function(visit.obj):
@@ -166,7 +167,7 @@ class PoolState:
             if forked_from is None:
                 self.groups.append(WorkerGroup(dict(self.latest_modules)))
             else:
-                own = {name: ModuleVersion(each) for name, each in list(sys.modules.items()) if is_user_module(each)}
+                own = {name: ModuleVersion(each) for name, each in user_modules().items()}
                 self.groups.append(WorkerGroup(own, KernelAtFork(forked_from)))
         if has_ended:
             self.groups[-1].has_ended.append(has_ended)

@@ -20,7 +20,7 @@ _GOMP_CODE = re.compile(r"(?m)^(\w+)-(\w+) r-xp .* (/.*/libgomp[^/]*)$")  # in `
 _LONGEST_SPIN = 0.5  # seconds; OpenMP's threads spin for a moment after their work, and cannot be placed until then
 
 
-class Threads(NamedTuple):
+class KernelThreads(NamedTuple):
     """The kernel's threads at one moment. What they belong to is looked up only when a task needs it."""
 
     ids: frozenset[str]  # of those that Python did not start
@@ -28,7 +28,7 @@ class Threads(NamedTuple):
     numba_had_started_openmp: bool
 
     @classmethod
-    def now(cls) -> Threads:
+    def now(cls) -> KernelThreads:
         ids: set[str] = set()
         with contextlib.suppress(OSError):
             ids = set(os.listdir(_THREADS)) - {str(each.native_id) for each in threading.enumerate()}
