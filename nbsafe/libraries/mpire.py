@@ -11,7 +11,7 @@ from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
-from nbsafe.libraries.multiprocessing.process_loading import when_unloadable
+from nbsafe.libraries.multiprocessing.unloadable import when_unloadable
 from nbsafe.snapshot.sending.search import search
 
 

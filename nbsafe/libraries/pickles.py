@@ -22,30 +22,15 @@ Data = bytes | bytearray | memoryview
 # Both are written for protocol 4 and up, which every hooked library uses.
 _MAIN = re.compile(rb"\x8c(?:\x08__main__|\x0b__mp_main__)")
 _NBSAFE = re.compile(rb"\x8c.nbsafe\.(?!cells)", re.DOTALL)
-_FRAME_SIZE = 64 * 1024
-_LENGTH_WIDTHS = {pickle.MEMOIZE[0]: 0, pickle.BINBYTES[0]: 4, pickle.BINUNICODE[0]: 4}
-_LENGTH_WIDTHS |= {code[0]: 8 for code in (pickle.FRAME, pickle.BINBYTES8, pickle.BINUNICODE8, pickle.BYTEARRAY8)}
 
 
 def mentions_main(data: Data) -> bool:
-    return _holds(_MAIN, data)
+    return _MAIN.search(data) is not None
 
 
 def needs_nbsafe(data: Data) -> bool:
     """Whether it holds portable code."""
-    return _holds(_NBSAFE, data)
-
-
-def _holds(pattern: re.Pattern[bytes], data: Data) -> bool:
-    """Search a pickle, passing over large strings and arrays, which pickle writes between its frames."""
-    start = 2
-    while len(data) - start > _FRAME_SIZE and (width := _LENGTH_WIDTHS.get(data[start])) is not None:
-        body = start + 1 + width
-        end = body + int.from_bytes(data[start + 1 : body], "little")
-        if data[start] == pickle.FRAME[0] and pattern.search(data, body, end):
-            return True
-        start = end
-    return pattern.search(data, start) is not None
+    return _NBSAFE.search(data) is not None
 
 
 def main_references(data: Data) -> list[str]:

@@ -9,7 +9,7 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.history import CellRun, History, listen
 from nbsafe.notebook.settings import NBSafe
-from nbsafe.tasks import mailbox, positions, progress, surroundings, tracebacks
+from nbsafe.tasks import chunks, mailbox, progress, surroundings, tracebacks
 from nbsafe.tasks.settings.comparing import KernelSettings, Reading
 
 
@@ -37,9 +37,9 @@ def install(patches: Patches, shell: Any, history: History, settings: NBSafe) ->
             progress.end_cell(getattr(result, "error_in_exec", None))
             for run in [run for run in before_set_up if run is not history.current]:
                 kernel_settings.note_set_up(before_set_up.pop(run), kernel_settings.read())
-            for pid in positions.read_all(mailbox.open_folder()):
+            for pid in chunks.read_positions(mailbox.open_folder()):
                 if not store.is_running(pid):
-                    positions.remove(mailbox.open_folder(), pid)
+                    chunks.remove_position(mailbox.open_folder(), pid)
 
     tracebacks.install(patches, locate)
     patches.add(history.before_run, begin_cell)

@@ -87,19 +87,3 @@ def is_for_own_workers(message: tuple[object, ...]) -> bool:
     feeder = getattr(threading.current_thread(), "_target", None)
     is_task = any(type(each).__name__ == "_CallItem" for each in message)
     return is_task or getattr(feeder, "__qualname__", "") == "Pool._handle_tasks" or is_starting_a_process()
-
-
-class _OldThread:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(purpose(), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        _variable.purpose.set(purpose()._replace(**{name: value}))
-
-
-class state:
-    thread = _OldThread()
-
-
-def submission() -> Any:
-    return purpose().call

@@ -27,6 +27,7 @@ class Route(NamedTuple):
     trial: Trial | None = None  # None if the user has replaced the pickler, which `pickler` then only resembles
     takes_settings: bool = False  # a portable task runs under the kernel's settings; see nbsafe/tasks
     by_name: bool = False  # the objects themselves are known to go as names in `__main__`
+    workers: int | None = None  # the most that the pool may have at once, where its adapter knows
     maps_arrays_over: int | None = None  # the size in bytes above which joblib maps an argument into memory
 
     @property

@@ -17,9 +17,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import ProcessState
-from nbsafe.tasks.output.limits import Limits
+from nbsafe.tasks import notices
 
 _CELLS_KEPT = 1000  # output for an older one goes to the latest
 _PATIENCE = 0.2  # seconds for which the start of a line waits for its end, so that most lines are shown whole
@@ -69,7 +68,6 @@ class CallingCell:
         self.number, self.count = number, int(shell.execution_count)
         self.limits = Limits()
         self.warnings_shown: dict[str, dict[Any, Any]] = {}  # by module, as `__warningregistry__` is
-        self.is_handling_a_record = False
         self.publisher, self.streams = shell.display_pub, {"stdout": sys.stdout, "stderr": sys.stderr}
         self.request = dict(getattr(shell, "parent_header", None) or {}).get("header")  # None in a terminal
         self._context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
@@ -126,11 +124,11 @@ class CallingCell:
         stream: Any = self.streams[name]
         if getattr(stream, "closed", False):  # the call was inside `redirect_stdout`, which has ended
             stream = getattr(sys, name)
-        if stream is not None and not self.send_directly(stream, text):
+        if stream is not None and not self._send_directly(stream, text):
             StatusLine.clear_terminal()
             stream.write(text)
 
-    def send_directly(self, stream: Any, text: str) -> bool:
+    def _send_directly(self, stream: Any, text: str) -> bool:
         """Send the text to this cell, if ipykernel's stream would give it to another."""
         if not self.request or getattr(stream, "parent_header", self.request) == self.request:
             return False
@@ -160,6 +158,33 @@ def last_drawn(line: str) -> str:
 
 def without_overdrawn(line: str) -> str:
     return line[max(line.rstrip("\r").rfind("\r"), 0) :]
+
+
+CHARACTERS, DISPLAYS, ON_SCREEN = "characters of text", "displays", "warnings and log records on the screen"
+LIMITS = {CHARACTERS: 1_000_000, DISPLAYS: 2_000, ON_SCREEN: 10_000}
+
+
+class Limits:
+    """How much output one cell takes from its tasks. More would freeze the browser, and bloat the saved notebook.
+
+    Each worker counts too, so that a flood stops at its source.
+    """
+
+    def __init__(self) -> None:
+        self._used = dict.fromkeys(LIMITS, 0)
+
+    def send(self, unit: str, amount: int = 1) -> bool:
+        """In a worker: count some output, and say whether to send it. The kernel must see the piece that overflows."""
+        self._used[unit] += amount
+        return self._used[unit] - amount <= LIMITS[unit]
+
+    def show(self, unit: str, amount: int = 1) -> int:
+        """In the kernel: count some output, and give how much of it to show. The user is told of the first cut."""
+        left = LIMITS[unit] - self._used[unit]
+        self._used[unit] += amount
+        if 0 <= left < amount:
+            notices.output_cut(LIMITS[unit], unit)
+        return max(0, min(left, amount))
 
 
 class StatusLine:
@@ -196,27 +221,3 @@ class StatusLine:
         if width := StatusLine._width_in_terminal:
             StatusLine._width_in_terminal = 0
             print("\r" + " " * width + "\r", end="", file=sys.stderr, flush=True)
-
-
-def hook_streams(patches: Patches, iostream: Any) -> None:
-    """Steer what the user's own log handlers write to ipykernel's streams, while they handle a worker's record."""
-    stream_class = iostream.OutStream
-    original_flush, original_write = stream_class.flush, stream_class.write
-
-    def handling_cell() -> CallingCell | None:
-        cell = _current.get(None)
-        return cell if cell is not None and cell.is_handling_a_record else None
-
-    def flush(stream: Any) -> None:
-        """A handler flushes each record, which takes a message and a wait. The stream's own timer sends them all."""
-        if handling_cell() is None:
-            original_flush(stream)
-
-    def write(stream: Any, text: str) -> Any:
-        cell = handling_cell()
-        return len(text) if cell is not None and cell.send_directly(stream, text) else original_write(stream, text)
-
-    patches.set_attribute(stream_class, "flush", flush)
-    # Before ipykernel 6.29 a stream knows only the latest cell.
-    if not isinstance(getattr(stream_class, "parent_header", None), property):
-        patches.set_attribute(stream_class, "write", write)

@@ -7,11 +7,16 @@ counts as one item.
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import os
+import struct
 from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
+from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.task import Work
 
 # The cells of `Chunk.position`
@@ -41,7 +46,7 @@ class Chunk:
         self._work = work
         self.function: Any = work[0]
         self.results: list[Any] = []  # of the items that have run here
-        self.position: Any = [-1, 0, 0]  # a worker replaces it with memory that the kernel shares; see positions.py
+        self.position: Any = [-1, 0, 0]  # a worker replaces it with memory that the kernel shares
 
     def __len__(self) -> int:
         return 1
@@ -154,3 +159,65 @@ def chunk_in(work: Work) -> Chunk:
         if type(batch).__module__ == "joblib._dask" and type(batch).__name__ == "Batch":
             return _JoblibBatch(work, kwargs, "tasks")
     return Chunk(work)
+
+
+# Positions. A worker that is killed says nothing, and a busy one reads nothing. So each maps a file in the mailbox's
+# folder, with three numbers: its task, the item in that task, and a task that the kernel wants stopped. Setting one
+# costs a worker no system call.
+
+
+_NUMBERS = struct.Struct("3q")
+_SUFFIX = ".position"
+
+
+class Position(NamedTuple):
+    task: int  # -1 between tasks
+    item: int
+    stopped_task: int
+
+
+class _Mapped(ProcessState):
+    def __init__(self) -> None:
+        self.folder = ""
+        self.numbers: Any = None
+
+
+def position_of_this_worker(folder: str) -> Any:
+    """In a worker: give the three numbers, to be read and set like a list. None if there is no room for the file."""
+    mapped = _Mapped.here()
+    if mapped.folder != folder:
+        mapped.folder, mapped.numbers = folder, None
+        with contextlib.suppress(OSError), open(_path(folder, os.getpid()), "w+b", buffering=0) as file:
+            file.write(_NUMBERS.pack(-1, 0, 0))
+            mapped.numbers = memoryview(mmap.mmap(file.fileno(), _NUMBERS.size)).cast("q")
+    return mapped.numbers
+
+
+def read_position(folder: str, pid: int) -> Position | None:
+    with contextlib.suppress(OSError, struct.error), open(_path(folder, pid), "rb") as file:
+        return Position(*_NUMBERS.unpack(file.read()))
+    return None
+
+
+def read_positions(folder: str) -> dict[int, Position]:
+    """Give every worker's position, by its process id."""
+    with contextlib.suppress(OSError):
+        pids = [int(name.removesuffix(_SUFFIX)) for name in os.listdir(folder) if name.endswith(_SUFFIX)]
+        return {pid: position for pid in pids if (position := read_position(folder, pid))}
+    return {}
+
+
+def ask_to_stop(folder: str, pid: int, task: int) -> None:
+    """Have a worker start no further item of this task."""
+    with contextlib.suppress(OSError), open(_path(folder, pid), "r+b") as file:
+        file.seek(STOPPED_TASK * struct.calcsize("q"))
+        file.write(struct.pack("q", task))
+
+
+def remove_position(folder: str, pid: int) -> None:
+    with contextlib.suppress(OSError):  # Windows refuses for as long as the worker lives
+        os.unlink(_path(folder, pid))
+
+
+def _path(folder: str, pid: int) -> str:
+    return os.path.join(folder, f"{pid}{_SUFFIX}")

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.task import Surrounding, Task, Work
-from nbsafe.tasks import positions
+from nbsafe.tasks import chunks
 from nbsafe.tasks.chunks import TASK, Chunk, Stopped, chunk_in
 
 SENTENCE_FILE = "<failed task>"  # the file name of the frame that carries the sentence through a pool
@@ -41,7 +41,7 @@ class Failures(Surrounding):
     def around(self, task: Task) -> Iterator[None]:
         chunk = chunk_in(task.work)
         task.work = chunk, (), {}
-        if self._folder and (shared := positions.of_this_worker(self._folder)) is not None:
+        if self._folder and (shared := chunks.position_of_this_worker(self._folder)) is not None:
             chunk.position = shared
         chunk.position[TASK] = task.number
         yield
@@ -153,7 +153,7 @@ def explain_death(pid: int, exit_code: int) -> str | None:
     """Say which item a dead worker was running, and keep it for `%portable debug`. None if it was no portable one."""
     from nbsafe.tasks import mailbox
 
-    failed, position = FailedItems.here(), positions.read(mailbox.open_folder(), pid)
+    failed, position = FailedItems.here(), chunks.read_position(mailbox.open_folder(), pid)
     task = failed.sent.get(position.task) if position else None
     if task is None or position is None:
         failed.latest_is_unknown = True

@@ -5,30 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from nbsafe.hooks.state import ProcessState
-
 
 def setting_stays(group: str, key: str, why: str) -> None:
     what = f"`{key}` in {group}" if key else group
     advice = "set it in a cell that starts with `%%portable --setup`, which also runs in each worker"
     _show("NB306", f"workers will not have the kernel's {'value of ' if key else ''}{what}", key, advice, why)
-
-
-class _Mentioned(ProcessState):
-    def __init__(self) -> None:
-        self.settings: set[tuple[str, str]] = set()
-
-
-def setting_left_over(group: str, keys: Sequence[str]) -> None:
-    """Each setting is named once in a kernel's life."""
-    mentioned = _Mentioned.here().settings
-    if not (keys := [key for key in keys if (group, key) not in mentioned]):
-        return
-    mentioned.update((group, key) for key in keys)
-    named = ", ".join(f"`{key}`" for key in keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
-    note = "later tasks in that worker run with it, and setting the default in the notebook does not take it back"
-    advice = "in a task, change settings inside a `with` block; new workers start without the change"
-    _show("NB401", f"an earlier task changed {named} in {group}, and its worker keeps that", keys[0], advice, note)
 
 
 def settings_conflict(groups: Sequence[str]) -> None:

@@ -24,7 +24,7 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot import current
 from nbsafe.snapshot.task import Surrounding, Task
-from nbsafe.tasks import positions
+from nbsafe.tasks import chunks
 from nbsafe.tasks.chunks import STOPPED_TASK, Stopped, chunk_in
 from nbsafe.tasks.failures import FailedItems
 
@@ -110,16 +110,16 @@ class Sweep(Surrounding):
 
     def _forget_dropped_results(self) -> None:
         """A loop over `imap` may stream more results than fit in memory. Keep those that are held elsewhere too."""
-        chunks = {**self._chunks, -1: [object()]}  # the last shows how many references are this method's own
-        references = {first: sys.getrefcount(results[-1]) for first, results in chunks.items()}
+        kept = {**self._chunks, -1: [object()]}  # the last shows how many references are this method's own
+        references = {first: sys.getrefcount(results[-1]) for first, results in kept.items()}
         self._bytes, own = 0, references[-1]
-        for first, results in chunks.items():
+        for first, results in kept.items():
             if references[first] <= own or results[-1] is None or isinstance(results[-1], int):  # Python shares those
                 self._chunks.pop(first, None)
 
     def results(self) -> dict[int, Any]:
-        chunks = sorted({**(self._chunks_at_failure or {}), **self._chunks}.items())
-        return {position: result for first, results in chunks for position, result in enumerate(results, first)}
+        kept = sorted({**(self._chunks_at_failure or {}), **self._chunks}.items())
+        return {position: result for first, results in kept for position, result in enumerate(results, first)}
 
     # Ending
 
@@ -174,16 +174,16 @@ class Sweep(Surrounding):
             with contextlib.suppress(OSError):
                 open(self._stop_file(), "wb").close()  # for tasks that have yet to begin
             for pid, position in self._positions().items():
-                positions.ask_to_stop(self._folder, pid, position.task)
+                chunks.ask_to_stop(self._folder, pid, position.task)
         self.is_stopped = True
         self._end()
 
     def _stop_file(self) -> str:
         return os.path.join(self._folder, f"{self._key}.stop")
 
-    def _positions(self) -> dict[int, positions.Position]:
+    def _positions(self) -> dict[int, chunks.Position]:
         """Give the positions of the workers that are running one of this map's tasks."""
-        sent, everyone = FailedItems.here().sent, positions.read_all(self._folder).items()
+        sent, everyone = FailedItems.here().sent, chunks.read_positions(self._folder).items()
         return {pid: each for pid, each in everyone if self in getattr(sent.get(each.task), "surroundings", ())}
 
     # Showing progress

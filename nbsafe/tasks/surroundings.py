@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.hooks.faults import surviving
@@ -19,7 +18,7 @@ from nbsafe.snapshot.task import Surrounding
 from nbsafe.tasks import calling_cell, mailbox
 from nbsafe.tasks.failures import Failures
 from nbsafe.tasks.messages import Messages
-from nbsafe.tasks.output import NoOutput, Output, displays, inheritance
+from nbsafe.tasks.output import NoOutput, Output, displays, running
 from nbsafe.tasks.settings.applying import LATE_START, OwnSettings
 from nbsafe.tasks.settings.comparing import KernelSettings
 
@@ -44,8 +43,7 @@ def install(patches: Patches, shell: Any, config: Any) -> None:
     patches.on_undo(mailbox.close)
     patches.on_undo(lambda: setattr(kernel, "shell", None))
     KernelSettings.here().install(patches)
-    patches.when_imported("ipykernel.iostream", partial(calling_cell.hook_streams, patches))
-    patches.at_fork(before=inheritance.hold_filters, in_child=inheritance.note)
+    patches.at_fork(before=running.hold_filters, in_child=running.note_inheritance)
 
 
 def calling_cell_now() -> calling_cell.CallingCell:

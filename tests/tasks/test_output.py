@@ -6,6 +6,7 @@ import queue
 import stat
 import time
 
+import ipykernel
 import pytest
 
 from tests.tasks.conftest import WORKERS, with_workers
@@ -101,7 +102,9 @@ def slow():
     found = outputs_until(anywhere, "displayed")
     (anywhere.folder / "stop").touch()
     anywhere.collect(waiting)
-    assert sorted(found) == [(calling, "'displayed'"), (calling, "logged\n"), (calling, "printed\n")]
+    # Before ipykernel 6.29 a stream knows only the latest cell, and it is the user's own handler that writes to it.
+    logging = calling if ipykernel.version_info >= (6, 29) else waiting
+    assert set(found) == {(calling, "'displayed'"), (logging, "logged\n"), (calling, "printed\n")}
 
 
 @pytest.mark.core

@@ -304,22 +304,6 @@ def test_the_default_colormap_follows_new_colours_under_its_name(kernel, method)
         assert kernel.value("pool.apply(lowest)") == colour
 
 
-@pytest.mark.parametrize("workers", ["spawn", "dask"])
-def test_a_setting_that_a_task_left_in_its_worker_is_named_once(kernel, workers):
-    with_workers(kernel, workers)
-    kernel.run("%%portable --setup\nimport pandas\npandas.set_option('display.width', 33)")
-    kernel.portable("""
-        def change(_):
-            time.sleep(0.05)
-            pandas.set_option("display.precision", 2)
-        def look(_):
-            time.sleep(0.05)
-    """)
-    calls = [kernel.run(f"each({task}, range(12))") for task in ("look", "change", "look", "look")]
-    notes = [[(each["code"], each["path"]) for each in call.diagnostics] for call in calls]
-    assert notes == [[], [], [("NB401", "display.precision")], []]
-
-
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_an_initializers_settings_stay_until_the_kernel_changes_them(kernel_with, method):
     kernel = kernel_with("spawn")

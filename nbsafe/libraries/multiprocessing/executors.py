@@ -18,7 +18,7 @@ from nbsafe.definitions.registry import any_portable
 from nbsafe.libraries import calls, explaining, pool_sizes
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing import picklers
-from nbsafe.libraries.multiprocessing.executor_worker import CallQueue, CouldNotLoad
+from nbsafe.libraries.multiprocessing.in_workers import CallQueue, CouldNotLoad
 from nbsafe.libraries.multiprocessing.processes import (
     pool_launcher,
     route_of_start,
@@ -45,16 +45,24 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
     maps: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
     queues, read_arguments = sys.modules["multiprocessing.queues"], pool_launcher(hooks, library, reported=True)
-    start_methods: weakref.WeakKeyDictionary[Any, StartMethod] = weakref.WeakKeyDictionary()
+    # By an executor's queue of calls: its start method, and its size unless that may grow, as loky's does.
+    known: weakref.WeakKeyDictionary[Any, tuple[StartMethod, int | None]] = weakref.WeakKeyDictionary()
 
     def route_through(call_queue: Any) -> Route:
-        method = start_methods.get(call_queue, "spawn")
+        method, size = known.get(call_queue, ("spawn", None))
         pickler, trial = (
             picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
         )
         reports = loky or runs_this_python(queues, method)
         return Route(
-            f"{library}.submit", pickler, method, call_queue, reports=reports, trial=trial, takes_settings=True
+            f"{library}.submit",
+            pickler,
+            method,
+            call_queue,
+            reports=reports,
+            trial=trial,
+            takes_settings=True,
+            workers=size,
         )
 
     def meet(executor: Any) -> None:
@@ -64,7 +72,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         if executor._initializer is not None:
             objects = {"initializer": executor._initializer, "initargs": executor._initargs}
             hooks.departing(route_of_start(library, context.Process, method, call_queue), objects)
-        start_methods[call_queue] = method
+        known[call_queue] = method, None if loky else executor._max_workers
         if not loky:  # loky's may grow
             pool_sizes.note(call_queue, executor._max_workers)
         _watch_results(hooks, module, executor, route_through(call_queue))
@@ -96,9 +104,11 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         call, queue, work = calls.take_outer_call(), executor._call_queue, (fn, args, kwargs)
         if queue is None:  # it has been shut down
             return proceed(executor, fn, *args, **kwargs)
-        if queue not in start_methods:
+        if queue not in known:
             meet(executor)
-            if start_methods[queue] == "fork" and not executor._processes:  # it forks them in this very call
+            if (
+                route_through(queue).start_method == "fork" and not executor._processes
+            ):  # it forks them in this very call
                 forks.expect(queue, fn, args, executor._initializer, executor._initargs)
         if type(fn) is partial and fn.func is module._process_chunk:
             if fn not in maps and (mapping := _mapping.get()) is not None:

@@ -4,7 +4,7 @@
       the pool cuts it into chunks  `generate`: wraps each in a Task, as the pool's thread draws it
     pool.apply_async(f, args)       a call of one task; joblib's "multiprocessing" backend comes this way too
 
-pool_pipes.py watches what the pool's threads send and receive, and pool_worker.py runs in its workers.
+pool_pipes.py watches what the pool's threads send and receive, and in_workers.py runs in its workers.
 """
 
 from __future__ import annotations
@@ -20,8 +20,7 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.libraries import calls, pool_sizes
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.libraries.multiprocessing import picklers
-from nbsafe.libraries.multiprocessing.pool_ending import hook_ending
-from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, PoolWorkers
+from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, PoolWorkers, hook_ending
 from nbsafe.libraries.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
 from nbsafe.libraries.tasks import Launch
 from nbsafe.snapshot.call import Call
@@ -58,7 +57,15 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         pickler, trial = picklers.of_messages(connection) if is_stock else picklers.Pickling("pickle", None)
         reports = (pool._state == module.INIT or pool._inqueue in workers_of) and runs_this_python(module, method)
         return Route(
-            call, pickler, method, pool._inqueue, hangs=True, reports=reports, trial=trial, takes_settings=True
+            call,
+            pickler,
+            method,
+            pool._inqueue,
+            hangs=True,
+            reports=reports,
+            trial=trial,
+            takes_settings=True,
+            workers=pool._processes,
         )
 
     def hook_map(name: str) -> None:

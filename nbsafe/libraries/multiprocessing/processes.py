@@ -25,8 +25,8 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.libraries import pickles
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.libraries.listener import Objects
-from nbsafe.libraries.multiprocessing import channels, managers, picklers
-from nbsafe.libraries.multiprocessing.process_loading import LoadWatch
+from nbsafe.libraries.multiprocessing import managers, picklers, unloadable
+from nbsafe.libraries.multiprocessing.unloadable import LoadWatch
 from nbsafe.libraries.tasks import Launch, Launcher
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.call import Call
@@ -56,7 +56,7 @@ _spawning: ContextVar[_Spawning | None] = ContextVar("nbsafe_spawning", default=
 
 
 def hook_process(hooks: Hooks, module: Any) -> None:
-    channels.hook_channels(hooks, module.__package__)
+    unloadable.hook_channels(hooks, module.__package__)
 
     @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
     def start(proceed: Proceed, process: Any) -> None:
@@ -76,7 +76,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
             _fork(proceed, process, launch)
         else:
             watch = _spawn(hooks, proceed, process, launch, route, has_nbsafe=has_nbsafe)
-        channels.note_holder(process, waited_on, watch)
+        unloadable.note_holder(process, waited_on, watch)
         if launch.pool is not None:
             hooks.started_pools.add(launch.pool)
             hooks.workers_started(launch.pool, method, _has_ended(process))
@@ -179,7 +179,7 @@ def _launch_of(hooks: Hooks, process: Any) -> Launch:
 def _channels_of(process: Any, launch: Launch) -> list[object]:
     """Give the queues and pipes on which the notebook may wait for a process. Libraries watch their own processes."""
     given = [*process._args, *process._kwargs.values(), *launch.objects.values()]
-    return list(filter(channels.is_channel, given)) if launch.call == "Process.start" else []
+    return list(filter(unloadable.is_channel, given)) if launch.call == "Process.start" else []
 
 
 def _has_ended(process: Any) -> Callable[[], bool]:

@@ -17,8 +17,8 @@ from typing import Any
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.task import Surrounding, Task
+from nbsafe.tasks.calling_cell import Limits
 from nbsafe.tasks.output import displays, logs, streams
-from nbsafe.tasks.output.limits import Limits
 from nbsafe.tasks.output.running import RunningTasks, TaskOutput
 
 

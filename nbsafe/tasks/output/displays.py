@@ -14,9 +14,10 @@ from typing import Any
 
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import ProcessState
+from nbsafe.tasks import calling_cell
+from nbsafe.tasks.calling_cell import DISPLAYS
 from nbsafe.tasks.output import running
-from nbsafe.tasks.output.inheritance import Inheritance, open_figures
-from nbsafe.tasks.output.limits import DISPLAYS
+from nbsafe.tasks.output.running import Inheritance, open_figures
 
 _DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")
 _INLINE_BACKENDS = ("inline", "ipympl", "widget", "nbagg", "notebook")
@@ -98,8 +99,6 @@ class _Shell(ProcessState):
 
 def _publish(method: str, arguments: dict[str, Any]) -> None:
     """Runs in the kernel."""
-    from nbsafe.tasks import calling_cell
-
     cell = calling_cell.current()
     if cell.limits.show(DISPLAYS):
         cell.publish(method, arguments)

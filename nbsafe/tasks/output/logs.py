@@ -21,16 +21,16 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbsafe.hooks.patches import Patches
+from nbsafe.tasks import calling_cell
+from nbsafe.tasks.calling_cell import ON_SCREEN
 from nbsafe.tasks.output import running
-from nbsafe.tasks.output.inheritance import Inheritance
-from nbsafe.tasks.output.limits import ON_SCREEN
+from nbsafe.tasks.output.running import Inheritance
 from nbsafe.tasks.output.streams import console_name
 from nbsafe.tasks.settings import name_of
 
 if TYPE_CHECKING:
     from logging import Handler, Logger, LogRecord
 
-    from nbsafe.tasks.calling_cell import CallingCell
 
 _PLAIN = (str, int, float, bool, type(None))
 # With one of these, the user has made a way of their own to the kernel's handlers.
@@ -189,18 +189,6 @@ def _filter_name(each: Any) -> tuple[object, ...]:
 # In the kernel
 
 
-@contextlib.contextmanager
-def _handling() -> Iterator[CallingCell]:
-    from nbsafe.tasks import calling_cell
-
-    cell = calling_cell.current()
-    try:
-        cell.is_handling_a_record = True
-        yield cell
-    finally:
-        cell.is_handling_a_record = False
-
-
 def _handle_record(sent: _Record) -> None:
     import logging
 
@@ -209,23 +197,23 @@ def _handle_record(sent: _Record) -> None:
     if sent.last_logger in (names := [each.name for each in chain]):
         del chain[names.index(sent.last_logger) + 1 :]
     everyone = [(each, handler) for each in chain for handler in list(each.handlers)]
-    with _handling() as cell:
+    cell = calling_cell.current()
 
-        def has_room(handler: Handler) -> bool:
-            is_on_screen = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
-            return not is_on_screen or sent.fields["levelno"] < handler.level or bool(cell.limits.show(ON_SCREEN))
+    def has_room(handler: Handler) -> bool:
+        is_on_screen = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
+        return not is_on_screen or sent.fields["levelno"] < handler.level or bool(cell.limits.show(ON_SCREEN))
 
-        if not (everyone or sent.reached or sent.printed) and logging.lastResort:
-            everyone = [(logging.root, logging.lastResort)]
-        handlers = [each for owner, each in everyone if _destination(owner, each) not in sent.reached]
-        stand_in = _stand_in(logging, logger.name, [*filter(has_room, handlers), logging.NullHandler()])
-        stand_in.disabled, stand_in.filters = logger.disabled, _filters_besides(sent.passed_filters, logger)
-        stand_in.handle(_rebuild_record(logger, sent))
-        for printed in sent.printed:
-            # A plain handler is either a twin of the kernel's, or was made only because the worker had none.
-            is_shown_already = printed.is_plain and logging.getLogger(printed.logger).handlers
-            if not is_shown_already and cell.limits.show(ON_SCREEN):
-                cell.write(printed.stream, printed.text, None, is_last=True)
+    if not (everyone or sent.reached or sent.printed) and logging.lastResort:
+        everyone = [(logging.root, logging.lastResort)]
+    handlers = [each for owner, each in everyone if _destination(owner, each) not in sent.reached]
+    stand_in = _stand_in(logging, logger.name, [*filter(has_room, handlers), logging.NullHandler()])
+    stand_in.disabled, stand_in.filters = logger.disabled, _filters_besides(sent.passed_filters, logger)
+    stand_in.handle(_rebuild_record(logger, sent))
+    for printed in sent.printed:
+        # A plain handler is either a twin of the kernel's, or was made only because the worker had none.
+        is_shown_already = printed.is_plain and logging.getLogger(printed.logger).handlers
+        if not is_shown_already and cell.limits.show(ON_SCREEN):
+            cell.write(printed.stream, printed.text, None, is_last=True)
 
 
 def _rebuild_record(logger: Logger, sent: _Record) -> LogRecord:
@@ -255,14 +243,14 @@ def _filters_besides(passed: list[object], logger: Logger) -> list[Any]:
 def _show_warning(text: str, ancestry: tuple[tuple[str, str], ...], filename: str, line: int, module: str) -> None:
     """`ancestry` names the warning's class and its bases."""
     warning = _rebuild_warning(text, ancestry)
-    with _handling() as cell:
-        if not cell.limits.show(ON_SCREEN):
-            return
-        try:
-            shown = cell.warnings_shown.setdefault(module, {})
-            warnings.warn_explicit(warning, type(warning), filename, line, module, shown)
-        except Warning:  # a filter has made it an error since the call, and the task is past that line
-            warnings.showwarning(warning, type(warning), filename, line)
+    cell = calling_cell.current()
+    if not cell.limits.show(ON_SCREEN):
+        return
+    try:
+        shown = cell.warnings_shown.setdefault(module, {})
+        warnings.warn_explicit(warning, type(warning), filename, line, module, shown)
+    except Warning:  # a filter has made it an error since the call, and the task is past that line
+        warnings.showwarning(warning, type(warning), filename, line)
 
 
 def _rebuild_warning(text: str, ancestry: tuple[tuple[str, str], ...]) -> Warning:

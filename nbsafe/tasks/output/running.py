@@ -1,4 +1,4 @@
-"""Tells a worker's hooks which portable task a print, a log record or a display belongs to.
+"""What a worker's output hooks share: which task is running, and what the worker inherited.
 
 A pool's worker runs one task at a time, so all its threads speak for that task. Dask's runs several, beside unmarked
 tasks and its own threads.
@@ -6,13 +6,14 @@ tasks and its own threads.
 
 from __future__ import annotations
 
+import sys
 import threading
 from contextvars import ContextVar
 from typing import Any
 
-from nbsafe.hooks.state import ProcessState
+from nbsafe.hooks.state import InheritedState, ProcessState
 from nbsafe.snapshot.task import Task
-from nbsafe.tasks.output.limits import Limits
+from nbsafe.tasks.calling_cell import Limits
 
 # On threads: the task that this code is part of. Dask's adapter sets it to None for an unmarked task.
 own_task: ContextVar[TaskOutput | None] = ContextVar("nbsafe_own_task")
@@ -54,3 +55,42 @@ def current() -> TaskOutput | None:
     if own in running:
         return own
     return next((task for task in running if task.older_threads is None), None)  # a thread left by an earlier task
+
+
+# Inheritance. The kernel shows a task's output itself. If a forked worker also used its copies of the kernel's streams,
+# log handlers and figures, things would be shown twice.
+
+
+class Inheritance(InheritedState):
+    """A set of objects, by identity."""
+
+    def __init__(self) -> None:
+        self._objects: dict[int, object] = {}
+
+    def __contains__(self, obj: object) -> bool:
+        return id(obj) in self._objects
+
+    def add(self, *objects: object) -> None:
+        self._objects.update({id(obj): obj for obj in objects})
+
+
+def hold_filters() -> None:
+    """In the kernel, before a fork. A worker names inherited log filters by address, which no other may then take."""
+    Inheritance.here().add(*_of_loggers("filters"))
+
+
+def note_inheritance() -> None:
+    """In a child of the kernel, just after the fork."""
+    Inheritance.here().add(sys.stdout, sys.stderr, *open_figures(), *_of_loggers("handlers"))
+
+
+def _of_loggers(attribute: str) -> list[object]:
+    logging: Any = sys.modules.get("logging")
+    loggers = (logging.root, *logging.root.manager.loggerDict.copy().values()) if hasattr(logging, "root") else ()
+    return [each for logger in loggers for each in getattr(logger, attribute, ())]
+
+
+def open_figures() -> list[Any]:
+    """Private: pyplot's own way to a figure also makes it the current one."""
+    registry = getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None)
+    return [manager.canvas.figure for manager in registry.get_all_fig_managers()] if registry else []

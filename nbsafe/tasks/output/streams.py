@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any
 
 from nbsafe.hooks.patches import Patches
+from nbsafe.tasks import calling_cell
+from nbsafe.tasks.calling_cell import CHARACTERS
 from nbsafe.tasks.output import running
-from nbsafe.tasks.output.inheritance import Inheritance
-from nbsafe.tasks.output.limits import CHARACTERS
+from nbsafe.tasks.output.running import Inheritance
 
 _LONGEST_LINE = 65536  # characters; a longer one is sent in pieces
 _REDRAW_INTERVAL = 0.05  # seconds
@@ -147,8 +148,6 @@ class _Line:
 
 def _show_text(stream: str, text: str, writer: bytes, is_redrawn: bool, is_last: bool) -> None:
     """Runs in the kernel."""
-    from nbsafe.tasks import calling_cell
-
     cell = calling_cell.current()
     if not is_redrawn and (room := cell.limits.show(CHARACTERS, len(text))) < len(text):
         text = text[: text.rfind("\n", 0, room) + 1] or text[:room]

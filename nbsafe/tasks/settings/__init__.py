@@ -13,8 +13,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbsafe.tasks.settings import colormaps
-
 Values = dict[Any, Any]
 UNSET: Any = ...  # the value of a setting that does not exist; it survives pickling
 
@@ -360,18 +358,18 @@ class RcParams(SettingsGroup):
 
     def glance(self) -> object:
         params = self.library.rcParams
-        colormap = colormaps.registered(self.library).get(str(dict.get(params, "image.cmap")))
+        colormap = _colormap_table(self.library).get(str(dict.get(params, "image.cmap")))
         return colormap, [value.copy() if type(value) is list else value for value in dict.values(params)]
 
     def read(self) -> Values:
         values = self._copy(self.library.rcParams)
-        return {**values, "image.cmap": colormaps.with_colormap(self.library, values["image.cmap"])}
+        return {**values, "image.cmap": _with_colormap(self.library, values["image.cmap"])}
 
     def defaults(self) -> Values:
         return self._first
 
     def write(self, key: Any, value: Any) -> None:
-        value = colormaps.lend(self.library, value) if type(value) is colormaps.Named else value
+        value = _lend_colormap(self.library, value) if type(value) is NamedColormap else value
         dict.__setitem__(self.library.rcParams, key, list(value) if type(value) is list else value)
 
 
@@ -491,3 +489,56 @@ GROUPS: dict[str, type[SettingsGroup]] = {
         XarrayOptions,
     )
 }
+
+
+# The default colormap goes along with its name. After `sns.set_theme()` that is "rocket", which only a process that has
+# imported seaborn knows.
+
+
+class NamedColormap(str):
+    colormap: Any
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """A cell that is run again may register other colours under the same name."""
+        return str.__eq__(self, other) is True and (
+            type(other) is not NamedColormap or bool(self.colormap == other.colormap)
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _colormap_table(matplotlib: Any) -> dict[str, Any]:
+    """Private: the table behind `colormaps`, whose public face gives a new copy each time."""
+    table = getattr(getattr(matplotlib, "colormaps", None), "_cmaps", None)
+    return table if type(table) is dict else {}
+
+
+def _with_colormap(matplotlib: Any, name: object) -> object:
+    if not isinstance(name, str) or name not in getattr(matplotlib, "colormaps", ()):
+        return name
+    named = NamedColormap(name)
+    named.colormap = matplotlib.colormaps[name]
+    return named
+
+
+def _lend_colormap(matplotlib: Any, named: NamedColormap) -> str:
+    """Register it, and give its plain name.
+
+    It makes way for its package's own, which could not be registered otherwise.
+    """
+    registry, lent = matplotlib.colormaps, str(named)
+    if lent in registry and registry[lent] != named.colormap:
+        registry.unregister(lent)
+    if lent not in registry:
+        register = registry.register
+        register(named.colormap, name=lent)
+
+        def register_in_its_place(cmap: Any, *, name: str | None = None, **options: Any) -> None:
+            if (name or getattr(cmap, "name", None)) == lent:
+                registry.unregister(lent)
+            register(cmap, name=name, **options)
+
+        registry.register = register_in_its_place
+    return lent

@@ -44,18 +44,11 @@ LATE_START = "_nbsafe_late_start"  # an attribute of a worker's `Process` object
 class Settings(Surrounding):
     """The kernel's settings for one call."""
 
-    def __init__(
-        self,
-        changes: dict[str, bytes],
-        set_up: dict[str, list[Any]],
-        has_initializer: bool,
-        cell: int,
-        on_threads: bool,
-    ) -> None:
+    def __init__(self, changes: dict[str, bytes], has_initializer: bool, cell: int, on_threads: bool) -> None:
         self.changes = changes  # by group: a pickled dict of `Change`, which may need the group's library to load
-        self.set_up = set_up  # by group: the keys that set-up cells set
         self.has_initializer = has_initializer  # or may have had one
-        self.cell, self.on_threads = cell, on_threads
+        self.cell = cell  # what a task sets lasts for its cell, as in a serial loop
+        self.on_threads = on_threads
 
     def __eq__(self, other: object) -> bool:
         """A sampler makes thousands of calls with the same settings, and a worker should apply them once."""
@@ -124,7 +117,6 @@ class WorkerSettings(ProcessState):
         self._applied: Applied | None = None
         self._filters: Filters | None = None
         self._module_count = 0  # when the settings were last checked
-        self._cell: int | None = None
 
     def own(self, settings: Settings) -> dict[str, Values]:
         """Give what the worker had before its first portable task. Its initializer may have set those."""
@@ -159,10 +151,6 @@ class WorkerSettings(ProcessState):
                 task.tell(notices.settings_conflict, groups)
             is_alone, self._running[task] = not self._running, settings
             self._settle(settings, is_alone=is_alone)
-            if is_alone and self._cell != settings.cell:
-                for group, keys in self._left_over(settings) if self._cell is not None else ():
-                    task.tell(notices.setting_left_over, group, keys)
-                self._cell = settings.cell
 
     def leave(self, task: Task) -> None:
         with self._lock:
@@ -196,26 +184,6 @@ class WorkerSettings(ProcessState):
         if self._filters is not None:
             self._filters.retire()
         self._filters = None
-
-    def _left_over(self, settings: Settings) -> Iterator[tuple[str, list[str]]]:
-        """Find settings that an earlier cell's task changed here, and that the kernel does not have.
-
-        They stay, as they do without nbsafe. But nothing that the kernel does puts them back, so the user is told.
-        Groups with no fixed keys are skipped, since imports add to those all the time.
-        """
-        for name, kind in GROUPS.items():
-            library = sys.modules.get(kind.module)
-            if library is None or kind.may_be_unset or is_being_imported(library):
-                continue
-            group, own = kind(library), self.own(settings).get(name, {})
-            now, usual, meant = (
-                group.read(),
-                group.defaults(),
-                {*settings.changes_in(name), *settings.set_up.get(name, ())},
-            )
-            changed = (key for key in usual if key in now and key not in meant and not is_same(now[key], usual[key]))
-            if keys := [key for key in changed if not is_same(now[key], own.get(key, UNSET))]:
-                yield name, keys
 
 
 class Applied:

@@ -145,8 +145,7 @@ class KernelSettings(ProcessState):
         start = self._pools.get(pool) or self._pools.setdefault(pool, _PoolStart(reading))
         names = (name for name in reading if is_local or name != Environment.name)
         changes = {name: data for name in names if (data := self._pickled_changes(name, reading[name], start))}
-        set_up = {name: list(values) for name, values in self._set_up.items() if not GROUPS[name].may_be_unset}
-        return Settings(changes, set_up, start.has_initializer, cell, on_threads)
+        return Settings(changes, start.has_initializer, cell, on_threads)
 
     def _pickled_changes(self, name: str, now: GroupReading, start: _PoolStart) -> bytes:
         known = start.compared.get(name)

@@ -39,10 +39,6 @@ def test_what_only_mentions_main_is_no_reference(stranded):
     assert pickles.main_references(cloudpickle.dumps(stranded)) == []
 
 
-def test_a_large_value_is_not_searched():
-    assert not pickles.mentions_main(pickle.dumps([1, 2, bytes(100_000), b"\x8c\x08__main__" * 20_000]))
-
-
 def test_looking_runs_nothing(tmp_path, stranded):
     class Touches:
         def __reduce__(self):
