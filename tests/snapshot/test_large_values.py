@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nbsafe.snapshot.files import cluster_bytes, large
+from nbsafe.snapshot.files import large
 from tests.kernel import run_script
 from tests.notebooks import play
 from tests.workers import WORKERS, with_workers
@@ -79,7 +79,7 @@ def test_a_memory_mapped_file_stays_shared(warm):
 
 
 def test_copies_of_a_clusters_value_share_one_file_and_not_their_writes(monkeypatch):
-    monkeypatch.setattr(cluster_bytes, "content_of", {"value": bytes(2_000_000)}.get)
+    monkeypatch.setattr(large, "_content_on_cluster", {"value": bytes(2_000_000)}.get)
     holders = [large.named("value"), large.named("value")]
     first, second = (each.writable_copy() for each in holders)
     first[0] = 1

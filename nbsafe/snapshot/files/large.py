@@ -17,10 +17,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from nbsafe.entry_points import entry_point
+from nbsafe.errors import NotPortableError
 from nbsafe.hooks.files import patiently
 from nbsafe.hooks.state import InheritedState, ProcessState
 from nbsafe.hooks.weak import WeakValues
-from nbsafe.snapshot.files import cluster_bytes
 
 LARGE = 64 * 1024  # bytes
 _ALIGNMENT = 64  # arrays are used in place, and vector instructions want them aligned
@@ -42,7 +42,7 @@ class LargeBytes:
     def read(self) -> Any:
         if self.content is not None:
             return self.content
-        return cluster_bytes.content_of(self.name) if self.name else self._read_file(mmap.ACCESS_READ)
+        return _content_on_cluster(self.name) if self.name else self._read_file(mmap.ACCESS_READ)
 
     def writable_copy(self) -> memoryview:
         """A file is mapped copy-on-write: workers share its pages until they write to them."""
@@ -101,6 +101,22 @@ def named(name: str) -> LargeBytes:
     large = LargeBytes()
     large.name = name
     return large
+
+
+def instances_of(kind: str) -> list[Any]:
+    """Return this process's `Worker`s or `Scheduler`s. Dask has no public way to them while it unpickles a task."""
+    return list(getattr(getattr(sys.modules.get("distributed"), kind, None), "_instances", ()))
+
+
+def _content_on_cluster(name: str) -> Any:
+    """The kernel registers each large value as a plugin, which Dask gives to every worker once, even a late one."""
+    for worker in instances_of("Worker"):
+        if name in worker.plugins:
+            return worker.plugins[name].content
+    for scheduler in instances_of("Scheduler"):
+        if name in scheduler.worker_plugins:
+            return pickle.loads(scheduler.worker_plugins[name]).content
+    raise NotPortableError("a large value from the notebook is no longer on the cluster; submit the task again")
 
 
 class _NamelessFile:

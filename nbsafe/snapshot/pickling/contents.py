@@ -20,8 +20,8 @@ import marshal
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_, is_not
+from itertools import chain, compress, count, repeat
+from operator import attrgetter, is_not
 from types import CodeType
 from typing import Any
 
@@ -39,6 +39,50 @@ _ATTEMPTS = 5  # to read a dict or a set that another thread is changing
 _EMPTY = ()
 _TEXT = frozenset({str, bytes})
 _FORM = attrgetter("shape", "dtype", "dtype.names", "flags.writeable")  # all of which can be set in place
+
+
+class References:
+    """What some objects refer to directly, kept so that it can be compared by identity with a few calls to C.
+
+    The garbage collector lists what they all refer to in one call: items, values, slots, classes and `__dict__`s. Two
+    things are missing from that list, and are kept beside it. It does not say where one container ends, so the lengths
+    are needed. And it leaves out the keys of a dict that has only strings for keys.
+    """
+
+    def __init__(self) -> None:
+        self._objects: list[Any] = []
+        self._referents: list[Any] = []
+        self._containers: list[Any] = []
+        self._lengths: list[int] = []
+        self._dicts: list[Any] = []
+        self._keys: list[Any] = []
+
+    def add(self, objects: list[Any]) -> None:
+        self._objects += objects
+        self._referents += gc.get_referents(*objects)
+
+    def add_containers(self, containers: list[Any], *, are_dicts: bool) -> None:
+        self.add(containers)
+        self._containers += containers
+        self._lengths += map(len, containers)
+        if are_dicts:
+            self._dicts += containers
+            self._keys += _despite_other_threads(lambda: list(chain.from_iterable(containers)))
+
+    def are_same(self, *, or_equal: bool = False) -> bool:
+        """With `or_equal`, a number or string may have been replaced by its equal, as by `counts["a"] += 0.0`."""
+        now, before = gc.get_referents(*self._objects), self._referents
+        if len(now) != len(before) or list(map(len, self._containers)) != self._lengths:
+            return False
+        for place in compress(count(), map(is_not, now, before)) if any(map(is_not, now, before)) else ():
+            new, old = now[place], before[place]
+            is_alike = or_equal and type(old) in PRIMITIVES and type(new) is type(old)
+            if not is_alike or marshal.dumps(old, 2) != marshal.dumps(new, 2):  # `==` would take -0.0 for 0.0
+                return False
+        try:
+            return list(chain.from_iterable(self._dicts)) == self._keys
+        except RuntimeError:  # another thread is changing a dict
+            return False
 
 
 class _Holders:
@@ -107,14 +151,13 @@ class Contents(_Holders):
 
     def __init__(self, objects: Iterable[Any], reader: Reader) -> None:
         super().__init__(objects, reader)
-        resizable = [(kind, alike) for kind, alike in self._containers() if kind not in (tuple, frozenset)]
-        self._resizable = [obj for _, alike in resizable for obj in alike]
-        self._dicts = [obj for kind, alike in resizable if issubclass(kind, dict) for obj in alike]
-        instances = [obj for kind, layout, alike in self._laid_out if layout.container is not kind for obj in alike]
-        self._mutable = (*self._resizable, *instances)
-        self._lengths = list(map(len, self._resizable))
-        self._referents = gc.get_referents(*self._mutable)
-        self._keys = _despite_other_threads(self._read_keys)
+        self._references = References()
+        for kind, alike in self._containers():
+            if kind not in (tuple, frozenset):
+                self._references.add_containers(alike, are_dicts=issubclass(kind, dict))
+        for kind, layout, alike in self._laid_out:
+            if layout.container is not kind:
+                self._references.add(alike)
 
         self._small_arrays, self._other_arrays = _partition(_is_hashed_directly, self.arrays)
         self._elements = [array.copy() for array in self._arrays_of_objects()]  # only to keep them alive
@@ -136,23 +179,8 @@ class Contents(_Holders):
         return all(reader.reduction(obj).error for obj in self._failing)
 
     def has_same_references(self) -> bool:
-        """Whether the containers and instances hold the same objects, in the same places.
-
-        The garbage collector lists what they all refer to in one call: items, values, slots, classes and `__dict__`s.
-        It does not say where one container ends, and it leaves out the keys of a dict that has only strings for keys.
-        """
-        referents = gc.get_referents(*self._mutable)
-        if len(referents) != len(self._referents) or list(map(len, self._resizable)) != self._lengths:
-            return False
-        if not (all(map(is_, referents, self._referents)) or _differ_only_by_equals(referents, self._referents)):
-            return False
-        try:
-            return self._read_keys() == self._keys
-        except RuntimeError:  # another thread is changing a dict
-            return False
-
-    def _read_keys(self) -> list[Any]:
-        return list(chain.from_iterable(self._dicts))
+        """Whether the containers and instances hold the same objects, in the same places."""
+        return self._references.are_same(or_equal=True)
 
     def has_same_arrays(self, reader: Reader) -> bool:
         try:
@@ -203,17 +231,6 @@ def _despite_other_threads(read: Callable[[], list[Any]]) -> list[Any]:
         with contextlib.suppress(RuntimeError):  # "dictionary changed size during iteration"
             return read()
     return read()
-
-
-def _differ_only_by_equals(now: list[Any], before: list[Any]) -> bool:
-    """Whether numbers and strings alone were replaced, each by its equal, as after `counts["a"] += 0.0`.
-
-    A worker then keeps its copy, and whatever it has put there. marshal tells 0.0 from -0.0, where `==` does not.
-    """
-    return all(
-        type(old) in PRIMITIVES and type(new) is type(old) and marshal.dumps(old, 2) == marshal.dumps(new, 2)
-        for new, old in compress(zip(now, before, strict=True), map(is_not, now, before))
-    )
 
 
 def _is_hashed_directly(array: Any) -> bool:

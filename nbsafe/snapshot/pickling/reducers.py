@@ -6,12 +6,15 @@ They run in the kernel, and the entry points in a worker.
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import functools
 import importlib
 import operator
 import os
 import sys
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 from nbsafe.definitions.parts import import_name_of, is_importable, is_instance, own_variables
 from nbsafe.entry_points import entry_point
@@ -20,6 +23,7 @@ from nbsafe.snapshot.pickling import loading
 
 Reduced = tuple[Any, ...] | None
 
+ANNOTATED = type(Annotated[int, 0])
 GENERATOR_MODULES = {"Random": "random", "RandomState": "numpy.random"}  # by the name of the class
 
 
@@ -76,6 +80,32 @@ def reduce_logger(logger: Any) -> Reduced:
     if not is_importable(type(logger)):
         return None
     return operator.getitem, ((type(logger), OnLoad(function, *arguments)), 1)
+
+
+def reduce_annotated(alias: Any) -> Reduced:
+    """Reduce an `Annotated` type whose metadata cannot be pickled, but can be made again from its own `repr`.
+
+    A portable class needs it in every worker if a field has such a type:
+
+        Positive = Annotated[int, msgspec.Meta(gt=0)]
+        pickle.dumps(Positive)  # TypeError: cannot pickle 'msgspec.Meta' object
+    """
+    return operator.getitem, (Annotated, (alias.__origin__, *map(_metadata_to_send, alias.__metadata__)))
+
+
+def _metadata_to_send(item: object) -> object:
+    """Return the item, or a call with literal arguments that has been seen to make an equal one."""
+    try:
+        if is_importable(type(item)):
+            item.__reduce_ex__(5)
+    except TypeError:
+        with contextlib.suppress(Exception):  # then it goes as a placeholder
+            call: Any = ast.parse(repr(item), mode="eval").body
+            keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+            make = functools.partial(type(item), *map(ast.literal_eval, call.args), **keywords)
+            if make() == item:
+                return OnLoad(make)
+    return item
 
 
 def reduce_with_getattr(obj: Any) -> Reduced:

@@ -21,23 +21,13 @@ from nbsafe.definitions.source.bytecode import Usage, usage_of
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current
-from nbsafe.snapshot.pickling import annotated, arrays, functions, loading, reducers, references, sentinels
+from nbsafe.snapshot.pickling import arrays, functions, loading, reducers, references, sentinels
 from nbsafe.snapshot.pickling.reducers import Reduced
 from nbsafe.snapshot.records import LOCAL, PLAIN
 
 _STARTUP_ONLY_MODULES = frozenset({"synchronize", "queues", "sharedctypes", "connection"})  # of `multiprocessing`
 _NAMESPACE = OnLoad(loading.find_namespace)
 _ANY_CELL = "<a notebook cell>"  # a cell's real file name holds the kernel's process id, and so is not repeatable
-
-_BY_EXACT_TYPE: dict[Any, Callable[[Any], Reduced]] = {
-    CellType: functions.reduce_cell,
-    ModuleType: reducers.reduce_module,
-    ModuleTag: lambda tag: (str, (str(tag),)),
-    annotated.ANNOTATED: annotated.reduce_annotated,
-    **dict.fromkeys(functions.TYPE_PARAMETERS, functions.reduce_type_parameter),
-}
-if sys.version_info >= (3, 15):
-    _BY_EXACT_TYPE[sentinels.NAMED] = sentinels.reduce_named
 
 
 class Notes:
@@ -63,20 +53,19 @@ class Notes:
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Use it inside `notes.taken()`."""
+    """Use it inside `notes.taken()`, which is how its reducers know where the pickle is going."""
 
-    def __init__(self, file: Any, notes: Notes, buffer_callback: Any = None) -> None:
+    def __init__(self, file: Any, buffer_callback: Any = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
-        self.notes = notes
-        self._reducers: dict[type, Callable[[Any, Notes], Reduced] | None] = {}
+        self._reducers: dict[type, Callable[[Any], Reduced] | None] = {}  # as a value may hold a million objects
 
     def reducer_override(self, obj: Any) -> Any:
-        if reduced := references.reduce_reference(obj):
-            return reduced
+        """Pickle calls this for each object but numbers, strings and built-in containers."""
         kind = type(obj)
         if kind not in self._reducers:
-            self._reducers[kind] = self._reducer_for(kind)
-        if (reducer := self._reducers[kind]) and (reduced := reducer(obj, self.notes)):
+            self._reducers[kind] = _reducer_for(kind)
+        reducer = self._reducers[kind]
+        if reduced := references.reduce_reference(obj) or (reducer and reducer(obj)):
             return reduced
         return super().reducer_override(obj) if kind is FunctionType or issubclass(kind, type) else NotImplemented
 
@@ -88,37 +77,33 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         reducer = self.dispatch_table.get(type(obj))
         return reducer(obj) if reducer else obj.__reduce_ex__(5)
 
-    def _reducer_for(self, kind: type) -> Callable[[Any, Notes], Reduced] | None:
-        """Choose once for each type, as a value may hold a million objects."""
-        package, _, module = str(kind.__module__).partition(".")
-        if kind is FunctionType:
-            return _reduce_function
-        if package in ("multiprocessing", "multiprocess") and module in _STARTUP_ONLY_MODULES:
-            return _reduce_startup_only
-        if hasattr(kind, "_b_needsfree_"):
-            return _reduce_ctypes
-        if arrays.is_tensor_type(kind):
-            return _reduce_tensor
-        if arrays.is_array_type(kind):
-            return _reduce_shared_array if self.notes.delivery in LOCAL else None
-        reducer = self._reducer_without_notes_for(kind)
-        return None if reducer is None else lambda obj, notes: reducer(obj)
 
-    def _reducer_without_notes_for(self, kind: Any) -> Callable[[Any], Reduced] | None:
-        logger = getattr(sys.modules.get("logging"), "Logger", None)
-        if kind in _BY_EXACT_TYPE:
-            return _BY_EXACT_TYPE[kind]
-        if issubclass(kind, type):
-            return reducers.reduce_imported
-        if kind is type(os.environ) and self.notes.delivery in LOCAL:
-            return reducers.reduce_environment
-        if kind.__name__ in reducers.GENERATOR_MODULES:
-            return reducers.reduce_global_generator
-        if logger and kind is not logger and kind.__reduce__ is logger.__reduce__:
-            return reducers.reduce_logger
-        if _defines(kind, "__getattr__") and not _defines(kind, "__setstate__") and kind not in self.dispatch_table:
-            return lambda obj: reducers.reduce_imported(obj) or reducers.reduce_with_getattr(obj)
-        return reducers.reduce_imported if kind.__eq__ is object.__eq__ and is_importable(kind) else None
+def _reducer_for(kind: Any) -> Callable[[Any], Reduced] | None:
+    """Return the reducer that gets the first look at the objects of a type. None leaves them to cloudpickle."""
+    is_local = current.purpose().notes.delivery in LOCAL
+    package, _, module = str(kind.__module__).partition(".")
+    logger = getattr(sys.modules.get("logging"), "Logger", None)
+    if kind in _BY_EXACT_TYPE:
+        return _BY_EXACT_TYPE[kind]
+    if issubclass(kind, type):
+        return reducers.reduce_imported
+    if package in ("multiprocessing", "multiprocess") and module in _STARTUP_ONLY_MODULES:
+        return _reduce_startup_only
+    if hasattr(kind, "_b_needsfree_"):  # of ctypes; a `RawValue` or `RawArray` has a `_wrapper`
+        return lambda obj: _reduce_startup_only(obj) if "_wrapper" in own_variables(obj) else None
+    if arrays.is_tensor_type(kind):
+        return _reduce_local_tensor if is_local else arrays.reduce_tensor
+    if arrays.is_array_type(kind):
+        return _reduce_local_array if is_local else None
+    if kind is type(os.environ) and is_local:
+        return reducers.reduce_environment
+    if kind.__name__ in reducers.GENERATOR_MODULES:
+        return reducers.reduce_global_generator
+    if logger and kind is not logger and kind.__reduce__ is logger.__reduce__:
+        return reducers.reduce_logger
+    if _defines(kind, "__getattr__") and not _defines(kind, "__setstate__") and kind not in ValuePickler.dispatch_table:
+        return lambda obj: reducers.reduce_imported(obj) or reducers.reduce_with_getattr(obj)
+    return reducers.reduce_imported if kind.__eq__ is object.__eq__ and is_importable(kind) else None
 
 
 def _defines(kind: type, name: str) -> bool:
@@ -126,35 +111,49 @@ def _defines(kind: type, name: str) -> bool:
     return any(name in vars(base) for base in kind.__mro__)
 
 
-def _reduce_function(function: FunctionType, notes: Notes) -> Reduced:
-    owner = registry.owner_of(function.__globals__)
+def _reduce_function(function: FunctionType) -> Reduced:
+    """Reduce one of the notebook's functions by value, and note the globals that must travel with it."""
+    notes, owner = current.purpose().notes, registry.owner_of(function.__globals__)
     if owner is None or owner.session != notes.session:
         return reducers.reduce_imported(function)
     notes.usages.append(usage_of(function.__code__))
     return functions.reduce_function(function, _NAMESPACE, _ANY_CELL if notes.delivery == PLAIN else "")
 
 
-def _reduce_startup_only(obj: object, notes: Notes) -> Reduced:
-    """Reduce a lock, queue or pipe of `multiprocessing` to its address, by which a worker that has it finds it."""
+def _reduce_startup_only(obj: object) -> Reduced:
+    """Reduce a lock, queue or pipe of `multiprocessing` to its address.
+
+    Such an object can be pickled only while a process starts. A worker that got it then, or inherited it, finds its
+    own by that address. Any other gets a placeholder.
+    """
+    notes = current.purpose().notes
     notes.startup_leaves[id(obj)] = obj
     return loading.find_leaf, (0 if notes.delivery == PLAIN else id(obj), type(obj).__name__)
 
 
-def _reduce_ctypes(obj: object, notes: Notes) -> Reduced:
-    is_shared = "_wrapper" in own_variables(obj)  # a `RawValue` or `RawArray`
-    return _reduce_startup_only(obj, notes) if is_shared else None
-
-
-def _reduce_shared_array(array: Any, notes: Notes) -> Reduced:
+def _reduce_local_array(array: Any) -> Reduced:
+    """Keep shared memory shared: through its file if it has one, or else with a worker that has inherited it."""
     if not arrays.shares_memory(array):
         return None
     return arrays.reduce_mapped_file(array) or (loading.inherited_or, (id(array), array.copy("K")))
 
 
-def _reduce_tensor(tensor: Any, notes: Notes) -> Reduced:
-    if notes.delivery not in LOCAL or not arrays.is_shared_tensor(tensor):
+def _reduce_local_tensor(tensor: Any) -> Reduced:
+    """Leave a tensor in shared memory or on a GPU to the library's pickler, in which torch passes it without a copy."""
+    if not arrays.is_shared_tensor(tensor):
         return arrays.reduce_tensor(tensor)
-    notes.leaves[id(tensor)] = tensor
+    current.purpose().notes.leaves[id(tensor)] = tensor
     # torch counts changes in place. With that count in the pickle, a change to the tensor is a change to the value.
     problem = f"a tensor, version {getattr(tensor, '_version', 0)}, was not sent"
     return loading.find_leaf, (id(tensor), "Tensor", problem)
+
+
+_BY_EXACT_TYPE: dict[Any, Callable[[Any], Reduced]] = {
+    FunctionType: _reduce_function,
+    CellType: functions.reduce_cell,
+    ModuleType: reducers.reduce_module,
+    ModuleTag: lambda tag: (str, (str(tag),)),  # as text: the definition that it names goes by a link
+    reducers.ANNOTATED: reducers.reduce_annotated,
+    sentinels.NAMED: sentinels.reduce_named,
+    **dict.fromkeys(functions.TYPE_PARAMETERS, functions.reduce_type_parameter),
+}

@@ -25,6 +25,7 @@ import xxhash
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import is_importable, is_instance
 from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.snapshot import current
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.pickling.layouts import PRIMITIVES, Layout, is_frozen, is_imported, layout_of
 from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
@@ -107,8 +108,7 @@ class Reader:
         """Run an object's reducer, and sort what it gives into the fresh and the lasting."""
         if id(obj) not in self._reductions:
             reduction = Reduction(self.notes())
-            self._pickler = self._pickler or ValuePickler(_HashingFile(), reduction.notes)
-            self._pickler.notes = reduction.notes
+            self._pickler = self._pickler or ValuePickler(_HashingFile())  # it is only asked to reduce
             try:
                 with reduction.notes.taken():
                     self._open_while_fresh(obj, reduction, self._pickler)
@@ -193,15 +193,15 @@ class Reader:
         `lasting` is a pickler's memo, so each object in it goes as its number, and any other goes whole. Returns the
         digest, and what else must be equal but means nothing in another process.
         """
-        file = _HashingFile()
+        file, notes = _HashingFile(), self.notes()
         pickler = _DigestPickler(file, self)
         pickler.memo = lasting
         try:
-            with pickler.notes.taken():
+            with notes.taken():
                 pickler.dump([_parts_of(obj, pickler) for obj in objects])
         except Exception:
             return b"", object()  # equal to nothing
-        return file.digest(), (pickler.addresses, pickler.notes.definitions)
+        return file.digest(), (pickler.addresses, notes.definitions)
 
 
 class _HashingFile:
@@ -216,7 +216,7 @@ class _DigestPickler(ValuePickler):
     """Writes an array's digest in place of its elements."""
 
     def __init__(self, file: _HashingFile, reader: Reader) -> None:
-        super().__init__(file, reader.notes(), lambda buffer: file.write(buffer.raw()))
+        super().__init__(file, lambda buffer: file.write(buffer.raw()))
         self._reader = reader
         self.addresses: list[bytes] = []  # a digest of each array of objects
 
@@ -245,7 +245,7 @@ def _parts_of(obj: Any, pickler: ValuePickler) -> list[Any]:
     if _is_numba_helper(kind):
         return list(obj.parts())
     if kind is FunctionType and not registry.is_portable(obj):
-        return _parts_of_function(obj, pickler.notes)
+        return _parts_of_function(obj, current.purpose().notes)
     reduced = pickler.reduce(obj)
     if type(reduced) is not tuple:
         return [reduced]

@@ -83,13 +83,13 @@ class Dump:
 
     def _dump(self, value: object, links: Sequence[Link]) -> None:
         main, of_links = _Sections(stops_at_nan=not self._names_nans), _Sections()
-        pickler = ValuePickler(main, self.notes, main.take_buffer)
+        pickler = ValuePickler(main, main.take_buffer)
         if self._names_nans:
             pickler.persistent_id = nans.naming()
         try:
             with self.notes.taken():
                 if links:
-                    ValuePickler(of_links, self.notes).dump([stand_ins for _, stand_ins in links])
+                    ValuePickler(of_links).dump([stand_ins for _, stand_ins in links])
                     linked = [obj for objects, _ in links for obj in objects]
                     pickler.memo = {id(obj): (number, obj) for number, obj in enumerate(linked)}
                     main.write(_TAKE_LINK * len(linked))

@@ -135,9 +135,7 @@ def _note(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> Inhe
     if not roots or not kept.lock.acquire(timeout=-1 if is_pool else _PATIENCE):
         return Inherited()
     try:
-        origin.before_snapshot()
-        with kept.without_pickling(roots) as (builder, nodes):
-            return _inherited(builder, nodes)
+        return _inherited(*kept.without_pickling(roots))
     finally:
         kept.lock.release()
 

@@ -6,10 +6,9 @@ thread, when the notebook may have moved on. A worker that sends tasks onward ta
 
 from __future__ import annotations
 
-import contextlib
 import threading
+import time
 from collections import ChainMap
-from collections.abc import Iterator
 from typing import Any
 
 import xxhash
@@ -31,6 +30,8 @@ from nbsafe.snapshot.sending.watch import Watch
 
 _MOST_KEPT = 32
 _LARGEST_TABLE = 4096  # bytes of nodes that go with each task, rather than once in a file
+# A global is costly once it has taken this much in one cell. The share is of the time since the first of those calls.
+_COSTLY_CALLS, _COSTLY_SECONDS, _COSTLY_SHARE = 10, 2.0, 0.6
 
 
 class OutgoingSnapshot:
@@ -87,6 +88,9 @@ class Snapshots:
         self._versions: dict[str, Versions] = {}  # by kind of delivery
         self._kept: dict[tuple[object, ...], tuple[OutgoingSnapshot, Watch]] = {}  # by the arguments of `take`
         self._shared_bytes: WeakValues[bytes, LargeBytes] = WeakValues()  # by digest
+        # By global: when this cell's first call spent time on it, how many have since, and how many seconds.
+        self._costs: dict[str, tuple[float, int, float]] = {}
+        self._called_costly: set[str] = set()
 
     def versions(self, delivery: str) -> Versions:
         if delivery == PLAIN:
@@ -107,8 +111,20 @@ class Snapshots:
                     del self._kept[next(iter(self._kept))]
         for node, seconds in check.seconds.items():
             if seconds > 0.001 and node.startswith(GLOBAL) and delivery != PLAIN:
-                self._origin.costs.add(node.removeprefix(GLOBAL), seconds)
+                self._count_cost(node.removeprefix(GLOBAL), seconds)
         return snapshot
+
+    def _count_cost(self, name: str, seconds: float) -> None:
+        """Show note NB402, once, for a global that is so slow to check or to send that it dominates a loop of calls."""
+        now = time.perf_counter()
+        started, calls, total = self._costs.get(name, (now - seconds, 0, 0.0))
+        self._costs[name] = started, calls + 1, total + seconds
+        is_costly = calls >= _COSTLY_CALLS and total >= max(_COSTLY_SECONDS, _COSTLY_SHARE * (now - started))
+        if is_costly and name not in self._called_costly:
+            from nbsafe.diagnostics import notices
+
+            self._called_costly.add(name)
+            notices.slow_global(name)
 
     def _if_current(self, key: tuple[object, ...], check: ChangeCheck) -> OutgoingSnapshot | None:
         if key in self._kept:
@@ -145,19 +161,20 @@ class Snapshots:
         data = self._shared_bytes[digest] = self._shared_bytes.get(digest) or body.pickled.data
         return node._replace(body=body._replace(pickled=body.pickled._replace(data=data)))
 
-    @contextlib.contextmanager
-    def without_pickling(self, roots: list[Root]) -> Iterator[tuple[Builder, dict[str, Node]]]:
+    def without_pickling(self, roots: list[Root]) -> tuple[Builder, dict[str, Node]]:
         """Build the nodes that a local task with these roots would bring, but for the pickles of their groups."""
         with self.lock:
+            self._origin.before_snapshot()
             self._kept.clear()  # this may split their groups
             builder = Builder(self._origin, POOL, self.versions(POOL), ChangeCheck(self._origin.session, POOL))
             builder.reach([*roots, *builder.for_every_task()])
-            yield builder, builder.nodes(inherited=None)
+            return builder, builder.nodes(inherited=None)
 
     def release(self) -> None:
         """Let go of all that the notebook no longer has."""
         with self.lock:
             self._kept.clear()
+            self._costs.clear()
             changed = [each for each in list(self._origin.imports.containers.values()) if each.forget_if_changed()]
             for kind, versions in self._versions.items():
                 for container in changed:
@@ -185,15 +202,13 @@ def take(
 
 def versions_of(origin: Origin, roots: list[Root]) -> dict[str, str]:
     """Return the version of each definition and value that these roots reach, by key."""
-    origin.before_snapshot()
-    with snapshots_of(origin).without_pickling(roots) as (_, nodes):
-        return {key: node.version for key, node in nodes.items() if not key.startswith(records.GROUP)}
+    _, nodes = snapshots_of(origin).without_pickling(roots)
+    return {key: node.version for key, node in nodes.items() if not key.startswith(records.GROUP)}
 
 
 def tidy(origin: Origin) -> None:
     """After each cell: let go of what the notebook no longer has, and of the files that held it."""
     origin.note_directory()
     origin.setups.release_rebound()
-    origin.costs.start_cell()
     snapshots_of(origin).release()
     spool.sweep()

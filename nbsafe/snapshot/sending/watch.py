@@ -11,14 +11,14 @@ import abc
 import gc
 import sys
 from collections.abc import Mapping
-from itertools import chain, repeat
+from itertools import repeat
 from operator import is_
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 from nbsafe.definitions.parts import ABSENT, own_variables
 from nbsafe.definitions.registry import Definition
-from nbsafe.snapshot.pickling.contents import Contents
+from nbsafe.snapshot.pickling.contents import Contents, References
 from nbsafe.snapshot.sending.groups import ChangeCheck, Group
 from nbsafe.snapshot.sending.origin import Origin
 
@@ -31,15 +31,9 @@ class Watch:
         self.groups: list[Group] = []
         self.contents: list[tuple[Contents, str]] = []  # of other objects, with the delivery for which each was read
         self._surroundings = self._read_surroundings()
+        self._can_tell = True
         self._globals: dict[str, object] = {}
-        # Tables, such as the `__dict__` of a class, with their lengths, and live views of their keys and values.
-        self._tables: list[Mapping[Any, Any]] = []
-        self._lengths: list[int] = []
-        self._views: list[Any] = []
-        self._entries: list[Any] = []
-        # Functions and their closures' cells, and what those refer to: code, defaults, contents.
-        self._functions: list[Any] = []
-        self._referents: list[Any] = []
+        self._references = References()  # of functions, their closures' cells, and tables such as a class's `__dict__`
         self._classes: list[type] = []
         self._subclasses: list[list[type]] = []
 
@@ -53,13 +47,12 @@ class Watch:
         return self._globals.setdefault(name, self._origin.namespace.get(name, ABSENT))
 
     def add_table(self, table: Mapping[Any, Any]) -> None:
-        self._tables.append(table)
-        self._lengths.append(len(table))
-        if table:
-            reader: Any = dict if isinstance(table, dict) else type(table)  # reading `rcParams` has side effects
-            views = [reader.keys(table), reader.values(table)]
-            self._views += views
-            self._entries += chain(*views)
+        """Watch the entries of a dict, or of a class's read-only view of one."""
+        [entries] = gc.get_referents(table) if type(table) is MappingProxyType else [table]
+        if type(entries) is dict:
+            self._references.add_containers([entries], are_dicts=True)
+        else:
+            self._can_tell = False  # it may keep them anywhere, so each call builds a new snapshot
 
     def add_definition(self, definition: Definition) -> None:
         """Watch all that the notebook can assign to in a definition, and for new subclasses of it."""
@@ -70,29 +63,20 @@ class Watch:
                 implementations = variables.get("registry") if "dispatch" in variables else None  # `singledispatch`
                 for table in filter(None, [part.__kwdefaults__, implementations]):
                     self.add_table(table)
-                holders = [part, *(part.__closure__ or ())]
-                self._functions += holders
-                self._referents += gc.get_referents(*holders)
+                self._references.add([part, *(part.__closure__ or ())])
         if isinstance(definition.obj, type):
             self._classes.append(definition.obj)
             self._subclasses.append(type.__subclasses__(definition.obj))
 
     def is_current(self, check: ChangeCheck) -> bool:
+        """The quick comparisons come first. The groups that are checked here need no second check if one fails."""
+        present = map(self._origin.namespace.get, self._globals, repeat(ABSENT))
         return (
-            self._has_same_structure()
+            self._can_tell
+            and all(map(is_, present, self._globals.values()))
+            and self._read_surroundings() == self._surroundings
+            and self._references.are_same()
+            and list(map(type.__subclasses__, self._classes)) == self._subclasses
             and all(map(check.is_current, self.groups))
             and all(contents.is_current(check.reader_for(delivery)) for contents, delivery in self.contents)
-        )
-
-    def _has_same_structure(self) -> bool:
-        present = map(self._origin.namespace.get, self._globals, repeat(ABSENT))
-        referents = gc.get_referents(*self._functions)
-        return (
-            all(map(is_, present, self._globals.values()))
-            and self._read_surroundings() == self._surroundings
-            and list(map(len, self._tables)) == self._lengths
-            and all(map(is_, chain(*self._views), self._entries))
-            and len(referents) == len(self._referents)
-            and all(map(is_, referents, self._referents))
-            and list(map(type.__subclasses__, self._classes)) == self._subclasses
         )
