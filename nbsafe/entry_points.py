@@ -16,7 +16,6 @@ HOMES = {
     "restore_name": "snapshot.pickling.entry_points:restore_name",
     "restore_object": "snapshot.pickling.entry_points:restore_object",
     "restore_namespace": "snapshot.pickling.entry_points:restore_namespace",
-    "module_holding": "saved.opening:module_holding",
     "globals_for": "saved.opening:globals_for",
     "left_out": "saved.opening:left_out",
     "receive_saved_module": "saved.opening:receive_saved_module",

@@ -3,9 +3,44 @@
 Files name these modules, so the package can never be renamed. `definitions/module_names.py` shows the names.
 """
 
-import sys
+from __future__ import annotations
 
-from nbsafe.cells.finder import StoreFinder, StorePath
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from nbsafe.definitions import modules, store
+from nbsafe.definitions.module_names import AS_SAVED, PACKAGE
+from nbsafe.hooks import upcalls
+
+
+class StorePath:
+    """The package's `__path__`. It follows `NBSAFE_DIR`, even if that is set after the import."""
+
+    def __iter__(self) -> Iterator[str]:
+        yield str(store.folder_path(store.MODULES))
+
+    def __getitem__(self, index: int) -> str:
+        return list(self)[index]
+
+    def __len__(self) -> int:
+        return 1
+
+
+class StoreFinder:
+    """Accepts any name in the package: a module that the store lacks can still give the opener's own definitions."""
+
+    def find_spec(self, name: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name.rpartition(".")[0] == PACKAGE else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None if spec.name.endswith(AS_SAVED) else modules.GeneratedModule(spec.name, is_imported=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__.endswith(AS_SAVED):  # any other finds each name when it is asked for
+            upcalls.saved_modules.run_saved_module(module)
+
 
 __path__ = StorePath()  # type: ignore[assignment]
 sys.meta_path.insert(0, StoreFinder())

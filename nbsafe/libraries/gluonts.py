@@ -30,7 +30,7 @@ def hook_names(hooks: Hooks, module: Any) -> None:
     @hooks.around(module, "fqname_for", risk="the saved predictor may open only where its cell has run")
     def write_name(proceed: Proceed, cls: Any) -> Any:
         path, tag = proceed(cls), getattr(cls, "__module__", None)
-        if not isinstance(tag, ModuleTag) or tag.path in tag.definition.homes:
+        if not isinstance(tag, ModuleTag) or not saving.is_saved_by_name(tag.definition, tag.path):
             return path
         return saving.saved_module(tag.definition) + path.removeprefix(tag)
 

@@ -1,7 +1,7 @@
 """mpi4py's `MPIPoolExecutor`. It pickles each task later, on its own thread, with a bare `pickle.dumps`.
 
-Its workers may be on other machines, so tasks go as they do to a cluster: whole, with no temporary file. This runs in
-the kernel.
+Its workers are a pool's: each runs one task at a time, and keeps what an initializer has set. But they may be on other
+machines, so each task holds its values itself, and names no temporary file. This runs in the kernel.
 """
 
 from __future__ import annotations
@@ -18,13 +18,17 @@ from nbsafe.snapshot.route import Route
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mpi_map", default=None)
 
 
+class CallOverNetwork(Call):
+    is_on_network = True  # read by `sending/dispatch.py`
+
+
 def hook_executor(hooks: Hooks, module: Any) -> None:
     core = module._core
 
     def route(name: str, executor: Any) -> Route:
         # Notebooks often give this object cloudpickle's `dumps`, so the guard must try the object itself.
         pickler = core.pkl5.pickle if executor._options.get("use_pkl5") else core.MPI.pickle
-        return Route(f"MPIPoolExecutor.{name}", start_method="cluster", trial=trial_with(pickler.dumps))
+        return Route(f"MPIPoolExecutor.{name}", trial=trial_with(pickler.dumps))
 
     def uses_threads(executor: Any) -> bool:
         """mpi4py's `ThreadPoolExecutor` is a subclass, and `MPICommExecutor` uses a thread if it has one process."""
@@ -37,20 +41,19 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         options = executor._options
         if executor._pool is None and "initializer" in options:
             work = options["initializer"], options.get("initargs", ()), options.get("initkwargs", {})
-            sent = calls.send(Call(route("bootup", executor)), work)
+            sent = calls.send(CallOverNetwork(route("bootup", executor)), work)
             options.update(zip(("initializer", "initargs", "initkwargs"), sent, strict=True))
         return proceed(executor)
 
     @hooks.around(module.MPIPoolExecutor, "starmap", risk=STALE_VALUES)
     def starmap(proceed: Proceed, executor: Any, *args: Any, **named: Any) -> Any:
         """`map` comes through here too. It submits each item, and all of those are one call."""
-        with setting(_mapping, Call(route("map", executor))):
+        with setting(_mapping, CallOverNetwork(route("map", executor))):
             return proceed(executor, *args, **named)
 
     @hooks.around(module.MPIPoolExecutor, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not uses_threads(executor):
-            work = fn, args, kwargs
-            call = calls.begin(hooks, route("submit", executor), calls.objects_of(work), _mapping.get())
-            fn, args, kwargs = calls.send(call, work)
+            work, call = (fn, args, kwargs), _mapping.get() or CallOverNetwork(route("submit", executor))
+            fn, args, kwargs = calls.send(calls.begin(hooks, call.route, calls.objects_of(work), call), work)
         return proceed(executor, fn, *args, **kwargs)

@@ -84,10 +84,10 @@ def _generated_names_in(data: bytes) -> Iterator[tuple[int, str, str]]:
 
 def _is_mains(module: str, name: str) -> bool:
     """False for a function that has been replaced or wrapped: its name in `__main__` means another."""
-    definition, path = modules.published(module, name) or (None, ())
-    if definition is None or path:
-        return False
-    return definition.kind == "class" or definition.namespace.get(name, definition.obj) is definition.obj
+    from nbsafe.saved.saving import is_saved_by_name  # a worker that saves nothing is spared this import
+
+    found = modules.published(module, name)
+    return found is not None and is_saved_by_name(*found)
 
 
 def _hook_torch_save(patches: Patches, serialization: Any) -> None:

@@ -13,7 +13,7 @@ portable, and the name of one module:
     constants     which values may be written to the store
     opening       imports a saved module
     writer/       writes definitions as a module's source, for a save and for an export
-    export/       `%portable export`, which adds set-up cells and a pickle of all other values
+    export        `%portable export`, which adds set-up cells and a pickle of all other values
     old_formats/  opens what nbsafe 0.1 and 0.2 wrote
 
 cloudpickle and dill copy code and values in any case. Their pickles hold a snapshot: see `snapshot/sending/copies.py`.

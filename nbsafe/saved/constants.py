@@ -103,7 +103,7 @@ def is_constant(name: str, literals: Iterable[Any]) -> bool:
     """Whether a value that holds these strings and numbers, and no other data, may be written. `name` holds it."""
     digests, literals = _Literals.here().digests, list(literals)
     computed = [each for each in literals if _digest(each) not in digests]
-    if not all(type(each) in (float, complex) or _is_short_integer(each) for each in computed):
+    if not all(type(each) is float or _is_short_integer(each) for each in computed):
         return False
     return not computed or len(literals) == 1 or _digest((name, len(computed))) in digests
 

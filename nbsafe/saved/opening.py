@@ -1,10 +1,9 @@
 """Finds what a file names in a generated module, in any process that does not have it in `__main__`.
 
-One file in the store answers to three module names:
+One file in the store answers to two module names:
 
     nbsafe.cells.model_0123           the opener's own definition of a name if it has one, or else the saved one
     nbsafe.cells.model_0123__saved    the module itself, whose source runs at its import
-    nbsafe.cells.model_0123__target   whatever is asked for, the one object that its own name would not find
 
 A variable that the save left out is not in the module. Using it raises an error that names it.
 """
@@ -34,13 +33,11 @@ from nbsafe.errors import NotPortableError
 from nbsafe.graphs import reachable
 from nbsafe.hooks.state import InheritedState
 from nbsafe.on_load import OnLoad
-from nbsafe.saved.old_formats import stored_values
+from nbsafe.saved import old_formats
 from nbsafe.snapshot.pickling import references
 from nbsafe.snapshot.placeholder import Placeholder
 from nbsafe.snapshot.receiving.process import Receiving
 
-ONLY_TARGET = "__target"
-TARGET = "__target__"  # the variable that holds it
 _ADVICE = "Run the notebook's cells before you open the file, or write a whole module with `%portable export`."
 
 
@@ -53,12 +50,6 @@ def reduce_choice(name: str, module: str) -> tuple[Any, ...]:
     """Give a call that picks `"__main__"` if the opener has the name there, and else `module`. It needs no nbsafe."""
     has_own = OnLoad(hasattr, OnLoad(importlib.import_module, "__main__"), name)
     return operator.getitem, ((module, "__main__"), has_own)
-
-
-@entry_point
-def module_holding(generated: str, name: str, saved: str) -> str:
-    """Choose the module for an object that `__main__` cannot have: a replaced function, or one inside a wrapper."""
-    return generated if modules.published(generated, name) else saved + ONLY_TARGET
 
 
 @entry_point
@@ -100,10 +91,8 @@ def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object
     `pickle.whichmodule` and others ask every module for names that it may not have. So an error other than
     `AttributeError` is raised only for a name that the module offers, or for the first that is asked after its import.
     """
-    if module.endswith(ONLY_TARGET):
-        return _saved_value(importlib.import_module(module.removesuffix(ONLY_TARGET) + AS_SAVED), name)
     try:
-        if found := stored_values.find(module, name):
+        if found := old_formats.find_stored(module, name):
             return found[0]
         meanings, source = _meanings(module, name), _source_of(module) if is_imported else None
     except OSError:
@@ -111,7 +100,11 @@ def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object
             raise
         meanings, source = set(), None
     is_offered = bool(meanings) or (source is not None and re.search(rf"\b{re.escape(name)}\b", source.decode()))
-    if (is_offered or (is_imported and source is None)) and (own := own_definition(name)) is not None:
+    is_missing = is_imported and source is None
+    # An alias stands for an object that had lost its name, and only an older class may open as the present one.
+    is_alias = "__" in module and not meanings
+    own = own_definition(name) if is_offered or is_missing else None
+    if own is not None and (not is_alias or is_instance(own, type)):
         return own
     if len(meanings) > 1:
         raise NotPortableError(
@@ -119,8 +112,11 @@ def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object
             "Run its cell before you open the file. From protocol 4, as in `pickle.dump(obj, file, 4)`, each file "
             "keeps its own."
         )
-    if is_offered or (is_first and source is None):
-        return _saved_value(importlib.import_module((meanings.pop() if meanings else module) + AS_SAVED), name)
+    if (is_missing and is_first) or (is_offered and not is_alias):
+        saved = importlib.import_module((meanings.pop() if meanings else module) + AS_SAVED)
+        if name in saved.__builtins__.failures:
+            saved.__builtins__.refuse(name)
+        return getattr(saved, name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
@@ -130,16 +126,6 @@ def own_definition(name: str) -> object | None:
     if registry.is_portable(found) or getattr(found, "__module__", None) in ("__main__", "__mp_main__"):
         return found
     return modules.received_object(name)
-
-
-def _saved_value(module: ModuleType, name: str) -> object:
-    namespace = vars(module)
-    if TARGET in namespace:
-        return namespace[TARGET]
-    for each in (name, TARGET):
-        if each in namespace["__builtins__"].failures:
-            namespace["__builtins__"].refuse(each)
-    return getattr(module, name)
 
 
 def _source_of(module: str) -> bytes | None:

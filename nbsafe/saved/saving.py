@@ -6,6 +6,7 @@ with different constants keep their own.
 
 One file may name several definitions, and each is saved by itself. So that `model.kind is Kind.NET` holds after
 opening, a class is written into one module only, and other modules import it. Functions are simply repeated.
+Definitions that need each other, or that share a variable which some code changes, are written into the same module.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import gc
 import hashlib
 import importlib
 import os
+import pickle
 import re
 import weakref
 from collections import Counter
@@ -50,21 +52,30 @@ _RISK = "the file may open only where its cell has run"
 
 def reduce_module(definition: Definition, path: Path) -> tuple[Any, ...]:
     """Give the call that tells an unpickler in which module to look for this part of the definition."""
-    name, is_wrapped = modules.name_in_pickles(definition, path), path in definition.homes
-    saved = saved_module(definition, path if is_wrapped else ())
-    present = definition.namespace.get(name, definition.obj)
-    # An object of a class that has been edited since opens as one of the present class.
-    is_same_class = isinstance(definition.obj, type) and parts.is_instance(present, type)
-    if not is_wrapped and name == definition.name and (present is definition.obj or is_same_class):
-        return opening.reduce_choice(name, saved)
-    return opening.module_holding, (definition.module_of(path), name, saved)  # its name means something else
+    if not is_saved_by_name(definition, path):
+        name = modules.name_in_pickles(definition, path)
+        raise pickle.PicklingError(
+            f"Can't pickle {definition.parts[path]!r}: it's not the same object as __main__.{name}. A file holds only "
+            "that name. To save the object itself, use cloudpickle.dump."
+        )
+    return opening.reduce_choice(definition.name, saved_module(definition))
+
+
+def is_saved_by_name(definition: Definition, path: Path) -> bool:
+    """False where pickle would refuse the object unmarked: a function that has been replaced, or one inside a wrapper.
+
+    An object of a class that has been edited since is allowed. It opens as one of the present class.
+    """
+    if path in definition.homes or modules.name_in_pickles(definition) != definition.name:
+        return False
+    is_class_still = definition.kind == "class" and parts.is_instance(definition.namespace.get(definition.name), type)
+    return is_class_still or _has_its_name(definition)
 
 
 def reduce_object(definition: Definition) -> tuple[Any, ...]:
     """The same for an object that pickle does not save by name of its own accord, such as a ufunc."""
     choose, arguments = reduce_module(definition, ())
-    module = OnLoad(importlib.import_module, OnLoad(choose, *arguments))
-    return getattr, (module, modules.name_in_pickles(definition, ()))
+    return getattr, (OnLoad(importlib.import_module, OnLoad(choose, *arguments)), definition.name)
 
 
 def reduce_nameless_function(function: FunctionType) -> tuple[Any, ...]:
@@ -86,7 +97,9 @@ def note_lookup(module: str, name: str, definition: Definition, path: Path) -> N
     which it meant: `opening` refuses to choose, and there is no more to record.
     """
     known = _Saves.here().names.setdefault((module, name), set())
-    if len(known) < 2 and (saved := saved_module(definition, path)) not in known and saved != definition.recipe.module:
+    if len(known) > 1 or not is_saved_by_name(definition, path):
+        return
+    if (saved := saved_module(definition)) not in known and saved != definition.recipe.module:
         known.add(saved)
         try:
             opening.add_meaning(module, name, saved)
@@ -127,21 +140,20 @@ class _LastSave:
 
 class _Saves(InheritedState):
     def __init__(self) -> None:
-        self.last: WeakKeys[dict[Path, _LastSave]] = WeakKeys()  # by definition
+        self.last: WeakKeys[_LastSave] = WeakKeys()  # by definition
         self.names: dict[tuple[str, str], set[str]] = {}  # by a generated module and a name in it: its saved modules
 
 
-def saved_module(definition: Definition, path: Path = ()) -> str:
+def saved_module(definition: Definition) -> str:
     """Write the module that has this definition with its present constants, and give the module's name."""
     with surviving(f"saving `{definition.name}`", _RISK):
         origin = origin_for(definition.owner)
         moment = origin.revision, constants.catch_up(origin.session)
-        if (last := _Saves.here().last.get(definition)) is None:
-            last = _Saves.here().last[definition] = {}
-        if path not in last or not last[path].still_holds(moment, definition.namespace):
+        last = _Saves.here().last.get(definition)
+        if last is None or not last.still_holds(moment, definition.namespace):
             save = _Save(origin, definition.namespace)
-            last[path] = _LastSave(save.module_of(definition, path), save, moment)
-        return last[path].module
+            last = _Saves.here().last[definition] = _LastSave(save.module_of(definition), save, moment)
+        return last.module
     return definition.recipe.module
 
 
@@ -168,7 +180,7 @@ class _Save(ModuleNeeds):
         super().__init__(origin, namespace)
         self.edges: dict[Need, list[Need]] = {}
         self._reached: dict[Definition, set[Need]] = {}
-        self._modules: dict[tuple[Definition, Path], str] = {}
+        self._modules: dict[Definition, str] = {}
 
     def find_source(self, value: object, name: str) -> ValueSource:
         source = super().find_source(value, name)
@@ -188,10 +200,14 @@ class _Save(ModuleNeeds):
     def of(self, need: Need) -> list[Need]:
         if need not in self.edges:
             self.edges[need] = super().of(need)
-            # Two modules would each have their own list or sentinel, so all that use one are kept together.
-            if isinstance(need, str) and (need in self.changed_names or type(self.value_of(need)) is object):
+            if isinstance(need, str) and self._must_stay_one(need):
                 self.edges[need] += [each for each in self._current if need in _names_used_by(each)]
         return self.edges[need]
+
+    def _must_stay_one(self, name: str) -> bool:
+        """Whether all that use this variable must share a module. Each module has its own list, or its own sentinel."""
+        value = self.value_of(name)
+        return name in self.changed_names or (type(value) is object and value is not ABSENT)
 
     @functools.cached_property
     def _current(self) -> list[Definition]:
@@ -214,31 +230,31 @@ class _Save(ModuleNeeds):
         reached = (each for each in self._reach(definition) if isinstance(each, Definition))
         return sorted((each for each in reached if definition in self._reach(each)), key=_order)
 
-    def module_of(self, definition: Definition, path: Path = ()) -> str:
-        if (definition, path) not in self._modules:
-            circle = self._circle(definition)
-            roots: list[Need] = [*circle, *(each.name for each in circle if each.is_current)]
-            is_named = not path and _has_its_name(definition) and modules.name_in_pickles(definition) == definition.name
-            target = ABSENT if is_named else definition.parts[path]
-            self._modules[definition, path] = self.write(roots, circle[0].name, target)
-        return self._modules[definition, path]
+    def _has_own_module(self, definition: Definition) -> bool:
+        """Whether other modules import it. One that has been replaced could not be imported by its name."""
+        is_with_a_class = any(each.kind == "class" for each in self._circle(definition))
+        return is_with_a_class and bool(definition.parts) and _has_its_name(definition)
 
-    def write(self, roots: Sequence[Need], title: str, target: object = ABSENT) -> str:
-        """Write a module for these, and give its name. `target` is an object that its own name would not find."""
+    def module_of(self, definition: Definition) -> str:
+        """Write the module for its circle, whose text is the same whichever of them is being saved."""
+        if definition not in self._modules:
+            circle = self._circle(definition)
+            names = [each.name for each in circle if each.is_current]
+            self._modules[definition] = self.write([*circle, *names], circle[0].name)
+        return self._modules[definition]
+
+    def write(self, roots: Sequence[Need], title: str) -> str:
+        """Write a module for these, and give its name."""
         elsewhere: dict[Definition, str] = {}
 
         def needs_here(need: Need) -> Iterable[Need]:
-            if isinstance(need, Definition) and need not in roots and need.parts:
-                circle = self._circle(need)
-                if any(each.kind == "class" for each in circle):
-                    elsewhere[need] = self.module_of(need)
-                    return ()
+            if isinstance(need, Definition) and need not in roots and self._has_own_module(need):
+                elsewhere[need] = self.module_of(need)
+                return ()
             return self.of(need)
 
         writer = _SavedModule(self, in_dependency_order(roots, needs_here), elsewhere)
         writer.write()
-        if target is not ABSENT:
-            writer.sections[-1].add_line(f"{opening.TARGET} = {writer.name_of(target)}")
         text = (_HEADING + writer.text()).encode(errors="replace")
         module = f"{PACKAGE}.{readable_stem(title)}_{hashlib.sha256(text).hexdigest()[:16]}"
         try:
@@ -288,8 +304,6 @@ class _SavedModule(ModuleWriter):
             return super().write_statement(need, name)
         assert isinstance(need, Definition)
         module = self._elsewhere[need]
-        if not _has_its_name(need) or modules.name_in_pickles(need) != name:
-            module += opening.ONLY_TARGET
-        elif need.kind != "class":  # the opener's own class is preferred, as it is for the file's objects
+        if need.kind != "class":  # the opener's own class is preferred, as it is for the file's objects
             module += AS_SAVED
         return self.sections[-1].add_block(f"from {module} import {name}\n")

@@ -45,19 +45,6 @@ def test_generated_code_is_exported_from_a_setup_cell(start_kernel):
     assert Export(kernel, "f").gives("f(2)") == "5"
 
 
-def test_an_import_made_for_its_effect_is_kept(start_kernel):
-    kernel = start_kernel()
-    package = kernel.folder / "shop"
-    package.mkdir()
-    (package / "__init__.py").write_text("")
-    (package / "unlock.py").write_text("import shop\nshop.price = lambda: 7\n")
-    (package / "other.py").write_text("")
-    kernel.run("from shop import unlock, other\nfrom shop import price\nother")
-    kernel.portable("def f(): return price()")
-    export = Export(kernel, "f")
-    assert export.gives("f()") == "7" and "other" not in export.text
-
-
 def test_the_packages_of_a_setup_cell_are_named(start_kernel):
     kernel = start_kernel()
     kernel.run("%%portable --setup\nimport psutil\nme = psutil.Process()")

@@ -1,5 +1,6 @@
 """A file holds names. It opens with the opener's own definitions, or else with a saved module from the store."""
 
+import re
 import shutil
 
 import pytest
@@ -183,7 +184,7 @@ def test_each_file_keeps_its_constants_and_unchanged_classes_stay_one(notebook):
     assert found == [repr(notebook.value("expected")), "1"] and notebook.value("files[2] == files[3]")
 
 
-def test_a_task_saves_the_same_bytes_as_the_kernel(notebook):
+def test_a_task_names_the_same_module_as_the_kernel_with_nothing_unrelated_in_it(notebook):
     notebook.portable("""
         import dataclasses, enum, pickle, random
         RATE, NAMES = 0.5, ["a"]
@@ -196,9 +197,12 @@ def test_a_task_saves_the_same_bytes_as_the_kernel(notebook):
             seed: int = random.randrange(10**9)
             name: str = "first"
             mode: Mode = Mode.FAST
-            def names(self, given=NAMES, *, mode=Mode.FAST): return given
+            def names(self, given=NAMES, *, mode=Mode.FAST): return list(given)
+        def unrelated(): return list(NAMES)
     """)
-    assert notebook.value("remote(pickle.dumps, Trial()) == pickle.dumps(Trial())")
+    files = notebook.value("remote(pickle.dumps, Trial()), pickle.dumps(Trial())")
+    [name] = {re.search(rb"trial_[0-9a-f]{16}", file)[0].decode() for file in files}
+    assert "unrelated" not in (notebook.folder / "store" / "v1" / "saved" / f"{name}.py").read_text(encoding="utf-8")
 
 
 def test_classes_that_share_a_changing_variable_or_a_sentinel_share_it_when_opened(notebook):
@@ -216,7 +220,7 @@ def test_classes_that_share_a_changing_variable_or_a_sentinel_share_it_when_open
     assert found[:2] == ["(1, True)", "0"] and found[2].startswith("IndexError")
 
 
-def test_replaced_and_wrapped_functions_and_older_bases_open_as_themselves(notebook):
+def test_a_replaced_or_wrapped_function_is_refused_and_an_older_base_is_saved(notebook):
     notebook.portable("""
         import functools, pickle
         class Timed:
@@ -230,9 +234,10 @@ def test_replaced_and_wrapped_functions_and_older_bases_open_as_themselves(noteb
             def name(self): return "base"
     """)
     notebook.portable("def version(): return 2\nclass Base(Base):\n    def name(self): return super().name() + '!'")
-    saved, answers = "first, version, timed, Base()", "[each() for each in it[:3]], it[3].name()"
-    assert opened(notebook, saved, answers) == ["([1, 2, 11], 'base!')"]
-    assert notebook.value(f"(lambda it: ({answers}))(pickle.loads(pickle.dumps(({saved}))))") == ([1, 2, 11], "base!")
+    assert opened(notebook, "version, Base()", "it[0](), it[1].name()") == ["(2, 'base!')"]
+    for name in ("first", "timed"):
+        assert "not the same object as __main__" in notebook.attempt(f"pickle.dumps({name})").error
+    assert opened(notebook, "pickle.dumps(first, 2)", "pickle.loads(it)()") == ["1"]
 
 
 def test_a_definition_that_cannot_be_made_spoils_only_itself(notebook):

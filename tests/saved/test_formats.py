@@ -174,9 +174,9 @@ def test_torch_checkpoints_keep_their_values(folder):
 
 def test_files_that_hold_names(folder):
     needs(folder, "by_name5.pickle")
-    found = answers(folder, by_name2="f.gain()", by_name5="f.password()", replaced_function="f()")
+    found = answers(folder, by_name2="f.gain()", by_name5="f.password()")
     assert found.pop("by_name5").startswith("refused: `PASSWORD` was not saved")
-    assert found == {"by_name2": "(2, True)", "replaced_function": "1"}
+    assert found == {"by_name2": "(2, True)"}
     needs_its_own_python(folder)
     assert answers(folder, joblibs_lambda="f[0](4)") == {"joblibs_lambda": "8"}
     shutil.rmtree(folder / "store")

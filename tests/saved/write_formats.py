@@ -327,15 +327,10 @@ class Amplifier:
     def gain(self): return GAIN, self.side is Side.LEFT
     def password(self): return PASSWORD
 
-def version(): return 1
-first, steps = version, [lambda x: GAIN * x]
-""",
-    """%%portable
-def version(): return 2
+steps = [lambda x: GAIN * x]
 """,
     """for protocol in (2, 5):
     save(f"by_name{protocol}", Amplifier(), functools.partial(pickle.dumps, protocol=protocol))
-save("replaced_function", first, pickle.dumps)
 joblib.dump(steps, "joblibs_lambda.pickle")
 data = pickle.dumps(Amplifier)
 del Amplifier

@@ -15,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 
 from IPython.core.error import UsageError
 
@@ -24,7 +24,7 @@ from nbsafe.definitions import parts, registry
 from nbsafe.definitions.source.cell import Cell, outside_functions
 from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.rules.nb312_unfaithful_copy import left_out_of_pickle, overlap
-from nbsafe.saved.export.module import ExportedModule, imports_for_effect
+from nbsafe.saved.export import ExportedModule
 from nbsafe.saved.writer.source_text import is_name
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.sending.imported import is_local_module
@@ -61,9 +61,6 @@ def export(origin: Origin, arguments: str) -> str:
     if path.stem in module.packages | sys.stdlib_module_names:
         raise UsageError(f"{path.name} would hide the module `{path.stem}` from Python. Choose another name")
 
-    cells = [Cell(source, None, None).tree for source in origin.namespace.get("_ih", ())]
-    used_names = {node.id for cell in cells for node in ast.walk(cell) if isinstance(node, ast.Name)}
-    module.imports_for_effect = imports_for_effect(origin, used_names)
     text, values = module.files()
     beside = path.with_suffix(".values.pickle")
     _write({path: text.encode()} | ({beside: values} if values else {}), replace="--force" in words)
@@ -71,7 +68,7 @@ def export(origin: Origin, arguments: str) -> str:
     # A function or a set-up cell may import more than the module's own first lines do.
     packages = module.packages | (set(re.findall(r"(?m)^\s*(?:from|import)\s+(\w+)", text)) & sys.modules.keys())
     report = [*_contents(module, packages, path, beside), *_gaps(module), *_losses(module)]
-    if settings := list(dict.fromkeys(_settings_left_behind(cells, origin, packages, text))):
+    if settings := list(dict.fromkeys(_settings_left_behind(origin, packages, text))):
         report.append("The notebook set these and the module does not, so its results may differ:")
         report += [f"  {setting}" for setting in settings]
         report.append("Set them where you use the module, or in a `%%portable --setup` cell before you export.")
@@ -91,30 +88,23 @@ def _check(path: Path, names: list[str], origin: Origin) -> None:
 
 
 def _names_of_code(origin: Origin) -> list[str]:
-    """List what an export without names takes: definitions, and the lambdas and wrappers that go with them."""
+    """List what an export without names takes: definitions, and the lambdas and wrappers that portable cells bound."""
     names = []
     for name, value in list(origin.namespace.items()):
         if not is_name(name) or not name.strip("_0123456789") or origin.is_imported(name, value):
             continue  # IPython keeps the cells' results under `_` and `_1`
-        definition, functions = registry.definition_of(value), _functions_in(value)
-        is_ours = (functions and name in origin.portable_names) or any(map(_is_portable_code, functions))
-        if definition.owner is origin if definition else is_ours:
+        definition = registry.definition_of(value)
+        if definition.owner is origin if definition else name in origin.portable_names and _wraps_code(value):
             names.append(name)
     return names
 
 
-def _functions_in(value: object) -> list[object]:
-    """Give the value if it is a function, or else the functions that it wraps."""
-    if isinstance(value, FunctionType | functools.partial | MethodType):
-        return [value, getattr(value, "func", None)] if not parts.is_importable(value) else []
-    if not callable(value) or isinstance(value, type) or registry.is_portable(type(value)):
-        return []
-    return [each for each in parts.own_variables(value).values() if parts.is_notebook_function(each)]
-
-
-def _is_portable_code(function: object) -> bool:
-    is_from_portable_cell = isinstance(function, FunctionType) and registry.is_portable_code(function.__code__)
-    return is_from_portable_cell or registry.is_portable(function)
+def _wraps_code(value: object) -> bool:
+    """True for a lambda, a `partial` or an `np.vectorize`. A callable object such as a fitted model is data."""
+    if isinstance(value, FunctionType | functools.partial):
+        return True
+    is_librarys = callable(value) and not isinstance(value, type) and not registry.is_portable(type(value))
+    return is_librarys and any(map(parts.is_notebook_function, parts.own_variables(value).values()))
 
 
 def _write(files: dict[Path, bytes], *, replace: bool) -> None:
@@ -182,11 +172,12 @@ def _losses(module: ExportedModule) -> Iterator[str]:
             yield f"`{name}.{attribute}` is left out, as a pickle loses it. Keep it in a variable of its own."
 
 
-def _settings_left_behind(cells: list[ast.Module], origin: Origin, packages: set[str], text: str) -> Iterator[str]:
+def _settings_left_behind(origin: Origin, packages: set[str], text: str) -> Iterator[str]:
     """Name what cells set in the packages that the module uses; never the values, which may be passwords.
 
     The module does not set them itself, since importing it would then change its user's own program.
     """
+    cells = (Cell(source, None, None).tree for source in origin.namespace.get("_ih", ()))
     for node in (node for cell in cells for node in outside_functions(cell)):
         match node:
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):  # `taxes.RATE = 5`

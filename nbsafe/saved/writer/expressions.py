@@ -5,7 +5,6 @@ It runs none of the user's code and gives up early on anything large, so a save 
 
 from __future__ import annotations
 
-import ast
 import copyreg
 import enum
 import functools
@@ -109,11 +108,11 @@ class _ExpressionWriter:
         kind = type(value)
         if value is None or value is ... or kind is bool:
             return "..." if value is ... else repr(value)
-        if kind is complex and not _is_exact(value):
-            return self._call(complex, self.write(value.real), self.write(value.imag))
+        if kind is complex:  # its `repr` can lose the sign of a zero
+            return self._call(complex, *self._without_literals([value.real, value.imag]))
         if kind is float and not math.isfinite(value):
             return self._call(float, f'"{value}"')
-        if kind not in (str, bytes, int, float, complex):
+        if kind not in (str, bytes, int, float):
             return None
         if (kind in (str, bytes) and len(value) > _LONGEST_TEXT) or (kind is int and value.bit_length() > _MOST_BITS):
             raise _NoExpression
@@ -229,9 +228,3 @@ class _ExpressionWriter:
         self.mutables[id(value)] = value
         keywords = [f"{name}={self.write(each)}" for name, each in attributes.items()]
         return self._call(helpers._instance, self.write(kind), *keywords)
-
-
-def _is_exact(number: complex) -> bool:
-    """Whether its `repr` gives it back. That of `complex(0, -0.0)` loses a sign."""
-    is_finite = math.isfinite(number.real) and math.isfinite(number.imag)
-    return is_finite and repr(ast.literal_eval(repr(number))) == repr(number)

@@ -112,14 +112,11 @@ class ModuleWriter(ABC):
         """Join what has been written. The helpers, and then `preamble`, go below the first imports."""
         pieces = []
         for section in self.sections:
-            pieces.append("".join(line + "\n" for line in self.imports_of(section)))
+            pieces.append("".join(line + "\n" for line in in_order(section.imports)))
             if section is self.sections[0]:
                 pieces += [*sorted(map(inspect.getsource, self.helpers)), *preamble]
             pieces += map("".join, section.blocks)
         return "\n\n".join(filter(None, pieces))
-
-    def imports_of(self, section: Section) -> list[str]:
-        return in_order(section.imports)
 
     # Variables and attributes
 

@@ -61,8 +61,8 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) 
         delivery = MESSAGE if purpose.notes.delivery == PLAIN else purpose.notes.delivery
         return _whole(snapshots.take(origin, delivery, roots).snapshot)
     if call is not None:
-        fields: Fields = call.taken_for(origin, roots).fields()
-        return fields
+        outgoing = call.taken_for(origin, roots)
+        return _whole(outgoing.snapshot) if getattr(call, "is_on_network", False) else tuple(outgoing.fields())
     return _for_message(origin, roots)
 
 
