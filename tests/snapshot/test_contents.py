@@ -86,6 +86,7 @@ class Slotted:
         "plain.__class__ = type('Other', (), {})",
         "slotted.a, slotted.b = slotted.b, slotted.a",
         "del slotted.b",
+        "variables['a'] = 5",
         "rows[1].insert(0, rows[0].pop())",
         "table['c'] = table.pop('b')",
         "table['a'] = table.pop('a')",
@@ -100,6 +101,9 @@ def test_changes_that_leave_nearly_the_same_objects(change):
     plain.a, plain.b = slotted.a, slotted.b = 1, 2
     names = {"plain": plain, "slotted": slotted, "rows": [[1, 1], [1, 1]], "table": {"a": 0.0, "b": 0.0}}
     names.update(numbered={1: 1}, ordered=OrderedDict(a=1, b=1), defaults=defaultdict(list))
+    outside = Plain()
+    outside.a = 1
+    names["variables"] = vars(outside)
     is_current = watch(names)
     names["table"]["a"] += 0.0
     assert is_current()

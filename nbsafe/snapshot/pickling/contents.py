@@ -18,9 +18,10 @@ import contextlib
 import gc
 import marshal
 import pickle
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from itertools import chain, compress, count, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
 from types import CodeType
 from typing import Any
@@ -56,8 +57,10 @@ class References:
         self._lengths: list[int] = []
         self._dicts: list[Any] = []
         self._keys: list[Any] = []
+        self._values: list[Any] = []  # see `_unlisted_values`
 
     def add(self, objects: list[Any]) -> None:
+        """Add objects that have no length, such as instances and functions."""
         self._objects += objects
         self._referents += gc.get_referents(*objects)
 
@@ -68,25 +71,44 @@ class References:
         if are_dicts:
             self._dicts += containers
             self._keys += _despite_other_threads(lambda: list(chain.from_iterable(containers)))
+            self._values += _despite_other_threads(lambda: _unlisted_values(containers))
 
     def are_same(self, *, or_equal: bool = False) -> bool:
         """With `or_equal`, a number or string may have been replaced by its equal, as by `counts["a"] += 0.0`."""
-        now, before = gc.get_referents(*self._objects), self._referents
-        if len(now) != len(before) or list(map(len, self._containers)) != self._lengths:
-            return False
-        for place in compress(count(), map(is_not, now, before)) if any(map(is_not, now, before)) else ():
-            new, old = now[place], before[place]
-            is_alike = or_equal and type(old) in PRIMITIVES and type(new) is type(old)
-            if not is_alike or marshal.dumps(old, 2) != marshal.dumps(new, 2):  # `==` would take -0.0 for 0.0
-                return False
         try:
-            return list(chain.from_iterable(self._dicts)) == self._keys
+            return (
+                list(map(len, self._containers)) == self._lengths
+                and _are_same(gc.get_referents(*self._objects), self._referents, or_equal)
+                and _are_same(_unlisted_values(self._dicts), self._values, or_equal)
+                and list(chain.from_iterable(self._dicts)) == self._keys
+            )
         except RuntimeError:  # another thread is changing a dict
             return False
 
 
+def _unlisted_values(dicts: list[Any]) -> list[Any]:
+    """On Python 3.13 the collector lists nothing for `vars(args)`: such a dict's values lie in the instance."""
+    return list(chain.from_iterable(map(dict.values, dicts))) if sys.version_info[:2] == (3, 13) else []
+
+
+def _are_same(now: list[Any], before: list[Any], or_equal: bool) -> bool:
+    if len(now) != len(before):
+        return False
+    if not any(map(is_not, now, before)):
+        return True
+    replaced = compress(zip(now, before, strict=True), map(is_not, now, before))
+    # marshal tells 1 from 1.0 and True, and 0.0 from -0.0, where `==` does not.
+    return or_equal and all(
+        type(old) in PRIMITIVES and type(new) is type(old) and marshal.dumps(old, 2) == marshal.dumps(new, 2)
+        for new, old in replaced
+    )
+
+
 class _Holders:
-    """Some objects, sorted by how they are read."""
+    """Some objects, sorted by how they are read: through their type's layout, as an array, or through a reducer.
+
+    A walk makes one of these for each level, to find the next. Only the finished walk needs `Contents`, which hashes.
+    """
 
     def __init__(self, objects: Iterable[Any], reader: Reader) -> None:
         self._laid_out: list[tuple[type, Layout, list[Any]]] = []  # the objects of each type that has a layout
@@ -100,6 +122,7 @@ class _Holders:
                 self._sort(kind, alike, reader)
 
     def _sort(self, kind: type, alike: list[Any], reader: Reader) -> None:
+        """Put the objects of one type where they belong. Those that fit nowhere else are read through a reducer."""
         layout = reader.layout(kind)
         if arrays.is_array_type(kind):
             plain, alike = _partition(reader.is_plain_array, alike)
@@ -121,6 +144,7 @@ class _Holders:
                 yield dict, list(map(object.__getattribute__, alike, repeat("__dict__")))
 
     def _arrays_of_objects(self) -> list[Any]:
+        """Return the arrays with `dtype=object`, flat. The collector does not look into arrays."""
         fresh = [array for _, reduction in self.reduced for array in reduction.object_arrays]
         return [arrays.raw_bytes(each) for each in (*self.arrays, *fresh) if each.dtype.hasobject]
 
@@ -159,10 +183,12 @@ class Contents(_Holders):
             if layout.container is not kind:
                 self._references.add(alike)
 
+        # Most arrays are hashed by one `map`. Those that are large, have gaps or hold objects take a call each.
         self._small_arrays, self._other_arrays = _partition(_is_hashed_directly, self.arrays)
-        self._elements = [array.copy() for array in self._arrays_of_objects()]  # only to keep them alive
+        self._elements = [array.copy() for array in self._arrays_of_objects()]  # their addresses are hashed
         self._array_digests = self._read_arrays(reader)
 
+        # An object that could not be pickled counts as unchanged for as long as that is so.
         self._reducible = [obj for obj, reduction in self.reduced if not reduction.error]
         self._failing = [obj for obj, reduction in self.reduced if reduction.error]
         lasting = _by_id([each for _, reduction in self.reduced for each in reduction.lasting])
@@ -189,6 +215,7 @@ class Contents(_Holders):
             return False
 
     def _read_arrays(self, reader: Reader) -> tuple[list[Any], list[bytes], list[bytes]]:
+        """Return the form of every array, the digests of the small ones, and those of the others."""
         small = list(map(xxhash.xxh3_128_digest, self._small_arrays))
         return list(map(_FORM, self.arrays)), small, list(map(reader.digest_of_array, self._other_arrays))
 
@@ -203,12 +230,17 @@ class Contents(_Holders):
         return before != self._addresses and not self.is_current(reader)
 
     def _addresses_under_reduced(self) -> list[int]:
+        """Return the ids of what the objects with reducers refer to. A difference is only a hint of a change."""
         objects = [each for obj, reduction in self.reduced for each in (obj, *reduction.internals.values())]
         variables = [list(own_variables(obj).values()) for obj in objects]
         return list(map(id, chain(gc.get_referents(*objects), *variables)))
 
     def signature(self, describe: Callable[[Any], object]) -> bytes:
-        """Return a digest that another process can make too. `describe` gives a tuple for an object that can change."""
+        """Return a digest of the same contents, for comparing them with those in another process.
+
+        Identity means nothing there, so numbers and strings count by value, and the caller says how any other child is
+        known: `describe` returns a tuple for it.
+        """
         children = self.children()
         kinds = set(map(type, children))
         if not kinds <= PRIMITIVES:
@@ -238,6 +270,7 @@ def _is_hashed_directly(array: Any) -> bool:
 
 
 def _is_set(slot: Any, objects: list[Any]) -> bool:
+    """The collector skips an empty slot, so a value that moved from one slot to the next would not show."""
     try:
         list(map(slot.__get__, objects))
     except AttributeError:
@@ -246,6 +279,7 @@ def _is_set(slot: Any, objects: list[Any]) -> bool:
 
 
 def _spelled(frozen: object) -> object:
+    """Return something that marshal can write for a date, a NumPy scalar or the like."""
     if type(frozen) is CodeType:
         return frozen.co_code
     return repr(frozen) if type(frozen).__module__ == "builtins" else pickle.dumps(frozen)
@@ -270,7 +304,8 @@ def _of_kinds(objects: list[Any], kinds: Container[type]) -> dict[int, Any]:
 class Walk:
     """All the objects that pickle would meet under some roots, found a whole level at a time and without recursion.
 
-    It does not enter an object whose id is in one of the `fences`, and it gives up after `limit` references.
+    It does not enter an object whose id is in one of the `fences`, and it gives up after `limit` references. Nor does
+    it enter what a worker has by name: a module, an importable class or function, or a portable definition.
     """
 
     def __init__(
@@ -281,7 +316,7 @@ class Walk:
         self.definitions: dict[Definition, None] = {}  # that the members refer to
         self.usages: list[Usage] = []  # of the notebook's functions among the members
         self.errors: list[tuple[Any, BaseException]] = []  # the members that cannot be pickled
-        self.array_bytes = 0
+        self.array_bytes = 0  # in all the arrays that it met
         self.is_complete = True
         self._reader, self._fences = reader, fences
         self._leaves = {id(_EMPTY)}
@@ -294,6 +329,7 @@ class Walk:
             level = self._new_among(children) if self.is_complete else {}
 
     def contents(self) -> Contents:
+        """Record what the members hold now, for a later check."""
         return Contents(self.members.values(), self._reader)
 
     def _children_of(self, objects: Iterable[Any]) -> list[Any]:

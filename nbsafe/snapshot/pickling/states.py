@@ -33,7 +33,7 @@ from nbsafe.snapshot.records import LOCAL, PLAIN
 
 LARGE_ARRAY = 16 * 1024  # bytes; from here on an array is hashed only once, and pickled out of band
 _COMPILED_FUNCTIONS = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method")  # names of types
-_MANY = 32
+_MANY = 32  # items; a longer list of numbers is passed over in bulk
 _SEQUENCES = (tuple, list, set, frozenset)
 
 
@@ -67,6 +67,7 @@ class Reader:
         return Notes(self.session, self.delivery)
 
     def layout(self, kind: type) -> Layout | None:
+        """Return a type's layout, or None if nbsafe's pickler would not send what that shows."""
         if kind not in self._layouts:
             is_sorted = self.delivery == PLAIN and kind in (set, frozenset)  # see `in_repeatable_order`
             is_channel = str(kind.__module__).partition(".")[0] in ("multiprocessing", "multiprocess")
@@ -96,7 +97,7 @@ class Reader:
         return obj.base is None or self.delivery not in LOCAL or not arrays.reduce_mapped_file(obj)
 
     def digest_of_array(self, array: Any) -> bytes:
-        """A DataFrame's reducer gives new views of the same memory, so a large array is known by its address."""
+        """Hash an array's memory. A large one is known by its address, as reducers give new views of the same."""
         flat = arrays.raw_bytes(array)
         if flat.nbytes < LARGE_ARRAY or not (array.flags.c_contiguous or array.flags.f_contiguous):
             return xxhash.xxh3_128_digest(flat)
@@ -141,6 +142,7 @@ class Reader:
         reduction.lasting += met.values()
 
     def _open(self, fresh: Any, reduction: Reduction, pickler: ValuePickler) -> Iterable[object]:
+        """Return what a fresh object holds."""
         kind = type(fresh)
         if kind in _SEQUENCES and len(fresh) > _MANY and PRIMITIVES.issuperset(map(type, fresh)):
             reduction.may_add_data = True  # such as the result of `tolist`
@@ -157,6 +159,7 @@ class Reader:
         return () if kind is pickle.PickleBuffer else _parts_of(fresh, pickler)
 
     def _meet(self, items: Iterable[object], met: dict[int, Any], reduction: Reduction) -> None:
+        """Put the items that can change into `met`. This is a function so that no loop variable still holds one."""
         for item in items:
             if self.is_frozen(type(item)):
                 reduction.constants.append(id(item))
@@ -180,6 +183,7 @@ class Reader:
             given += variables.values()
 
         def identities(objects: list[Any]) -> tuple[list[int], set[int]]:
+            """Return the ids of the constants, with repeats, and of the other objects that travel by value."""
             constants = [id(each) for each in objects if self.is_frozen(type(each))]
             others = [each for each in objects if not (self.is_frozen(type(each)) or each is _EMPTY)]
             return constants, {id(each) for each in others if each is not type(obj) and not self.is_leaf(each)}
@@ -255,7 +259,10 @@ def _parts_of(obj: Any, pickler: ValuePickler) -> list[Any]:
 
 
 def _parts_of_function(function: FunctionType, notes: Notes) -> list[Any]:
-    """cloudpickle's reducer keeps a dict for a function's globals in its pickler, where it would seem to last."""
+    """Return all that a function which goes by value is made from.
+
+    Its reducer cannot tell: cloudpickle's keeps a dict for the globals in its pickler, where that would seem to last.
+    """
     usage, owner = usage_of(function.__code__), registry.owner_of(function.__globals__)
     parts: list[Any] = [function.__code__, function.__closure__, function.__defaults__, function.__name__]
     parts += [function.__doc__, dict(function.__kwdefaults__ or {}), dict(vars(function))]

@@ -73,14 +73,17 @@ class Builder:
         self._fences = Fences(made_by_workers, texts)
 
     def key_of(self, root: Root) -> str:
+        """Return the key of the node that a root gets."""
         if isinstance(root, Definition):
             return records.definition_key(self.serial_of(root))
         return root if isinstance(root, str) else root.key
 
     def serial_of(self, definition: Definition) -> int:
+        """Return a definition's number. In a plain pickle that comes from its source, so that the bytes repeat."""
         return repeatable_serial(definition) if self.delivery == PLAIN else definition.recipe.serial
 
     def names_sent_before(self) -> list[str]:
+        """Return the globals that a warm worker may have from earlier snapshots."""
         return sorted(key.removeprefix(GLOBAL) for key in self._versions.latest if key.startswith(GLOBAL))
 
     def for_every_task(self) -> list[Root]:
@@ -156,12 +159,13 @@ class Builder:
         self.take(container.key, f"`{container.module}.{container.path}`", changes)
 
     def _take_global(self, name: str) -> None:
+        """Add a global: its value, the import that made it, or word that the notebook has no such name."""
         origin, key, value = self.origin, GLOBAL + name, self.watch.read_global(name)
         if origin.is_own_in_workers(name):
             return
         origin.setups.release(name)
         if value is ABSENT and key not in self._versions.latest and hasattr(builtins, name):
-            return
+            return  # a built-in name, which no global has ever hidden
         if (source := origin.import_source(name, value)) and (call := self._import_in_place_of(value, source)):
             self.context(key, *call)
         else:
@@ -200,6 +204,7 @@ class Builder:
                 self.reached_by(version.dump)
 
     def _follow_groups_of(self, value: object) -> None:
+        """Meet the definitions that a value's objects refer to, and what the functions among them read."""
         for group in reachable(self._groups.of([value]), lambda group: () if group in self._followed else group.lower):
             if group not in self._followed:
                 self._followed.add(group)
@@ -265,7 +270,10 @@ class Builder:
             nodes[self.key_of(definition)] = node._replace(body=node.body._replace(order=rank))
 
     def _group_node(self, group: Group, inherited: frozenset[str] | None) -> Node:
-        """A group needs no version, as a change gives it a new key. Only repeatable keys do not tell."""
+        """Make a group's node, with its pickle unless the readers have inherited it.
+
+        It needs no version, since a change gives a group a new key. Only in a plain pickle do keys repeat.
+        """
         needs: list[Any] = [*group.lower, *group.definitions]
         usages, pickled, version, at_fork = group.usages, records.INHERITED, "", None
         if inherited is not None and inherited.isdisjoint(records.lineage(group.key)):
@@ -284,6 +292,11 @@ class Builder:
         return Node(version, 0, keys, reaches, Value(pickled, holds_functions=bool(usages), at_fork=at_fork))
 
     def _value_node(self, reached: _Reached, group_nodes: dict[str, Node]) -> Node:
+        """Make the node of a global, attribute or input.
+
+        Its version is text that differs whenever a worker must bind it again: it has another object, that object's
+        group has changed, or the notebook has reset it. The count of resets comes last; see `resets_in`.
+        """
         (key, what), version, slot = reached
         value, dump = version.value, version.dump
         needs: tuple[str, ...] = ()
@@ -301,6 +314,7 @@ class Builder:
             needs, body = (group.key,), Value(member=(group.key, label), slot=slot)
             text = f"{records.lineage(group.key)[-1]} {label}:{version.resets}"  # a split does not change it
             if key.startswith(GLOBAL) and self.delivery in records.LOCAL:
+                # By this a worker knows that the name has kept its object, which has only changed in place.
                 body = body._replace(binding=f"{id(value):x}:{self.origin.rebindings.get(key, 0)}")
             if key.startswith(GLOBAL) and records.size_of(group_nodes[group.key]) >= LARGE:
                 self._versions.large_names.add(key.removeprefix(GLOBAL))

@@ -53,6 +53,8 @@ class Inherited:
 
 
 class _ForkedPool:
+    """What the kernel remembers of a pool that forks."""
+
     def __init__(self, keys: frozenset[str]) -> None:
         self.keys = keys  # of the groups that all its workers were forked with
         self.leaves: dict[int, object] = {}  # held, so that nothing else gets their addresses
@@ -99,7 +101,7 @@ def expect(pool: object, *objects: object) -> None:
         pass
 
 
-def inherited_by(pool: object, origin: Origin) -> frozenset[str]:
+def inherited_by(pool: object, origin: object = None) -> frozenset[str]:
     """Return the keys of the groups that every worker of this pool has."""
     found = None if pool is None else _Forks.here().pools.get(pool)
     return frozenset() if found is None else found.keys
@@ -112,6 +114,7 @@ def release() -> None:
 
 
 def _prepare(pool: object, objects: tuple[object, ...], replaces_workers: bool) -> dict[str, Inherited]:
+    """Return what the next forked process will inherit from each notebook, and remember that for its pool."""
     pools = _Forks.here().pools
     known = None if pool is None else pools.get(pool)
     occasion = (get_ident(), [(origin.revision, id(origin.running_cell)) for origin in kernels()])
@@ -129,6 +132,7 @@ def _prepare(pool: object, objects: tuple[object, ...], replaces_workers: bool) 
 
 
 def _note(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> Inherited:
+    """Put a notebook's likely values into groups, or check those that are there. Nothing is pickled."""
     roots = _likely_roots(origin, objects, is_pool=is_pool)
     kept = snapshots.snapshots_of(origin)
     # Another thread may hold the lock while it runs a reducer of the user's, which is starting this very process.
@@ -153,7 +157,7 @@ def _likely_roots(origin: Origin, objects: tuple[object, ...], *, is_pool: bool)
 
 
 def _inherited(builder: Builder, nodes: dict[str, Node]) -> Inherited:
-    """A worker must still run the set-up cells, and load whatever holds one of their resources."""
+    """Pair the nodes with their objects. A worker must still run set-up cells, and load what holds their resources."""
     setups = {each.key for each in builder.definitions if each.kind == "setup"}
     inherited = Inherited()
     inherited.definitions = [each for each in builder.definitions if each.kind != "setup"]

@@ -65,6 +65,7 @@ class ChangeCheck:
         self._readers = {delivery: self.reader}
 
     def reader_for(self, delivery: str) -> Reader:
+        """Return a reader for contents that were recorded for another delivery, as a definition's inputs are."""
         if delivery not in self._readers:
             self._readers[delivery] = Reader(self.reader.session, delivery)
         return self._readers[delivery]
@@ -77,11 +78,16 @@ class ChangeCheck:
         return self.verdicts[group]
 
     def charge(self, source: Source, started: float) -> None:
+        """Count the time since `started` against a value, so that a slow one can be named."""
         self.seconds[source.key] += time.perf_counter() - started
 
 
 class Group:
-    """Objects that are pickled together. Each member has a number, its label, by which other pickles refer to it."""
+    """Objects that are pickled together. Each member has a number, its label, by which other pickles refer to it.
+
+    Its pickle is a list of all its members, so a worker can find any of them: to link another group to it, to bind a
+    global to it, or to pass it as an argument. A group never changes. Once its objects have, it is discarded.
+    """
 
     def __init__(self, key: str, source: Source, walk: Walk, labels: dict[int, int] | None = None) -> None:
         self.key, self.source = key, source
@@ -96,6 +102,7 @@ class Group:
         self.take(walk)
 
     def take(self, walk: Walk) -> None:
+        """Make a walk's objects the members, and what it stopped at the linked objects."""
         self.members, self.linked = walk.members, walk.fenced
         self.definitions, self.usages, self.errors = list(walk.definitions), walk.usages, walk.errors
         self.contents: Contents = walk.contents()
@@ -164,7 +171,10 @@ def signature_in_memory(objects: list[Any], reader: Reader) -> bytes:
 
 
 class Groups:
-    """All the groups for one kind of delivery."""
+    """All the groups for one kind of delivery. Local workers share one set, and a cluster has another.
+
+    They cannot share: for a local worker a memory map is its file's name, and for a cluster it is its content.
+    """
 
     def __init__(self, delivery: str) -> None:
         self.delivery = delivery
@@ -193,6 +203,7 @@ class Groups:
         check.charge(source, started)
 
     def _key_for(self, source: Source, walk: Walk) -> str:
+        """Name a new group. A worker takes two groups with one key for the same, so most keys are simply new."""
         root = next(iter(walk.members.values()))
         if self.delivery == PLAIN:  # the same notebook must give the same bytes in its next kernel
             lower = sorted({self.owners[each].key for each in walk.fenced if each in self.owners})
@@ -209,6 +220,7 @@ class Groups:
         check.verdicts[group] = True
 
     def _link(self, group: Group) -> None:
+        """Work out, again if need be, which groups own the objects that this one links to."""
         for lower in group.lower:
             lower.holders.pop(group, None)
         group.lower = dict.fromkeys(filter(None, map(self.owners.get, group.linked)))
@@ -216,6 +228,7 @@ class Groups:
             lower.holders[group] = None
 
     def of(self, objects: Iterable[object]) -> Iterable[Group]:
+        """Return the groups of those of the objects that have one."""
         return filter(None, map(self.owners.get, map(id, objects)))
 
     def _discard_changed(self, objects: Iterable[object], check: ChangeCheck) -> bool:
@@ -237,6 +250,7 @@ class Groups:
                 self._split_one(group, entries, check, fences)
 
     def _split_one(self, group: Group, entries: dict[int, Any], check: ChangeCheck, fences: Fences) -> None:
+        """Make a group of what `entries`, some members by id, reach within their group, unless that is all of it."""
         walk = Walk(list(entries.values()), check.reader, [_Outside(group, self.owners, fences), group.root_ids])
         sole_entry = entries if len(entries) == 1 else ()
         if not group.root_ids.isdisjoint(walk.fenced) or len(walk.members) >= len(group.members):
@@ -250,6 +264,7 @@ class Groups:
         self._add(part, check)
         check.current_throughout.add(part)
 
+        # What is left links to the part, and so may the groups that linked to the whole. Their pickles are out of date.
         group.is_settled, group.dump = False, None
         group.lower[part] = part.holders[group] = None
         for key in walk.members:

@@ -93,12 +93,14 @@ class Snapshots:
         self._called_costly: set[str] = set()
 
     def versions(self, delivery: str) -> Versions:
+        """Return what earlier snapshots with this kind of delivery have left behind."""
         if delivery == PLAIN:
             return Versions(PLAIN)  # how it is divided into groups must not depend on earlier pickles
         kind = POOL if delivery in LOCAL else delivery
         return self._versions.get(kind) or self._versions.setdefault(kind, Versions(kind))
 
     def take(self, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str]) -> OutgoingSnapshot:
+        """Return the last snapshot of these roots if it is current, or else build one and keep that."""
         key, check = (delivery, inherited, *roots), ChangeCheck(self._origin.session, delivery)
         with self.lock:
             snapshot = self._if_current(key, check)
@@ -137,6 +139,7 @@ class Snapshots:
     def _build(
         self, delivery: str, roots: tuple[Root, ...], inherited: frozenset[str], check: ChangeCheck
     ) -> tuple[OutgoingSnapshot, Watch]:
+        """Build a snapshot. Only the groups that have changed since an earlier one are walked and pickled again."""
         versions = self.versions(delivery)
         revision = versions.groups.revision
         builder = Builder(self._origin, delivery, versions, check)
@@ -153,7 +156,7 @@ class Snapshots:
         return OutgoingSnapshot(delivery, nodes, list(map(builder.key_of, always)), builder), builder.watch
 
     def _with_shared_bytes(self, node: Node) -> Node:
-        """Two definitions in one pickle may read the same large value, which should then be in it once."""
+        """Give equal large pickles one object. Two definitions in one cloudpickle may read the same large value."""
         body = node.body
         if not (isinstance(body, records.Value) and body.pickled and isinstance(body.pickled.data, LargeBytes)):
             return node
