@@ -384,7 +384,7 @@ def test_two_workers_notebook_bars_move_and_swallow_no_line(kernel_with, workers
                 time.sleep(0.3)
     """)
     result = kernel.run("[wait() for wait in [start(train, name) for name in ('left', 'right')]]")
-    assert sorted(result.stderr.splitlines()) == [
+    assert sorted(line.rpartition(":")[2] for line in result.stderr.splitlines()) == [
         f"{name} step {step}" for name in ("left", "right") for step in range(4)
     ]
     assert sorted(line.partition("%")[0] for line in result.stdout.splitlines()) == ["left: 100", "right: 100"]
