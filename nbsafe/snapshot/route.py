@@ -1,4 +1,4 @@
-"""How something travels. An adapter makes a `Route` for each call, and passes it to the guard and to the snapshot."""
+"""How a call travels. An adapter describes its library in a `Route`, and the guard and the `Call` act on that."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from typing import Literal, NamedTuple
 
 # "pickle" is multiprocessing's ForkingPickler. "dask" tries pickle, then cloudpickle if that fails or names `__main__`.
 Pickler = Literal["pickle", "cloudpickle", "dill", "dask"]
+# "spawn" is any new process on this machine. "cluster" means that workers may be on other machines.
 StartMethod = Literal["spawn", "forkserver", "fork", "cluster"]
-# A task is run once by a worker of the call. A message goes down the user's own queue or pipe, to any relative.
-Purpose = Literal["task", "message", "result", "file"]
-# Pickles with the library's own pickler, and has no other effect.
+# Pickles with the library's own pickler, and has no other effect. The guard confirms its findings with it.
 Trial = Callable[[object], bytes]
 
 
 class Route(NamedTuple):
+    """Only the first field is needed. The defaults describe spawned workers and plain pickle."""
+
     call: str  # as users know it: "joblib.Parallel", "Pool.map", "DataLoader"
     pickler: Pickler = "pickle"
     start_method: StartMethod = "spawn"
-    pool: object | None = None  # whatever owns the workers and lives as long as they do; None for a single process
+    pool: object | None = None  # whatever lives as long as the workers do; it is held weakly. None for a single process
     starts_process: bool = False  # the objects go while a process starts, so locks, queues and pipes may travel
-    hangs: bool = False  # the library waits for ever if a worker cannot load the objects
+    hangs: bool = False  # the library waits for ever if a worker cannot load the objects; the guard then stops it
     inherited: bool = False  # by a forked process; `pickler` is then the one that Windows and macOS would use
-    purpose: Purpose = "task"
-    reports: bool = False  # the adapter hears of it when a worker cannot load the objects
-    trial: Trial | None = None  # None if the user has replaced the pickler, which `pickler` then only resembles
-    takes_settings: bool = False  # a portable task runs under the kernel's settings; see nbsafe/tasks
+    reports: bool = False  # the adapter tells the guard when a worker cannot load the objects
+    trial: Trial | None = None  # None if there is none, or the user has replaced the pickler
+    takes_settings: bool = False  # a portable task gets the surroundings in nbsafe/tasks. This needs a `pool`
     by_name: bool = False  # the objects themselves are known to go as names in `__main__`
     workers: int | None = None  # the most that the pool may have at once, where its adapter knows
     maps_arrays_over: int | None = None  # the size in bytes above which joblib maps an argument into memory
@@ -37,5 +37,5 @@ class Route(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        """Whether its readers are on this machine, and so can open temporary files."""
-        return self.start_method != "cluster" and self.purpose != "file"
+        """Whether the workers are on this machine, and so can open temporary files."""
+        return self.start_method != "cluster"
