@@ -13,14 +13,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable, Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import (
     ABSENT,
-    is_code,
     is_generated,
     is_importable,
     is_instance,
@@ -30,14 +29,14 @@ from nbsafe.definitions.parts import (
 )
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source import statements
-from nbsafe.definitions.source.bytecode import nested_code, usage_of
+from nbsafe.definitions.source.bytecode import nested_code
 from nbsafe.definitions.source.inputs import names_in_annotations
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.diagnostics.wording import listed, quoted
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import CellRun, History
-from nbsafe.notebook.recording import makers, registrars
-from nbsafe.notebook.recording.names import Names
+from nbsafe.notebook.recording import makers
+from nbsafe.notebook.recording.makers import Names
 from nbsafe.notebook.recording.unmarked import NotRemembered, Recollection, Recording
 from nbsafe.notebook.variables import not_defined, travels_as_code, user_variables
 from nbsafe.snapshot.sending.search import search
@@ -68,13 +67,8 @@ def add_names(names: Sequence[str], history: History, cells: Cells) -> list[str]
     lines = [f"Made portable: {quoted(added)}. Nothing was run."] if added else []
     if was_portable:
         lines.append(f"Portable already: {quoted(was_portable)}.")
-    for name in needless:
-        if is_code(values[name]) or is_importable(values[name]):
-            lines.append(f"`{name}` needs nothing: workers import it.")
-        else:
-            lines.append(
-                f"`{name}` needs nothing: it is data, which goes along with any portable function that reads it."
-            )
+    if needless:
+        lines.append(f"Nothing to add for {quoted(needless)}: workers import what was imported, and are sent data.")
     return lines + _how_to_keep(plan.unmarked, history)
 
 
@@ -125,7 +119,6 @@ class Plan:
         self._by_value: list[Any] = []  # functions and classes
         self._considered: set[Recording] = set()
         self._met: dict[int, object] = {}
-        self._attributes: set[str] = set()  # that the functions met so far use
         self._recordings_by_part: dict[int, list[Recording]] = {}  # by the id of an object, or of one of its methods
         for recording in cells.recordings:
             for part in recording.live_parts():
@@ -187,8 +180,6 @@ class Plan:
 
     def _visit(self, obj: Any) -> None:
         """Decides how one object will travel: by its recording if it has one, or else by value."""
-        if is_notebook_function(obj):
-            self._attributes |= usage_of(obj.__code__).attributes
         if compiled.describe(obj):  # `search` does not look inside numba's objects
             self._pending += [compiled.defining_object(obj), *compiled.python_functions(obj)]
         recordings = self._recordings_by_part.get(id(obj), [])
@@ -206,17 +197,18 @@ class Plan:
         if recording.is_published or id(made) in self._copied_classes:
             self._note_cell(run, recording.code.filename, recording.candidate.line)
             return
+        stale = compiled.frozen_changes(made)
         try:
+            if stale:
+                raise NotRemembered(f"was compiled with a value of `{stale[0]}` that has changed since")
             recalled = Recollection(recording, self._origin.namespace)
-            for name in compiled.frozen_changes(made):
-                raise NotRemembered(f"was compiled with a value of `{name}` that has changed since")
         except NotRemembered as error:
-            if compiled.describe(made) or _goes_by_name(made):
-                raise CannotAdd(self._refusal(recording, str(error))) from None
+            if stale or any(_goes_by_name(part) or _is_jitclass(part) for part in recording.live_parts()):
+                raise CannotAdd(_refusal(recording, str(error))) from None
             self._pending.append(made)
             return
         statement, names = recording.candidate.statement, Names(self._origin, recalled.names)
-        if makers.makes(statement, names) or registrars.registrars_in(statement, names):
+        if makers.makes(statement, names) or makers.registrars_in(statement, names):
             self._to_publish[recording] = recalled
             self._note_cell(run, recording.code.filename, recording.candidate.line)
             self._pending += [made, *recording.live_parts(), *recalled.names.values(), *recalled.sites.values()]
@@ -256,7 +248,7 @@ class Plan:
         if any(run is not None and not run.follows_loading for run in runs):
             # Nobody saw which values of its globals were compiled in.
             return id(obj) in self._root_ids or compiled.unmarked_problem(obj) is not None
-        return is_instance(obj, type) and compiled.unmarked_problem(obj) is not None
+        return _is_jitclass(obj)
 
     def _add_registrations(self) -> None:
         """Adds statements such as `@overload(f)` and `Shape.register(Square)`, which nothing names."""
@@ -266,28 +258,18 @@ class Plan:
                 self._consider(recording)
 
     def _registers_for_plan(self, recording: Recording) -> bool:
-        """Whether the statement registered something on, or for, an object that the plan has met."""
-        namespace = self._origin.namespace
-        seen = {name: each.original([namespace.get(name)]) for name, each in recording.names.items()}
-        names = Names(self._origin, {name: value for name, value in seen.items() if value is not ABSENT})
-        for name, applier in registrars.registrars_in(recording.candidate.statement, names):
-            involved = [names.get(each) for each in (name[0], *registrars.named_arguments(applier))]
+        """Whether the statement registered something on or for an object that the plan has met, or with a library.
+
+        One such as `@register_series_accessor("money")` names nothing of the notebook's, and may serve any code.
+        """
+        places = {id(value): value for value in self._variables.values()}
+        names = Names(self._origin, {name: each.original(places) for name, each in recording.names.items()})
+        for name, applier in makers.registrars_in(recording.candidate.statement, names):
+            involved = [names.get(each) for each in (name[0], *makers.named_arguments(applier))]
             own = [each for each in involved if id(each) in self._recordings_by_part or registry.is_portable(each)]
-            if any(id(each) in self._met for each in own):
-                return True
-            # One such as `@register_series_accessor("money")` serves any code that uses its package or its word.
-            words = {getattr(each, "value", None) for each in getattr(applier, "args", ())}
-            is_used = id(names.get(name[0])) in self._met or not self._attributes.isdisjoint(words)
-            if not own and recording.candidate.name and (is_used or self._uses_package(names.package_of(name))):
+            if any(id(each) in self._met for each in own) or (not own and recording.candidate.name):
                 return True
         return False
-
-    def _uses_package(self, package: str) -> bool:
-        """Whether any function that the plan has met reads a module of that package."""
-        functions = filter(is_notebook_function, self._met.values())
-        names = {name for function in functions for name in usage_of(function.__code__).reads}  # type: ignore[attr-defined]
-        modules = (each for each in map(self._origin.namespace.get, names) if is_instance(each, ModuleType))
-        return any(str(own_variables(module).get("__name__")).partition(".")[0] == package for module in modules)
 
     def _note_cell(self, run: CellRun, filename: str, line: int) -> None:
         if not run.portable and filename in run.files:
@@ -300,27 +282,15 @@ class Plan:
     def _variables(self) -> dict[str, object]:
         return user_variables(self._origin)
 
-    def _refusal(self, recording: Recording, reason: str) -> str:
-        """Says what to run instead, and what running it would replace."""
-        name, made, code = recording.candidate.name, recording.made(), recording.code
-        cell = cell_label(code.run.count)
-        line = code.run.line_in_editor(code.filename, recording.candidate.line) if code.run.files else 1
-        others = {other: value for other, value in self._variables.items() if other != name}
-        holders = [other for other, value in others.items() if not is_code(value) and _holds(value, made)]
-        data = [other for other in sorted(code.binds) if other in others and not is_code(others[other])]
-        lines = [
-            f"Nothing was changed: `{name}` cannot be made portable where it stands.",
-            f"Its statement in {cell}, line {line} {reason}.",
-            f"To go on, run that statement again, alone, in a `%%portable` cell. That replaces `{name}`"
-            + (f", and {quoted(holders)} would still hold the old one." if holders else "."),
-        ]
-        if data:
-            lines.append(f"Running all of {cell} again would also replace {quoted(data)}.")
-        return "\n".join(lines)
 
-
-def _holds(holder: object, obj: object) -> bool:
-    return id(obj) in search([holder], limit=10_000).objects
+def _refusal(recording: Recording, reason: str) -> str:
+    name, cell = recording.candidate.name, cell_label(recording.code.run.count)
+    return (
+        f"Nothing was changed: `{name}` cannot be made portable where it stands.\n"
+        f"Its statement in {cell} {reason}.\n"
+        f"To go on, run that statement again, alone, in a `%%portable` cell. That replaces `{name}`; "
+        "other variables that hold it keep the old one."
+    )
 
 
 def _worth_a_look(objects: Iterable[object]) -> list[object]:
@@ -333,6 +303,11 @@ def _is_notebook_code(obj: Any) -> bool:
     if is_instance(obj, type):
         return own_variables(obj).get("__module__") == "__main__"
     return is_notebook_function(obj) and not is_generated(obj)
+
+
+def _is_jitclass(obj: object) -> bool:
+    """Whether it is one that has to be published, since numba cannot pickle it."""
+    return is_instance(obj, type) and bool(compiled.describe(obj)) and compiled.unmarked_problem(obj) is not None
 
 
 def _goes_by_name(obj: object) -> bool:

@@ -19,15 +19,14 @@ from IPython.core.compilerop import CachingCompiler
 
 from nbsafe.definitions import modules, registry
 from nbsafe.definitions.module_names import PACKAGE
-from nbsafe.definitions.source import statements
+from nbsafe.definitions.source import statements, strings
 from nbsafe.definitions.source.marker import SETUP, marker_in, remove_marker
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.history import CellRun, History, ParsedCode, listen
 from nbsafe.notebook.recording import recorder
 from nbsafe.notebook.recording.candidates import CellCode, instrument
-from nbsafe.notebook.recording.imports import note_imports
-from nbsafe.notebook.recording.names import Names
+from nbsafe.notebook.recording.makers import Names
 from nbsafe.notebook.recording.unmarked import Recordings
 from nbsafe.notebook.resets import Resets
 from nbsafe.snapshot.sending.origin import Origin
@@ -116,10 +115,6 @@ class Cells:
             return  # if the magic runs its body as Python, that comes here in turn
         marker = marker_in(parsed.source)
         is_portable = run.portable or self._history.auto or marker is not None
-        if parsed.is_local:  # what `%timeit` defines is local to its own function
-            self._watch_resets(tree, parsed, is_portable)
-            return
-
         running = self._start_recorder(tree, parsed, run)
         is_setup = parsed.is_whole and (SETUP in marker.options if marker else run.setup and not run.has_begun_setup)
         if is_portable:
@@ -129,7 +124,10 @@ class Cells:
         if is_setup:
             run.has_begun_setup = True
             self.publisher_of(running.code).begin_setup(tree)
-        self._watch_resets(tree, parsed, is_portable)
+        # Resets matter only once something is portable, which a `%portable` in this very code may bring about.
+        if registry.any_portable() or "portable" in parsed.source:
+            shows_last = self._shell.ast_node_interactivity == "last_expr_or_assign"
+            self._resets.instrument(tree, is_portable=is_portable, shows_last=shows_last)
         instrument(tree, running.code, running.number, is_setup=is_setup)
 
     def _tell_origin(self, tree: ast.Module, source: str, run: CellRun) -> None:
@@ -137,19 +135,15 @@ class Cells:
         origin = self.origin
         while self._unread:
             with contextlib.suppress(SyntaxError, ValueError):
-                note_imports(statements.parse_quietly(self._unread.pop(0)), origin)
-        note_imports(tree, origin)
+                _note_imports(statements.parse_quietly(self._unread.pop(0)), origin)
+        _note_imports(tree, origin)
         origin.lists_subclasses |= "__subclasses__" in source
+        if "@" in source or "~" in source:
+            _note_strings(tree, origin)
         origin.running_cell = tree
         origin.revision += 1
         if not run.setup:
             origin.setups.remove_cell(run.cell_id)  # it may have been a set-up cell when it last ran
-
-    def _watch_resets(self, tree: ast.Module, parsed: ParsedCode, is_portable: bool) -> None:
-        """Resets matter only once something is portable, which a `%portable` in this very code may bring about."""
-        if registry.any_portable() or "portable" in parsed.source:
-            shows_last = self._shell.ast_node_interactivity == "last_expr_or_assign"
-            self._resets.instrument(tree, is_portable=is_portable, shows_last=shows_last, is_local=parsed.is_local)
 
     def _start_recorder(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> recorder.Recorder:
         filename = parsed.filename
@@ -213,7 +207,8 @@ class Cells:
         if self._history.running is None:
             self._until_cell_ends.undo()
         with surviving("finishing a cell", _NOT_CURRENT if registry.any_portable() else ""):
-            recorder.forget_finished()
+            if self._history.current is None:
+                recorder.forget_finished()
             self._resets.count()
             self._tidy()
 
@@ -231,3 +226,49 @@ class Cells:
             modules.write_files()
             snapshots.tidy(self.origin)
             forks.release()
+
+
+def _note_imports(tree: ast.Module, origin: Origin) -> None:
+    """Notes where each imported name comes from, before the cell runs, so that a worker can import it too."""
+    imports = origin.imports
+    for statement in statements.in_scope(tree.body):
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                imports.expect(alias.name)
+                _note_statement(ast.Import([alias]), origin)
+                package, _, submodule = alias.name.rpartition(".")
+                if package:
+                    imports.submodules.add(alias.name)
+                if package and alias.asname:
+                    imports.names[alias.asname] = (package, submodule)
+        elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            imports.expect(statement.module)
+            for alias in statement.names:
+                if alias.name != "*":
+                    _note_statement(ast.ImportFrom(statement.module, [alias], 0), origin)
+                    imports.names[alias.asname or alias.name] = (statement.module, alias.name)
+                elif statement.module not in imports.stars:
+                    imports.stars.insert(0, statement.module)  # the latest wins
+
+
+def _note_statement(statement: ast.stmt, origin: Origin) -> None:
+    [name] = statements.bound_names(statement)
+    origin.imports.bound.add(name)
+    origin.import_statements[name] = ast.unparse(statement)
+
+
+def _note_strings(tree: ast.Module, origin: Origin) -> None:
+    """Notes the names in the queries and formulas that a cell spells out, since a task may get one as its argument.
+
+    Taking them from the source spares each call a look through all of its arguments' strings.
+    """
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.JoinedStr):
+            text = "".join(str(part.value) if isinstance(part, ast.Constant) else "_" for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            text = node.value
+        else:
+            continue
+        origin.names_in_queries.update(strings.names_in_query(text))
+        origin.names_in_formulas.update(strings.words_in(text) if strings.is_a_formula(text) else ())

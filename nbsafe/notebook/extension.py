@@ -20,7 +20,6 @@ from nbsafe.notebook.settings import NBSafe
 from nbsafe.saved import constants
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.pickling import class_tracking, messages, sentinels, shared_globals
-from nbsafe.snapshot.sending import texts
 
 
 class _Shells(InheritedState):
@@ -40,7 +39,6 @@ def load(shell: Any) -> None:
     # The notebook: its settings, cells, magics and front end.
     patches.add(shell.configurables, settings)
     history.install(patches)
-    patches.add(history.before_run, texts.note)
     cells.install(patches)
     commands.install(patches, shell, cells, history)
     frontend.install(patches, shell, cells, history)

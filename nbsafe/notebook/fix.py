@@ -6,22 +6,29 @@ marks the cells and runs the warned one itself. labextension/src/kernel.ts has t
 
 from __future__ import annotations
 
+import ast
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nbsafe.definitions.parts import is_notebook_function, own_variables
+from nbsafe.definitions.parts import ATOMS, is_code, is_notebook_function, own_variables
 from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.definitions.source.effects import MUTATORS, changes, dotted_name, effect_of
 from nbsafe.definitions.source.inputs import names_read_at_once
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.diagnostics.model import Diagnostic
 from nbsafe.notebook.adding import CannotAdd, Plan, UnmarkedLine, value_of
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.history import CellRun, History
-from nbsafe.notebook.repeats import repeated_changes
 
 _POOL_PACKAGES = frozenset({"concurrent", "joblib", "loky", "multiprocess", "multiprocessing"})
+# Methods that change their object even where their result is used, and calls that only look at what they are given.
+_CHANGING = MUTATORS | {"pop", "popleft", "popitem", "fit", "partial_fit", "step", "execute"}
+_LOOKING = frozenset(
+    {"print", "display", "info", "head", "describe", "plot", "hist", "scatter", "imshow", "savefig", "close", "join"}
+    | {"map", "starmap", "imap", "apply", "apply_async", "map_async", "submit"}
+)
 _MOST_QUESTIONS = 3
 _LONGEST_QUOTE = 60
 
@@ -123,7 +130,7 @@ def _redefined(names: Iterable[str], warned: CellRun, history: History) -> list[
 def _repeated(warned: CellRun, namespace: Mapping[str, object]) -> list[str]:
     """A question for each change to data that running the warned cell would make again."""
     questions = []
-    for statement in repeated_changes(warned, namespace)[:_MOST_QUESTIONS]:
+    for statement in _repeated_changes(warned, namespace)[:_MOST_QUESTIONS]:
         text = warned.lines[statement.lineno - 1].strip()
         text = text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
         questions.append(
@@ -131,6 +138,63 @@ def _repeated(warned: CellRun, namespace: Mapping[str, object]) -> list[str]:
             "run. That may change your data a second time."
         )
     return questions
+
+
+def _repeated_changes(run: CellRun, namespace: Mapping[str, Any]) -> list[ast.stmt]:
+    """The statements that have run, and that change something which the cell did not make, as `X /= 255` does.
+
+    This only reads source, so it may find too many. That costs the user a question, and decides nothing else.
+    """
+    found = []
+    made: set[str] = set()  # the names that the cell has bound to new values so far
+    taken: set[str] = set()  # those that it read before that
+    in_order = sorted(statements.in_scope(run.tree.body), key=lambda each: (each.lineno, each.col_offset))
+    spans = [
+        range(each.lineno, (each.end_lineno or 0) + 1) for each in in_order if isinstance(each, ast.For | ast.While)
+    ]
+    last_line = max([run.stopped_at or 0, *(lines.stop for lines in spans if run.stopped_at in lines)])
+    for statement in in_order:
+        if run.stopped_at is not None and statement.lineno >= last_line:
+            break
+        if isinstance(statement, statements.SCOPES):
+            made.add(statement.name)
+            continue
+        heading = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr | ast.withitem)]
+        taken.update(set(names_read_at_once(heading)) - made)
+        nodes = [statement, *(node for part in heading for node in ast.walk(part))]
+        if any(_changes_outside_data(node, statement, made, taken, namespace) for node in nodes):
+            found.append(statement)
+        # After `view = X[:10]`, a change to `view` is one to `X`.
+        source = dotted_name(value)[:1] if (value := getattr(statement, "value", None)) else ()
+        if not isinstance(statement, ast.AugAssign) and made.issuperset(source):
+            made.update(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return found
+
+
+def _changes_outside_data(
+    node: ast.AST, statement: ast.stmt, made: set[str], taken: set[str], namespace: Mapping[str, Any]
+) -> bool:
+    def is_outside_data(expression: ast.expr) -> bool:
+        names = [name for name in dotted_name(expression)[:1] if name not in made]
+        return any(type(namespace.get(name)) not in ATOMS and not is_code(namespace[name]) for name in names)
+
+    if isinstance(node, ast.Call) and (callee := dotted_name(node.func)) and callee[-1] not in _LOOKING:
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        if callee[-1] == "open":
+            return any(getattr(each, "value", None) in ("a", "ab", "a+") for each in arguments)
+        if is_notebook_function(function := namespace.get(callee[0])) and changes(function.__code__).changed - made:  # type: ignore[union-attr]
+            return True
+        # A call whose result is thrown away is made for its effect, as `np.random.shuffle(X)` is.
+        is_for_effect = isinstance(statement, ast.Expr) and statement.value is node
+        if is_for_effect or any(keyword.arg in ("inplace", "out") for keyword in node.keywords):
+            return any(map(is_outside_data, [node.func, *arguments]))
+        return callee[-1] in _CHANGING and is_outside_data(node.func)
+    if not isinstance(node, ast.expr) or (effect := effect_of(node)) is None or effect.names[0] in made:
+        return False
+    if effect.kind == "name":
+        return isinstance(statement, ast.AugAssign) or effect.names[0] in taken  # `X = X / 255`
+    is_same_again = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant)
+    return not is_same_again and is_outside_data(node)
 
 
 def _obstacle(warned: CellRun | None, namespace: Mapping[str, Any], *, needs_new_pool: bool) -> str | None:

@@ -45,8 +45,7 @@ class ParsedCode(NamedTuple):
     """Where a tree came from. IPython does not tell its AST transformers."""
 
     source: str
-    filename: str | None  # None for the body of `%time` or `%timeit`
-    is_local: bool = False  # it runs inside a function, as `%timeit`'s does
+    filename: str | None  # None for the body of `%time`
     is_whole: bool = True  # else the tree is one statement of the source
 
 
@@ -89,8 +88,8 @@ class History:
                 with surviving("reading a cell"):
                     self._note_code(filename, source)
             tree = parse(compiler, source, filename, *rest, **named)
-            is_timeit = sys._getframe(1).f_code.co_name == "timeit"
-            self.parsed[tree] = ParsedCode(source, filename if has_file else None, is_timeit)
+            if sys._getframe(1).f_code.co_name != "timeit":  # its body runs as a function, and is left as it is
+                self.parsed[tree] = ParsedCode(source, filename if has_file else None)
             return tree
 
         patches.set_attribute(CachingCompiler, "ast_parse", ast_parse)
@@ -111,7 +110,7 @@ class History:
             elif raw:
                 runs[count] = CellRun(raw, count, None, auto=False)
                 self.cells.append(runs[count])
-        if runs and Nesting.here().depth:
+        if runs and _depth():
             loading = runs[max(runs)]  # the cell that is loading nbsafe
             loading.cell_id = loading.cell_id or self._requested_cell_id()
             loading.expects_code = False
@@ -149,7 +148,7 @@ class History:
 
     def _start(self, info: Any) -> None:
         """Logs a cell that is about to run. IPython calls this before it compiles the cell."""
-        if Nesting.here().depth > 1:
+        if _depth() > 1:
             # A magic such as `%%capture` runs its body as a cell, and `%run` may run text from elsewhere.
             if self.current is not None:
                 self.current.expects_code = info.raw_cell.strip() in self.current.raw
@@ -185,7 +184,7 @@ class History:
 
     def _end(self, result: Any) -> None:
         """Logs that the cell has ended, and at which line if it failed."""
-        if Nesting.here().depth:
+        if _depth():
             return  # it was only a magic's body
         run = self._running.pop(get_ident(), None)
         self._next_count = self._shell.execution_count
@@ -208,20 +207,12 @@ def listen(patches: Patches, shell: Any, event: str, callback: Callable[..., obj
     patches.on_undo(lambda: shell.events.unregister(event, callback))
 
 
-class Nesting(NamedTuple):
-    """A place in one shell's stack of running cells. A magic such as `%%capture` runs a cell inside another."""
+def _depth() -> int:
+    """How many cells this thread is running, one inside another as under `%%capture`.
 
-    thread: int
-    depth: int
-
-    @classmethod
-    def here(cls) -> Nesting:
-        """Reads it from the stack, since IPython's events do not come in pairs when a cell is empty or interrupted."""
-        frames = traceback.walk_stack(sys._getframe())
-        return cls(get_ident(), sum(frame.f_code.co_name == "run_cell_async" for frame, _ in frames))
-
-    def has_ended_by(self, now: Nesting) -> bool:
-        return now.thread == self.thread and (now.depth < self.depth or not now.depth)
+    It is read from the stack, since IPython's events do not come in pairs when a cell is empty or interrupted.
+    """
+    return sum(frame.f_code.co_name == "run_cell_async" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 class _Histories(InheritedState):

@@ -72,18 +72,16 @@ class Resets:
                 self._reachable.update(_names_in_functions(Cell(run.raw, None, None).tree))  # `run` would keep the tree
         self._reachable.update(_names_in_functions(tree))
 
-    def instrument(self, tree: ast.Module, *, is_portable: bool, shows_last: bool, is_local: bool = False) -> None:
+    def instrument(self, tree: ast.Module, *, is_portable: bool, shows_last: bool) -> None:
         """Rewrites a cell's statements in place.
 
-        `shows_last` says that IPython displays the last statement even if it is an assignment. `is_local` says that
-        the names which the statements bind are not globals, as under `%timeit`.
+        `shows_last` says that IPython displays the last statement even if it is an assignment.
         """
         self._note_functions(tree)
         body = tree.body
-        local = set(statements.names_bound_by(body)) if is_local else set()
         last = body[-1] if shows_last or isinstance(body[-1], ast.Expr) else None
         for block in list(statements.blocks(body)):
-            self._rewrite(block, local, last, is_in_function=False)
+            self._rewrite(block, set(), last, is_in_function=False)
         if is_portable:
             self._rewrite_functions(body, set())
 

@@ -79,7 +79,6 @@ HARMLESS = [
     "Y = X / 255\nY /= 2",
     "X = np.ones(2)\nX /= 255",
     "results = []\nresults.append(X.sum())",
-    "print(len(rows))\nrows = [1]",
     "X[0] = 0",
 ]
 

@@ -106,7 +106,7 @@ class Usage(NamedTuple):
 def usage_of(code: CodeType) -> Usage:
     """For a function's code, or for a statement's, whose own instructions do not count.
 
-    `reads` is a generous answer that needs no namespace. The sender makes a closer one, in `sending/texts.py`.
+    `reads` is a generous answer that needs no namespace. The sender makes a closer one, in `sending/reads.py`.
     """
     summaries = [_summary_of(each) for each in _code_in_functions(code)]
     uses = [use for summary in summaries for use in summary.name_uses]
@@ -116,12 +116,7 @@ def usage_of(code: CodeType) -> Usage:
     runs_queries = any(summary.runs_queries for summary in summaries)
 
     evaluates, has_formula = not strings.EVALUATORS.isdisjoint(spelled), any(map(strings.is_a_formula, texts))
-    in_strings = list(filter(None, map(strings.entry_point_in, texts)))
-    for text in texts:
-        if evaluates or (has_formula and (strings.is_a_formula(text) or strings.has_operator(text))):
-            in_strings += strings.words_in(text)
-        elif runs_queries:
-            in_strings += strings.names_in_query(text)
+    in_strings = strings.names_in(texts, evaluated=evaluates, expressions=has_formula, queries=runs_queries)
     attributes = frozenset(name for each in nested_code(code) for name in each.co_names)
     return Usage(spelled, _unique(*spelled, *in_strings), attributes, texts, runs_queries)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections.abc import Sequence
 from typing import Any
 
 EVALUATORS = frozenset({"eval", "exec", "globals"})
@@ -67,3 +68,19 @@ def entry_point_in(text: str) -> str | None:
     """The global that an entry point such as `"__main__:Maze"` or `"__main__.Maze"` names."""
     match = re.match(rf"__main__[:.]({_NAME})", text) if text.startswith("__main__") else None
     return match[1] if match else None
+
+
+def names_in(texts: Sequence[str], *, evaluated: bool, expressions: bool, queries: bool) -> list[str]:
+    """The globals that these strings name, given what the code that holds them does.
+
+    `evaluated`: it uses the built-in `eval`, `exec` or `globals`, so any word may be a name.
+    `expressions`: a library evaluates its formulas or expressions. Each piece of an f-string is judged alone.
+    `queries`: it calls a method named `query` or `eval`.
+    """
+    names = list(filter(None, map(entry_point_in, texts)))
+    for text in texts:
+        if evaluated or (expressions and (is_a_formula(text) or has_operator(text))):
+            names += words_in(text)
+        elif queries:
+            names += names_in_query(text)
+    return names

@@ -25,8 +25,8 @@ from nbsafe.definitions.source.inputs import (
 )
 from nbsafe.definitions.source.text import split_lines
 from nbsafe.notebook.history import CellRun
-from nbsafe.notebook.recording import registrars
-from nbsafe.notebook.recording.names import Names
+from nbsafe.notebook.recording import makers
+from nbsafe.notebook.recording.makers import Names
 
 
 class Site(NamedTuple):
@@ -122,10 +122,10 @@ class CellCode:
         self.module_namers: list[Candidate] = []  # those after which its generated module is named
         self.publisher: Any = None  # its `publishing.Publisher`, once any of it is portable
         lines, shaped = split_lines(source), statements.candidates(tree)
-        namers = {statement for statement in shaped if registrars.names_module(statement, names)}
+        namers = {statement for statement in shaped if makers.names_module(statement, names)}
         defined = set(map(statements.name_of, namers)) - {""}
         for index, statement in enumerate(shaped):
-            if statement in namers or registrars.may_hand_over(statement, names, defined):
+            if statement in namers or makers.may_hand_over(statement, names, defined):
                 self.candidates[index] = Candidate(statement, lines)
             if statement in namers:
                 self.module_namers.append(self.candidates[index])

@@ -18,8 +18,8 @@ from nbsafe.definitions.parts import own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.statements import DottedName, appliers_of, callee_of, dotted_name
 from nbsafe.diagnostics import notices
-from nbsafe.notebook.recording import registrars
-from nbsafe.notebook.recording.names import Names
+from nbsafe.notebook.recording import makers
+from nbsafe.notebook.recording.makers import Names
 from nbsafe.snapshot.sending.imported import entries_of, is_container, is_local_module
 from nbsafe.snapshot.sending.search import search
 
@@ -56,12 +56,12 @@ class KeptEntries:
     def _may_keep(self, name: DottedName, *, is_bare: bool) -> bool:
         """Whether to watch this callee's module. `is_bare` says that the call's result is thrown away."""
         names = self._names
-        if not names.is_imported(name[0]) or not registrars.is_librarys(name, names):
+        if not names.is_imported(name[0]) or not makers.is_librarys(name, names):
             return False
-        if registrars.is_listed(name, names):
+        if makers.is_listed(name, names):
             return False  # workers make that call themselves
         package = names.package_of(name)
-        is_suggested = registrars.suggests_registering(name, names, is_call=self._is_call)
+        is_suggested = makers.suggests_registering(name, names, is_call=self._is_call)
         return is_suggested or is_local_module(package) or (is_bare and package not in sys.stdlib_module_names)
 
     def send(self, decorated: Definition | None) -> None:
@@ -73,7 +73,7 @@ class KeptEntries:
             for table in changed:
                 origin.imports.keep(table.module, table.path, table.container, table.before, package)
             origin.revision += 1
-            if changed or not registrars.suggests_registering(name, self._names, is_call=self._is_call):
+            if changed or not makers.suggests_registering(name, self._names, is_call=self._is_call):
                 continue
             # It looks like a registration, but the entry is somewhere out of sight.
             if decorated is not None and package is not None:
@@ -83,7 +83,7 @@ class KeptEntries:
 
     def _warn_of(self, name: DottedName, call: ast.expr) -> None:
         """Tells the user that workers will lack what the call registered."""
-        arguments = [self._names.get(each) for each in registrars.named_arguments(call)]
+        arguments = [self._names.get(each) for each in makers.named_arguments(call)]
         definition = next(filter(None, map(registry.definition_of, arguments)), None)
         others = [each for each in arguments if not registry.is_portable(each)]
         # If the call put it into another of its arguments, it travels inside that.

@@ -11,12 +11,12 @@ import itertools
 import sys
 from collections.abc import Callable
 from inspect import CO_OPTIMIZED
+from threading import get_ident
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import InheritedState
-from nbsafe.notebook.history import Nesting
 from nbsafe.notebook.recording.candidates import CellCode
 from nbsafe.notebook.recording.unmarked import Recordings
 
@@ -42,7 +42,7 @@ class Recorder:
         self.code, self._recordings = code, recordings
         self.publisher: Publisher | None = None  # once the code is portable
         self.observer: Observer | None = None  # of the statement that is running
-        self.nesting = Nesting.here()
+        self.thread = get_ident()
         self._ordinary_calls: set[int] = set()  # in unmarked code; a loop need not ask about them again
         self.number = next(_Running.here().numbers)  # by which the rewritten code names it
         running[self.number] = self
@@ -82,9 +82,9 @@ running = _Running.here().recorders
 
 
 def forget_finished() -> None:
-    now = Nesting.here()
+    """Called when this thread is running no cell. Each subshell has a thread of its own."""
     for number, recorder in list(running.items()):
-        if recorder.nesting.has_ended_by(now):
+        if recorder.thread == get_ident():
             del running[number]
 
 

@@ -1,28 +1,150 @@
 """Remembers what each definition of an unmarked cell saw as it ran, so that `%portable add` can publish it later.
 
-A recording holds mementos of the same values that a witness would have kept in a portable cell, and of the slots that
-the object was made with. Nothing is published, the object is not touched, and the recording goes when the object does.
+A recording holds mementos of the values that a witness would have kept in a portable cell, and of the slots that the
+object was made with. Most unmarked cells are never made portable, so recording must cost the user nothing:
+
+- It keeps nothing alive. Objects are referred to weakly, and the recording goes when its own object does.
+- It runs none of the user's code. Nothing is pickled; only built-in containers and `__dict__`s are read.
+- It copies nothing large. Only small containers and arrays are copied.
+
+So a recording cannot vouch for every value. Where a definition depends on one that it cannot vouch for, such as a
+DataFrame, recalling it raises `NotRemembered`, and `adding.py` sends the finished object by value instead.
 """
 
 from __future__ import annotations
 
-import ast
+import enum
 import inspect
-from collections.abc import Iterator
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from nbsafe.definitions.parts import ABSENT, find_parts, is_instance, is_lazy_import, is_plain_data, slots_of
-from nbsafe.definitions.source.inputs import ARGUMENT, ATTRIBUTE, DEFAULT
+from nbsafe.definitions import parts
+from nbsafe.definitions.parts import ABSENT, is_instance, own_variables
+from nbsafe.definitions.source.inputs import ATTRIBUTE, DEFAULT
 from nbsafe.definitions.source.statements import callee_of
-from nbsafe.notebook.recording import makers, registrars
+from nbsafe.notebook.recording import makers
 from nbsafe.notebook.recording.candidates import CellCode, StatementReads
-from nbsafe.notebook.recording.mementos import Getter, Memento, weak_reference
-from nbsafe.notebook.recording.names import Names, callees_among, globals_read_by, package_of
+from nbsafe.snapshot.pickling.layouts import is_frozen
 from nbsafe.snapshot.records import Path, Step
 from nbsafe.snapshot.sending.origin import Origin
 
-_CONTAINERS = (list, dict, set, bytearray)
-_LONGEST_QUOTE = 60
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_MOST_ITEMS = 4096  # that one memento copies
+_BYTES_PER_ITEM = 256  # so an array or a string may have a megabyte
+
+
+class NotRemembered(Exception):
+    """Something that a statement saw can no longer be had. The message goes on from "Its statement"."""
+
+
+class Memento:
+    """One value as it was at one time. A small container is a tree of mementos, and a small array is copied.
+
+    `room` is how many items it may hold. A container shares that out among its own, which also ends a cycle.
+    With no room, it only knows the object again.
+    """
+
+    def __init__(self, value: Any, room: int = _MOST_ITEMS) -> None:
+        kind = type(value)
+        self._address = (id(value), id(kind))  # for a list, say, which allows no weak reference
+        self._get: Callable[[], Any] = weakref.ref(value) if kind.__weakrefoffset__ else lambda: None
+        self._container: Any = None  # the type of a container that was copied
+        self._code = _code_of_plain_function(value)
+        self._items: list[Memento] | None = None
+        self._copy: Any = ABSENT  # of an array; or the value itself, if it is small and cannot change
+        self.is_whole = True  # any change to the value would be seen
+        if kind in (str, bytes) and len(value) > _MOST_ITEMS * _BYTES_PER_ITEM:
+            self.is_whole = False
+        elif kind in parts.ATOMS or (room and _may_be_held(value)):
+            self._copy = value
+        elif _is_array(value) and value.nbytes <= room * _BYTES_PER_ITEM and not value.dtype.hasobject:
+            self._copy = value.copy()
+        elif room and (items := _items_of(value, room)) is not None:
+            self._container = kind if kind in _CONTAINERS else None
+            self._items = [Memento(item, room // max(len(items), 2)) for item in items]
+            self.is_whole = kind in _CONTAINERS and all(item.is_whole for item in self._items)
+        else:
+            self.is_whole = _is_constant(value)
+
+    def original(self, places: dict[int, object]) -> Any:
+        """The very object, if it is known to exist; or else ABSENT. `places` holds candidates, by id."""
+        if type(self._get) is weakref.ref:
+            return ABSENT if (alive := self._get()) is None else alive
+        if self._copy is not ABSENT:
+            return self._copy
+        found = places.get(self._address[0], ABSENT)
+        return found if (id(found), id(type(found))) == self._address else ABSENT
+
+    def matches(self, value: Any) -> bool:
+        """Whether nothing shows that this value differs from the remembered one."""
+        if self._container is None and self.original({id(value): value}) is not value:
+            return False
+        if self._items is not None:
+            items = _items_of(value, len(self._items)) if self._container in (None, type(value)) else None
+            return (
+                items is not None and len(items) == len(self._items) and all(map(Memento.matches, self._items, items))
+            )
+        return not _is_array(self._copy) or (value.shape, value.tobytes()) == (self._copy.shape, self._copy.tobytes())
+
+    def recall(self, places: dict[int, object]) -> Any:
+        """The value as it was: the original if that is unchanged, or else a copy. ABSENT if there is neither."""
+        original = self.original(places)
+        if original is not ABSENT and self.matches(original):
+            return original
+        if self._code is not None:  # running a decorator's cell again frees it, and leaves one that does the same
+            return next((each for each in places.values() if _code_of_plain_function(each) == self._code), ABSENT)
+        if self._container is None or self._items is None:
+            return self._copy
+        items = [item.recall(places) for item in self._items]
+        if any(item is ABSENT for item in items):
+            return ABSENT
+        return self._container(zip(items[::2], items[1::2], strict=True) if self._container is dict else items)
+
+
+def _items_of(value: Any, most: int) -> list[object] | None:
+    """What a built-in container holds, or the attributes of one of the notebook's own objects, if they are few."""
+    kind = type(value)
+    if kind is SimpleNamespace or (_is_notebook_class(kind) and not is_instance(value, type | enum.Enum)):
+        value, kind = dict(dict.items(own_variables(value))), dict  # type: ignore[arg-type]
+    if kind not in _CONTAINERS or len(value) * (2 if kind is dict else 1) > most:
+        return None
+    return list(itertools.chain.from_iterable(value.items()) if kind is dict else value)
+
+
+def _code_of_plain_function(obj: Any) -> object:
+    """The code of a function that holds nothing else; None for any other object."""
+    is_plain = type(obj) is FunctionType and not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
+    return obj.__code__ if is_plain else None
+
+
+def _may_be_held(obj: object) -> bool:
+    """Whether it never changes and holds no data, like a date; or is a constant that allows no weak reference."""
+    return is_frozen(type(obj)) or (not type(obj).__weakrefoffset__ and _is_constant(obj))
+
+
+def _is_constant(obj: object) -> bool:
+    """Whether it is known by its identity: code, a marker, a type hint, or a library's callable like `numba.int64`."""
+    kind = type(obj)
+    if kind is object or is_instance(obj, FunctionType | type | ModuleType | enum.Enum):
+        return True
+    is_librarys_callable = callable(obj) and not _is_notebook_class(kind) and kind.__module__ != "builtins"
+    return (
+        is_librarys_callable
+        or kind.__module__ == "typing"
+        or kind.__name__ in ("UnionType", "builtin_function_or_method")
+    )
+
+
+def _is_notebook_class(kind: type) -> bool:
+    return str(kind.__module__).startswith(("__main__", "nbsafe.cells."))
+
+
+def _is_array(obj: object) -> bool:
+    return type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 class Recordings:
@@ -38,10 +160,10 @@ class Recordings:
 
     def observe(self, code: CellCode, index: int, flags: int) -> Recording | None:
         """Starts to record a statement that is about to run. None if it is a call that defines nothing."""
-        names = Names(self.origin)
         if (name := callee_of(code.candidates[index].statement)) is not None:
+            names = makers.Names(self.origin)
             callee = names.resolve(name, inspect.getattr_static)
-            if callee is not None and callable(callee) and not _is_listed(names.original_name(name), callee):
+            if callable(callee) and not makers.is_maker_or_registrar(names.original_name(name), callee):
                 return None
         return Recording(self, code, index, flags)
 
@@ -55,89 +177,80 @@ class Recordings:
 
     def purge(self) -> None:
         """Drops the recordings of objects that are gone."""
-        for key, recording in list(self._recordings.items()):
-            if recording.is_obsolete():
-                self._recordings.pop(key, None)
+        self._recordings = {key: each for key, each in list(self._recordings.items()) if each.made() is not ABSENT}
         self._next_purge = 256 + 2 * len(self._recordings)
 
 
-def _is_listed(name: str, callee: object) -> bool:
-    """Whether it is a known maker or registrar. An instance is never asked for its module, since that may run code."""
-    is_named = is_instance(callee, type) or type(callee).__module__ in ("builtins", "functools")
-    package = package_of(callee if is_named else type(callee)).removeprefix("_")
-    return name in makers.MAKERS.get(package, ()) or name in registrars.REGISTRARS.get(package, ())
-
-
 class Recording:
-    """One run of one statement."""
+    """One run of one statement. It is the statement's observer while that runs."""
 
     def __init__(self, recordings: Recordings, code: CellCode, index: int, flags: int) -> None:
         self.code, self.index, self.flags = code, index, flags
         self.candidate = code.candidates[index]
         self.is_published = False
-        self.made: Getter = lambda: ABSENT  # gives None if the statement only registered something
         self.names: dict[str, Memento] = {}  # the globals that it read, directly or through its decorators
         self.sites: dict[int, Memento] = {}
+        self.data_sites: set[int] = set()  # those that a worker must not evaluate again
         self.parts: dict[Path, Memento] = {}
         self.slots: dict[Path, dict[Step, Memento]] = {}
-        self._recordings, self._namespace = recordings, recordings.origin.namespace
-        self._is_held = False
+        self._recordings, self._origin = recordings, recordings.origin
+        self._made = Memento(None)
         self._given: set[int] = set()  # the ids of what it read, and so did not make
-        self._see_names(self.candidate.essentials, digest_if_large=True)
+        self._see_names(self.candidate.essentials)
+        self.essential_names = set(self.names)  # those on which more than a default or an attribute may depend
 
     def see_site(self, number: int, value: object) -> None:
-        # A large default or attribute need not be digested, since workers get the slot's present value.
-        self.sites[number] = Memento(value, digest_if_large=self.candidate.sites[number].role == ARGUMENT)
+        self.sites[number] = Memento(value)
+        if parts.is_plain_data(value):
+            self.data_sites.add(number)
 
     def finish(self, made: object) -> None:
-        """Remembers the object's parts and slots as they are new, and the names that its sites read."""
-        self._see_names(self.candidate.reading(frozenset()), digest_if_large=False)
-        self._see_reads_of(makers.compiled_functions(made))
+        """Remembers the object's parts and slots while they are new, and the names that its sites read."""
+        self._see_names(self.candidate.reading(frozenset()))
+        self._remember(makers.globals_read_by(makers.compiled_functions(made), makers.Names(self._origin).get))
         if not self.candidate.may_have_defined(made):
             if made is not None and self.candidate.name:
                 return  # a decorator returned data
             made = None
-        self._is_held = made is not None and not type(made).__weakrefoffset__  # a ufunc, say
-        self.made = (lambda: made) if made is None or self._is_held else weak_reference(made)
-        for path, part in find_parts(made, self._given).items():
-            self.parts[path] = Memento(part, copy=False)
-            self.slots[path] = {step: _memento_of_slot(step, value) for step, value in slots_of(part)}
+        self._made = Memento(made, room=0)
+        for path, part in parts.find_parts(made, self._given).items():
+            self.parts[path] = Memento(part, room=0)
+            self.slots[path] = {step: _memento_of_slot(step, value) for step, value in parts.slots_of(part)}
         self._recordings.add(self)
+
+    def made(self) -> Any:
+        """Its object; None if the statement only registered something, and ABSENT if the object is gone."""
+        named = self._origin.namespace.get(self.candidate.name)
+        return self._made.original({id(named): named})
 
     def live_parts(self) -> list[object]:
         """The object, and those of its methods, nested classes and wrapped functions that still exist."""
-        parts = [self.made(), *(memento.original() for memento in self.parts.values())]
-        return list({id(part): part for part in parts if part is not ABSENT and part is not None}.values())
+        found = [self.made(), *(memento.original({}) for memento in self.parts.values())]
+        return list({id(part): part for part in found if part is not ABSENT and part is not None}.values())
 
-    def is_obsolete(self) -> bool:
-        """An object that allows no weak reference is held only for as long as its name is bound to it."""
-        if self._is_held:
-            return self._namespace.get(self.candidate.name) is not self.made()
-        return self.made() is ABSENT
+    def _see_names(self, reads: StatementReads) -> None:
+        namespace = self._origin.namespace
+        values = {name: namespace[name] for name in reads.names if name in namespace}
+        self._remember(values)
+        self._remember(
+            makers.globals_read_by(makers.callees_among(values, reads.called), makers.Names(self._origin).get)
+        )
 
-    def _see_names(self, reads: StatementReads, *, digest_if_large: bool) -> None:
-        values = {name: self._namespace[name] for name in reads.names if name in self._namespace}
-        self._remember(values, digest_if_large)
-        self._see_reads_of(callees_among(values, reads.called))
-
-    def _see_reads_of(self, callees: list[object]) -> None:
-        self._remember(globals_read_by(callees, lambda name: self._namespace.get(name, ABSENT)), False)
-
-    def _remember(self, values: dict[str, object], digest_if_large: bool) -> None:
-        """Keeps the first sight of each name: a decorator may change it while the statement runs."""
-        origin = self._recordings.origin
+    def _remember(self, values: dict[str, object]) -> None:
+        """Keeps the first sight of each name, since a decorator may change it while the statement runs."""
         for name, value in values.items():
-            if name not in self.names and not is_lazy_import(value):  # the statement is about to load that
+            if name not in self.names and not parts.is_lazy_import(value):  # the statement is about to load that
+                memento = self.names[name] = Memento(value)
                 # A worker imports a library's registry or marker for itself, so what that holds does not matter.
-                is_librarys = origin.import_source(name, value) is not None and not is_plain_data(value)
-                self.names[name] = Memento(value, copy=not is_librarys, digest_if_large=digest_if_large)
+                memento.is_whole |= self._origin.is_imported(name, value) and not parts.is_plain_data(value)
                 self._given.add(id(value))
 
 
 def _memento_of_slot(step: Step, value: Any) -> Memento:
     """Only a container of the user's is copied. Any other value counts as changed only if it is replaced."""
-    is_pythons = str(step[1]).startswith("__")
-    return Memento(_inside(value), copy=type(value) in _CONTAINERS and not is_pythons)
+    _, name = step
+    is_copied = type(value) in _CONTAINERS and not str(name).startswith("__")
+    return Memento(_inside(value), room=_MOST_ITEMS if is_copied else 0)
 
 
 def _inside(value: Any) -> object:
@@ -147,10 +260,6 @@ def _inside(value: Any) -> object:
     return value.fget if is_instance(value, property) else value
 
 
-class NotRemembered(Exception):
-    """Something that a statement saw can no longer be had. The message goes on from "Its statement"."""
-
-
 class Recollection:
     """What a recorded statement saw, and what has been done to its object since. Making one changes nothing."""
 
@@ -158,88 +267,62 @@ class Recollection:
         self.recording, self.made = recording, recording.made()
         self.names: dict[str, object] = {}
         self.sites: dict[int, object] = {}
-        self.copied_names: set[str] = set()  # whose values have changed or gone, and were loaded from their copies
+        self.copied_names: set[str] = set()  # whose values have changed or gone, and were rebuilt
         self.altered: dict[tuple[Path, Step], bool] = {}  # the slots that differ, and whether each was there at first
         self.attached: set[int] = set()  # the ids of what the object holds, and running its statement would not make
-        self._places = list(namespace.values())  # where to look for an object that is known only by its address
+        self._places = {id(value): value for value in list(namespace.values())}
         self._compare_slots()
-        for number in recording.sites:
-            self._recall_site(number)
-        needed = self._names_needed()
-        for name in recording.names:
-            self._recall_name(name, namespace, is_needed=name in needed)
+        self._recall_sites()
+        self._recall_names(namespace)
 
     def _compare_slots(self) -> None:
         """Goes through the parts that the object began with, as far as they are still in their places."""
-        recording = self.recording
-        for path, part in find_parts(self.made, ()).items():
-            if path not in recording.parts:
+        first_parts, first_slots = self.recording.parts, self.recording.slots
+        for path, part in parts.find_parts(self.made, ()).items():
+            if path not in first_parts:
                 continue
-            if path and not recording.parts[path].is_of(part):
-                if path[-1] in recording.slots[path[:-1]]:  # such as a property that has been given a setter
+            if path and not first_parts[path].matches(part):
+                if path[-1] in first_slots[path[:-1]]:  # such as a property that has been given a setter
                     self.altered[path[:-1], path[-1]] = True
                     self.attached.add(id(part))
                 continue
-            then, now = recording.slots[path], dict(slots_of(part))
-            self._places += now.values()
+            then, now = first_slots[path], dict(parts.slots_of(part))
+            self._places.update({id(value): value for value in now.values()})
             for step in {**then, **now}:
-                value = _inside(now.get(step, ABSENT))
-                if step not in then or not then[step].is_of(value) or then[step].has_changed(value):
+                if step not in then or step not in now or not then[step].matches(_inside(now[step])):
                     self.altered[path, step] = step in then
                     self.attached.add(id(now.get(step)))
         self.attached.discard(id(self.made))
 
-    def _recall_site(self, number: int) -> None:
+    def _recall_sites(self) -> None:
         """A site that gets no value is evaluated again in workers, as one that cannot be pickled is."""
-        memento, site = self.recording.sites[number], self.recording.candidate.sites[number]
-        original = memento.original(self._places)
-        value = memento.recall(original)
-        if value is ABSENT and memento.is_large:
-            if site.role == ARGUMENT:
-                raise NotRemembered(f"computed `{_quote(site.expression)}`, which was too large to keep")
-            if site.role == DEFAULT or any(step[1] == site.attribute for _, step in self.altered):
-                value = None  # it has been replaced, so what it was does not matter
-        if value is not ABSENT:
-            self.sites[number] = value
-        if value is not original:
-            self.attached.add(id(original))
-
-    def _names_needed(self) -> list[str]:
-        """Those on whose values the result depends. A plain `def` reads no others than its annotations."""
-        candidate = self.recording.candidate
-        if candidate.kind == "function" and not candidate.statement.decorator_list:  # type: ignore[attr-defined]
-            return []
-        kept = [
-            number
-            for number, value in self.sites.items()
-            if candidate.sites[number].role in (DEFAULT, ATTRIBUTE) or is_plain_data(value)
-        ]
-        return candidate.reading(frozenset(kept)).names
-
-    def _recall_name(self, name: str, namespace: dict[str, object], *, is_needed: bool) -> None:
-        """Finds the value that the statement saw under this name.
-
-        If that is lost and the result depends on it, the recording cannot be used. If it is lost and only an annotation
-        or a kept site named it, the present value does as well.
-        """
-        memento, present = self.recording.names[name], namespace.get(name, ABSENT)
-        original = memento.original([present, *self._places])
-        value = memento.recall(original)
-        # What only defaults and attributes read need not be compared, since their slots' present values are sent.
-        if is_needed and not memento.is_comparable and name in self.recording.candidate.essentials.names:
-            raise NotRemembered(f"read `{name}`, which could not be copied and may have changed since")
-        if value is not ABSENT:
-            self.names[name] = value
+        for number, memento in self.recording.sites.items():
+            original, value = memento.original(self._places), memento.recall(self._places)
             if value is not original:
-                self.copied_names.add(name)
-        elif is_needed:
-            what = "has changed since" if original is not ABSENT else "has been replaced since"
-            why = "was too large to copy" if memento.is_large else "could not be copied"
-            raise NotRemembered(f"read `{name}`, which {what} and {why}")
-        elif name in self.recording.candidate.reading(frozenset()).names and present is not ABSENT:
-            self.names[name] = present
+                self.attached.add(id(original))
+            if value is ABSENT and self.recording.candidate.sites[number].role in (DEFAULT, ATTRIBUTE):
+                value = original  # it has changed, but workers get the slot's present value in any case
+            if value is not ABSENT:
+                self.sites[number] = value
+            elif number in self.recording.data_sites:
+                raise NotRemembered("computed a value that was too large to keep")
 
-
-def _quote(expression: ast.expr) -> str:
-    text = ast.unparse(expression)
-    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+    def _recall_names(self, namespace: dict[str, object]) -> None:
+        """A lost name matters only if a worker would read it. A plain `def` reads no others than its annotations."""
+        candidate = self.recording.candidate
+        in_slots = [number for number in self.sites if candidate.sites[number].role in (DEFAULT, ATTRIBUTE)]
+        is_plain_def = candidate.kind == "function" and not candidate.statement.decorator_list  # type: ignore[attr-defined]
+        needed = [] if is_plain_def else candidate.reading(frozenset([*in_slots, *self.recording.data_sites])).names
+        named = candidate.reading(frozenset()).names
+        for name, memento in self.recording.names.items():
+            original, value = memento.original(self._places), memento.recall(self._places)
+            is_essential = name in self.recording.essential_names
+            if name in needed and (value is ABSENT or (is_essential and not memento.is_whole)):
+                raise NotRemembered(f"read `{name}`, which could not be kept and may have changed since")
+            if value is ABSENT and original is not ABSENT and is_essential and name not in named:
+                raise NotRemembered(f"called a function that read `{name}`, which has changed since")
+            if value is not ABSENT:
+                self.names[name] = value
+                self.copied_names.update([] if value is original else [name])
+            elif name in named and name in namespace:
+                self.names[name] = namespace[name]

@@ -19,7 +19,6 @@ from nbsafe.definitions.parts import ABSENT, is_instance, is_lazy_import
 from nbsafe.definitions.registry import Definition, Owner, Receiver
 from nbsafe.hooks.weak import WeakKeys, WeakValues
 from nbsafe.snapshot.records import DEFINITION, GLOBAL, SLOT, serial_in
-from nbsafe.snapshot.sending.costs import Costs
 from nbsafe.snapshot.sending.imported import Imports
 from nbsafe.snapshot.sending.setups import Setups
 
@@ -43,6 +42,8 @@ class Origin(Owner):
         self.import_statements: dict[str, str] = {}  # by the name that each binds
         self.shell_values: dict[str, object] = {}  # what IPython bound
         self.lists_subclasses = False  # some cell mentions `__subclasses__`
+        self.names_in_queries: set[str] = set()  # of all those that the cells spell out
+        self.names_in_formulas: set[str] = set()
         self.running_cell: ast.AST | None = None
         self.directories: dict[str, None] = {}  # that the kernel has been in
         self.resets: dict[str, int] = {}  # how often each value was reset, by its node's key
@@ -52,7 +53,6 @@ class Origin(Owner):
         # What has been sent.
         self.read_keys: set[str] = set()  # that any snapshot has held
         self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
-        self.costs = Costs()
 
         self.first_directory = self.note_directory() or ""
         self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]

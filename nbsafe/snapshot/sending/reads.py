@@ -6,14 +6,16 @@ through `globals()` or its own module, or into the submodules and containers of 
 
 from __future__ import annotations
 
+import builtins
 import sys
 from collections.abc import Iterable
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.parts import ABSENT, ATOMS, import_name_of, is_instance
 from nbsafe.definitions.registry import Definition
+from nbsafe.definitions.source import strings
 from nbsafe.definitions.source.bytecode import Usage
 from nbsafe.snapshot.files.large import LARGE
 from nbsafe.snapshot.pickling import loading
@@ -23,11 +25,13 @@ from nbsafe.snapshot.pickling.values import Dump
 from nbsafe.snapshot.records import CONTEXT, GLOBAL, PLAIN
 from nbsafe.snapshot.sending.imported import Container, is_local_module
 from nbsafe.snapshot.sending.origin import Origin
-from nbsafe.snapshot.sending.texts import NamesInStrings
 from nbsafe.snapshot.sending.watch import Watch
 
 Root = Definition | Container | str  # a string is the key of a global, or of a node that has been taken already
 IMPORT = CONTEXT + "import "
+_FORMULA_PACKAGES = ("statsmodels", "patsy", "formulaic", "formulae")
+_FORMULA_MODULES = ("statsmodels.formula", "patsy", "formulaic")
+_FORMULA_ATTRIBUTES = frozenset({"from_formula", "formula", "dmatrix", "dmatrices", "model_matrix"})
 
 
 class Building(Protocol):
@@ -66,23 +70,33 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
     origin, is_for_worker = builder.origin, builder.delivery != PLAIN
     names = list(usage.spelled)
     values = [builder.watch.read_global(name) for name in names]
-    in_strings = NamesInStrings(usage, values, origin.namespace)
-    names += in_strings.in_own_strings()
+    texts = [*usage.strings, *(text for value in values for text in strings.texts_in(value))]
+    # The notebook may have a function of its own that is called `eval`.
+    evaluators = strings.EVALUATORS.intersection(usage.spelled)
+    evaluates = any(origin.namespace.get(name, vars(builtins)[name]) is vars(builtins)[name] for name in evaluators)
+    has_formula = any(map(strings.is_a_formula, texts))
+    calls_formula_library = _calls_formula_library(usage, values)
+    is_given_formula = calls_formula_library and not has_formula
+    expressions = (
+        calls_formula_library or (has_formula and _has_formula_library(usage)) or _evaluates_arrays(usage, values)
+    )
+    names += strings.names_in(texts, evaluated=evaluates, expressions=expressions, queries=usage.runs_queries)
     roots: list[Root] = []
     for value in map(builder.watch.read_global, unique(names)):
         if is_instance(value, ModuleType):
             roots += submodules_of(value, usage.attributes, builder)
             roots += _containers_in(value, usage.attributes, builder)
     if is_for_worker:
-        names += in_strings.in_arguments()
+        names += sorted(origin.names_in_queries) if usage.runs_queries and "pandas" in sys.modules else []
+        names += sorted(origin.names_in_formulas) if is_given_formula else []
         roots += _kept_by_packages(usage, values, origin)
 
-    reads_own_module = bool(in_strings.entry_points) or _reads_own_module(usage, values)
-    if in_strings.evaluates or in_strings.is_given_formula or reads_own_module:
+    reads_own_module = any(map(strings.entry_point_in, texts)) or _reads_own_module(usage, values)
+    if evaluates or is_given_formula or reads_own_module:
         # There is no telling which name it will want, so whatever is cheap goes along.
         builder.watch.add_table(origin.namespace)
         names += [name for name, value in list(origin.namespace.items()) if _is_cheap(name, value, is_for_worker)]
-    if in_strings.evaluates and "globals" in usage.spelled:
+    if evaluates and "globals" in usage.spelled:
         names += [name for name in list(origin.namespace) if _is_spelled_in_part(name, usage.strings)]
         names += builder.names_sent_before()  # or a warm worker would answer with an old value
     if reads_own_module:
@@ -91,6 +105,33 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
         if is_for_worker:
             roots.append(builder.context(CONTEXT + "main", loading.show_as_main))
     return [*(_global(name, builder) for name in unique(names)), *roots]
+
+
+def _has_formula_library(usage: Usage) -> bool:
+    """Whether the kernel has imported one, or the code does so itself."""
+    is_imported = not sys.modules.keys().isdisjoint(_FORMULA_PACKAGES)
+    return is_imported or any(name.startswith(_FORMULA_PACKAGES) for name in usage.attributes)
+
+
+def _calls_formula_library(usage: Usage, values: list[object]) -> bool:
+    """Whether the code calls something that looks up a formula's names in its caller's globals."""
+    if not _has_formula_library(usage):
+        return False
+    homes = [*_module_names(values), *(each.__module__ for each in values if type(each) is FunctionType)]
+    # statsmodels' `ols` is the bound method `OLS.from_formula`.
+    methods = [getattr(each, "__name__", "") for each in values if type(each) is MethodType]
+    is_named = not _FORMULA_ATTRIBUTES.isdisjoint([*methods, *usage.attributes])
+    return is_named or any(str(home).startswith(_FORMULA_MODULES) for home in homes)
+
+
+def _evaluates_arrays(usage: Usage, values: list[object]) -> bool:
+    """Whether it may call `pandas.eval("a + b")` or numexpr, which also look in their caller's globals."""
+    modules = _module_names(values)
+    return "numexpr" in modules or ("pandas" in modules and usage.runs_queries and "eval" in usage.attributes)
+
+
+def _module_names(values: list[object]) -> list[str | None]:
+    return [import_name_of(value) for value in values if is_instance(value, ModuleType)]
 
 
 def _global(name: str, builder: Building) -> str:

@@ -33,7 +33,7 @@ def test_a_variable_stands_for_what_it_holds(warm):
     )
     warm.run("steps, LIMIT = [Gain(), functools.partial(power, 2), lambda x: -x], 3")
     said = warm.run("%portable add steps LIMIT math").stdout
-    assert "`LIMIT` needs nothing: it is data" in said and "`math` needs nothing: workers import it" in said
+    assert "Nothing to add for `LIMIT` and `math`" in said
     assert warm.value("[remote(step, 3) for step in steps]") == [6, 8, -3]
 
 

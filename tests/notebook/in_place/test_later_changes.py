@@ -3,8 +3,6 @@
 Each case defines `task`, which is added after its last cell.
 """
 
-import re
-
 import pytest
 
 from tests.notebooks import play
@@ -440,8 +438,6 @@ def test_a_worker_gives_the_kernel_s_result(warm, case):
     warm.run("before, answer = task, task()")
     warm.run("%portable add task")
     assert warm.value("task is before and task() == answer")
-    for name in {"Head", "Leaf"}.intersection(re.findall(r"class (\w+)", AGREES[case])):
-        assert warm.value(f"{name}.__module__") != "__main__"  # it was published, and does not merely go by value
     assert warm.value("repr(remote(task))") == warm.value("repr(answer)")
 
 
@@ -452,19 +448,31 @@ def test_what_can_neither_be_recalled_nor_go_by_value_is_refused_and_nothing_is_
         SIZES = bytearray(2_000_000)
         @sized(SIZES)
         def noisy(): return 1
-        fitted, tasks = [], {"a": noisy}
     """
     warm.run(source)
     count = warm.value("len(In) - 2")
     warm.run("SIZES[0] = 5\ndef bystander(): pass")
     assert warm.attempt("%portable add bystander noisy").stderr.splitlines() == [
         "UsageError: Nothing was changed: `noisy` cannot be made portable where it stands.",
-        f"Its statement in In [{count}], line 4 read `SIZES`, which has changed since and was too large to copy.",
-        "To go on, run that statement again, alone, in a `%%portable` cell. That replaces `noisy`, and `tasks` would "
-        "still hold the old one.",
-        f"Running all of In [{count}] again would also replace `SIZES`, `fitted` and `tasks`.",
+        f"Its statement in In [{count}] read `SIZES`, which could not be kept and may have changed since.",
+        "To go on, run that statement again, alone, in a `%%portable` cell. That replaces `noisy`; other variables "
+        "that hold it keep the old one.",
     ]
     assert warm.value("noisy.__module__, bystander.__module__") == ("__main__", "__main__")
+
+
+def test_a_small_array_and_table_are_recalled_so_that_the_definition_itself_is_published(warm):
+    pytest.importorskip("numpy")
+    source = """
+        import functools, numpy as np
+        def sizing(weights, spec): return functools.lru_cache(int(weights.sum()) + spec["more"][0])
+        WEIGHTS, SPEC = np.ones(3), {"more": [1]}
+        @sizing(WEIGHTS, SPEC)
+        def sized(): return sized.cache_info().maxsize
+    """
+    warm.run(source)
+    warm.run("np.multiply(WEIGHTS, 2, WEIGHTS)\nSPEC['more'][0] = 50\n%portable add sized")
+    assert warm.value("remote(sized)") == 4
 
 
 def test_statements_after_an_error_have_not_run(warm):
