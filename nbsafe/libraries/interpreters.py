@@ -26,10 +26,10 @@ _NOT_LOADED = "args not shareable"
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.InterpreterPoolExecutor, "submit", risk=STALE_VALUES)
-    def submit(proceed: Proceed, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = calls.begin(hooks, _ROUTE._replace(pool=executor), _pickled_parts(function, args, kwargs))
-        function, args, kwargs = calls.send(call, (function, args, kwargs))
-        return proceed(executor, function, *args, **kwargs)
+    def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = calls.begin(hooks, _ROUTE._replace(pool=executor), _pickled_parts(fn, args, kwargs))
+        fn, args, kwargs = calls.send(call, (fn, args, kwargs))
+        return proceed(executor, fn, *args, **kwargs)
 
     @hooks.around(module.WorkerContext, "run")
     def run(proceed: Proceed, context: Any, task: Any) -> Any:

@@ -1,6 +1,5 @@
 """What a portable task prints, logs, warns of and displays comes to the cell that called it."""
 
-import multiprocessing
 import os
 import queue
 import stat
@@ -9,6 +8,7 @@ import time
 import ipykernel
 import pytest
 
+from tests.libraries.adapters.work import METHODS
 from tests.tasks.conftest import WORKERS, with_workers
 
 TALK = """
@@ -141,7 +141,7 @@ def test_log_records_go_through_the_kernels_handlers_once(anywhere):
     assert result.stderr == "kernel: task 7\nkernel: on the root\n"
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_no_handler_gets_a_record_twice(kernel_with, method):
     """A fork inherits the kernel's handlers, and a module's import makes the same ones in both processes."""
     kernel = kernel_with("spawn")
@@ -167,7 +167,7 @@ def test_no_handler_gets_a_record_twice(kernel_with, method):
     assert (kernel.folder / f"{module}.log").read_text("utf-8") == "fitted\n"
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_each_of_a_loggers_filters_runs_once(kernel_with, method):
     kernel = kernel_with("spawn")
     kernel.portable(f"import logging\nlog = logging.getLogger('tags_{method}')\ndef fit(): log.warning('fitted')")
@@ -182,7 +182,7 @@ def test_each_of_a_loggers_filters_runs_once(kernel_with, method):
     assert result.stderr == "fitted early late\n"
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_a_filter_that_has_replaced_its_namesake_runs(kernel_with, method):
     kernel = kernel_with("spawn")
     kernel.portable(f"import logging\nlog = logging.getLogger('hush_{method}')\ndef say(text): log.warning(text)")

@@ -1,7 +1,6 @@
 """The kernel's settings follow a portable task."""
 
 import importlib
-import multiprocessing
 import re
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from nbsafe.tasks.settings import GROUPS
+from tests.libraries.adapters.work import METHODS
 from tests.tasks.conftest import WORKERS, with_workers
 
 # For each: an expression that shows the setting, a change, and its undoing.
@@ -290,7 +290,7 @@ def test_a_theme_whose_colormap_its_own_package_registers(kernel, workers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_the_default_colormap_follows_new_colours_under_its_name(kernel, method):
     pytest.importorskip("matplotlib")
     kernel.portable(
@@ -304,7 +304,7 @@ def test_the_default_colormap_follows_new_colours_under_its_name(kernel, method)
         assert kernel.value("pool.apply(lowest)") == colour
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_an_initializers_settings_stay_until_the_kernel_changes_them(kernel_with, method):
     kernel = kernel_with("spawn")
     kernel.portable("""
@@ -335,7 +335,7 @@ def test_an_initializers_settings_stay_until_the_kernel_changes_them(kernel_with
     assert kernel.value("seen") == [(10, 500, "worker", "passed"), (28, 500, "later", "raised")]
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_undoing_what_workers_inherited(kernel_with, method):
     kernel = kernel_with("spawn")
     kernel.portable("import decimal\ndef look():\n    return decimal.getcontext().prec, os.environ.get('STAGE')")
