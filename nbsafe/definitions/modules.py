@@ -34,6 +34,8 @@ from nbsafe.snapshot.records import Path
 
 
 class Modules(InheritedState):
+    """This process's generated modules."""
+
     def __init__(self) -> None:
         self.untagged: list[Definition] = []  # their objects cannot keep them alive
         self.generated: dict[str, GeneratedModule] = {}
@@ -84,6 +86,7 @@ class GeneratedModule(ModuleType):
         return SimpleNamespace, (), {name: OnLoad(each[0], *each[1]) for name, each in reduced.items() if each}
 
     def __getattr__(self, name: str) -> Any:
+        """Look among its definitions, then in the store, then in the notebook."""
         definition = self._entries.get(name)
         if definition is not None:
             if _unpickling.definition == id(definition):
@@ -96,10 +99,13 @@ class GeneratedModule(ModuleType):
 
             write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
-        if type(value := self._namespace.get(name)).__module__ == self.__name__:
-            return value  # a singleton whose `__reduce__` gives its name
+        if type(self._namespace.get(name)).__module__ == self.__name__:
+            return self._namespace[name]  # a singleton whose `__reduce__` gives its name
         if name.startswith("__"):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return self._find_elsewhere(name)
+
+    def _find_elsewhere(self, name: str) -> object:
         try:
             found = upcalls.saved_modules.find(
                 self.__name__, name, is_imported=self._is_imported, is_first=self._is_new
@@ -108,8 +114,8 @@ class GeneratedModule(ModuleType):
             sys.modules.pop(self.__name__, None)  # it is not in the store, so code that probes modules must not meet it
             raise
         except AttributeError:
-            if name in self._namespace and not self._would_be_pickled_as_mine(value):
-                return value
+            if name in self._namespace and not self._would_be_pickled_as_mine(self._namespace[name]):
+                return self._namespace[name]
             raise
         self._is_new = False
         return found
@@ -120,6 +126,7 @@ class GeneratedModule(ModuleType):
         return callable(value) if home is None else str(home) == self.__name__
 
     def __setattr__(self, name: str, value: object) -> None:
+        """Write to the notebook, as `mock.patch(f"{f.__module__}.RATE", 2)` expects."""
         if self._is_the_notebooks(name):
             self._namespace[name] = value
             # A class made at run time is put in its module so that pickle can find it.
@@ -160,7 +167,7 @@ def write_files() -> None:
 
 
 def module_filename(module: str) -> str:
-    """An alias shares the file of the module that it stands in for."""
+    """Name a module's file in the store. An alias shares that of the module that it stands in for."""
     return module.rpartition(".")[2].partition("__")[0] + ".py"
 
 
@@ -178,7 +185,7 @@ def module_named(name: str, namespace: dict[str, Any], *, take_over: bool = True
 
 
 def _without_keeping(namespace: dict[str, Any]) -> Callable[[], dict[str, Any]]:
-    """`sys.modules` must not keep a replica, or an old view of one, alive with all its classes and values."""
+    """Refer weakly to a namespace: `sys.modules` must not keep a replica alive, with all its classes and values."""
     if (owner := registry.owner_of(namespace)) is None:
         return lambda: namespace
     reference = weakref.ref(owner)
@@ -216,13 +223,13 @@ def publish(definition: Definition, *, take_over: bool) -> None:
         _remove_empty_modules()
 
 
-def name_in_pickles(definition: Definition, path: Path = ()) -> str:
-    """Give the name that pickle looks up first for this part. After `Point = namedtuple("P", ...)`, that is `P`."""
-    named = definition.parts[path] if path in definition.homes else definition.obj
-    return _qualified_name(named).partition(".")[0] or definition.name
+def name_in_pickles(definition: Definition) -> str:
+    """Give the name that pickle looks up first. After `Point = namedtuple("P", ...)`, that is `P`."""
+    return _qualified_name(definition.obj).partition(".")[0] or definition.name
 
 
 def _qualified_name(obj: Any) -> str:
+    """Give the name under which pickle would look for it, or "" if it has none that could be found."""
     with contextlib.suppress(Exception):
         name = getattr(obj, "__qualname__", None) or obj.__name__
         if isinstance(name, str) and "<" not in name:
@@ -248,12 +255,15 @@ def _settle(definition: Definition, module: GeneratedModule) -> None:
 
 
 def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
-    """A wrapper that pickle cannot name goes by value; the function inside it can still go by name."""
+    """Publish the functions inside a wrapper that pickle copies, such as `joblib.Memory`'s.
+
+    After `@memory.cache def f`, the name `f` is the wrapper's, and pickle would refuse the function that it holds.
+    """
     if _goes_by_name(definition.obj):
         return
     for path, part in definition.parts.items():
         if path and type(part) is FunctionType and _qualified_name(part).isidentifier():
-            # The same name in every process and after every run of the cell, so that a file can name it.
+            # The same name in every process and after every run of the cell, so that pickles that hold it are repeatable.
             name = f"{definition.recipe.module}__in{binascii.crc32(repr(path).encode()):x}"
             module = module_named(name, definition.namespace)
             if (rival := module._entries.get(part.__qualname__)) and take_over:
@@ -270,6 +280,7 @@ def _house(definition: Definition, path: Path, module: GeneratedModule) -> None:
 
 
 def _goes_by_name(obj: object) -> bool:
+    """True for a function or class, and for a wrapper with a reducer of its own, such as `functools.cache`'s."""
     is_plain_instance = type(obj).__reduce__ is object.__reduce__ and not isinstance(obj, FunctionType | type)
     return bool(_qualified_name(obj)) and not is_plain_instance
 
@@ -285,7 +296,7 @@ def _is_named_by_path(definition: Definition, path: Path) -> bool:
 
 
 def _tag(definition: Definition, path: Path) -> bool:
-    """The tag also keeps the definition alive for as long as its object lives."""
+    """Make one part's `__module__` a tag. False if the part does not allow that."""
     part, tag = definition.parts[path], ModuleTag(definition, path)
     first_line = own_variables(part).get("__firstlineno__")
     is_tagged = force_attribute(part, "__module__", tag)
@@ -295,7 +306,10 @@ def _tag(definition: Definition, path: Path) -> bool:
 
 
 def _remove_empty_modules() -> None:
-    """Not done by the garbage collector, which may run while someone is looping over `sys.modules`."""
+    """Take the modules whose definitions have all died out of `sys.modules`.
+
+    The garbage collector must not do it, as it may run while someone is looping over that dict.
+    """
     state = Modules.here()
     for name, module in list(state.generated.items()):
         if not module._entries.values():

@@ -12,11 +12,10 @@ from typing import Any
 
 from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
-from nbsafe.libraries.unannounced import trial_with
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.route import Route
 
-_ROUTE = Route("anyio.to_process.run_sync", trial=trial_with(pickle.dumps))
+_ROUTE = Route("anyio.to_process.run_sync", trial=pickle.dumps)
 # A notebook has no main file, so the worker is left with no `__main__` at all, and could not open a saved file.
 _GIVE_WORKER_A_MAIN = OnLoad(
     dict.setdefault,

@@ -11,7 +11,6 @@ from typing import Any
 
 from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
-from nbsafe.libraries.unannounced import trial_with
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 
@@ -28,7 +27,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     def route(name: str, executor: Any) -> Route:
         # Notebooks often give this object cloudpickle's `dumps`, so the guard must try the object itself.
         pickler = core.pkl5.pickle if executor._options.get("use_pkl5") else core.MPI.pickle
-        return Route(f"MPIPoolExecutor.{name}", trial=trial_with(pickler.dumps))
+        return Route(f"MPIPoolExecutor.{name}", trial=pickler.dumps)
 
     def uses_threads(executor: Any) -> bool:
         """mpi4py's `ThreadPoolExecutor` is a subclass, and `MPICommExecutor` uses a thread if it has one process."""

@@ -32,6 +32,7 @@ _RISK = "the file may open only with nbsafe"
 
 
 def install(patches: Patches) -> None:
+    """Hook each library when it is imported."""
     for module, hook in _HOOKS.items():
         patches.when_imported(module, functools.partial(hook, patches))
 
@@ -96,6 +97,8 @@ def _hook_torch_save(patches: Patches, serialization: Any) -> None:
 
 
 def _torch_saver(save: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of torch's two writers. It is handed a copy of the `pickle` module, whose pickler edits its bytes."""
+
     @functools.wraps(save)
     def save_as_unmarked(obj: object, file: object, module: Any, protocol: int, /, *rest: Any, **named: Any) -> Any:
         if not registry.any_portable():
@@ -145,6 +148,8 @@ def _unmarked(path: str) -> str:
 
 
 def _hook_store_magic(patches: Patches, pickleshare: Any) -> None:
+    """`%store` writes through pickleshare, with protocol 2. Only that module's own name for pickle is replaced."""
+
     def dump(obj: object, file: Any, protocol: int | None = None) -> None:
         buffer = io.BytesIO()
         file.write(_dump_as_unmarked(lambda: pickle.dump(obj, buffer, protocol), buffer))
@@ -190,6 +195,8 @@ class _Named:
 
 
 def _hook_joblib_dump(patches: Patches, numpy_pickle: Any) -> None:
+    """`joblib.dump(make_pipeline(FunctionTransformer(lambda X: X**2)), path)` would raise `PicklingError`."""
+
     def reducer_override(pickler: object, obj: Any) -> Any:
         """Only what would otherwise fail, so any file that could be written unmarked has the same bytes."""
         is_nameless = type(obj) is FunctionType and "<" in obj.__qualname__

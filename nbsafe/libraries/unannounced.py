@@ -6,7 +6,6 @@ cells that its code uses. One `for_workers()` around the library's pickling give
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
@@ -25,8 +24,3 @@ def hook_spark(hooks: Hooks, serializers: Any) -> None:
 def hook_dask_tokens(hooks: Hooks, tokenize: Any) -> None:
     """Dask names a task by a digest of its pickle, which it also loads. That must not make a frozen copy each time."""
     hooks.around(tokenize, "_normalize_pickle")(_pickle_for_workers)
-
-
-def trial_with(dumps: Callable[[object], bytes]) -> Callable[[object], bytes]:
-    """Give the guard a way to try a library's bare `dumps` that writes nothing to the store."""
-    return lambda obj: _pickle_for_workers(dumps, obj)

@@ -85,6 +85,7 @@ class ExportNeeds(ModuleNeeds):
         return source if source.expression else self._try_pickling(value)
 
     def _try_pickling(self, value: object) -> ValueSource:
+        """Pickle it to nowhere, to learn which code and objects it holds. A failure would spoil the real pickler."""
         code: dict[int, Any] = {}
 
         def note(obj: object) -> str:
@@ -101,6 +102,7 @@ class ExportNeeds(ModuleNeeds):
         return ValueSource(None, list(code.values()), met)
 
     def read_definition(self, definition: Definition) -> Statement:
+        """A set-up cell is written whole, without the lines that only IPython can run."""
         usage = usage_of_definition(definition)
         if setup := self.setup_around(definition):  # the whole cell is written, and makes it
             changed = [each for each in attributes_of(definition) if not each.is_original]

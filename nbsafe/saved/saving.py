@@ -53,7 +53,7 @@ _RISK = "the file may open only where its cell has run"
 def reduce_module(definition: Definition, path: Path) -> tuple[Any, ...]:
     """Give the call that tells an unpickler in which module to look for this part of the definition."""
     if not is_saved_by_name(definition, path):
-        name = modules.name_in_pickles(definition, path)
+        name = getattr(definition.parts[path], "__qualname__", definition.name)
         raise pickle.PicklingError(
             f"Can't pickle {definition.parts[path]!r}: it's not the same object as __main__.{name}. A file holds only "
             "that name. To save the object itself, use cloudpickle.dump."
@@ -127,6 +127,7 @@ class _LastSave:
         return moment == self._moment and self._read(namespace) == self._state and os.path.exists(self._file)
 
     def _read(self, namespace: dict[str, Any]) -> list[object]:
+        """Outline the variables and the attributes that are constants, and note which object each attribute holds."""
         state = [_outline(namespace.get(name, ABSENT)) for name in self._names] + list(map(_outline, self._constants))
         for definition in filter(None, (reference() for reference in self._definitions)):
             for part in definition.parts.values():
@@ -183,6 +184,7 @@ class _Save(ModuleNeeds):
         self._modules: dict[Definition, str] = {}
 
     def find_source(self, value: object, name: str) -> ValueSource:
+        """This is the one place that decides whether a value reaches the store."""
         source = super().find_source(value, name)
         if source.expression is None or constants.is_constant(name, source.expression.literals):
             return source
@@ -198,6 +200,7 @@ class _Save(ModuleNeeds):
         statement.sites.append((node, value))
 
     def of(self, need: Need) -> list[Need]:
+        """List what this needs, and for a variable that must stay one object, all the definitions that use it."""
         if need not in self.edges:
             self.edges[need] = super().of(need)
             if isinstance(need, str) and self._must_stay_one(need):
@@ -295,11 +298,13 @@ class _SavedModule(ModuleWriter):
         return self._holders[id(mutable)] > 1
 
     def write_other_value(self, value: object, label: str, problem: str) -> str:
+        """Write a placeholder, which raises an error that names the value when it is used."""
         self.sections[0].imports.append("from nbsafe.entry_points import left_out as _left_out")
         is_unmarked_class = parts.is_instance(value, type) and value.__module__ == "__main__"
         return f"_left_out({label!r}, is_class=True)" if is_unmarked_class else f"_left_out({label!r})"
 
     def write_statement(self, need: Definition | FunctionSource, name: str) -> list[str]:
+        """Write the statement, or an import if the definition has a module of its own."""
         if need not in self._elsewhere:
             return super().write_statement(need, name)
         assert isinstance(need, Definition)

@@ -59,6 +59,7 @@ def restore_namespace(*arguments: Any) -> UnopenedGlobals:
 
 
 def make_function(python: str, code: bytes, namespace: Any, closure: Any) -> object:
+    """Make a lambda or local function. Its globals are opened here, where its code says which of them it reads."""
     if isinstance(namespace, UnopenedGlobals) and python == "{}.{}".format(*sys.version_info):
         roots = [GLOBAL + name for name in usage_of(marshal.loads(code)).reads]
         snapshot = _converted(namespace.snapshot, roots)
@@ -82,6 +83,7 @@ def find_made_by_setup(serial: int, name: str) -> object:
 
 
 def _open(reference: Fields, fields: Fields | None, load: set[int] | None) -> tuple[Definition, Path]:
+    """Open the definition in a replica, and then see whether the notebook's own is the same."""
     notebook, serial, path, _, name, *_ = reference
     if fields is None:
         raise NotPortableError(f"this pickle of `{name}` was meant for a process that had it already")
@@ -116,6 +118,7 @@ def _open_in_replica(notebook: str, snapshot: Snapshot, load: set[int], key: str
 
 
 def _own_with_source(recipe: Recipe) -> Definition | None:
+    """Find the notebook's present definition of that name, if its statement has the same text."""
     for owner in [*registry.replicas.values(), *registry.origins.values()]:
         found = registry.definition_of(owner.namespace.get(recipe.name))
         if found is not None and found.source == recipe.source:

@@ -78,6 +78,8 @@ class _NoExpression(Exception):
 
 
 class _ExpressionWriter:
+    """Writes one value. Each of its private methods knows some kinds of object, and gives None for any other."""
+
     def __init__(self, is_code: Callable[[object], bool]) -> None:
         self._is_code = is_code
         self._items = self._depth = 0
@@ -180,12 +182,14 @@ class _ExpressionWriter:
         raise _NoExpression
 
     def _without_literals(self, values: Iterable[object]) -> list[str]:
+        """Write the parts of one number, or a wrapper's options. No cell need spell those out."""
         count = len(self.literals)
         texts = self._each(values)
         del self.literals[count:]
         return texts
 
     def _reduced(self, value: Any, *, is_number: bool) -> str:
+        """Write the call that pickle would make, as in `datetime.timedelta(0, 3600, 0)`."""
         reducer = copyreg.dispatch_table.get(type(value))  # as for `int | None`
         try:
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -201,6 +205,7 @@ class _ExpressionWriter:
         return self._call(function, *(self._without_literals(arguments) if is_number else self._each(arguments)))
 
     def _numpy_object(self, value: Any) -> str:
+        """Write a numeric dtype, scalar or small array."""
         numpy = sys.modules["numpy"]
         dtype = value if isinstance(value, numpy.dtype) else getattr(value, "dtype", None)
         if not isinstance(dtype, numpy.dtype) or dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:

@@ -92,6 +92,7 @@ class ModuleWriter(ABC):
             yield from self.needs.values_in(statement)
 
     def write(self) -> None:
+        """Write all that was reached, in the order that this file's docstring shows."""
         definitions = [each for each in self.statements if isinstance(each, Definition)]
         if any(each.recipe.flags for each in definitions):
             self.sections[0].imports.append("from __future__ import annotations")
@@ -161,6 +162,7 @@ class ModuleWriter(ABC):
         self.bound[name] = value
 
     def write_import(self, name: str, lines: list[str]) -> None:
+        """Put it at the top, unless the name has meant something else earlier in the text."""
         if name in self.bound:
             self.sections[-1].add_line("\n".join(lines))
         else:
@@ -170,6 +172,7 @@ class ModuleWriter(ABC):
         return is_same(self.bound.get(name, ABSENT), value)
 
     def _text_of(self, value: object, name: str, label: str) -> str:
+        """Write the code that a value holds, and give an expression for the value. `label` names it to the user."""
         source = self.needs.source_of(value, name)
         for need in self.needs.of_value(value, name):
             self.write_need(need)
@@ -203,6 +206,7 @@ class ModuleWriter(ABC):
         return name if found is None else _way_to_part(name, *found)
 
     def _imported(self, item: Import) -> str:
+        """Give `math.sin`, and add `import math`."""
         package = item.module.partition(".")[0]
         name, value = package, sys.modules[package]
         if package == "builtins" and item.name:
@@ -218,6 +222,7 @@ class ModuleWriter(ABC):
         return f"{module}.{item.name}" if item.name else module
 
     def new_name(self, stem: str) -> str:
+        """Make up a private name that neither the module nor the notebook uses."""
         stem = "_" + stem.lstrip("_")  # two underscores would be mangled inside a class
         names = (f"{stem}_{number}" for number in itertools.count(1))
         return next(name for name in names if name not in self.bound and name not in self.needs.namespace)
@@ -247,6 +252,7 @@ class ModuleWriter(ABC):
         self.note_written(need, name, block)
 
     def _name_for(self, source: FunctionSource) -> str:
+        """Choose the name for a function's statement. A lambda takes that of a variable which holds it."""
         function = source.function
         if not source.is_plain:
             return self.new_name(f"make_{function.__code__.co_name.strip('<>_')}")
@@ -266,6 +272,7 @@ class ModuleWriter(ABC):
         return self.sections[-1].add_block(f"{name} = {text}" if is_lambda else text)
 
     def _with_inputs(self, statement: Statement, owner: str) -> str:
+        """Write what must come before a statement, and give its text."""
         # All code comes first, since writing it may take a name that is bound below.
         code = [need for name, value in statement.inputs.items() for need in self.needs.of_global(name, value)]
         for need in [*code, *(need for _, value in statement.sites for need in self.needs.of_value(value, ""))]:
@@ -278,6 +285,7 @@ class ModuleWriter(ABC):
         return edited(statement.source, [edit for site in statement.sites for edit in self._site(*site, owner)])
 
     def _site(self, node: ast.expr, value: object, owner: str) -> list[Edit]:
+        """Give the edit that turns `salt=random.random()` into `salt=0.134`, or none if the text is right already."""
         typed = " ".join(ast.unparse(node).split())
         text = self._text_of(value, "", f"{owner}: {typed[:40]}")
         tree = ast.parse(text, mode="eval").body

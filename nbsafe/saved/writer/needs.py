@@ -98,6 +98,7 @@ class ModuleNeeds:
         return found
 
     def of_global(self, name: str, value: object) -> list[Need]:
+        """List the code that must be written before `name` can be bound to this value."""
         return [] if value is ABSENT or import_lines(name, value, self.origin) else self.of_value(value, name)
 
     def of_value(self, value: object, name: str) -> list[Need]:
@@ -115,12 +116,14 @@ class ModuleNeeds:
         return ABSENT if name in _REPLACED_BY_IPYTHON and value is self.origin.shell_values.get(name) else value
 
     def _subclasses(self) -> list[Definition]:
+        """List the classes that `__subclasses__()` might give, although no code names them."""
         classes = [each for each in self.origin.definitions.values() if each.kind == "class" and each.is_current]
         return [each for each in classes if any(map(registry.is_portable, each.obj.__bases__))]
 
     # Values
 
     def source_of(self, value: object, name: str) -> ValueSource:
+        """Say how a value can be written. It is worked out once, by `find_source`, which subclasses override."""
         key = (id(value), name)
         if key not in self._sources:
             self._sources[key] = value, self.find_source(value, name)
@@ -138,6 +141,7 @@ class ModuleNeeds:
         return type(obj) not in ATOMS and (is_helper(obj) or self.need_for(obj) is not None)
 
     def need_for(self, obj: Any) -> Need | None:
+        """Give the need that makes this very object, if it is the notebook's code or something imported."""
         if found := registry.locate(obj):
             return found[0] if found[0].owner.session == self.origin.session else None
         if type(obj) is FunctionSource:
@@ -163,6 +167,7 @@ class ModuleNeeds:
         return self.statements[need]
 
     def read_definition(self, definition: Definition) -> Statement:
+        """Put together a definition's source, what it saw when it ran, and what has changed in it since."""
         given = inputs_of(definition)
         parsed = _parse(definition.source, frozenset(key for key in given if isinstance(key, int)))
         statement = Statement(parsed.source, usage_of_definition(definition))
@@ -180,6 +185,7 @@ class ModuleNeeds:
         return statement
 
     def _read_function(self, source: FunctionSource) -> Statement:
+        """The same for a function of which there is no record. Its present defaults stand for what it saw."""
         usage = usage_of(source.function.__code__)
         if not source.is_plain:
             return Statement("", usage)  # it is written as a maker, and its variables and defaults are values
