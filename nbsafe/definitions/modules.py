@@ -263,7 +263,7 @@ def _name_wrapped_functions(definition: Definition, *, take_over: bool) -> None:
         return
     for path, part in definition.parts.items():
         if path and type(part) is FunctionType and _qualified_name(part).isidentifier():
-            # The same name in every process and after every run of the cell, so that pickles that hold it are repeatable.
+            # The same name in every process and after every run of the cell, to keep pickles repeatable.
             name = f"{definition.recipe.module}__in{binascii.crc32(repr(path).encode()):x}"
             module = module_named(name, definition.namespace)
             if (rival := module._entries.get(part.__qualname__)) and take_over:
