@@ -86,7 +86,7 @@ class GeneratedModule(ModuleType):
         return SimpleNamespace, (), {name: OnLoad(each[0], *each[1]) for name, each in reduced.items() if each}
 
     def __getattr__(self, name: str) -> Any:
-        """Look among its definitions, then in the store, then in the notebook."""
+        """Look among its definitions, then in the notebook, then in the store."""
         definition = self._entries.get(name)
         if definition is not None:
             if _unpickling.definition == id(definition):
@@ -99,23 +99,21 @@ class GeneratedModule(ModuleType):
 
             write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
-        if type(self._namespace.get(name)).__module__ == self.__name__:
-            return self._namespace[name]  # a singleton whose `__reduce__` gives its name
+        value = self._namespace.get(name)
+        if type(value).__module__ == self.__name__:
+            return value  # a singleton whose `__reduce__` gives its name
         if name.startswith("__"):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return self._find_elsewhere(name)
+        if name in self._namespace and not self._would_be_pickled_as_mine(value):
+            return value  # from Python 3.15, `dataclasses` asks in this way for `ClassVar`
+        return self._find_in_store(name)
 
-    def _find_elsewhere(self, name: str) -> object:
+    def _find_in_store(self, name: str) -> object:
+        find = upcalls.saved_modules.find
         try:
-            found = upcalls.saved_modules.find(
-                self.__name__, name, is_imported=self._is_imported, is_first=self._is_new
-            )
+            found = find(self.__name__, name, is_imported=self._is_imported, is_first=self._is_new)
         except ImportError:
             sys.modules.pop(self.__name__, None)  # it is not in the store, so code that probes modules must not meet it
-            raise
-        except AttributeError:
-            if name in self._namespace and not self._would_be_pickled_as_mine(self._namespace[name]):
-                return self._namespace[name]
             raise
         self._is_new = False
         return found

@@ -378,3 +378,16 @@ def test_numba_objects_open_from_a_plain_pickle(notebook):
     assert (
         notebook.value("[copy.copy(each) is copy.deepcopy(each) is each for each in (scaled, tripled)]") == [True] * 2
     )
+
+
+def test_postponed_annotations_are_resolved_in_a_worker_and_from_a_file(fresh):
+    fresh.portable("""
+        from __future__ import annotations
+        import dataclasses
+        from typing import ClassVar
+        @dataclasses.dataclass
+        class Run:
+            size: int = 1
+            made: ClassVar[int] = 0
+    """)
+    assert [fresh.value("remote(repr, Run())"), *opened(fresh, "Run()", "it")] == ["Run(size=1)"] * 2
