@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterable, MutableMapping
 from typing import Any, NamedTuple
 
+import xxhash
+
 from nbsafe.definitions import parts
 from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import Definition
@@ -31,7 +33,6 @@ from nbsafe.snapshot.sending.definition_nodes import DefinitionNodes
 from nbsafe.snapshot.sending.groups import ChangeCheck, Fences, Group, Source
 from nbsafe.snapshot.sending.imported import Container
 from nbsafe.snapshot.sending.origin import Origin
-from nbsafe.snapshot.sending.plain import repeatable_serial
 from nbsafe.snapshot.sending.reads import Root, roots_read_by, unique
 from nbsafe.snapshot.sending.versions import Version, Versions
 from nbsafe.snapshot.sending.watch import Watch
@@ -324,6 +325,18 @@ class Builder:
             serial, *_ = slot
             needs += (records.definition_key(serial),)
         return Node(text, version.since, needs, reaches, body)
+
+
+def repeatable_serial(definition: Definition) -> int:
+    """Return a number for a definition that is the same in the notebook's next kernel: the digest of its statement.
+
+    If the same statement has run again since, and so made another object, the older one gets a number of its own.
+    """
+    recipe, owner = definition.recipe, definition.owner
+    _, latest_serial = owner.latest_runs[recipe.digest]
+    if latest_serial == recipe.serial:
+        return recipe.digest
+    return xxhash.xxh64_intdigest(f"{recipe.digest} {owner.session} {recipe.serial}".encode()) >> 2
 
 
 def resets_in(version: str) -> str:
