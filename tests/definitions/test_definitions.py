@@ -236,15 +236,23 @@ CASES = {
         assert remote(scaled, 1) == scaled(1) == 6
         assert (remote(Derived().name), remote(Base().name)) == ("old", "new")
     """,
-    "a base that was made from a large value": """
+    "a base that was made from data that changes": """
         # %% portable
         LEVELS = bytearray(2_000_000)
-        def summing(levels): return type("Sum", (), {"total": sum(levels)})
+        def summing(levels): return type("Sum", (), {"total": sum(levels), "levels": levels})
         class Level(summing(LEVELS)): pass
-        def level(): return Level.total
+        def level(): return Level.total, Level.levels[0]
         # %%
+        assert remote(level) == (0, 0)
         LEVELS[0] = 5
-        assert remote(level) == level() == 0
+        assert remote(level) == level() == (0, 5)
+        # %% portable
+        FEW = [0]
+        class Few(summing(FEW)): pass
+        def few(): return Few.total, Few.levels[0]
+        # %%
+        FEW[0] = 5
+        assert remote(few) == few() == (0, 5)
         del LEVELS, Level
     """,
     "definitions in loops and branches": """

@@ -43,6 +43,7 @@ from nbsafe.snapshot.sending.inputs import Input
 from nbsafe.snapshot.sending.inspection import why_not_sendable
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.record import Given, Record
+from nbsafe.snapshot.sending.search import search
 
 
 class Publisher:
@@ -234,8 +235,11 @@ class Witness:
         if seen.input.error or any(map(self._is_own_in_workers, site.reads)):
             return
         if site.role == BASE:
-            # In `class Head(base(W))`, no copy is kept of a large `W`, which may change. So the base goes by value.
-            if any(self._direct[name].input.is_large for name in site.reads if name in self._direct):
+            # In `class Head(base(W))`, a worker calls `base` with a copy of `W` as it was. That would be wrong if the
+            # base holds `W` itself, which may change; and of a large `W` there is no copy. Then it goes by value.
+            read = [self._direct[name] for name in site.reads if name in self._direct]
+            held = search([value]).objects
+            if any(each.input.is_large or (each.input.dump and id(each.value) in held) for each in read):
                 given.inputs[number] = seen.input
             return
         if not is_plain_data(value) or seen.input.definitions or seen.input.usages:
