@@ -134,17 +134,6 @@ def _unique(*names: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-texts_in, names_in_query = strings.texts_in, strings.names_in_query
-
-
-def points_into_main(text: str) -> bool:
-    return strings.entry_point_in(text) is not None
-
-
-def names_in_text(text: str, attributes: Collection[str]) -> list[str]:
-    return list(filter(None, [strings.entry_point_in(text)]))
-
-
 @functools.lru_cache(maxsize=4096)
 def mentioned_names(code: CodeType) -> frozenset[str]:
     """Every name or attribute in the code, and the strings that it might give to `getattr`."""
