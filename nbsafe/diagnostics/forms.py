@@ -46,7 +46,6 @@ def as_html(diagnostic: Diagnostic) -> str:
 
 
 def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
-    fix = diagnostic.fix
     return {
         "format": FORMAT,
         "id": diagnostic.id,
@@ -56,17 +55,11 @@ def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
         "path": printable(diagnostic.path),
         "notes": [printable(note) for note in diagnostic.notes],
         "help": "\n".join(map(printable, diagnostic.help.expandtabs(4).split("\n"))),
-        "explanation": CODES[diagnostic.code].explanation,
+        "explanation": CODES[diagnostic.code],
         "text": str(diagnostic),
         "location": asdict(diagnostic.location) if diagnostic.location else None,
         "defined_in": [asdict(place) for place in diagnostic.defined_in],
-        "fix": fix
-        and {
-            "mark": [asdict(cell) for cell in fix.mark],
-            "rerun": asdict(fix.rerun) if fix.rerun else None,
-            "add": list(fix.add),
-            "new_pool": fix.new_pool,
-        },
+        "fix": asdict(diagnostic.fix) if diagnostic.fix else None,
     }
 
 

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import Literal
 
-from nbsafe.diagnostics.catalogue import CODES, Severity
+from nbsafe.diagnostics.catalogue import is_note
 from nbsafe.diagnostics.location import Location
 from nbsafe.diagnostics.wording import printable, prose_and_code
 
@@ -59,8 +60,8 @@ class Diagnostic:
     id: str = field(default_factory=lambda: os.urandom(16).hex(), compare=False)
 
     @property
-    def severity(self) -> Severity:
-        return "error" if self.stops_call else CODES[self.code].severity
+    def severity(self) -> Literal["error", "warning", "note"]:
+        return "error" if self.stops_call else "note" if is_note(self.code) else "warning"
 
     def remarks(self) -> list[tuple[str, str]]:
         """The labelled lines between the location and the help."""

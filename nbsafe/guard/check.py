@@ -5,14 +5,21 @@ The process decides whether the object loads. The walk explains why not, and add
 
 from __future__ import annotations
 
+import contextlib
 import math
+import multiprocessing
+import os
+import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 from nbsafe.diagnostics.model import Diagnostic
 from nbsafe.diagnostics.wording import quoted
-from nbsafe.guard import new_process, reporting
+from nbsafe.guard import check_worker, reporting
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.locating import CallSite
 from nbsafe.guard.objects import is_notebook_function, notebook, own_name
@@ -20,6 +27,7 @@ from nbsafe.guard.rules import running as rules
 from nbsafe.guard.sources import ShellLog, Sources
 from nbsafe.guard.walk import walker
 from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.libraries.hooks import unwatched
 from nbsafe.snapshot.route import Route
 
 _ROOT = "object"
@@ -78,19 +86,63 @@ def _what_was_checked(call: CheckedCall, obj: object, expression: str) -> str:
     return f"{what}{along}{'; it was not called' if has_code else ''}"
 
 
+class _PickleFile:
+    """Writes the object to a file when it is itself pickled, and arrives as that file's path.
+
+    That is while the process starts, the only time when locks and queues may travel. The bytes go through a file
+    because `start` would block for good if the child died with a large pickle left to read.
+    """
+
+    def __init__(self, obj: object, path: str) -> None:
+        self._obj, self._path = obj, path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with open(self._path, "wb") as file:
+            ForkingPickler(file).dump(self._obj)
+        return str, (self._path,)
+
+
 def _send_to_new_process(obj: object, timeout: float) -> Problem | None:
-    kind, detail = new_process.load(lambda file: ForkingPickler(file).dump(obj), timeout)
-    if kind == "loaded":
-        return None
-    if kind == "unsent":
-        message, note = "it cannot be sent to workers", f"pickling it raised `{detail}`"
-        return Problem("NB103", (), message, (), (note,), "run `pickle.dumps` on it to see the traceback")
-    if kind == "slow":
-        message, note = "a worker did not finish loading it", f"it was ended after {timeout:g} s"
-        advice = "look for slow work in `__setstate__` or at the top of a module, or allow more time"
-    elif kind == "died":
-        message, note = "a worker ended while loading it", f"its exit code was {detail}"
-        advice = 'look at what `__setstate__` does; in a script, put the call under `if __name__ == "__main__":`'
-    else:
-        message, note, advice = "a worker cannot load it", detail, "fix that error, or send plain data instead"
+    """None if the process loaded it."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="nbsafe-check-") as folder, ours, theirs:
+        path = os.path.join(folder, "object.pickle")
+        process = context.Process(target=check_worker.load, args=(_PickleFile(obj, path), theirs), daemon=True)
+        try:
+            _start_unnoticed(process)
+        except Exception as error:
+            if not os.path.exists(path):
+                raise  # no process can be started here, whatever the object
+            note, advice = f"pickling it raised `{type(error).__name__}`", "run `pickle.dumps` on it to see why"
+            return Problem("NB103", (), "it cannot be sent to workers", (), (note,), advice)
+        try:
+            if not wait([ours, process.sentinel], timeout):
+                message, note = "a worker did not finish loading it", f"it was ended after {timeout:g} s"
+                advice = "look for slow work in `__setstate__` or at the top of a module, or allow more time"
+            elif not ours.poll():
+                process.join()
+                message, note = "a worker ended while loading it", f"its exit code was {process.exitcode}"
+                advice = 'look at `__setstate__`; in a script, put the call under `if __name__ == "__main__":`'
+            elif note := ours.recv():
+                message, advice = "a worker cannot load it", "fix that error, or send plain data instead"
+            else:
+                return None
+        finally:
+            process.kill()
+            process.join()
+            process.close()
     return Problem("NB105", (), message, (), (note,), advice)
+
+
+def _start_unnoticed(process: Any) -> None:
+    """Starts it without the guard checking this call too, and without a trace on the user's later calls."""
+    had_no_default = multiprocessing.get_start_method(allow_none=True) is None
+    # JupyterLab's debugger would rewrite the child's command line, and the child would wait for it to attach.
+    without_debugger = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
+    try:
+        with unwatched(), without_debugger():
+            process.start()
+    finally:
+        if had_no_default:  # spawning fixes the default start method, and a later `set_start_method` would fail
+            multiprocessing.set_start_method(None, force=True)

@@ -9,15 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nbsafe.guard import new_process
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import variables
 from nbsafe.guard.rules.running import Rule, run
 from nbsafe.guard.walk.findings import Obstacle
 from nbsafe.guard.workers import files
 from nbsafe.libraries import pickles, trials
-
-_SECONDS_TO_LOAD = 30
 
 
 def confirmed(call: CheckedCall, rules: Sequence[Rule], *, trusts_model: bool = False) -> list[Problem]:
@@ -33,9 +30,11 @@ def confirmed(call: CheckedCall, rules: Sequence[Rule], *, trusts_model: bool = 
             return [replace(problem, when_loading=False) for problem in problems]
         if foresees_refusal:
             problems = _given_that_it_pickles(call, rules)
-        if trusts_model or not _any_when_loading(problems) or _fails_to_load(call, data):
+        if trusts_model or not _any_when_loading(problems) or _names_what_workers_lack(call, data):
             return problems
-    return _given_that_it_loads(problems)
+    if call.route.reports:  # the real worker decides, and its failure is explained then
+        return _given_that_it_loads(problems)
+    return [replace(problem, when_loading=False) for problem in problems]  # enough for a warning, but not to stop
 
 
 def _makes_pickler_raise(obstacle: Obstacle) -> bool:
@@ -57,20 +56,15 @@ def _given_that_it_loads(problems: list[Problem]) -> list[Problem]:
     return [problem for problem in problems if not problem.when_loading]
 
 
-def _fails_to_load(call: CheckedCall, data: bytes) -> bool:
-    """Whether a worker is certain to fail on these bytes. False too if the real worker will report its own failure."""
+def _names_what_workers_lack(call: CheckedCall, data: bytes) -> bool:
+    """Whether the library's own bytes ask for a name in `__main__` that no worker has.
+
+    Code that a worker has run may have defined any name there, so if it will report its failure, it is left to do so.
+    """
     route, pool = call.route, call.pool
-    # Code that a worker has run may have defined any name there.
-    may_have_more_names = route.reports and (pool.initializer.exists or (route.hangs and pool.has_had_tasks))
-    if not may_have_more_names and any(workers_lack(call, name) for name in pickles.main_references(data)):
-        return True
-    if route.reports:
+    if route.reports and (pool.initializer.exists or (route.hangs and pool.has_had_tasks)):
         return False
-    unpickler = "dill" if route.pickler == "dill" else "pickle"
-    outcome = new_process.load(
-        lambda file: file.write(data), _SECONDS_TO_LOAD, fork=call.is_forked, unpickler=unpickler
-    )
-    return outcome.kind in ("raised", "died")
+    return any(workers_lack(call, name) for name in pickles.main_references(data))
 
 
 def workers_lack(call: CheckedCall, qualified_name: str) -> bool:
@@ -81,4 +75,4 @@ def workers_lack(call: CheckedCall, qualified_name: str) -> bool:
     if call.is_forked:
         at_fork = call.pool.at_fork()
         return at_fork is not None and name not in at_fork.variables
-    return not (files.main_file_is_run(call.route) and files.main_file_may_define(name))
+    return not files.workers_may_define(call.route, name)

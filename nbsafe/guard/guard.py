@@ -15,21 +15,21 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
-from nbsafe.diagnostics.catalogue import CODES
+from nbsafe.diagnostics.catalogue import is_note
 from nbsafe.diagnostics.model import ParallelCallError
 from nbsafe.guard import evidence, reporting
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.locating import CallSite, sites_of
 from nbsafe.guard.objects import function_behind, own_name
-from nbsafe.guard.rules import nb103_unsendable_object, nb105_cannot_rebuild, nb201_result, nb202_exception
+from nbsafe.guard.rules import nb105_cannot_rebuild, nb201_nb202_answer
 from nbsafe.guard.rules import running as rules
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk import walker
 from nbsafe.guard.walk.parts import WalkLimits
-from nbsafe.guard.watch import CallWatcher, CellWatchers, Report
+from nbsafe.guard.watch import CellWatchers, Report
 from nbsafe.guard.workers.pools import PoolState
 from nbsafe.hooks.faults import surviving
-from nbsafe.libraries.listener import Objects, Returned
+from nbsafe.libraries.listener import Objects, Returned, TaskWatcher
 from nbsafe.snapshot.route import Route, StartMethod
 from nbsafe.tasks.mailbox import OUTPUT_LOCK
 
@@ -77,7 +77,7 @@ class Guard:
 
     # Before a call.
 
-    def departing(self, route: Route, objects: Objects) -> ParallelCallError | CallWatcher | None:
+    def departing(self, route: Route, objects: Objects) -> ParallelCallError | TaskWatcher | None:
         if self._cell is not self.sources.current:
             self._start_cell()
         loop = self._loops.setdefault(_likeness(route, objects), _Loop())
@@ -91,7 +91,7 @@ class Guard:
             loop.rest_until = now + _REST * (now - started)
         return error or watch
 
-    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, CallWatcher | None]:
+    def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, TaskWatcher | None]:
         call, watch = self._walk(route, objects), None
         is_initializer = "initializer" in objects
         if route.pool is not None and not is_initializer:
@@ -139,13 +139,11 @@ class Guard:
         problems = rules.run(rules.FAILURES, call)
         if route.trial is None:  # the walk only resembles this pickler, which may well send what the walk would not
             problems = [problem for problem in problems if not problem.when_loading]
-        if not problems and any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
-            problems = [nb103_unsendable_object.too_deep(call)]
         self.report(call, problems)
 
     def cannot_load(self, route: Route, objects: Objects, raised: str) -> ParallelCallError | None:
         call = self._walk(route, objects, walker.AFTER_A_FAILURE)
-        return self.report(call, _failures_to_load(call) or [nb105_cannot_rebuild.unforeseen(call, raised)])
+        return self.report(call, _failures_to_load(call) or [nb105_cannot_rebuild.explain(call, raised)])
 
     def sending_names(self, route: Route, named: Objects) -> ParallelCallError | None:
         call = self._walk(route._replace(by_name=True), named, walker.AFTER_A_FAILURE)
@@ -156,8 +154,7 @@ class Guard:
         self, route: Route, error: BaseException, kind: Returned, culprit: type | None
     ) -> ParallelCallError | None:
         call, latest = CheckedCall(route, self.sources, self._sites(route)), self._latest_call(route)
-        explain = nb202_exception.explain if kind == "exception" else nb201_result.explain
-        return self.report(call, [explain(call, latest.task, error, culprit)])
+        return self.report(call, [nb201_nb202_answer.explain(call, kind, latest.task, error, culprit)])
 
     # Pools.
 
@@ -196,7 +193,7 @@ class Guard:
 
 def _without_notes(problems: Sequence[Problem]) -> list[Problem]:
     """A note would only distract from a warning about the same call."""
-    return [problem for problem in problems if CODES[problem.code].severity != "note"]
+    return [problem for problem in problems if not is_note(problem.code)]
 
 
 def _failures_to_load(call: CheckedCall) -> list[Problem]:

@@ -1,10 +1,7 @@
-"""Finds the user's own line, and the very expression on it, even when a library makes the call.
+"""Finds the user's own line, and the name on it, even when a library makes the call.
 
-    pool.map(square, [square(1)])
-             ^^^^^^
-
-Columns need care: `ast` and bytecode count UTF-8 bytes, the editor counts characters, and IPython may have removed an
-indent or rewritten a magic before it compiled the line.
+pool.map(square, [square(1)])
+         ^^^^^^
 """
 
 from __future__ import annotations
@@ -12,7 +9,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Sequence
-from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -29,9 +25,7 @@ class CallSite(NamedTuple):
 
     cell: Cell
     line: int
-    code: CodeType | None = None
-    instruction: int = 0  # the offset in that code
-    expression: ast.expr | None = None  # in place of those two, for a cell that has not started
+    is_top_level: bool = True  # False inside a function
 
 
 def sites_of(frame: FrameType | None, sources: Sources) -> list[CallSite]:
@@ -40,7 +34,7 @@ def sites_of(frame: FrameType | None, sources: Sources) -> list[CallSite]:
     while frame is not None:
         code, line = frame.f_code, frame.f_lineno or 1
         if place := sources.place_of(code.co_filename, line):
-            sites.append(CallSite(place.cell, place.line, code, frame.f_lasti))
+            sites.append(CallSite(place.cell, place.line, code.co_name.startswith("<")))
         elif code.co_filename in _MAGIC_BODIES and running and _is_body_of_timed_cell(running, code):
             sites.append(CallSite(running, _line_in_timed_cell(running, line)))
         frame = frame.f_back
@@ -59,8 +53,7 @@ def _line_in_timed_cell(cell: Cell, line: int) -> int:
 
 def top_level_line(sites: Sequence[CallSite], cell: Cell) -> int | None:
     """How far `cell` has got: the line that is running outside its functions."""
-    top = (site for site in sites if site.cell is cell and (site.code is None or site.code.co_name.startswith("<")))
-    return max((site.line for site in top), default=None)
+    return max((site.line for site in sites if site.cell is cell and site.is_top_level), default=None)
 
 
 def is_ignored(sites: Sequence[CallSite], code: str) -> bool:
@@ -76,13 +69,33 @@ def is_ignored(sites: Sequence[CallSite], code: str) -> bool:
 
 def calls_at(sites: Sequence[CallSite]) -> list[ast.Call]:
     """The calls in the statements that lead to the parallel call, innermost statement first."""
-    return [node for site in sites for node in _expressions_at(site) if isinstance(node, ast.Call)]
+    calls = []
+    for site in sites:
+        first, last = _statement_lines(site)
+        calls += [
+            node for node in ast.walk(site.cell.tree) if isinstance(node, ast.Call) and first <= node.lineno <= last
+        ]
+    return calls
 
 
 def locate(sites: Sequence[CallSite], names: Sequence[str]) -> Location:
-    """Marks one of `names` in the innermost running call that mentions any; or else that call; or else its line."""
-    mention = next(filter(None, (_mention(site, names) for site in sites)), None)
-    return mention or _whole_call(sites[0]) or _whole_line(sites[0])
+    """Marks one of `names` in the innermost statement that mentions any, or else the whole of the innermost line."""
+    for site in sites:
+        first, last = _statement_lines(site)
+        for name in names:
+            # `square(2)` beside `pool.map(square, ...)` is a serial call. Alone, it may make the task: `Model()`.
+            for ending in (r"(?![\w(=])", r"(?!\w)"):
+                pattern = re.compile(rf"(?<![\w.]){re.escape(name)}{ending}")
+                for number, text in enumerate(site.cell.lines[first - 1 : last], first):
+                    if match := pattern.search(text):
+                        return _location(site.cell, number, *match.span())
+    cell, number = sites[0].cell, sites[0].line
+    text = cell.lines[number - 1]
+    return _location(cell, number, len(text) - len(text.lstrip()), len(text.rstrip()))
+
+
+def _location(cell: Cell, line: int, start: int, end: int) -> Location:
+    return Location(cell.cell_id, cell.count, line, start, line, end, cell.lines[line - 1])
 
 
 def _statement_lines(site: CallSite) -> tuple[int, int]:
@@ -95,80 +108,3 @@ def _statement_lines(site: CallSite) -> tuple[int, int]:
             if node.lineno <= site.line <= last:
                 spans.append((node.lineno, last))
     return max(spans, default=(site.line, site.line))
-
-
-def _expressions_at(site: CallSite) -> list[ast.expr]:
-    first, last = _statement_lines(site)
-    return [node for node in ast.walk(site.cell.tree) if isinstance(node, ast.expr) and first <= node.lineno <= last]
-
-
-def _mention(site: CallSite, names: Sequence[str]) -> Location | None:
-    """Where the statement has the first of these names that it has at all."""
-    nodes, running = _expressions_at(site), _running_expression(site)
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    inside = set(nodes).intersection(ast.walk(running)) if running else nodes
-    for name in names:
-        mentions = [node for node in inside if _text_of(node) == name]
-        # `square(2)` beside `pool.map(square, ...)` is a serial call. Alone, it may make the task: `Model()`.
-        mentions = [node for node in mentions if node not in called] or mentions
-        if running or len(mentions) == 1:  # otherwise nothing tells which of them is sent
-            for node in sorted(mentions, key=lambda node: (node.lineno, node.col_offset)):
-                if found := _word(site.cell, node.lineno, node.col_offset, name):
-                    return found
-    text = site.cell.lines[site.line - 1]
-    if not nodes or text.lstrip().startswith("%") or "= %" in text:  # to Python, a magic's argument is only a string
-        return next(filter(None, (_word(site.cell, site.line, 0, name) for name in names)), None)
-    return None
-
-
-def _text_of(node: ast.expr) -> str | None:
-    match node:
-        case ast.Name(id=name, ctx=ast.Load()):
-            return name
-        case ast.Lambda():
-            return "lambda"
-    return None
-
-
-def _running_expression(site: CallSite) -> ast.expr | None:
-    """The call that is running. Only from Python 3.11 does code say where each instruction came from."""
-    if site.expression is not None:
-        return site.expression
-    positions = getattr(site.code, "co_positions", None)
-    if positions is None:
-        return None
-    first_line, last_line, _, end_column = next(islice(positions(), site.instruction // 2, None))
-    if first_line is None or last_line is None:
-        return None
-    # It is found by its end alone: Python says that a method call on several lines starts at the method's name.
-    end = (site.line + last_line - first_line, end_column)
-    calls = (node for node in ast.walk(site.cell.tree) if isinstance(node, ast.Call))
-    return next((call for call in calls if (call.end_lineno, call.end_col_offset) == end), None)
-
-
-def _characters(text: str, utf8_offset: int) -> int:
-    return len(text.encode("utf-8", "replace")[:utf8_offset].decode("utf-8", "ignore"))
-
-
-def _word(cell: Cell, line: int, utf8_offset: int, name: str) -> Location | None:
-    """The first time that `name` stands on this line from the offset on."""
-    text = cell.lines[line - 1] if line <= len(cell.lines) else ""
-    match = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)").search(text, _characters(text, utf8_offset))
-    return match and Location(cell.cell_id, cell.count, line, match.start(), line, match.end(), text)
-
-
-def _whole_call(site: CallSite) -> Location | None:
-    cell, call = site.cell, _running_expression(site)
-    if call is None or call.end_lineno is None or call.end_lineno > len(cell.lines):
-        return None
-    text, start = cell.lines[call.lineno - 1], call.col_offset
-    if "%" in text[: start + 1] or text[start : start + 1].isspace():  # IPython has rewritten the line
-        return None
-    end = _characters(cell.lines[call.end_lineno - 1], call.end_col_offset or 0)
-    return Location(cell.cell_id, cell.count, call.lineno, _characters(text, start), call.end_lineno, end, text)
-
-
-def _whole_line(site: CallSite) -> Location:
-    cell, line = site.cell, site.line
-    text = cell.lines[line - 1]
-    return Location(cell.cell_id, cell.count, line, len(text) - len(text.lstrip()), line, len(text.rstrip()), text)

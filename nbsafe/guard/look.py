@@ -10,20 +10,37 @@ differs:
 from __future__ import annotations
 
 import contextlib
+import gc
+import random
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import xxhash
+
 from nbsafe.definitions import registry
-from nbsafe.guard import generators
-from nbsafe.guard.generators import GeneratorState
-from nbsafe.guard.objects import MISSING
+from nbsafe.guard.objects import MISSING, attributes, is_a, reachable_from
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.receiving.main_module import running_namespace
 from nbsafe.snapshot.task import Surrounding, Task
+
+# By the name that the help knows the kind by: the module and the name of the class.
+_GENERATOR_CLASSES = {
+    "Generator": ("numpy.random", "Generator"),
+    "RandomState": ("numpy.random", "RandomState"),
+    "Random": ("random", "Random"),
+    "torch": ("torch", "Generator"),
+}
+# The generators behind `np.random.normal()` and the like, as the user spells them. The first and last are private.
+_LIBRARY_GENERATORS = {
+    "np.random": ("numpy.random.mtrand", "_rand"),
+    "torch.default_generator": ("torch", "default_generator"),
+    "random": ("random", "_inst"),
+}
+_FURTHEST = 1 << 20  # bytes of a Mersenne Twister's stream that are searched, which takes about 2 ms
 
 
 class GeneratorMove(NamedTuple):
@@ -34,7 +51,7 @@ class GeneratorMove(NamedTuple):
     is_nested: bool  # it is somewhere inside that global
     start: int  # digests of its state
     end: int
-    words_drawn: float | None  # None if the task may have seeded it
+    is_drawn: bool  # False if the task may have seeded it instead
 
 
 class Observation(NamedTuple):
@@ -82,24 +99,6 @@ def _receive(key: str, observation: Observation) -> None:
         receiver(observation)
 
 
-class _SeenGenerator(NamedTuple):
-    name: str
-    kind: str
-    generator: Any
-    is_nested: bool
-    state: GeneratorState
-
-
-def generators_of(namespaces: list[dict[str, Any]], names: tuple[str, ...]) -> Iterator[_SeenGenerator]:
-    """The libraries' own generators, and those in these globals."""
-    seen: dict[int, object] = {}
-    values = [*generators.library_generators().items()]
-    values += [(name, namespace[name]) for namespace in namespaces for name in names if name in namespace]
-    for name, value in values:
-        for kind, generator in generators.generators_in(value, seen):
-            yield _SeenGenerator(name, kind, generator, generator is not value, generators.state_of(kind, generator))
-
-
 class _Before:
     """The task's globals as it finds them."""
 
@@ -117,11 +116,11 @@ class _Before:
     def compare(self) -> Observation:
         moves = []
         for name, kind, generator, is_nested, before in self._generators:
-            after = generators.state_of(kind, generator)
-            # Every copy's next child is the same. But of several children, each task may pick its own.
-            if after.digest != before.digest and after.children <= before.children + 1:
-                drawn = generators.words_drawn(before, after)
-                moves.append(GeneratorMove(name, kind, is_nested, before.digest, after.digest, drawn))
+            after = state_of(kind, generator)
+            if after.digest != before.digest:
+                moves.append(
+                    GeneratorMove(name, kind, is_nested, before.digest, after.digest, _is_drawn(before, after))
+                )
         moved = {move.name for move in moves}
         now = self._take_fingerprints()
         return Observation(moves, [name for name in now if now[name] != self._fingerprints[name] and name not in moved])
@@ -134,3 +133,89 @@ def _namespaces() -> list[dict[str, Any]]:
     owners = [*registry.replicas.values(), *registry.origins.values()]
     found = [*(owner.namespace for owner in owners), vars(sys.modules["__main__"])]
     return list({id(namespace): namespace for namespace in found}.values())
+
+
+# Random generators. Nothing here moves or seeds one.
+
+
+class GeneratorState(NamedTuple):
+    digest: int  # equal for two generators that will give the same numbers
+    seed: object = None  # what drawing leaves as it is and seeding changes, where there is such a thing
+    words: tuple[int, ...] = ()  # of a Mersenne Twister, which has no such thing; the last is its position in them
+
+
+class _SeenGenerator(NamedTuple):
+    name: str
+    kind: str
+    generator: Any
+    is_nested: bool
+    state: GeneratorState
+
+
+def _from_module(module: str, name: str) -> Any:
+    """Without importing anything: a worker that has not imported `numpy.random` yet will seed it afresh."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+def library_generators() -> dict[str, Any]:
+    return {name: found for name, place in _LIBRARY_GENERATORS.items() if (found := _from_module(*place)) is not None}
+
+
+def generator_kinds() -> Callable[[object], str | None]:
+    """Gives a function that says which kind of generator an object is, if any. It asks once for each class."""
+    classes = {kind: cls for kind, place in _GENERATOR_CLASSES.items() if (cls := _from_module(*place))}
+    known: dict[int, str | None] = {id(random.SystemRandom): None}  # that one has no state to share
+
+    def kind_of(obj: object) -> str | None:
+        if id(type(obj)) not in known:
+            known[id(type(obj))] = next((kind for kind, cls in classes.items() if is_a(obj, cls)), None)
+        return known[id(type(obj))]
+
+    return kind_of
+
+
+def generators_of(namespaces: list[dict[str, Any]], names: tuple[str, ...]) -> Iterator[_SeenGenerator]:
+    """The libraries' own generators, and those at any depth in these globals."""
+    seen: dict[int, object] = {}
+    kind_of = generator_kinds()
+
+    def held_by(obj: object) -> list[Any]:
+        return [*attributes(obj).values()] if is_a(obj, type) else gc.get_referents(obj)
+
+    values = [*library_generators().items()]
+    values += [(name, namespace[name]) for namespace in namespaces for name in names if name in namespace]
+    for name, value in values:
+        for each in reachable_from(value, seen, held_by):
+            if kind := kind_of(each):
+                yield _SeenGenerator(name, kind, each, each is not value, state_of(kind, each))
+
+
+def state_of(kind: str, generator: Any) -> GeneratorState:
+    if kind == "torch":
+        return GeneratorState(_digest(generator.get_state().tolist()), generator.initial_seed())
+    if kind == "Random":
+        _, words, _ = generator.getstate()
+        return GeneratorState(_digest(words), words=words)
+    state = generator.bit_generator.state if kind == "Generator" else generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        words = (*state["state"]["key"].tolist(), state["state"]["pos"])
+        return GeneratorState(_digest(words), words=words)
+    return GeneratorState(_digest(state), state["state"].get("inc"))
+
+
+def _digest(state: object) -> int:
+    return xxhash.xxh3_128_intdigest(repr(state).encode())
+
+
+def _is_drawn(earlier: GeneratorState, later: GeneratorState) -> bool:
+    """Whether drawing led from one state to the other. False after seeding, and after a great many draws."""
+    if not (earlier.words and later.words):
+        return later.seed == earlier.seed
+    # What the later state gives next must be somewhere in what the earlier one gives.
+    return _stream(later.words, 16) in _stream(earlier.words, _FURTHEST)
+
+
+def _stream(words: tuple[int, ...], size: int) -> bytes:
+    twister = random.Random(0)
+    twister.setstate((3, words, None))
+    return twister.randbytes(size)

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from nbsafe.diagnostics.catalogue import CODES
+from nbsafe.diagnostics.catalogue import is_note
 from nbsafe.diagnostics.model import CellToMark, CellToRun, DefinedIn, Diagnostic, Fix, ParallelCallError
 from nbsafe.diagnostics.output import Policy, publish
 from nbsafe.guard.checked_call import CheckedCall, Problem
@@ -27,7 +27,7 @@ def report(call: CheckedCall, problems: Sequence[Problem], *, strict: bool) -> P
         if policy.silences(problem.code) or is_ignored(call.sites, problem.code):
             continue
         would_hang = call.route.hangs and problem.when_loading
-        stops = would_hang or (strict and CODES[problem.code].severity != "note")
+        stops = would_hang or (strict and not is_note(problem.code))
         new_subjects = [subject for subject in problem.subjects if policy.is_new((problem.code, subject))]
         if new_subjects and shown[problem.code] < MOST_OF_ONE_CODE:
             shown[problem.code] += 1

@@ -14,7 +14,6 @@ import multiprocessing
 import sys
 from multiprocessing import connection, queues
 from multiprocessing.context import BaseContext
-from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import cast
 
@@ -48,7 +47,7 @@ def check(guard: Guard, cell: Cell) -> ParallelCallError | None:
     error = None
     for planned in planned_calls(cell.tree, _meaning):
         if route := _route(planned):
-            call = CheckedCall(route, guard.sources, [CallSite(cell, planned.task.lineno, expression=planned.task)])
+            call = CheckedCall(route, guard.sources, [CallSite(cell, planned.task.lineno)])
             if planned.definition:
                 problems = _defined_here(call, planned.task.id, CellLine(cell, planned.definition.lineno))
             else:
@@ -68,7 +67,7 @@ def _meaning(name: str) -> str | int | WorkerSource | None:
         return WorkerSource("context", method)
     if module_name(obj) in ("multiprocessing.pool", "concurrent.futures.process") and not is_a(obj, type):
         return _running_pool(obj)
-    for attribute in ("Pool", "Process", "get_context", "set_start_method"):  # methods of the default context
+    for attribute in ("Pool", "get_context", "set_start_method"):  # methods of the default context
         if obj is getattr(multiprocessing, attribute):
             return f"multiprocessing.{attribute}"
     return f"{module_name(obj)}.{own_name(obj)}" if own_name(obj) else None
@@ -97,14 +96,11 @@ def _route(planned: PlannedCall) -> Route | None:
     method = cast(StartMethod, planned.start_method or default)
     if method not in ("spawn", "forkserver") or files.has_main_file():
         return None
-    is_start, is_pool = planned.call == "Process.start", planned.call.startswith("Pool.")
-    if is_start:
-        pickler, trial = picklers.of_start(BaseProcess)
-    else:
-        pickler, trial = picklers.of_messages(connection if is_pool else queues)
+    is_pool = planned.call.startswith("Pool.")
+    pickler, trial = picklers.of_messages(connection if is_pool else queues)
     if trial is None:  # the user has replaced the pickler
         return None
-    return Route(planned.call, pickler, method, starts_process=is_start, hangs=is_pool, reports=True, trial=trial)
+    return Route(planned.call, pickler, method, hangs=is_pool, reports=True, trial=trial)
 
 
 def _joblib_uses_loky() -> bool:

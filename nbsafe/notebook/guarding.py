@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from nbsafe.guard.guard import Guard
 
 # Most cells do not match, and so need not be parsed.
-_MAY_USE_WORKERS = re.compile(r"(?:Parallel|Process|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(")
+_MAY_USE_WORKERS = re.compile(r"(?:Parallel|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(")
 
 
 def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guard | None]:

@@ -41,11 +41,6 @@ class Forgetful(Plain):
         return {"item": None}
 
 
-class TwoArguments(Exception):
-    def __init__(self, item, limit):
-        super().__init__(item)
-
-
 def reads_lock():
     return LOCK
 
@@ -141,7 +136,6 @@ WRAPPERS = [
 ]
 RARE_WRAPPERS = [
     Pair,
-    TwoArguments,
     lambda a, b: Plain(a),
     lambda a, b: Plain(a).get,
     lambda a, b: Forgetful(a),

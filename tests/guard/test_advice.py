@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from nbsafe.diagnostics.catalogue import CODES
-
 TASK = "def count():\n    return DB.execute('select count(*) from runs').fetchone()[0]"
 CALL = "Parallel(n_jobs=2)([delayed(count)()])"
 FILL = "DB.executescript('drop table if exists runs; create table runs (n)')\nDB.execute('insert into runs values (1)')"
@@ -48,9 +46,8 @@ def test_only_a_file_that_is_read_is_to_be_opened_in_the_task(notebook, mode, is
 def test_no_text_mentions_a_set_up_cell_without_saying_that_all_of_it_runs():
     messages = "".join(file.read_text(encoding="utf-8") for file in Path(__file__).with_name("messages").glob("*.txt"))
     said = [line for line in messages.splitlines() if line.startswith("   ")]
-    texts = said + [entry.explanation for entry in CODES.values()]
-    advice = [text for text in texts if "--setup" in text]
-    assert len(advice) > 4
+    advice = [text for text in said if "--setup" in text]
+    assert len(advice) > 3
     assert [text for text in advice if "only" not in text or "worker runs all" not in text] == []
 
 

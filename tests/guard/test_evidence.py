@@ -52,16 +52,11 @@ def test_what_the_real_pickler_sends_is_no_alarm(notebook):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(
-    "wrong",
-    ['"rebuilding.refusing_constructor", return_value="__init__"', '"picklers.reduce", side_effect=TypeError'],
-    ids=["of loading", "of pickling"],
-)
-def test_a_wrong_model_neither_warns_nor_stops(notebook, wrong):
-    notebook.run(f"""
+def test_a_wrong_model_neither_warns_nor_stops(notebook):
+    notebook.run("""
         from unittest import mock
         from types import SimpleNamespace
-        with mock.patch("nbsafe.guard.walk." {wrong}) as model:
+        with mock.patch("nbsafe.guard.walk.picklers.reduce", side_effect=TypeError) as model:
             assert Parallel(n_jobs=2)([delayed(bool)(SimpleNamespace(x=1))]) == [True]
             queue = spawn.SimpleQueue()
             process = spawn.Process(target=type(queue).put, args=(queue, SimpleNamespace(x=1)))
@@ -127,9 +122,6 @@ def test_a_saved_script_is_trusted_for_what_it_holds(notebook):
         notebook.run(f"# as it was saved\n{SQUARE}\ndef cube(x):\n    return x**3")
         assert notebook.run(call.format("square")).stdout == "[9]\n"
         assert shown(notebook.attempt(call.format("cube"))) == [("error", "NB101")]
-        notebook.run(SQUARE.replace("*", "+"))
-        stale = notebook.attempt(call.format("square"))
-        assert (shown(stale), stale.stdout) == ([("warning", "NB302")], "[9]\n")
     finally:
         notebook.run("del __file__")
 
@@ -205,16 +197,6 @@ def test_a_task_that_a_worker_cannot_load_is_explained_though_nothing_was_forese
     assert (warning["code"], warning["path"].split(" → ")[-1]) == ("NB105", "model")
     assert "`FileNotFoundError`" in warning["notes"][0] and "`Brittle.__setstate__`" in warning["notes"][1]
     assert "FileNotFoundError" in result.traceback
-
-
-def test_a_process_that_is_waited_on_is_stopped_once_a_real_one_has_failed(notebook):
-    notebook.run(r"""
-        Path("needy.py").write_text("class Needy:\n    def __new__(cls, size): return object.__new__(cls)")
-        __import__("importlib").invalidate_caches()
-        import needy
-    """)
-    result = notebook.attempt("spawn.Process(target=print, args=(spawn.Queue(), needy.Needy(1))).start()")
-    assert shown(result) == [("error", "NB105")]
 
 
 @pytest.mark.core

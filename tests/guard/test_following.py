@@ -257,16 +257,14 @@ def test_nb105(warned):
         task = Scaler()
     """
     reader = warned("NB105", cell, IN_FORK)
-    first_line = reader.step("begin `__getattr__` with `(.*?)`")[1]
+    first_line = reader.step("about `Scaler.__getattr__`, begin it with `(.*?)`")[1]
     reader.replace("begin", "return getattr", f"{first_line}\n        return getattr")
     reader.gets(EVENS)
 
 
 def test_nb201(warned):
     reader = warned("NB201", "STEP = 2\ndef task(x):\n    yield STEP * x", IN_JOBLIB)
-    reader.replace(
-        "send a function that returns `list(task(...))`", "delayed(task)", "delayed(lambda x: list(task(x)))"
-    )
+    reader.replace("turn a generator into a `list`", "delayed(task)", "delayed(lambda x: list(task(x)))")
     reader.gets([[each] for each in EVENS])
 
 
@@ -352,7 +350,6 @@ def test_nb306(warned):
         ("rng = np.random.default_rng()", "rng.random()", IN_POOL),
         ("rng = np.random.RandomState()", "rng.rand()", IN_POOL),
         ("rng = random.Random()", "rng.random()", IN_JOBLIB),
-        ("class Walker: pass\nw = Walker()\nw.rng = np.random.default_rng()", "w.rng.random()", IN_POOL),
         pytest.param("np.random.seed(0)", "np.random.rand()", IN_FORK, marks=needs_fork),
     ],
 )

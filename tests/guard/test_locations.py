@@ -1,7 +1,5 @@
 """A diagnostic points at the user's own expression, as the editor shows it."""
 
-import sys
-
 import pytest
 
 pytestmark = pytest.mark.core
@@ -74,10 +72,6 @@ def test_cells_from_before_the_extension_was_loaded_are_known(start_kernel):
     [
         "[square(x) for x in [1]] == spawn.Pool(1).map(square, [1])",
         "for pool in [spawn.Pool(1)]: [square(1)] == pool.map(square, [square(1)])",
-        pytest.param(
-            "for pool in [spawn.Pool(1)]: list(map(square, [1])) == pool.map(square, [1])",
-            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="Python does not say which call is running"),
-        ),
     ],
 )
 def test_a_serial_call_of_the_same_name_is_not_marked(notebook, source):

@@ -43,5 +43,4 @@ def test_message_and_its_remedy(story, request):
 def test_every_code_has_a_message_here_and_a_section_in_the_docs():
     shown = {code for story in STORIES for code in re.findall(r"\[(NB\d+)\]", dict(story.steps)["shows"])}
     assert set(CODES) - shown == {"NB106", "NB307", "NB308", "NB309", "NB404", "NB407", "NB408"}  # not the guard's
-    headings = re.findall(r"(?m)^### (NB\d+): (.*)$", DOCS.read_text(encoding="utf-8"))
-    assert headings == [(code, rule.title) for code, rule in CODES.items()]
+    assert re.findall(r"(?m)^### (NB\d+): ", DOCS.read_text(encoding="utf-8")) == list(CODES)

@@ -30,7 +30,6 @@ def planned(source):
         ("mp.Pool().map(f, xs)", "Pool.map", None),
         ("with mp.get_context('spawn').Pool(2) as p:\n    r = p.imap(f, xs)", "Pool.imap", "spawn"),
         ("mp.set_start_method('forkserver')\np = mp.Pool()\np.apply(f)", "Pool.apply", "forkserver"),
-        ("from multiprocessing import Process as P\np = P(target=f)\np.start()", "Process.start", None),
         ("Executor(mp_context=mp.get_context('fork')).submit(f)", "ProcessPoolExecutor.submit", "fork"),
         ("if __name__ == '__main__':\n    print(mp.Pool().map(f, xs))", "Pool.map", None),
         ("Parallel(n_jobs=-1)(delayed(f)(x) for x in xs)", "joblib.Parallel", "spawn"),

@@ -31,7 +31,7 @@ Resolver = Callable[[str], "str | int | WorkerSource | None"]
 
 
 class PlannedCall(NamedTuple):
-    call: str  # "joblib.Parallel", "Pool.map", "ProcessPoolExecutor.submit", "Process.start"
+    call: str  # "joblib.Parallel", "Pool.map", "ProcessPoolExecutor.submit"
     start_method: str | None  # None for the default of `multiprocessing`
     task: ast.Name
     definition: ast.FunctionDef | None  # if this cell defines the task, by an undecorated `def`
@@ -41,9 +41,8 @@ class PlannedCall(NamedTuple):
 class WorkerSource(NamedTuple):
     """An object that starts workers, or that makes one which does."""
 
-    kind: str  # "context", "Pool", "ProcessPoolExecutor", "Process" or "Parallel"
+    kind: str  # "context", "Pool", "ProcessPoolExecutor" or "Parallel"
     start_method: str | None = None
-    target: ast.expr | None = None  # of a `Process`
 
 
 def planned_calls(tree: ast.Module, resolve: Resolver) -> list[PlannedCall]:
@@ -139,8 +138,6 @@ class _CallFinder:
         first = call.args[0] if call.args else None
         if isinstance(call.func, ast.Attribute) and (workers := self.workers(call.func.value)):
             method = call.func.attr
-            if workers.kind == "Process" and method == "start":
-                return "Process.start", workers, workers.target
             if method in {"Pool": _POOL_METHODS, "ProcessPoolExecutor": _EXECUTOR_METHODS}.get(workers.kind, ()):
                 is_empty = len(call.args) > 1 and "map" in method and ast.unparse(call.args[1]) in ("[]", "()")
                 return f"{workers.kind}.{method}", None if is_empty else workers, first
@@ -175,7 +172,7 @@ class _CallFinder:
         return None
 
     def workers(self, node: ast.expr) -> WorkerSource | None:
-        """The pool, process or context that this expression gives."""
+        """The pool or context that this expression gives."""
         if isinstance(node, ast.Name):
             found = self.meaning(node)
             return found if isinstance(found, WorkerSource) else None
@@ -191,11 +188,6 @@ class _CallFinder:
                 return WorkerSource("context", method)
             case "multiprocessing.Pool" if len(node.args) < 2 and "initializer" not in keywords:
                 return WorkerSource("Pool", method)
-            case "multiprocessing.Process":
-                # Its arguments decide whether it is stopped: a queue is waited on, and much data fills the pipe.
-                given = [*node.args, *(value for name, value in keywords.items() if name != "target")]
-                is_plain = not any(isinstance(part, ast.Name) for each in given for part in ast.walk(each))
-                return WorkerSource("Process", method, keywords.get("target") if is_plain else None)
             case "concurrent.futures.ProcessPoolExecutor" | "concurrent.futures.process.ProcessPoolExecutor":
                 if len(node.args) > 1 or not keywords.keys() <= {"max_workers", "mp_context"}:
                     return None

@@ -1,4 +1,4 @@
-"""Sorts the obstacles that the walk found by their remedy, and so by their code, NB101 to NB105.
+"""Sorts the obstacles that the walk found by their remedy, and so by their code, NB101 to NB104.
 
 One obstacle may call for different remedies. A lock is NB103 when the task uses it. But if cloudpickle sends it only
 because an unused method mentions it, making the class portable mends the call, and that is NB101.
@@ -6,19 +6,29 @@ because an unused method mentions it, making the class portable mends the call, 
 
 from __future__ import annotations
 
+import weakref
 from typing import NamedTuple
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
 from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.guard.checked_call import CheckedCall
-from nbsafe.guard.objects import CONTAINERS, is_from_notebook, is_users_own, look_up, module_name, notebook, own_name
+from nbsafe.guard.objects import (
+    CONTAINERS,
+    is_a,
+    is_from_notebook,
+    is_users_own,
+    look_up,
+    module_name,
+    notebook,
+    own_name,
+)
 from nbsafe.guard.rules import kinds
 from nbsafe.guard.walk import picklers
 from nbsafe.guard.walk.findings import Obstacle
 from nbsafe.guard.walk.paths import ObjectPath
 from nbsafe.guard.workers.assignments import effects_on_variable
-from nbsafe.snapshot.pickling.annotated import ANNOTATED
+from nbsafe.snapshot.pickling.reducers import ANNOTATED
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import inspection
 
@@ -80,10 +90,8 @@ def _culprit(call: CheckedCall, obstacle: Obstacle) -> Culprit:
             return _unloadable(obstacle, obj, by_name_only(call.route))  # making it again would only lead to this
         case "superseded":
             return Culprit("NB104", obstacle, obj)
-        case "method" | "nameless":
+        case "nameless":
             return Culprit("NB102", obstacle)
-        case "constructor" | "getattr" | "hash" if not known:
-            return Culprit("NB105", obstacle)
     if owner := _owner_that_marking_frees(call, obstacle):
         held = (kinds.kind_of(obj) or kinds.unknown_kind(obj)).noun
         return _unloadable(obstacle, owner, f"{library} tries to copy all of it, and that includes {held}")
@@ -149,10 +157,9 @@ def _is_as_imported(call: CheckedCall, name: str) -> bool:
 
 def _nbsafe_can_send(obstacle: Obstacle, name: str) -> bool:
     """For part of a portable task's global. The walk knows only cloudpickle's ways, so nbsafe's pickler is asked."""
-    if obstacle.cause in ("constructor", "hash"):
-        # A worker turns a value that fails to load into a placeholder, and reports nothing until that is used. So this
-        # cannot be confirmed, and the walk's word is taken only for the user's own classes.
-        return not is_users_own(obstacle.path.obj)
+    steps = obstacle.path.upwards()
+    if is_a(obstacle.path.obj, weakref.ref) and any(str(step.key).startswith("_") for step in steps):
+        return True  # a library's bookkeeping, as in pint's registry, which does as well with a placeholder
     if obstacle.cause not in ("unpicklable", "nameless", "superseded") or picklers.is_handed_over(obstacle.path.obj):
         return False
     return not inspection.why_not_sendable(obstacle.path.obj) or (

@@ -17,7 +17,6 @@ class ObjectKind(NamedTuple):
     noun: str
     reason: str
     advice: str
-    advice_for_attribute: str = ""  # when an instance of the user's class holds it
     can_reopen: bool = False  # each worker can safely make its own, in place of a global
 
 
@@ -26,7 +25,6 @@ GENERATOR = ObjectKind(
     "a generator",
     "a generator is a paused function, and cannot be copied to another process",
     "turn it into a list with `list(...)` if it ends, or make the generator inside the task",
-    "keep the generator's inputs on the object instead, and make the generator in `__iter__` or where it is used",
 )
 MODULE = ObjectKind(
     r"builtins\.module$",
@@ -40,7 +38,6 @@ DATABASE = ObjectKind(
     "a database connection",
     "a connection belongs to the process that opened it",
     "send the database's address instead, and connect inside the task",
-    "keep the database's address on the object instead, and connect in the method that uses it",
     can_reopen=True,
 )
 MEMORY_DATABASE = ObjectKind(
@@ -56,7 +53,6 @@ NETWORK = ObjectKind(
     "a network connection",
     "a connection belongs to the process that opened it",
     "send the address instead, and connect inside the task",
-    "keep the address on the object instead, and connect in the method that uses it",
     can_reopen=True,
 )
 FILE = ObjectKind(
@@ -65,7 +61,6 @@ FILE = ObjectKind(
     "an open file",
     "an open file belongs to the process that opened it",
     "send the file's name instead, and open it inside the task",
-    "keep the file's name on the object instead, and open the file in the method that uses it",
     can_reopen=True,
 )
 OUTPUT_FILE = ObjectKind(
@@ -85,7 +80,6 @@ LIBRARY = ObjectKind(
     "a loaded C library",
     "its functions have addresses that are valid in this process alone",
     "send the library's file name instead, and load and configure it inside the task",
-    "keep the library's file name on the object instead, and load and configure it in the method that uses it",
     can_reopen=True,
 )
 SHARED = ObjectKind(
@@ -97,12 +91,6 @@ SHARED = ObjectKind(
 _KINDS = [
     GENERATOR,
     MODULE,
-    ObjectKind(
-        r"builtins\.coroutine$",
-        "an unfinished `async` call",
-        "it belongs to this process's event loop",
-        "send the `async` function and its arguments instead, and run it inside the task with `asyncio.run(...)`",
-    ),
     ObjectKind(
         r"(_thread|threading)\.(lock|_?R?Lock|Condition|Event|Semaphore|Barrier)$",
         "a thread lock",
@@ -120,8 +108,7 @@ _KINDS = [
         r"|multiprocess(ing)?\.(pool\.Pool|process\.BaseProcess|managers\.BaseManager)$",
         "a pool, process or thread",
         "it can be controlled only by the process that started it",
-        "keep it in a variable of its own that the task does not use",
-        "keep it in a local variable of the method that uses it, instead of on the object",
+        "keep it in a local variable of the code that makes the call, where the task cannot reach it",
     ),
     ObjectKind(
         r"ipykernel\.iostream\.OutStream$",
@@ -134,24 +121,6 @@ _KINDS = [
         "a progress bar",
         "it draws on the notebook, which workers cannot reach",
         "leave it out of the task, and put it around the results instead, as in `tqdm(pool.imap(...))`",
-    ),
-    ObjectKind(
-        r"(weakref|builtins)\.(ReferenceType|weakref)$",
-        "a weak reference",
-        "it points into this process's memory",
-        "hold the object itself instead of a `weakref` to it",
-    ),
-    ObjectKind(
-        r"_thread\._local$|_contextvars\.ContextVar$",
-        "a per-thread store",
-        "it belongs to the threads of this process",
-        "use a plain dict or object instead; each worker gets its own copy",
-    ),
-    ObjectKind(
-        r"builtins\.o?dict_(keys|values|items)$",
-        "a view of a dictionary",
-        "`.keys()`, `.values()` and `.items()` give live views, which this library cannot send",
-        "turn it into a list with `list(...)`",
     ),
     DATABASE,
     NETWORK,
@@ -176,7 +145,6 @@ def unknown_kind(obj: object) -> ObjectKind:
         f"an object of type `{type(obj).__name__}`",
         "objects of this type cannot be copied to another process",
         "send what is needed to make it, and make it inside the task",
-        "keep what is needed to make it on the object instead, and make it in the method that uses it",
         can_reopen=True,
     )
 

@@ -118,7 +118,7 @@ def _if_left_behind(
         at_fork = call.pool.at_fork()
         workers_have_it = at_fork is None or at_fork.has_current(name)
     else:
-        workers_have_it = files.main_file_is_run(call.route) and files.main_file_may_define(name)
+        workers_have_it = files.workers_may_define(call.route, name)
     functions = [visit.obj for visit in call.found.functions]
     if not (workers_have_it or inspection.sends_global(functions, name, in_main=in_main)):
         why = f"only the text `{spelling}` names it, so it does not go with the task"

@@ -1,7 +1,7 @@
 """NB102: a lambda or local definition cannot be sent.
 
 ## What it does
-Finds lambdas, local functions and classes, and methods that are bound under another name than their own.
+Finds lambdas, local functions and local classes, and functions that a library generated under a made-up name.
 
 ## Why is this bad?
 The library sends these by name, and no name leads to them.
@@ -22,8 +22,7 @@ from nbsafe.guard.walk.findings import Obstacle
 
 def check(call: CheckedCall) -> Iterator[Problem]:
     for culprit in culprits_of(call, "NB102"):
-        obstacle = culprit.obstacle
-        yield _misnamed_method(call, obstacle) if obstacle.cause == "method" else _nameless(call, obstacle)
+        yield _nameless(call, culprit.obstacle)
 
 
 def _nameless(call: CheckedCall, obstacle: Obstacle) -> Problem:
@@ -57,15 +56,3 @@ def _where_made(call: CheckedCall, obj: object, name: str) -> CellLine | None:
     is_local = "<locals>" in name and module_name(obj) == "__main__"
     holders = [name.partition(".")[0] if is_local else None, call.namer.variable(obj)]
     return next(filter(None, (call.sources.binding_of(holder) for holder in holders if holder)), None)
-
-
-def _misnamed_method(call: CheckedCall, obstacle: Obstacle) -> Problem:
-    name = obstacle.detail
-    message = f"{call.route.call} cannot send the method `{name}`"
-    note = f"a method is sent by its name, and the object has nothing called `{name}`"
-    if name.startswith("__"):  # Python has stored it as `_Class__name`
-        advice = "give it a name with one leading underscore instead of two"
-    else:
-        advice = "define it with `def` in the class, and put `@functools.wraps` on the wrapper in any decorator it has"
-    path = [*call.namer.parts(obstacle.path), name]
-    return Problem("NB102", (name,), message, path, (note,), advice, when_loading=True)

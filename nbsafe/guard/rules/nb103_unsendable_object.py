@@ -12,27 +12,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from nbsafe.compiled import inspection as compiled
-from nbsafe.diagnostics.wording import code_block, with_article
+from nbsafe.diagnostics.wording import code_block
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import CONTAINERS, is_users_own
+from nbsafe.guard.objects import is_users_own
 from nbsafe.guard.rules import kinds
 from nbsafe.guard.rules.advice import advice_to_bring_setup
 from nbsafe.guard.rules.culprits import culprits_of, outermost_known
 from nbsafe.guard.rules.kinds import ObjectKind
 from nbsafe.guard.rules.reopening import Reopening
-from nbsafe.guard.walk import parts, picklers
 from nbsafe.guard.walk.findings import Obstacle
 from nbsafe.guard.walk.paths import ObjectPath
-
-_FEW = parts.WalkLimits(objects=20, items=20, alike=20, all_items=20, depth=1)
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
     for culprit in culprits_of(call, "NB103"):
-        obstacle = culprit.obstacle
-        is_numbas = obstacle.cause == "numba" and not outermost_known(obstacle.path)
-        yield _numba_data(call, obstacle) if is_numbas else _unsendable(call, obstacle)
+        yield _unsendable(call, culprit.obstacle)
 
 
 def _unsendable(call: CheckedCall, obstacle: Obstacle) -> Problem:
@@ -51,6 +45,11 @@ def _unsendable(call: CheckedCall, obstacle: Obstacle) -> Problem:
     if obstacle.cause == "fork_lock":
         reason = "it was made for forked workers, and these workers are spawned"
         advice = 'make it from the same context as the workers, as in `multiprocessing.get_context("spawn").Lock()`'
+    elif obstacle.cause == "numba" and kinds.kind_of(shown.obj) is None:
+        reason, advice = (
+            obstacle.detail,
+            "send its contents as a plain list, dict or array, and make it inside the task",
+        )
     elif shown is not culprit:
         reason = f"it holds {_kind(culprit.obj).noun}; {_kind(culprit.obj).reason}"
     elif kind is kinds.SHARED and call.route.call.startswith(("Pool.", "ProcessPoolExecutor.")):
@@ -69,7 +68,7 @@ def advice_for(call: CheckedCall, path: ObjectPath, kind: ObjectKind) -> tuple[s
     """The help for an object of this kind, which depends on what holds it; and notes to read beforehand."""
     holder = next((step for step in path.upwards() if step.step not in ("item", "key", "hidden")), path)
     if holder.step == "attribute" and holder.parent and is_users_own(holder.parent.obj):
-        return kind.advice_for_attribute or kind.advice, []
+        return f"do not keep it on the object: {kind.advice}", []
     if holder.is_global and kind.can_reopen and (reopening := Reopening(call, str(holder.key))):
         return reopening.advice(), reopening.notes()
     return kind.advice, []
@@ -95,22 +94,3 @@ def _library_object_around(culprit: ObjectPath) -> ObjectPath | None:
         if step.step == "attribute" and str(step.key).startswith("_"):
             found = step.parent
     return found
-
-
-def _numba_data(call: CheckedCall, obstacle: Obstacle) -> Problem:
-    path, noun = call.namer.parts(obstacle.path), with_article(compiled.describe(obstacle.path.obj) or "numba object")
-    advice = "send its contents as a plain list, dict or array, and make it again inside the task"
-    message, subject = f"`{path[-1]}` is {noun}, which cannot be sent to workers", (noun, path[-1])
-    return Problem("NB103", (subject,), message, path, (obstacle.detail,), advice, when_loading=obstacle.when_loading)
-
-
-def too_deep(call: CheckedCall) -> Problem:
-    """Explains a `RecursionError` from the library's pickler."""
-    roots = [ObjectPath(obj, "root", label) for label, obj in call.objects.items()]
-    arguments = [part for root in roots if type(root.obj) in CONTAINERS for part in parts.of_container(root, _FEW)]
-    culprit = next((each for each in [*arguments, *roots] if picklers.refuses(each.obj, "cloudpickle")), roots[0])
-    path = call.namer.parts(culprit)
-    message = f"`{path[-1]}` is nested too deeply to be sent to workers"
-    note = "pickle follows each link in a chain of objects, and gives up after a few hundred"
-    advice = "keep the items in a list, and link them by their positions in it"
-    return Problem("NB103", ("too deep",), message, path, (note,), advice)

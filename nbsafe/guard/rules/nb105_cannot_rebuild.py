@@ -1,8 +1,8 @@
 """NB105: a worker cannot rebuild an object.
 
 ## What it does
-Finds objects that pickle well but do not load: their module cannot be imported, or their class cannot start from an
-empty instance. It also explains any other task that a real worker failed to load.
+Finds a module of the task's that workers cannot import. It also explains any other task that a real worker has failed
+to load.
 
 ## Why is this bad?
 The error happens in the worker before the task starts, so the library loses the task or the whole pool.
@@ -14,54 +14,26 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
+from types import FunctionType
 
-from nbsafe.diagnostics.wording import quoted, with_article
+from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import attributes, is_a, is_user_module, is_users_own
-from nbsafe.guard.rules import kinds
+from nbsafe.guard.objects import class_attribute, is_user_module, is_users_own
 from nbsafe.guard.rules.advice import advice_for_new_pool
-from nbsafe.guard.rules.culprits import culprits_of
-from nbsafe.guard.walk import rebuilding
-from nbsafe.guard.walk.findings import PICKLED, Obstacle, Visit
+from nbsafe.guard.walk.findings import PICKLED
 from nbsafe.guard.walk.paths import ObjectPath
 from nbsafe.guard.workers.pools import path_of_new_worker
 
 _CYTHON_CELL = "_cython_magic_"  # how the name of a `%%cython` cell's module begins
-
-
-def check(call: CheckedCall) -> Iterator[Problem]:
-    for culprit in culprits_of(call, "NB105"):
-        visit = culprit.obstacle.visit
-        name = type(visit.obj).__name__
-        note, advice = _why_not_rebuilt(culprit.obstacle, name)
-        if not is_users_own(visit.obj):  # the user cannot edit its class
-            advice = kinds.unknown_kind(visit.obj).advice
-        message, path = f"workers cannot rebuild {with_article(f'`{name}`')} object", call.namer.parts(visit.path)
-        yield Problem("NB105", (name,), message, path, (note,), advice, when_loading=_stops_loading(visit))
-
-
-def _stops_loading(visit: Visit) -> bool:
-    """False for a global of portable code, which becomes a placeholder and fails only the task that uses it."""
-    return visit.way != "snapshot"
-
-
-def _why_not_rebuilt(obstacle: Obstacle, name: str) -> tuple[str, str]:
-    """The note and the help."""
-    if obstacle.cause == "hash":
-        note = f"it is inside a set or dict of its own, so a worker calls `{name}.__hash__` before it is filled in"
-        return note, "hold those objects in a list instead, or hold their names in place of the objects"
-    if obstacle.cause == "getattr":
-        note = f"a worker starts from an empty `{name}`, and `{name}.__getattr__` fails on that"
-        return note, 'begin `__getattr__` with `if name.startswith("__"): raise AttributeError(name)`'
-    if obstacle.detail == "__new__":
-        note = f"`{name}.__new__` needs arguments that are not sent with the object"
-        return note, f"give `{name}` a `__getnewargs__` method that returns a tuple of the arguments of `__new__`"
-    if is_a(obstacle.path.obj, BaseException):
-        note = f"`{name}.__init__` takes other arguments than it gives to `Exception`"
-        returns = "`type(self)` and a tuple of the arguments of `__init__`"
-        return note, f"give `{name}` a `__reduce__` method that returns {returns}"
-    note = f"`{name}.__init__` takes other arguments than those that are sent with the object"
-    return note, "give each argument of `__init__` a default, and add `*args` after them"
+# The methods that run while an object is loaded, each with what usually mends it.
+_HINTS = {
+    "__setstate__": "make it work in a new process, or send plain data instead",
+    "__reduce__": "make what it returns work in a new process",
+    "__getattr__": 'begin it with `if name.startswith("__"): raise AttributeError(name)`',
+    "__new__": "give the class a `__getnewargs__` method that returns a tuple of its arguments",
+    "__init__": "give the class a `__reduce__` method that returns `type(self)` and a tuple of its arguments",
+    "__hash__": "hold those objects in a list instead of a set or dict",
+}
 
 
 def not_importable(call: CheckedCall) -> Iterator[Problem]:
@@ -74,9 +46,7 @@ def not_importable(call: CheckedCall) -> Iterator[Problem]:
     if workers:
         workers.path.update(dict.fromkeys(taken_along))
     for name, visit in call.found.imports.items():
-        module = sys.modules.get(name)
-        is_made_up = not attributes(module).get("__spec__") and "." not in name and call.namer.variable(module)
-        if not (is_user_module(module) or is_made_up or name.startswith(_CYTHON_CELL)):
+        if not (is_user_module(sys.modules.get(name)) or name.startswith(_CYTHON_CELL)):
             continue
         new_path = [*path_of_new_worker(), *taken_along]
         if _is_found(name, list(workers.path) if workers else new_path):
@@ -91,15 +61,13 @@ def not_importable(call: CheckedCall) -> Iterator[Problem]:
             folder = 'IPython.paths.get_ipython_cache_dir() + "/cython"'
             advice = f"run `import sys, IPython.paths; sys.path.append({folder})`"
             advice += "" if call.found.has_portable else f"; then {advice_for_new_pool(call)}"
-        elif is_user_module(module):
+        else:
             note = "it was loaded from a folder that workers do not search"
             advice = f"add the folder that holds `{name.partition('.')[0]}` with `sys.path.append(...)`, "
             advice += "giving its full path, before any workers start"
-        else:
-            note = "it was made in memory, and has no file"
-            advice = "write its code to a `.py` file beside the notebook, or in a `%%portable` cell"
         message, path = f"workers cannot import the module `{name}`", call.path_to_module(visit.path, name)
-        yield Problem("NB105", (name,), message, path, (note,), advice, when_loading=_stops_loading(visit))
+        # A global of portable code becomes a placeholder, and fails only the task that uses it.
+        yield Problem("NB105", (name,), message, path, (note,), advice, when_loading=visit.way != "snapshot")
 
 
 def _is_found(module: str, path: list[str]) -> bool:
@@ -108,17 +76,26 @@ def _is_found(module: str, path: list[str]) -> bool:
     return any(finder.find_spec(package, path if finder is PathFinder else None) for finder in finders)
 
 
-def unforeseen(call: CheckedCall, raised: str) -> Problem:
-    """Explains a task that a real worker could not load, though the walk finds nothing wrong with it.
+def explain(call: CheckedCall, raised: str) -> Problem:
+    """For a task that a real worker could not load, though it has all the names and modules that it needs.
 
-    The likeliest cause is a class of the user's that takes charge of its own loading, so those are named.
+    The likeliest cause is a class of the user's that takes part in its own loading, so the first such is named.
     """
     path = call.namer.parts(ObjectPath(call.objects["task"], "root", "task")) if "task" in call.objects else ["task"]
     notes = [f"loading it raised `{raised}`, before the task began"]
-    own = [visit for visit in call.found.instances if visit.way in PICKLED and is_users_own(visit.obj)]
-    if suspects := [(visit, loader) for visit in own if (loader := rebuilding.own_loader(type(visit.obj)))]:
-        names = [f"{type(visit.obj).__name__}.{loader}" for visit, loader in suspects]
-        path = call.namer.parts(suspects[0][0].path)
-        notes.append(f"a worker rebuilds objects with your own code in {quoted(names)}")
     advice = "see the worker's traceback below; `%portable check NAME` tries the task or one argument by itself"
+    own = [visit for visit in call.found.instances if visit.way in PICKLED and is_users_own(visit.obj)]
+    if suspects := [(visit, method) for visit in own for method in _HINTS if _takes_part(visit.obj, method)]:
+        names = [f"{type(visit.obj).__name__}.{method}" for visit, method in suspects]
+        notes.append(f"a worker rebuilds objects with your own code in {quoted(names)}")
+        first, method = suspects[0]
+        path = call.namer.parts(first.path)
+        advice = f"if the traceback is about `{names[0]}`, {_HINTS[method]}"
     return Problem("NB105", (("unforeseen", raised),), "a worker could not load this task", path, tuple(notes), advice)
+
+
+def _takes_part(obj: object, method: str) -> bool:
+    """Whether the object's class has this method in Python, and pickle calls it. Most objects skip `__init__`."""
+    if method == "__init__" and not issubclass(type(obj), BaseException | dict | set):
+        return False
+    return type(class_attribute(type(obj), method)) in (FunctionType, staticmethod)

@@ -15,10 +15,9 @@ from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import notebook, variables
+from nbsafe.guard.objects import variables
 from nbsafe.guard.rules.advice import advice_for_new_pool, marking
 from nbsafe.guard.walk.findings import GlobalRead
-from nbsafe.guard.workers.fingerprints import of_attributes
 from nbsafe.guard.workers.pools import KernelAtFork
 
 
@@ -60,22 +59,8 @@ def _stale_reads(call: CheckedCall, at_fork: KernelAtFork) -> list[GlobalRead]:
     for read in call.found.reads:
         if read.way == "inherited":
             first_reads.setdefault(read.name, read)
+    # A global that the task fills itself is a cache: trying the task in the kernel changes it, but no result.
+    caches = {name for code in call.found.codes for name in changes(code).changed if name in at_fork.variables}
     workers_own = call.pool.initializer.assigns.union(*(global_use(code).assigned_first for code in call.found.codes))
-    names = (first_reads.keys() & variables().keys()) - workers_own if first_reads else set()
-    return [
-        read
-        for name, read in first_reads.items()
-        if name in names and not at_fork.has_current(name) and not _is_cache(call, name, at_fork)
-    ]
-
-
-def _is_cache(call: CheckedCall, name: str, at_fork: KernelAtFork) -> bool:
-    """Whether the task fills it itself, so that trying the task in the kernel changes it, but no result."""
-    if name not in at_fork.variables:
-        return False
-    made = [changes(code) for code in call.found.codes]
-    if any(name in each.changed for each in made):
-        return True
-    now, then = of_attributes(notebook()[name]), at_fork.attributes[name]
-    differing = {attribute for attribute in now if now[attribute] != then.get(attribute)}
-    return bool(differing) and not differing.difference(*(each.attributes for each in made))
+    names = (first_reads.keys() & variables().keys()) - workers_own - caches
+    return [read for name, read in first_reads.items() if name in names and not at_fork.has_current(name)]

@@ -9,18 +9,14 @@ The kernel and the workers run different code, and nothing fails.
 
 from __future__ import annotations
 
-import ast
-import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from nbsafe.definitions.source.cell import outside_functions
-from nbsafe.definitions.source.statements import SCOPES
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import ATOMS, MISSING, attributes, is_user_module, notebook, own_name
-from nbsafe.guard.rules.advice import advice_for_new_pool, cell_name, marking
+from nbsafe.guard.objects import ATOMS, MISSING, attributes, is_user_module
+from nbsafe.guard.rules.advice import advice_for_new_pool
 from nbsafe.guard.workers import files
 from nbsafe.guard.workers.assignments import changes_in
 from nbsafe.guard.workers.fingerprints import fingerprint, of_code
@@ -71,24 +67,3 @@ def _file_has_moved_on(call: CheckedCall, module: ModuleType) -> bool:
     }
     # One that a cell has assigned is NB303's.
     return bool(differing and differing - {change.target.attribute for change in changes_in(call.sources, ())})
-
-
-def unsaved_edit(call: CheckedCall) -> Iterator[Problem]:
-    """An editor runs a script's cells as they are on the screen, and spawned workers run the script as it was saved."""
-    for path in call.found.from_main_file:
-        name = (own_name(path.obj) or "").partition(".")[0]
-        place, file = call.place_of(path.obj), files.main_file()
-        ours = place and _last_definition(place.cell.tree, name)
-        theirs = file and _last_definition(file.tree, name)
-        if ours and theirs and ours != theirs:
-            remedy, filename = marking(call, [(path.obj, path)]), os.path.basename(notebook()["__file__"])
-            message = f"workers will have another version of `{name}` than the kernel"
-            note = f"they take it from the saved `{filename}`, which differs from {cell_name(place, 'the cell')}"
-            advice = f"save the file and start new workers, or {remedy.help}"
-            yield Problem("NB302", (name,), message, call.namer.parts(path), (note,), advice, remedy.places, remedy)
-
-
-def _last_definition(tree: ast.Module, name: str) -> str | None:
-    """The last `def` or `class` statement for this name, in a form that ignores comments and layout."""
-    found = [node for node in outside_functions(tree) if isinstance(node, SCOPES) and node.name == name]
-    return ast.dump(found[-1]) if found else None

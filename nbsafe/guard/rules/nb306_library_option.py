@@ -2,7 +2,8 @@
 
 ## What it does
 Finds an option that changes results, of a library that the task uses, when a cell has moved it from its default and it
-does not follow the task. It also finds an environment variable that the task reads, and that Dask's workers lack.
+does not follow the task. It also finds an environment variable that the task reads, and that stays behind on a remote
+cluster.
 
 ## Why is this bad?
 Each worker starts with the defaults, and gives another type or precision than the kernel.
@@ -10,41 +11,52 @@ Each worker starts with the defaults, and gives another type or precision than t
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Iterator
 
 from nbsafe.definitions.source.effects import environment_reads
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.rules.advice import advice_for_new_pool, advice_to_move, advice_to_take_settings
-from nbsafe.guard.workers import options
-from nbsafe.tasks.settings import GROUPS, is_same
+from nbsafe.guard.rules.advice import advice_to_move, advice_to_take_settings
+from nbsafe.guard.sources import CellLine
+from nbsafe.tasks.settings import GROUPS, SettingsGroup, is_same
 from nbsafe.tasks.settings.comparing import KernelSettings
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    at_fork = call.pool.at_fork()
-    if call.settings_follow or (call.is_forked and at_fork is None):
+    if call.settings_follow or call.is_forked:
         return
     libraries = {name.partition(".")[0]: path for name, path in reversed(call.found.modules.items())}
-    ours, theirs = options.changed_options(libraries), at_fork.options if at_fork else {}
-    for group in [*ours, *(theirs.keys() - ours.keys())]:
-        library = GROUPS[group].module
-        if library not in libraries or is_same(ours.get(group), theirs.get(group)):
+    for group in GROUPS.values():
+        if not (group.set_by and group.module in libraries and (keys := _changed_options(group))):
             continue
         # Without such a line it was an import that set it, and workers will import that too.
-        lines = [(word, place) for word, place in options.lines_that_set(call.sources, group) if call.has_run(place)]
-        if not lines or _workers_set_it(call, library, lines[-1][0]):
+        word, place = _last_line_with(call, group.set_by)
+        if place is None or _workers_set_it(call, group.module, word):
             continue
-        word, place = lines[-1]
-        keys = quoted(map(str, ours.get(group) or theirs[group]))
-        message = f"workers will not have the kernel's {keys} in {group}"
-        if call.is_forked:
-            note, advice = f"it was set in {place}, after these workers had started", advice_for_new_pool(call)
-        else:
-            note = f"it was set in {place}, but each worker starts with the defaults of `{library}`"
-            advice = advice_to_move(call)
-        path = [*call.namer.parts(libraries[library]), word]
-        yield Problem("NB306", (group,), message, path, (note,), advice_to_take_settings(call) or advice, {word: place})
+        message = f"workers will not have the kernel's {quoted(keys)} in {group.name}"
+        note = f"it was set in {place}, but each worker starts with the defaults of `{group.module}`"
+        path = [*call.namer.parts(libraries[group.module]), word]
+        advice = advice_to_take_settings(call) or advice_to_move(call)
+        yield Problem("NB306", (group.name,), message, path, (note,), advice, {word: place})
+
+
+def _changed_options(group_class: type[SettingsGroup]) -> list[str]:
+    """Those that change results and are not as a new process has them."""
+    group = group_class(sys.modules[group_class.module])
+    defaults, values = group.defaults(), group.read().items()
+    return [key for key, value in values if group.changes_results(key, value) and not is_same(value, defaults.get(key))]
+
+
+def _last_line_with(call: CheckedCall, words: tuple[str, ...]) -> tuple[str, CellLine | None]:
+    """The latest line that has run and that calls or assigns one of these words, with that word."""
+    pattern = re.compile(rf"\b({'|'.join(words)})(?:\(|[\w.]*\s*=(?!=))")
+    for cell in reversed(call.sources.cells):
+        for number, line in reversed(list(enumerate(cell.lines, 1))) if pattern.search(cell.raw) else ():
+            if (found := pattern.findall(line.partition("#")[0])) and call.has_run(CellLine(cell, number)):
+                return found[-1], CellLine(cell, number)
+    return "", None
 
 
 def _workers_set_it(call: CheckedCall, library: str, word: str) -> bool:
@@ -55,25 +67,17 @@ def _workers_set_it(call: CheckedCall, library: str, word: str) -> bool:
 
 
 def environment_stays(call: CheckedCall) -> Iterator[Problem]:
-    """On Dask, the environment follows only a portable task, and only to workers on this machine."""
+    """The environment follows a task to Dask's workers only on this machine, since it holds passwords."""
     if call.route.pickler != "dask" or call.route.pool is None:
         return
-    reads = {name: visit for visit in call.found.functions for name in environment_reads(visit.obj.__code__)}
-    if not reads:
-        return
-    from nbsafe.libraries.dask import client, environment  # they need Dask
+    from nbsafe.libraries.dask import client  # it needs Dask
 
-    is_local = client.is_on_this_machine(call.route.pool)
-    if is_local and call.settings_follow:
-        return
-    for name in sorted(reads.keys() & KernelSettings.here().changed_variables()):
-        have_it = name in call.setup_source or environment.workers_have(call.route.pool, name)
-        if have_it or (have_it is None and is_local):
-            continue
-        note = "the environment holds passwords, so it goes only to a `LocalCluster` on the loopback address"
-        advice = "pass the value to the task as an argument, or set the variable where the workers start"
-        if is_local:
-            note, advice = "it was changed after these workers had started", advice_to_take_settings(call) or advice
-        message = f"workers will not have the kernel's value of the environment variable `{name}`"
-        path = [*call.namer.parts(reads[name].path), f'os.environ["{name}"]']
-        yield Problem("NB306", (name,), message, path, (note,), advice)
+    reads = {name: visit for visit in call.found.functions for name in environment_reads(visit.obj.__code__)}
+    changed = reads.keys() & KernelSettings.here().changed_variables() if reads else ()
+    for name in sorted(changed):
+        if name not in call.setup_source and not client.is_on_this_machine(call.route.pool):
+            message = f"workers will not have the kernel's value of the environment variable `{name}`"
+            note = "the environment holds passwords, so it goes only to a `LocalCluster` on the loopback address"
+            advice = "pass the value to the task as an argument; or, if the workers were started with it, ignore this"
+            path = [*call.namer.parts(reads[name].path), f'os.environ["{name}"]']
+            yield Problem("NB306", (name,), message, path, (note,), advice)

@@ -16,77 +16,44 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
 from nbsafe.definitions.source.bytecode import global_use, nested_code
 from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics.wording import code_block
-from nbsafe.guard import generators
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.locating import CallSite, calls_at
-from nbsafe.guard.look import GeneratorMove, generators_of
+from nbsafe.guard.locating import calls_at
+from nbsafe.guard.look import GeneratorMove, generator_kinds, generators_of, library_generators, state_of
 from nbsafe.guard.objects import notebook
 from nbsafe.guard.walk.findings import INITIALIZERS, Visit
-from nbsafe.libraries import pool_sizes
-
-_SEEDS_OF_SVM = 200  # words: scikit-learn's SVMs draw a seed at every fit, and most never use it
-_LIBRARY_NOTE = "a library draws from it whenever it is given no generator or `random_state` of its own"
 
 
 class ObservedDraws:
     """Judges the generators that workers have seen one function's tasks move."""
 
     def __init__(self, call: CheckedCall) -> None:
-        first = call.found.functions[0]
-        self._task, self._path = call.namer.name(first.obj), call.namer.parts(first.path)
-        self._advice = _Advice(call.route.call, call.sites, self._task)
+        self._wording = _Wording(call)
         self._can_repeat = _has_copies(call) and not _task_seeds(call)
-        self._is_dask = call.route.pickler == "dask"
-        self._least = _SEEDS_OF_SVM if any(name.startswith("sklearn.svm") for name in call.found.modules) else 0
-        self._spellings = _spellings_by_global(call)
+        # scikit-learn's SVMs draw a seed at every fit, and most never use it. Dask's event loop draws all the time.
+        uses_svm = any(name.startswith("sklearn.svm") for name in call.found.modules)
+        self._ignored = {"np.random"} if uses_svm and "random" not in call.found.names else set()
+        self._ignored |= {"random"} if call.route.pickler == "dask" else set()
         self._moves: dict[int, GeneratorMove] = {}  # by the state that each started from
-        self._repeated: list[GeneratorMove] = []  # not yet reported
+        self._waiting: list[Problem] = []  # for a second task
 
-    def add(self, moves: list[GeneratorMove]) -> None:
-        """Takes what one task moved."""
+    def judge(self, moves: list[GeneratorMove], *, has_second_task: bool) -> list[Problem]:
+        """Takes what one task moved, and gives what is to be reported now."""
         for move in moves:
-            if move.words_drawn is not None and move.words_drawn < self._least:
-                continue
-            if self._is_dask and move.name == "random":  # a worker's event loop draws from it all the time
-                continue
             other = self._moves.setdefault(move.start, move)
             if other is move:
-                is_repeat = move.words_drawn is not None and _is_as_in_kernel(move)
-            else:  # from one state; if either may have been seeded since, they must have ended alike too
-                is_repeat = other.end == move.end or None not in (other.words_drawn, move.words_drawn)
-            if is_repeat and self._can_repeat:
-                self._repeated.append(move)
-
-    def problems(self, tasks_sent: int) -> list[Problem]:
-        if tasks_sent < 2:
-            return []
-        repeated, self._repeated = self._repeated, []
-        return [self._problem(move) for move in repeated]
-
-    def _problem(self, move: GeneratorMove) -> Problem:
-        spelling = self._spellings.get(move.name) if move.is_nested else move.name
-        source = f"`{spelling}`" if spelling else f"a generator inside `{move.name}`"
-        message = f"`{self._task}` draws from {source}, and workers repeat each other's random numbers"
-        notes = [f"every worker draws from its own copy of `{move.name}`, and all the copies start alike"]
-        notes += [_LIBRARY_NOTE] if move.name in generators.library_generators() else []
-        advice = self._advice.text(move.kind, spelling, move.name)
-        return Problem("NB310", (move.name,), message, [*self._path, spelling or move.name], tuple(notes), advice)
-
-
-def _spellings_by_global(call: CheckedCall) -> dict[str, str]:
-    """As in `{"walker": "walker.rng"}`, for each global in which the walk has met just one generator."""
-    found: dict[str, list[str | None]] = {}
-    for kind, visit in _generators(call):
-        if kind != "SeedSequence" and (variable := visit.path.nearest_global()):
-            found.setdefault(str(variable.key), []).append(_spelling(call, visit))
-    return {name: only for name, (only, *others) in found.items() if only and not others}
+                is_repeat = move.is_drawn and _is_as_in_kernel(move)
+            else:  # two tasks left one state; if either may have been seeded, they must have ended alike too
+                is_repeat = other.end == move.end or (other.is_drawn and move.is_drawn)
+            if is_repeat and self._can_repeat and move.name not in self._ignored:
+                self._waiting.append(self._wording.problem(move.kind, move.name, is_nested=move.is_nested))
+        problems, self._waiting = (self._waiting, []) if has_second_task else ([], self._waiting)
+        return problems
 
 
 def _is_as_in_kernel(move: GeneratorMove) -> bool:
@@ -100,12 +67,12 @@ def _is_as_in_kernel(move: GeneratorMove) -> bool:
 
 def _has_copies(call: CheckedCall) -> bool:
     """One worker of multiprocessing has one copy of a global. joblib and Dask give each task its own."""
-    return pool_sizes.of(call.route.pool) != 1 or call.route.pickler in ("cloudpickle", "dask")
+    return call.route.workers != 1 or call.route.pickler in ("cloudpickle", "dask")
 
 
 class CopiedGenerator(NamedTuple):
     generator: Any
-    state: int  # a digest
+    key: tuple[int, int]  # its id and the digest of its state
     is_for_all: bool  # every task of the call has it; otherwise the next task may have been given another
     problem: Problem
 
@@ -115,27 +82,30 @@ def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGe
     is_seeded = _task_seeds(call) or any(map(_seeds, call.pool.initializer.mentions))
     if not call.found.functions or is_seeded or "spawn" in call.found.names:
         return []
-    found = [(kind, visit) for kind, visit in _generators(call) if kind != "SeedSequence"]
-    shapes = Counter(_shape(visit) for _, visit in found)
-    copied = []
-    for kind, visit in found:
+    kind_of = generator_kinds()
+    found = [each for each in call.found.instances if kind_of(each.obj) and each.path.root not in INITIALIZERS]
+    shapes = Counter(map(_shape, found))
+    named = []  # each generator, with the user's words for it and whether every task has it
+    for visit in found:
         in_global = visit.path.nearest_global() is not None or visit.way == "imported"
-        if shapes[_shape(visit)] > 1 or (in_global and not (with_globals and _has_copies(call))):
-            continue
-        if _is_copied(call, visit) and _may_be_drawn_from(call, visit):
-            is_for_all = in_global or visit.path.root == "dataset"
-            spelling = _spelling(call, visit)
-            copied.append(_copied(call, kind, visit.obj, spelling, call.namer.parts(visit.path), is_for_all))
-    return [*copied, *_numpys_own_in_a_process(call)]
-
-
-def _generators(call: CheckedCall) -> Iterator[tuple[str, Visit]]:
-    classes = generators.generator_classes()
-    kinds = {id(type(visit.obj)): visit.obj for visit in call.found.instances}
-    by_class = {key: generators.kind_of(example, classes) for key, example in kinds.items()}
-    for visit in call.found.instances:
-        if (kind := by_class[id(type(visit.obj))]) and visit.path.root not in INITIALIZERS:
-            yield kind, visit
+        is_looked_at = in_global and not (with_globals and _has_copies(call))
+        if (
+            shapes[_shape(visit)] == 1
+            and not is_looked_at
+            and _is_copied(call, visit)
+            and _may_be_drawn_from(call, visit)
+        ):
+            named.append((visit.obj, call.namer.parts(visit.path)[-1], in_global or visit.path.root == "dataset"))
+    if not found and _forked_process_names_numpys_own(call):
+        named.append((library_generators()["np.random"], "np.random", True))
+    copied = []
+    for generator, name, is_for_all in named:
+        kind = kind_of(generator) or ""
+        problem = _Wording(call).problem(kind, name, is_nested=not name.replace(".", "").isidentifier())
+        copied.append(
+            CopiedGenerator(generator, (id(generator), state_of(kind, generator).digest), is_for_all, problem)
+        )
+    return copied
 
 
 def _task_seeds(call: CheckedCall) -> bool:
@@ -157,7 +127,7 @@ def _shape(visit: Visit) -> tuple[object, ...]:
 
 
 def _is_copied(call: CheckedCall, visit: Visit) -> bool:
-    if any(visit.obj is each for each in generators.library_generators().values()):
+    if any(visit.obj is each for each in library_generators().values()):
         return visit.way == "cloudpickle"  # as after `from numpy.random import rand`; otherwise it goes by name
     return visit.way != "imported" or call.is_forked
 
@@ -174,65 +144,46 @@ def _may_be_drawn_from(call: CheckedCall, visit: Visit) -> bool:
     return not (path.is_global and path.key in assigned)
 
 
-def _numpys_own_in_a_process(call: CheckedCall) -> list[CopiedGenerator]:
-    """A forked `Process` inherits the state of `np.random`, and cannot look at it. Python's `random` reseeds itself."""
-    generator = generators.library_generators().get("np.random")
-    if generator is None or not (call.is_forked and call.route.call == "Process.start"):
-        return []
-    names, packages = call.found.names, {module.partition(".")[0] for module in call.found.modules}
-    if (
-        "random" not in names
-        or "numpy" not in packages
-        or "random" in packages
-        or names & {"default_rng", "RandomState"}
-    ):
-        return []
-    if any(True for _ in _generators(call)):  # then `.random()` is most likely that one's method
-        return []
-    path = [*call.namer.parts(call.found.functions[0].path), "np.random"]
-    return [_copied(call, "RandomState", generator, "np.random", path, True)]
+def _forked_process_names_numpys_own(call: CheckedCall) -> bool:
+    """Such a process inherits the state of `np.random`, and cannot look at it. Python's `random` reseeds itself."""
+    if not (call.is_forked and call.route.call == "Process.start" and "np.random" in library_generators()):
+        return False
+    makes_its_own = not call.found.names.isdisjoint(("default_rng", "RandomState"))
+    has_numpys = "numpy" in call.found.modules and "random" not in call.found.modules
+    return "random" in call.found.names and has_numpys and not makes_its_own
 
 
-def _spelling(call: CheckedCall, visit: Visit) -> str | None:
-    """An expression for the generator, such as `rng` or `walker.rng`. None if it is a library's private business."""
-    words = call.namer.parts(visit.path)[-1]
-    is_plain = visit.path.step != "hidden" and all(part.isidentifier() and part[0] != "_" for part in words.split("."))
-    return words if is_plain else None
+class _Wording:
+    """Words the problem for one call. Its help shows the user's own call, with a generator or a seed for each task."""
 
+    def __init__(self, call: CheckedCall) -> None:
+        first = call.found.functions[0]
+        self.task, self.path = call.namer.name(first.obj), call.namer.parts(first.path)
+        self.library, self.sites = call.route.call, call.sites
 
-def _copied(
-    call: CheckedCall, kind: str, generator: object, spelling: str | None, path: list[str], is_for_all: bool
-) -> CopiedGenerator:
-    task, name = call.namer.name(call.found.functions[0].obj), spelling or path[-1]
-    message = f"`{task}` draws from `{name}`, and workers repeat each other's random numbers"
-    who = "worker" if is_for_all else "task"
-    note = f"every {who} draws from its own copy of `{name}`, and all the copies start alike"
-    advice = _Advice(call.route.call, call.sites, task).text(kind, spelling, name)
-    problem = Problem("NB310", (name,), message, path, (note,), advice)
-    return CopiedGenerator(generator, generators.state_of(kind, generator).digest, is_for_all, problem)
+    def problem(self, kind: str, name: str, *, is_nested: bool) -> Problem:
+        """`name` is that of the generator; or, if it `is_nested`, of what holds it."""
+        source = f"a generator inside `{name}`" if is_nested else f"`{name}`"
+        message = f"`{self.task}` draws from {source}, and workers repeat each other's random numbers"
+        notes = [f"every worker draws from its own copy of `{name}`, and all the copies start alike"]
+        if name in library_generators():
+            notes.append("a library draws from it whenever it is given no generator or `random_state` of its own")
+        return Problem("NB310", (name,), message, [*self.path, name], tuple(notes), self._help(kind, name, is_nested))
 
-
-class _Advice(NamedTuple):
-    """Shows the user's own call, changed so that each task gets a generator or a seed of its own."""
-
-    library: str
-    sites: Sequence[CallSite]
-    task: str
-
-    def text(self, kind: str, spelling: str | None, holder: str) -> str:
+    def _help(self, kind: str, name: str, is_nested: bool) -> str:
         if self.library == "DataLoader":
             return "in `worker_init_fn`, make the generator again from `torch.utils.data.get_worker_info().seed`"
-        if kind in ("Generator", "SeedSequence") and spelling and spelling.isidentifier():
-            call = self._call(spelling, f"{spelling}.spawn(len({{}}))")
-            return f"give each task its own: have `{self.task}` take `{spelling}` as an argument, and call it as{call}"
-        if spelling is None or kind == "SeedSequence":
-            first = f"have it make its own `{holder}` from that"
+        if kind == "Generator" and name.isidentifier() and not is_nested:
+            call = self._call(name, f"{name}.spawn(len({{}}))")
+            return f"give each task its own: have `{self.task}` take `{name}` as an argument, and call it as{call}"
+        if is_nested:
+            first = f"have it make its own `{name}` from that"
         elif kind == "Generator":
-            first = f"begin it with `{spelling} = np.random.default_rng(seed)`"
+            first = f"begin it with `{name} = np.random.default_rng(seed)`"
         elif kind == "torch":
-            first = f"begin it with `{spelling.removesuffix('.default_generator')}.manual_seed(seed)`"
+            first = f"begin it with `{name.removesuffix('.default_generator')}.manual_seed(seed)`"
         else:
-            first = f"begin it with `{spelling}.seed(seed)`"
+            first = f"begin it with `{name}.seed(seed)`"
         call = self._call("seed", "range(len({}))")
         return (
             f"give each task a seed of its own: have `{self.task}` take `seed` as an argument, {first}, "

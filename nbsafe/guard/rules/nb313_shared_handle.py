@@ -30,7 +30,6 @@ from nbsafe.guard.rules import kinds
 from nbsafe.guard.rules.nb103_unsendable_object import advice_for
 from nbsafe.guard.walk.findings import Visit
 from nbsafe.guard.walk.paths import ObjectPath
-from nbsafe.libraries import pool_sizes
 
 Use = Literal["read", "write", "talk"]
 
@@ -105,7 +104,7 @@ def _goes_wrong(call: CheckedCall, handle: object, use: Use) -> bool:
         return False
     if is_one_process:  # handing a file or a socket to one process is sound, and common
         return not Policy.here().is_new(("NB313", "given to a process", id(handle)))
-    return pool_sizes.of(call.route.pool) != 1
+    return call.route.workers != 1
 
 
 def _problem(call: CheckedCall, path: ObjectPath, use: Use) -> Problem:

@@ -18,26 +18,22 @@ from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import ATOMS, is_a, is_notebook_function, notebook
 from nbsafe.guard.walk.findings import INITIALIZERS, Visit
-from nbsafe.guard.workers.fingerprints import is_shared_array
+from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.sending import inspection
 
 _PLAIN_PACKAGES = ("builtins", "collections", "numpy", "pandas")
 
 
-class ObservedWrites:
-    """Has a note ready for each global that one function's tasks may change, since it must not keep the call."""
-
-    def __init__(self, call: CheckedCall) -> None:
-        self._notes: dict[str, Problem] = {}
-        for visit in _task_functions(call):
-            for name in global_use(visit.obj.__code__).names:
-                # The note names the function that writes, if the source shows one, and else the first that reads.
-                is_better = name not in self._notes or name in changes(visit.obj.__code__).changed
-                if is_better and not _is_workers_own(call, name):
-                    self._notes[name] = _note(call, visit, name)
-
-    def problems(self, changed: list[str]) -> list[Problem]:
-        return [self._notes[name] for name in changed if name in self._notes]
+def notes_by_global(call: CheckedCall) -> dict[str, Problem]:
+    """A note for each global that the task may turn out to change. They are made now, as the call is not kept."""
+    notes: dict[str, Problem] = {}
+    for visit in _task_functions(call):
+        for name in global_use(visit.obj.__code__).names:
+            # The note names the function that writes, if the source shows one, and else the first that reads.
+            is_better = name not in notes or name in changes(visit.obj.__code__).changed
+            if is_better and not _is_workers_own(call, name):
+                notes[name] = _note(call, visit, name)
+    return notes
 
 
 def from_source(call: CheckedCall) -> Iterator[Problem]:
@@ -61,7 +57,9 @@ def _is_workers_own(call: CheckedCall, name: str) -> bool:
 def _is_private_to_process(value: object) -> bool:
     """False for proxies, shared memory and memory maps, through which a worker's writes do arrive."""
     is_plain = type(value) in ATOMS or type(value).__module__.partition(".")[0] in _PLAIN_PACKAGES
-    return is_plain and not (is_a(value, memoryview) or is_a(value, ModuleType) or is_shared_array(value))
+    return is_plain and not (
+        is_a(value, memoryview) or is_a(value, ModuleType) or (arrays.is_array(value) and arrays.shares_memory(value))
+    )
 
 
 def _note(call: CheckedCall, writer: Visit, name: str) -> Problem:

@@ -10,7 +10,6 @@ from nbsafe.guard.rules import nb102_nameless_definition as nb102
 from nbsafe.guard.rules import nb103_unsendable_object as nb103
 from nbsafe.guard.rules import nb104_older_definition as nb104
 from nbsafe.guard.rules import nb105_cannot_rebuild as nb105
-from nbsafe.guard.rules import nb201_result as nb201
 from nbsafe.guard.rules import nb301_forked_before_edit as nb301
 from nbsafe.guard.rules import nb302_module_version as nb302
 from nbsafe.guard.rules import nb303_module_state as nb303
@@ -27,15 +26,13 @@ from nbsafe.hooks.faults import surviving
 Rule = Callable[[CheckedCall], Iterable[Problem]]
 
 # The task will not get to the worker.
-OBSTACLES: tuple[Rule, ...] = (nb101.check, nb102.check, nb103.check, nb104.check, nb105.check)
+OBSTACLES: tuple[Rule, ...] = (nb101.check, nb102.check, nb103.check, nb104.check)
 FAILURES: tuple[Rule, ...] = (*OBSTACLES, nb105.not_importable, nb301.check)
 # It will run, but not as it does in the kernel.
 DIFFERENCES: tuple[Rule, ...] = (
-    nb201.check,
     nb304.check,
     nb305.check,
     nb302.check,
-    nb302.unsaved_edit,
     nb303.check,
     nb303.environment_changed,
     nb306.check,

@@ -53,13 +53,9 @@ Cause = Literal[
     "overload",  # registered with numba for the function before it on the path
     "nameless",  # sent by a name that leads nowhere
     "superseded",  # sent by a name that leads to another object
-    "method",  # bound under another name than its own
     "unpicklable",
     "fork_lock",  # made for forked workers, and sent to spawned ones
     "handle",  # pickles, but is useless in another process
-    "constructor",  # does not take what pickle will give it
-    "hash",  # a set or dict inside the object hashes it while it is still empty
-    "getattr",  # a `__getattr__` that fails on the empty object that pickle starts from
 ]
 
 
@@ -69,7 +65,7 @@ class Obstacle(NamedTuple):
     cause: Cause
     visit: Visit
     when_loading: bool = False  # the kernel can send it, and it is the worker that fails
-    detail: str = ""  # the name that it goes by, the method at fault, or numba's reason
+    detail: str = ""  # the name that it goes by, or numba's reason
 
     @property
     def path(self) -> ObjectPath:
@@ -94,7 +90,6 @@ class WalkFindings:
     functions: list[Visit] = field(default_factory=list)  # from the notebook and from the user's own modules
     names: set[str] = field(default_factory=set)  # every name and attribute that those functions mention
     compiled: list[Visit] = field(default_factory=list)  # numba's objects
-    from_main_file: list[ObjectPath] = field(default_factory=list)  # definitions that workers take from a script
 
     # The data that it may use.
     reads: list[GlobalRead] = field(default_factory=list)

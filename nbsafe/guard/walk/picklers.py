@@ -18,10 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from nbsafe.guard.objects import MISSING, attributes, class_attribute, is_a, look_up
-from nbsafe.guard.walk.findings import Way
+from nbsafe.guard.objects import MISSING, attributes, is_a, look_up
 from nbsafe.libraries.trials import PROCESS_PACKAGES
-from nbsafe.snapshot.route import Route
 
 # Protocol 5 lets arrays hand over their memory without a copy.
 _PROTOCOL = 5
@@ -116,20 +114,6 @@ def forking_reducers() -> set[type]:
     """The classes that libraries have taught multiprocessing to send. Their reducers share memory, so are not tried."""
     table = ForkingPickler(io.BytesIO()).dispatch_table
     return set(table) - set(copyreg.dispatch_table) - {MethodType, functools.partial}
-
-
-def sends_method_by_name(route: Route, way: Way) -> bool:
-    """Whether a bound method goes as `getattr(obj, name)`. loky sends it so too, although it uses cloudpickle."""
-    is_loky = route.pickler == "cloudpickle" and route.call.startswith(("joblib", "loky"))
-    return way == "pickle" or (way == "cloudpickle" and is_loky)
-
-
-def has_method(method: MethodType, name: str) -> bool:
-    """Whether a worker will find this name on the method's object."""
-    owner = method.__self__
-    classes = [type(owner), *([owner] if is_a(owner, type) else [])]
-    is_in_class = any(class_attribute(cls, each) is not None for cls in classes for each in (name, "__getattr__"))
-    return is_in_class or name in attributes(owner)
 
 
 def dill_sends_globals() -> bool:

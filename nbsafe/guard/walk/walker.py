@@ -4,7 +4,8 @@ Trying the pickler is not enough. Its error names only a type, and what pickles 
 common case. So this follows pickle's own protocol one object at a time, and remembers the path to each. It goes
 breadth first, which makes that path the shortest.
 
-The walk is a model of the pickler, and may be wrong. `evidence.py` confirms what it foresees.
+The walk is a model of the pickler, and may be wrong, so `evidence.py` confirms what it foresees. It does not try to
+foresee whether a class can rebuild its instances: a real worker finds that out, and NB105 then explains it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
@@ -26,7 +26,6 @@ from nbsafe.guard.objects import (
     CONTAINERS,
     MISSING,
     attributes,
-    class_attribute,
     is_a,
     is_from_notebook,
     is_notebook_function,
@@ -38,14 +37,14 @@ from nbsafe.guard.objects import (
     own_name,
     variables,
 )
-from nbsafe.guard.walk import parts, picklers, rebuilding
+from nbsafe.guard.walk import parts, picklers
 from nbsafe.guard.walk.findings import BY_NBSAFE, PICKLED, Cause, GlobalRead, Obstacle, Visit, WalkFindings, Way
 from nbsafe.guard.walk.parts import WalkLimits
 from nbsafe.guard.walk.paths import ObjectPath
 from nbsafe.guard.workers import files
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.listener import Objects
-from nbsafe.snapshot.pickling.by_value import goes_by_value, method_goes_by_function
+from nbsafe.snapshot.pickling.by_value import goes_by_value
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import inspection
 
@@ -81,7 +80,6 @@ class _Walker:
         # A member of a class or module counts as used only once some of the task's code mentions its name.
         self.mentioned: set[str] = set()
         self.waiting: dict[str, list[Visit]] = {}
-        self.hashed_by_user: dict[int, tuple[Any, ...]] = {}  # the reductions of objects with their own `__hash__`
 
     def run(self, objects: Objects) -> WalkFindings:
         pickler = self.route.pickler
@@ -132,8 +130,6 @@ class _Walker:
     def add(self, visit: Visit) -> None:
         if self.is_new(visit):
             self.queue.append((visit, self.depth + 1))
-        elif visit.path.step == "key":
-            self.check_hash(visit)
 
     def is_new(self, visit: Visit) -> bool:
         """True once for each object and each way, and never past the limits."""
@@ -251,21 +247,8 @@ class _Walker:
             return
         if isinstance(reduction, str):
             self.visit_by_name(visit, picklers.named_module(obj, reduction), reduction)
-            return
-        if type(class_attribute(type(obj), "__hash__")) is FunctionType:
-            self.hashed_by_user[id(obj)] = reduction
-        if method := rebuilding.refusing_constructor(obj, reduction):
-            self.obstruct("constructor", visit, when_loading=True, detail=method)
-        elif visit.way != "snapshot" and rebuilding.getattr_breaks_loading(obj, reduction):  # nbsafe's pickler copes
-            self.obstruct("getattr", visit, when_loading=True)
-        self.follow(visit, parts.of_reduction(visit.path, reduction, self.limits))
-
-    def check_hash(self, visit: Visit) -> None:
-        """For an object that the walk meets a second time, in a set or as a key."""
-        reduction = self.hashed_by_user.get(id(visit.obj))
-        if reduction and visit.way in PICKLED and rebuilding.hash_breaks_loading(visit.path, reduction):
-            del self.hashed_by_user[id(visit.obj)]
-            self.obstruct("hash", visit, when_loading=True)
+        else:
+            self.follow(visit, parts.of_reduction(visit.path, reduction, self.limits))
 
     # How a function or class is sent.
 
@@ -284,18 +267,13 @@ class _Walker:
     def visit_by_value(self, visit: Visit) -> None:
         """nbsafe sends its code and globals. What a notebook function holds is still left to the library's pickler."""
         self.found.has_portable = True
-        function = visit.obj
-        if not is_notebook_function(function):
+        if not is_notebook_function(visit.obj):
             self.add(visit.by("snapshot"))
             return
         self.visit_code(visit.by("snapshot"))
         for part in parts.of_function(visit.path):
-            is_in_closure = part.step == "name" and part.key in function.__code__.co_freevars
-            if is_in_closure and is_notebook_function(part.obj) and not registry.is_portable(part.obj):
-                if self.is_new(visit.to(part, "snapshot")):
-                    self.visit_by_value(visit.to(part))
-            else:
-                self.add(visit.to(part, "snapshot" if is_in_closure and is_a(part.obj, ModuleType) else None))
+            is_code = is_notebook_function(part.obj) or is_a(part.obj, ModuleType)
+            self.add(visit.to(part, "snapshot" if is_code else None))
 
     def goes_by_name(self, visit: Visit) -> bool:
         """For a function or class. If it does, this also checks that a worker can find that name."""
@@ -319,8 +297,8 @@ class _Walker:
         elif self.is_forked:
             self.found.reads.append(GlobalRead(name.partition(".")[0], visit.path, "inherited", None))
             self.add(visit.by("inherited"))
-        elif files.main_file_is_run(self.route) and files.main_file_may_define(name):
-            self.found.from_main_file.append(visit.path)
+        elif files.workers_may_define(self.route, name):
+            pass
         elif visit.way == "dill" and type(obj).__name__ == "_lru_cache_wrapper":  # dill sends it by value after all
             self.follow(visit, parts.wrapped_functions(visit.path))
         else:
@@ -386,14 +364,9 @@ class _Walker:
             self.add(visit.to(path.to(base, "hidden"), "snapshot" if way == "replayed" else way))
 
     def visit_method(self, visit: Visit) -> None:
-        method = visit.obj
-        function = method.__func__
-        name = function.__name__ if type(function) is FunctionType else (own_name(function) or "").rpartition(".")[2]
-        self.mention([name])
-        self.add(visit.to(visit.path.to(method.__self__, "hidden")))
-        goes_by_name = name and picklers.sends_method_by_name(self.route, visit.way)
-        if goes_by_name and not picklers.has_method(method, name) and not method_goes_by_function(method):
-            self.obstruct("method", visit, when_loading=True, detail=name)
+        """A bound method leads to its object, whose class has the function."""
+        self.mention([(own_name(visit.obj.__func__) or "").rpartition(".")[2]])
+        self.add(visit.to(visit.path.to(visit.obj.__self__, "hidden")))
 
     def visit_function(self, visit: Visit) -> None:
         if self.goes_by_name(visit):

@@ -10,6 +10,7 @@ import ast
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Hashable
@@ -28,8 +29,10 @@ class SourceFile:
 
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file, quietly():
-            self.tree = ast.parse(file.read())
+            source = file.read()
+            self.tree = ast.parse(source)
             code = compile(self.tree, path, "exec", dont_inherit=True)
+        self.words = set(re.findall(r"\w+|(?<=import )\*", source.decode(errors="replace")))
         self.functions: frozenset[Hashable] = frozenset(map(of_code, nested_code(code)))
         # The names that some function assigns, after `global`.
         self.reassigned = {name for node in ast.walk(self.tree) if isinstance(node, ast.Global) for name in node.names}
@@ -80,29 +83,9 @@ def has_main_file() -> bool:
     return bool(notebook().get("__file__") or getattr(notebook().get("__spec__"), "name", None))
 
 
-def main_file() -> SourceFile | None:
-    return file_of(sys.modules["__main__"])
-
-
-def main_file_is_run(route: Route) -> bool:
-    """multiprocessing's workers run it. loky's and Dask's do not."""
-    return route.pickler in ("pickle", "dill") or route.starts_process
-
-
-def main_file_may_define(qualified_name: str) -> bool:
-    """False only if workers certainly will not find this name there."""
-    if not has_main_file():
+def workers_may_define(route: Route, qualified_name: str) -> bool:
+    """Whether workers may get this name by running the main file. Those of loky and Dask do not run it."""
+    if not has_main_file() or not (route.pickler in ("pickle", "dill") or route.starts_process):
         return False
-    file, name = main_file(), qualified_name.partition(".")[0]
-    return file is None or any(_may_bind(node, name) for node in ast.walk(file.tree))
-
-
-def _may_bind(node: ast.AST, name: str) -> bool:
-    match node:
-        case ast.FunctionDef(name=bound) | ast.AsyncFunctionDef(name=bound) | ast.ClassDef(name=bound):
-            return bound == name
-        case ast.Name(id=bound, ctx=context):
-            return bound in ("exec", "globals") or (bound == name and isinstance(context, ast.Store))
-        case ast.alias():
-            return (node.asname or node.name) in (name, "*")
-    return False
+    file = file_of(sys.modules["__main__"])
+    return file is None or not {qualified_name.partition(".")[0], "exec", "globals", "*"}.isdisjoint(file.words)

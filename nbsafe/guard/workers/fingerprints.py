@@ -30,6 +30,7 @@ from nbsafe.guard.objects import (
     is_users_own,
     own_name,
 )
+from nbsafe.snapshot.pickling.arrays import shares_memory
 
 _OBJECTS = 300
 _DEPTH = 8
@@ -51,15 +52,6 @@ def fingerprint(value: object, *, inside_libraries: bool = False) -> int:
         return hash(_Describer(inside_libraries).describe(value, _DEPTH))
     except Exception:  # another thread is changing it, or its class is odd
         return id(value)
-
-
-def of_attributes(value: object) -> dict[str, int]:
-    """The fingerprint of each public attribute, for an instance of one of the user's classes. Else it is empty."""
-    try:
-        is_instance = is_users_own(value) and not own_name(value)
-        return {name: fingerprint(each) for name, each in _state_of(value).items()} if is_instance else {}
-    except Exception:
-        return {}
 
 
 def of_code(code: CodeType) -> Hashable:
@@ -141,7 +133,7 @@ class _Describer:
             return None
         if is_a(value, numpy.generic):
             return cls.__name__, bytes(value.tobytes())
-        if cls is numpy.ndarray and is_shared_array(value):
+        if cls is numpy.ndarray and shares_memory(value):
             return id(value)
         if cls is numpy.ndarray:
             is_contiguous = value.flags.c_contiguous or value.flags.f_contiguous
@@ -203,15 +195,3 @@ def _is_written_by_user(name: str, member: object) -> bool:
     """As opposed to what Python or a dataclass puts into a class."""
     is_method = type(member) is FunctionType and member.__code__.co_filename != "<string>"
     return is_method or not name.startswith(("__", "_abc_"))
-
-
-def is_shared_array(value: Any) -> bool:
-    """Whether it is a view of shared memory or of a file, through which other processes do see a change."""
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not is_a(value, numpy.ndarray):
-        return False
-    while is_a(value, numpy.ndarray):
-        value = value.base
-    while type(value) is memoryview:
-        value = value.obj
-    return type(value).__name__ == "mmap" or "_wrapper" in attributes(value)  # the latter is a `RawArray`

@@ -29,10 +29,9 @@ from nbsafe.guard.objects import (
 )
 from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk.findings import INITIALIZERS, WalkFindings
-from nbsafe.guard.workers import options
 from nbsafe.guard.workers.assignments import changes_in
 from nbsafe.guard.workers.files import modified
-from nbsafe.guard.workers.fingerprints import fingerprint, of_attributes, of_code
+from nbsafe.guard.workers.fingerprints import fingerprint, of_code
 from nbsafe.guard.workers.threads import KernelThreads
 
 _TOGETHER = 1.0  # seconds; workers that start closer to each other than this are taken to hold the same
@@ -78,10 +77,8 @@ class KernelAtFork:
         values = variables()
         self.ids = {name: id(value) for name, value in values.items()}
         self.variables = {name: fingerprint(value) for name, value in values.items()}
-        self.attributes = {name: of_attributes(value) for name, value in values.items()}
         changed = {change.target for change in changes_in(sources, user_modules())}
         self.module_attributes = {target: fingerprint(target.value()) for target in changed}
-        self.options = options.changed_options()
         self.threads = KernelThreads.now()
 
     def has_current(self, name: str) -> bool:

@@ -1,18 +1,18 @@
-"""Runs in the process that `new_process.py` starts. It imports little, so that the process is like any new worker."""
+"""Runs in the process that `check.py` starts. It imports little, so that the process is like any new worker."""
 
 from __future__ import annotations
 
-import importlib
 import os
+import pickle
 import traceback
 from typing import Any
 
 
-def load(path: str, unpickler: str, answer: Any) -> None:
+def load(path: str, answer: Any) -> None:
     """Sends None down the pipe `answer` if the file loads, and otherwise a note on why not."""
     try:
         with open(path, "rb") as file:
-            importlib.import_module(unpickler).load(file)
+            pickle.load(file)
     except BaseException as error:
         answer.send(_describe(error))
     else:
