@@ -1,3 +1,0 @@
-"""Moved to `reducers.py`."""
-
-from nbsafe.snapshot.pickling.reducers import ANNOTATED as ANNOTATED
