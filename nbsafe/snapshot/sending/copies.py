@@ -16,9 +16,9 @@ from nbsafe.snapshot import tables
 from nbsafe.snapshot.pickling.references import Copying
 from nbsafe.snapshot.records import FORMAT, PLAIN, Path, Snapshot, definition_key
 from nbsafe.snapshot.sending import snapshots
+from nbsafe.snapshot.sending.builder import repeatable_serial
 from nbsafe.snapshot.sending.dispatch import without_files
 from nbsafe.snapshot.sending.origin import origin_for
-from nbsafe.snapshot.sending.plain import repeatable_serial
 from nbsafe.snapshot.unused_setups import without_unused_setups
 
 _EACH_LOAD = OnLoad(set)  # a pickler writes it once, and each load of that pickle then makes one new set
