@@ -1,8 +1,8 @@
 """One adapter for each library that sends work to other processes.
 
 An adapter knows where its library is about to send something. There it makes a `Call`, so that the guard looks and the
-values are taken. Where the library would hang, the adapter also makes it fail. To add one, write a file like anyio.py,
-and add a line to adapters.py.
+values are taken. Where the library would hang, the adapter also makes it fail. docs/architecture.md shows how
+to add one.
 
     adapters.py      which adapter hooks which library
     hooks.py         how to wrap a library's function safely

@@ -48,7 +48,7 @@ def begin(hooks: Hooks, route: Route, objects: Objects, call: Call | None = None
         call.has_begun = True
         call.route = route._replace(call=call.route.call, maps_arrays_over=call.route.maps_arrays_over)
         if (watch := hooks.departing(call.route, objects)) is not None:
-            call.watch = _with_messages(watch)
+            call.guard_surroundings = _with_messages(watch)
         managers.update_servers()
         if route.takes_settings and route.is_local and any_portable():
             with surviving("reading the kernel's settings", surroundings.STALE_SETTINGS):
@@ -61,7 +61,7 @@ def begin(hooks: Hooks, route: Route, objects: Objects, call: Call | None = None
 
 def send(call: Call, work: Work) -> Work:
     """Give what to hand the pool in place of `work`. It never raises: on a pool's own thread, that would end it."""
-    if any_portable() or call.watch is not None:
+    if any_portable() or call.guard_surroundings is not None:
         with surviving("taking a task's values", STALE_VALUES):
             chunk = chunk_in(work)
             if task := call.task(work, chunk.function, chunk.arguments(), len(chunk)):

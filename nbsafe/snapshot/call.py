@@ -54,7 +54,7 @@ class Call:
         # What surrounds the call's tasks, given the replica's own surrounding, or None if the call is not portable.
         # After that comes whatever the guard wants for one task.
         self.surround: Callable[[Surrounding | None], list[Surrounding]] = lambda values: [values] if values else []
-        self.watch: Callable[[Call, Work], list[Surrounding]] | None = None
+        self.guard_surroundings: Callable[[Call, Work], list[Surrounding]] | None = None
         self.snapshots: dict[Origin, list[OutgoingSnapshot]] = {}
         self._by_root: dict[
             object, OutgoingSnapshot
@@ -130,7 +130,7 @@ class Call:
         """
         first = self.count_items(size)
         pickled_work, may_be_portable = self._take_work(work, function, arguments)
-        own_surroundings = self.watch(self, work) if self.watch else []
+        own_surroundings = self.guard_surroundings(self, work) if self.guard_surroundings else []
         if not (self.is_portable or may_be_portable or own_surroundings or self.surround(None)):
             return None
         task = Task(work, (), next_task_number(), first)

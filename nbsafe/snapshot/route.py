@@ -14,12 +14,12 @@ Trial = Callable[[object], bytes]
 
 
 class Route(NamedTuple):
-    """Only the first field is needed. The defaults describe spawned workers and plain pickle."""
+    """The defaults describe spawned workers and plain pickle. Without a `trial`, the guard cannot confirm a failure."""
 
     call: str  # as users know it: "joblib.Parallel", "Pool.map", "DataLoader"
     pickler: Pickler = "pickle"
     start_method: StartMethod = "spawn"
-    pool: object | None = None  # whatever lives as long as the workers do; it is held weakly. None for a single process
+    pool: object | None = None  # whatever lives as long as the workers do; it is a weak key. None for a single process
     starts_process: bool = False  # the objects go while a process starts, so locks, queues and pipes may travel
     hangs: bool = False  # the library waits for ever if a worker cannot load the objects; the guard then stops it
     inherited: bool = False  # by a forked process; `pickler` is then the one that Windows and macOS would use

@@ -173,22 +173,23 @@ class _WithinCall:
 
     def __init__(self, call: _Call, pickled_surroundings: bytes) -> None:
         self._call, self._pickled_surroundings = call, pickled_surroundings
-        self._block: current.pickling | None = None
+        self._purpose: current.Purpose | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if current.purpose().message is None:
             self._block = current.pickling(call=self._call)
             self._block.__enter__()
+            self._purpose = current.purpose()
         else:  # the message's own block ends with this pickle
             current.add(call=self._call)
         return _prepare, (self._pickled_surroundings,)
 
     def end(self) -> None:
-        block, self._block = self._block, None
-        if block is not None:
-            block.__exit__()
+        if current.purpose() is self._purpose:  # else a block further out has ended, and this one with it
+            self._block.__exit__()
 
     # If the work cannot be pickled, the last step is never reached. The thread's next pickle may be the user's file.
+    # A traceback can keep a pickler alive, so an adapter whose library pickles on the user's thread adds `with call:`.
     __del__ = end
 
 

@@ -1,9 +1,10 @@
 """With the debugger on, driven by the messages that JupyterLab sends."""
 
 import itertools
-import multiprocessing
 
 import pytest
+
+from tests.libraries.adapters.work import METHODS
 
 pytest.importorskip("debugpy")
 
@@ -60,7 +61,7 @@ def test_new_workers_do_not_wait_for_the_debugger(start_kernel, is_loaded_first)
     Debugger(kernel)
     kernel.run("%load_ext nbsafe")
     kernel.portable("def square(x): return x * x")
-    for method in multiprocessing.get_all_start_methods():
+    for method in METHODS:
         # The pool replaces its first worker from a thread of its own.
         source = f"""
             import multiprocessing

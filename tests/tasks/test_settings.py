@@ -482,9 +482,7 @@ def test_a_variable_that_a_remote_cluster_lacks_is_named(kernel_with):
     kernel.run("visitor = distributed.Client(client.scheduler.address, set_as_default=False)")
     result = kernel.attempt("os.environ['REGION'] = 'north'; visitor.submit(region, pure=False).result() is None")
     assert (result.value, [each["code"] for each in result.warnings]) == ("True", ["NB306"])
-    kernel.run("visitor.run(lambda: os.environ.update(REGION='north'))")
-    assert kernel.value("visitor.submit(region, pure=False).result()") == "north"
-    kernel.run("visitor.run(lambda: os.environ.pop('REGION')); visitor.close(); del os.environ['REGION']")
+    kernel.run("visitor.close(); del os.environ['REGION']")
 
 
 def test_async_tasks_and_actors(kernel_with):

@@ -170,7 +170,7 @@ def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> It
 
 def _look_at(call: Call, work: Work) -> list[Surrounding]:
     """Show the guard a task, and give what it wants done around it. Only a portable task has a ticket for that."""
-    look = call.watch(call, work) if call.watch else []
+    look = call.guard_surroundings(call, work) if call.guard_surroundings else []
     return look if call.is_portable else []
 
 

@@ -15,7 +15,7 @@ from types import MethodType
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.libraries import calls, explaining, pool_sizes
+from nbsafe.libraries import calls, explaining
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing import picklers
 from nbsafe.libraries.multiprocessing.in_workers import CallQueue, CouldNotLoad
@@ -73,8 +73,6 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             objects = {"initializer": executor._initializer, "initargs": executor._initargs}
             hooks.departing(route_of_start(library, context.Process, method, call_queue), objects)
         known[call_queue] = method, None if loky else executor._max_workers
-        if not loky:  # loky's may grow
-            pool_sizes.note(call_queue, executor._max_workers)
         _watch_results(hooks, module, executor, route_through(call_queue))
 
     def launch(tasks: Any, results: Any, *rest: Any) -> Launch:

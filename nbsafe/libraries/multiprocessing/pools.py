@@ -17,7 +17,7 @@ from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.hooks.faults import surviving
-from nbsafe.libraries import calls, pool_sizes
+from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
 from nbsafe.libraries.multiprocessing import picklers
 from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, PoolWorkers, hook_ending
@@ -98,7 +98,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.Pool, "_guarded_task_generation", risk=STALE_VALUES)
     def generate(proceed: Proceed, pool: Any, result_job: int, *rest: Any) -> Any:
         call, messages = calls.take_outer_call(), proceed(pool, result_job, *rest)
-        if call is None or not (any_portable() or call.watch):
+        if call is None or not (any_portable() or call.guard_surroundings):
             return messages
         _keep_until_done(call, pool, result_job)
         return _with_tasks(call, messages)
@@ -121,7 +121,6 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     def populate(proceed: Proceed, pool: Any) -> Any:
         route = route_of(pool, "Pool")
         if route is not None and pool._state == module.INIT:
-            pool_sizes.note(route.pool, pool._processes)
             workers_of[route.pool] = weakref.ref(PoolPipes(hooks, module, route, pool).workers)
         return proceed(pool)
 

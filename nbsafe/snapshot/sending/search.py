@@ -113,8 +113,11 @@ def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
     if type(obj) is BuiltinFunctionType:
         return [obj.__self__]
     if type(obj) is GeneratorType:  # what its items will be made from
-        names = obj.gi_frame.f_globals if obj.gi_frame else {}
-        return [names.get(name) for name in usage_of(obj.gi_code).reads] if registry.owner_of(names) else ()
+        if obj.gi_frame is None:
+            return ()
+        names = obj.gi_frame.f_globals
+        reads = usage_of(obj.gi_code).reads if registry.owner_of(names) else ()
+        return [*obj.gi_frame.f_locals.values(), *map(names.get, reads)]
     if issubclass(type(obj), type):
         tag = own_variables(obj).get("__module__")
         if hasattr(tag, "definition"):  # the class of a jitclass's instances

@@ -64,3 +64,14 @@ def test_the_guard_can_stop_a_call_and_the_next_one_works(heard):
         parallel([delayed(abs)(-1)])
     del heard.departing
     assert parallel([delayed(abs)(-1)]) == [1]
+
+
+def test_a_generator_of_results_has_the_values_of_the_call_for_a_function_that_is_drawn_late(kernel):
+    kernel.portable("def early(): return A\ndef late(): return B")
+    kernel.run("""
+        from joblib import Parallel, delayed
+        A = B = 1
+        results = Parallel(2, return_as="generator", batch_size=1)(delayed(each)() for each in [early] * 12 + [late])
+        A = B = 2
+    """)
+    assert kernel.value("list(results)") == [1] * 13
