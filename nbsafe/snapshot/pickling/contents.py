@@ -312,6 +312,7 @@ class Walk:
         self, roots: Sequence[Any], reader: Reader, fences: Sequence[Container[int]] = (), limit: float = float("inf")
     ) -> None:
         self.members: dict[int, Any] = {}  # by id, nearest first; without numbers, strings and other frozen objects
+        self.internals: dict[int, Any] = {}  # by id: the blocks, arrays and indexes inside its DataFrames
         self.fenced: dict[int, Any] = {}  # by id: where it stopped
         self.definitions: dict[Definition, None] = {}  # that the members refer to
         self.usages: list[Usage] = []  # of the notebook's functions among the members
@@ -338,6 +339,7 @@ class Walk:
         for obj, reduction in holders.reduced:
             self.definitions.update(dict.fromkeys(reduction.notes.definitions))
             self.usages += reduction.notes.usages
+            self.internals.update(reduction.internals)
             self.errors += [(obj, reduction.error)] if reduction.error else []
             self.array_bytes += reduction.array_bytes
         return holders.children()
