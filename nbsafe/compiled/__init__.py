@@ -31,7 +31,6 @@ from nbsafe.hooks.state import InheritedState
 _UNSENDABLE = "numba's objects may fail to reach workers"
 _PARTS = {
     "patching": "a worker that is forked while numba compiles may hang",
-    "pickling.type_reducers": _UNSENDABLE,
     "pickling.reducers": _UNSENDABLE,
     "pickling.box_classes": _UNSENDABLE,
     "cache.numbas_cache": "a portable function with `cache=True` may fail in workers",

@@ -62,11 +62,9 @@ class Patches:
         items.insert(0 if first else len(items), item)
         self.on_undo(lambda: items.remove(item) if item in items else None)
 
-    def at_fork(
-        self, before: Action | None = None, in_parent: Action | None = None, in_child: Action | None = None
-    ) -> None:
-        """Like `os.register_at_fork`, but it can be undone. `ForkHook` says what an interrupt does to the actions."""
-        self.add(PROCESS.fork_hooks, ForkHook(before, in_parent, in_child))
+    def at_fork(self, *, before: Action | None = None, in_child: Action | None = None) -> None:
+        """Like `os.register_at_fork`, but it can be undone. See `ForkHook` for what the actions must not do."""
+        self.add(PROCESS.fork_hooks, ForkHook(before, in_child))
 
     def at_exit(self, action: Action) -> None:
         atexit.register(action)

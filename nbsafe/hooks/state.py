@@ -6,7 +6,6 @@ thread held, say, or the kernel's temporary files. It declares a `ProcessState` 
 """
 
 import os
-from _thread import get_ident
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,12 +36,11 @@ class InheritedState(ProcessState):
 class ForkHook(NamedTuple):
     """What to do around a fork.
 
-    An interrupt can cut any of the three short. `in_parent` and `in_child` are then called again, and they are called
-    even if `before` did not finish. So they must look at what is left to do, such as whether a lock is held.
+    Neither action may take or release a lock. Python drops an interrupt that lands in a fork hook, and the lock would
+    stay held. For that, give the lock's own methods to `os.register_at_fork`: they are written in C.
     """
 
     before: Action | None
-    in_parent: Action | None
     in_child: Action | None
 
 
@@ -53,47 +51,25 @@ class _Process:
         self.pid = os.getpid()
         self.parts: dict[type, Any] = {}
         self.fork_hooks: list[ForkHook] = []  # Python's own cannot be removed, and these can
-        # By the thread that is forking: what is still to be done on each side.
-        self._left_in_parent: dict[int, list[Action]] = {}
-        self._left_in_child: dict[int, list[Action]] = {}
+        self._left_in_child: list[Action] = []
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child)
-            # An interrupt that arrives during the fork is raised in the first Python code after it. Python drops it,
-            # and goes on to the next hook, so these second calls finish what the first ones could not.
-            os.register_at_fork(after_in_parent=self._in_parent, after_in_child=self._in_child)
+            os.register_at_fork(before=self._before, after_in_child=self._in_child)
+            # The stop button interrupts new workers too. This second call finishes what the first could not.
+            os.register_at_fork(after_in_child=self._in_child)
 
     def _before(self) -> None:
-        hooks = list(self.fork_hooks)
-        self._left_in_parent[get_ident()] = [hook.in_parent for hook in hooks if hook.in_parent]
-        self._left_in_child[get_ident()] = [hook.in_child for hook in hooks if hook.in_child]
-        for hook in reversed(hooks):
+        for hook in self.fork_hooks[::-1]:
             if hook.before:
                 hook.before()
 
-    def _in_parent(self) -> None:
-        _work_off(self._left_in_parent.get(get_ident(), []))
-        self._left_in_parent.pop(get_ident(), None)
-        self._left_in_child.pop(get_ident(), None)
-
     def _in_child(self) -> None:
-        left = self._left_in_child.setdefault(get_ident(), [])
         if self.pid != os.getpid():
-            left[:0] = [part.after_fork for part in self.parts.values()]
+            self._left_in_child = [part.after_fork for part in self.parts.values()]
+            self._left_in_child += [hook.in_child for hook in self.fork_hooks if hook.in_child]
             self.pid = os.getpid()
-        _work_off(left)
-        self._left_in_parent.clear()
-        self._left_in_child.clear()
-
-
-def _work_off(actions: list[Action]) -> None:
-    """Calls each action, and only then takes it off the list, so that an interrupted one is still there."""
-    while actions:
-        try:
-            actions[0]()
-        except Exception:  # Python reports it, and the second call goes on with the others
-            del actions[0]
-            raise
-        del actions[0]
+        while self._left_in_child:
+            self._left_in_child[0]()
+            del self._left_in_child[0]  # only now, so that one that is interrupted is called again
 
 
 PROCESS = _Process()

@@ -153,8 +153,8 @@ def test_functions_as_arguments_and_methods_that_call_each_other_are_loaded(note
     assert compiled.in_workers == []
 
 
-def test_an_unmarked_callee_that_was_compiled_first_is_loaded_with_its_caller(notebook):
-    for first in ("helper(1)", ""):
+def test_an_unmarked_callee_that_was_compiled_first_is_saved_when_its_caller_is_next_loaded(notebook):
+    for first in ("helper(1)", "", ""):
         notebook.run("@njit\ndef helper(x): return x + 41")
         with notebook.compilations() as compiled:
             notebook.run(first)
@@ -258,22 +258,13 @@ options = {"pipeline_class": Pipeline}
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "rewrite")) for name in COMPILER_CHANGES]
 )
-def test_changes_to_the_compiler_are_in_the_key(open_notebook, name):
-    for constant, expected in [(1, ["marked"]), (2, ["marked"]), (1, [])]:
+def test_nothing_is_cached_under_a_changed_compiler(open_notebook, name):
+    for constant in (1, 2):
         notebook = open_notebook()
         notebook.run(CHANGE_CONSTANTS.replace("@@", str(constant)) + COMPILER_CHANGES[name])
         notebook.portable("@njit(**options)\ndef marked(): return 1234")
-        with notebook.compilations() as compiled:
-            assert notebook.value("marked()") == constant
-        assert compiled.in_kernel == expected, notebook.take_remarks()
+        assert (notebook.value("marked()"), notebook.entries()) == (constant, [])
         notebook.close()
-
-
-def test_a_pass_that_prints_still_prints(notebook):
-    source = CHANGE_CONSTANTS.replace("@@", "1") + COMPILER_CHANGES["pipeline"]
-    notebook.run(source.replace("state): return", "state): return print('typing') or"))
-    for _ in range(2):
-        assert notebook.portable("@njit(**options)\ndef shown(): return 1234\nshown()").stdout == "typing\n"
 
 
 @pytest.mark.slow

@@ -7,12 +7,10 @@ numba compiles.
 
 One compilation goes like this:
 
-    hooks          numba is about to compile; an attempt takes the place of the function's own cache
-    attempts       the steps below, in order
+    hooks          numba is about to compile; an attempt takes the place of the function's own cache, and does the rest
     dependencies   find all that compiling would read, through `descriptions` and `extensions`
     frozen_values  check that none of it has changed since numba last froze it
-    keys           add the versions, the processor and numba's settings, and take a digest
-    files          read the entry of that name, or else take its lock while numba compiles
+    files          make a key of that and the surroundings; read its entry, or else hold its lock while numba compiles
     callees        on a hit, do to the function's callees what compiling would have done
     machine_code   load the code, or save what numba has made
 

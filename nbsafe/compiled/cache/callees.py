@@ -21,7 +21,7 @@ order.
 from __future__ import annotations
 
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from numba.core import errors, types
@@ -53,7 +53,7 @@ class Callee(NamedTuple):
 def list_callees(compilation: Compilation, dependencies: Dependencies, tokens: Collection[str]) -> list[Callee]:
     """What the entry for a finished compilation says of the functions that it asked for."""
     listed = []
-    for callee, flags in _direct_callees(compilation, dependencies).items():
+    for callee, flags in _direct_callees(compilation, dependencies, {}).items():
         if any(each.compiler() is compilation.compiler() for each in _with_all_callees(callee, dependencies)):
             raise NotCacheable(IN_A_CYCLE)
         compiler = callee.compiler()
@@ -95,14 +95,11 @@ def _compile(compiler: Any, arguments: Arguments, dependencies: Dependencies) ->
 
 
 def _lineage(root: Compilation, dependencies: Dependencies) -> str:
-    """A digest of the signature and flags of a compilation, and of all that it calls.
-
-    numba's own cache does not compile a function's callees, so what lies beneath one that uses it is left out.
-    """
+    """A digest of the signature and flags of a compilation, and of all that it calls."""
     describer = ValueDescriber(lambda obj: dependencies.position_of(obj) if obj in dependencies else None)
     outlines = {
         digest(describer.describe((each.compiler(), each.arguments, each.flags and each.flags.values())))
-        for each in _with_all_callees(root, dependencies, stop_at_numbas_cache=True)
+        for each in _with_all_callees(root, dependencies)
     }
     return digest(sorted(outlines))
 
@@ -120,49 +117,28 @@ def note_linked(compilation: Compilation, dependencies: Dependencies, symbols: s
                 compilation.requests[other] = None
 
 
-def needed_for_loading(compilation: Compilation, dependencies: Dependencies) -> list[Compilation]:
-    """The compilations that loading this one will ask for, and which should therefore have entries too."""
-    _, *implementations = _with_implementations(compilation, dependencies)
-    return [*_direct_callees(compilation, dependencies), *(each for each in implementations if each.is_overload)]
-
-
 # Following the requests. A caller asks for a dependency either itself, or through implementations of overloads.
 
 
-def _requests(
+def _direct_callees(
     caller: Compilation, dependencies: Dependencies, passed: dict[Compilation, None]
-) -> Iterator[tuple[Compilation, Any]]:
-    """Yields each request for a dependency, with its flags. `passed` gets the caller and the implementations."""
+) -> dict[Compilation, Any]:
+    """Each with the flags of the first request for it. `passed` gets the caller, and the implementations on the way."""
     passed[caller] = None
+    found: dict[Compilation, Any] = {}
     for callee, flags in caller.requests.items():
         if callee.compiler() in dependencies:
-            yield callee, flags
+            found.setdefault(callee, flags)
         elif callee not in passed:
-            yield from _requests(callee, dependencies, passed)
-
-
-def _direct_callees(compilation: Compilation, dependencies: Dependencies) -> dict[Compilation, Any]:
-    """Each with the flags of the first request for it."""
-    found: dict[Compilation, Any] = {}
-    for callee, flags in _requests(compilation, dependencies, {}):
-        found.setdefault(callee, flags)
+            for further, its_flags in _direct_callees(callee, dependencies, passed).items():
+                found.setdefault(further, its_flags)
     return found
 
 
-def _with_implementations(compilation: Compilation, dependencies: Dependencies) -> list[Compilation]:
-    passed: dict[Compilation, None] = {}
-    for _ in _requests(compilation, dependencies, passed):
-        pass
-    return list(passed)
-
-
-def _with_all_callees(
-    root: Compilation, dependencies: Dependencies, stop_at_numbas_cache: bool = False
-) -> list[Compilation]:
+def _with_all_callees(root: Compilation, dependencies: Dependencies) -> list[Compilation]:
     found = [root]
     for each in found:  # it grows
-        if not (stop_at_numbas_cache and each.for_numba):
-            found += [callee for callee in _direct_callees(each, dependencies) if callee not in found]
+        found += [callee for callee in _direct_callees(each, dependencies, {}) if callee not in found]
     return found
 
 
@@ -191,7 +167,9 @@ def install(patches: Patches) -> None:
 def list_overloads(compilation: Compilation, dependencies: Dependencies, tokens: Collection[str]) -> list[Overload]:
     """What the entry for a finished compilation says of the notebook's overloads that it used."""
     listed = []
-    uses = [use for user in _with_implementations(compilation, dependencies) for use in user.overloads]
+    users: dict[Compilation, None] = {}
+    _direct_callees(compilation, dependencies, users)
+    uses = [use for user in users for use in user.overloads]
     for use in dict.fromkeys(uses):
         function, flags = use.template._overload_func, class_tokens.dumps(use.flags, tokens)
         if function not in dependencies or pickle.loads(flags) != use.flags:
@@ -228,12 +206,9 @@ def _dump_types(arguments: Arguments, callee: Any, dependencies: Dependencies, t
     def form_of(typ: Any) -> tuple[str, object]:
         if isinstance(typ, types.Omitted):
             return "default", None
-        if isinstance(typ, types.Dispatcher | types.Function):
-            function = typ.dispatcher if isinstance(typ, types.Dispatcher) else typ.typing_key
-            if function in dependencies:
-                return "dependency", dependencies.position_of(function)
-            return "function", function  # such as `max`, which pickles by name
-        return "type", typ
+        if isinstance(typ, types.Dispatcher) and typ.dispatcher in dependencies:
+            return "function", dependencies.position_of(typ.dispatcher)
+        return "type", typ  # that of any other function, such as `max`, is refused
 
     pickled = class_tokens.dumps([form_of(each) for each in arguments], tokens)
     if _load_types(pickled, callee, dependencies) != arguments:
@@ -247,11 +222,6 @@ def _load_types(pickled: bytes, callee: Any, dependencies: Dependencies) -> Argu
             return content
         if form == "default":
             return numba_types.omitted(callee, position) if kinds.kind_of(callee) is Kind.FUNCTION else None
-        function = dependencies.objects[content] if form == "dependency" else content
-        if kinds.kind_of(function) is Kind.FUNCTION:
-            return types.Dispatcher(function)
-        cpu_target.target_context.refresh()  # a process that has only loaded code does not know `max` yet
-        cpu_target.typing_context.refresh()
-        return cpu_target.typing_context._get_global_type(function)
+        return types.Dispatcher(dependencies.objects[content])
 
     return tuple(type_of(position, form, content) for position, (form, content) in enumerate(pickle.loads(pickled)))

@@ -48,7 +48,6 @@ class Compilation:
     dependency_ids: frozenset[int] = frozenset()
     for_us: bool = False  # its result may go into nbsafe's cache
     for_numba: bool = False  # its result may go into numba's own
-    is_overload: bool = False  # it is the implementation of one that the notebook wrote
     is_loaded: bool = False  # from nbsafe's cache
     is_in_a_cycle: bool = False  # it was typed together with another that was still in progress
     # Its callees, in order, each with the flags that were there to inherit. None if it only used code that was there.

@@ -24,15 +24,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 from numba.core import compiler, ir, types
-from numba.core.compiler_machinery import CompilerPass
-from numba.core.rewrites import Rewrite
 from numba.experimental.structref import StructRefProxy
 from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 
 from nbsafe.compiled import kinds, numba_types
 from nbsafe.compiled.cache import compilations
 from nbsafe.compiled.cache.descriptions import ValueDescriber, digest, file_stamp, read_code
-from nbsafe.compiled.cache.extensions import CORE_PACKAGES, Extension, Extensions, compiler_changes, is_core, is_nbsafes
+from nbsafe.compiled.cache.extensions import CORE_PACKAGES, Extension, Extensions, is_core, is_nbsafes
 from nbsafe.compiled.kinds import Kind
 from nbsafe.definitions.source.bytecode import Lookup
 
@@ -78,8 +76,7 @@ class Dependencies:
         self.by_id: dict[int, Dependency] = {}  # in the order of `objects`
         self.roots = self._digest(roots)
         # The extensions that could affect any function at all.
-        overriding = [*(each for each in extensions.general if each.overrides), *compiler_changes()]
-        self.overrides = self._digest([_general(each) for each in overriding])
+        self.overrides = self._digest([_general(each) for each in extensions.general if each.overrides])
         self.overloads = self._digest([_general(each) for each in extensions.general if not each.overrides])
         for obj in self.objects:  # it grows
             self._fill(self.by_id[id(obj)], obj)
@@ -143,8 +140,6 @@ class Dependencies:
             own, reads = self._read_function(obj)
         elif isinstance(obj, type):
             own, reads = _read_class(obj)
-            if _reports_on_compiling(obj):
-                self.doubt = f"{obj.__name__} prints while it compiles"
         elif isinstance(obj, types.ClassType):
             methods = kinds.methods_of(obj)
             code = [read_code(method.py_func.__code__).digest for method in methods.values()]
@@ -183,8 +178,8 @@ class Dependencies:
             if obj.targetoptions.get("forceobj"):  # it reads its globals as it runs
                 self.doubt = "it runs in object mode"
                 return None
-            pipeline = _pipeline_and_defaults(obj) if kind is Kind.FUNCTION else None
-            return obj.py_func, sorted(obj.targetoptions.items()), obj.locals, pipeline
+            defaults = self._defaults(obj) if kind is Kind.FUNCTION else None
+            return obj.py_func, sorted(obj.targetoptions.items()), obj.locals, defaults
         match kind:
             case Kind.UFUNC:
                 return kinds.dispatcher_of(obj), obj.identity
@@ -194,7 +189,7 @@ class Dependencies:
                 if obj is not self.objects[0]:
                     self.doubt = "it calls a cfunc by its address"
                 options = (kinds.compiler_of(obj).targetoptions, kinds.compiler_of(obj).locals)
-                return kinds.function_of(obj), kinds.signature_of(obj), options, _pipeline_and_defaults(obj)
+                return kinds.function_of(obj), kinds.signature_of(obj), options, self._defaults(obj)
             case Kind.INTRINSIC:
                 return kinds.function_of(obj), obj._name, obj._ctor_kwargs, getattr(obj, "_prefer_literal", None)
             case Kind.STENCIL:
@@ -203,6 +198,12 @@ class Dependencies:
         return obj.nb_func, [
             getattr(obj, name, None) for name in ("signature", "targetoptions", "writable_args", "identity")
         ]
+
+    def _defaults(self, obj: Any) -> list[object]:
+        """Those of a numba function or a cfunc. This is also where a `pipeline_class` is noticed."""
+        if kinds.compiler_of(obj).pipeline_class is not compiler.Compiler:
+            self.doubt = "it goes through a pipeline of its own"
+        return [each.default for each in kinds.parameters_of(obj) if each.default is not each.empty]
 
 
 def is_compiler(obj: object) -> bool:
@@ -219,11 +220,6 @@ def _taken_by_stencil(stencil: Any) -> list[Any]:
     """The steps in its code that read a global or a closure variable. Each has a `name` and a `value`."""
     assigned = [step.value for block in stencil.kernel_ir.blocks.values() for step in block.find_insts(ir.Assign)]
     return [each for each in assigned if isinstance(each, ir.Global | ir.FreeVar)]
-
-
-def _pipeline_and_defaults(obj: Any) -> object:
-    defaults = [each.default for each in kinds.parameters_of(obj) if each.default is not each.empty]
-    return kinds.compiler_of(obj).pipeline_class, defaults
 
 
 def _fixed_signatures(obj: Any) -> object:
@@ -264,7 +260,7 @@ def _read_class(cls: type) -> tuple[object, Reads]:
         return (own, getattr(cls, "_fields", None), getattr(cls, "_field_defaults", None)), {}
     if issubclass(cls, BaseException | StructRefProxy):  # compiled code cannot call their methods
         return own, {}
-    # Such as a new type, its data model or a compiler pass, whose methods run while numba compiles.
+    # Such as a new type or its data model, whose methods run while numba compiles.
     names = sorted(vars(cls).keys() - _CLASS_BOOKKEEPING)
     return own, {f"{cls.__name__}.{name}": _unwrapped(vars(cls)[name]) for name in names}
 
@@ -273,14 +269,6 @@ def _unwrapped(member: Any) -> object:
     if isinstance(member, property):
         return "property", member.fget, member.fset
     return (type(member).__name__, member.__func__) if isinstance(member, staticmethod | classmethod) else member
-
-
-def _reports_on_compiling(cls: type) -> bool:
-    """Many passes and rewrites are there to show the compiler's work, which loading would not do."""
-    if not {compiler.CompilerBase, CompilerPass, Rewrite}.intersection(cls.__mro__):
-        return False
-    methods = [each for each in vars(cls).values() if isinstance(each, FunctionType)]
-    return any(not {"print", "dump"}.isdisjoint(method.__code__.co_names) for method in methods)
 
 
 def _general(extension: Extension) -> object:

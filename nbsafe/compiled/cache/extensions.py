@@ -1,4 +1,4 @@
-"""Finds what has been added to numba from outside it: overloads, lowerings, boxing, data models and rewrites.
+"""Finds what has been added to numba from outside it: overloads, lowerings, boxing and data models.
 
     def clip(x): ...
     @overload(clip)
@@ -146,26 +146,16 @@ class Extensions(InheritedState):
             self._by_target.setdefault(id(owner), []).append(extension)
 
 
-def compiler_changes() -> list[Extension]:
-    """The rewrites that every function goes through, and the methods of the usual pipeline that have been replaced.
+def is_compiler_changed() -> bool:
+    """Whether someone has registered a rewrite, or replaced a method of numba's usual pipeline.
 
-    These are read afresh each time, as they can be taken away again.
+    Such code is often there to show the compiler's work, which loading would not do, so nothing is cached under it.
     """
-    changes = [
-        (kind, cls) for kind, classes in rewrite_registry.rewrites.items() for cls in classes if not is_core(cls)
-    ]
-    for owner in (compiler.CompilerBase, compiler.Compiler, compiler.DefaultPassBuilder):
-        members = {name: getattr(member, "__func__", member) for name, member in vars(owner).items()}
-        changes += [
-            (name, each) for name, each in members.items() if type(each) is FunctionType and not is_numbas(each)
-        ]
-    return [Extension((place, each), _functions_of(each), overrides=True) for place, each in changes]
-
-
-def _functions_of(obj: object) -> tuple[FunctionType, ...]:
-    """The function itself, or the methods of a class that are not numba's."""
-    members = [each for base in obj.__mro__ for each in vars(base).values()] if isinstance(obj, type) else [obj]
-    return tuple(each for each in members if isinstance(each, FunctionType) and not is_numbas(each))
+    if not all(is_core(cls) for classes in rewrite_registry.rewrites.values() for cls in classes):
+        return True
+    owners = (compiler.CompilerBase, compiler.Compiler, compiler.DefaultPassBuilder)
+    members = [getattr(member, "__func__", member) for owner in owners for member in vars(owner).values()]
+    return any(type(each) is FunctionType and not is_numbas(each) for each in members)
 
 
 def _is_numpys(function: FunctionType) -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import pickle
 from collections.abc import Callable, Collection
 from types import FunctionType
@@ -19,7 +18,7 @@ from numba.core import compiler, environment, typed_passes, typing, utils
 from numba.core.runtime import nrtdynmod, rtsys
 from numba.np.ufunc import parallel
 
-from nbsafe.compiled.cache import class_tokens, keys, symbols
+from nbsafe.compiled.cache import class_tokens, files, symbols
 from nbsafe.compiled.cache.compilations import Arguments, NotCacheable
 from nbsafe.compiled.cache.files import CacheFile
 from nbsafe.hooks.patches import Patches
@@ -44,7 +43,6 @@ class _MachineCode(NamedTuple):
     environments: dict[str, list[object]]  # by symbol: the Python constants of the function, and of each callee
     variables: list[str]
     external_symbols: list[str]
-    own_symbols: list[str]
 
 
 def variables_of(result: Any) -> set[str]:
@@ -68,7 +66,8 @@ def dump(result: Any, arguments: Arguments, tokens: Collection[str]) -> bytes:
     descriptor.typemap = descriptor.calltypes = descriptor.global_dict = descriptor.modname = descriptor.argtypes = None
     library = result.library
     environments = [environment.lookup_environment(name) for name in variables if name.startswith(symbols.ENVIRONMENT)]
-    declared = [each.name for each in _symbols_in(library._final_module) if each.is_declaration]
+    module = library._final_module
+    declared = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
     saved = _MachineCode(
         library=library.serialize_using_object_code(),
         descriptor=descriptor,
@@ -77,13 +76,8 @@ def dump(result: Any, arguments: Arguments, tokens: Collection[str]) -> bytes:
         environments={each.env_name: each.consts for each in (result.environment, *environments) if each is not None},
         variables=variables,
         external_symbols=[name for name in declared if binding.address_of_symbol(name)],
-        own_symbols=[each.name for each in _symbols_in(library._get_module_for_linking()) if not each.is_declaration],
     )
     return class_tokens.dumps(saved, tokens)
-
-
-def _symbols_in(module: Any) -> list[Any]:
-    return [*module.functions, *module.global_variables]
 
 
 def load(data: bytes, function: FunctionType, arguments: Arguments, context: Any) -> Any:
@@ -98,7 +92,7 @@ def load(data: bytes, function: FunctionType, arguments: Arguments, context: Any
     descriptor.modname = utils._dynamic_modname if function.__module__ is None else str(function.__module__)
     environments = {name: _environment(name, constants, function) for name, constants in saved.environments.items()}
     own_environment = environments[descriptor.env_name]
-    library = _load_library(saved, context.codegen())
+    library = context.codegen().unserialize_library(saved.library)
     if hasattr(library, "_reload_init"):  # newer releases of numba pass these on to its callers
         library._reload_init.update(saved.starters)
     entry_point = context.get_executable(library, descriptor, own_environment)
@@ -153,23 +147,6 @@ def _environment(name: str, constants: list[object], function: FunctionType) -> 
     return found
 
 
-def _load_library(saved: _MachineCode, codegen: Any) -> Any:
-    """Loads the object code, and leaves the bitcode unparsed until a caller is compiled.
-
-    numba would parse it at once and list its symbols, which doubles the time of a load. So it is given empty bitcode,
-    and told the symbols. If the private names for that have moved, it loads in the usual way.
-    """
-    name, form, (object_code, bitcode) = saved.library
-    defined = getattr(codegen._engine, "_defined_symbols", None)
-    if type(defined) is not set or not hasattr(codegen._library_class, "_get_module_for_linking"):
-        return codegen.unserialize_library(saved.library)
-    library = codegen.unserialize_library((name, form, (object_code, binding.parse_assembly("").as_bitcode())))
-    library._shared_module = None
-    library._get_module_for_linking = functools.cache(functools.partial(binding.parse_bitcode, bitcode))
-    defined.update(saved.own_symbols)
-    return library
-
-
 def start_runtime(context: Any) -> None:
     """Starts numba's runtime, which counts references, from the cache. It does nothing if that has started.
 
@@ -186,7 +163,7 @@ def start_runtime(context: Any) -> None:
 
 def _runtime_library(context: Any) -> Any:
     """Does what `compile_nrt_functions` does, by way of the cache."""
-    file = CacheFile(keys.surroundings(context), ".runtime")
+    file = CacheFile(files.surroundings(context), ".runtime")
     if data := file.read():
         return context.codegen().unserialize_library(pickle.loads(data))
     module, library = nrtdynmod.create_nrt_module(context)

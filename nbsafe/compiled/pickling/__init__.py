@@ -1,7 +1,6 @@
 """Pickles what numba has made, in whichever process sends it. Nothing changes until some cell is portable.
 
-    reducers           chooses how each function, instance and container goes, through `copyreg`
-    type_reducers      the same for jitclasses and numba's types
+    reducers           chooses how each function, instance, container and type goes, through `copyreg`
     box_classes        the same for `type(instance)`, which is not the jitclass itself
     by_value           what no statement defines, such as the function that a factory returns
     instances          what lives in numba's memory, linked in any way. It reads and writes that through

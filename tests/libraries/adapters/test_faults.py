@@ -75,12 +75,12 @@ def test_a_fault_in_taking_values_is_told(notebook, call, fault):
 @pytest.mark.core
 @pytest.mark.parametrize("call", CALLS)
 def test_a_fault_in_the_guard_changes_no_result_and_is_only_logged(notebook, call):
-    assert survives(notebook, CALLS[call], "nbsafe.guard.watch.Guard.departing") == set()
+    assert survives(notebook, CALLS[call], "nbsafe.guard.guard.Guard.departing") == set()
 
 
 @pytest.mark.core
 def test_a_fault_in_putting_on_a_queue(notebook):
-    assert survives(notebook, "through_queue()", "nbsafe.libraries.multiprocessing.queues.search") == {"NB308"}
+    assert survives(notebook, "through_queue()", "nbsafe.libraries.multiprocessing.messages.search") == {"NB308"}
 
 
 @pytest.mark.slow

@@ -9,10 +9,12 @@ import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 
 from nbsafe.hooks.patches import Patches
+from nbsafe.hooks.state import PROCESS, ProcessState
 from nbsafe.libraries import adapters
 from nbsafe.libraries.hooks import Hooks, Stop, unwatched
 from tests.kernel import run_script
@@ -158,23 +160,21 @@ def test_installing_imports_no_library(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::DeprecationWarning")
-def test_an_interrupt_in_a_fork_hook_leaves_no_lock_held():
-    lock, interrupts, patches = threading.Lock(), [signal.SIGINT], Patches()
+def test_an_interrupt_in_a_fork_hook_leaves_no_lock_held_in_the_child():
+    class Locked(ProcessState):
+        interrupts: ClassVar = []
 
-    def release():
-        if interrupts:
-            signal.raise_signal(interrupts.pop())
-        if lock.locked():
-            lock.release()
+        def __init__(self):
+            if self.interrupts:
+                signal.raise_signal(self.interrupts.pop())
+            self.lock = threading.Lock()
 
-    patches.at_fork(lock.acquire, release)
-    try:
+    with Locked.here().lock:
+        Locked.interrupts.append(signal.SIGINT)
         if (child := os.fork()) == 0:
-            os._exit(0)
-    finally:
-        patches.undo()
-    os.waitpid(child, 0)
-    assert not interrupts and not lock.locked()
+            os._exit(len(Locked.interrupts) + Locked.here().lock.locked())
+    del PROCESS.parts[Locked]
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_task_may_have_any_keyword(kernel):
