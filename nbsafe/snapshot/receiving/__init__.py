@@ -5,6 +5,6 @@
     restoration  make what is missing: `replay` runs statements, and values are loaded from their pickles
     task_values  around each task: undo the writes that would not have lasted unmarked (`writes`, `threads`)
 
-`shared_objects` loads the arguments that are globals too. `holdings` and `node_table` are what a replica
-keeps from one snapshot to the next.
+`shared_objects` loads the arguments that are globals too. `holdings` is what a replica keeps from one
+snapshot to the next.
 """

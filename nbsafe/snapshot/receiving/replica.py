@@ -17,36 +17,13 @@ from nbsafe.definitions.registry import OWNER, Definition
 from nbsafe.hooks.state import PROCESS
 from nbsafe.snapshot import current, records, tables
 from nbsafe.snapshot.files.large import LargeBytes
-from nbsafe.snapshot.receiving.holdings import Arrival, Holdings
-from nbsafe.snapshot.receiving.node_table import is_lasting
+from nbsafe.snapshot.receiving.holdings import Arrival, Holdings, is_lasting
 from nbsafe.snapshot.receiving.restoration import Lender, Restoration
-from nbsafe.snapshot.records import (
-    CONTEXT,
-    DEFINITION,
-    FORK,
-    FORWARDED,
-    GLOBAL,
-    GROUP,
-    IMPORTED,
-    INPUT,
-    MESSAGE,
-    POOL,
-    SLOT,
-    Node,
-    Path,
-    Recipe,
-    Snapshot,
-    Step,
-    Value,
-)
+from nbsafe.snapshot.records import CONTEXT, GLOBAL, GROUP, INPUT, Node, Recipe, Snapshot, Value
 
 _COLLECT_AFTER = 16 * 1024 * 1024  # bytes of superseded values
 _MOST_CURRENT = 64
 _LARGEST_MESSAGE = 64 * 1024  # what a pipe holds on Linux
-
-
-def _lend_nothing(recipe: Recipe) -> None:
-    return None
 
 
 class Replica(Holdings):
@@ -68,7 +45,7 @@ class Replica(Holdings):
         keep_all: bool = False,
         afresh: bool = False,
         classes_only: bool = False,
-        lender: Lender = _lend_nothing,
+        lender: Lender | None = None,
         wanted: Collection[str] = (),
     ) -> dict[str, str]:
         """Bring the namespace up to date. Return, by key, why anything could not be made.
@@ -90,7 +67,6 @@ class Replica(Holdings):
         has_adopted = self._adopt_inherited(sent, snapshot.delivery)
         nodes = self._keeping_own(sent, keep_all) if keep_newer or keep_all else sent
         self._follow_splits(nodes)
-        self._undo_later_splits(nodes)
         restoration = Restoration(self, nodes, snapshot, lender)
         if nodes is sent:
             restoration.withdraw_attributes()
@@ -100,7 +76,7 @@ class Replica(Holdings):
             stale += [key for key, node in self.nodes.items() if _is_bound_to_view(node)]
         self.drop(self.table.with_holders(stale))
         if afresh:
-            self.drop([key for key in nodes if key.startswith((GLOBAL, SLOT))])
+            self.drop([key for key in nodes if key.startswith((GLOBAL, records.SLOT))])
         failures = restoration.run(refreshed, wanted)
         self._tidy()
         if (not self.in_place or (self.is_on_cluster and keep_newer)) and OWNER in self.view:
@@ -110,22 +86,17 @@ class Replica(Holdings):
         return failures
 
     def _load_again(
-        self, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender, wanted: Collection[str]
+        self, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender | None, wanted: Collection[str]
     ) -> dict[str, str]:
         """For a snapshot that has been received before: load only what has been unloaded since, if anything."""
         if self.unloaded.isdisjoint(nodes) and all(key in self.groups for key in wanted):
             return {}
         self._follow_splits(nodes)
-        self._undo_later_splits(nodes)
         return Restoration(self, nodes, snapshot, lender).reload(wanted)
 
     def nodes_of(self, snapshot: Snapshot) -> dict[str, Node]:
         """Return a snapshot's nodes, without decoding them again if it has just been received."""
         return self.current.get((_identity_of(snapshot), False)) or tables.decode(snapshot)[0]
-
-    def is_current(self, snapshot: Snapshot) -> bool:
-        """Whether this very snapshot would bring no change."""
-        return (_identity_of(snapshot), False) in self.current
 
     def lacks(self, key: str, node: Node) -> bool:
         """Whether a global, attribute or definition is missing here, or older."""
@@ -147,29 +118,22 @@ class Replica(Holdings):
         return records.closure(sent, ChainMap(own, sent))
 
     def _follow_splits(self, nodes: dict[str, Node]) -> None:
-        """Find the objects of each group that the kernel has split off from one that is here.
+        """Reconcile the groups that are here with a snapshot in which the kernel has divided them differently.
 
-        Loading the part from its pickle would lose whatever an initializer or a cache has put in it.
+        A part that has been split off since is found in the whole: loading it from its pickle would lose whatever an
+        initializer or a cache has put there. A snapshot from before a split looks for the part's objects in the whole.
         """
-        for key in sorted(key for key in nodes if key.startswith(GROUP) and key not in self.groups):
-            if nodes[key].version:
-                continue  # only a pickle of copies versions its groups, and there the keys say nothing of splits
-            whole = next((each for each in records.lineage(key)[1:] if each in self.groups), None)
-            if whole is not None:
-                self.groups[key] = self.groups[whole]
+        groups = self.groups
+        # A pickle of copies alone gives its groups versions, and its keys say nothing of splits.
+        sent = {key for key, node in nodes.items() if key.startswith(GROUP) and not node.version}
+        for key in sorted(sent - groups.keys()):
+            if whole := next((each for each in records.lineage(key) if each in groups), None):
+                groups[key] = groups[whole]
                 self.table.put(key, nodes[key])
                 self.table.put(whole, self.nodes[whole]._replace(needs=(*self.nodes[whole].needs, key)))
-
-    def _undo_later_splits(self, nodes: dict[str, Node]) -> None:
-        """Join a group that was split after this snapshot was taken, which looks for its objects in the whole."""
-        for key in [key for key in self.groups if key not in nodes]:
-            for whole in records.lineage(key)[1:]:
-                if whole not in nodes or nodes[whole].version or key not in self.groups:
-                    continue
-                if whole in self.groups:
-                    self.groups[whole] = self.groups[whole].joined_with(self.groups[key])
-                else:
-                    self.unload([key])  # the whole is about to be loaded, and these objects must not exist twice
+        for key in groups.keys() - sent:
+            for whole in sent.intersection(records.lineage(key)) & groups.keys():
+                groups[whole] = groups[whole].joined_with(groups[key])
 
     def _find_stale(self, nodes: dict[str, Node], *, afresh: bool, has_adopted: bool) -> tuple[list[str], list[str]]:
         """Return what these nodes replace, and the classes that can reach a change: those stay, but their caches go."""
@@ -193,28 +157,10 @@ class Replica(Holdings):
         return stale, [key for key in {*affected, *changed} if key in held and is_lasting(held[key])]
 
     def _disturbs_view(self, nodes: dict[str, Node], stale: list[str]) -> bool:
-        """Whether a function that has been handed out could notice these nodes' arrival."""
-        if any(key in self.nodes for key in stale):
-            return True
-        for key, node in nodes.items():
-            if not isinstance(node.body, Recipe):
-                continue
-            if key not in self.nodes:
-                if self._shadows(node.body, nodes):
-                    return True
-            elif node.reaches != self.nodes[key].reaches:  # it has a new attribute, say
-                return True
-        return False
-
-    def _shadows(self, recipe: Recipe, nodes: dict[str, Node]) -> bool:
-        """Whether replaying it puts an older value in a global for a while."""
-
-        def outline(value: Node) -> object:
-            assert isinstance(value.body, Value)
-            return value.needs, value.body.pickled, value.body.member
-
-        pairs = [(nodes.get(key), self.nodes.get(f"{GLOBAL}{name}")) for name, key in recipe.inputs.items()]
-        return any(then and now and outline(then) != outline(now) for then, now in pairs)
+        """Whether a function that has been handed out could notice these nodes: a changed value, or a new attribute."""
+        held = [key for key in nodes.keys() & self.nodes.keys() if isinstance(nodes[key].body, Recipe)]
+        has_new_attribute = any(nodes[key].reaches != self.nodes[key].reaches for key in held)
+        return has_new_attribute or not self.nodes.keys().isdisjoint(stale)
 
     def note_initializers_names(self) -> None:
         """Note the globals that no longer name the kernel's object. Call this before the first task."""
@@ -269,15 +215,15 @@ class Replica(Holdings):
         """Keep what this process was forked with, for as long as the kernel does not change it."""
         from nbsafe.snapshot.sending import forks  # a spawned worker is spared the whole sending side
 
-        self._inheritance, self._inheritance_pid = forks.inheritance_of(owner), PROCESS.pid
+        self._inheritance, self._inheritance_pid = forks.Inheritance(owner), PROCESS.pid
         self._adopt(self._inheritance.at_fork)
         self.note_initializers_names()
 
     def _adopt_inherited(self, nodes: dict[str, Node], delivery: str) -> bool:
         """Take up those of these nodes that this process turns out to have inherited. Return whether there were any."""
-        if delivery == FORK and PROCESS.pid not in (self._inheritance_pid, self.pid):
+        if delivery == records.FORK and PROCESS.pid not in (self._inheritance_pid, self.pid):
             self.adopt_from(self)  # a worker has forked workers of its own
-        if self._inheritance_pid != PROCESS.pid or delivery not in (FORK, POOL, MESSAGE, FORWARDED):
+        if self._inheritance_pid != PROCESS.pid or delivery not in (*records.LOCAL, records.FORWARDED):
             return False
         return self._adopt(self._inheritance.match(nodes, self.groups.get))
 
@@ -300,7 +246,7 @@ class Replica(Holdings):
         is_view = namespace is not self.namespace
         if not is_view and roots in self._forwarded:
             return self._forwarded[roots]
-        definitions = [key for key in roots if key.startswith(DEFINITION)]
+        definitions = [key for key in roots if key.startswith(records.DEFINITION)]
         nodes = self.nodes
         if is_view:
             arrival = namespace[OWNER].arrival_with(roots)
@@ -315,7 +261,7 @@ class Replica(Holdings):
         table, large = tables.encode(reached, always)
         if is_local and len(table) > _LARGEST_MESSAGE:
             return None
-        snapshot = Snapshot(FORWARDED, table, large, {})
+        snapshot = Snapshot(records.FORWARDED, table, large, {})
         if not is_view:
             self._forwarded[roots] = snapshot
         return snapshot
@@ -323,10 +269,10 @@ class Replica(Holdings):
     def inputs_of(self, definition: Definition) -> dict[str | int, object]:
         """Load what a definition's statement saw, as for a replay."""
         nodes = {**self.nodes, **definition.received}
-        restoration = Restoration(self, nodes, Snapshot(FORWARDED, b"", (), {}), _lend_nothing)
+        restoration = Restoration(self, nodes, Snapshot(records.FORWARDED, b"", (), {}), None)
         return restoration.inputs_of(definition.recipe)
 
-    def slots_of(self, definition: Definition) -> list[tuple[Path, Step]]:
+    def slots_of(self, definition: Definition) -> list[tuple[records.Path, records.Step]]:
         """List the attributes and defaults that the kernel sent for a definition."""
         bodies = (node.body for node in definition.received.values())
         slots = (body.slot for body in bodies if isinstance(body, Value) and body.slot)
@@ -342,7 +288,7 @@ def _identity_of(snapshot: Snapshot) -> object:
 def _is_for_whole_process(key: str, node: Node) -> bool:
     if isinstance(node.body, Recipe):
         return node.body.kind in ("class", "setup")
-    return key.startswith((CONTEXT, IMPORTED))
+    return key.startswith((CONTEXT, records.IMPORTED))
 
 
 def _for_a_pipe(node: Node) -> Node:

@@ -12,52 +12,44 @@ The tag's call ends up here, with a reference and usually a snapshot. The questi
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+import threading
+from types import ModuleType
+from typing import Any, NoReturn
 
 from nbsafe.definitions import modules, registry
 from nbsafe.definitions.registry import Definition
 from nbsafe.errors import NotPortableError
-from nbsafe.snapshot.files.large import LargeBytes
+from nbsafe.snapshot import records
+from nbsafe.snapshot.files.large import LargeBytes, instances_of
+from nbsafe.snapshot.pickling import entry_points
 from nbsafe.snapshot.pickling.shared_globals import RelayedNamespace
 from nbsafe.snapshot.placeholder import BrokenNamespace, broken_class
-from nbsafe.snapshot.receiving import main_module, opening, stand_ins
+from nbsafe.snapshot.receiving import main_module, opening
 from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.receiving.replica import Replica
 from nbsafe.snapshot.receiving.restoration import Lender, raise_if_failed
-from nbsafe.snapshot.records import (
-    CLUSTER,
-    FORWARDED,
-    IN_PLACE,
-    MESSAGE,
-    PLAIN,
-    TASKS,
-    Recipe,
-    Reference,
-    Snapshot,
-    definition_key,
-)
+from nbsafe.snapshot.records import CLUSTER, FORWARDED, MESSAGE, TASKS, Recipe, Reference, Snapshot
 
 
 def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int] | None) -> object:
     """Return the definition, or else an object that stands in for it."""
     if snapshot is None:
         return _in_this_kernel(target) or _already_here(target)
-    if snapshot.delivery == PLAIN:
+    if snapshot.delivery == records.PLAIN:
         return opening.open_definition(target, snapshot, load)
     try:
         own = _in_this_kernel(target)
         if own is None:
             return _replicate(target, snapshot)
         if snapshot.delivery == CLUSTER and not target.is_class:
-            return stand_ins.RelayedFunction(own, target, snapshot, _replicate)
+            return RelayedFunction(target, snapshot, own.parts[target.path])
         return own
     except Exception as error:
         if snapshot.delivery not in TASKS:
             raise
         problem = _explain(error)  # raised while unpickling, it would kill the worker and hang the pool
-        if target.is_class:
-            return broken_class(target.name, problem)
-        return stand_ins.BrokenFunction(problem, target, snapshot)
+        return broken_class(target.name, problem) if target.is_class else BrokenFunction(target, snapshot, problem)
     finally:
         _release_files(snapshot)
 
@@ -69,7 +61,7 @@ def find_namespace(session: str, snapshot: Snapshot | None) -> dict[str, Any]:
         with state.lock:
             return kernel.namespace if kernel else main_replica(session).view
     try:
-        if snapshot.delivery == CLUSTER and (kernel or not stand_ins.is_dask_worker()):
+        if snapshot.delivery == CLUSTER and (kernel or not instances_of("Worker")):
             state.prepare()
             return RelayedNamespace(session, snapshot, lambda: _namespace_for(session, snapshot))
         return kernel.namespace if kernel else _namespace_for(session, snapshot)
@@ -125,7 +117,7 @@ def _replicate(target: Reference, snapshot: Snapshot) -> Definition:
         opened = opening.replica_named(target.session)
         if opened is not None and (own := opened.definitions.get(target.serial)):
             return own  # this process opened it from a file, and it is back from a worker
-        replica = _receive(target.session, snapshot, definition_key(target.serial), is_class=target.is_class)
+        replica = _receive(target.session, snapshot, records.definition_key(target.serial), is_class=target.is_class)
         return replica.definitions.get(target.serial) or _already_here(target)
 
 
@@ -135,7 +127,7 @@ def _receive(session: str, snapshot: Snapshot, key: str, *, is_class: bool) -> R
     replica.is_on_cluster |= delivery == CLUSTER
     if not replica.in_place:  # in a kernel
         failures = replica.receive(snapshot, keep_newer=is_class, lender=_classes_of(registry.kernel_of(session)))
-    elif delivery in IN_PLACE:
+    elif delivery in records.IN_PLACE:
         failures = receive_task(replica, snapshot)
     elif is_class or _may_run_in_place(replica, snapshot):
         failures = replica.receive(snapshot, keep_newer=True, keep_all=replica.is_busy)
@@ -145,8 +137,8 @@ def _receive(session: str, snapshot: Snapshot, key: str, *, is_class: bool) -> R
         must_stay = main.is_busy or (main.runs_tasks and not main.is_on_cluster)
         raise_if_failed(main.receive(snapshot, keep_newer=True, keep_all=must_stay, classes_only=True), key)
         failures = replica.receive(snapshot, lender=_classes_of(main))
-        if delivery == FORWARDED and stand_ins.is_dask_worker():  # no task brings it, so it is for `client.run`
-            _writes_of(replica).expect_initializer(replica.nodes_of(snapshot))
+        if delivery == FORWARDED and instances_of("Worker"):  # no task brings it, so it is for `client.run`
+            _writes_of(replica).watch(replica.nodes_of(snapshot))
     if delivery in TASKS:
         main_module.show(replica.namespace, as_attributes=False)
     raise_if_failed(failures, key)
@@ -175,7 +167,7 @@ def _may_run_in_place(main: Replica, snapshot: Snapshot) -> bool:
     """
     if not main.runs_tasks or main.is_on_cluster:
         return False
-    return snapshot.delivery != MESSAGE or main.is_current(snapshot) or main.agrees_with(main.nodes_of(snapshot))
+    return snapshot.delivery != MESSAGE or main.agrees_with(main.nodes_of(snapshot))
 
 
 def _classes_of(owner: registry.Owner | None) -> Lender:
@@ -218,3 +210,74 @@ def _explain(error: Exception) -> str:
     import traceback  # it would slow every worker's start
 
     return "the notebook's code could not be loaded in this process:\n" + "".join(traceback.format_exception(error))
+
+
+class _StandIn:
+    """Stands in for a portable function, and is pickled again just as it came.
+
+    Dask's scheduler unpickles each task, and pickles it again for a worker, perhaps much later.
+    """
+
+    def __init__(self, target: Reference, snapshot: Snapshot) -> None:
+        self._target, self._snapshot = target, snapshot
+        self.__name__ = self.__qualname__ = target.name
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return entry_points.restore_object, (records.FORMAT, tuple(self._target), tuple(self._snapshot))
+
+
+class BrokenFunction(_StandIn):
+    """A function that could not be made here. It may yet work on a worker, if this is only the scheduler."""
+
+    def __init__(self, target: Reference, snapshot: Snapshot, problem: str) -> None:
+        super().__init__(target, snapshot)
+        self._problem = problem
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotPortableError(self._problem)
+
+
+class RelayedFunction(_StandIn):
+    """A task's function on a local cluster's scheduler. That runs in the kernel, whose values will have moved on."""
+
+    def __init__(self, target: Reference, snapshot: Snapshot, own: object) -> None:
+        super().__init__(target, snapshot)
+        self.__wrapped__ = own  # for its signature and attributes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """The scheduler may try a function, to learn what it returns."""
+        return _replicate(self._target, self._snapshot).parts[self._target.path](*args, **kwargs)
+
+
+# Pickle wants a module's name from the tag, and then looks the object up in that module. A stand-in is in none.
+
+
+class _Steps:
+    """Answers each step of a qualified name such as `Outer.method`, and gives the object at the last."""
+
+    def __init__(self, obj: object, remaining: int) -> None:
+        self._next = _Steps(obj, remaining - 1) if remaining else obj
+
+    def __getattribute__(self, name: str) -> object:
+        return object.__getattribute__(self, "_next")
+
+
+class _Handover(ModuleType):
+    local = threading.local()
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or "steps" not in vars(self.local):
+            raise AttributeError(name)
+        return getattr(vars(self.local).pop("steps"), name)
+
+
+_HANDOVER = sys.modules[f"{__name__}_handover"] = _Handover(f"{__name__}_handover")
+
+
+def hand_over(obj: object, target: Reference) -> str:
+    """Return the name of a module in which this thread's unpickler will find `obj`, once."""
+    _HANDOVER.local.steps = _Steps(obj, target.depth)
+    return _HANDOVER.__name__

@@ -29,20 +29,7 @@ from nbsafe.snapshot.pickling.loading import Members
 from nbsafe.snapshot.placeholder import Placeholder, describe_error
 from nbsafe.snapshot.receiving import imported, replay
 from nbsafe.snapshot.receiving.holdings import Holdings, own_keys
-from nbsafe.snapshot.records import (
-    CONTEXT,
-    DEFINITION,
-    GLOBAL,
-    GROUP,
-    IMPORTED,
-    INHERITED,
-    INPUT,
-    Node,
-    Recipe,
-    Snapshot,
-    Value,
-    definition_key,
-)
+from nbsafe.snapshot.records import CONTEXT, DEFINITION, GLOBAL, GROUP, IMPORTED, INPUT, Node, Recipe, Snapshot, Value
 
 # Gives the definition that another namespace of this process has for a recipe, or None to have it replayed.
 Lender = Callable[[Recipe], Definition | None]
@@ -56,7 +43,7 @@ class _OnlyInherited(Exception):
 class Restoration:
     """It is also the `loading.Provider` of the pickles that it loads."""
 
-    def __init__(self, replica: Holdings, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender) -> None:
+    def __init__(self, replica: Holdings, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender | None) -> None:
         self._replica, self._nodes, self._snapshot, self._lender = replica, nodes, snapshot, lender
         self._recipes = {key: node.body for key, node in nodes.items() if isinstance(node.body, Recipe)}
         # A replica holds old definitions weakly, and these must not go while others are being made from them.
@@ -165,7 +152,7 @@ class Restoration:
         slot = self._body(key).slot
         if slot is None:
             return False
-        owner = self.definition(definition_key(slot.serial))
+        owner = self.definition(records.definition_key(slot.serial))
         return owner.owner is not self._replica and owner.namespace is not self._replica.namespace
 
     def _body(self, key: str) -> Value:
@@ -203,7 +190,7 @@ class Restoration:
     def _load_group(self, key: str) -> Members:
         pickled = self._body(key).pickled
         assert pickled is not None
-        if pickled == INHERITED:
+        if pickled == records.INHERITED:
             raise _OnlyInherited
         if isinstance(pickled.data, LargeBytes) and pickled.data.link and not self._replica.runs_tasks:
             pickled.data.hold()  # a manager passes the message on, after its file has gone
@@ -218,8 +205,8 @@ class Restoration:
         elif key.startswith(IMPORTED):
             module, *changes = value
             imported.apply(module, *changes, is_fresh=module not in self._imported_before)
-        elif (slot := self._body(key).slot) and definition_key(slot.serial) not in self._failures:
-            owner = self.definition(definition_key(slot.serial))
+        elif (slot := self._body(key).slot) and records.definition_key(slot.serial) not in self._failures:
+            owner = self.definition(records.definition_key(slot.serial))
             part = owner.parts[slot.path]
             as_defined = self._replica.as_defined.setdefault(owner, {})
             if key not in as_defined and self._replica.is_on_cluster:
@@ -265,7 +252,7 @@ class Restoration:
 
     def _borrow(self, recipe: Recipe) -> Definition | None:
         may_borrow = recipe.kind in ("class", "setup") or self._replica.is_on_cluster
-        definition = self._lender(recipe) if may_borrow else None
+        definition = self._lender(recipe) if self._lender and may_borrow else None
         if definition is not None:
             for name in definition.namespace.keys() & recipe.binds:
                 self._replica.bind(name, definition.namespace[name])
@@ -298,7 +285,7 @@ class Restoration:
         replica = self._replica
         before = dict(replica.view)
         namespaces = [replica.view, replica.namespace]
-        setup_cells.run(recipe, inputs, namespaces, lambda serial: self.definition(definition_key(serial)).obj)
+        setup_cells.run(recipe, inputs, namespaces, lambda serial: self.definition(records.definition_key(serial)).obj)
         # A function that the cell calls may bind names too. None of this is a task's doing, so none is undone.
         for name, value in list(replica.view.items()):
             if name in recipe.binds:
@@ -313,7 +300,7 @@ class Restoration:
             try:
                 inputs[name] = self._value(key)
             except _OnlyInherited:
-                raise NotPortableError(f"what it was defined with is missing: {INHERITED.problem}") from None
+                raise NotPortableError(f"what it was defined with is missing: {records.INHERITED.problem}") from None
             except NotPortableError as error:
                 if not _was_not_sent(key, self._nodes):
                     raise

@@ -117,10 +117,8 @@ def _undo_after_task(replica: Replica, group: str, obj: object) -> None:
 
     def undo() -> None:
         if not (checkpoint.is_unchanged() or checkpoint.restore()):
-            changed = checkpoint.objects.keys()  # some may be in other groups
-            replica.unload(
-                [key for key, each in replica.groups.items() if not changed.isdisjoint(map(id, each.objects))]
-            )
+            ids, groups = checkpoint.objects.keys(), replica.groups  # some of the objects may be in other groups
+            replica.unload([key for key in groups if not ids.isdisjoint(map(id, groups[key].objects))])
 
     state.after_task.append(undo)
 

@@ -100,14 +100,6 @@ class _Watched(NamedTuple):
     checkpoint: Checkpoint
 
 
-class _Attributes(NamedTuple):
-    """What one part of a definition, such as a class or a method, had before a task."""
-
-    definition: Definition
-    path: Path
-    before: dict[Step, object]
-
-
 class Writes:
     """Call `watch` with each snapshot that a task brings, and `undo` after the task."""
 
@@ -118,47 +110,32 @@ class Writes:
         self._in_use: set[str] = set()  # the groups that the present task can reach
         self._lent_names: set[str] = set()  # that are bound for the present task alone
         self._lasting_names: set[str] = set()  # that its cached functions bind
-        self._attributes: dict[tuple[int, Path], _Attributes] = {}
-        self._own_containers: dict[str, Checkpoint] = {}
+        self._attributes: dict[tuple[Definition, Path], dict[Step, object]] = {}  # of each part, before the task
+        self._own_containers: list[Checkpoint] = []
 
     def keep_initializers_work(self) -> None:
         """Have tasks start from the groups as they are now, before the first one. Their pickles may lack something."""
         for key in self._replica.groups:
             self._watch_group(key, self._replica.nodes).save_copies()
 
-    def expect_initializer(self, nodes: Mapping[str, Node]) -> None:
-        """Note the groups that Dask's `client.run` is about to have in its hands. Its writes are meant to last."""
-        self._forget_dropped_groups()
-        for key in nodes.keys() & self._replica.groups.keys():
-            if key not in self._watched:
-                self._watch_group(key, nodes)
-            self._in_use.add(key)
-
-    def changed_groups(self) -> list[Members]:
-        """Return the groups that an initializer has changed. Each is looked at once after `expect_initializer`."""
-        self._forget_dropped_groups()
-        in_use, self._in_use = self._in_use & self._watched.keys(), set()
-        self._written.update(key for key in in_use if not self._watched[key].checkpoint.is_unchanged())
-        return [self._watched[key].members for key in self._written if key in self._watched]
-
-    def _forget_dropped_groups(self) -> None:
-        groups = self._replica.groups
-        self._watched = {key: each for key, each in self._watched.items() if groups.get(key) is each.members}
-        self._written.intersection_update(self._replica.nodes)
-
     def watch(self, nodes: Mapping[str, Node], but: Collection[str] = ()) -> None:
         """Note the state of all that these nodes reach, which the replica has just caught up with."""
         replica = self._replica
         if replica.expected is None:
             replica.expected = dict(replica.namespace)
-        self._forget_dropped_groups()
+        self._watched = {key: each for key, each in self._watched.items() if replica.groups.get(key) is each.members}
+        self._written.intersection_update(replica.nodes)
         groups = [key for key in nodes if key in replica.groups and key not in but]
         self._in_use.update(groups)
         if unwatched := [key for key in groups if key not in self._watched]:
             reloaded = [key for key in unwatched if key in self._written or self._is_mostly_mapped(key, nodes[key])]
             for key in set(unwatched).difference(reachable(reloaded, self._groups_holding)):
                 self._watch_group(key, nodes)
-        self._watch_attributes(nodes)
+        for node in nodes.values():
+            if isinstance(node.body, Recipe):
+                self._watch_attributes(node.body.serial, ())
+            elif node.body.slot is not None:
+                self._watch_attributes(node.body.slot.serial, node.body.slot.path)
 
     def _is_mostly_mapped(self, key: str, group: Node) -> bool:
         """Whether it is mostly arrays in a file, which is mapped again sooner than it could be hashed."""
@@ -179,46 +156,39 @@ class Writes:
         self._watched[key] = _Watched(groups[key], checkpoint)
         return checkpoint
 
-    def _watch_attributes(self, nodes: Mapping[str, Node]) -> None:
-        """Note those of each definition's own object, and of each other part for which the kernel sends any."""
+    def _watch_attributes(self, serial: int, path: Path) -> None:
+        """Note the attributes, defaults and closure of one part of a definition, such as a class or a method."""
         replica = self._replica
-        path: Path
-        for node in nodes.values():
-            if isinstance(node.body, Recipe):
-                serial, path = node.body.serial, ()
-            elif node.body.slot is not None:
-                serial, path, _ = node.body.slot
-            else:
-                continue
-            definition = replica.definitions.get(serial)
-            is_own = definition is not None and definition.namespace is replica.namespace and path in definition.parts
-            if definition is not None and is_own and (serial, path) not in self._attributes:
-                before = _attributes_of(definition, path, replica)
-                self._attributes[serial, path] = _Attributes(definition, path, before)
-                self._watch_own_containers(definition, path, before)
-                self._lasting_names.update(_bound_by_cache(definition.parts[path]))
+        definition = replica.definitions.get(serial)
+        if definition is None or definition.namespace is not replica.namespace or path not in definition.parts:
+            return  # it is borrowed, or it is a set-up cell or a registration
+        if (definition, path) in self._attributes:
+            return
+        before = self._attributes[definition, path] = _attributes_of(definition, path, replica)
+        self._lasting_names.update(_bound_by_cache(definition.parts[path]))
+        # A container that a class's body made, and that the kernel has not changed since, is in no group.
+        for step, value in before.items() if definition.kind == "class" else ():
+            if type(value) in _CONTAINERS and _key_of(definition, path, step) not in replica.nodes:
+                self._own_containers.append(Checkpoint([value], replica.session))
+                self._own_containers[-1].save_copies()
 
-    def _watch_own_containers(self, definition: Definition, path: Path, attributes: dict[Step, object]) -> None:
-        """A container that a class's body made, and that the kernel has not changed, is in no group."""
-        for step, value in attributes.items() if definition.kind == "class" else ():
-            if type(value) in _CONTAINERS and (key := _key_of(definition, path, step)) not in self._replica.nodes:
-                self._own_containers[key] = Checkpoint([value], self._replica.session)
-                self._own_containers[key].save_copies()
+    def changed_groups(self) -> list[Members]:
+        """Return the groups that have been written to, and undo nothing. Each is looked at once after `watch`."""
+        in_use, self._in_use = self._in_use & self._watched.keys(), set()
+        self._written.update(key for key in in_use if not self._watched[key].checkpoint.is_unchanged())
+        self._attributes, self._own_containers = {}, []
+        return [self._watched[key].members for key in self._written if key in self._watched]
 
     def sharing_memory_among(self, objects: Mapping[int, Any]) -> list[Any]:
         """Return those of `objects`, by id, that are in the task's groups or are views of the arrays there."""
-        views = {
-            key: _owner_of_memory(obj) for key, obj in objects.items() if arrays.is_array(obj) and obj.base is not None
-        }
+        views = {key: obj for key, obj in objects.items() if arrays.is_array(obj) and obj.base is not None}
         found: set[int] = set()
         for key in self._in_use & self._replica.groups.keys():
             members = self._replica.groups[key].objects
             own = self._watched[key].checkpoint.objects if key in self._watched else {id(obj): obj for obj in members}
             found.update(filter(own.__contains__, objects))
-            if views:
-                kinds = {kind for kind in set(map(type, own.values())) if hasattr(kind, "__array_interface__")}
-                owners = {_owner_of_memory(obj) for obj in own.values() if type(obj) in kinds} if kinds else set()
-                found.update(view for view, owner in views.items() if owner in owners)
+            owners = {_owner_of_memory(obj) for obj in own.values() if arrays.is_array(obj)} if views else set()
+            found.update(key for key, view in views.items() if _owner_of_memory(view) in owners)
         return [objects[key] for key in found]
 
     def bind_for_task(self, names: dict[str, Any]) -> None:
@@ -252,7 +222,7 @@ class Writes:
     def _undo_attributes(self) -> Iterator[str]:
         """What a task adds to a class stays, as it does unmarked: cloudpickle only sets what it brings."""
         watched, self._attributes = self._attributes, {}
-        for definition, path, before in watched.values():
+        for (definition, path), before in watched.items():
             part, after = definition.parts[path], _attributes_of(definition, path, self._replica)
             for step in {*before, *after} if type(part) is FunctionType else before:
                 if after.get(step, ABSENT) is not before.get(step, ABSENT):
@@ -260,9 +230,8 @@ class Writes:
                     if (key := _key_of(definition, path, step)) in self._replica.nodes:
                         self._replica.unload([key])  # on Dask, a snapshot may have set it meanwhile
                         yield key
-        containers, self._own_containers = self._own_containers, {}
-        for checkpoint in containers.values():
-            if not checkpoint.is_unchanged():
+        while self._own_containers:
+            if not (checkpoint := self._own_containers.pop()).is_unchanged():
                 checkpoint.restore()
 
     def _undo_groups(self) -> set[str]:
@@ -271,10 +240,9 @@ class Writes:
         changed = {key for key in in_use if key in self._watched and not self._watched[key].checkpoint.is_unchanged()}
         self._written.update(key for key in changed if not self._watched[key].checkpoint.restore())
         stale = {key for key in in_use if key in self._written or key not in self._watched}
-        if stale:
-            # A part that the kernel split off after this task's snapshot was reached through the whole.
-            split_off = [key for key in replica.groups.keys() - in_use if not stale.isdisjoint(records.lineage(key))]
-            replica.unload([*stale, *split_off])
+        # A part that the kernel split off after this task's snapshot was reached through the whole.
+        others = replica.groups.keys() - in_use if stale else ()
+        replica.unload([*stale, *(key for key in others if not stale.isdisjoint(records.lineage(key)))])
         return changed | (stale & self._written)
 
 
