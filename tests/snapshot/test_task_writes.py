@@ -198,6 +198,30 @@ def test_each_task_starts_from_the_kernels_values(request, library, case):
     play(request.getfixturevalue(library), WHERE_GLOBALS_ARE_COPIED[case])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["joblib", "dask"])
+def test_each_fold_trains_the_kernels_network(request, library):
+    pytest.importorskip("torch")
+    notebook = """
+        # %% portable
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(600, 600)
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.5)
+        def train(fold):
+            start = net.layer.bias[0].item()
+            net.layer(torch.ones(600)).sum().backward()
+            optimizer.step()
+            return start, round(start - net.layer.bias[0].item(), 3)
+        # %%
+        assert (got := each(train, range(6))) == [(net.layer.bias[0].item(), 0.5)] * 6, got
+    """
+    play(request.getfixturevalue(library), notebook)
+
+
 def test_what_lokys_initializer_made_stays(joblib):
     notebook = """
         # %% portable
@@ -273,8 +297,11 @@ def test_tasks_of_a_graph_have_their_own_globals(dask):
         assert dask.compute(*map(dask.delayed(deepen), range(4))) == (1, 2, 3, 4)
         blocks = dask.array.arange(8, chunks=2)
         assert blocks.map_blocks(deepen, meta=numpy.zeros(0, int)).compute().tolist() == list(range(1, 9))
-        delayed = [dask.delayed(deepen)(x) for x in range(8)]
-        assert dask.compute(*delayed, scheduler="processes", num_workers=1) == tuple(range(1, 9))
+        tasks = [dask.delayed(deepen)(x) for x in range(8)]
+        assert dask.compute(*tasks, scheduler="processes", num_workers=1) == tuple(range(1, 9))
+        import joblib
+        with joblib.parallel_config("dask"):
+            assert joblib.Parallel(batch_size=1)(map(joblib.delayed(deepen), range(6))) == list(range(1, 7))
     """
     play(dask, notebook)
 

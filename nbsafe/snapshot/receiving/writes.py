@@ -123,8 +123,7 @@ class Writes:
         replica = self._replica
         if replica.expected is None:
             replica.expected = dict(replica.namespace)
-        self._watched = {key: each for key, each in self._watched.items() if replica.groups.get(key) is each.members}
-        self._written.intersection_update(replica.nodes)
+        self._forget_dropped_groups()
         groups = [key for key in nodes if key in replica.groups and key not in but]
         self._in_use.update(groups)
         if unwatched := [key for key in groups if key not in self._watched]:
@@ -136,6 +135,11 @@ class Writes:
                 self._watch_attributes(node.body.serial, ())
             elif node.body.slot is not None:
                 self._watch_attributes(node.body.slot.serial, node.body.slot.path)
+
+    def _forget_dropped_groups(self) -> None:
+        groups = self._replica.groups
+        self._watched = {key: each for key, each in self._watched.items() if groups.get(key) is each.members}
+        self._written.intersection_update(self._replica.nodes)
 
     def _is_mostly_mapped(self, key: str, group: Node) -> bool:
         """Whether it is mostly arrays in a file, which is mapped again sooner than it could be hashed."""
@@ -174,6 +178,7 @@ class Writes:
 
     def changed_groups(self) -> list[Members]:
         """Return the groups that have been written to, and undo nothing. Each is looked at once after `watch`."""
+        self._forget_dropped_groups()
         in_use, self._in_use = self._in_use & self._watched.keys(), set()
         self._written.update(key for key in in_use if not self._watched[key].checkpoint.is_unchanged())
         self._attributes, self._own_containers = {}, []
