@@ -1,9 +1,8 @@
 """One object in the kernel is one object in a worker, and what was imported is the worker's own import."""
 
-import multiprocessing
-
 import pytest
 
+from tests.libraries.adapters.work import METHODS
 from tests.notebooks import play
 
 pytestmark = pytest.mark.core
@@ -203,7 +202,7 @@ def test_an_argument_has_the_kernels_content_whatever_tasks_did_to_the_workers_o
     play(warm, notebook)
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_a_dict_that_another_module_imported_first_loses_what_the_kernel_deletes(warm, method):
     source = "import threading\nOPTIONS = {'tol': 1, 'old': 2, 'lock': threading.Lock()}\n"
     (warm.folder / f"conf_{method}.py").write_text(source, encoding="utf-8")
@@ -254,7 +253,7 @@ def test_an_imported_dicts_entry_that_stays_behind_for_a_lock_inside_it_is_warne
     assert [each["code"] for each in result.warnings] == ["NB103"]
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_keys_that_came_and_went_between_calls_leave_no_trace(warm, method):
     (warm.folder / f"table_{method}.py").write_text("TABLE = {'own': 1}\n", encoding="utf-8")
     notebook = f"""
@@ -280,7 +279,7 @@ def test_keys_that_came_and_went_between_calls_leave_no_trace(warm, method):
     play(warm, notebook)
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", METHODS)
 def test_an_object_that_raises_when_asked_its_class_stops_no_task_that_leaves_it_alone(warm, method):
     warm.run("import weakref\ngone = weakref.proxy(set())\nNODE = {'parent': gone, 'size': 3}")
     warm.portable("""

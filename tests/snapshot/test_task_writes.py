@@ -176,6 +176,17 @@ WHERE_GLOBALS_ARE_COPIED = {
         assert got == [(x % 2 * x, x % 2 * x) for x in range(8)], got
         assert [function() for function in each(fit, range(4))] == [0, 1, 2, 3]
     """,
+    "results that are views of a global table": """
+        # %% portable
+        import pandas
+        table = pandas.DataFrame({"depth": [0.0, 0.0]})
+        def column(x):
+            if x % 2:
+                table.loc[0, "depth"] = x
+            return table["depth"].to_numpy()
+        # %%
+        assert (got := [view[0] for view in each(column, range(8))]) == [x % 2 * x for x in range(8)], got
+    """,
     "a class that a task makes belongs to the notebook": """
         # %% portable
         import dataclasses
@@ -195,6 +206,8 @@ WHERE_GLOBALS_ARE_COPIED = {
 @pytest.mark.parametrize("case", WHERE_GLOBALS_ARE_COPIED)
 @pytest.mark.parametrize("library", ["joblib", "dask"])
 def test_each_task_starts_from_the_kernels_values(request, library, case):
+    if "pandas" in WHERE_GLOBALS_ARE_COPIED[case]:
+        pytest.importorskip("pandas")
     play(request.getfixturevalue(library), WHERE_GLOBALS_ARE_COPIED[case])
 
 

@@ -22,6 +22,7 @@ from nbsafe.hooks.state import InheritedState
 
 # On Dask: the globals of the task that this thread, or coroutine, is running.
 running_namespace: ContextVar[dict[str, Any] | None] = ContextVar("nbsafe_namespace", default=None)
+_ANNOTATING = ("dataclasses", "typing", "typing_extensions")
 
 
 class _Shown(InheritedState):
@@ -33,7 +34,7 @@ def _names() -> dict[str, Any]:
 
 
 class _WithVariables(ModuleType):
-    """Only `vars()` gives the notebook's names.
+    """`vars()` gives the notebook's names, but its functions and classes are not attributes.
 
     Pickle looks for an unmarked function with `getattr`, and must not find an old copy that came as some task's helper.
     """
@@ -41,6 +42,13 @@ class _WithVariables(ModuleType):
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
         return _names()
+
+    def __getattr__(self, name: str) -> Any:
+        """From Python 3.15 `dataclasses` asks in this way, for what an annotation such as `"typing.ClassVar"` names."""
+        found = _names().get(name)
+        if name[:2] != "__" and (type(found) is ModuleType or getattr(found, "__module__", None) in _ANNOTATING):
+            return found
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
 
 class _WithAttributes(_WithVariables):

@@ -48,7 +48,7 @@ class Checkpoint:
         """It does not cover the objects whose ids are in `outside`."""
         self._session = session
         walk = Walk(list(roots), Reader(session, POOL), [outside] if outside else ())
-        self.objects, self._contents = walk.members, walk.contents()
+        self.objects, self._contents = walk.members | walk.internals, walk.contents()
         self._restorers: list[Callable[[], object]] = []
 
     def save_copies(self) -> None:
