@@ -2,6 +2,12 @@
 
 The walk is a model. It may choose what to look at and explain a failure, but a false alarm from it would stop a
 notebook that works. What is dropped here is not lost: if the call does fail, the adapter reports that.
+
+| The walk foresees | The evidence | Without it |
+| --- | --- | --- |
+| The pickler will raise | A trial with the library's own pickler does | Nothing is said |
+| A worker lacks a name | The trial's bytes ask for that name in `__main__` | As below |
+| A worker fails to load it | The real worker's failure, if its adapter hears of that | A warning that stops nothing |
 """
 
 from __future__ import annotations

@@ -60,6 +60,8 @@ class _LatestCall(NamedTuple):
 
 
 class Guard:
+    """There is one for each `%load_ext`. It holds pools only weakly, and no task once its check has ended."""
+
     def __init__(self, sources: Sources, settings: GuardSettings) -> None:
         self.sources, self.settings = sources, settings
         self._pools: weakref.WeakKeyDictionary[object, PoolState] = weakref.WeakKeyDictionary()
@@ -78,6 +80,11 @@ class Guard:
     # Before a call.
 
     def departing(self, route: Route, objects: Objects) -> ParallelCallError | TaskWatcher | None:
+        """Checks the call, unless it is one of a loop that has been checked lately.
+
+        A check takes a few milliseconds, and a sampler may make a call every millisecond. A bad task that slips through
+        is still explained when the library fails on it.
+        """
         if self._cell is not self.sources.current:
             self._start_cell()
         loop = self._loops.setdefault(_likeness(route, objects), _Loop())
@@ -92,6 +99,7 @@ class Guard:
         return error or watch
 
     def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, TaskWatcher | None]:
+        """Runs the rules. A pool's start is a call too, whose objects are its initializer and `initargs`."""
         call, watch = self._walk(route, objects), None
         is_initializer = "initializer" in objects
         if route.pool is not None and not is_initializer:
@@ -114,6 +122,7 @@ class Guard:
         return self.report(call, problems), watch
 
     def _as_if_spawned(self, forked: CheckedCall) -> list[Problem]:
+        """For `assume_spawn`. The call does work here, so none of these problems may stop it."""
         call = self._walk(forked.route._replace(start_method="spawn", inherited=False, hangs=False), forked.objects)
         # There, locks would have been made for spawned workers too.
         call.found.obstacles = [each for each in call.found.obstacles if each.cause != "fork_lock"]

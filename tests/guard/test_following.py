@@ -264,7 +264,7 @@ def test_nb105(warned):
 
 def test_nb201(warned):
     reader = warned("NB201", "STEP = 2\ndef task(x):\n    yield STEP * x", IN_JOBLIB)
-    reader.replace("turn a generator into a `list`", "delayed(task)", "delayed(lambda x: list(task(x)))")
+    reader.replace("turn the generator into a `list`", "delayed(task)", "delayed(lambda x: list(task(x)))")
     reader.gets([[each] for each in EVENS])
 
 

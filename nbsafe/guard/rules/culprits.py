@@ -68,6 +68,7 @@ def outermost_known(path: ObjectPath) -> ObjectPath | None:
 
 
 def _culprit(call: CheckedCall, obstacle: Obstacle) -> Culprit:
+    """Chooses the code. What is inside a connection or the like is that object's matter, whatever its own cause."""
     path, library = obstacle.path, call.route.call
     obj, holder, known = path.obj, (path.parent or path).obj, outermost_known(path)
     if obstacle.cause != "notebook" and known and known is not path:

@@ -30,6 +30,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _unsendable(call: CheckedCall, obstacle: Obstacle) -> Problem:
+    """The message names what the user knows, such as `session`; the path goes on to the lock inside it."""
     culprit = outermost_known(obstacle.path) or obstacle.path
     shown = _library_object_around(culprit) or culprit
     name, variable = call.namer.parts(shown)[-1], call.namer.variable(shown.obj)
@@ -68,7 +69,7 @@ def advice_for(call: CheckedCall, path: ObjectPath, kind: ObjectKind) -> tuple[s
     """The help for an object of this kind, which depends on what holds it; and notes to read beforehand."""
     holder = next((step for step in path.upwards() if step.step not in ("item", "key", "hidden")), path)
     if holder.step == "attribute" and holder.parent and is_users_own(holder.parent.obj):
-        return f"do not keep it on the object: {kind.advice}", []
+        return f"take it off the object; {kind.advice}", []
     if holder.is_global and kind.can_reopen and (reopening := Reopening(call, str(holder.key))):
         return reopening.advice(), reopening.notes()
     return kind.advice, []

@@ -20,8 +20,12 @@ from nbsafe.guard.rules.advice import marking
 from nbsafe.libraries.listener import Returned
 
 _CODE_AND_ADVICE = {
-    "result": ("NB201", "return plain data, such as numbers, lists, arrays or tables; turn a generator into a `list`"),
+    "result": ("NB201", "return plain data, such as numbers, lists, arrays or tables"),
     "exception": ("NB202", "catch it inside the task, and raise `RuntimeError(str(error))` instead"),
+}
+_ADVICE_BY_TYPE = {
+    "generator": "turn the generator into a `list` inside the task; a function that uses `yield` gives one",
+    "coroutine": "send a plain function that runs the `async` one with `asyncio.run(...)`",
 }
 # The libraries pass on the worker's error only as text, which may hold values. Only this name is taken from it.
 _UNPICKLABLE_TYPE = re.compile(r"(?:[cC]annot|[cC]an\\*'t) pickle \\*'([\w.]+)\\*' (?:object|instances)")
@@ -32,7 +36,10 @@ def explain(call: CheckedCall, kind: Returned, task: str | None, error: BaseExce
     code, advice = _CODE_AND_ADVICE[kind]
     source, path = f"`{task}`" if task else "the task", ["task", *filter(None, [task]), kind]
     if culprit is None:
-        return Problem(code, (kind,), f"the {kind} of {source} cannot come back", path, (_why_unsent(error),), advice)
+        held = _type_that_failed(error)
+        note = f"it holds {f'an object of type `{held}`,' if held else 'something'} which the worker cannot copy"
+        advice = _ADVICE_BY_TYPE.get(held, advice)
+        return Problem(code, (kind,), f"the {kind} of {source} cannot come back", path, (note,), advice)
 
     name, verb = culprit.__name__, "returned" if kind == "result" else "raised"
     message = f"{source} {verb} {with_article(f'`{name}`')}, which the kernel cannot rebuild"
@@ -49,8 +56,8 @@ def explain(call: CheckedCall, kind: Returned, task: str | None, error: BaseExce
     return Problem(code, (kind,), message, [*path, name], (note,), advice, places, remedy, when_loading=True)
 
 
-def _why_unsent(error: BaseException) -> str:
+def _type_that_failed(error: BaseException) -> str:
     reason = vars(error).get("exc")  # `MaybeEncodingError` keeps it apart from the result's repr
     text = reason if isinstance(reason, str) else " ".join(part for part in error.args if type(part) is str)
     match = _UNPICKLABLE_TYPE.search(text)
-    return f"it holds {f'an object of type `{match[1]}`,' if match else 'something'} which the worker cannot copy"
+    return match[1] if match else ""

@@ -18,6 +18,7 @@ from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import variables
 from nbsafe.guard.rules.advice import advice_for_new_pool, marking
 from nbsafe.guard.walk.findings import GlobalRead
+from nbsafe.guard.workers.fingerprints import of_attributes
 from nbsafe.guard.workers.pools import KernelAtFork
 
 
@@ -59,8 +60,19 @@ def _stale_reads(call: CheckedCall, at_fork: KernelAtFork) -> list[GlobalRead]:
     for read in call.found.reads:
         if read.way == "inherited":
             first_reads.setdefault(read.name, read)
-    # A global that the task fills itself is a cache: trying the task in the kernel changes it, but no result.
-    caches = {name for code in call.found.codes for name in changes(code).changed if name in at_fork.variables}
     workers_own = call.pool.initializer.assigns.union(*(global_use(code).assigned_first for code in call.found.codes))
-    names = (first_reads.keys() & variables().keys()) - workers_own - caches
-    return [read for name, read in first_reads.items() if name in names and not at_fork.has_current(name)]
+    names = (first_reads.keys() & variables().keys()) - workers_own
+    differing = [read for name, read in first_reads.items() if name in names and not at_fork.has_current(name)]
+    return [read for read in differing if read.name not in at_fork.variables or not _is_cache(call, read, at_fork)]
+
+
+def _is_cache(call: CheckedCall, read: GlobalRead, at_fork: KernelAtFork) -> bool:
+    """Whether only what the task itself writes has changed, as in `CACHE[x] = ...` or `self.calls += 1`.
+
+    Trying such a task in the kernel changes the global, but no result.
+    """
+    written = [changes(code) for code in call.found.codes]
+    now, then = of_attributes(variables()[read.name]), at_fork.attributes[read.name]
+    differing = {attribute for attribute in now if now[attribute] != then.get(attribute)}
+    has_only_those = bool(differing) and not differing.difference(*(each.attributes for each in written))
+    return has_only_those or any(read.name in each.changed for each in written)

@@ -29,6 +29,7 @@ _ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
+    """Judges the latest change to each attribute, so that one which has been put back is not reported."""
     if not call.found.functions or PASSED_ON.issuperset(call.found.modules):
         return
     relevant = [change for change in changes_in(call.sources, call.found.modules) if _path_to(call, change.target)]

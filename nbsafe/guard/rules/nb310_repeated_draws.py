@@ -127,6 +127,7 @@ def _shape(visit: Visit) -> tuple[object, ...]:
 
 
 def _is_copied(call: CheckedCall, visit: Visit) -> bool:
+    """Whether workers start from the kernel's state. One that a spawned worker imports is seeded afresh there."""
     if any(visit.obj is each for each in library_generators().values()):
         return visit.way == "cloudpickle"  # as after `from numpy.random import rand`; otherwise it goes by name
     return visit.way != "imported" or call.is_forked

@@ -46,6 +46,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _lost_sharing(call: CheckedCall, read: GlobalRead, writer: str, views: list[GlobalRead]) -> Iterator[Problem]:
+    """For an array that the task writes to. Each array is pickled by itself, so its copy shares memory with nothing."""
     array = read.path.obj
     if arrays.shares_memory(array):
         if arrays.reduce_mapped_file(array) is None:  # a mapped file does stay shared

@@ -54,6 +54,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _held_by(obj: object) -> list[Any]:
+    """Where the search goes on from this object."""
     if type(obj).__name__ == "CachingFileManager":  # private: xarray keeps the files of all datasets in one cache
         held = attributes(obj)
         return [held["_cache"].get(held["_key"])] if {"_cache", "_key"} <= held.keys() else []

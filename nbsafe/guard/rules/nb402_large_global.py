@@ -32,18 +32,14 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     for name, size in sizes.items():
         if size < LARGE_GLOBAL_BYTES:
             continue
-        if call.route.pickler == "dask":
-            advice = f"send it once with `client.scatter({name})`, and pass what that returns as an argument"
-        else:
-            reader = paths[name].parent or paths[name]
-            advice = f"so that each worker gets it once, {marking(call, [(reader.obj, reader)]).help}"
+        reader = paths[name].parent or paths[name]
+        advice = f"so that each worker gets it once, {marking(call, [(reader.obj, reader)]).help}"
         message = f"`{name}` ({size / 1e6:,.0f} MB) is copied again and again as the tasks go"
         note = "copying it may take longer than the work"
         yield Problem("NB402", (name,), message, call.namer.parts(paths[name]), (note,), advice)
 
 
 def _is_copied_each_time(call: CheckedCall, visit: Visit) -> bool:
-    if visit.way == "snapshot":  # local workers read it from one temporary file
-        return call.route.pickler == "dask" and not visit.if_marked
+    """A portable task's globals go to each worker once, and joblib maps large arrays from a file."""
     is_memory_mapped = call.route.call.startswith("joblib") and type(visit.obj).__module__ == "numpy"
     return visit.way == "cloudpickle" and (call.route.pickler == "dask" or not is_memory_mapped)

@@ -84,6 +84,7 @@ class Reopening:
         return True
 
     def _add_configuration(self) -> None:
+        """Adds the later statements that configure those objects, and notes the others that may."""
         for position in range(min(self._lines) + 1, len(self._statements)):
             place, node = self._statements[position]
             if position in self._lines or isinstance(node, (*SCOPES, ast.With)) or self._names.isdisjoint(_reads(node)):
@@ -106,6 +107,7 @@ class Reopening:
         return all(kinds.is_handle(notebook().get(name)) for name in _binds(node))
 
     def _configures(self, effect: Effect) -> bool:
+        """True for an assignment and for `conn.execute("pragma ...")`; false for `conn.execute("insert ...")`."""
         if effect.names[0] not in self._names or effect.kind == "name":
             return False
         if not isinstance(effect.node, ast.Call) or effect.kind != "call":
@@ -129,6 +131,7 @@ class Reopening:
         return notes
 
     def advice(self) -> str:
+        """The help: the lines, where to put them, and what to do first."""
         call, lines = self._call, self.lines
         block = code_block(line.source for line in lines)
         last = lines[-1].place
@@ -145,6 +148,7 @@ class Reopening:
         return f"{advice}or, to {verb} it once in each worker, copy only those lines to {where}"
 
     def _commit_first(self) -> str:
+        """The line must go into the cell too, or the rows would be uncommitted again after a restart."""
         connection = next(
             (name for name in sorted(self._names) if kinds.may_have_uncommitted(notebook().get(name))), None
         )

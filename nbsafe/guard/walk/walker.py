@@ -67,6 +67,17 @@ def walk(
 
 
 class _Walker:
+    """One walk. Each `visit_…` method records what is wrong with one kind of object, and queues its parts.
+
+    An object is visited once for each way by which it may reach the worker, since the way decides what can go wrong and
+    what comes along. For `def task(): return helper(TABLE)`:
+
+        "pickle"        sends the name `task`, which a spawned worker lacks
+        "cloudpickle"   sends its code, and copies of `helper` and `TABLE`
+        "replayed"      makes it again from its source; `helper` and `TABLE` then go by "snapshot"
+        "inherited"     sends nothing, so `TABLE` is as it was at the fork
+    """
+
     def __init__(self, route: Route, limits: WalkLimits, is_inherited: Callable[[str], bool]) -> None:
         self.route, self.limits, self.is_inherited = route, limits, is_inherited
         self.is_forked = route.start_method == "fork"
@@ -99,6 +110,7 @@ class _Walker:
         return self.found
 
     def visit(self, visit: Visit) -> None:
+        """The order matters: a portable definition is replayed, whatever kind of object it is."""
         obj = visit.obj
         cls = type(obj)
         if cls in ATOMS or cls in CONTAINERS:
@@ -144,6 +156,7 @@ class _Walker:
             self.add(visit.to(path, way))
 
     def add_when_mentioned(self, visit: Visit) -> None:
+        """For a member of a class or module. A `save` method that reads a connection does not fail a task of `fit`."""
         name = str(visit.path.key)
         if name in self.mentioned:
             self.add(visit)
@@ -192,6 +205,7 @@ class _Walker:
         self.weigh(visit, sys.getsizeof(visit.obj))
 
     def visit_instance(self, visit: Visit) -> None:
+        """Any object but code and the built-in containers. Those that are slow or harmful to reduce come first."""
         path, obj = visit.path, visit.obj
         its_class = path.to(type(obj), "hidden")
         numpy = sys.modules.get("numpy")
@@ -284,6 +298,7 @@ class _Walker:
         return False
 
     def visit_by_name(self, visit: Visit, module: str, name: str) -> None:
+        """For what is pickled as `module.name`. Pickle checks that name in the kernel, and the worker looks it up."""
         obj = visit.obj
         if module not in _MAIN and type(obj) is BuiltinFunctionType:
             self.uses_module(visit, module)
@@ -298,7 +313,7 @@ class _Walker:
             self.found.reads.append(GlobalRead(name.partition(".")[0], visit.path, "inherited", None))
             self.add(visit.by("inherited"))
         elif files.workers_may_define(self.route, name):
-            pass
+            pass  # in a script, a spawned worker runs the file that defines it
         elif visit.way == "dill" and type(obj).__name__ == "_lru_cache_wrapper":  # dill sends it by value after all
             self.follow(visit, parts.wrapped_functions(visit.path))
         else:
@@ -329,6 +344,7 @@ class _Walker:
     # Code, and what it reads.
 
     def visit_module(self, visit: Visit) -> None:
+        """Only the user's own are entered: a library's code is the same in every process."""
         name = attributes(visit.obj).get("__name__", "")
         if visit.way == "pickle":
             self.obstruct("unpicklable", visit)
@@ -341,6 +357,7 @@ class _Walker:
                 self.add_when_mentioned(visit.to(member, "imported"))
 
     def visit_class(self, visit: Visit) -> None:
+        """Queues its bases, and those of its members that the task may use."""
         path, cls = visit.path, visit.obj
         has_own_reducer = visit.way in PICKLED and type(cls) in copyreg.dispatch_table  # for its metaclass
         if picklers.is_singleton(cls) or has_own_reducer or self.goes_by_name(visit):
@@ -405,6 +422,10 @@ class _Walker:
                     self.found.module_reads.setdefault((module, name), step)
 
     def visit_notebook_globals(self, visit: Visit) -> None:
+        """Records each global that a function of the notebook names, and follows it by the way that it will go.
+
+        Unless told to recurse, dill sends no globals: a forked worker uses its own, and a spawned one has none.
+        """
         function, way = visit.obj, visit.way
         use, namespace = global_use(function.__code__), function.__globals__
         dill_leaves_globals = way == "dill" and not picklers.dill_sends_globals()
@@ -432,6 +453,7 @@ class _Walker:
                 self.add(visit.to(step, way)._replace(used=is_read))
 
     def add_portable_global(self, visit: Visit, is_sent: bool) -> None:
+        """For a global that portable code reads. What a forked worker has inherited need not be picklable."""
         name, obj = str(visit.path.key), visit.obj
         if not is_sent:  # a set-up cell binds it in each worker
             if is_a(obj, ModuleType) or (own_name(obj) and not is_from_notebook(obj)):
@@ -450,6 +472,7 @@ class _Walker:
                 self.obstruct("overload", visit.to(visit.path.to(overload, "hidden")))
 
     def visit_compiled(self, visit: Visit) -> None:
+        """For one of numba's objects. It leads on to the Python functions that it was compiled from."""
         path, obj, way = visit.path, visit.obj, visit.way
         is_sent = way in PICKLED or way == "kept"
         if is_sent and self.any_portable and registry.is_portable(compiled.defining_object(obj)):

@@ -11,6 +11,7 @@ task (NB401). What is sent to workers never depends on one: snapshots use the ex
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable
@@ -52,6 +53,14 @@ def fingerprint(value: object, *, inside_libraries: bool = False) -> int:
         return hash(_Describer(inside_libraries).describe(value, _DEPTH))
     except Exception:  # another thread is changing it, or its class is odd
         return id(value)
+
+
+def of_attributes(value: object) -> dict[str, int]:
+    """The fingerprint of each public attribute, for an instance of one of the user's classes. Else it is empty."""
+    with contextlib.suppress(Exception):  # its class is odd
+        if is_users_own(value) and not own_name(value):
+            return {name: fingerprint(each) for name, each in _state_of(value).items()}
+    return {}
 
 
 def of_code(code: CodeType) -> Hashable:

@@ -31,7 +31,7 @@ from nbsafe.guard.sources import Sources
 from nbsafe.guard.walk.findings import INITIALIZERS, WalkFindings
 from nbsafe.guard.workers.assignments import changes_in
 from nbsafe.guard.workers.files import modified
-from nbsafe.guard.workers.fingerprints import fingerprint, of_code
+from nbsafe.guard.workers.fingerprints import fingerprint, of_attributes, of_code
 from nbsafe.guard.workers.threads import KernelThreads
 
 _TOGETHER = 1.0  # seconds; workers that start closer to each other than this are taken to hold the same
@@ -63,6 +63,7 @@ class ModuleVersion:
                     self.code[name, member] = function.__code__
 
     def was_edited_since(self, earlier: ModuleVersion) -> bool:
+        """False for a module that was reloaded unchanged, or whose own functions have changed its variables."""
         if self.spec is not earlier.spec and (self.data != earlier.data or self.code.keys() != earlier.code.keys()):
             return True
         # IPython's autoreload may replace a function's code without reloading its module.
@@ -77,6 +78,7 @@ class KernelAtFork:
         values = variables()
         self.ids = {name: id(value) for name, value in values.items()}
         self.variables = {name: fingerprint(value) for name, value in values.items()}
+        self.attributes = {name: of_attributes(value) for name, value in values.items()}
         changed = {change.target for change in changes_in(sources, user_modules())}
         self.module_attributes = {target: fingerprint(target.value()) for target in changed}
         self.threads = KernelThreads.now()
@@ -160,6 +162,7 @@ class PoolState:
         return at_fork is None or at_fork.ids.get(name) == id(notebook().get(name))
 
     def add_worker(self, has_ended: Callable[[], bool] | None = None, forked_from: Sources | None = None) -> None:
+        """Notes what a worker that starts now will hold. A pool's workers start together, so that is done once."""
         if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
             if forked_from is None:
                 self.groups.append(WorkerGroup(dict(self.latest_modules)))
