@@ -233,7 +233,7 @@ class ExportPickler(pickle.Pickler):
             reduced = reducer(obj) if reducer else obj.__reduce_ex__(_PROTOCOL)
         if not isinstance(reduced, str):
             return reduced
-        module = getattr(obj, "__module__", None) or pickle.whichmodule(obj, reduced)
+        module = getattr(obj, "__module__", None) or pickle.whichmodule(obj, reduced)  # type: ignore[attr-defined]
         self._require_importable(module, reduced)
         return NotImplemented
 
