@@ -118,14 +118,14 @@ def _places_of(searches: list[Findings], call: Call, origin: Origin) -> Places:
     return places
 
 
-def _snapshot_with(group: str, call: Call, origin: Origin) -> snapshots.OutgoingSnapshot:
-    taken: snapshots.OutgoingSnapshot = next(each for each in reversed(call.snapshots[origin]) if group in each.nodes)
+def _snapshot_with(group: str, call: Call, origin: Origin) -> Any:
+    """Return one of the call's snapshots from which a worker can load this group."""
+    taken = next(each for each in reversed(call.snapshots[origin]) if group in each.nodes)
     if not taken.leaves_out_inherited:
         return taken
     # A forked worker in which a task has changed the object needs its pickle after all.
     roots = (*taken.definitions, *(key for key in taken.nodes if key.startswith(GLOBAL)))
-    taken = call.take_snapshot(origin, roots, whole=True)
-    return taken
+    return call.take_snapshot(origin, roots, whole=True)
 
 
 def _mapped_by_joblib(objects: dict[int, Any], threshold: int | None) -> set[int]:
