@@ -123,6 +123,19 @@ def test_an_edit_is_compiled_and_no_edit_is_not(notebook, name):
         assert compiled.in_kernel == []
 
 
+@pytest.mark.core
+def test_loaded_code_is_parsed_only_when_a_new_caller_links_to_it(notebook):
+    """That rests on numba's private names. If they move, loading still works, but takes twice as long."""
+    source = "@njit\ndef ranked(x): return np.sort(x)[0] + 0.125"
+    for _ in range(2):
+        notebook.portable(source)
+        assert notebook.value("float(ranked(np.ones(2)))") == 1.125
+    parsed = "[each.library._get_module_for_linking.cache_info().currsize for each in ranked.overloads.values()]"
+    assert notebook.value(parsed) == [0]
+    assert notebook.value("njit(lambda: 2 * ranked(np.ones(2)))()") == 2.25
+    assert notebook.value(parsed) == [1]
+
+
 @pytest.mark.slow
 def test_a_jitclass_follows_its_globals_across_kernels(open_notebook):
     source = """

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import pickle
 from collections.abc import Callable, Collection
 from types import FunctionType
@@ -43,6 +44,7 @@ class _MachineCode(NamedTuple):
     environments: dict[str, list[object]]  # by symbol: the Python constants of the function, and of each callee
     variables: list[str]
     external_symbols: list[str]
+    own_symbols: list[str]
 
 
 def variables_of(result: Any) -> set[str]:
@@ -66,8 +68,7 @@ def dump(result: Any, arguments: Arguments, tokens: Collection[str]) -> bytes:
     descriptor.typemap = descriptor.calltypes = descriptor.global_dict = descriptor.modname = descriptor.argtypes = None
     library = result.library
     environments = [environment.lookup_environment(name) for name in variables if name.startswith(symbols.ENVIRONMENT)]
-    module = library._final_module
-    declared = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
+    declared = [each.name for each in _symbols_in(library._final_module) if each.is_declaration]
     saved = _MachineCode(
         library=library.serialize_using_object_code(),
         descriptor=descriptor,
@@ -76,8 +77,13 @@ def dump(result: Any, arguments: Arguments, tokens: Collection[str]) -> bytes:
         environments={each.env_name: each.consts for each in (result.environment, *environments) if each is not None},
         variables=variables,
         external_symbols=[name for name in declared if binding.address_of_symbol(name)],
+        own_symbols=[each.name for each in _symbols_in(library._get_module_for_linking()) if not each.is_declaration],
     )
     return class_tokens.dumps(saved, tokens)
+
+
+def _symbols_in(module: Any) -> list[Any]:
+    return [*module.functions, *module.global_variables]
 
 
 def load(data: bytes, function: FunctionType, arguments: Arguments, context: Any) -> Any:
@@ -92,7 +98,7 @@ def load(data: bytes, function: FunctionType, arguments: Arguments, context: Any
     descriptor.modname = utils._dynamic_modname if function.__module__ is None else str(function.__module__)
     environments = {name: _environment(name, constants, function) for name, constants in saved.environments.items()}
     own_environment = environments[descriptor.env_name]
-    library = context.codegen().unserialize_library(saved.library)
+    library = _load_library(saved, context.codegen())
     if hasattr(library, "_reload_init"):  # newer releases of numba pass these on to its callers
         library._reload_init.update(saved.starters)
     entry_point = context.get_executable(library, descriptor, own_environment)
@@ -145,6 +151,23 @@ def _environment(name: str, constants: list[object], function: FunctionType) -> 
         environment.Environment._memo[name] = found
         _Environments.here().loaded.append(found)
     return found
+
+
+def _load_library(saved: _MachineCode, codegen: Any) -> Any:
+    """Loads the object code, and leaves the bitcode unparsed until a caller is compiled.
+
+    numba would parse it at once and list its symbols, which doubles the time of a load. So it is given empty bitcode,
+    and told the symbols. If the private names for that have moved, it loads in the usual way.
+    """
+    name, form, (object_code, bitcode) = saved.library
+    defined = getattr(codegen._engine, "_defined_symbols", None)
+    if type(defined) is not set or not hasattr(codegen._library_class, "_get_module_for_linking"):
+        return codegen.unserialize_library(saved.library)
+    library = codegen.unserialize_library((name, form, (object_code, binding.parse_assembly("").as_bitcode())))
+    library._shared_module = None
+    library._get_module_for_linking = functools.cache(functools.partial(binding.parse_bitcode, bitcode))
+    defined.update(saved.own_symbols)
+    return library
 
 
 def start_runtime(context: Any) -> None:
