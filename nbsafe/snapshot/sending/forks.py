@@ -237,7 +237,3 @@ class Inheritance:
                 if signature_in_memory(members, builder.reader) == signature:
                     found.groups[key], found.nodes[key] = Members(labels, members), node
                     self._own_groups.add(key)
-
-
-def inheritance_of(owner: Owner) -> Inheritance:
-    return Inheritance(owner)

@@ -1,3 +1,0 @@
-"""Moved to `snapshots.py`."""
-
-Costs = object
