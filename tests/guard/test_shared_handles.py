@@ -119,3 +119,45 @@ def test_only_netcdfs_classic_format_and_only_the_file_that_the_task_reaches(new
     }.items():
         found = paths(new_notebook.attempt(f"thing = {source}\n{CALL.format(2)}"))
         assert found == ["task → thing"] * is_shared, source
+
+
+@pytest.mark.slow
+def test_the_connection_that_a_requests_session_keeps(new_notebook):
+    pytest.importorskip("requests")
+    new_notebook.run("""
+        import http.server, requests
+        class Handler(http.server.SimpleHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        session = requests.Session()
+        session.trust_env = False
+        def task(_):
+            return len(session.headers)
+    """)
+    new_notebook.run(CALL.format(2))
+    result = new_notebook.attempt(f"session.get(f'http://127.0.0.1:{{server.server_port}}')\n{CALL.format(2)}")
+    assert paths(result) == ["task → session"]
+    assert "session = requests.Session()\nsession.trust_env = False\n" in result.warnings[0]["help"]
+
+
+@pytest.mark.slow
+def test_a_dataset_with_a_file_and_a_generator_in_a_forked_loader(new_notebook):
+    pytest.importorskip("torch")
+    new_notebook.run("""
+        from torch.utils.data import DataLoader, get_worker_info
+        Path("data").write_text("ab")
+        class Records:
+            def __init__(self):
+                self.file, self.rng = open("data"), np.random.default_rng()
+            def __len__(self):
+                return 2
+            def __getitem__(self, index):
+                return self.file.seek(index) + self.rng.random()
+        def start(_):
+            dataset = get_worker_info().dataset
+            dataset.file, dataset.rng = open("data"), np.random.default_rng()
+    """)
+    call = "list(DataLoader(Records(), num_workers=2, multiprocessing_context='fork', worker_init_fn={}))"
+    assert sorted(each["code"] for each in new_notebook.attempt(call.format(None)).warnings) == ["NB310", "NB313"]
+    new_notebook.run(call.format("start"))
