@@ -40,6 +40,7 @@ HIDING_PLACES = [
         "def tagged{n}(key):\n    return lambda f: functools.wraps(f)(lambda self: key)",
         "@tagged{n}({secret})\n    def use{n}(self): pass",
     ),
+    ("bound{n} = staticmethod(functools.partial(str.join, {secret}))", "def use{n}(self): return bound{n}"),
     ("", "token{n} = {secret}"),
     ("", "def use{n}(self, key={secret}, *, other=[{secret}]): return key"),
     ("", "def use{n}(self): return FROM_SETUP"),

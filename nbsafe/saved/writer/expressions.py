@@ -69,7 +69,7 @@ def reduce_wrapper(obj: Any) -> tuple[Any, tuple[Any, ...]] | None:
     if kind is property:
         return kind, (obj.fget, obj.fset, obj.fdel, obj.__doc__)
     if kind is _CACHED_FUNCTION and parts.is_notebook_function(obj.__wrapped__):
-        return helpers._cached, (obj.__wrapped__, obj.cache_parameters())
+        return helpers._cached, (obj.__wrapped__, *obj.cache_parameters().values())
     return None
 
 
@@ -171,7 +171,7 @@ class _ExpressionWriter:
         if kind is range:
             return self._call(range, repr(value.start), repr(value.stop), repr(value.step))
         if reduced := reduce_wrapper(value):
-            return self._call(reduced[0], *self._without_literals(reduced[1]))
+            return self._call(reduced[0], *self._each(reduced[1]))
         if package == "numpy":
             return self._numpy_object(value)
         if registry.is_portable(kind):
@@ -182,7 +182,7 @@ class _ExpressionWriter:
         raise _NoExpression
 
     def _without_literals(self, values: Iterable[object]) -> list[str]:
-        """Write the parts of one number, or a wrapper's options. No cell need spell those out."""
+        """Write the parts of one number, which no cell need spell out."""
         count = len(self.literals)
         texts = self._each(values)
         del self.literals[count:]

@@ -54,10 +54,10 @@ def _closure(maker, cells):
     return types.FunctionType(maker(*cells).__code__, globals(), closure=cells)
 
 
-def _cached(function, options):
+def _cached(function, maxsize, typed):
     import functools
 
-    return functools.lru_cache(**options)(function)
+    return functools.lru_cache(maxsize, typed)(function)
 
 
 def _set_attributes(target, attributes):
