@@ -40,7 +40,7 @@ class CheckedCall:
     @property
     def settings_follow(self) -> bool:
         """Whether the task runs under the kernel's settings, as far as docs/tasks.md lists them."""
-        return self.route.takes_settings and self.found.has_portable and not self.route.starts_process
+        return self.route.surrounds_tasks and self.found.has_portable and not self.route.starts_process
 
     @property
     def setup_source(self) -> str:

@@ -43,7 +43,7 @@ class CellWatchers:
         """
         route = call.route
         # The adapter of a `Process` or a `DataLoader` has no tasks in hand. An unmarked one is wrapped only if forked.
-        shows_tasks = route.takes_settings and not route.starts_process and "task" in call.objects
+        shows_tasks = route.surrounds_tasks and not route.starts_process and "task" in call.objects
         can_look = call.settings_follow or (shows_tasks and call.is_forked and route.pickler != "dask")
         copied = nb310.copied_generators(call, with_globals=strict or not can_look)
         surely_many = route.call != "Process.start" and (strict or not shows_tasks)

@@ -50,7 +50,7 @@ def begin(hooks: Hooks, route: Route, objects: Objects, call: Call | None = None
         if (watch := hooks.departing(call.route, objects)) is not None:
             call.guard_surroundings = _with_messages(watch)
         managers.update_servers()
-        if route.takes_settings and route.is_local and any_portable():
+        if route.surrounds_tasks and route.is_local and any_portable():
             with surviving("reading the kernel's settings", surroundings.STALE_SETTINGS):
                 surroundings.surround(call)
         later_work, call.later_work = call.later_work, None

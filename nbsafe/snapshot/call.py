@@ -164,7 +164,7 @@ class Call:
         """Give what to send for one argument of a Dask task, so that it stays one object with the task's globals."""
         return (
             argument
-            if self._shared is None or not self.route.takes_settings
+            if self._shared is None or not self.route.surrounds_tasks
             else self._shared.in_argument(self, argument)
         )
 

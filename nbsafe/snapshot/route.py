@@ -25,7 +25,7 @@ class Route(NamedTuple):
     inherited: bool = False  # by a forked process; `pickler` is then the one that Windows and macOS would use
     reports: bool = False  # the adapter tells the guard when a worker cannot load the objects
     trial: Trial | None = None  # None if there is none, or the user has replaced the pickler
-    takes_settings: bool = False  # a portable task gets the surroundings in nbsafe/tasks. This needs a `pool`
+    surrounds_tasks: bool = False  # a portable task gets the surroundings in nbsafe/tasks. This needs a `pool`
     by_name: bool = False  # the objects themselves are known to go as names in `__main__`
     workers: int | None = None  # the most that the pool may have at once, where its adapter knows
     maps_arrays_over: int | None = None  # the size in bytes above which joblib maps an argument into memory

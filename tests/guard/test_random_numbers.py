@@ -67,6 +67,7 @@ TASKS = {
     "return in_a_library('random', 1000 * (i + 1))[0]": True,
     "return in_a_library('random', 1_000_000)[0]": True,
     "in_a_library('seed', i); return in_a_library('random')": False,
+    "return rng.spawn(1)[0].random()": True,
     "return rng.spawn(2)[i].random()": False,
     "return np.random.default_rng([i, root.entropy]).random()": False,
     "return random.random()": False,

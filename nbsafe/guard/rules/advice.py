@@ -124,7 +124,7 @@ def advice_to_bring_setup(call: CheckedCall) -> str:
 
 def advice_to_take_settings(call: CheckedCall) -> str | None:
     """For a setting that would follow the task, if that were portable. None if marking it would not help."""
-    task = _task_to_mark(call) if call.route.takes_settings and not call.route.starts_process else None
+    task = _task_to_mark(call) if call.route.surrounds_tasks and not call.route.starts_process else None
     return None if task is None else f"a portable task takes it along: {marking(call, [(task, None)]).help}"
 
 

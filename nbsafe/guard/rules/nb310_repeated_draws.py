@@ -15,8 +15,10 @@ Each copy gives the same numbers, so a simulation has far fewer samples than it 
 from __future__ import annotations
 
 import ast
+import contextlib
+import inspect
 from collections import Counter
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 from nbsafe.definitions.source.bytecode import global_use, nested_code
@@ -80,8 +82,10 @@ class CopiedGenerator(NamedTuple):
 def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGenerator]:
     """The generators that the first task takes along, unless its code seeds them or picks one of several."""
     is_seeded = _task_seeds(call) or any(map(_seeds, call.pool.initializer.mentions))
-    if not call.found.functions or is_seeded or "spawn" in call.found.names:
+    spawns_one = any(map(_spawns_one_child, call.found.codes))
+    if not call.found.functions or is_seeded or ("spawn" in call.found.names and not spawns_one):
         return []
+    with_globals |= spawns_one  # spawning does not move a generator, so no worker sees it
     kind_of = generator_kinds()
     found = [each for each in call.found.instances if kind_of(each.obj) and each.path.root not in INITIALIZERS]
     shapes = Counter(map(_shape, found))
@@ -106,6 +110,13 @@ def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGe
             CopiedGenerator(generator, (id(generator), state_of(kind, generator).digest), is_for_all, problem)
         )
     return copied
+
+
+def _spawns_one_child(code: CodeType) -> bool:
+    """Every copy of a generator has the same next child, so `rng.spawn(1)` repeats where `rng.spawn(n)[i]` does not."""
+    with contextlib.suppress(OSError):
+        return "spawn" in code.co_names and ".spawn(1)" in inspect.getsource(code)
+    return False
 
 
 def _task_seeds(call: CheckedCall) -> bool:

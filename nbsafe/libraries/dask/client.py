@@ -74,7 +74,7 @@ class _Clusters(ProcessState):
 
 def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
     can_surround = task_runner_name(sys.modules.get("distributed.worker")) is not None
-    return Route(call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, takes_settings=can_surround)
+    return Route(call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, surrounds_tasks=can_surround)
 
 
 def _is_local(client: Any) -> bool:
@@ -131,7 +131,7 @@ def prepare(
         if not call.has_begun:
             if is_checked:
                 calls.begin(hooks, call.route, first, call)
-            if call.route.takes_settings and any_portable():
+            if call.route.surrounds_tasks and any_portable():
                 with surviving("reading the kernel's settings", STALE_SETTINGS):
                     tickets.surround(call, client, is_on_this_machine=is_on_this_machine(client))
         if call.take_values(*first.values(), rest):
@@ -143,7 +143,7 @@ def prepare(
 
 def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
     """Prepare for what is not a graph. It is pickled on the client's event loop while the caller waits."""
-    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)._replace(takes_settings=False)), objects)
+    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)._replace(surrounds_tasks=False)), objects)
     if (watch := _Clusters.here().watches.get(client)) and search(objects.values()).definitions:
         watch.check(may_go_to_any_worker=False)
 
@@ -275,7 +275,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             is_portable = pickles.needs_nbsafe(data)
             if is_portable and (watch := _watch(hooks, client)):
                 watch.check(may_go_to_any_worker=not sending.is_confined())
-            if is_portable and sending.call.route.takes_settings:
+            if is_portable and sending.call.route.surrounds_tasks:
                 with surviving("sending the kernel's settings", STALE_SETTINGS):
                     sending.name_tasks()
                     tickets.annotate(msg, sending.call, sending.by_key, sending.look)

@@ -23,7 +23,7 @@ def hook_scheduler(hooks: Hooks, module: Any) -> None:
         trial = trials.with_cloudpickle if named.get("dumps", module._dumps) is module._dumps else None
         method = start_method_named(module.get_context().get_start_method())
         call = calls.begin(
-            hooks, Route("dask.compute", "cloudpickle", method, trial=trial, takes_settings=True), {"graph": dsk}
+            hooks, Route("dask.compute", "cloudpickle", method, trial=trial, surrounds_tasks=True), {"graph": dsk}
         )
         of_executor = Call(call.route)
         of_executor.is_portable = call.take_values(dsk)

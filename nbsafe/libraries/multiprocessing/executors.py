@@ -61,7 +61,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             call_queue,
             reports=reports,
             trial=trial,
-            takes_settings=True,
+            surrounds_tasks=True,
             workers=size,
         )
 

@@ -64,7 +64,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             hangs=True,
             reports=reports,
             trial=trial,
-            takes_settings=True,
+            surrounds_tasks=True,
             workers=pool._processes,
         )
 
