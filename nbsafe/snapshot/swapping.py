@@ -9,44 +9,49 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import is_instance, own_variables
+from nbsafe.definitions.parts import own_variables
 from nbsafe.graphs import reachable
 from nbsafe.snapshot.pickling import arrays
 
 
-def leading_to(targets: Iterable[int], objects: Mapping[int, Any]) -> set[int]:
+def leading_to(targets: Iterable[int], objects: dict[int, Any]) -> set[int]:
     """Return the ids of the targets and of those `objects` that hold one, at any depth. `objects` are by id.
 
     A class or a portable definition is never on the way: it is not made from what it holds.
     """
     ends = set(targets)
-    holders: dict[int, list[int]] = {}
-    for identity, obj in objects.items():
-        if identity not in ends and not is_instance(obj, type | ModuleType) and not registry.is_portable(obj):
-            for child in map(id, _children(obj)):
-                if child in objects or child in ends:
-                    holders.setdefault(child, []).append(identity)
-    return set(reachable(ends, lambda identity: holders.get(identity, ())))
+    kinds = set(map(type, objects.values()))
+    classes = {kind for kind in kinds if issubclass(kind, type)}
+    array_types = set(filter(arrays.is_array_type, kinds))
+    holders: defaultdict[int, list[int]] = defaultdict(list)
+    for identity in objects.keys() - ends - registry.portable_among(objects).keys():
+        obj = objects[identity]
+        if type(obj) not in classes:
+            for child in map(id, _held_by_array(obj) if type(obj) in array_types else gc.get_referents(obj)):
+                holders[child].append(identity)
+    return set(reachable(ends, holders.__getitem__))
 
 
-def _children(obj: Any) -> list[Any]:
-    if not arrays.is_array(obj):
-        return gc.get_referents(obj)
-    return [*own_variables(obj).values(), *(arrays.raw_bytes(obj).tolist() if obj.dtype.hasobject else ())]
+def _held_by_array(array: Any) -> list[Any]:
+    """The garbage collector does not look into arrays."""
+    return [*own_variables(array).values(), *(arrays.raw_bytes(array).tolist() if array.dtype.hasobject else ())]
 
 
 def swapped(
-    whole: Any, objects: Mapping[int, Any], replacements: Mapping[int, Any], new_globals: Mapping[int, dict[str, Any]]
+    whole: Any, objects: dict[int, Any], replacements: Mapping[int, Any], new_globals: Mapping[int, dict[str, Any]]
 ) -> Any:
     """Return `whole` with the `replacements` in it, and with `new_globals` for some of its functions.
 
     `objects` are all that it holds. Each table is by the id of the old object.
     """
+    if not replacements and not new_globals:
+        return whole
     on_the_way = leading_to([*replacements, *new_globals], objects)
     # `deepcopy` takes whatever is in its memo as copied already. By itself it would copy no function or cell.
     memo = {identity: obj for identity, obj in objects.items() if identity not in on_the_way} | dict(replacements)

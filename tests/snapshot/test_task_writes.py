@@ -41,7 +41,7 @@ WHERE_GLOBALS_ARE_COPIED = {
     "a table, a large array and a rebinding": """
         # %% portable
         import pandas
-        frame, large, calls = pandas.DataFrame({"price": [1.0, 2.0]}), numpy.zeros(300_000), 0
+        frame, large, calls = pandas.DataFrame({"price": [1.0, 2.0]}), numpy.zeros(600_000), 0
         def write(x):
             global calls, made
             frame["price"] *= x

@@ -150,7 +150,7 @@ class Turn:
             try:
                 memo: dict[int, Any] = {}
                 copies = {id(obj): copy.deepcopy(obj, memo) for obj in in_use.sharing_memory_among(objects)}
-                result = swapped(result, objects, copies, {}) if copies else result
+                result = swapped(result, objects, copies, {})
             except Exception:  # it cannot be copied, so the result keeps these and the replica loads others
                 in_use.give_up_groups()
         return result

@@ -36,6 +36,7 @@ from nbsafe.snapshot.receiving.replica import Replica
 from nbsafe.snapshot.records import GLOBAL, GROUP, POOL, SLOT, Node, Path, Recipe, Step, Value
 
 _LARGE_ARRAY = 1024 * 1024  # bytes
+_WORTH_MAPPING_AGAIN = 4 * 1024 * 1024  # bytes; a new mapping has to fault its pages in again
 _HASHED_PER_LOADED = 64  # about so many bytes of an array are hashed in the time that one byte of a pickle is loaded
 _CONTAINERS = (collections.OrderedDict, dict, set, list, collections.deque, bytearray)
 _REBINDABLE = (parts.VARIABLE, parts.CELL, parts.DEFAULT, parts.KEYWORD)
@@ -146,7 +147,7 @@ class Writes:
         if not (self._replica.groups[key].is_mapped and isinstance(group.body, Value) and group.body.pickled):
             return False
         stream, *buffers = group.body.pickled.sizes
-        return sum(buffers) >= _HASHED_PER_LOADED * stream
+        return sum(buffers) >= max(_WORTH_MAPPING_AGAIN, _HASHED_PER_LOADED * stream)
 
     def _groups_holding(self, key: str) -> list[str]:
         return [holder for holder in self._replica.table.holders_of(key) if holder.startswith(GROUP)]
