@@ -1,5 +1,11 @@
 """The package that generated modules and saved modules are imported from, in any process. Its `__path__` is the store.
 
+Pickle opens a function by importing its module, which for a portable one is `nbsafe.cells.<something>`. Importing this
+package puts a finder on `sys.meta_path`, and that answers for every such name:
+
+    a name that ends in `__saved`   an ordinary module, whose source `saved/opening.py` runs from the store
+    any other name                  an empty `GeneratedModule`, which finds each attribute when it is asked for
+
 Files name these modules, so the package can never be renamed. `definitions/module_names.py` shows the names.
 """
 
@@ -29,7 +35,11 @@ class StorePath:
 
 
 class StoreFinder:
-    """Accepts any name in the package: a module that the store lacks can still give the opener's own definitions."""
+    """Finds and loads the package's modules.
+
+    It accepts any name in the package. Even a module that the store lacks can give the definitions of the process that
+    opens the file.
+    """
 
     def find_spec(self, name: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name.rpartition(".")[0] == PACKAGE else None  # type: ignore[arg-type]
@@ -47,7 +57,10 @@ sys.meta_path.insert(0, StoreFinder())
 
 
 def __getattr__(name: str) -> object:
-    """The kernel makes its modules without importing them."""
+    """Gives a submodule from `sys.modules`.
+
+    An import sets a submodule as an attribute of its package, but the kernel makes its modules without importing them.
+    """
     try:
         return sys.modules[f"{__name__}.{name}"]
     except KeyError:

@@ -43,6 +43,8 @@ importlib.import_module("nbsafe.transport")
 
 
 class _Installation(InheritedState):
+    """Whether numba is hooked in this process, and whether it ever has been."""
+
     def __init__(self) -> None:
         self.present: list[Patches] = []  # one item while the hooks are in place, and else none
         self.has_been_made = False  # stays true after `%unload_ext`
@@ -68,7 +70,11 @@ def install(patches: Patches) -> None:
 
 
 def install_for_good() -> None:
-    """Hooks numba in a process that is sent one of its objects before, or without, any definition."""
+    """Hooks numba in a process that is sent one of its objects before, or without, any definition.
+
+    Nothing undoes these hooks. It does nothing if numba has been hooked before, so that loading a pickle does not
+    reverse `%unload_ext`.
+    """
     if not _Installation.here().has_been_made:
         install(Patches())
 

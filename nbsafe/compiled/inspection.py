@@ -1,4 +1,13 @@
-"""Answers what the guard and the magics ask about numba's objects, in the kernel. It does not import numba."""
+"""Answers what the guard, the magics and export ask about numba's objects, in the kernel. It does not import numba.
+
+    describe           what is this called in a warning?
+    defining_object    which object's cell must be marked for it to travel?
+    python_functions   which Python code is behind it, whose globals a worker will need?
+    unmarked_problem   would sending it fail, and why?
+    frozen_changes     has a global changed since numba compiled it in?
+
+Each takes any object at all, so a caller need not know whether it is numba's.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +35,10 @@ def describe(obj: object) -> str | None:
 
 
 def defining_object(obj: Any) -> object:
-    """The object whose cell has to be portable for `obj` to travel: an instance's class, say, or a pointer's cfunc."""
+    """The object whose cell has to be portable for `obj` to travel: an instance's class, say, or a pointer's cfunc.
+
+    For anything that has no such object behind it, that is `obj` itself.
+    """
     kind = kinds.kind_of(obj)
     if kind is Kind.STRUCTREF:
         return type(obj)
@@ -77,7 +89,7 @@ def unmarked_problem(obj: Any) -> str | None:
 
 
 def _unmarked_function_problem(obj: Any) -> str | None:
-    """numba sends most of its functions by value. These are the kinds that it cannot."""
+    """Why a numba function from an unmarked cell cannot be sent. None for most kinds, which numba sends by value."""
     kind = kinds.kind_of(obj)
     if kind is Kind.PARALLEL_UFUNC and pickle.whichmodule(obj, obj.__name__) in ("__main__", "__mp_main__"):  # type: ignore[attr-defined]
         return 'with target="parallel" only its name is sent, and workers do not have that name'

@@ -1,6 +1,14 @@
 """Tells numba's objects apart, and finds the Python code behind them, in any process and without importing numba.
 
 Each kind keeps its function, its compiler and its state under other private names. The rest of nbsafe asks here.
+
+These are numba's words, as this package uses them:
+
+    dispatcher   what `njit` returns. It holds compiled code for each signature, and chooses by the arguments' types.
+    kernel       of a ufunc: the function that `vectorize` or `guvectorize` decorates. It has a dispatcher of its own.
+    loop         the code that applies a kernel to whole arrays, for one set of item types
+    builder      what makes the loops, and from them a bare `numpy.ufunc`
+    lazy         still compiling for new types, as a function does that was given no signatures
 """
 
 from __future__ import annotations
@@ -71,7 +79,10 @@ class Makers(InheritedState):
 
 
 def kind_of(obj: object) -> Kind | None:
-    """None for anything that is not numba's. This runs none of the object's own code."""
+    """Which of numba's objects this is; None for anything else, including NumPy's own ufuncs.
+
+    The classes are looked up in `sys.modules`, so this imports nothing. Nor does it run any of the object's own code.
+    """
     for base in type(obj).__mro__:
         module, kind = _BY_NAME.get(base.__name__, ("", None))
         if kind is not None and getattr(sys.modules.get(module), base.__name__, None) is base:
@@ -118,7 +129,7 @@ def compiler_of(obj: Any) -> Any:
 
 
 def parameters_of(obj: Any) -> list[Any]:
-    """A numba function's or cfunc's, with the defaults as they were when it was decorated. Callers are given those."""
+    """The parameters of a numba function or cfunc, with the defaults as at its decoration. Callers are given those."""
     return list(compiler_of(obj).pysig.parameters.values())
 
 
@@ -194,5 +205,5 @@ def can_travel(class_type: Any) -> bool:
 
 
 def has_native_items(container: Any) -> bool:
-    """False for a typed List, Dict or Set that has never held anything, and so has no type or memory yet."""
+    """Whether a typed List, Dict or Set has its type and memory. A bare `List()` has neither until its first item."""
     return bool(container._typed)

@@ -77,7 +77,10 @@ def lay_out_deferred(objects: Iterable[object]) -> None:
 
 
 def reduce_structref_type(typ: Any) -> tuple[Any, ...]:
-    """Leaves out the type's name, which holds the address of any jitclass among its fields."""
+    """Pickles a structref's type without its name, which holds the address of any jitclass among its fields.
+
+    The type is compared by that name, so a copy that kept it would not equal the receiver's own.
+    """
     state = attributes_of(typ)
     del state["name"]
     return _structref_type, (type(typ), state)

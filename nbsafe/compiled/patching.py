@@ -54,7 +54,8 @@ class protected(surviving):
 def after(patches: Patches, owner: Any, name: str, risk: str = "") -> Callable[[Handler], None]:
     """Decorates `handler(result, *args, **kwargs)`, to run after each call of `owner.name` that returns.
 
-    Unless the handler returns None or fails, the caller gets what it returns in place of `result`.
+    Unless the handler returns None or fails, the caller gets what it returns in place of `result`. With a `risk`, a
+    fault in the handler is shown to the user, and not only logged.
     """
 
     def wrap(handler: Handler) -> None:
@@ -88,6 +89,7 @@ def instead(patches: Patches, owner: Any, name: str) -> Callable[[Handler], None
 
 
 def _fitting(owner: Any, name: str, handler: Handler) -> Any:
+    """Gives `owner.name`, having checked that it takes the parameters that `handler` names after its first."""
     original = getattr(owner, name)
     if not handler.__code__.co_flags & inspect.CO_VARARGS:
         _, *parameters = inspect.signature(handler).parameters

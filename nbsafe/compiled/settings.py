@@ -12,7 +12,7 @@ _LIMIT = "NBSAFE_COMPILE_CACHE_BYTES"  # 0 turns the cache off
 
 
 def configure(enabled: bool, limit_bytes: int) -> None:
-    """Leaves the environment untouched by the default settings."""
+    """Sets the cache's size, here and for workers that start later. The default leaves no variable set."""
     limit = max(limit_bytes, 0) if enabled else 0
     if limit == DEFAULT_LIMIT_BYTES:
         os.environ.pop(_LIMIT, None)

@@ -1,7 +1,12 @@
 """Lets a portable exception come back from a worker whatever its constructor takes.
 
-Pickle calls `cls(*error.args)`. For `OverLimit(value, limit)`, which hands one message to `Exception`, that raises in
-the pool's result thread, and the pool then waits for ever.
+    class OverLimit(Exception):
+        def __init__(self, value, limit):
+            super().__init__(f"{value} is over {limit}")
+
+Pickle makes an exception again by calling `cls(*error.args)`, which here passes one argument where two are needed. That
+raises in the pool's result thread, and the pool then waits for ever. So such a class is given a reducer as it is
+published, in the kernel and in workers alike.
 """
 
 from __future__ import annotations
@@ -29,15 +34,18 @@ def make_round_trip(cls: Any) -> None:
 
 
 def _builtin_base(cls: type) -> Any:
+    """The nearest exception class among its bases that is built into the interpreter, such as `ValueError`."""
     return next(base for base in cls.__mro__ if issubclass(base, BaseException) and not base.__flags__ & _HEAP_TYPE)
 
 
 @entry_point
 def _reduce(error: BaseException) -> tuple[Any, ...]:
+    """The `__reduce__` that `make_round_trip` gives: the built-in base's, with `rebuild` in place of the class."""
     _, arguments, *state = _builtin_base(type(error)).__reduce__(error)
     if upcalls.is_for_file():  # a file must open without nbsafe, so the two steps of `rebuild` are spelled out
         base = _builtin_base(type(error))
         made = OnLoad(base.__new__, type(error), *arguments)
+        # Loading the pair runs `__new__` and then `__init__`. Its first item is the exception.
         return operator.getitem, ((made, OnLoad(base.__init__, made, *arguments)), 0), *state
     return rebuild, (type(error), arguments), *state
 

@@ -24,7 +24,10 @@ def readable_stem(name: str) -> str:
 
 
 def notebook_behind(name: object) -> ModuleType | None:
-    """Find the module in which the cell of this generated module ran, if it ran in this process."""
+    """Find the module in which the cell of this generated module ran, which is usually `__main__`.
+
+    None if the name is not a generated module's, or if its cell did not run in this process or one that it forked from.
+    """
     module = sys.modules.get(name) if isinstance(name, str) and name.startswith(PACKAGE + ".") else None
     namespace: Any = getattr(module, "__dict__", None)
     is_here = any(origin.namespace is namespace for origin in registry.origins.values())

@@ -3,6 +3,14 @@
 Pickle saves a function or class only if `sys.modules[obj.__module__]` has that very object under its name. So each
 definition is *published* in a module for its cell, and its `__module__` becomes a tag that names that module. When a
 cell runs again, the older object moves to an alias of the module, and can still be sent.
+
+    def f(): ...    f.__module__ is    nbsafe.cells.f_0123456789ab
+    old = f
+    (run it again)  f.__module__ is    nbsafe.cells.f_0123456789ab
+                    old.__module__ is  nbsafe.cells.f_0123456789ab__5f3e9c01
+
+These modules are objects in `sys.modules`, and no file is run to make them. The file that `inspect` reads is written by
+`notebook/recording/module_files.py`.
 """
 
 from __future__ import annotations
@@ -74,13 +82,18 @@ class GeneratedModule(ModuleType):
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """The notebook's globals, in which `typing.get_type_hints` evaluates a class's annotations."""
         return self._namespace
 
     def __dir__(self) -> list[str]:
         return [name for name, _ in self._entries.items()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle saves a TypeVar as an attribute of its module's object."""
+        """Pickle the module as a plain namespace that holds references to its definitions.
+
+        A module cannot usually be pickled. This one must be, as cloudpickle saves a TypeVar as an attribute of its
+        module's object.
+        """
         parts = {name: definition.parts[self._path] for name, definition in self._entries.items()}
         reduced = {name: upcalls.reduce_reference(part) for name, part in parts.items()}
         return SimpleNamespace, (), {name: OnLoad(each[0], *each[1]) for name, each in reduced.items() if each}
@@ -89,6 +102,7 @@ class GeneratedModule(ModuleType):
         """Look among its definitions, then in the notebook, then in the store."""
         definition = self._entries.get(name)
         if definition is not None:
+            # Pickle looks a name up both to load it and to save it. Only a save that may be for a file is noted.
             if _unpickling.definition == id(definition):
                 _unpickling.definition = 0
             elif not (current.is_announced() or is_redirected()):
@@ -109,6 +123,7 @@ class GeneratedModule(ModuleType):
         return self._find_in_store(name)
 
     def _find_in_store(self, name: str) -> object:
+        """Find a name that a saved file asks for, and that no definition in this module has. See `saved/opening.py`."""
         find = upcalls.saved_modules.find
         try:
             found = find(self.__name__, name, is_imported=self._is_imported, is_first=self._is_new)
@@ -119,7 +134,11 @@ class GeneratedModule(ModuleType):
         return found
 
     def _would_be_pickled_as_mine(self, value: object) -> bool:
-        """No other process would find it here. Pickle asks every module for a ufunc, which has no `__module__`."""
+        """Whether pickle, if it found this global here, would save it under this module's name.
+
+        Such a global is hidden, as no other process would find it here. For an object with no `__module__`, such as a
+        ufunc, `pickle.whichmodule` asks every module, and names the first that has it.
+        """
         home = getattr(value, "__module__", None)
         return callable(value) if home is None else str(home) == self.__name__
 
@@ -141,17 +160,24 @@ class GeneratedModule(ModuleType):
             super().__delattr__(name)
 
     def _is_the_notebooks(self, name: str) -> bool:
+        """Whether setting or deleting this attribute should act on the notebook's global of that name."""
         return not name.startswith("__") and name not in self.__slots__ and notebook_behind(self.__name__) is not None
 
 
 def module_for_unpickler(definition: Definition, path: Path) -> str:
-    """Name the module in which this thread's unpickler is about to look for the part."""
+    """Name the module in which this thread's unpickler is about to look for the part.
+
+    It also notes the definition, so that the module does not take that look-up for one by a pickler.
+    """
     _unpickling.definition = id(definition)
     return definition.module_of(path)
 
 
 def received_object(name: str) -> object | None:
-    """Find the newest definition of that name among those that tasks have brought to this process."""
+    """Find the newest definition of that name among those that tasks have brought to this process.
+
+    It gives the definition's object, or None if there is none. One that still has its name comes before any other.
+    """
     replicas = list(registry.replicas.values())
     found = [each for replica in replicas for each in replica.definitions.values() if each.name == name and each.parts]
     return max(found, key=lambda each: (each.is_current, each.recipe.order)).obj if found else None
@@ -199,17 +225,20 @@ def published(module: str, name: str) -> tuple[Definition, Path] | None:
 
 
 def publish(definition: Definition, *, take_over: bool) -> None:
-    """Give a new definition its module and its tags.
+    """Make a new definition portable: enter it in the registry and in its cell's module, and tag its parts.
 
-    Two objects cannot share a name there, so one of them gets an alias: with `take_over`, the older one.
+    Two objects cannot share a name in one module, so one of them gets an alias. With `take_over` that is the older
+    one, as when a cell runs again in the kernel. Without it the older one keeps its place.
     """
     registry.register(definition)
     if not definition.parts:
         return
     module = module_named(definition.recipe.module, definition.namespace, take_over=take_over)
     names = {definition.name, name_in_pickles(definition)}
+    # Move the older definition of this name out to an alias, unless it lives in one already.
     if take_over and (rival := module._entries.pop(definition.name)) and rival.module == module.__name__:
         _settle(rival, _new_alias(rival))
+    # One of its names is still taken, so the new definition gets the alias.
     if any(name in module._entries for name in names):
         module._entries[definition.name] = module._entries.get(definition.name) or definition
         module = _new_alias(definition)
@@ -236,11 +265,16 @@ def _qualified_name(obj: Any) -> str:
 
 
 def _new_alias(definition: Definition) -> GeneratedModule:
+    """Make an empty module that is named after the definition's own, with a random ending."""
     return module_named(f"{definition.recipe.module}__{os.urandom(4).hex()}", definition.namespace)
 
 
 def _settle(definition: Definition, module: GeneratedModule) -> None:
-    """Enter the definition in this module, and tag its parts with that."""
+    """Enter the definition in this module, and tag with that module each part that pickle saves by name.
+
+    The tags are what keep a definition alive, since the registry and the module hold it weakly. One whose parts take
+    no tag is kept for the life of the process instead.
+    """
     definition.module = module.__name__
     for name in {definition.name, name_in_pickles(definition)}:
         module._entries[name] = definition
@@ -278,13 +312,19 @@ def _house(definition: Definition, path: Path, module: GeneratedModule) -> None:
 
 
 def _goes_by_name(obj: object) -> bool:
-    """True for a function or class, and for a wrapper with a reducer of its own, such as `functools.cache`'s."""
+    """Whether pickle would save the object as its module and name, and not as a copy.
+
+    True for a function or class, and for a wrapper with a reducer of its own, such as `functools.cache`'s.
+    """
     is_plain_instance = type(obj).__reduce__ is object.__reduce__ and not isinstance(obj, FunctionType | type)
     return bool(_qualified_name(obj)) and not is_plain_instance
 
 
 def _is_named_by_path(definition: Definition, path: Path) -> bool:
-    """Whether pickle, following the part's `__qualname__`, arrives at the part."""
+    """Whether pickle, following the part's `__qualname__`, arrives at the part.
+
+    It does for a method, `Model.fit`. It does not for a function that is held in a closure or a property.
+    """
     if not _goes_by_name(definition.obj) or isinstance(definition.parts[path], staticmethod | classmethod):
         return False
     if any(step[0] != VARIABLE and step != (ATTRIBUTE, "__func__") for step in path):

@@ -5,6 +5,13 @@ function inside it. A *slot* is a place in a part that the notebook can change a
 closure's cell. A slot is named by a `Step`, such as `("variable", "rate")`, and a part by the `Path` of steps that
 leads to it from the definition's object.
 
+    class Model:                     a part, whose path is ()
+        rate = 0.1                   its slot ("variable", "rate")
+        def fit(self, steps=10):     a part, whose path is (("variable", "fit"),), with the slot ("default", 0)
+
+A worker makes the parts by running the statement. After `Model.rate = 0.2` that is not enough, so the kernel reads the
+slot with `slots_of`, and the worker writes it with `set_slot`.
+
 The questions about objects at the top of this file run none of the user's code.
 """
 
@@ -48,7 +55,7 @@ def is_instance(obj: object, kinds: Any) -> TypeGuard[Any]:
 
 
 def own_variables(obj: object) -> Mapping[str, Any]:
-    """`vars`, without running any `__getattr__` of the user's."""
+    """`vars`, without running any `__getattr__` of the user's. Empty for an object that has no `__dict__`."""
     try:
         variables = (type if is_instance(obj, type) else object).__getattribute__(obj, "__dict__")
     except (AttributeError, TypeError):
@@ -113,9 +120,10 @@ def is_plain_data(value: Any, depth: int = 0) -> bool:
 
 
 def find_parts(root: object, given: Collection[int]) -> dict[Path, Any]:
-    """The parts under a definition's object, nearest first.
+    """The parts under a definition's object, by path and nearest first. Empty if the statement did not make the object.
 
-    `given` holds the ids of the objects that the statement was handed, and so did not make.
+    `given` holds the ids of the objects that the statement was handed, and so did not make. Nor did it make anything
+    that can be imported, or that is portable already.
     """
 
     def is_foreign(obj: Any) -> bool:
@@ -144,6 +152,8 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
         yield from (((ATTRIBUTE, name), member) for name, member in members.items())
     for step, child in slots_of(obj):
         how, name = step
+        # A class counts only if it was defined in this one's body. A method or a wrapped function counts whoever wrote
+        # it. Anything else must be a function of the notebook's, or a wrapper.
         if is_instance(child, type):
             is_part = is_instance(obj, type) and child.__qualname__ == f"{obj.__qualname__}.{name}"
         elif how == VARIABLE and (is_instance(obj, type) or name == "__wrapped__"):
@@ -155,12 +165,17 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
 
 
 def _wraps_function(obj: object) -> bool:
+    """Whether it is a decorator's wrapper: one with `__wrapped__`, or with a function of the notebook's as `func`."""
     variables = own_variables(obj)
     return "__wrapped__" in variables or is_notebook_function(variables.get("func"))  # cached_property
 
 
 def slots_of(part: Any) -> Iterator[tuple[Step, Any]]:
-    """Each of the part's slots, with its value."""
+    """Each of the part's slots, with its value.
+
+    Any part has the entries of its `__dict__`, and an abstract base class has its virtual subclasses. A function also
+    has its code, name, docstring, defaults and closure, and a `singledispatch` function has its implementations.
+    """
     variables = own_variables(part)
     for name, value in list(variables.items()):
         yield (VARIABLE, name), value
@@ -194,7 +209,10 @@ def registered_with(part: object) -> list[type]:
 
 
 def value_to_send(part: Any, step: Step, value: object) -> object:
-    """What `set_slot` needs in a worker. For an implementation, that includes the types that it is registered for."""
+    """A slot's value in the form that `set_slot` needs in a worker.
+
+    That is the value itself, except that a `singledispatch` implementation is paired with the types that it serves.
+    """
     how, _ = step
     if how != DISPATCH:
         return value
@@ -232,7 +250,7 @@ def set_slot(part: Any, step: Step, value: Any) -> None:
 
 
 def _set_class_variable(cls: type, name: str, value: object) -> None:
-    """Leaves an equal value alone, since some attributes cannot be set twice."""
+    """Sets a class attribute, or deletes it. It leaves an equal value alone, since some cannot be set twice."""
     present = vars(cls).get(name, ABSENT)
     if present is value or (type(value) in ATOMS and type(present) is type(value) and repr(present) == repr(value)):
         return

@@ -32,7 +32,10 @@ class Owner:
         self.latest_runs: dict[int, tuple[int, int]] = {}  # by a recipe's digest: an order and a serial
 
     def add(self, definition: Definition, known_as: Recipe | None = None) -> None:
-        """`known_as` is another recipe that the definition is to stand for, such as one from a saved file."""
+        """Enters a definition by its serial, and notes whether it is the latest run of its statement.
+
+        `known_as` is another recipe that the definition is to stand for, such as one from a saved file.
+        """
         recipe = known_as or definition.recipe
         self.definitions[recipe.serial] = definition
         earlier = self.latest_runs.get(recipe.digest, (0, 0))
@@ -45,7 +48,11 @@ class Owner:
 
 
 class Receiver(Owner, ABC):
-    """What sending must know of a replica."""
+    """What sending must know of a replica: the copy of a notebook that a process has built from snapshots.
+
+    A worker may send portable code onward, to workers of its own or back in a result. The real class is in
+    `snapshot/receiving/`. This one lets the sending code use it without importing it.
+    """
 
     is_on_cluster = False
     always: tuple[str, ...] = ()  # the keys of the nodes that came with every task
@@ -63,7 +70,11 @@ class Receiver(Owner, ABC):
 
 
 class Definition:
-    """The object that one run of a statement made."""
+    """The object that one run of a statement made, with the recipe from which another process can make it.
+
+    The kernel has one for each run of a portable statement, and a worker makes its own from the recipe. A set-up cell
+    and a bare call such as `Base.register(Mine)` are definitions too, though they have no object and no parts.
+    """
 
     def __init__(
         self, recipe: Recipe, owner: Owner, namespace: dict[str, Any], obj: Any, parts: dict[Path, Any]
@@ -95,6 +106,7 @@ class Definition:
         return Reference(self.owner.session, recipe.serial, path, recipe.module, self.name, is_class, depth, is_current)
 
     def module_of(self, path: Path) -> str:
+        """The name of the generated module in which pickle finds this part."""
         return self.homes.get(path, self.module)
 
 
@@ -129,7 +141,10 @@ def register(definition: Definition) -> None:
 
 
 def locate(obj: object) -> tuple[Definition, Path] | None:
-    """The definition that the object is a part of, and the path to it."""
+    """The definition that the object is a part of, and the path to it. None if the object is not portable.
+
+    The id is enough. A live definition holds its parts, so no other object can have taken the id of one.
+    """
     entry = _state.parts.get(id(obj))
     if entry is None:
         return None
@@ -150,6 +165,7 @@ def definition_of(obj: object) -> Definition | None:
 
 
 def is_portable(obj: object) -> bool:
+    """Whether it is a part of a live definition. An instance of a portable class is not, and nor is a bare lambda."""
     return locate(obj) is not None
 
 
@@ -165,11 +181,12 @@ def kernels() -> list[Owner]:
 
 
 def owner_of(namespace: dict[str, Any]) -> Owner | None:
-    """The notebook whose functions run in this namespace."""
+    """The notebook whose functions run in this namespace. None for any other, such as an imported module's."""
     for origin in origins.values():
         if origin.namespace is namespace:
             return origin
     view = dict.get(namespace, OWNER)
+    # A copy of a replica's namespace has the same entry, so the id is checked too.
     return view.owner if view is not None and view.identity == id(namespace) else None
 
 

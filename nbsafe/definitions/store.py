@@ -1,10 +1,13 @@
 """The per-user folder that outlasts a kernel. Any process may read and write it, and no worker depends on it.
 
+It is `NBSAFE_DIR`, or else the user's data folder. Inside it, a folder that is named for the format, `v1`, holds:
+
     cells/      the module of each portable cell, for `inspect` and for people to read
     saved/      the modules that saved files name
     literals/   for each running kernel: what its tasks may write into a saved module
     compiled/   numba's machine code
     values/     what nbsafe 0.1 and 0.2 stored for their files
+    notices/    an empty file for each message that is shown only once
 
 It holds code that will run, so it is private to its user, written atomically and checked when read.
 """
@@ -62,6 +65,7 @@ def private_folder(name: str, *, create: bool = True) -> Path:
 
 
 def require_private(path: Path) -> None:
+    """Raise `StoreError` unless this user owns the file or folder, and nobody else can write to it."""
     if sys.platform == "win32":  # the per-user folder is protected by its access list, which mode bits do not show
         return
     status = path.stat()
@@ -72,12 +76,15 @@ def require_private(path: Path) -> None:
 
 
 def open_privately(path: str, flags: int) -> int:
-    """An `opener` for `open`."""
+    """An `opener` for `open`, which creates a file that only its owner can read and write."""
     return os.open(path, flags, 0o600)
 
 
 def write_atomically(path: Path, data: bytes, *, timestamp: int | None = None) -> None:
-    """Write under another name first, so that no reader sees half a file. That name says whose it is."""
+    """Write a file under another name and then rename it, so that no reader sees half of it.
+
+    The other name holds this process's id and machine, by which `remove_abandoned` tells that its writer has died.
+    """
     partial = path.with_name(f".{os.getpid()}.{machine_id()}.{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "xb", opener=open_privately) as file:
@@ -106,13 +113,14 @@ def remove_abandoned() -> None:
 
 
 def machine_id() -> str:
+    """Give a short digest of the host's name. Machines that share a home folder share the store."""
     import socket
 
     return hashlib.sha256(socket.gethostname().encode(errors="replace")).hexdigest()[:8]
 
 
 def is_running(pid: int) -> bool:
-    """True in doubt, and so always on Windows."""
+    """Whether a process with this id exists on this machine. True in doubt, and so always on Windows."""
     try:
         if sys.platform != "win32":  # where this would kill it
             os.kill(pid, 0)
@@ -129,6 +137,7 @@ def filename_for(module: str, name: str, suffix: str) -> str:
 
 
 def with_checksum(content: bytes) -> bytes:
+    """Put a line with the content's SHA-256 above it. That line is a comment, so Python source still runs."""
     return _HEADER % (STORE_FORMAT, hashlib.sha256(content).hexdigest().encode()) + content
 
 
@@ -144,7 +153,10 @@ def write_checked(folder: str, filename: str, content: bytes, *, timestamp: int 
 
 
 def read_checked(folder: str, filename: str) -> bytes | None:
-    """Give the file's content without its header, or None if there is no such file."""
+    """Give the file's content without its header, or None if there is no such file.
+
+    Raises `StoreError` if the checksum is wrong, or if another user could have written the file.
+    """
     path = private_folder(folder, create=False) / filename
     if not path.is_file():
         return None

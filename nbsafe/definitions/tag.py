@@ -21,7 +21,10 @@ _reducer: ContextVar[TagReducer | None] = ContextVar("nbsafe_tag_reducer", defau
 
 
 class ModuleTag(str):
-    """It names one part of a definition, and keeps the definition alive for as long as that part lives."""
+    """The `__module__` of one part of a definition: a string that names its generated module, and pickles as a call.
+
+    It keeps the definition alive for as long as that part lives. A copy of it is a plain string.
+    """
 
     definition: Definition
     path: Path
@@ -60,4 +63,5 @@ def reducing_tags(reducer: TagReducer | None) -> Iterator[None]:
 
 
 def is_redirected() -> bool:
+    """Whether this code is running inside `reducing_tags`, so that an adapter decides what a tag pickles as."""
     return _reducer.get() is not None

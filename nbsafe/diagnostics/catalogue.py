@@ -41,4 +41,5 @@ RETIRED = frozenset({"NB403", "NB405", "NB406", "NB409"})
 
 
 def is_note(code: str) -> bool:
+    """Whether the code is only a note. A note does not stop a call, even when warnings are to be errors."""
     return code.startswith("NB4")

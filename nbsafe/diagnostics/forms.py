@@ -22,10 +22,12 @@ _CODE_STYLE = "color: inherit; background: rgba(128, 128, 128, 0.16); font-famil
 
 
 def as_bundle(diagnostic: Diagnostic) -> dict[str, Any]:
+    """The three forms by MIME type, as IPython's `display_pub.publish` takes them. A front end shows one."""
     return {"text/plain": str(diagnostic), "text/html": as_html(diagnostic), MIME_TYPE: as_json(diagnostic)}
 
 
 def as_html(diagnostic: Diagnostic) -> str:
+    """The form for a front end that lacks the extension. Its styles are inline, so it needs no style sheet."""
     accent = _ACCENTS[diagnostic.severity]
     parts = [f"<div><strong>{diagnostic.severity}[{diagnostic.code}]: {_prose(diagnostic.message)}</strong></div>"]
     if location := diagnostic.location:
@@ -46,6 +48,7 @@ def as_html(diagnostic: Diagnostic) -> str:
 
 
 def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
+    """The form that `labextension/src/diagnostic.ts` reads. It is saved in notebooks, with `FORMAT` as its version."""
     return {
         "format": FORMAT,
         "id": diagnostic.id,

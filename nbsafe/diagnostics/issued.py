@@ -1,6 +1,7 @@
-"""Remembers the diagnostics that this process has shown.
+"""Remembers the latest diagnostics that this process has shown.
 
-A saved output is untrusted, so a button does only what the diagnostic that is found here says.
+A saved output is untrusted, since anyone can edit a notebook's file. So JupyterLab's button sends the kernel a
+diagnostic's id, and does only what the diagnostic that is found here says.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ def remember(diagnostic: Diagnostic) -> None:
 
 
 def find(identifier: str) -> Diagnostic | None:
+    """The diagnostic with this id. None if this process did not show it, or has shown `KEPT` others since."""
     return next((each for each in list(_IssuedDiagnostics.here().diagnostics) if each.id == identifier), None)
 
 

@@ -12,7 +12,10 @@ def cell_label(execution_count: int | None) -> str:
 
 @dataclass(frozen=True)
 class Location:
-    """Lines start at 1 in the editor's text. Columns start at 0 and count code points."""
+    """The stretch of a cell's text that a diagnostic points at, with the line that it starts on.
+
+    Lines start at 1 in the editor's text. Columns start at 0 and count code points.
+    """
 
     cell_id: str | None
     execution_count: int | None
@@ -32,10 +35,11 @@ class Location:
         return line[: self.column].lstrip(), line[self.column : end], line[end:].rstrip()
 
     def underlined(self) -> list[str]:
+        """Two lines for the text form: the source without its indent, and carets under the marked part."""
         before, marked, after = self.split_line()
         return [before + marked + after, " " * _width(before) + "^" * max(_width(marked), 1)]
 
 
 def _width(text: str) -> int:
-    """Columns on a terminal."""
+    """How many columns the text takes on a terminal: none for a combining accent, and two for a wide character."""
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)

@@ -1,4 +1,14 @@
-"""The one `Diagnostic` type, and its text form.
+"""The one `Diagnostic` type, its text form, and the error that carries one when a call is stopped.
+
+The text form has these parts:
+
+    warning[CODE]: message
+      --> In [3], line 2                  the location
+       |  pool.map(square, data)
+       |           ^^^^^^
+       = path: task → square              how the call leads to the object at fault
+       = note: why it happens             any number of these
+       = help: what to do
 
 In `message`, `notes` and `help`, backticks mark code. `help` may also hold blocks of it; see `wording.code_block`.
 """
@@ -26,12 +36,16 @@ class DefinedIn:
 
 @dataclass(frozen=True)
 class CellToRun:
+    """The cell that made the call, which is to be run again once a fix has been applied."""
+
     cell_id: str | None
     execution_count: int | None
 
 
 @dataclass(frozen=True)
 class CellToMark(CellToRun):
+    """A cell that is to get `%%portable` at its top."""
+
     source: str  # as it ran, so that the front end can tell whether it has been edited
 
 
@@ -47,6 +61,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """One error, warning or note, fully worded. It holds only text and numbers, and none of the user's objects."""
+
     code: str
     message: str
     path: str
@@ -84,7 +100,10 @@ class Diagnostic:
 
 
 class ParallelCallError(RuntimeError):
-    """A parallel call was stopped. Not a PickleError: PyMC swallows those and goes on with one core."""
+    """A parallel call was stopped, because it would hang or because the user wants warnings to be errors.
+
+    It is not a PickleError: PyMC swallows those and goes on with one core.
+    """
 
     def __init__(self, diagnostic: Diagnostic) -> None:
         super().__init__(diagnostic)

@@ -1,4 +1,7 @@
-"""Words and shows the diagnostics of the layers below the guard. None of these functions raises an exception."""
+"""Words and shows the diagnostics that need no check by the guard: one function for each thing that may happen.
+
+They have no location in the notebook. None of these functions raises an exception.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,10 @@ from nbsafe.diagnostics.wording import SETUP_CELL, listed
 def cluster_differs(
     missing_nbsafe: bool = False, versions: Mapping[str, tuple[str, str]] | None = None, machine: str = "a worker"
 ) -> Diagnostic | None:
-    """`versions` gives the kernel's and the machine's version of each package in which they differ.
+    """NB106: a machine of a cluster lacks nbsafe, or has other versions than the kernel.
 
-    Gives the diagnostic, for a caller that has to stop the call; or None if the user has silenced it.
+    `versions` gives the kernel's and the machine's version of each package in which they differ. Gives the
+    diagnostic, for a caller that has to stop the call; or None if the user has silenced it.
     """
     versions = versions or {}
     notes = [f"the kernel has {name} {ours}; {machine} has {theirs}" for name, (ours, theirs) in versions.items()]
@@ -57,7 +61,7 @@ def slow_global(name: str) -> None:
 
 
 def store_unusable(error: BaseException) -> None:
-    """It is shown once for each error, however many cells meet it."""
+    """NB404: nbsafe cannot use its folder. It is shown once for each error, however many cells meet it."""
     if str(error) in Policy.here().store_problems_shown:
         return
     Policy.here().store_problems_shown.add(str(error))

@@ -1,4 +1,8 @@
-"""Shows a diagnostic: in the cell's output when there is a shell, and on stderr otherwise."""
+"""Shows a diagnostic: in the cell's output when there is a shell, and on stderr otherwise.
+
+`show` first asks the `Policy` whether the user wants it and has not just seen it. `publish` does not ask, and is for
+callers that decide for themselves, as the guard does.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,11 @@ if TYPE_CHECKING:
 
 
 class Policy(InheritedState):
-    """What the user wants to see, and what the running cell has shown. The notebook layer connects it to `%config`."""
+    """What the user wants to see, and what the running cell has shown.
+
+    `notebook/guarding.py` connects it to `%config`, and calls `start_cell` before each cell. In a process without a
+    notebook nothing is silenced, and each diagnostic is shown once.
+    """
 
     def __init__(self) -> None:
         self.silences: Callable[[str], bool] = lambda code: False
@@ -23,7 +31,11 @@ class Policy(InheritedState):
         self._shown: dict[Hashable, object] = {}
 
     def is_new(self, key: Hashable) -> bool:
-        """True once for each key and cell, however many threads ask. It takes no lock, which a fork could inherit."""
+        """Records the key, and says whether this is the first time in the running cell.
+
+        It is true once however many threads ask, since only one can store its token. It takes no lock, which a fork
+        could inherit.
+        """
         token = object()
         return self._shown.setdefault(key, token) is token
 
@@ -42,7 +54,7 @@ def show(diagnostic: Diagnostic) -> None:
 
 
 def publish(diagnostic: Diagnostic) -> None:
-    """Shows it in any case."""
+    """Shows it whatever the `Policy` says, and remembers it so that its fix can be applied later."""
     from nbsafe.diagnostics import forms, issued  # every worker imports this module, and few show anything
 
     issued.remember(diagnostic)
@@ -59,6 +71,7 @@ def publish(diagnostic: Diagnostic) -> None:
 
 
 def _encodable(text: str, encoding: str) -> str:
+    """The text in a form that this encoding can write: `->` for the arrow, and escapes for whatever else it lacks."""
     if not "→".encode(encoding, "ignore"):
         text = text.replace("→", "->")
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -13,7 +13,7 @@ SETUP_CELL = "a new cell that starts with `%%portable --setup` (every worker run
 
 
 def listed(items: Iterable[str]) -> str:
-    """`a`, `a and b`, `a, b and c`; a long list is cut short."""
+    """Joins items as `a`, `a and b` or `a, b and c`. Repeats are dropped, and a long list ends in "and 5 more"."""
     words = list(dict.fromkeys(items))
     if len(words) > _MOST_LISTED:
         words[_MOST_LISTED - 1 :] = [f"{len(words) - _MOST_LISTED + 1} more"]
@@ -29,7 +29,10 @@ def with_article(noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a name or a line of source could drive a terminal."""
+    """Replaces the control characters by which a name or a line of source could drive a terminal.
+
+    A newline becomes a space, so text of several lines must be split first.
+    """
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 

@@ -1,6 +1,8 @@
 """`nbsafe.check` and `%portable check`: load an object in a really spawned process, as Windows and macOS would.
 
-The process decides whether the object loads. The walk explains why not, and adds what would fail only once it is used.
+The process decides whether the object loads. The walk explains why not, and adds what would fail only once it is used,
+such as a connection that a portable function reads as a global. The new process runs `check_worker.py`, and the rest
+runs in the caller's.
 """
 
 from __future__ import annotations
@@ -59,13 +61,18 @@ def check(obj: object, *, timeout: float = 60.0) -> CheckReport:
 def examine(
     obj: object, timeout: float, sources: Sources, sites: Sequence[CallSite] = (), expression: str = ""
 ) -> CheckReport:
-    """`expression` is what the user typed for the object."""
+    """Does the work of `check`, and of `%portable check`, which also knows the line that asks.
+
+    `expression` is what the user typed for the object. Nothing is shown here: the report holds the diagnostics.
+    """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     objects = {_ROOT: obj}
     call = CheckedCall(_ROUTE, sources, sites, objects, walker.walk(_ROUTE, objects, walker.AFTER_A_FAILURE))
     failure = _send_to_new_process(obj, timeout)
     if failure is None:
+        # It loaded, so the walk was wrong about any obstacle to that. But a global of portable code that cannot
+        # travel loads as a placeholder, and fails only when it is used.
         in_use = [each for each in call.found.obstacles if each.visit.in_global and not each.visit.if_marked]
         call.found.obstacles = in_use
         problems = [problem for problem in rules.run(rules.IN_A_NEW_PROCESS, call) if not problem.when_loading]
@@ -78,6 +85,7 @@ def examine(
 
 
 def _what_was_checked(call: CheckedCall, obj: object, expression: str) -> str:
+    """The end of the "ok" message: the object's name, the globals that it reads, and that it was not called."""
     name = expression or call.namer.variable(obj) or own_name(obj)
     what = f"`{name}`" if name else f"this `{type(obj).__name__}`"
     reads = [read.name for read in call.found.reads if read.name in notebook() and read.name != name]
@@ -103,7 +111,10 @@ class _PickleFile:
 
 
 def _send_to_new_process(obj: object, timeout: float) -> Problem | None:
-    """None if the process loaded it."""
+    """Has a newly spawned process load the object. Gives None if it did, and otherwise what went wrong.
+
+    The object may not pickle (NB103). Or the process may run out of time, die, or report an error (NB105).
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="nbsafe-check-") as folder, ours, theirs:

@@ -20,7 +20,10 @@ from nbsafe.snapshot.sending import inspection
 
 @dataclass
 class CheckedCall:
-    """All that the guard knows of one parallel call."""
+    """All that the guard knows of one parallel call: its route, its lines, its objects and its pool.
+
+    It holds the user's objects, so it must not be kept once the check has ended.
+    """
 
     route: Route
     sources: Sources
@@ -48,7 +51,11 @@ class CheckedCall:
         return "\n".join(inspection.setup_sources()) if self.found.has_portable else ""
 
     def has_run(self, place: CellLine) -> bool:
-        """Whether its cell got past this line."""
+        """Whether its cell got past this line. It cannot tell whether a line in a branch or a function really ran.
+
+        For the running cell, that is a line above the call. For an earlier one, it is any line above the error that
+        ended the cell, if there was one.
+        """
         if place.cell is self.sources.current:
             reached = top_level_line(self.sites, place.cell)
             return reached is not None and place.line < reached
@@ -76,7 +83,10 @@ class Marking(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """A diagnostic that has no location yet."""
+    """What a rule has found, in words: a diagnostic that has no location yet. `reporting.py` gives it one.
+
+    `when_loading` is more than wording. If the library would wait for ever on such a failure, the call is stopped.
+    """
 
     code: str
     subjects: tuple[Hashable, ...]  # it is shown only if the running cell has not yet reported one of these

@@ -24,7 +24,13 @@ from nbsafe.libraries import pickles, trials
 
 
 def confirmed(call: CheckedCall, rules: Sequence[Rule], *, trusts_model: bool = False) -> list[Problem]:
-    """What these rules find and the evidence supports. With `trusts_model`, the pickler is asked, but no worker."""
+    """Runs these rules, and gives the problems that the evidence supports.
+
+    The trial pickle is made only if a failure is foreseen, so most calls do not pay for one. A problem that keeps
+    `when_loading` may stop the call. Obstacles that the trial disproves are removed from `call.found`.
+
+    With `trusts_model`, the pickler is asked, but the walk is believed about what a worker will fail to load.
+    """
     problems = run(rules, call)
     foresees_refusal = any(map(_makes_pickler_raise, call.found.obstacles))
     if not problems or not (foresees_refusal or _any_when_loading(problems)):
@@ -44,7 +50,10 @@ def confirmed(call: CheckedCall, rules: Sequence[Rule], *, trusts_model: bool = 
 
 
 def _makes_pickler_raise(obstacle: Obstacle) -> bool:
-    """False for one that shows only in a worker: as the task is loaded, or once it runs."""
+    """Whether the library's pickler would raise on this obstacle, in the kernel.
+
+    False for one that shows only in a worker: as the task is loaded, or once it runs.
+    """
     shows_in_use = obstacle.visit.in_global is not None or obstacle.cause in ("left_behind", "overload")
     return not (obstacle.when_loading or obstacle.visit.if_marked or shows_in_use)
 
@@ -54,6 +63,7 @@ def _any_when_loading(problems: list[Problem]) -> bool:
 
 
 def _given_that_it_pickles(call: CheckedCall, rules: Sequence[Rule]) -> list[Problem]:
+    """Drops the obstacles on which the pickler was expected to raise, and runs the rules again without them."""
     call.found.obstacles = [each for each in call.found.obstacles if not _makes_pickler_raise(each)]
     return run(rules, call)
 
@@ -74,7 +84,11 @@ def _names_what_workers_lack(call: CheckedCall, data: bytes) -> bool:
 
 
 def workers_lack(call: CheckedCall, qualified_name: str) -> bool:
-    """Whether the `__main__` that workers start with certainly has no such name."""
+    """Whether the `__main__` that workers start with certainly has no such name.
+
+    A forked worker lacks a name that was first bound after the fork. A spawned one lacks every name of the notebook's,
+    unless it runs a main file that may define it.
+    """
     name = qualified_name.partition(".")[0]
     if name not in variables():
         return False

@@ -1,7 +1,16 @@
 """The guard as adapters see it: it checks a call as that begins, and explains the failures that they report.
 
-Its methods are those of `nbsafe.libraries.listener.GuardInterface`, which says when each is called. Some are called on
-a pool's own thread.
+    before a call    departing          walks the first task, runs the rules, and may stop the call
+                     sending_names      the library's real pickle names something in `__main__`
+    after a failure  cannot_pickle      the kernel could not pickle a task
+                     cannot_load        a worker could not load a task
+                     cannot_return      a result or an exception could not come back
+    about a pool     workers_started    notes what a new worker holds
+                     retires_workers    says whether the workers have an outdated module
+
+These methods are those of `nbsafe.libraries.listener.GuardInterface`, which says when each is called. All run in the
+kernel, and some on a pool's own thread. An error that should end a call is returned, and never raised: the adapters
+take any exception from the guard for a fault of nbsafe's.
 """
 
 from __future__ import annotations
@@ -40,27 +49,35 @@ _IF_SPAWNED = "this is how the call would go on Windows and macOS; here its work
 
 
 class GuardSettings(Protocol):
+    """The two `%config` options that the guard reads. Their class belongs to a layer above it."""
+
     guard: Any
     assume_spawn: Any
 
 
 @dataclass
 class _Loop:
-    """The like calls of one cell."""
+    """How often one cell's like calls (see `_likeness`) have been checked, and until when they go unchecked."""
 
     checks: int = 0
     rest_until: float = 0.0
 
 
 class _LatestCall(NamedTuple):
-    """For a failure that a pool's own thread reports, when the notebook's stack no longer shows the call."""
+    """The lines that made a pool's latest checked call, and the name of its task.
+
+    They are for a failure that a pool's own thread reports, when the notebook's stack no longer shows the call.
+    """
 
     sites: list[CallSite]
     task: str | None
 
 
 class Guard:
-    """There is one for each `%load_ext`. It holds pools only weakly, and no task once its check has ended."""
+    """Checks calls and explains failures, and remembers what it must of each pool and of the running cell.
+
+    There is one for each `%load_ext`. It holds pools only weakly, and no task once its check has ended.
+    """
 
     def __init__(self, sources: Sources, settings: GuardSettings) -> None:
         self.sources, self.settings = sources, settings
@@ -82,6 +99,8 @@ class Guard:
     def departing(self, route: Route, objects: Objects) -> ParallelCallError | TaskWatcher | None:
         """Checks the call, unless it is one of a loop that has been checked lately.
 
+        Gives the error that is to stop the call; or a function that is to see each task as it goes; or None.
+
         A check takes a few milliseconds, and a sampler may make a call every millisecond. A bad task that slips through
         is still explained when the library fails on it.
         """
@@ -99,7 +118,11 @@ class Guard:
         return error or watch
 
     def _check(self, route: Route, objects: Objects) -> tuple[ParallelCallError | None, TaskWatcher | None]:
-        """Runs the rules. A pool's start is a call too, whose objects are its initializer and `initargs`."""
+        """Walks the objects, runs the rules and shows what they find. Gives the error and the watcher, if any.
+
+        A pool's start is a call too, whose objects are its initializer and `initargs`. What that initializer does is
+        remembered, since it may give the pool's tasks something that they would otherwise lack.
+        """
         call, watch = self._walk(route, objects), None
         is_initializer = "initializer" in objects
         if route.pool is not None and not is_initializer:
@@ -116,13 +139,17 @@ class Guard:
                 report = self._reporter(call, with_notes=not problems)
                 certain, watch = self._watches.begin(call, report, strict=self.is_strict)
                 problems += certain
+        # If there is a warning, only the warnings are shown. Otherwise the rules that give notes are run too.
         problems = _without_notes(problems) or problems + rules.run(rules.NOTES, call)
         if self.settings.assume_spawn and call.is_forked:
             problems += self._as_if_spawned(call)
         return self.report(call, problems), watch
 
     def _as_if_spawned(self, forked: CheckedCall) -> list[Problem]:
-        """For `assume_spawn`. The call does work here, so none of these problems may stop it."""
+        """Checks a forked call again as if its workers were spawned, for the `assume_spawn` option.
+
+        The call does work here, so none of these problems counts as a hang.
+        """
         call = self._walk(forked.route._replace(start_method="spawn", inherited=False, hangs=False), forked.objects)
         # There, locks would have been made for spawned workers too.
         call.found.obstacles = [each for each in call.found.obstacles if each.cause != "fork_lock"]
@@ -144,6 +171,10 @@ class Guard:
     # After a failure.
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
+        """Names the object on which the library's pickler failed, by a far deeper walk than is made before a call.
+
+        The library raises its own error, so nothing can hang and nothing is returned.
+        """
         call = self._walk(route._replace(hangs=False), objects, walker.AFTER_A_FAILURE)
         problems = rules.run(rules.FAILURES, call)
         if route.trial is None:  # the walk only resembles this pickler, which may well send what the walk would not
@@ -151,10 +182,12 @@ class Guard:
         self.report(call, problems)
 
     def cannot_load(self, route: Route, objects: Objects, raised: str) -> ParallelCallError | None:
+        """Explains a worker's failure to load a task: by a name or module that it lacks, or else as NB105."""
         call = self._walk(route, objects, walker.AFTER_A_FAILURE)
         return self.report(call, _failures_to_load(call) or [nb105_cannot_rebuild.explain(call, raised)])
 
     def sending_names(self, route: Route, named: Objects) -> ParallelCallError | None:
+        """Reports the names in the library's real pickle that workers certainly lack. Otherwise it is silent."""
         call = self._walk(route._replace(by_name=True), named, walker.AFTER_A_FAILURE)
         is_missing = any(evidence.workers_lack(call, name) for name in named)
         return self.report(call, _failures_to_load(call)) if is_missing else None
@@ -168,6 +201,7 @@ class Guard:
     # Pools.
 
     def workers_started(self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None) -> None:
+        """Notes what a worker that starts now will hold. For a cluster it means a restart, so all is forgotten."""
         if start_method == "cluster":  # it has been restarted
             self._pools.pop(pool, None)
         else:
@@ -179,20 +213,27 @@ class Guard:
     # Shared by all of those.
 
     def _state_of(self, pool: object | None) -> PoolState:
+        """What is remembered of this pool. A single process has no pool, and gets a blank state that is not kept."""
         return PoolState() if pool is None else self._pools.setdefault(pool, PoolState())
 
     def _latest_call(self, route: Route) -> _LatestCall:
         return (route.pool is not None and self._latest.get(route.pool)) or _LatestCall([], None)
 
     def _walk(self, route: Route, objects: Objects, limits: WalkLimits = walker.BEFORE_A_CALL) -> CheckedCall:
+        """Walks the objects, and gathers all that the rules need into a `CheckedCall`."""
         pool = self._state_of(route.pool)
+        # Dask's route always says "cluster", though a local cluster may have forked its workers.
         if route.start_method == "cluster" and any(group.at_fork for group in pool.groups):
             route = route._replace(start_method="fork")
         found = walker.walk(route, objects, limits, pool.is_inherited)
         return CheckedCall(route, self.sources, self._sites(route), objects, found, pool)
 
     def _sites(self, route: Route) -> list[CallSite]:
-        """From this thread's stack; or else from the pool's latest call; or else from the running cell's stack."""
+        """The notebook's lines that lead to the call, innermost first.
+
+        They come from this thread's stack. A pool's own thread has none there, so they then come from the pool's latest
+        call; or else from the stack of the thread that runs the cell.
+        """
         sites, cell = sites_of(sys._getframe(), self.sources) or self._latest_call(route).sites, self.sources.current
         return sites or sites_of(sys._current_frames().get(cell.thread) if cell else None, self.sources)
 

@@ -1,7 +1,12 @@
 """Finds the user's own line, and the name on it, even when a library makes the call.
 
-pool.map(square, [square(1)])
-         ^^^^^^
+`sites_of` picks the notebook's frames out of a stack. `locate` then searches their statements for a name from the
+problem's path, and prefers a place where that name is passed to one where it is called:
+
+    pool.map(square, [square(1)])
+             ^^^^^^
+
+The same statements are searched for `# nbsafe: ignore`. All this runs in the kernel.
 """
 
 from __future__ import annotations
@@ -29,7 +34,11 @@ class CallSite(NamedTuple):
 
 
 def sites_of(frame: FrameType | None, sources: Sources) -> list[CallSite]:
-    """The notebook's frames on a stack, innermost first."""
+    """The notebook's frames on a stack, innermost first. It is empty if no cell's code is on that stack.
+
+    `%%time` and `%%timeit` compile their body under a file name that belongs to no cell. Such a frame is taken to be
+    in the running cell.
+    """
     sites, running = [], sources.current
     while frame is not None:
         code, line = frame.f_code, frame.f_lineno or 1
@@ -46,18 +55,21 @@ def _is_body_of_timed_cell(cell: Cell, code: CodeType) -> bool:
 
 
 def _line_in_timed_cell(cell: Cell, line: int) -> int:
-    """`%%time` counts from the first line of its body that is not blank."""
+    """The editor's line for a line of a timed cell's code. `%%time` counts from its body's first line with text."""
     first = next((index for index, text in enumerate(cell.lines) if index >= cell.header and text.strip()), 0)
     return min(first + line, len(cell.lines))
 
 
 def top_level_line(sites: Sequence[CallSite], cell: Cell) -> int | None:
-    """How far `cell` has got: the line that is running outside its functions."""
+    """How far `cell` has got: the line that is running outside its functions. None if no site is such a line."""
     return max((site.line for site in sites if site.cell is cell and site.is_top_level), default=None)
 
 
 def is_ignored(sites: Sequence[CallSite], code: str) -> bool:
-    """Whether `# nbsafe: ignore[CODE]` is on any line of a statement that leads to the call."""
+    """Whether `# nbsafe: ignore[CODE]` is on any line of a statement that leads to the call.
+
+    The brackets may list several codes. Without them, the comment silences every code.
+    """
     for site in sites:
         if "nbsafe" in site.cell.raw:
             first, last = _statement_lines(site)

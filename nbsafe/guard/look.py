@@ -1,10 +1,13 @@
-"""Looks at what a task changes. This is the only part of the guard that runs in a worker.
+"""Looks at what a task changes. Unlike the rest of the guard, this runs in the pool's workers.
 
 Source cannot tell whether `model.step(x)` changes `model`, or whether `study.ask()` draws a random number. So once in
 each cell, a worker notes the state of the globals that its task reads, runs the task, and tells the kernel what
 differs:
 
     kernel: watch.py ── Look ──► worker: before, the task, after ── Observation ──► kernel: NB310, NB401
+
+A global is compared by its fingerprint, and a random generator by its state. The kernel also uses the functions that
+find and read generators, to compare a worker's with its own.
 """
 
 from __future__ import annotations
@@ -55,11 +58,15 @@ class GeneratorMove(NamedTuple):
 
 
 class Observation(NamedTuple):
+    """What one task changed, as its worker tells the kernel."""
+
     moves: list[GeneratorMove]
     changed: list[str]  # the globals that the task changed in any other way
 
 
 class Looks(ProcessState):
+    """This process's record of looks. A key stands for one task function in one run of a cell."""
+
     def __init__(self) -> None:
         self.tasks_seen: Counter[str] = Counter()  # in a worker, by key
         self.one_at_a_time = threading.Lock()
@@ -67,9 +74,11 @@ class Looks(ProcessState):
 
 
 class Look(Surrounding):
-    """Goes with the first few tasks of a call. A worker looks at the first of those that it gets.
+    """Surrounds a task in its worker, and tells the kernel which of the globals in `names` that task changed.
 
-    At its second it looks at the generators again: under joblib and Dask, each task starts from the same state.
+    It goes with the first few tasks of a call, and a worker looks at the first of those that it gets. At its second it
+    looks at the generators again: under joblib and Dask, each task starts from the same state. Nothing is told of a
+    task that raises.
     """
 
     def __init__(self, key: str, names: tuple[str, ...]) -> None:
@@ -94,13 +103,13 @@ class Look(Surrounding):
 
 
 def _receive(key: str, observation: Observation) -> None:
-    """In the kernel."""
+    """Runs in the kernel, and hands a worker's observation to whatever is still waiting for this key."""
     if receiver := Looks.here().receivers.get(key):
         receiver(observation)
 
 
 class _Before:
-    """The task's globals as it finds them."""
+    """The state of the task's globals and of the random generators, taken just before the task runs."""
 
     def __init__(self, names: tuple[str, ...], *, only_generators: bool) -> None:
         self._names, self._namespaces = () if only_generators else names, _namespaces()
@@ -114,6 +123,7 @@ class _Before:
         }
 
     def compare(self) -> Observation:
+        """What has changed since. A global in which a generator has moved is listed only among the moves."""
         moves = []
         for name, kind, generator, is_nested, before in self._generators:
             after = state_of(kind, generator)
@@ -139,6 +149,8 @@ def _namespaces() -> list[dict[str, Any]]:
 
 
 class GeneratorState(NamedTuple):
+    """A random generator's state, with enough detail for `_is_drawn` to tell drawing from seeding."""
+
     digest: int  # equal for two generators that will give the same numbers
     seed: object = None  # what drawing leaves as it is and seeding changes, where there is such a thing
     words: tuple[int, ...] = ()  # of a Mersenne Twister, which has no such thing; the last is its position in them
@@ -153,11 +165,15 @@ class _SeenGenerator(NamedTuple):
 
 
 def _from_module(module: str, name: str) -> Any:
-    """Without importing anything: a worker that has not imported `numpy.random` yet will seed it afresh."""
+    """A module's attribute, or None if the module has not been imported.
+
+    It must not import anything: a worker that has not imported `numpy.random` yet will seed it afresh.
+    """
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 def library_generators() -> dict[str, Any]:
+    """The global generators of NumPy, PyTorch and `random`, as far as this process has imported those."""
     return {name: found for name, place in _LIBRARY_GENERATORS.items() if (found := _from_module(*place)) is not None}
 
 
@@ -191,6 +207,7 @@ def generators_of(namespaces: list[dict[str, Any]], names: tuple[str, ...]) -> I
 
 
 def state_of(kind: str, generator: Any) -> GeneratorState:
+    """Reads a generator's state without moving it. `kind` is a key of `_GENERATOR_CLASSES`."""
     if kind == "torch":
         return GeneratorState(_digest(generator.get_state().tolist()), generator.initial_seed())
     if kind == "Random":
@@ -200,6 +217,7 @@ def state_of(kind: str, generator: Any) -> GeneratorState:
     if state["bit_generator"] == "MT19937":
         words = (*state["state"]["key"].tolist(), state["state"]["pos"])
         return GeneratorState(_digest(words), words=words)
+    # PCG64's increment is set by seeding, and drawing leaves it alone.
     return GeneratorState(_digest(state), state["state"].get("inc"))
 
 
@@ -216,6 +234,7 @@ def _is_drawn(earlier: GeneratorState, later: GeneratorState) -> bool:
 
 
 def _stream(words: tuple[int, ...], size: int) -> bytes:
+    """The next `size` bytes that a Mersenne Twister in this state would give. NumPy's has the same form of state."""
     twister = random.Random(0)
     twister.setstate((3, words, None))
     return twister.randbytes(size)

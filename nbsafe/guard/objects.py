@@ -35,7 +35,7 @@ _MOST_CHILDREN = 1_000
 
 
 def is_a(obj: object, cls: type[T]) -> TypeGuard[T]:
-    """`isinstance`, by the object's real class."""
+    """`isinstance`, by the object's real class. It asks neither the object's `__class__` nor a metaclass."""
     return type.__subclasscheck__(cls, type(obj))
 
 
@@ -59,7 +59,10 @@ def class_attribute(cls: type, name: str) -> Any:
 
 
 def module_name(obj: object) -> str:
-    """The module that a function, class or wrapper says it is from; for any other object, that of its class."""
+    """The module that a function, class or wrapper says it is from; for any other object, that of its class.
+
+    It is always a plain string, though a portable definition's `__module__` is a tag. It is "" if there is none.
+    """
     if is_a(obj, FunctionType) or is_a(obj, type):
         name = getattr(obj, "__module__", None)
     else:
@@ -68,7 +71,10 @@ def module_name(obj: object) -> str:
 
 
 def own_name(obj: object) -> str | None:
-    """The qualified name of a function or class, or of what wraps one."""
+    """The qualified name of a function or class, or of what wraps one.
+
+    It is None for an ordinary instance, so callers also use it to tell definitions from data.
+    """
     if is_a(obj, FunctionType) or is_a(obj, type) or type(obj).__name__ == "ufunc":
         name = getattr(obj, "__qualname__", None) or getattr(obj, "__name__", None)
     else:
@@ -84,7 +90,7 @@ def function_behind(task: Any) -> Any:
 
 
 def look_up(module: str, qualified_name: str) -> object:
-    """What pickle would find under this name."""
+    """What pickle would find under this name, or `MISSING`. Like pickle it uses `getattr`, but it imports nothing."""
     found: object = sys.modules.get(module)
     try:
         for part in qualified_name.split("."):
@@ -100,7 +106,7 @@ def notebook() -> dict[str, Any]:
 
 
 def variables() -> dict[str, Any]:
-    """The notebook's names, without those in which IPython keeps its history."""
+    """A copy of the notebook's namespace, without IPython's own names and any that start with two underscores."""
     return {
         name: value
         for name, value in list(notebook().items())
@@ -114,6 +120,7 @@ def _is_history_name(name: str) -> bool:
 
 
 def is_notebook_function(obj: object) -> TypeGuard[FunctionType]:
+    """Whether it is a plain function whose globals are those of `__main__`, whatever its `__module__` says."""
     return type(obj) is FunctionType and obj.__globals__.get("__name__") == "__main__"
 
 
@@ -138,12 +145,16 @@ def is_user_module(module: object) -> TypeGuard[ModuleType]:
 
 
 def user_modules() -> dict[str, ModuleType]:
-    """Those that have been imported. Each fork asks, and a kernel may have thousands of modules."""
+    """The user's own modules that have been imported, by name.
+
+    Each fork asks, and a kernel may have thousands of modules, so the answer for each is cached.
+    """
     return {name: module for name, module in list(sys.modules.items()) if _names_user_module(name, id(module))}
 
 
 @functools.lru_cache(maxsize=20_000)
 def _names_user_module(name: str, identity: int) -> bool:
+    """`identity` is only part of the cache's key, so that a new module under an old name is judged afresh."""
     return is_user_module(sys.modules.get(name))
 
 

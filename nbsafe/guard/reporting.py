@@ -19,7 +19,8 @@ MOST_OF_ONE_CODE = 3
 def report(call: CheckedCall, problems: Sequence[Problem], *, strict: bool) -> ParallelCallError | None:
     """Shows what the running cell has not shown yet. Gives the error that should end the call, if any.
 
-    A call is ended if it would hang; and with `strict`, at any warning.
+    A call is ended if it would hang; and with `strict`, at any warning. That holds even for a problem that has been
+    shown already. One that the user has silenced, by a setting or a comment, is not shown and ends nothing.
     """
     policy, error = Policy.here(), None
     shown: Counter[str] = Counter()
@@ -38,6 +39,7 @@ def report(call: CheckedCall, problems: Sequence[Problem], *, strict: bool) -> P
 
 
 def diagnose(call: CheckedCall, problem: Problem, stops_call: bool = False) -> Diagnostic:
+    """Makes the diagnostic for a problem, by adding its place in the notebook and its fix. It shows nothing."""
     # The user wrote one of the path's names on the line. The root, such as "task", is nbsafe's word, so it comes last.
     parts = (*problem.path[1:], *problem.path[:1])
     names = [match[0] for part in parts if (match := re.match(r"\w+", part))]
@@ -56,7 +58,10 @@ def diagnose(call: CheckedCall, problem: Problem, stops_call: bool = False) -> D
 
 
 def _fix(call: CheckedCall, problem: Problem) -> Fix | None:
-    """What JupyterLab's button, or a bare `%portable add`, is to do."""
+    """What JupyterLab's button, or a bare `%portable add`, is to do.
+
+    None if marking is not the remedy, or if no cell that the problem names is still unmarked.
+    """
     unmarked = {place.cell for place in problem.defined_in.values() if not place.cell.portable}
     if problem.marking is None or not unmarked:
         return None

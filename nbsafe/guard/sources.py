@@ -26,6 +26,8 @@ class CellLog(Protocol):
 
 
 class _NoCells(NamedTuple):
+    """An empty log, for a process in which the extension has not been loaded."""
+
     began: float = float("inf")
     cells: Sequence[Cell] = ()
     files: Mapping[str, Cell] = {}
@@ -80,9 +82,10 @@ class Sources:
         return None
 
     def definition_of(self, obj: object, name: str | None) -> CellLine | None:
-        """The statement that made the function or class `obj`, which the notebook calls `name`.
+        """The statement that made the function or class `obj`, which the notebook calls `name`. None if it is unknown.
 
-        Its code says best which cell that was, since the name may have been bound again.
+        Its code says best which cell that was, since the name may have been bound again. A class has no code, so that
+        of its own methods is used. Failing that, it is the latest line that bound the name.
         """
         if is_a(obj, type):
             members = [each for each in attributes(obj).values() if type(each) is FunctionType]

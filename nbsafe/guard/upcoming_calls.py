@@ -41,7 +41,10 @@ _DEFAULT_OF_LOKY = picklers.Pickling("cloudpickle", trials.with_cloudpickle)
 
 
 def check(guard: Guard, cell: Cell) -> ParallelCallError | None:
-    """Warns; and gives an error only if the user has asked for warnings to be errors."""
+    """Warns about the cell's calls that are sure to fail. It runs in the kernel, before the cell does.
+
+    It gives an error, which keeps the cell from running, only if the user has asked for warnings to be errors.
+    """
     if cell.portable:  # it may bind the task anew, or make it portable by reaching it
         return None
     error = None
@@ -57,7 +60,11 @@ def check(guard: Guard, cell: Cell) -> ParallelCallError | None:
 
 
 def _meaning(name: str) -> str | int | WorkerSource | None:
-    """What an earlier cell has bound to a name, as far as `planned_calls` needs to know."""
+    """What an earlier cell has bound to a name, as far as `planned_calls` needs to know.
+
+    That is the value of an integer; the dotted name of a module, function or class; or a `WorkerSource` for a context
+    or a running pool. It is None for anything else.
+    """
     obj = notebook().get(name)
     if type(obj) is int:
         return obj
@@ -74,6 +81,7 @@ def _meaning(name: str) -> str | int | WorkerSource | None:
 
 
 def _running_pool(pool: object) -> WorkerSource | None:
+    """The kind and start method of a pool. None if that is unknown, or an initializer may define names for it."""
     # Private attributes. Without them the pool is judged at the call, as any other is.
     held = attributes(pool)
     context = held.get("_ctx") or held.get("_mp_context")
@@ -104,6 +112,7 @@ def _route(planned: PlannedCall) -> Route | None:
 
 
 def _joblib_uses_loky() -> bool:
+    """Whether `Parallel` would start loky's workers, as it does by default when there are several cores."""
     joblib = sys.modules.get("joblib")
     if joblib is None:
         return (multiprocessing.cpu_count() or 1) > 1
@@ -112,7 +121,10 @@ def _joblib_uses_loky() -> bool:
 
 
 def _defined_here(call: CheckedCall, name: str, place: CellLine) -> list[Problem]:
-    """The function does not exist yet, but it is certain that pickle will send only its name."""
+    """NB101 for a task that this same cell is about to define.
+
+    The function does not exist yet, so it cannot be walked. But it is certain that pickle will send only its name.
+    """
     if call.route.pickler != "pickle":
         return []
     note = nb101_notebook_definition.note(name, "function", place, by_name_only(call.route))
@@ -122,6 +134,7 @@ def _defined_here(call: CheckedCall, name: str, place: CellLine) -> list[Problem
 
 
 def _defined_earlier(call: CheckedCall, planned: PlannedCall, trusts_model: bool) -> list[Problem]:
+    """Walks a task that exists already, and gives the problems that nothing in the cell can mend before the call."""
     if planned.task.id not in notebook():
         return []
     call.objects = {"task": notebook()[planned.task.id]}

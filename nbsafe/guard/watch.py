@@ -30,14 +30,21 @@ _LOOKS_KEPT = 64  # results may come in long after their cell has ended
 
 
 class CellWatchers:
-    """What is remembered of one cell's calls."""
+    """Makes the watcher for each call of one cell, and remembers what those calls have in common.
+
+    A loop of `submit`s is many calls of one task each. Only across them can it be seen that two tasks were given the
+    same generator.
+    """
 
     def __init__(self) -> None:
         self._given: dict[tuple[int, int], object] = {}  # generators that tasks took along, by their id and state
         self._looks: dict[CodeType, _LookAtTask] = {}
 
     def begin(self, call: CheckedCall, report: Report, *, strict: bool) -> tuple[list[Problem], TaskWatcher | None]:
-        """Gives what the first task shows already, and what is to see the others.
+        """Gives the problems that the first task shows already, and a function that is to see each task as it goes.
+
+        That function is None if there is nothing to watch for. Where a worker can look at its task, the globals are
+        left to it. Where none can, they are judged here, from the walk and the source.
 
         With `strict` the call must be stopped before it begins, so a second task is assumed.
         """
@@ -47,6 +54,8 @@ class CellWatchers:
         can_look = call.settings_follow or (shows_tasks and call.is_forked and route.pickler != "dask")
         copied = nb310.copied_generators(call, with_globals=strict or not can_look)
         surely_many = route.call != "Process.start" and (strict or not shows_tasks)
+        # A generator is reported at once if an earlier call took it along in the same state, or if every task has it
+        # and a second one cannot be waited for.
         problems = [each.problem for each in copied if each.key in self._given or (surely_many and each.is_for_all)]
         self._given.update({each.key: each.generator for each in copied})
         look = self._look_for(call, report) if can_look else None
@@ -54,6 +63,7 @@ class CellWatchers:
         numbers = itertools.count(1)
 
         def watch(function: object, arguments: Sequence[object]) -> list[Surrounding]:
+            # At the second task, report the generators that it shares with the first.
             if next(numbers) == 2 and copied:
                 objects = {"task": function, "args": tuple(itertools.islice(arguments, _ARGUMENTS_WALKED))}
                 reached = {id(visit.obj) for visit in walker.walk(route, objects).instances}
@@ -63,7 +73,10 @@ class CellWatchers:
         return problems, watch if copied or look else None
 
     def _look_for(self, call: CheckedCall, report: Report) -> _LookAtTask | None:
-        """None if the task reads no global, and the libraries' own generators will be seeded afresh in each worker."""
+        """The look at this call's task function, which all of the cell's calls of that function share.
+
+        None if the task reads no global, and the libraries' own generators will be seeded afresh in each worker.
+        """
         codes = [visit.obj.__code__ for visit in call.found.functions if is_notebook_function(visit.obj)]
         assigned = call.pool.initializer.assigns.union(*(global_use(code).assigned for code in codes))
         used = dict.fromkeys(name for code in codes for name in global_use(code).names)
@@ -92,7 +105,10 @@ class _LookAtTask:
             del receivers[next(iter(receivers))]
 
     def for_next_task(self, is_graph: bool) -> list[Surrounding]:
-        """A whole Dask graph comes as one task, and is taken to have several."""
+        """Counts a task that is about to go, and gives the `Look` to send with it; or nothing, once enough have gone.
+
+        A whole Dask graph comes as one task, and is taken to have several.
+        """
         if self._tasks >= self._most:
             return []
         self._tasks += 2 if is_graph else 1

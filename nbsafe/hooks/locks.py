@@ -19,6 +19,8 @@ _POLL = 0.02  # seconds
 
 
 class _Held(ProcessState):
+    """The open descriptor of each lock that this process holds. A forked child closes its copies, and holds none."""
+
     def __init__(self) -> None:
         self.descriptors: dict[FileLock, int] = {}
 
@@ -35,7 +37,7 @@ class FileLock:
         self.path = path
 
     def acquire(self, timeout: float = 0) -> bool:
-        """Return False if someone else still holds it after `timeout` seconds.
+        """Take the lock. Return False if someone else still holds it after `timeout` seconds.
 
         Raises OSError if the file cannot be opened, or its file system has no locks.
         """

@@ -1,5 +1,10 @@
 """Changes to other libraries: made when the user imports the library, and undone as a set.
 
+    patches = Patches()
+    patches.when_imported("numba", hook)            # hook(numba) runs now, or once the user imports it
+    patches.set_attribute(shell, "reset", reset)
+    patches.undo()                                  # both are taken back
+
 The kernel has one `Patches` for each `%load_ext`, which `%unload_ext` undoes. A worker has its own. To wrap a library's
 function, an adapter uses `Hooks.around` in `libraries/hooks.py`, which is built on this.
 """
@@ -44,6 +49,7 @@ class Patches:
         self.on_undo(undo)
 
     def set_item(self, table: MutableMapping[Any, Any], key: object, value: object) -> None:
+        """Sets an entry of someone's table. Undoing leaves it alone if it has been replaced since."""
         before = table.get(key, _UNSET)
         table[key] = value
 
@@ -93,12 +99,17 @@ def _run_hook(hook: Callable[[Any], object], module: ModuleType) -> None:
 
 
 class _ImportWatcher(InheritedState):
-    """A finder on `sys.meta_path`. It lets the other finders find a module, and wraps the loader that they give."""
+    """Runs hooks right after a module's import, for which Python has no event.
+
+    It is a finder at the front of `sys.meta_path`. For a module that a hook waits for, it lets the other finders find
+    the module, and wraps the loader that they give. It has no part in any other import.
+    """
 
     def __init__(self) -> None:
         self.hooks: dict[str, list[Callable[[Any], object]]] = {}
 
     def forget(self, name: str, hook: Callable[[Any], object]) -> None:
+        """Drops a hook that has not run. The watcher leaves `sys.meta_path` if no other is waiting."""
         if hook in self.hooks.get(name, ()):
             self.hooks[name].remove(hook)
         if not any(self.hooks.values()) and self in sys.meta_path:

@@ -14,10 +14,18 @@ Action = Callable[[], object]
 
 
 class ProcessState:
-    """One part of the process's state, made at its first use."""
+    """One part of the process's state, made at its first use. A subclass's `__init__` takes no arguments.
+
+    class _Held(ProcessState):
+        def __init__(self):
+            self.descriptors = {}
+
+    _Held.here().descriptors
+    """
 
     @classmethod
     def here(cls: type[S]) -> S:
+        """This process's one instance of the class. Two threads that both ask first get the same one."""
         part: S = PROCESS.parts.get(cls) or PROCESS.parts.setdefault(cls, cls())
         return part
 
@@ -63,6 +71,10 @@ class _Process:
                 hook.before()
 
     def _in_child(self) -> None:
+        """Renews each part in a forked child, and then runs the fork hooks.
+
+        It is called twice for each fork. The first call lists the work, and the second does whatever is left of it.
+        """
         if self.pid != os.getpid():
             self._left_in_child = [part.after_fork for part in self.parts.values()]
             self._left_in_child += [hook.in_child for hook in self.fork_hooks if hook.in_child]

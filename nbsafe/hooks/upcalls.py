@@ -31,6 +31,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports the name from its home, and stores it as a global, so that Python does not ask again."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = _HOMES[name] if ":" in _HOMES[name] else f"{_HOMES[name]}:{name}"

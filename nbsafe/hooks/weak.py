@@ -61,6 +61,7 @@ class WeakKeys(Generic[V]):
         return entry[1] if entry is not None and entry[0]() is key else None
 
     def items(self) -> list[tuple[object, V]]:
+        """The entries whose keys are alive. It drops the others as it goes."""
         alive = []
         for identity, (reference, value) in list(self._entries.items()):
             if (key := reference()) is None:

@@ -66,6 +66,7 @@ ADAPTERS = {
 
 
 def install(patches: Patches, listener: Callable[[], GuardInterface | None]) -> None:
+    """Have each library hooked as soon as it is imported. `listener` gives the guard, or None while that is off."""
     hooks = Hooks(patches, listener)
     for library, adapter in ADAPTERS.items():
         hooks.when_imported(library, partial(_adapt, adapter))

@@ -26,12 +26,16 @@ _GIVE_WORKER_A_MAIN = OnLoad(
 
 
 class _Request(bytes):
-    """`run_sync` holds its request until the worker has answered, and so this keeps the task's temporary files."""
+    """A pickled request that keeps its task alive, and so the task's temporary files.
+
+    `run_sync` holds its request until the worker has answered.
+    """
 
     task: object
 
 
 def hook_run_sync(hooks: Hooks, module: Any) -> None:
+    """Make the function in each "run" request a `Task`, at the moment that AnyIO pickles the request."""
     # Only AnyIO's own name for pickle is replaced, so `from anyio.to_process import run_sync` is covered too.
     stand_in = SimpleNamespace(**vars(pickle))
     hooks.patches.set_attribute(module, "pickle", stand_in)

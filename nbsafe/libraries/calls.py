@@ -42,7 +42,10 @@ def take_outer_call() -> Call | None:
 
 
 def begin(hooks: Hooks, route: Route, objects: Objects, call: Call | None = None) -> Call:
-    """Do what comes before a call's first task. Give the `call` if one has been made already; it keeps its name."""
+    """Do what comes before a call's first task, once: ask the guard, update managers' servers and read the settings.
+
+    Give the `call` if one has been made already; it keeps its name. This raises `Stop` if the guard refuses the call.
+    """
     call = call or Call(route)
     if not call.has_begun:
         call.has_begun = True

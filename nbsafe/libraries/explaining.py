@@ -43,11 +43,15 @@ def _suspects(route: Route, sent: Sequence[Work]) -> tuple[Route, Objects]:
 
 
 def unpicklable_task(hooks: Hooks, route: Route, sent: Work, error: BaseException) -> None:
+    """The library could not pickle `sent`. Tell the guard, and name the item to blame if one is found."""
     hooks.cannot_pickle(*_suspects(route, [sent]), error)
 
 
 def unloadable_task(hooks: Hooks, route: Route, sent: Sequence[Work], traceback: str) -> BaseException | None:
-    """A worker could not load one of `sent`. Only the text of its traceback has come back."""
+    """A worker could not load one of `sent`. Only the text of its traceback has come back.
+
+    Give the guard's exception for the task to fail with, or None if it has none.
+    """
     raised = re.findall(r"(?m)^ .*\n([\w.]+)", traceback)  # the name that follows each list of frames
     if raised[-1:] == ["KeyboardInterrupt"]:  # the stop button, which loky's idle workers die of
         return None

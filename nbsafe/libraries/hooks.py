@@ -130,6 +130,8 @@ class Hooks:
         self.patches.set_attribute(owner, name, staticmethod(function) if is_static else function)
 
     def _hook(self, original: Proceed, handler: Handler, target: str, risk: str) -> Proceed:
+        """Make what stands in for `original`. It runs the handler while nbsafe is active, or else the original."""
+
         @functools.wraps(original)
         def hook(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -175,12 +177,14 @@ class Hooks:
     # What adapters tell the guard. `GuardInterface` explains each; here a fault in the guard is kept from the call.
 
     def _ask(self, question: Callable[[GuardInterface], T]) -> T | None:
+        """Put a question to the guard. None if the guard is turned off, or has a fault."""
         with surviving("checking a parallel call"):
             guard = self._find_guard()
             return None if guard is None else question(guard)
         return None
 
     def departing(self, route: Route, objects: Objects) -> TaskWatcher | None:
+        """Show the guard a call that is about to go, and raise `Stop` if it refuses. It may give a watcher of tasks."""
         answer = self._ask(lambda guard: guard.departing(route, objects))
         if isinstance(answer, BaseException):
             raise Stop(_from_guard(answer))
@@ -217,7 +221,14 @@ def _from_guard(refusal: BaseException) -> BaseException:
 
 
 def _run_handler(handler: Handler, original: Proceed, args: Any, kwargs: Any, target: str, risk: str) -> Any:
-    """Makes sure that the library's function runs just once, and that its outcome is the caller's, come what may."""
+    """Makes sure that the library's function runs just once, and that its outcome is the caller's, come what may.
+
+    the handler                                 the caller gets
+    returns                                     what it returned
+    raises `Stop`                               the error in that
+    has a fault before it calls `proceed`       the outcome of the library's function, with the caller's arguments
+    has a fault after it has called `proceed`   the outcome of that call
+    """
     __tracebackhide__ = True
     results: list[Any] = []
     errors: list[BaseException] = []

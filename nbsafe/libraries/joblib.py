@@ -24,7 +24,7 @@ NAME = "joblib.Parallel"
 
 
 class _OpenCalls(ProcessState):
-    """They outlive `%reload_ext`, as a generator of results may."""
+    """The call that each `Parallel` object is running. They outlive `%reload_ext`, as a generator of results may."""
 
     def __init__(self) -> None:
         self.by_parallel: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
@@ -50,6 +50,7 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
     # By now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
     @hooks.around(module.Parallel, "_dispatch", risk=STALE_VALUES)
     def dispatch(proceed: Proceed, parallel: Any, batch: Any) -> Any:
+        """Offer the call, as `outer_call`, to the adapter of whichever pool gets this batch. Threads need none."""
         call = None if getattr(parallel._backend, "uses_threads", False) else open_calls.get(parallel)
         if call is not None and not call.has_begun:
             options = getattr(parallel, "_backend_kwargs", None) or getattr(parallel, "_backend_args", {})
@@ -67,6 +68,7 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
 
 
 def _sweep_of(parallel: Any, length: int | None, *, is_lazy: bool) -> Sweep:
+    """Make the sweep for one call. Its total is `length` until joblib has drawn every task, and then joblib's count."""
     sweep, reference = Sweep(is_lazy=is_lazy), weakref.ref(parallel)
 
     def total() -> int | None:

@@ -18,6 +18,8 @@ _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mpi_map", default=None)
 
 
 class CallOverNetwork(Call):
+    """A call whose tasks carry their snapshots whole, since a worker may not be able to open the kernel's files."""
+
     is_on_network = True  # read by `sending/dispatch.py`
 
 
@@ -37,6 +39,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.MPIPoolExecutor, "_bootstrap", risk=STALE_VALUES)
     def start_workers(proceed: Proceed, executor: Any) -> Any:
+        """Wrap the initializer as a task, just before the workers start, so that it takes its values along."""
         options = executor._options
         if executor._pool is None and "initializer" in options:
             work = options["initializer"], options.get("initargs", ()), options.get("initkwargs", {})

@@ -118,7 +118,14 @@ def leading_integers(data: Data, count: int) -> list[int]:
 
 
 def class_that_fails(data: Data) -> type | None:
-    """Find the class whose instance this pickle fails to rebuild."""
+    """Find the class whose instance this pickle fails to rebuild. None if it loads, or if no class is to blame.
+
+    Unlike the rest of this module, this really loads the pickle. The usual culprit is an exception like this one:
+
+        class Failed(Exception):
+            def __init__(self, step, why):      # pickle calls it with one argument, the message
+                super().__init__(f"{step}: {why}")
+    """
     unpickler: Any = pickle._Unpickler(io.BytesIO(data))  # the Python version, whose steps can be watched
     building: list[object] = []
 
@@ -130,6 +137,7 @@ def class_that_fails(data: Data) -> type | None:
 
         return watched_step
 
+    # Watch the four steps that call or fill in an object. The number is that object's depth in pickle's stack.
     unpickler.dispatch = dict(unpickler.dispatch)
     for (code,), depth in ((pickle.REDUCE, 2), (pickle.NEWOBJ, 2), (pickle.NEWOBJ_EX, 3), (pickle.BUILD, 2)):
         unpickler.dispatch[code] = watched(unpickler.dispatch[code], depth)

@@ -1,4 +1,8 @@
-"""The user's own objects, as an adapter reads them out of what a library hands to its workers."""
+"""Describes what a new process is for, in terms of the user's own objects. This is used in the kernel.
+
+A library starts its workers with a function of its own, and the user's objects are somewhere among the arguments. So
+its adapter puts a `Launcher` for that function in `hooks.launchers`, and the adapter for `Process.start` calls it.
+"""
 
 from __future__ import annotations
 

@@ -41,6 +41,8 @@ _starting: ContextVar[_Epoch | None] = ContextVar("nbsafe_starting_epoch", defau
 
 
 def hook_loader_workers(hooks: Hooks, module: Any) -> None:
+    """Tell the adapter for `Process.start` which objects a loader's worker is given, and give it a `BatchQueue`."""
+
     def launch(*args: Any, **kwargs: Any) -> Launch:
         """Takes the user's objects from the loader, since the parameters of `_worker_loop` differ between releases."""
         # There is no epoch if a subclass has started the workers itself.
@@ -52,6 +54,12 @@ def hook_loader_workers(hooks: Hooks, module: Any) -> None:
 
 
 def hook_persistent_workers(hooks: Hooks, module: Any) -> None:
+    """Note each loader's objects as an epoch starts, and replace persistent workers whose values are out of date.
+
+    loader = DataLoader(dataset, num_workers=2, persistent_workers=True)
+    list(loader)
+    SCALE = 2       # the dataset reads this, and the next epoch must see it
+    """
     # By the loader's iterator, which owns the workers: the version of each value that they were started with.
     started_with: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 

@@ -33,7 +33,12 @@ def pickled(route: Route, obj: object) -> Iterator[bytes | None]:
 
 
 def with_class(pickler_class: Any, obj: object, *, at_start: bool = False, **options: object) -> bytes:
-    """`at_start`: the object goes while a process starts, when its locks and queues are handed over too."""
+    """Pickle as a multiprocessing or loky pickler class would, but with stand-ins for what it would hand over.
+
+    A type counts as handed over if the class has a reducer for it, and copyreg and cloudpickle have none. Methods and
+    partials are always copied. `at_start`: the object goes while a process starts, when its locks and queues are handed
+    over too.
+    """
     import cloudpickle
 
     file = io.BytesIO()

@@ -110,7 +110,17 @@ def _how_to_keep(unmarked: list[UnmarkedLine], history: History) -> list[str]:
 
 
 class Plan:
-    """All that must be added for some objects to work in workers. Raises `CannotAdd` if some of it cannot be."""
+    """All that must be added for some objects to work in workers. Raises `CannotAdd` if some of it cannot be.
+
+    Making the plan does the search, in rounds, until nothing is pending:
+
+    1. `search` finds every object that the pending ones hold, or read as globals.
+    2. Each piece of the notebook's code among them is to be published from its recording, or else to go by value.
+       What a recorded statement saw, such as its decorators and bases, becomes pending.
+    3. When nothing is left, it takes in the statements that registered something for an object that it has met.
+
+    `unmarked` then lists the places whose cells need a marker.
+    """
 
     def __init__(self, roots: Iterable[object], history: History, cells: Cells) -> None:
         self.unmarked: list[UnmarkedLine] = []
@@ -133,6 +143,7 @@ class Plan:
 
     @property
     def names(self) -> list[str]:
+        """The names of the definitions that it publishes, in the order in which they ran."""
         return list(dict.fromkeys(each.candidate.name for each in self._in_order() if each.candidate.name))
 
     def carry_out(self) -> None:
@@ -149,7 +160,7 @@ class Plan:
         self._origin.revision += 1
 
     def _in_order(self) -> list[Recording]:
-        """As they ran, so that a base or a decorator is portable before what was made with it."""
+        """The recordings to publish, as they ran, so that a base or decorator is portable before what uses it."""
         return [recording for recording in self._cells.recordings if recording in self._to_publish]
 
     def _search_pending(self) -> None:
@@ -167,13 +178,17 @@ class Plan:
             self._visit(obj)
 
     def _follow_portable(self, definition: Definition) -> None:
-        """A portable definition may use others that are not, and `search` does not look inside it."""
+        """Queues what a portable definition holds and reads.
+
+        It may use others that are not portable, and `search` does not look inside it.
+        """
         self._pending += [value for part in definition.parts.values() for _, value in slots_of(part)]
         self._pending += definition.obj.__bases__ if is_instance(definition.obj, type) else ()
         if definition.record is not None:
             self._follow_globals(definition.record.usage.reads)
 
     def _follow_globals(self, names: Iterable[str]) -> None:
+        """Queues the values of those among these globals that would be sent to a worker."""
         namespace = self._origin.namespace
         sent = [name for name in names if name in namespace and not self._origin.is_own_in_workers(name)]
         self._pending += [namespace[name] for name in sent if name not in self._origin.shell_values]
@@ -189,7 +204,11 @@ class Plan:
             self._send_by_value(obj)
 
     def _consider(self, recording: Recording) -> None:
-        """Plans to publish the recording, if it can be recalled."""
+        """Plans to publish the recording, if it can be recalled.
+
+        If it cannot, its object is left to go by value. `CannotAdd` is raised where that would not do: for a
+        `functools.cache` function, a ufunc or a jitclass, and for numba code with a stale global compiled in.
+        """
         if recording in self._considered:
             return
         self._considered.add(recording)
@@ -208,6 +227,7 @@ class Plan:
             self._pending.append(made)
             return
         statement, names = recording.candidate.statement, Names(self._origin, recalled.names)
+        # A statement may have been recorded for its spelling alone. It is published only if workers may repeat it.
         if makers.makes(statement, names) or makers.registrars_in(statement, names):
             self._to_publish[recording] = recalled
             self._note_cell(run, recording.code.filename, recording.candidate.line)
@@ -216,14 +236,24 @@ class Plan:
 
     @functools.cached_property
     def _copied_classes(self) -> set[int]:
-        """The unmarked classes that portable ones were built on. Warm workers have built on a copy, and keep to it."""
+        """The ids of the unmarked classes that portable ones were built on, which are never published.
+
+            class Base: ...             # in an unmarked cell
+            class Model(Base): ...      # in a portable one
+
+        Warm workers have built `Model` on a copy of `Base`, and keep to it. Publishing would give them a second `Base`.
+        """
         records = filter(None, (each.record for each in self._origin.definitions.values()))
         inputs = [each.get() for record in records for each in record.inputs.values() if each.holds_classes]
         classes = (each for each in search(inputs).objects.values() if is_instance(each, type))
         return {id(cls) for cls in classes if not compiled.describe(cls) and not registry.is_portable(cls)}
 
     def _send_by_value(self, obj: Any) -> None:
-        """For an object that no recording accounts for: a lambda, or one that was made before nbsafe was loaded."""
+        """Plans to send an object by value, if it is a function or class of the notebook's, and notes its cell.
+
+        This is for one that no recording accounts for: a lambda, or one that was made before nbsafe was loaded. Raises
+        `CannotAdd` for a variable's value that cannot go that way.
+        """
         if (names := self._names_of(obj)) and self._needs_its_statement(obj):
             raise CannotAdd(
                 f"Nothing was changed: `{names[0]}` cannot be sent by value, and no statement was seen to make it.\n"
@@ -272,6 +302,7 @@ class Plan:
         return False
 
     def _note_cell(self, run: CellRun, filename: str, line: int) -> None:
+        """Notes that the cell with this line of compiled code needs a marker, unless it ran as a portable one."""
         if not run.portable and filename in run.files:
             self.unmarked.append(UnmarkedLine(run, run.line_in_editor(filename, line)))
 
@@ -284,6 +315,7 @@ class Plan:
 
 
 def _refusal(recording: Recording, reason: str) -> str:
+    """The message for a definition that cannot be added. `reason` goes on from "Its statement in In [3]"."""
     name, cell = recording.candidate.name, cell_label(recording.code.run.count)
     return (
         f"Nothing was changed: `{name}` cannot be made portable where it stands.\n"
@@ -294,19 +326,23 @@ def _refusal(recording: Recording, reason: str) -> str:
 
 
 def _worth_a_look(objects: Iterable[object]) -> list[object]:
-    """The callables, and one instance of each type, which may be a jitclass. There may be a million objects."""
+    """Picks out what may be code: the callables, and one instance of each type, which may be a jitclass.
+
+    There may be a million objects, and the rest need not be asked one by one.
+    """
     objects = list(objects)
     return [*filter(callable, objects), *dict(zip(map(type, objects), objects, strict=True)).values()]
 
 
 def _is_notebook_code(obj: Any) -> bool:
+    """Whether it is a function that a cell spelled out, or a class of the notebook's that has not been published."""
     if is_instance(obj, type):
         return own_variables(obj).get("__module__") == "__main__"
     return is_notebook_function(obj) and not is_generated(obj)
 
 
 def _is_jitclass(obj: object) -> bool:
-    """Whether it is one that has to be published, since numba cannot pickle it."""
+    """Whether it is a jitclass that has to be published, since numba cannot pickle it."""
     return is_instance(obj, type) and bool(compiled.describe(obj)) and compiled.unmarked_problem(obj) is not None
 
 

@@ -41,7 +41,10 @@ _NOT_CURRENT = "workers and saved files may miss what this cell changed"
 
 
 class Cells:
-    """One shell's notebook. It outlives `%reload_ext`, so that what was portable stays so."""
+    """Rewrites one shell's cells as they run, and keeps the `Origin` from which snapshots of that notebook are built.
+
+    It outlives `%reload_ext`, so that what was portable stays so. It is itself the AST transformer: see `visit`.
+    """
 
     def __init__(self, shell: Any, history: History) -> None:
         self.origin = Origin(shell.user_global_ns)
@@ -70,7 +73,7 @@ class Cells:
             self._record_rest_of_cell(patches, self._history.current)
 
     def _follow_reset_magic(self, patches: Patches) -> None:
-        """IPython has no event for `%reset`."""
+        """Makes `%reset` forget the set-up cells and portable names too. IPython has no event for it."""
         clear_namespace = self._shell.reset
 
         def reset(*args: Any, **named: Any) -> None:
@@ -108,7 +111,11 @@ class Cells:
         return tree
 
     def _prepare(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> None:
-        """Rewrites a tree that is about to run as part of this cell."""
+        """Rewrites a tree that is about to run as part of this cell.
+
+        One cell may bring several trees. Under `%%time` the first is only a call of the magic, and the second is the
+        magic's body. Each tree with code of its own gets a `Recorder`, which publishes if the code is portable.
+        """
         run.is_recorded = True
         self._tell_origin(tree, parsed.source, run)
         if not tree.body or (len(tree.body) == 1 and parsed.source.startswith("get_ipython().run_cell_magic(")):
@@ -116,6 +123,7 @@ class Cells:
         marker = marker_in(parsed.source)
         is_portable = run.portable or self._history.auto or marker is not None
         running = self._start_recorder(tree, parsed, run)
+        # Above another cell magic the marker is dropped from the source. The first tree with code is then the set-up.
         is_setup = parsed.is_whole and (SETUP in marker.options if marker else run.setup and not run.has_begun_setup)
         if is_portable:
             self._make_portable(running)
@@ -146,6 +154,7 @@ class Cells:
             origin.setups.remove_cell(run.cell_id)  # it may have been a set-up cell when it last ran
 
     def _start_recorder(self, tree: ast.Module, parsed: ParsedCode, run: CellRun) -> recorder.Recorder:
+        """Finds the tree's candidate statements, and makes the recorder to which they will report."""
         filename = parsed.filename
         if filename is None:  # a name of its own, so that a worker's traceback can show the right cell's lines
             filename = f"<timed cell {next(self._timed_cells)}>"
@@ -160,7 +169,10 @@ class Cells:
         running.publisher = self.publisher_of(running.code)
 
     def make_rest_of_cell_portable(self) -> None:
-        """For `%portable auto`, which takes effect from the next statement on."""
+        """Publishes what the running cell defines from its next statement on, for `%portable auto`.
+
+        Nothing need be rewritten again: marked or not, the statements already report to a recorder.
+        """
         for running in list(recorder.running.values()):
             if running.code.run is self._history.current and running.publisher is None:
                 self._make_portable(running)
@@ -169,6 +181,7 @@ class Cells:
         """Lets the functions that were compiled from these lines, or from the whole file, go to workers by value."""
         importlib.import_module(PACKAGE)
         registry.add_portable_file(filename, lines)
+        # That name is nbsafe's own. The kernel's code objects carry the name that `%time` compiled them under.
         if filename.startswith("<timed cell"):
             for shared_name in _TIMED_FILES:
                 registry.add_portable_file(shared_name, lines)
@@ -201,7 +214,11 @@ class Cells:
             )
 
     def _after_run(self, result: object) -> None:
-        """Runs after each cell, and after a magic's body that ran as one."""
+        """Counts the cell's resets, and lets go of what it no longer needs.
+
+        It runs after each cell, and after a magic's body that ran as one. Only in the second case is there still a
+        current cell, since the log's own callback has run first.
+        """
         if self._history.running is self._history.current:  # else the tree may be that of another subshell's cell
             self.origin.running_cell = None  # it takes a hundred times the memory of its text
         if self._history.running is None:
@@ -213,7 +230,7 @@ class Cells:
             self._tidy()
 
     def _after_silent_run(self) -> None:
-        """A front end's silent request, such as a variable inspector's, fires no `post_run_cell`."""
+        """Does the same after a silent request, such as a variable inspector's, which fires no `post_run_cell`."""
         if self._history.current is None:
             self._after_run(None)
 
@@ -252,6 +269,7 @@ def _note_imports(tree: ast.Module, origin: Origin) -> None:
 
 
 def _note_statement(statement: ast.stmt, origin: Origin) -> None:
+    """Keeps the text of an import of one name, under the name that it binds."""
     [name] = statements.bound_names(statement)
     origin.imports.bound.add(name)
     origin.import_statements[name] = ast.unparse(statement)

@@ -28,6 +28,7 @@ _PACKAGE_FOLDER = os.path.normcase(os.path.dirname(os.path.dirname(__file__)) + 
 
 
 def install(patches: Patches, shell: Any, history: History) -> None:
+    """Hooks pydevd once it is imported, and looks at the breakpoints before each cell while the debugger is on."""
     debugger = getattr(shell.kernel, "debugger", None)  # ipykernel has none without debugpy
     if debugger is None:
         return

@@ -28,6 +28,7 @@ def lines_added(ran: str, shown: str) -> int:
 
 
 def _code_lines(text: str) -> list[str]:
+    """A cell's lines without its markers, its blank lines and any spaces at their ends."""
     lines = text.splitlines()
     while marker := find_marker(lines):
         del lines[marker.row]

@@ -23,12 +23,18 @@ from nbsafe.snapshot.pickling import class_tracking, messages, sentinels, shared
 
 
 class _Shells(InheritedState):
+    """Each shell's hooks while nbsafe is loaded in it, and its `Cells`, which stays after unloading."""
+
     def __init__(self) -> None:
         self.loaded: dict[Any, Patches] = {}
         self.cells: dict[Any, Cells] = {}
 
 
 def load(shell: Any) -> None:
+    """Installs all of nbsafe's hooks in the shell, after undoing those of any earlier load.
+
+    The log of cells is installed before `Cells`, whose callbacks count on the log's having run first.
+    """
     unload(shell)
     shells, history, settings = _Shells.here(), history_of(shell), NBSafe(parent=shell)
     if shell not in shells.cells:
@@ -67,6 +73,9 @@ def unload(shell: Any) -> None:
 
 
 def _remove_temporary_files(change: Any) -> None:
-    """Runs at the request to shut down: a kernel that has workers is usually killed before `atexit` gets its turn."""
+    """Deletes nbsafe's temporary files at the request to shut down.
+
+    `atexit` is too late: a kernel that has workers is usually killed before that gets its turn.
+    """
     if change["new"]:
         spool.close()

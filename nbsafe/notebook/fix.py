@@ -1,7 +1,16 @@
 """The kernel's side of JupyterLab's "Make portable and rerun" button.
 
 The front end asks twice: first what the fix would come to, which changes nothing, and then for it to be made. It then
-marks the cells and runs the warned one itself. labextension/src/kernel.ts has the type of the answer.
+marks the cells and runs the warned one itself. labextension/src/kernel.ts has the type of the answer:
+
+    refusal      why the fix cannot be made; if there is one, the answer holds nothing else
+    names        what is to be made portable, as by `%portable add`
+    statements   the statements whose cells need a marker
+    questions    what to ask the user first, such as whether to run `X /= 255` a second time
+    rerun        the warned cell
+    obstacle     why running that again would not be enough, such as a pool that is closed
+
+Most of this file finds the questions, by reading the warned cell's source.
 """
 
 from __future__ import annotations
@@ -79,7 +88,10 @@ def _nameless_culprits(
 
 
 def _add_whole_cell(run: CellRun, history: History, cells: Cells) -> None:
-    """A cell that gets the marker promises all that it defines. What cannot be added will get its own warning."""
+    """Makes portable all that a cell defined, since the marker that it is about to get promises that.
+
+    If its definitions cannot be added together, they are tried one by one. What is left will get its own warning.
+    """
     made = [recording.made() for recording in cells.recordings if recording.code.run is run]
     try:
         Plan(made, history, cells).carry_out()
@@ -104,7 +116,7 @@ def _statement_at(place: UnmarkedLine) -> dict[str, Any]:
 
 
 def _rerun(run: CellRun, warning: Diagnostic) -> dict[str, Any]:
-    """`call` is a line by which to find the warned cell, if it has been split."""
+    """Describes the cell to run again. `call` is a line by which to find it, if it has been split since."""
     line = warning.location.source_line if warning.location else ""
     return {
         "id": run.cell_id,
@@ -149,6 +161,7 @@ def _repeated_changes(run: CellRun, namespace: Mapping[str, Any]) -> list[ast.st
     made: set[str] = set()  # the names that the cell has bound to new values so far
     taken: set[str] = set()  # those that it read before that
     in_order = sorted(statements.in_scope(run.tree.body), key=lambda each: (each.lineno, each.col_offset))
+    # Only what ran before an error counts. If that came inside a loop, an earlier round may have run the whole body.
     spans = [
         range(each.lineno, (each.end_lineno or 0) + 1) for each in in_order if isinstance(each, ast.For | ast.While)
     ]
@@ -159,6 +172,7 @@ def _repeated_changes(run: CellRun, namespace: Mapping[str, Any]) -> list[ast.st
         if isinstance(statement, statements.SCOPES):
             made.add(statement.name)
             continue
+        # Its own expressions only. The statements in its body come up in this loop by themselves.
         heading = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr | ast.withitem)]
         taken.update(set(names_read_at_once(heading)) - made)
         nodes = [statement, *(node for part in heading for node in ast.walk(part))]
@@ -174,6 +188,17 @@ def _repeated_changes(run: CellRun, namespace: Mapping[str, Any]) -> list[ast.st
 def _changes_outside_data(
     node: ast.AST, statement: ast.stmt, made: set[str], taken: set[str], namespace: Mapping[str, Any]
 ) -> bool:
+    """Whether this node of a statement may change data that the cell did not make.
+
+        X /= 255   or   X = X / 255      rebinds a name from its own earlier value
+        X[0] += 1                        stores into it; `X[0] = 1` does not count, as it gives the same again
+        rows.append(row)                 a call for its effect, or a method such as `pop` or `fit`
+        open(path, "a")                  appends to a file
+        record(row)                      a function of the notebook's that changes a global
+
+    `made` holds the names that the cell has bound to new values so far, and `taken` those that it read before that.
+    """
+
     def is_outside_data(expression: ast.expr) -> bool:
         names = [name for name in dotted_name(expression)[:1] if name not in made]
         return any(type(namespace.get(name)) not in ATOMS and not is_code(namespace[name]) for name in names)
@@ -198,7 +223,11 @@ def _changes_outside_data(
 
 
 def _obstacle(warned: CellRun | None, namespace: Mapping[str, Any], *, needs_new_pool: bool) -> str | None:
-    """Why running the warned cell again would not be enough."""
+    """Why running the warned cell again would not be enough, in words for the user. None if it would be.
+
+    It looks for a closed or broken pool among the globals that the cell reads, itself or through the notebook's
+    functions. A pool that the cell makes anew does not count.
+    """
     names = names_read_at_once(warned.tree.body) if warned else []
     for name in names:  # the list grows as it is read
         if is_notebook_function(namespace.get(name)):
@@ -213,7 +242,11 @@ def _obstacle(warned: CellRun | None, namespace: Mapping[str, Any], *, needs_new
 
 
 def pool_state(obj: object) -> str | None:
-    """Gives "broken" or "closed" for a pool that can take no more tasks. The libraries have no public way to ask."""
+    """Gives "broken" or "closed" for a pool that can take no more tasks, and None for any other object.
+
+    The libraries have no public way to ask, so it reads the private attributes of `multiprocessing`'s pools and of the
+    executors of `concurrent.futures` and loky.
+    """
     packages = {str(cls.__module__).partition(".")[0] for cls in type(obj).__mro__}
     if packages.isdisjoint(_POOL_PACKAGES):
         return None

@@ -94,6 +94,7 @@ def _fix(identifiers: list[str], cells: Cells, history: History, *, add: bool) -
 
 
 def _extension_is_installed() -> bool:
+    """Whether the built extension is in any of the folders from which this environment's JupyterLab loads them."""
     from jupyter_core.paths import jupyter_path  # which JupyterLab has, but IPython alone may lack
 
     return any(os.path.isfile(path) for path in jupyter_path("labextensions", "nbsafe", "package.json"))

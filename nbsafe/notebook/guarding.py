@@ -1,5 +1,8 @@
 """Connects the guard to a shell: to its settings, to its log of cells, and to the start of each cell.
 
+The guard is asked at two moments, both in the kernel. An adapter asks it as a parallel call is made. And before a cell
+that seems to use a pool runs, the guard reads its source, and may refuse the whole cell.
+
 The checks themselves are imported only once a cell or a call needs them, which keeps `%load_ext` quick.
 """
 
@@ -29,7 +32,7 @@ _MAY_USE_WORKERS = re.compile(r"(?:Parallel|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(
 
 
 def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guard | None]:
-    """Gives the function by which adapters get the guard."""
+    """Connects the guard, and returns the function by which adapters get it. That gives None while the guard is off."""
     history, policy = history_of(shell), Policy.here()
     connection = _GuardConnection(shell, history, settings)
     patches.set_attribute(ShellLog.here(), "log", history)
@@ -41,7 +44,7 @@ def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guar
 
 
 def check_expression(shell: Any, expr: str) -> None:
-    """`%portable check EXPR`"""
+    """`%portable check EXPR`: evaluates the expression, tries its value in a new process, and shows the outcome."""
     from nbsafe.guard import check, locating
 
     if not expr.strip():
@@ -73,6 +76,7 @@ class _GuardConnection:
         return None if self._settings.guard == "off" else self._guard
 
     def before_run(self, run: CellRun) -> None:
+        """Has the guard read the cell. If that gives an error, it sets up a transformer that refuses this one cell."""
         Policy.here().start_cell()
         if _MAY_USE_WORKERS.search(run.raw) and (guard := self.guard()):
             from nbsafe.guard import upcoming_calls
@@ -92,6 +96,10 @@ class _CellRefusal:
         self._error, self._patches = error, patches
 
     def visit(self, tree: object) -> None:
+        """Removes itself, and raises the guard's error as a class that is an `InputRejected` too.
+
+        IPython takes any other exception from a transformer for a bug in that, and goes on to run the cell.
+        """
         self._patches.undo()
         cls = type(self._error)
         both = type(cls.__name__, (cls, InputRejected), {"__module__": cls.__module__})  # it is shown as the first

@@ -1,7 +1,14 @@
 """The log of cells: every run in order, the code that IPython compiled for it, and which cell is running now.
 
 It lives in the kernel. The guard reads it to say where a line or a definition is, and `cells.py` to learn whether the
-code that IPython is about to run belongs to a portable cell.
+code that IPython is about to run belongs to a portable cell. IPython gives these facts at different moments:
+
+    pre_run_cell                 the text as typed, and the cell's id         `_start` makes a `CellRun`
+    CachingCompiler.ast_parse    the Python that it became, and a file name   `_note_code`; the tree goes in `parsed`
+    (the AST transformers)       only the tree                                `cells.py` looks it up in `parsed`
+    post_run_cell                the error, if any                            `_end`
+
+A magic such as `%%capture` goes through all of that again for its body, inside the cell. That makes no second run.
 """
 
 from __future__ import annotations
@@ -72,10 +79,14 @@ class History:
 
     @property
     def running(self) -> CellRun | None:
-        """The same; or, on a thread that is no shell's, such as a pool's, the cell that has been running longest."""
+        """The cell on whose behalf this thread is probably working. None if no cell is running.
+
+        That is `current`; or, on a thread that is no shell's, such as a pool's, the cell that has been running longest.
+        """
         return self.current or next(iter(self._running.copy().values()), None)
 
     def install(self, patches: Patches) -> None:
+        """Logs the cells that have run so far, and starts to follow the rest."""
         self._running.clear()
         with surviving("reading the cells that ran before nbsafe was loaded"):
             self._catch_up()
@@ -97,6 +108,7 @@ class History:
         listen(patches, self._shell, "post_run_cell", self._end)
 
     def add_file(self, run: CellRun, filename: str, python: str) -> None:
+        """Notes that this Python, compiled under this file name, is a part of that run."""
         run.files[filename] = python
         self.files[filename] = run
 
@@ -110,6 +122,7 @@ class History:
             elif raw:
                 runs[count] = CellRun(raw, count, None, auto=False)
                 self.cells.append(runs[count])
+        # `%load_ext` is usually run by a cell, whose `pre_run_cell` has passed. That cell is the running one.
         if runs and _depth():
             loading = runs[max(runs)]  # the cell that is loading nbsafe
             loading.cell_id = loading.cell_id or self._requested_cell_id()
@@ -136,11 +149,13 @@ class History:
         return request.get("metadata") or {}
 
     def _requested_cell_id(self) -> str | None:
+        """The running cell's id, as JupyterLab or Colab sends it. None from a front end that sends neither."""
         metadata = self._request_metadata()
         cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         return cell_id
 
     def _enter(self, run: CellRun) -> None:
+        """Makes the run this thread's current one, and the latest of its cell."""
         run.thread = get_ident()
         self._running[run.thread] = run
         if run.cell_id:
@@ -165,7 +180,7 @@ class History:
         self._enter(run)
 
     def _forget_deleted_cells(self, running_id: str | None) -> None:
-        """JupyterLab lists them in the next request to run a cell."""
+        """Tells `when_deleted` of each deleted cell that had run. JupyterLab lists them in its next request to run."""
         for cell_id in self._request_metadata().get("deletedCells") or ():
             if cell_id != running_id and self.runs_by_id.pop(cell_id, None):
                 for action in self.when_deleted:
@@ -194,7 +209,7 @@ class History:
 
 
 def _line_of(error: BaseException | None, run: CellRun) -> int | None:
-    """The editor's line of the top-level statement that raised the error."""
+    """The editor's line of the top-level statement that raised the error. None without an error in the cell's code."""
     for frame, line in traceback.walk_tb(None if error is None else error.__traceback__):
         if frame.f_code.co_filename in run.files:
             return run.line_in_editor(frame.f_code.co_filename, line)
@@ -221,5 +236,6 @@ class _Histories(InheritedState):
 
 
 def history_of(shell: Any) -> History:
+    """The shell's log, which is made at the first call and kept from then on."""
     histories = _Histories.here().by_shell
     return histories.get(shell) or histories.setdefault(shell, History(shell))

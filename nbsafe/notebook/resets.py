@@ -73,9 +73,10 @@ class Resets:
         self._reachable.update(_names_in_functions(tree))
 
     def instrument(self, tree: ast.Module, *, is_portable: bool, shows_last: bool) -> None:
-        """Rewrites a cell's statements in place.
+        """Rewrites a cell's statements in place, so that each reset is logged as it runs.
 
-        `shows_last` says that IPython displays the last statement even if it is an assignment.
+        The top level of any cell is rewritten, and the bodies of functions only in a portable one. `shows_last` says
+        that IPython displays the last statement even if it is an assignment.
         """
         self._note_functions(tree)
         body = tree.body
@@ -97,7 +98,11 @@ class Resets:
                 self._rewrite_functions(statement.body, local)
 
     def _rewrite(self, block: list[ast.stmt], local: set[str], last: ast.stmt | None, *, is_in_function: bool) -> None:
-        """Adds the logging to one list of statements. `last` is the one whose value IPython displays, if any."""
+        """Adds the logging to one list of statements. Names in `local` are not globals, and are not logged.
+
+        The logging follows its statement, so that one which raises is not counted. For a `for` or a `with` it opens the
+        body instead. It goes before `last`, which is the statement whose value IPython displays, if any.
+        """
         rewritten: list[ast.stmt] = []
         for statement in block:
             resets = [each for each in _resets_by(statement) if each.names[0] not in local]
@@ -116,7 +121,10 @@ class Resets:
         block[:] = rewritten
 
     def _may_matter(self, reset: Effect) -> bool:
-        """Whether a task could see it. A loop that stores into any other variable is left as fast as it was."""
+        """Whether a task could see this reset: a function names the global, a snapshot has held it, or it is a cache.
+
+        A loop that stores into any other variable is left as fast as it was.
+        """
         name = reset.names[0]
         return name in self._reachable or GLOBAL + name in self._origin.read_keys or reset.names[-1] == "cache_clear"
 
@@ -176,6 +184,9 @@ def _names_in_functions(tree: ast.Module) -> Iterator[str]:
 
 
 def _is_for_numba(function: ast.AST) -> bool:
-    """numba compiles from bytecode, and could not compile the logging."""
+    """Whether the function mentions a name such as `njit` anywhere, and so must not be rewritten.
+
+    numba compiles from bytecode, and could not compile the logging. The cell has not run, so only spelling can tell.
+    """
     words = (getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(function))
     return not _NUMBA_WORDS.isdisjoint(words)

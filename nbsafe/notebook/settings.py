@@ -50,6 +50,7 @@ class NBSafe(Configurable):
 
     @validate("ignore")
     def _known_codes(self, proposal: Any) -> list[str]:
+        """Puts the codes in capitals, and refuses one that nbsafe never had. A retired code is accepted."""
         from nbsafe.diagnostics.catalogue import CODES, RETIRED
 
         codes = [code.strip().upper() for code in proposal["value"]]

@@ -1,4 +1,8 @@
-"""Connects what surrounds tasks (nbsafe/tasks) to the shell: its cells, its set-up cells and its tracebacks."""
+"""Connects what surrounds tasks (nbsafe/tasks) to the shell: its cells, its set-up cells and its tracebacks.
+
+It runs in the kernel. The code in nbsafe/tasks cannot import the log of cells, so this tells it where a line of a
+worker's traceback is in the editor, when a cell ends, and which settings a set-up cell changed.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,7 @@ def install(patches: Patches, shell: Any, history: History, settings: NBSafe) ->
     before_set_up: dict[CellRun, Reading] = {}
 
     def locate(filename: str, line: int) -> str | None:
+        """Names a line of a worker's traceback as the editor numbers it. None if it is not in a numbered cell."""
         from nbsafe.diagnostics.location import cell_label
 
         run = history.files.get(filename)
@@ -28,10 +33,12 @@ def install(patches: Patches, shell: Any, history: History, settings: NBSafe) ->
         return f"Cell {cell_label(run.count)}, line {run.line_in_editor(filename, line) + run.lines_added}"
 
     def begin_cell(run: CellRun) -> None:
+        """Reads the kernel's settings before a set-up cell, so that `end_cell` can tell which of them it changed."""
         if run.setup:
             before_set_up[run] = kernel_settings.read()
 
     def end_cell(result: Any) -> None:
+        """Takes in what workers have sent, ends the cell's progress, and clears up after workers that have gone."""
         with surviving("ending a cell's tasks"):
             mailbox.catch_up()
             progress.end_cell(getattr(result, "error_in_exec", None))

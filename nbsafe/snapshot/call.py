@@ -40,7 +40,12 @@ _SAMPLE = 100  # objects at each depth of a task's arguments, where the pickler 
 
 
 class Call:
-    """The snapshots and surroundings that all the tasks of one call share."""
+    """The snapshots and surroundings that all the tasks of one call share.
+
+    A call starts out as not portable, and becomes so when a search or a tag first finds portable code in it. It may
+    take several snapshots, since a later task can reach code that the first did not. A value that it has taken once
+    stands for the rest of the call.
+    """
 
     def __init__(self, route: Route, sweep: Any = None) -> None:
         self.route = route
@@ -78,6 +83,8 @@ class Call:
         return registry.any_portable() and self._take(search(objects))
 
     def _take(self, found: Findings) -> bool:
+        """Take snapshots for whatever a search has found that the call lacks. True if it found portable code."""
+        # The definitions that are new to the call, by notebook. The inner dicts are ordered sets.
         by_origin: dict[Origin, dict[Root, None]] = {}
         for definition in found.definitions:
             if definition not in self._by_root and not _is_passed_on(definition.owner):
@@ -143,7 +150,11 @@ class Call:
         return None if self.sweep is None else self.items_sent - size
 
     def _take_work(self, work: Work, function: object, arguments: Sequence[object]) -> tuple[object, bool]:
-        """Take the values of one task. Give what to pickle for it, and whether some arguments were passed over."""
+        """Take the values of one task. Give what to pickle for it, and whether some arguments were passed over.
+
+        Unless it must see them all, the search looks at only a sample of the arguments. Those passed over may still be
+        portable, so the work must then be wrapped in a `Task` in case the pickler finds one.
+        """
         if not registry.any_portable():
             return work, False
         if function is not self._latest_function[0]:
@@ -169,7 +180,7 @@ class Call:
         )
 
     def surroundings(self) -> tuple[list[Surrounding], bytes]:
-        """Give what surrounds the call's next task, and its pickle."""
+        """Give what surrounds the call's next task, and its pickle. A portable call makes these once."""
         if not self.is_portable:
             return (found := self.surround(None)), pickle.dumps(found)
         if self._surroundings is None:
@@ -180,10 +191,14 @@ class Call:
     # Temporary files
 
     def large_values(self) -> list[LargeBytes]:
+        """Give the large pickles in all the call's snapshots. Dask's adapter sends each to a cluster once."""
         return [large for each in self.snapshots.values() for taken in each for large in taken.snapshot.large]
 
     def keep_files_until(self, done: Callable[[], bool]) -> None:
-        """Keep the snapshots' temporary files: a worker opens one some time after the library has dropped the task."""
+        """Keep the snapshots' temporary files until `done()` is true, also those of snapshots that are taken later.
+
+        A worker opens one some time after the library has dropped the task.
+        """
         self._files_needed_until.append(done)
         if any(taken.has_large_bytes for each in self.snapshots.values() for taken in each):
             self._keep_files()

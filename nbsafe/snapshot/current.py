@@ -21,6 +21,8 @@ from nbsafe.hooks.state import ProcessState
 
 
 class Purpose(NamedTuple):
+    """What is known about the pickle that is being written. With every field at its default, it may be a file."""
+
     call: Any = None  # the `Call` whose task is being pickled
     message: tuple[object, ...] | None = None  # a library is pickling for a related process: its function's arguments
     notes: Any = None  # nbsafe is pickling a value of the notebook's: what that turns out to depend on
@@ -43,6 +45,7 @@ _variable = _Variable.here()
 
 
 def purpose() -> Purpose:
+    """Give the purpose of the pickle that this thread, or this asyncio task, is writing."""
     return _variable.purpose.get()
 
 

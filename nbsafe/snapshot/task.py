@@ -60,7 +60,11 @@ class _Call(Protocol):
 
 
 class Task:
-    """A function with its arguments, and what surrounds it. Call it with no arguments."""
+    """A function with its arguments, and what surrounds it. Call it with no arguments.
+
+    The kernel's copy refers to its call, and is what the library pickles. The worker's copy has no call. While that
+    runs, `result` and `error` hold its outcome, where the surroundings can read or replace it.
+    """
 
     result: Any = None
     error: BaseException | None = None
@@ -103,6 +107,7 @@ class Task:
                 return
 
     def __exit__(self, *error: object) -> None:
+        """Leave the surroundings, last first. An interrupt in one becomes the task's error, and this goes on."""
         while self._entered:
             try:
                 self._entered.pop().__exit__(None, None, None)
@@ -136,6 +141,7 @@ class Task:
         self._take_surroundings()
 
     def _take_surroundings(self) -> None:
+        """Get the call's surroundings, and tell each that this task is going. Again only if the call turns portable."""
         if self._was_portable != self._call.is_portable:
             self._was_portable = self._call.is_portable
             self.surroundings, self._pickled_surroundings = self._call.surroundings()
@@ -148,15 +154,24 @@ class Task:
         return work
 
     def answered(self, succeeded: bool, outcome: object, size: int) -> None:
+        """Tell each surrounding that the pool has this task's result or exception. A pool's adapter calls this."""
         for surrounding in self.surroundings:
             surrounding.answered(self, succeeded, outcome, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as `(first, work, last)[2]`.
+
+        Pickle writes and loads a tuple's members in order, so that gives a step before the work and one after it.
+        """
         block = _WithinCall(self._call, self._pickled_surroundings)
         return operator.getitem, ((block, self.pickled_work, _Last(self, block)), 2)
 
     def reduce_last(self) -> tuple[Any, ...]:
-        """The pickler may have met portable code among arguments that were too many to search."""
+        """Give the step that builds the worker's `Task`.
+
+        The surroundings are taken again here: the pickler may have met portable code among arguments that were too many
+        to search.
+        """
         self._take_surroundings()
         # The work is in the pickler's memo by now, and is not written again.
         return _load, (self.pickled_work, self._pickled_surroundings, self._own_surroundings, self.number, self.first)
@@ -185,6 +200,7 @@ class _WithinCall:
         return _prepare, (self._pickled_surroundings,)
 
     def end(self) -> None:
+        """Stop the call being the current one, if this object made it so. A second call does nothing."""
         if current.purpose() is self._purpose:  # else a block further out has ended, and this one with it
             self._block.__exit__()
 
@@ -212,6 +228,7 @@ def load_surroundings(data: bytes) -> Sequence[Surrounding]:
 
 
 def _prepare(pickled_surroundings: bytes) -> None:
+    """In a worker: the first step of loading a task. It comes before the work, and so before the work's imports."""
     for surrounding in load_surroundings(pickled_surroundings):
         try:
             surrounding.prepare()

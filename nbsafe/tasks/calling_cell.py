@@ -47,6 +47,7 @@ def now(shell: Any) -> CallingCell:
 
 
 def numbered(number: int) -> CallingCell:
+    """Give the calling cell that a worker's message names, or the latest if that one is no longer kept."""
     cells = _Cells.here().by_number
     return cells.get(number) or cells[max(cells.copy())]
 
@@ -57,6 +58,7 @@ def current() -> CallingCell:
 
 
 def redraw_all() -> None:
+    """Bring every cell's unfinished lines up to date. The mailbox's thread calls this at each tick."""
     for cell in list(_Cells.here().unsettled):
         cell.run(cell.show_unfinished_lines)
 
@@ -85,7 +87,11 @@ class CallingCell:
         self._context.copy().run(as_current)
 
     def write(self, stream: str, text: str, writer: object, *, is_last: bool = False) -> None:
-        """Show what one thread of one task has printed. `is_last` means that it will print no more."""
+        """Show what one thread of one task has printed. `is_last` means that it will print no more.
+
+        `writer` stands for that thread. Whole lines are written at once. What follows the last newline is held, until
+        its line ends or `show_unfinished_lines` shows it.
+        """
         earlier, since = self._unfinished.pop((stream, writer), ("", time.monotonic()))
         lines, newline, rest = (earlier + text).rpartition("\n")
         if newline and "\r" in earlier:  # the first line was a bar, of which only the last state is left
@@ -102,6 +108,7 @@ class CallingCell:
             self.show_unfinished_lines()
 
     def show_unfinished_lines(self) -> None:
+        """Show the held text: redrawn lines in the status line, and any other once it has waited `_PATIENCE`."""
         bars = []
         for (stream, writer), (text, since) in list(self._unfinished.items()):
             if "\r" in text:
@@ -114,7 +121,10 @@ class CallingCell:
             _Cells.here().unsettled.pop(self, None)
 
     def _write_now(self, name: str, text: str, writer: object) -> None:
-        """Dots from several tasks share a line, but a whole line from another task begins on a new one."""
+        """Write to the cell's stream.
+
+        Dots from several tasks share a line, but a whole line from another task begins on a new one.
+        """
         writers = self._open_lines.setdefault(name, set())
         if "\n" in text:
             text = "\n" + text if writers and writer not in writers else text
@@ -129,7 +139,7 @@ class CallingCell:
             stream.write(text)
 
     def _send_directly(self, stream: Any, text: str) -> bool:
-        """Send the text to this cell, if ipykernel's stream would give it to another."""
+        """Send the text to this cell, if ipykernel's stream would give it to another. False if it was not sent."""
         if not self.request or getattr(stream, "parent_header", self.request) == self.request:
             return False
         content = {"name": stream.name, "text": text}
@@ -157,6 +167,7 @@ def last_drawn(line: str) -> str:
 
 
 def without_overdrawn(line: str) -> str:
+    """Drop all but the last state of a redrawn line. Its carriage return stays, so it is still known for a bar."""
     return line[max(line.rstrip("\r").rfind("\r"), 0) :]
 
 
@@ -218,6 +229,7 @@ class StatusLine:
 
     @staticmethod
     def clear_terminal() -> None:
+        """Rub out the status line in a terminal, if one is showing, so that other text can take its place."""
         if width := StatusLine._width_in_terminal:
             StatusLine._width_in_terminal = 0
             print("\r" + " " * width + "\r", end="", file=sys.stderr, flush=True)

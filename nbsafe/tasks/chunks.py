@@ -52,6 +52,7 @@ class Chunk:
         return 1
 
     def item(self, index: int) -> Work:
+        """Give one item as a call of the user's own function: the function, its arguments and its keywords."""
         return self._work
 
     def arguments(self) -> Sequence[object]:
@@ -67,6 +68,7 @@ class Chunk:
         return self._run_item(*self._work)
 
     def _run_item(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Run the next item and keep its result. Raise `Stopped` instead if the kernel has asked for that."""
         self.position[ITEM] = len(self.results)
         if self.position[STOPPED_TASK] == self.position[TASK]:
             raise Stopped
@@ -134,13 +136,22 @@ class _JoblibBatch(Chunk):
         return list(outcome) if type(outcome) is list else []  # through a `Pool`, joblib returns its exception
 
     def __call__(self) -> Any:
+        """Run joblib's own batch, with each item replaced by a call of `_run_item` on it."""
         self._holder[self._name] = [(self._run_item, item, {}) for item in self._items]
         function, args, kwargs = self._work
         return function(*args, **kwargs)
 
 
 def chunk_in(work: Work) -> Chunk:
-    """Recognise what a library has handed to its pool."""
+    """Recognise what a library has handed to its pool, and give it as a `Chunk`.
+
+        mapstar((f, items))                     `Pool`'s maps; `starmapstar` for `starmap`
+        partial(_process_chunk, f)(items)       an executor's `map`
+        BatchedCalls(items)()                   joblib
+        Batch(...)(tasks=items)                 joblib's "dask" backend
+
+    They are known by name and module, so that none of those libraries need be imported.
+    """
     function, args, kwargs = work
     if isinstance(function, Chunk):
         return function
@@ -171,6 +182,8 @@ _SUFFIX = ".position"
 
 
 class Position(NamedTuple):
+    """The three numbers in a worker's file, as the kernel reads them."""
+
     task: int  # -1 between tasks
     item: int
     stopped_task: int
@@ -194,6 +207,7 @@ def position_of_this_worker(folder: str) -> Any:
 
 
 def read_position(folder: str, pid: int) -> Position | None:
+    """In the kernel: give a worker's position. None if it has no file, or has not yet filled it in."""
     with contextlib.suppress(OSError, struct.error), open(_path(folder, pid), "rb") as file:
         return Position(*_NUMBERS.unpack(file.read()))
     return None

@@ -39,6 +39,7 @@ class Failures(Surrounding):
 
     @contextlib.contextmanager
     def around(self, task: Task) -> Iterator[None]:
+        """Make the task's work a `Chunk` that shows its position to the kernel, and report the item that fails."""
         chunk = chunk_in(task.work)
         task.work = chunk, (), {}
         if self._folder and (shared := chunks.position_of_this_worker(self._folder)) is not None:
@@ -52,7 +53,10 @@ class Failures(Surrounding):
             self.report_if_returned(task, chunk)
 
     def report(self, task: Task, chunk: Chunk, pickled_item: bytes = b"") -> str:
-        """Tell the kernel of the failure, and give the sentence for the traceback."""
+        """Tell the kernel of the failure, and give the sentence for the traceback.
+
+        The item that failed is the first with no result. `pickled_item` is for one that the kernel does not have.
+        """
         index = min(len(chunk.results), len(chunk) - 1)
         item = None if task.first is None else task.first + index
         task.tell(_hear_of_failure, self.cell, task.number, self.call, item, index, pickled_item)
@@ -93,6 +97,8 @@ def _this_frame() -> FrameType:
 
 
 class FailedItem(NamedTuple):
+    """One failure that `%portable debug` may be asked to run again."""
+
     call: str
     item: int | None  # its position in a `map`
     recall: Callable[[], Work] | None  # None if the kernel does not have its arguments
@@ -110,6 +116,7 @@ class FailedItems(ProcessState):
         self._cell: int | None = None
 
     def add(self, cell: int, number: int, failure: FailedItem) -> None:
+        """Keep a failure under its task's number. One from another cell drops all that were kept before."""
         if cell != self._cell:
             self._cell, self.by_number = cell, {}
         self.latest_is_unknown = False
@@ -118,7 +125,11 @@ class FailedItems(ProcessState):
             del self.by_number[list(self.by_number)[_KEPT]]
 
     def latest(self, shown: BaseException | None) -> int | None:
-        """Give the number of the failure that this traceback named; or else of the first that is kept."""
+        """Give the number of the failure that `%portable debug` runs when it is given none. None if none is kept.
+
+        That is the newest, if it killed its worker. Otherwise it is the one that the traceback of `shown` named, or
+        else the lowest number that is kept.
+        """
         kept = self.by_number.copy()
         newest = next(reversed(kept.values()), None)
         if newest is not None and newest.killed_its_worker:
@@ -137,13 +148,17 @@ def numbers_in(error: BaseException | None) -> list[int]:
 
 
 def _hear_of_failure(cell: int, number: int, call: str, item: int | None, index: int, pickled_item: bytes) -> None:
+    """Keep the item that a worker has reported. `item` is its position in the map, and `index` that in its task."""
     failed = FailedItems.here()
     recall = partial(pickle.loads, pickled_item) if pickled_item else _recaller(failed.sent.get(number), index)
     failed.add(cell, number, FailedItem(call, item, recall))
 
 
 def _recaller(task: Task | None, index: int) -> Callable[[], Work] | None:
-    """Keep one item of a task, and not the others."""
+    """Give a function that gives one item of a task. It keeps that item alive, and not the others.
+
+    None if the kernel no longer has the task.
+    """
     if task is None:
         return None
     return partial(task.for_kernel, chunk_in(task.work).item(index))

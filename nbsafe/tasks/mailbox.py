@@ -2,6 +2,11 @@
 
 The mailbox is a temporary folder that only the user can open. The kernel reads it on a thread, and also before a pool
 hands over any result, so that a task's output comes first. The same thread keeps status lines moving.
+
+    bell                    one byte: a worker sets it after each message, and the kernel clears it as it reads
+    TIME-PID.messages       one task's messages (messages.py)
+    PID.position            the task and item that a worker is running (chunks.py)
+    KEY.stop                exists once a map has been stopped (progress.py)
 """
 
 from __future__ import annotations
@@ -51,19 +56,28 @@ class Mailbox:
         threading.Thread(target=self._listen, name="nbsafe-mailbox", daemon=True).start()
 
     def is_intact(self) -> bool:
-        """Systems clear out old temporary files, and a kernel may run for weeks."""
+        """Whether the bell is still the file that was mapped.
+
+        Systems clear out old temporary files, and a kernel may run for weeks.
+        """
         try:
             return os.path.samestat(self._bell_status, os.stat(os.path.join(self.folder, BELL)))
         except OSError:
             return False
 
     def catch_up(self) -> None:
+        """Deliver the messages that are waiting. Any thread may call this, and with nothing new it takes no lock.
+
+        The bell is cleared before the files are read. So while another thread is reading, this one waits for it even
+        though the bell is clear.
+        """
         if self._bell[0] or self._is_reading:
             with OUTPUT_LOCK, surviving("reading what workers have said"):
                 if self._bell[0] and not self._is_reading:
                     self._read_all()
 
     def close(self) -> None:
+        """Deliver what is left, end the thread, and remove the bell."""
         self.catch_up()
         self._closed.set()
         self._bell = bytearray(1)  # Windows cannot delete a file that is mapped
@@ -146,6 +160,7 @@ def catch_up() -> None:
 
 
 def close() -> None:
+    """Close the mailbox, if there is one. The next call of `folder` opens another."""
     state = _State.here()
     if state.mailbox is not None:
         state.mailbox.close()
@@ -153,6 +168,7 @@ def close() -> None:
 
 
 def deliver(message: bytes) -> None:
+    """Call the function that one message names, under the cell that made the call. Dask's messages come here too."""
     with OUTPUT_LOCK, surviving("showing what a worker said"):
         number, function, args = pickle.loads(message)
         calling_cell.numbered(number).run(function, *args)

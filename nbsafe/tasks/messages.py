@@ -33,6 +33,7 @@ class Messages(Surrounding):
         self._calling_cell = calling_cell
 
     def pack(self, function: Callable[..., object], *args: object) -> bytes:
+        """Make the message that `mailbox.deliver` reads. The function goes by name, so it must be importable."""
         return pickle.dumps((self._calling_cell, function, args))
 
     @contextlib.contextmanager
@@ -46,7 +47,7 @@ class Messages(Surrounding):
 
 
 class _FileNames(ProcessState):
-    """They sort by age, and keep one worker's order even if its clock is set back."""
+    """Names a worker's message files. They sort by age, and keep one worker's order even if its clock is set back."""
 
     def __init__(self) -> None:
         self._time = 0
@@ -70,6 +71,7 @@ class _MessageFile:
         self._files: list[Any] = []  # the bell, and the task's own
 
     def send(self, message: bytes) -> bool:
+        """Append a message, and ring the bell. False if that fails or the task has ended, and from then on."""
         with self._lock:
             if not self._folder:
                 return False
@@ -103,6 +105,7 @@ class _MessageFile:
         bell.write(b"\1")
 
     def _end_file(self) -> None:
+        """Write the mark after which the kernel deletes the file, and close it. A later message begins another."""
         with contextlib.suppress(OSError, ValueError):
             self._append(b"")
         while self._files:

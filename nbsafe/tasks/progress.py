@@ -60,7 +60,14 @@ def finished() -> dict[int, Any]:
 
 
 class Sweep(Surrounding):
-    """One map, in the kernel. It does nothing until a portable task is sent."""
+    """One map, in the kernel. It does nothing until a portable task is sent.
+
+        running     from its first portable task. It holds the results that come back, and may show its progress
+        failed      an item has failed, or it was stopped. `finished` gives its results, even after it has ended
+        ended       its line is cleared. Unless it has failed, its results are dropped
+
+    It ends when its `with` block does, when every item has been answered, or when it is abandoned or stopped.
+    """
 
     def __init__(self, *, is_lazy: bool = False, is_awaited: bool = True) -> None:
         self.total: Callable[[], int | None] = lambda: None  # the number of items, as far as that is known
@@ -86,11 +93,13 @@ class Sweep(Surrounding):
         return _InWorker, (self._stop_file() if self._folder else "",)
 
     def sent(self, task: Task) -> None:
+        """Start to follow the map at its first task, whose function gives the line its name."""
         if not self._name and not self._has_ended:
             self._name = _name_of(chunk_in(task.work).function)
             _Sweeps.here().running[self] = None
 
     def answered(self, task: Task, succeeded: bool, outcome: object, size: int) -> None:
+        """Keep a task's results, or note that the map has failed. A pool's own thread calls this."""
         chunk = chunk_in(task.work)
         results = chunk.results_in(outcome) if succeeded else ()
         if results:
@@ -109,7 +118,10 @@ class Sweep(Surrounding):
             self._forget_dropped_results()
 
     def _forget_dropped_results(self) -> None:
-        """A loop over `imap` may stream more results than fit in memory. Keep those that are held elsewhere too."""
+        """Let go of the results that nothing else holds: a loop over `imap` may stream more than fit in memory.
+
+        Each task's results are judged by the reference count of the last one.
+        """
         kept = {**self._chunks, -1: [object()]}  # the last shows how many references are this method's own
         references = {first: sys.getrefcount(results[-1]) for first, results in kept.items()}
         self._bytes, own = 0, references[-1]
@@ -118,6 +130,7 @@ class Sweep(Surrounding):
                 self._chunks.pop(first, None)
 
     def results(self) -> dict[int, Any]:
+        """Give the results that are held, by their position in the map."""
         kept = sorted({**(self._chunks_at_failure or {}), **self._chunks}.items())
         return {position: result for first, results in kept for position, result in enumerate(results, first)}
 
@@ -146,6 +159,7 @@ class Sweep(Surrounding):
         self.end_if_over()
 
     def end_if_over(self) -> None:
+        """End the map if its last item has been answered, or if no more answers can come."""
         if self._answered == self._sent_in_all or self.is_abandoned():
             self._end()
 
@@ -199,7 +213,7 @@ class Sweep(Surrounding):
 
 
 def show_all() -> None:
-    """Runs on the mailbox's thread."""
+    """End each running map that is over, and redraw the others. The mailbox's thread calls this at each tick."""
     for sweep in list(_Sweeps.here().running):
         sweep.end_if_over()
         sweep.show()
@@ -220,6 +234,7 @@ def end_cell(error: BaseException | None) -> None:
 
 
 def _describe(name: str, done: int, total: int | None, elapsed: float) -> str:
+    """Write the line of progress. It has a bar only if the number of items is known."""
     if not total or done > total:
         return f"{name}  {done:,} done  {_clock(elapsed)} so far"
     filled = _BAR_WIDTH * done // total
@@ -241,7 +256,10 @@ def _name_of(function: Any) -> str:
 
 
 class _InWorker(Surrounding):
-    """Comes after `Failures` in the list, which has made the task's work a `Chunk`."""
+    """A sweep, as a worker has it. It refuses a stopped map's task, and sends back a failed chunk's first results.
+
+    It comes after `Failures` in the list, which has made the task's work a `Chunk`.
+    """
 
     def __init__(self, stop_file: str) -> None:
         self._stop_file = stop_file
@@ -261,6 +279,7 @@ class _InWorker(Surrounding):
 
 
 def _hear_of_results(number: int, data: bytes) -> None:
+    """In the kernel: give a sweep the results that a chunk had before it failed. The pool brings only the exception."""
     task = FailedItems.here().sent.get(number)
     for sweep in task.surroundings if task else ():
         if isinstance(sweep, Sweep) and task is not None:

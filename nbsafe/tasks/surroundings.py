@@ -38,6 +38,7 @@ class _Kernel(ProcessState):
 
 
 def install(patches: Patches, shell: Any, config: Any) -> None:
+    """Let calls be surrounded, for as long as nbsafe is loaded."""
     kernel = _Kernel.here()
     kernel.shell, kernel.config = shell, config
     patches.on_undo(mailbox.close)
@@ -72,6 +73,11 @@ def surround(
     status = calling_cell.StatusLine(cell) if sweep and kernel.config.progress else None
 
     def surroundings(values: Surrounding | None) -> list[Surrounding]:
+        """Give the list, outermost first. `values` is the replica's surrounding, or None for an unmarked call.
+
+        `Messages` is first, since the others need `task.tell`. The sweep is last, since it needs the `Chunk` that
+        `Failures` makes.
+        """
         if values is None:  # a worker keeps the last portable task's settings and hooks until it is told otherwise
             return [OwnSettings(), NoOutput()] if route.pool in kernel.used_pools else []
         with surviving("sending the kernel's settings", STALE_SETTINGS):

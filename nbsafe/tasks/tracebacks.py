@@ -44,6 +44,7 @@ def install(patches: Patches, locate: Locator) -> None:
 
 
 def _hook(patches: Patches, locate: Locator, name: str, module: Any) -> None:
+    """Make a pool's holder of traceback text rewrite that text as it is made."""
     holder = getattr(module, name)
     initialize = holder.__init__
 
@@ -58,11 +59,12 @@ def _hook(patches: Patches, locate: Locator, name: str, module: Any) -> None:
 
 
 def _unless_of_task(frame: re.Match[str]) -> str:
-    """An unmarked task may be wrapped too. Its traceback reads as it does without nbsafe."""
+    """Drop a frame of `Task`'s own. An unmarked task may be wrapped too, and its traceback should not show that."""
     return "" if frame["file"] == task.__file__ else frame[0]
 
 
 def _rewrite(text: str, locate: Locator) -> str:
+    """Drop nbsafe's frames, name the cells, and move the sentence about the item from its frame to the end."""
     sentences = []
 
     def rewrite_frame(frame: re.Match[str]) -> str:
@@ -73,6 +75,7 @@ def _rewrite(text: str, locate: Locator) -> str:
         return frame[0].replace(frame["place"], locate(frame["file"], int(frame["line"])) or frame["place"], 1)
 
     text = re.sub(_FRAME, rewrite_frame, text)
+    # Pools put the text in triple quotes, and the sentence goes inside them.
     body = text.removesuffix('"""').removesuffix("'''")
     return body + "".join(f"\n{sentence}\n" for sentence in sentences[-1:]) + text[len(body) :]
 
@@ -90,6 +93,7 @@ def with_first_lines(traceback: TracebackType | None) -> TracebackType | None:
             first = max(1, min(inspect.getsourcelines(frame)[1], line))
         except (OSError, SyntaxError, TokenError):
             first = line
+        # A frame can be made only by running code. So run a stub with the same file, name and line numbers.
         stub = compile("\n" * (line - first) + "frames.append(get_frame())", code.co_filename, "exec")
         frames: list[FrameType] = []
         names = {**frame.f_globals, "frames": frames, "get_frame": sys._getframe}

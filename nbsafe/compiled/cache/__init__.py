@@ -16,4 +16,13 @@ One compilation goes like this:
 
 `compilations` is the record that these consult. Four modules keep what belongs to one process out of machine code, or
 out of numba's own cache: `class_tokens`, `symbols`, `tracebacks` and `numbas_cache`.
+
+The modules share these words:
+
+    entry            what is saved for one function and one signature: its machine code, and what it asked for
+    flags            numba's `Flags`: the options in force for one compilation, such as `fastmath` and `error_model`
+    freeze           to compile in the present value of a global, as numba does
+    overload         an `@overload` or `@register_jitable`. (A dispatcher's `overloads` are its compiled signatures.)
+    implementation   the function that an overload returns for some types, which numba compiles like any other
+    doubt            a reason why something cannot be cached, worded for the debug log
 """

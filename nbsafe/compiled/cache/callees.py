@@ -44,6 +44,8 @@ IN_A_CYCLE = "it calls itself through another function, or with other types"
 
 
 class Callee(NamedTuple):
+    """One function that an entry's compilation asked for, in a form that another process can ask for again."""
+
     position: int
     arguments: bytes
     flags: dict[str, object] | None  # to ask under; None if its code must be there already
@@ -66,7 +68,11 @@ def list_callees(compilation: Compilation, dependencies: Dependencies, tokens: C
 
 
 def request_again(callees: list[Callee], caller: Compilation, dependencies: Dependencies) -> None:
-    """Raises NotCacheable at the first that differs. Compiling the caller would have asked for the earlier ones."""
+    """Compiles or loads an entry's callees, in order, and records them as `caller`'s.
+
+    Raises NotCacheable at the first that does not come out as the entry says. The earlier ones need no undoing, since
+    compiling the caller would have asked for them too.
+    """
     for callee in callees:
         compiler = dependencies.objects[callee.position]
         arguments = _load_types(callee.arguments, compiler, dependencies)
@@ -84,6 +90,7 @@ def request_again(callees: list[Callee], caller: Compilation, dependencies: Depe
 
 
 def _compile(compiler: Any, arguments: Arguments, dependencies: Dependencies) -> None:
+    """Has a callee compiled for these types, unless it takes no new ones. That goes through the cache in its turn."""
     if kinds.kind_of(compiler) is Kind.FUNCTION:
         if kinds.is_lazy(compiler):
             compiler.compile(arguments)
@@ -95,7 +102,17 @@ def _compile(compiler: Any, arguments: Arguments, dependencies: Dependencies) ->
 
 
 def _lineage(root: Compilation, dependencies: Dependencies) -> str:
-    """A digest of the signature and flags of a compilation, and of all that it calls."""
+    """A digest of the signature and flags of a compilation, and of all that it calls.
+
+    The key cannot cover those flags, since they depend on who called each function first:
+
+        @njit
+        def reciprocal(x): return 1 / x
+        @njit(error_model="numpy")
+        def forgiving(x): return reciprocal(x)
+
+    `forgiving(0.0)` gives inf in a new process, but raises ZeroDivisionError after `reciprocal(1.0)`.
+    """
     describer = ValueDescriber(lambda obj: dependencies.position_of(obj) if obj in dependencies else None)
     outlines = {
         digest(describer.describe((each.compiler(), each.arguments, each.flags and each.flags.values())))
@@ -123,7 +140,11 @@ def note_linked(compilation: Compilation, dependencies: Dependencies, symbols: s
 def _direct_callees(
     caller: Compilation, dependencies: Dependencies, passed: dict[Compilation, None]
 ) -> dict[Compilation, Any]:
-    """Each with the flags of the first request for it. `passed` gets the caller, and the implementations on the way."""
+    """The compilations of dependencies that `caller` asked for, each with the flags of the first request for it.
+
+    An overload's implementation is not a dependency, so what it asked for counts as the caller's own. `passed` gets the
+    caller, and the implementations on the way.
+    """
     passed[caller] = None
     found: dict[Compilation, Any] = {}
     for callee, flags in caller.requests.items():
@@ -136,6 +157,7 @@ def _direct_callees(
 
 
 def _with_all_callees(root: Compilation, dependencies: Dependencies) -> list[Compilation]:
+    """`root`, and every compilation of a dependency that it leads to, at any depth."""
     found = [root]
     for each in found:  # it grows
         found += [callee for callee in _direct_callees(each, dependencies, {}) if callee not in found]
@@ -146,6 +168,8 @@ def _with_all_callees(root: Compilation, dependencies: Dependencies) -> list[Com
 
 
 class Overload(NamedTuple):
+    """An entry's form of an `OverloadUse`, from which another process can ask for the same implementation."""
+
     position: int  # of the function that `@overload` decorates
     decoration: int  # which of its decorators, if it has several
     arguments: bytes
@@ -154,6 +178,11 @@ class Overload(NamedTuple):
 
 
 def install(patches: Patches) -> None:
+    """Records each use of one of the notebook's overloads, against the compilation in progress.
+
+    numba keeps the implementations that it has made, so only the first use compiles. But every use calls `_get_impl`.
+    """
+
     @patching.after(patches, templates._OverloadFunctionTemplate, "_get_impl")
     def note_overload(found: Any, self: Any, args: Any, kws: Any) -> None:
         implementation, _ = found
@@ -181,6 +210,7 @@ def list_overloads(compilation: Compilation, dependencies: Dependencies, tokens:
 
 
 def request_overloads_again(overloads: list[Overload], dependencies: Dependencies) -> None:
+    """Has numba make the implementations that an entry used, so that they freeze their globals now, as on a miss."""
     for overload in overloads:
         template = _templates_of(dependencies.objects[overload.position])[overload.decoration]
         arguments = _load_types(overload.arguments, None, dependencies)
@@ -194,7 +224,7 @@ def request_overloads_again(overloads: list[Overload], dependencies: Dependencie
 
 
 def _templates_of(function: object) -> list[Any]:
-    """One for each `@overload` that decorates it."""
+    """The classes that numba has made for `function`: one for each `@overload` that decorates it."""
     overloads = (each for each in templates.builtin_registry.functions if hasattr(each, "_get_impl"))
     return [each for each in overloads if each._overload_func is function]
 
@@ -203,6 +233,12 @@ def _templates_of(function: object) -> list[Any]:
 
 
 def _dump_types(arguments: Arguments, callee: Any, dependencies: Dependencies, tokens: Collection[str]) -> bytes:
+    """Pickles the types of a call's arguments, or raises NotCacheable if they would not load as the same types.
+
+    An argument that was left out is saved as "the default", to be read from `callee`. A numba function is saved as its
+    position. `callee` is None for an overload.
+    """
+
     def form_of(typ: Any) -> tuple[str, object]:
         if isinstance(typ, types.Omitted):
             return "default", None

@@ -51,7 +51,7 @@ _NO_TOKEN_SYMBOL = "nbsafe.unlinked"  # marks code that holds a notebook's objec
 
 
 class _Tokens(InheritedState):
-    """Guarded by numba's compiler lock."""
+    """The tokens that this process has given out, and what each stands for. Guarded by numba's compiler lock."""
 
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}  # by token; machine code is never freed, so neither are these
@@ -66,7 +66,12 @@ def needs_token(obj: object) -> bool:
 
 
 def token_of(obj: Any) -> str:
-    """Unique in this process. Another process that runs the same cell is likely to choose the same."""
+    """The token for a class, which is chosen at the first call.
+
+    It is a digest of the class's module and name, then a count that tells apart the classes that share both. So it is
+    unique in this process, and another process that runs the same cell is likely to choose the same. If that one
+    chooses another, its key differs, and it compiles.
+    """
     known = _Tokens.here()
     if id(obj) not in known.tokens:
         stem = digest(_where_from(obj))[:16]
@@ -76,6 +81,7 @@ def token_of(obj: Any) -> str:
 
 
 def resolve(token: str) -> Any:
+    """This process's class for a token. The pickles in entries and in machine code call this."""
     return _Tokens.here().objects[token]
 
 
@@ -93,7 +99,7 @@ def _where_from(obj: Any) -> object:
 
 
 def is_portable(obj: Any) -> bool:
-    """For a class, a function or numba's type for a jitclass."""
+    """Whether a portable cell made this class or function, or the jitclass that has this type."""
     if isinstance(obj, types.ClassType):
         return kinds.is_portable_jitclass(obj)
     return registry.is_portable(obj) or kinds.has_portable_code(obj)
@@ -168,6 +174,12 @@ def bind_boxes(symbols: list[str]) -> None:
 
 
 def install(patches: Patches) -> None:
+    """Hooks the two ways in which numba puts a class into machine code.
+
+    PythonAPI.serialize_object, serialize_uncached   compile in a pickle, as of an exception and its arguments
+    BaseContext.add_dynamic_addr                     compiles in an address, as of a jitclass's box class
+    """
+
     def serialize_constant(original: Any, self: Any, obj: object) -> Any:
         with protected("linking a constant"):
             obj = _with_tokens(obj, self.module)
@@ -195,7 +207,12 @@ class _Constant:
 
 
 def _with_tokens(obj: object, module: Any) -> object:
-    """What numba is to compile into `module` for the constant `obj`. Marks the module with what that holds."""
+    """What numba is to compile into `module` for the constant `obj`. Marks the module with what that holds.
+
+    any process could load it      `obj` itself, and no mark
+    its classes may have tokens    a `_Constant`, and a mark for each token
+    anything else                  `obj` itself, and a mark that keeps the code out of nbsafe's cache
+    """
     if isinstance(obj, _Constant):  # `serialize_object` has passed it on to `serialize_uncached`
         return obj
     classes: list[Any] = []
@@ -205,6 +222,7 @@ def _with_tokens(obj: object, module: Any) -> object:
         return ""
 
     with surviving("linking a constant"), contextlib.suppress(NotCacheable):
+        # A trial, only to find the classes. It gives out no tokens, since those are kept for ever.
         _dumps(obj, collect)
         if not classes:
             return obj
@@ -217,7 +235,11 @@ def _with_tokens(obj: object, module: Any) -> object:
 
 
 def _may_use_tokens(classes: list[Any]) -> bool:
-    """Yes for portable code, and for other code that portable code may link to later. No for numba's own cache."""
+    """Whether the code being generated may hold tokens for these classes.
+
+    Yes for portable code, and for other code that portable code may link to later. No for code that numba's own cache
+    is to hold: a process that loaded it from there would not have given out the tokens.
+    """
     is_for_numba = any(each.for_numba for each in compilations.in_progress())
     return compilations.is_compiling_for_us() or (not is_for_numba and any(map(is_portable, classes)))
 

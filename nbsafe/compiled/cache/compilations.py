@@ -39,7 +39,7 @@ class OverloadUse(NamedTuple):
 
 @dataclass(eq=False)
 class Compilation:
-    """Of one function, for one signature. Loading counts too."""
+    """The record of one function being compiled, or loaded from a cache, for one signature."""
 
     compiler: weakref.ref[Any]
     arguments: Arguments
@@ -64,7 +64,7 @@ def _results(compiler: Any) -> list[Any]:
 
 
 class _Compilations(InheritedState):
-    """Guarded by numba's compiler lock."""
+    """This process's record: what has finished, by compiler, and what is in progress. Guarded by the compiler lock."""
 
     def __init__(self) -> None:
         self.finished: weakref.WeakKeyDictionary[Any, dict[Arguments, Compilation]] = weakref.WeakKeyDictionary()
@@ -77,17 +77,17 @@ class _Compilations(InheritedState):
 
 
 def of(compiler: Any) -> dict[Arguments, Compilation]:
-    """Its finished compilations."""
+    """A compiler's finished compilations, by their argument types."""
     return _Compilations.here().finished.get(compiler, {})
 
 
 def in_progress() -> list[Compilation]:
-    """The outermost comes first."""
+    """The compilations under way, outermost first. They nest, as numba compiles a callee to type its caller."""
     return _Compilations.here().in_progress
 
 
 def declared_signatures(compiler: Any) -> list[object]:
-    """Those for which it was told the return type."""
+    """The signatures for which a compiler was told the return type, as by `njit("f8(f8)")`, and did not infer it."""
     return _Compilations.here().declared.get(compiler, [])
 
 
@@ -101,17 +101,24 @@ def is_compiling_for_us() -> bool:
 
 
 def is_awaited(compiler: Any) -> bool:
-    """Whether a compilation in progress depends on it."""
+    """Whether `compiler` is among the dependencies of a compilation in progress."""
     return any(id(compiler) in each.dependency_ids for each in in_progress())
 
 
 def is_implementation(compiler: Any) -> bool:
-    """Whether numba made this dispatcher for an overload, as opposed to a function that someone calls by name."""
+    """Whether numba made this dispatcher for an overload, as opposed to a function that someone calls by name.
+
+    `overload` compiles with `no_cpython_wrapper`. A user may set that too, but then a caller names the function, so it
+    is among that caller's dependencies.
+    """
     return bool(getattr(compiler, "targetoptions", {}).get("no_cpython_wrapper")) and not is_awaited(compiler)
 
 
 def has_unrecorded_code(compiler: Any, *, but: Compilation) -> bool:
-    """Whether it has compiled anything unseen, as before `%load_ext`. `but` has not been added to the record yet."""
+    """Whether `compiler` has code that the record lacks, as from before `%load_ext`. What that froze is unknown.
+
+    `but` is the compilation that is asking, which has not been added to the record yet.
+    """
     recorded = {arguments for arguments, each in of(compiler).items() if each.flags is not None}
     if but.compiler() is compiler:
         recorded.add(but.arguments)
@@ -146,7 +153,7 @@ def recording(compilation: Compilation) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recompiling(compiler: Any) -> Iterator[None]:
-    """For `f.recompile()`, with which the user asks for new code whatever is cached."""
+    """Surrounds `f.recompile()`, which asks for new code. It forgets `f`'s record, and no entry is loaded for `f`."""
     state = _Compilations.here()
     state.finished.pop(compiler, None)
     state.recompiling.append(compiler)
@@ -181,7 +188,7 @@ def note_recursion(dispatcher: Any) -> None:
 
 
 def plain_flags(flags: Any) -> dict[str, object]:
-    """All that a callee can inherit, in Python's own types."""
+    """Those of numba's flags that a callee can inherit, in Python's own types. `flags_from` turns them back."""
     plain = {name: value for name, value in flags.values().items() if isinstance(value, int | str)}
     return plain | {"fastmath": sorted(flags.fastmath.flags if flags.fastmath else ())}
 

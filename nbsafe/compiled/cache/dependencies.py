@@ -45,6 +45,8 @@ Reads = dict[str, object]  # by the name that a warning would give
 
 
 class ValueDigest(NamedTuple):
+    """One value as the compiler sees it: a hash of its data, and the functions and classes inside it."""
+
     digest: str
     holds: tuple[Dependency, ...] = ()  # the digest says only where in the value these are
     large_arrays: tuple[weakref.ref[Any], ...] = ()  # the digest has only their shapes and types
@@ -66,7 +68,12 @@ class Dependency:
 
 
 class Dependencies:
-    """All that `roots` reach. They are found in the same order in every process."""
+    """The graph of all that `roots` reach, as it is at this moment.
+
+    `objects` are the functions, classes and wrappers in it. They are found in the same order in every process, so an
+    entry can name one by its position. If `doubt` is set, the digest may stay the same when the compiled code would
+    not, and must not be used as a key.
+    """
 
     def __init__(self, *roots: object) -> None:
         extensions = Extensions.here()
@@ -94,7 +101,7 @@ class Dependencies:
         return [obj for obj in self.objects if is_compiler(obj)]
 
     def digest(self) -> str:
-        """Of the whole graph."""
+        """A digest of the whole graph. An edge is written as the position of its target, so a cycle needs no care."""
         positions = {dependency: position for position, dependency in enumerate(self.by_id.values())}
 
         def outline(*values: ValueDigest) -> object:
@@ -109,7 +116,10 @@ class Dependencies:
         )
 
     def digest_with_large_arrays(self) -> str:
-        """Also changes with the content of the arrays that compiled code reads by their address."""
+        """Like `digest`, but also covers the content of the arrays that compiled code reads by their address.
+
+        Such code is never cached. This is for `by_value`, since a worker has its own copy of each array.
+        """
         hashed = xxhash.xxh3_64(self.digest().encode())
         for dependency in self.by_id.values():
             for value in (dependency.own, dependency.overloads, *dependency.reads.values()):
@@ -119,7 +129,7 @@ class Dependencies:
         return hashed.hexdigest()
 
     def _digest(self, value: object) -> ValueDigest:
-        """Adds the functions and classes in `value` to the graph, to be filled in later."""
+        """Digests one value. The functions and classes in it are added to the graph, to be filled in later."""
         holds: list[Dependency] = []
 
         def refer(obj: Any) -> object:
@@ -135,6 +145,7 @@ class Dependencies:
         return ValueDigest(digest(description), tuple(holds), tuple(describer.large_arrays))
 
     def _fill(self, dependency: Dependency, obj: Any) -> None:
+        """Fills in the node for `obj`. That may add further objects to the graph."""
         reads: Reads = {}
         if isinstance(obj, FunctionType):
             own, reads = self._read_function(obj)
@@ -159,6 +170,7 @@ class Dependencies:
         dependency.reads = {name: self._digest(value) for name, value in reads.items() if value is not _UNBOUND}
 
     def _read_function(self, function: FunctionType) -> tuple[object, Reads]:
+        """Gives what a Python function is (its name, code and defaults), and the values that it reads, by name."""
         code = read_code(function.__code__)
         own = (function.__qualname__, code.digest, function.__defaults__, function.__kwdefaults__)
         if is_core(function) or is_nbsafes(function):  # the versions settle their globals, but not what they close over
@@ -200,7 +212,7 @@ class Dependencies:
         ]
 
     def _defaults(self, obj: Any) -> list[object]:
-        """Those of a numba function or a cfunc. This is also where a `pipeline_class` is noticed."""
+        """The default values of a numba function or a cfunc. It also sets `doubt` if that has a `pipeline_class`."""
         if kinds.compiler_of(obj).pipeline_class is not compiler.Compiler:
             self.doubt = "it goes through a pipeline of its own"
         return [each.default for each in kinds.parameters_of(obj) if each.default is not each.empty]
@@ -212,7 +224,7 @@ def is_compiler(obj: object) -> bool:
 
 
 def stencil_globals(stencil: Any) -> dict[str, object]:
-    """As they were when it was decorated, which is when a stencil freezes them."""
+    """The globals that a stencil reads, as they were when it was decorated, which is when it freezes them."""
     return {each.name: each.value for each in _taken_by_stencil(stencil) if isinstance(each, ir.Global)}
 
 
@@ -223,7 +235,13 @@ def _taken_by_stencil(stencil: Any) -> list[Any]:
 
 
 def _fixed_signatures(obj: Any) -> object:
-    """The signatures that decide a caller's types: the declared ones, and all of them once it compiles no more."""
+    """The signatures that decide a caller's types: the declared ones, and all of them once it compiles no more.
+
+        @njit("i8(f8)")
+        def g(x): return x
+
+    A caller's `g(1.5)` gives 1. With "f8(f8)" it gives 1.5, though no code has changed.
+    """
     kind = kinds.kind_of(obj)
     if kind is not Kind.FUNCTION and kind not in kinds.UFUNCS:
         return None
@@ -235,7 +253,11 @@ def _fixed_signatures(obj: Any) -> object:
 
 
 def _look_up(function: FunctionType, lookup: Lookup) -> tuple[str, object]:
-    """The name and value of something that a function reads. Of a module, numba freezes only the attributes in use."""
+    """The name and value of something that a function reads. The value is `_UNBOUND` if there is none.
+
+    Of a module, numba freezes only the attributes in use. So `options.GAIN` is followed to its value if `options` is a
+    module, and else stops at `options`.
+    """
     name, *attributes = lookup.path
     is_also_global = lookup.in_closure and name in function.__code__.co_names
     if lookup.in_closure:
@@ -253,6 +275,7 @@ def _look_up(function: FunctionType, lookup: Lookup) -> tuple[str, object]:
 
 
 def _read_class(cls: type) -> tuple[object, Reads]:
+    """Gives what a class is (its name, bases, and any members or fields), and what else compiling may read from it."""
     own = (cls.__qualname__, cls.__bases__)
     if issubclass(cls, enum.Enum):
         return (own, [(name, member.value) for name, member in cls.__members__.items()]), {}
@@ -285,5 +308,6 @@ def _general(extension: Extension) -> object:
 
 @functools.cache
 def _stamp_if_installed(filename: str) -> object:
+    """The `file_stamp` of a file among the installed packages; None for any other."""
     folders = {sysconfig.get_path("purelib"), *(path for path in sys.path if path.endswith("-packages"))}
     return file_stamp(filename) if any(filename.startswith(folder + os.sep) for folder in folders) else None

@@ -41,12 +41,12 @@ _IMPURE = {"__import__", "eval", "exec", "fromfile", "genfromtxt", "globals", "i
 
 
 def digest(*parts: object) -> str:
-    """The parts' reprs must say all there is to say about them."""
+    """Hashes the parts by their reprs, which must say all there is to say about them, and hold no address."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
 def file_stamp(path: Any) -> object:
-    """Changes when the file is written again. None if there is no such file."""
+    """A file's path, time and size, which stand for its content. None if there is no such file."""
     try:
         status = os.stat(path)
     except OSError:
@@ -65,6 +65,11 @@ class CodeSummary(NamedTuple):
 
 @functools.lru_cache(maxsize=2048)
 def read_code(code: CodeType) -> CodeSummary:
+    """Digests a code object, and lists what it reads and imports.
+
+    The digest leaves out the file's name, and counts lines from the function's first. So it is the same in the next
+    kernel, and after the function has moved within its cell.
+    """
     code_digest = digest(
         code.co_name,
         code.co_code,
@@ -127,6 +132,7 @@ class ValueDescriber:
         return self._named(value)
 
     def _unknown(self, value: object) -> object:
+        """Gives up on a value: sets `doubt`, and describes it by the name of its class alone."""
         self.doubt = f"it reaches a {type(value).__name__}"
         return "unknown", type(value).__name__
 
@@ -142,6 +148,11 @@ class ValueDescriber:
         return self._class(type(value)), items
 
     def _numpy(self, value: Any) -> object:
+        """Describes a dtype, a scalar or an array.
+
+        numba copies a small contiguous array into the machine code, so its content counts. For any other it compiles
+        in the address, which is of no use to another process.
+        """
         if isinstance(value, np.dtype):
             return "dtype", repr(value), value.str
         masked_array = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # NumPy imports it only if asked
@@ -182,7 +193,7 @@ class ValueDescriber:
         return "type", self._class(type(typ)), self.describe(identity)
 
     def _class(self, cls: type) -> object:
-        """The same as `describe`, and quicker for the few that every signature is made of."""
+        """Describes a class as `describe` does, but more quickly for the few that every signature is made of."""
         is_usual = cls is dict or cls.__module__.startswith("numba.core.types.")
         return (is_usual and _name_of_usual_class(cls)) or self.describe(cls)
 

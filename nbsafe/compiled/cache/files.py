@@ -41,10 +41,12 @@ _REPORTING = ("ANNOTATE", "DEBUG_ARRAY_OPT", "DUMP_", "HTML", "JIT_COVERAGE", "L
 
 
 def key_of(dependencies: Dependencies, context: Any) -> str:
+    """The key of the entry for a compilation. `context` is numba's target context, which knows the processor."""
     return digest(surroundings(context), dependencies.digest(), tokens_in(dependencies))
 
 
 def tokens_in(dependencies: Dependencies) -> list[str]:
+    """The tokens of the classes among the dependencies. An entry may hold these, and no others."""
     return [class_tokens.token_of(obj) for obj in dependencies.objects if class_tokens.needs_token(obj)]
 
 
@@ -66,7 +68,7 @@ def _versions() -> object:
 
 
 class _SettingsSeen(InheritedState):
-    """Those under which this process has compiled."""
+    """A digest of each set of numba's settings under which this process has compiled. A second stops all caching."""
 
     def __init__(self) -> None:
         self.digests: set[str] = set()
@@ -74,7 +76,7 @@ class _SettingsSeen(InheritedState):
 
 
 def note_settings() -> None:
-    """Called before each compilation, cached or not."""
+    """Records numba's present settings, and whether its compiler is changed. Call it even for what is not cached."""
     config.reload_config()  # as compiling is about to
     _SettingsSeen.here().digests.add(digest(sorted(_settings().items())))
     _SettingsSeen.here().has_changed_compiler |= is_compiler_changed()
@@ -112,7 +114,7 @@ _ABANDONED = 24 * 3600  # seconds after which any other file than a function's i
 
 
 class _CacheWriting(ProcessState):
-    """Guarded by numba's compiler lock."""
+    """The locks that this process holds, and how much it has written. Guarded by numba's compiler lock."""
 
     def __init__(self) -> None:
         self.claimed: set[CacheFile] = set()
@@ -120,6 +122,15 @@ class _CacheWriting(ProcessState):
 
 
 class CacheFile:
+    """The file for one key, which need not exist yet, and its lock.
+
+    `read` gives one of three things:
+
+        None       nothing usable is there: `claim` the key, read again, and else compile
+        empty      the function could not be cached: compile it, without waiting for anyone
+        any other  what was written
+    """
+
     def __init__(self, key: str, suffix: str = _CODE) -> None:
         self.key = key
         self.path = store.private_folder(store.COMPILED) / f"{key}{suffix}"
@@ -140,7 +151,10 @@ class CacheFile:
         return content
 
     def write(self, content: bytes) -> None:
-        """Leaves the file empty if it alone would fill the cache."""
+        """Replaces the file's content, or leaves it empty if that alone would fill the cache.
+
+        The cache is pruned at a process's first write, and again whenever it has written a hundredth of the limit.
+        """
         writing, limit = _CacheWriting.here(), settings.limit_bytes()
         if len(content) >= limit:
             content = b""
@@ -169,7 +183,7 @@ class CacheFile:
             self.release()
 
     def release(self) -> None:
-        """May be called at any time, and more than once."""
+        """Gives up the claim, if there is one. It may be called at any time, and more than once."""
         self._lock.release()  # even if it is not among the claimed: an interrupt may have come just before that
         claimed = _CacheWriting.here().claimed
         if self in claimed:

@@ -29,11 +29,15 @@ from nbsafe.hooks.state import InheritedState
 
 
 class _Frozen(NamedTuple):
+    """What one compilation froze, for the guard to compare with the present."""
+
     saw: Dependency | None  # the function as it was then; None in object mode, which freezes nothing
     inherited: tuple[str, ...]  # the globals that had changed already since its callees froze them
 
 
 class _FrozenValues(InheritedState):
+    """The two records: `by_compilation` is the guard's, and `first_reads` and `altered` are the cache's."""
+
     def __init__(self) -> None:
         self.by_compilation: weakref.WeakKeyDictionary[Compilation, _Frozen] = weakref.WeakKeyDictionary()
         self.first_reads: weakref.WeakKeyDictionary[Any, dict[str, ValueDigest]] = weakref.WeakKeyDictionary()
@@ -60,12 +64,14 @@ def note_reads(dependencies: Dependencies) -> None:
 
 
 def _is_identical(before: ValueDigest, after: ValueDigest | None) -> bool:
+    """The cache's strict test: the data is equal, and the functions and classes in it are the very same objects."""
     if after is None or before.digest != after.digest:
         return False
     return all(old.reference() is new.reference() for old, new in zip(before.holds, after.holds, strict=True))
 
 
 def was_altered(dependencies: Dependencies) -> bool:
+    """Whether `note_reads` has ever seen one of these change. Changing it back does not clear that."""
     return any(obj in _FrozenValues.here().altered for obj in dependencies.objects)
 
 
@@ -73,6 +79,7 @@ def was_altered(dependencies: Dependencies) -> bool:
 
 
 def note_compilation(compilation: Compilation, dependencies: Dependencies, *, freezes: bool) -> None:
+    """Keeps what a finished compilation saw. `freezes` is false if any of it runs in object mode."""
     compiler = compilation.compiler()
     saw = dependencies.by_id[id(compiler)] if freezes else None
     _FrozenValues.here().by_compilation[compilation] = _Frozen(saw, tuple(_changes(dependencies, excluding=compiler)))
@@ -84,6 +91,7 @@ def frozen_changes(*objects: object) -> list[str]:
 
 
 def _changes(dependencies: Dependencies, excluding: object = None) -> list[str]:
+    """The names of the changed globals, for every compilation and stencil in the graph but those of `excluding`."""
     names: list[str] = []
     for obj, present in dependencies.items():
         if obj is not excluding and is_compiler(obj):
@@ -97,6 +105,7 @@ def _changes(dependencies: Dependencies, excluding: object = None) -> list[str]:
 
 
 def _rebound_since_decoration(stencil: Any) -> list[str]:
+    """The globals of a stencil that have been given another value since it was decorated. An equal one is no change."""
     present, taken = kinds.function_of(stencil).__globals__, stencil_globals(stencil)
     rebound = [name for name, value in taken.items() if present.get(name, value) is not value]
     return [name for name in rebound if Dependencies(taken[name]).digest() != Dependencies(present[name]).digest()]
@@ -119,6 +128,7 @@ def _differences(old_root: Dependency, new_root: Dependency) -> list[str]:
         if not has_same_code and old.reference() is not new.reference():
             names.append(reached_by)
             continue
+        # What it is made of, such as the function in a dispatcher, has no name, and keeps the one that led here.
         for before, after in ((old.own, new.own), (old.overloads, new.overloads)):
             pending += [(reached_by, *pair) for pair in zip(before.holds, after.holds, strict=False)]
         for name, before in old.reads.items():
@@ -130,7 +140,10 @@ def _differences(old_root: Dependency, new_root: Dependency) -> list[str]:
 
 
 def _is_equal(before: ValueDigest, after: ValueDigest) -> bool:
-    """Compiled code reads a large array where it lies, so it sees a change in place, but not a new array."""
+    """The guard's test of whether a value's data is unchanged. The functions in it are compared separately.
+
+    Compiled code reads a large array where it lies, so it sees a change in place, but not a new array.
+    """
     if before.digest != after.digest:
         return False
     arrays = [(old(), new()) for old, new in zip(before.large_arrays, after.large_arrays, strict=True)]

@@ -3,6 +3,14 @@
 numba calls `load_overload` on a function's cache before it compiles, and `save_overload` afterwards. So for the length
 of one compilation, an attempt stands where that cache is. If any hook here does not fit, none is installed.
 
+    CacheAttempt(...)   finds the dependencies, and decides whether the function is one for this cache
+    load_overload       on a hit, asks for the callees and loads the code; on a miss, claims the key
+    (numba compiles)    only on a miss. Each callee that it compiles has its own attempt, inside this one.
+    save_overload       checks that the key still holds, writes the entry, and lets waiting processes go on
+    finish              records what was frozen
+
+Unmarked code gets an attempt too, though only to keep the record: portable code may call it later.
+
 Anything that goes wrong in an attempt only costs time: numba compiles, and the reason is logged at the debug level.
 """
 
@@ -65,6 +73,8 @@ def install(patches: Patches) -> None:
 
 
 def _hook_compilers(patches: Patches) -> None:
+    """Wraps the methods that compile a numba function, a ufunc's kernel and a cfunc, and `f.recompile()`."""
+
     @instead(patches, Dispatcher, "compile")
     def compile_function(original: Any, self: Any, sig: Any) -> Any:
         with COMPILER_LOCK, _following(self, sig):
@@ -109,7 +119,10 @@ def _following(dispatcher: Any, signature: Any) -> contextlib.AbstractContextMan
 
 
 def _attempt_for(obj: Any, signature: Any) -> CacheAttempt | None:
-    """Works out the flags as numba is about to, with those that are inherited from the caller being compiled."""
+    """Makes the attempt for a numba function or a cfunc; None if its options are wrong.
+
+    It works out the flags as numba is about to, with those that are inherited from the caller being compiled.
+    """
     function_compiler, flags = kinds.compiler_of(obj), Flags()
     try:
         function_compiler.targetdescr.options.parse_as_flags(flags, function_compiler.targetoptions)
@@ -140,7 +153,10 @@ def _attempting(make_attempt: Callable[[], CacheAttempt | None], owner: Any) -> 
 
 
 def _hook_requests(patches: Patches) -> None:
-    """Records the two ways in which a caller can use a function without asking to compile it."""
+    """Records the two ways in which a caller can use a function without asking to compile it.
+
+    One is to find a loop that a ufunc already has. The other is to call a function that is still being compiled.
+    """
 
     def found_loop(found: Any, self: Any, ewise_types: Any) -> None:
         signature, _ = found
@@ -156,7 +172,11 @@ def _hook_requests(patches: Patches) -> None:
 
 
 def _hook_inspectors(patches: Patches) -> None:
-    """Loaded code has no annotations or assembly for `f.inspect_types()` to show, so it is compiled for that."""
+    """Makes `f.inspect_types()`, `f.inspect_asm()` and the like work on a function that was loaded from the cache.
+
+    Loaded code has no annotations or assembly to show. So each loaded signature is compiled, and stands in for the
+    length of that call.
+    """
 
     def inspect_function(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _loaded(self):
@@ -188,6 +208,8 @@ def _loaded(obj: Any) -> list[Compilation]:
 
 
 class _CacheEntry(NamedTuple):
+    """What a cache file holds: what to ask numba for before loading, and the bytes from `machine_code.dump`."""
+
     callees: list[callees.Callee]
     overloads: list[callees.Overload]
     code: bytes
@@ -215,7 +237,7 @@ class CacheAttempt:
             tracebacks.note_functions(dependencies.objects)
 
     def _is_for_portable_code(self) -> bool:
-        """Unmarked code is left alone, unless portable code needs it."""
+        """Whether this compilation belongs in nbsafe's cache. Unmarked code does only when portable code needs it."""
         if is_nbsafes(self._function):  # it reads or fills an instance
             return True
         if not registry.any_portable():
@@ -239,6 +261,10 @@ class CacheAttempt:
         return self._result
 
     def _load(self, context: Any) -> Any:
+        """Gives the function from its entry, or None on a miss, after which this process may hold the key's lock.
+
+        Raises NotCacheable if the function cannot be cached, or if its entry does not fit this process.
+        """
         _require_no_doubt(self.compilation, self._dependencies)
         machine_code.start_runtime(context)  # even to compile, so that the kernel leaves it for the first workers
         file = self._file = CacheFile(files.key_of(self._dependencies, context))
@@ -266,7 +292,10 @@ class CacheAttempt:
         self._release()
 
     def _save(self, file: CacheFile, result: Any) -> None:
-        """Writes the entry, or else an empty file."""
+        """Writes the entry. If the code cannot be cached, it writes an empty file, and raises NotCacheable.
+
+        The dependencies are read again, because compiling runs the Python code of overloads, which may change them.
+        """
         compilation, dependencies = self.compilation, _dependencies_of(self.compilation)
         try:
             if files.key_of(dependencies, result.target_context) != file.key:
@@ -283,7 +312,7 @@ class CacheAttempt:
         file.write(pickle.dumps(_CacheEntry(called, overloads, code)))
 
     def finish(self) -> None:
-        """Called last, whether or not the function compiled."""
+        """Releases the lock, and records what the function froze. Called last, whether or not it compiled."""
         self._release()
         if self._result is not None:
             freezes = not (self._result.objectmode or self._result.lifted)
@@ -306,12 +335,13 @@ def _cache_attribute(compiler: Any) -> str:
 
 
 def _numbas_cache_of(compiler: Any) -> Any:
-    """Even while it is being compiled, and an attempt stands in its place."""
+    """numba's own cache for a compiler, even while an attempt stands in its place. Most have a `NullCache`."""
     cache = getattr(compiler, _cache_attribute(compiler))
     return cache.numbas_cache if isinstance(cache, CacheAttempt) else cache
 
 
 def _dependencies_of(compilation: Compilation) -> Dependencies:
+    """Reads all that a compilation depends on now, and has `frozen_values` note whatever of it has changed."""
     dependencies = Dependencies(
         compilation.compiler(), compilation.arguments, compilation.return_type, compilation.flags.values()
     )

@@ -30,19 +30,25 @@ _NEED_THREADS = frozenset({"numba_parallel_for", "get_num_threads", "get_thread_
 
 
 class _Environments(InheritedState):
-    """numba's table of them is weak, but machine code points at them, and outlives the function that loaded it."""
+    """Keeps alive the environments of loaded code. numba's `Environment` holds one function's Python constants.
+
+    numba's table of them is weak, but machine code points at them, and outlives the function that loaded it.
+    """
 
     def __init__(self) -> None:
         self.loaded: list[object] = []
 
 
 class _MachineCode(NamedTuple):
+    """All that `load` needs of a `CompileResult`, apart from the function and its argument types."""
+
     library: tuple[Any, ...]  # object code to run, and bitcode for callers to link to
     descriptor: Any  # numba's `FunctionDescriptor`
     return_type: Any
     starters: list[Callable[[], object]]  # numba's `reload_init`: what it runs before it loads code
     environments: dict[str, list[object]]  # by symbol: the Python constants of the function, and of each callee
     variables: list[str]
+    # What the code needs the process to have, such as numba's C helpers; then what its bitcode defines.
     external_symbols: list[str]
     own_symbols: list[str]
 
@@ -136,7 +142,7 @@ def _run_starters(saved: _MachineCode) -> None:
 
 
 def _require_symbols(names: list[str], context: Any) -> None:
-    """LLVM ends the process if it loads code that needs a symbol it cannot find."""
+    """Raises NotCacheable unless this process has all these symbols. LLVM would end the process for a missing one."""
     if not all(map(binding.address_of_symbol, names)):
         context.refresh()  # starts the compiler, some of whose modules add symbols as they are imported
         if not all(map(binding.address_of_symbol, names)):
@@ -144,6 +150,7 @@ def _require_symbols(names: list[str], context: Any) -> None:
 
 
 def _environment(name: str, constants: list[object], function: FunctionType) -> Any:
+    """The environment for this symbol. One is made from the saved constants only if the process has none."""
     found = environment.lookup_environment(name)
     if found is None:
         found = environment.Environment({"__name__": str(function.__module__)})  # only object mode reads its globals

@@ -19,6 +19,8 @@ from nbsafe.hooks.patches import Patches
 
 
 def install(patches: Patches) -> None:
+    """Turns numba's `Cache` into a `NullCache` as it is made, before it can look for a source file."""
+
     # Every kind of function makes its cache through this, including the loop around a gufunc.
     @instead(patches, caching.Cache, "__init__")
     def make_cache(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -31,7 +33,10 @@ def install(patches: Patches) -> None:
 
 
 def _is_decorated_by_portable_code() -> bool:
-    """As in a portable cell's `fast = njit(cache=True)(slow)`, where `slow` is from a cell that is not marked."""
+    """Whether the code that is calling numba's decorator is portable, whatever the function that it was given.
+
+    That is so in a portable cell's `fast = njit(cache=True)(slow)`, where `slow` is from a cell that is not marked.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("numba.", "nbsafe.compiled.")):
         frame = frame.f_back

@@ -26,7 +26,10 @@ _LOW_SERIAL = re.compile(r"B\dv\d{1,8}B")  # a number from numba's own counter, 
 
 
 class _Symbols(InheritedState):
-    """Also takes the place of numba's counter."""
+    """This process's serial numbers, and the symbols of the functions that it has loaded.
+
+    It takes the place of numba's counter, `FunctionIdentity._unique_ids`. A forked child counts from a new number.
+    """
 
     def __init__(self) -> None:
         self.numbas_next = 1  # what numba's own counter will give, unless it has been used
@@ -42,6 +45,7 @@ class _Symbols(InheritedState):
 
 
 def install(patches: Patches) -> None:
+    # If numba's own counter has moved, code with low numbers may exist, and `check_symbol` must look out for it.
     state, present = _Symbols.here(), next(bytecode.FunctionIdentity._unique_ids)
     state.numba_has_counted |= present != state.numbas_next
     state.numbas_next = present + 1

@@ -25,6 +25,8 @@ SourceLine = tuple[str, str, int]  # the function's name, the file and the line,
 
 
 class _LatestCode(InheritedState):
+    """For each digest of a function's code, the code object that had it last, which knows its file and first line."""
+
     def __init__(self) -> None:
         self.by_digest: dict[str, CodeType] = {}
 
@@ -44,6 +46,7 @@ def install(patches: Patches) -> None:
 
 
 def _relative(line: SourceLine) -> _RelativeLine | SourceLine:
+    """Gives the place of a `raise` relative to its function, or as it was if no noted function has that line."""
     _, filename, number = line
     for digest, code in _LatestCode.here().by_digest.items():
         if code.co_filename == filename and any(each == number for _, _, each in code.co_lines()):
@@ -53,6 +56,8 @@ def _relative(line: SourceLine) -> _RelativeLine | SourceLine:
 
 @dataclass(frozen=True)
 class _RelativeLine:
+    """Unpickles to the `SourceLine` where the `raise` is in that process, or to `original` if that is not known."""
+
     digest: str
     offset: int  # from the function's first line
     original: SourceLine

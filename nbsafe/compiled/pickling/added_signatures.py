@@ -49,6 +49,8 @@ def install(patches: Patches) -> None:
 
 
 class _SignatureLog:
+    """The calls that a worker must repeat on `owner`. Unpickling it makes those that the worker's own log lacks."""
+
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.calls: list[MethodCall] = []
@@ -58,6 +60,7 @@ class _SignatureLog:
 
 
 def _log_of(obj: object) -> _SignatureLog:
+    """The function's own log, which is started if it has none."""
     log: _SignatureLog | None = vars(obj).get(_ATTRIBUTE)
     if log is None or log.owner is not obj:  # `functools.wraps` copies attributes
         log = vars(obj)[_ATTRIBUTE] = _SignatureLog(obj)
@@ -96,7 +99,16 @@ def _calls_to_repeat(obj: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _inherited_flags(dispatcher: Any, arguments: tuple[Any, ...]) -> list[MethodCall]:
-    """The call that gives a function the flags that it has here, if its present caller hands down unusual ones."""
+    """The call that gives a function the flags that it has here, if its present caller hands down unusual ones.
+
+        @njit
+        def inverse(x): return 1 / x
+        @njit(error_model="numpy")
+        def lenient(x): return inverse(x)
+
+    After `lenient(0.0)`, `inverse(0.0)` gives inf here. A worker that called `inverse` first would raise. The list is
+    empty if there is nothing to repeat, or if the argument types would not be the same in a worker.
+    """
     callers_flags, compilation = ConfigStack.top_or_none(), compilations.of(dispatcher).get(arguments)
     if callers_flags is None or compilation is None or compilation.flags is None:
         return []
@@ -122,6 +134,7 @@ def _is_the_same_everywhere(typ: Any) -> bool:
 
 @entry_point
 def _catch_up(obj: Any, calls: list[MethodCall]) -> _SignatureLog:
+    """Makes the calls that this process's function has not had yet, and gives its log. The hooks add them to that."""
     log = _log_of(obj)
     missing = [call for call in calls if call not in log.calls]  # a forked worker has made some already
     for name, args, kwargs in missing:
@@ -135,7 +148,7 @@ def _catch_up(obj: Any, calls: list[MethodCall]) -> _SignatureLog:
 
 
 def _compile_under(dispatcher: Any, arguments: tuple[Any, ...], flags: dict[str, Any]) -> None:
-    """Among `arguments`, None stands for one that was left out."""
+    """Compiles as if for a caller that has these flags. Among `arguments`, None stands for one that was left out."""
     signature = tuple(
         numba_types.omitted(dispatcher, position) if each is None else each for position, each in enumerate(arguments)
     )

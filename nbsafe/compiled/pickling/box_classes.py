@@ -41,6 +41,7 @@ class BoxType(type):
 
 
 def install(patches: Patches) -> None:
+    """Hooks `_specialize_box`, where numba gets a jitclass's box, and gives each box a reducer for its instances."""
     boxes = _Boxes.here().in_use
 
     @patching.after(patches, boxing, "_specialize_box")
@@ -57,6 +58,7 @@ def install(patches: Patches) -> None:
 
 
 def _portable_box(plain: Any) -> type | None:
+    """Makes the subclass of numba's box `plain`; None if its jitclass is not portable."""
     class_type = plain._numba_type_.class_type
     if not (registry.any_portable() and kinds.is_portable_jitclass(class_type)):
         return None

@@ -40,6 +40,8 @@ _EXPECTED_OF_A_CLASS = ("__firstlineno__", "__static_attributes__")  # by `jitcl
 
 
 class _Identities(InheritedState):
+    """The numba objects that this process has sent or received by value. An identity is "<random stem>:<version>"."""
+
     def __init__(self) -> None:
         self.stems: dict[int, str] = {}  # by the id of an object made here: its identity, without the version
         self.received: dict[int, str] = {}  # by id; these go back under the identity that they came with
@@ -47,6 +49,7 @@ class _Identities(InheritedState):
 
 
 def _version_of(obj: object) -> str:
+    """A digest of the code and values that compiling `obj` would read now."""
     with surviving("reading what a numba function depends on"):
         from nbsafe.compiled.cache.dependencies import Dependencies
 
@@ -55,6 +58,7 @@ def _version_of(obj: object) -> str:
 
 
 def _identity_of(obj: object, version: Callable[[], str] = str) -> str:
+    """The identity to send `obj` under. `version` is called only for an object made here, and by default gives ""."""
     known = _Identities.here()
     if id(obj) in known.received:
         return known.received[id(obj)]
@@ -64,6 +68,7 @@ def _identity_of(obj: object, version: Callable[[], str] = str) -> str:
 
 
 def _make_once(identity: str, make: Callable[[], Any]) -> Any:
+    """The object that has this identity here. `make` is called only if there is none yet."""
     known = _Identities.here()
     if identity not in known.objects:
         made = known.objects.setdefault(identity, make())  # another thread may have been quicker
@@ -75,7 +80,11 @@ def _make_once(identity: str, make: Callable[[], Any]) -> Any:
 
 
 def reduce_dispatcher(dispatcher: Any) -> Any:
-    """Pickles a numba function as numba does, but adds the version to numba's own identity for it."""
+    """Pickles a numba function as numba does, but adds the version to numba's own identity for it.
+
+    numba's `Dispatcher._rebuild` gives back the function that it already has for a uuid. So with the uuid alone, a warm
+    worker would keep the globals that came with the first task.
+    """
     if (proxy_class := _constructed_by(dispatcher)) is not None:
         return _structref_constructor, (proxy_class,)
     states = dispatcher._reduce_states()
@@ -106,6 +115,7 @@ def reduce_by_value(obj: Any) -> tuple[Any, ...]:
 
 
 def _portable_files(obj: object) -> list[str]:
+    """The file names of the portable code behind `obj`, by which the receiver will know that code as portable."""
     return [each.__code__.co_filename for each in inspection.python_functions(obj) if kinds.has_portable_code(each)]
 
 
@@ -144,7 +154,10 @@ def _as_written(signatures: Iterable[Any], dispatcher: object) -> list[Any]:
 
 
 def _members(cls: type) -> dict[str, object]:
-    """A class's methods. Given the class, numba's pickler would reuse the receiver's copy, with its old globals."""
+    """A class's methods and properties, inherited ones included, from which the receiver makes a new class.
+
+    Given the class itself, numba's pickler would reuse the receiver's copy, with its old globals.
+    """
     inherited = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
     return {
         name: member
@@ -154,7 +167,10 @@ def _members(cls: type) -> dict[str, object]:
 
 
 def reduce_deferred_type(typ: Any) -> tuple[Any, ...]:
-    """What the type stands for refers back to it. So that goes as its state, which pickle hands to `_define` later."""
+    """Pickles a deferred type in two steps: first empty, and then with what it stands for.
+
+    That refers back to the type. So it goes as the type's state, which pickle hands to `_define` later.
+    """
     return _deferred_type, (_identity_of(typ),), numba_types.meaning_of(typ), None, None, _define
 
 
@@ -203,7 +219,7 @@ def _ufunc(states: dict[str, object], cls: Any) -> Any:
 
 @entry_point
 def _parallel_ufunc(function: object, arguments: tuple[object, ...], options: dict[str, object]) -> Any:
-    """`arguments` are the signatures, and for a gufunc its layout too."""
+    """Decorates `function` with target="parallel". `arguments` are the signatures, and for a gufunc its layout too."""
     decorator = numba.vectorize if len(arguments) == 1 else numba.guvectorize
     return decorator(*arguments, target="parallel", **options)(function)
 

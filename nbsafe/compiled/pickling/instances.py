@@ -61,6 +61,7 @@ def _stand_in(key: object, make: Callable[[Any], T], obj: object) -> T:
 
 
 def reduce_native(obj: Any) -> tuple[Any, ...]:
+    """Pickles an instance, a structref or a typed container, with every other such object that it leads to."""
     queue = _Backlog()
     return _finish, (queue.add(obj), _SaveRest(queue, 1))
 
@@ -73,6 +74,7 @@ class _Backlog:
         self._seen: set[_EmptyObject] = set()
 
     def add(self, obj: Any) -> _EmptyObject:
+        """Gives the stand-in for `obj`. The first time that this queue meets it, its contents are queued."""
         empty = _stand_in(_address(obj), _EmptyObject, obj)
         if empty not in self._seen:
             self._seen.add(empty)
@@ -93,6 +95,7 @@ class _Backlog:
 
 
 def _address(obj: Any) -> int:
+    """Where the object's data is in numba's memory. All the wrappers around one object give the same."""
     match kinds.kind_of(obj):
         case Kind.INSTANCE:
             return int(_box.box_get_dataptr(obj))
@@ -107,7 +110,7 @@ def _access(typ: Any) -> Any:
 
 
 class _EmptyObject:
-    """Unpickles to the object, still empty."""
+    """The stand-in for one object in numba's memory. It unpickles to a new object of that type, still empty."""
 
     is_lasting = True
 
@@ -121,12 +124,15 @@ class _EmptyObject:
         return _allocate, (obj._numba_type_, _prepare(obj._numba_type_), proxy_class)
 
     def parts(self) -> list[object]:
-        """A wrapper comes before the contents, as only a wrapper's reducer starts a queue."""
+        """What the check for changes is to read. A wrapper comes before the contents, as its reducer starts a queue."""
         return [self.__reduce__(), self.contents.obj, self.contents]
 
 
 class _NativeContents:
-    """Unpickles to a list with one item: the object's values. A pickler that has met it before does not look again."""
+    """Unpickles to a list with one item: the object's values. A pickler that has met it before does not look again.
+
+    `_finish` takes the item out. So an object that two values in one pickle share is filled only once.
+    """
 
     is_lasting = True
 
@@ -144,7 +150,10 @@ class _NativeContents:
 
 
 class _SaveNext:
-    """Saves the next object in the queue, whichever that is by the time the pickler gets here."""
+    """Saves the next object in the queue, whichever that is by the time the pickler gets here.
+
+    It unpickles to one step for `_finish`, `(object, (), contents)`, or to `()` if the queue was empty.
+    """
 
     def __init__(self, queue: _Backlog) -> None:
         self._queue = queue
@@ -226,7 +235,10 @@ def _title(typ: Any) -> str:
 
 @functools.cache
 def _layout(typ: Any) -> str:
-    """A jitclass's name and fields, without addresses. A file may be opened where the class has other fields."""
+    """A jitclass's name and fields, without addresses; "" for any other type.
+
+    A file may be opened where the class has other fields, so `_allocate` compares this with the receiver's.
+    """
     return re.sub("#[0-9a-f]+", "", typ.name) if isinstance(typ, types.ClassInstanceType) else ""
 
 
@@ -241,6 +253,7 @@ def _writable(array: Any) -> Any:
 
 @entry_point
 def _allocate(typ: Any, layout: str, proxy_class: type | None) -> Any:
+    """Makes an empty object of this type. `proxy_class` is not used: unpickling it has done what was needed."""
     compiled.install_for_good()
     if layout != _layout(typ):
         raise pickle.UnpicklingError(f"cannot load {_title(typ)}: its fields have changed since it was saved")
@@ -252,6 +265,7 @@ def _finish(root: Any, steps: Any) -> Any:
     """Fills every object with its contents, and returns the one that was pickled."""
     if isinstance(root, _EmptyObject):  # `copy.copy` calls this without copying the arguments
         return _shallow_copy(root.contents.obj)
+    # Flatten the nested `(steps, rest)` pairs that `_SaveRest` has made.
     filling = []
     while steps:
         some, steps = steps
@@ -281,6 +295,7 @@ def _keep_functions(value: object) -> None:
 
 
 def _shallow_copy(obj: Any) -> Any:
+    """What `copy.copy` gives: for an instance or a structref, a new one whose fields hold the same values."""
     if kinds.kind_of(obj) in kinds.CONTAINERS:  # another wrapper around the same items, as without nbsafe
         twin = object.__new__(type(obj))
         vars(twin).update(vars(obj))

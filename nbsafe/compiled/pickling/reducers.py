@@ -65,6 +65,7 @@ def _is_active() -> bool:
 
 
 def _as_before(obj: Any) -> Any:
+    """Reduces `obj` by its own method, as pickle does when `copyreg` has nothing for its class."""
     return obj.__reduce_ex__(4)
 
 
@@ -72,6 +73,7 @@ def _as_before(obj: Any) -> Any:
 
 
 def _reduce_function(before: Reducer, obj: Any) -> Any:
+    """Pickles any of numba's kinds of function, or a bare NumPy ufunc. `before` is the reducer that this replaced."""
     if not _is_active():
         return before(obj)
     kind = kinds.kind_of(obj)
@@ -88,7 +90,7 @@ def _reduce_function(before: Reducer, obj: Any) -> Any:
 
 
 def _reduce_pointer(pointer: Any) -> Any:
-    """For `a_cfunc.ctypes`, which is an address in this process."""
+    """Pickles `a_cfunc.ctypes`, which is an address in this process, as that attribute of the receiver's cfunc."""
     cfunc = _portable_cfunc_behind(pointer)
     if cfunc is None or type(pointer) is not type(cfunc.ctypes):  # the latter after a `ctypes.cast`
         return _as_before(pointer)
@@ -96,7 +98,7 @@ def _reduce_pointer(pointer: Any) -> Any:
 
 
 def _reduce_low_level_callable(callback: Any) -> Any:
-    """For SciPy's `LowLevelCallable(a_cfunc.ctypes)`, which also holds the address in a capsule."""
+    """Pickles SciPy's `LowLevelCallable(a_cfunc.ctypes)` so that it is made anew: its capsule holds the address too."""
     if _portable_cfunc_behind(callback) is None:
         return _as_before(callback)
     return reduce_reference(callback) or (type(callback), (callback.function, callback.user_data, callback.signature))
@@ -145,7 +147,7 @@ def _track_cfuncs(patches: Patches) -> None:
 
 
 def reduce_instance(obj: Any) -> Any:
-    """For a jitclass's instances. `box_classes` registers this for the class of each."""
+    """Pickles a jitclass instance, if a worker can get its class. `box_classes` registers this for each box."""
     return _reduce_native(obj) if _is_active() and kinds.can_travel(obj._numba_type_.class_type) else _as_before(obj)
 
 
@@ -154,6 +156,7 @@ def _reduce_container(obj: Any) -> Any:
 
 
 def _reduce_structref(obj: Any, protocol: int) -> Any:
+    """Stands as `StructRefProxy.__reduce_ex__`. A class that has its own `__reduce__` or `__setstate__` keeps those."""
     cls = type(obj)
     has_own_way = any("__reduce__" in vars(base) for base in cls.__mro__[:-1]) or hasattr(cls, "__setstate__")
     if has_own_way or not (_is_active() and (registry.is_portable(cls) or is_importable(cls))):
@@ -199,6 +202,7 @@ def _install_for_types(patches: Patches) -> None:
 
 
 def _reduce_jitclass(cls: Any) -> Any:
+    """Pickles a jitclass by its name if it has one that a worker can find, and by value if a factory made it."""
     has_name = registry.is_portable(cls) or is_importable(cls)
     if has_name or not (_is_active() and kinds.can_travel(cls.class_type)):
         return cls.__qualname__  # pickle saves it by name, as it does any class

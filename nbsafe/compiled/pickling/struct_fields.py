@@ -34,6 +34,10 @@ def allocate(typ: Any) -> Any:
 
 
 def read(obj: Any) -> tuple[object, ...]:
+    """The values of the fields, in order, with None for one that is all zeros.
+
+    So a number that is 0 reads as None too. Writing that back leaves zeros, which is the same number.
+    """
     return tuple(_reader(obj._numba_type_)(obj))
 
 
@@ -78,6 +82,7 @@ def _may_be_none(typ: Any) -> bool:
 
 
 def _struct(context: Any, builder: Any, typ: Any, value: Any) -> Any:
+    """Generates access to the struct that holds an object's fields. The result is indexed by a field's position."""
     if isinstance(typ, types.StructRef):
         return structref._Utils(context, builder, typ).get_data_struct(value)
     return context.make_data_helper(builder, typ.get_data_type(), ref=context.make_helper(builder, typ, value).data)
@@ -115,6 +120,7 @@ def _detach(context: Any, builder: Any, typ: Any, value: Any) -> Any:
 
 
 def _type_allocation(typing_context: Any, reference: Any) -> Any:
+    """The intrinsic behind `allocate`: a block of zeros whose references numba counts, with the type's destructor."""
     typ = reference.instance_type
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -134,6 +140,8 @@ def _type_allocation(typing_context: Any, reference: Any) -> Any:
 
 
 def _type_reading(typing_context: Any, typ: Any) -> Any:
+    """The intrinsic behind `read`: a tuple of the fields, which has its own reference to each."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         struct, values = _struct(context, builder, typ, arguments[0]), []
         for index, field in enumerate(fields_of(typ).values()):
@@ -150,6 +158,8 @@ def _type_reading(typing_context: Any, typ: Any) -> Any:
 
 
 def _type_writing(typing_context: Any, typ: Any, values_type: Any) -> Any:
+    """The intrinsic behind `write`. It does not release what a field held before, so the object must be new."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         struct = _struct(context, builder, typ, arguments[0])
         for index, field in enumerate(fields_of(typ).values()):

@@ -85,6 +85,8 @@ def _store_all(container: Any, keys: Any, values: Any) -> None:
 
 
 class _Operations(NamedTuple):
+    """The functions above that serve one kind of container."""
+
     make: Any
     columns: Any  # gives the length, and each column as a typed List
     add_one: Any
@@ -100,7 +102,10 @@ _OPERATIONS = {  # by the name of the type's class, since older releases of numb
 
 @functools.cache
 def _compiled(function: Any, *argument_types: Any) -> Any:
-    """The compiled function itself. A dispatcher would choose by the arguments' types, which are not the items'."""
+    """Compiles `function` for exactly these types, and gives the compiled function itself.
+
+    A dispatcher would choose by the types of the Python arguments, which are not the items': an int32 item is an int.
+    """
     return _dispatcher(function).compile(argument_types)
 
 
@@ -123,6 +128,7 @@ def _maker(typ: Any) -> Any:
 
 
 def _filler(typ: Any) -> Any:
+    """The compiled function that adds to a container: whole columns if it holds only numbers, and else one row."""
     operations = _OPERATIONS[type(typ).__name__]
     if _holds_numbers(typ):
         array_types = [from_dtype(as_dtype(column))[:] for column in _column_types(typ)]
@@ -154,6 +160,7 @@ def _as_list(column: Any, length: int) -> list[Any]:
 
 
 def write(container: Any, columns: tuple[Any, ...]) -> None:
+    """Adds to an empty container the columns that `read` gave."""
     typ = container._numba_type_
     fill = _filler(typ)
     if _holds_numbers(typ):

@@ -47,6 +47,8 @@ def _summary_of(code: CodeType) -> _Summary:
     is_chained = runs_queries = False
     for instruction, following in itertools.pairwise(instructions):  # the last one only returns or raises
         operation, operand = instruction.opname, instruction.argval
+        # An attribute that is taken straight after a name extends that name's path, as in `config.GAIN`. One that a
+        # jump lands on does not: in `(a if c else b).GAIN`, it may be taken from either.
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             has_no_arguments = "CALL" in following.opname and following.arg == 0  # as in torch's `model.eval()`
             runs_queries |= operand in _QUERY_METHODS and not has_no_arguments
@@ -74,7 +76,11 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def behaviour_of(code: CodeType) -> list[object]:
-    """What the code does, in a form that compares equal whatever it is nested in."""
+    """What the code does, in a form that compares equal whatever it is nested in.
+
+    It is the names of the variables and the list of instructions. Line numbers, the targets of jumps and qualified
+    names such as `outer.<locals>.inner` are left out.
+    """
     steps: list[object] = [code.co_varnames, code.co_argcount, code.co_kwonlyargcount, code.co_freevars]
     for step in dis.get_instructions(code):
         operand = behaviour_of(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval)
@@ -99,12 +105,18 @@ class Usage(NamedTuple):
         return not strings.EVALUATORS.isdisjoint(self.spelled)
 
     def with_names(self, names: Collection[str]) -> Usage:
+        """A copy in which these globals count as read by name too."""
         return self._replace(spelled=_unique(*self.spelled, *names), reads=_unique(*self.reads, *names))
 
 
 @functools.lru_cache(maxsize=512)
 def usage_of(code: CodeType) -> Usage:
-    """For a function's code, or for a statement's, whose own instructions do not count.
+    """What a function needs when it is called, or the functions that a statement defines.
+
+    A statement's own instructions do not count. They run once, and what they read is among its inputs:
+
+        @times(FACTOR)                     `times` and `FACTOR` are not in the answer
+        def f(x): return x * SCALE         `SCALE` is
 
     `reads` is a generous answer that needs no namespace. The sender makes a closer one, in `sending/reads.py`.
     """
@@ -155,7 +167,10 @@ class GlobalUse(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def global_use(code: CodeType) -> GlobalUse:
-    """Unlike `usage_of` it reads no strings, so its names are those that cloudpickle would send."""
+    """The globals that a function and those inside it use, and the modules that they import.
+
+    Unlike `usage_of` it reads no strings, so its names are those that cloudpickle would send.
+    """
     steps = [(use.operation, use.path[0]) for part in nested_code(code) for use in _summary_of(part).name_uses]
     first_operation: dict[str, str] = {}
     for operation, name in steps:

@@ -1,6 +1,7 @@
 """Finds, in a cell that has not run yet, the parallel calls that are sure to be made and sure to use processes.
 
-It reads the statements in order, and keeps track of what each name stands for:
+It runs in the kernel, for `guard/upcoming_calls.py`, which can then stop a cell before any of it has run. It reads the
+statements in order, and keeps track of what each name stands for:
 
     import multiprocessing as mp              mp    the module "multiprocessing"
     with mp.Pool() as pool:                   pool  a Pool with the default start method
@@ -31,6 +32,8 @@ Resolver = Callable[[str], "str | int | WorkerSource | None"]
 
 
 class PlannedCall(NamedTuple):
+    """A parallel call that the cell is going to make, whose task is given by a bare name."""
+
     call: str  # "joblib.Parallel", "Pool.map", "ProcessPoolExecutor.submit"
     start_method: str | None  # None for the default of `multiprocessing`
     task: ast.Name
@@ -68,6 +71,11 @@ class _CallFinder:
             yield from self.statement(statement)
 
     def statement(self, statement: ast.stmt) -> Iterator[PlannedCall]:
+        """The planned calls in one statement. It also notes what the statement binds.
+
+        It looks inside a `with` on a pool, and inside `if __name__ == "__main__"`. Of any other compound statement,
+        such as a loop or a `try`, it only forgets the names.
+        """
         match statement:
             case ast.Import(names=aliases):
                 for alias in aliases:
@@ -130,11 +138,16 @@ class _CallFinder:
         if workers and isinstance(task, ast.Name):
             binding = self.bound.get(task.id)
             definition = binding if isinstance(binding, ast.FunctionDef) else None
+            # The task must be a plain `def` in this cell, or a name that this cell has left alone.
             if definition or task.id not in self.bound:
                 yield PlannedCall(name, workers.start_method, task, definition, frozenset(self.bound))
 
     def sending(self, call: ast.Call) -> tuple[str, WorkerSource | None, ast.expr | None]:
-        """If this call hands a task to workers: its name as users know it, those workers, and the task."""
+        """If this call hands a task to workers: its name as users know it, those workers, and the task.
+
+        It knows `pool.map(f, ...)` and its kin, and `Parallel(2)(delayed(f)(x) for x in xs)`. The workers are None for
+        any other call, and for a map over `[]`, which sends nothing.
+        """
         first = call.args[0] if call.args else None
         if isinstance(call.func, ast.Attribute) and (workers := self.workers(call.func.value)):
             method = call.func.attr
@@ -161,7 +174,7 @@ class _CallFinder:
         return found if isinstance(found, str) else None
 
     def meaning(self, node: ast.expr | None) -> object:
-        """What a name or a number stands for."""
+        """What a name or a number stands for: by this cell if it has bound the name, or else by earlier ones."""
         match node:
             case ast.Name(id=name):
                 return self.bound[name] if name in self.bound else self.resolve(name)
@@ -172,7 +185,11 @@ class _CallFinder:
         return None
 
     def workers(self, node: ast.expr) -> WorkerSource | None:
-        """The pool or context that this expression gives."""
+        """The pool or context that this expression gives.
+
+        None if it gives neither, or if an argument such as `initializer`, `backend` or `**options` may change what the
+        workers have or how they start.
+        """
         if isinstance(node, ast.Name):
             found = self.meaning(node)
             return found if isinstance(found, WorkerSource) else None

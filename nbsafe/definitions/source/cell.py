@@ -21,13 +21,14 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def _without_magics(source: str) -> str:
+    """The source as plain Python, with each magic and `!command` turned into a call, as IPython would do it."""
     from IPython.core.inputtransformer2 import TransformerManager  # workers import this file, and have no IPython
 
     return TransformerManager().transform_cell(source)
 
 
 class Cell:
-    """Everything but its text is worked out only when it is needed."""
+    """A cell's text, and what is known of one run of it. Its lines, tree and bindings are worked out when needed."""
 
     def __init__(self, raw: str, count: int | None, cell_id: str | None, portable: bool = False) -> None:
         self.raw = raw
@@ -96,7 +97,11 @@ def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _lines_dropped(cell: Cell, compiled: list[str], line: int) -> int:
-    """How many of the editor's lines stand above the compiled text, found by looking for that line of it."""
+    """How many of the editor's lines stand above the compiled text, found by looking for that line of it.
+
+    The text may be the whole cell without its leading blank lines, or the body of a magic further down. Each offset is
+    tried until the editor's line there reads the same. If none does, only the blank lines are counted.
+    """
     wanted = compiled[line - 1].strip() if 0 < line <= len(compiled) else None
     blank = next((index for index, text in enumerate(cell.lines) if text.strip()), 0)
     if "run_cell_magic(" in compiled[0]:

@@ -1,7 +1,8 @@
 """Answers "what does this source change?", for a cell's statements and for a function's body.
 
-Everything here reads source, so it says what code *may* do. The guard uses it to explain and to advise. It decides
-nothing about what is sent to a worker.
+Everything here reads source, so it says what code *may* do. The guard uses it to explain and to advise.
+`notebook/resets.py` uses it to find the statements to watch, and counts a reset only when one of them has run. So
+nothing here decides by itself what is sent to a worker.
 """
 
 from __future__ import annotations
@@ -84,6 +85,8 @@ def dotted_name(node: ast.expr) -> tuple[str, ...]:
 
 
 class FunctionChanges(NamedTuple):
+    """What calling a function may change, going by its own statements and not by those of the functions it calls."""
+
     changed: frozenset[str]  # globals: `name = ...` after `global name`, `name[key] = ...`, `name.append(...)`
     attributes: frozenset[str]  # of any object, that it assigns or changes in place
 

@@ -1,7 +1,15 @@
 """What a definition evaluates while it is being made: decorators, bases, defaults, class attributes.
 
 In `def lookup(i, salt=random.random())` the default is a *site*: the kernel keeps its value, and a worker is given that
-value in place of the expression. Both number the sites in the same way, from the same source.
+value in place of the expression. Both number the sites in the same way, from the same source. A site has a *role*:
+
+    @retry(limits["most"])             ARGUMENT    `limits["most"]`
+    class Head(make_base(3)):          BASE        `make_base(3)`
+        weights = load()               ATTRIBUTE   `load()`
+        def fit(self, seed=draw()):    DEFAULT     `draw()`
+
+A literal or a lambda is no site, since evaluating it again does no harm. The second half of the file finds the names
+that a statement reads *at once*: as it runs, and not later when one of its functions is called.
 """
 
 from __future__ import annotations
@@ -75,6 +83,7 @@ class _Sites:
         node.bases = [self._site(BASE, base) if isinstance(base, ast.Call) else base for base in node.bases]
 
     def _arguments(self, call: ast.expr) -> None:
+        """Visits the arguments of a call, and first those of any call that gives its callee, as in `f(a)(b)`."""
         if isinstance(call, ast.Call):
             self._arguments(call.func)
             call.args = [self._argument(argument) for argument in call.args]
@@ -98,7 +107,10 @@ class _Sites:
 
 
 def names_read_at_once(body: Iterable[ast.AST], bound: Iterable[str] = ()) -> list[str]:
-    """The outer names that these statements read as they run, leaving out the bodies of their functions."""
+    """The outer names that these statements read as they run, leaving out the bodies of their functions.
+
+    A name that is in `bound`, or that an earlier statement among them binds, is not an outer one.
+    """
     names: list[str] = []
     local = set(bound)
     for statement in body:

@@ -41,7 +41,11 @@ def marker_in(source: str) -> Marker | None:
 
 
 def find_marker(lines: Sequence[str]) -> Marker | None:
-    """Finds it under any blank lines, comments and other cell magics, or else where a merge of cells left it."""
+    """Finds the marker among a cell's lines. None if there is none.
+
+    It may stand under any blank lines, comments and other cell magics, or else where a merge of cells left it. Of
+    several, the first is given, and `is_half_setup` says whether the merged cells disagree about `--setup`.
+    """
     if "portable" not in "".join(lines):
         return None
     top, below = _markers(lines)
@@ -60,6 +64,7 @@ def _markers(lines: Sequence[str]) -> tuple[Marker | None, list[Marker]]:
         return top, []
     if any(_is_cell_magic(line) and not re.match(_RUNS_ITS_BODY, line) for line in header):
         return top, []  # the rest is text for a magic such as `%%writefile`
+    # The text is scanned as a whole, so that a line inside a triple-quoted string is not taken for a marker.
     text = "\n".join(line.rstrip("\r\n") for line in lines)
     whole_lines = [match for match in re.finditer(_TOKEN, text) if "portable" in (match[1] or "")]
     rows = [text.count("\n", 0, match.start()) for match in whole_lines]
@@ -73,12 +78,19 @@ def _header(lines: Sequence[str]) -> list[str]:
 
 
 def _as_marker(row: int, line: str) -> Marker | None:
+    """The marker that this one line spells, in either form, or None. Its options are not checked."""
     match = re.fullmatch(_MAGIC, line) or re.fullmatch(_COMMENT, line)
     return match and Marker(row, tuple((match[1] or "").split()), match.re.pattern == _MAGIC)
 
 
 def remove_marker(lines: list[str]) -> list[str]:
-    """Turns the magic into its comment, so that the cell runs as any other and keeps its line numbers."""
+    """Turns the magic into its comment, so that the cell runs as any other and keeps its line numbers.
+
+    %%portable              becomes `# nbsafe: portable`, as does one that a merge left further down
+    %%portable + %%time     the marker is dropped, as IPython sees a cell magic only on the first line
+    %%time + %%portable     is left as it is for `%%time`, whose body comes through here in turn
+    %%portable --wrong      stays a magic, so that `PortableMagics.mark` says what is wrong
+    """
     marker = find_marker(lines)
     if marker is None or any(map(_is_cell_magic, _header(lines)[: marker.row])):
         return lines  # that magic owns the text, and comes back here if it runs it

@@ -72,14 +72,17 @@ def name_of(statement: ast.stmt) -> str:
 
 
 def callee_of(statement: ast.stmt) -> DottedName | None:
-    """What a statement such as `f(x)` or `y = module.f(x)` calls."""
+    """What a statement such as `f(x)` or `y = module.f(x)` calls. None for any other kind of statement."""
     if isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Call):
         return dotted_name(statement.value)
     return None
 
 
 def dotted_name(expression: ast.expr) -> DottedName | None:
-    """`("numba", "njit")` for `numba.njit`, and for `numba.njit(cache=True)(f)`."""
+    """The name that an expression spells or calls: `("numba", "njit")` for `numba.njit`, and for `numba.njit(...)(f)`.
+
+    None if it is anything else, such as `table["a"].f`.
+    """
     while isinstance(expression, ast.Call):
         expression = expression.func
     attributes: list[str] = []
@@ -90,7 +93,10 @@ def dotted_name(expression: ast.expr) -> DottedName | None:
 
 
 def appliers_of(statement: ast.stmt) -> list[ast.expr]:
-    """The statement's decorators, or else the call that it makes."""
+    """The statement's decorators, or else the call that it makes.
+
+    One word, *applier*, covers both, since `@njit` above `def f` and `f = njit(g)` do the same to a function.
+    """
     if isinstance(statement, SCOPES):
         return statement.decorator_list
     value = getattr(statement, "value", None)
@@ -151,5 +157,5 @@ def bound_names(statement: ast.stmt) -> list[str]:
 
 
 def names_bound_by(body: list[ast.stmt]) -> list[str]:
-    """The same for several statements, without repeats."""
+    """The names that any of these statements binds in their own scope, without repeats."""
     return list(dict.fromkeys(name for statement in body for name in bound_names(statement)))

@@ -36,11 +36,16 @@ def texts_in(value: object) -> list[str]:
 
 
 def words_in(text: str) -> list[str]:
+    """Everything in the text that is spelled like an identifier. Only the start of a very long text is read."""
     return re.findall(_NAME, text[:_LONGEST_EXPRESSION])
 
 
 def is_expression(text: str) -> bool:
-    """Whether it could be an expression, or a piece of one from an f-string. Prose has two words side by side."""
+    """Whether it could be an expression, or a piece of one from an f-string.
+
+    The text is not parsed, as a piece would not parse. It is taken for prose if it has two words side by side, outside
+    quotes, of which neither is a keyword: "x and y" passes, and "mean height" does not.
+    """
     if len(text) > _LONGEST_EXPRESSION:
         return False
     pairs = re.findall(r"\b(\w+)[ \t]+(?=(\w+))", re.sub(_QUOTED, "_", text))

@@ -21,7 +21,11 @@ def split_lines(source: str) -> list[str]:
 
 
 def standalone(source: str) -> str:
-    """A statement's text in a form that compiles by itself, even if it stood under an `if`."""
+    """A statement's text in a form that compiles by itself, even if it stood under an `if`.
+
+    Indented text gets the line `if True:` above it. Any other is returned as the very same object, and callers test
+    for that to learn whether a line was added.
+    """
     return _INDENTED + source if source[0] in " \t" else source
 
 

@@ -21,11 +21,15 @@ _LOADS_NBSAFE = re.compile(r"(?m)^\s*(%(?:re)?load_ext\s+nbsafe\b|nbsafe\.load\(
 
 
 def cell_name(place: CellLine | None, fallback: str = "the cell that defines it") -> str:
+    """ "In [3]", or the fallback if the place or its cell's number is unknown."""
     return fallback if place is None or place.cell.count is None else cell_label(place.cell.count)
 
 
 def line_that_loads_nbsafe(cell: Cell) -> str | None:
-    """Such a cell cannot be marked: in a new kernel, `%%portable` is unknown until that line has run."""
+    """The line by which this cell loads nbsafe, or None.
+
+    Such a cell cannot be marked: in a new kernel, `%%portable` is unknown until that line has run.
+    """
     match = _LOADS_NBSAFE.search(cell.raw)
     return match[1] if match else None
 
@@ -47,6 +51,7 @@ def marking(
         if its_place := place or call.place_of(definition):
             places[call.namer.name(definition)] = its_place
         to_add.append((_name_to_add(call, definition, path), its_place))
+        # A pool keeps the initializer that it was made with.
         new_pool |= call.route.pool is not None and path is not None and path.root in INITIALIZERS
     advice = advice_to_mark(call, to_add) + (", then make a new pool" if new_pool else "")
     return Marking(advice, places, tuple(dict.fromkeys(name for name, _ in to_add if name)), new_pool)
@@ -67,7 +72,15 @@ def _name_to_add(call: CheckedCall, definition: object, path: ObjectPath | None)
 
 
 def advice_to_mark(call: CheckedCall, definitions: Collection[tuple[str | None, CellLine | None]]) -> str:
-    """Each definition is given as the name that `%portable add` takes for it, if it has one, and its place."""
+    """Words how to make some definitions portable, which depends on where each one is.
+
+        in an earlier cell, with a name     run `%portable add`
+        in an earlier cell, without one     move its statement to a new `%%portable` cell
+        in the running cell                 mark this cell, and run it again
+        all in cells that are marked        write it as a plain `def` or `class` at the top level
+
+    Each definition is given as the name that `%portable add` takes for it, if it has one, and its place.
+    """
     unmarked = [(name, place) for name, place in definitions if not (place and place.cell.portable)]
     if not unmarked:
         where = cell_name(next((place for _, place in definitions), None), "its cell")
@@ -109,12 +122,18 @@ def advice_for_new_pool(call: CheckedCall) -> str:
 
 
 def advice_to_move(call: CheckedCall, what: str = "that line") -> str:
-    """Never "mark this cell": its other lines, which may write or delete, would then run in every worker too."""
+    """Help that says to move one line to a set-up cell, so that each worker runs it too.
+
+    Never "mark this cell": its other lines, which may write or delete, would then run in every worker too.
+    """
     return f"move only {what}, with its `import`, to {SETUP_CELL}{advice_to_bring_setup(call)}"
 
 
 def advice_to_bring_setup(call: CheckedCall) -> str:
-    """The rest of a sentence about a set-up cell. Workers run one before their first portable task."""
+    """The rest of a sentence about a set-up cell: to make the task portable as well. It is "" if the task is.
+
+    Workers run a set-up cell only before their first portable task.
+    """
     if call.found.has_portable:
         return ""
     if (task := _task_to_mark(call)) is None:
@@ -129,5 +148,6 @@ def advice_to_take_settings(call: CheckedCall) -> str | None:
 
 
 def _task_to_mark(call: CheckedCall) -> object | None:
+    """The first notebook function of the task whose statement is known, or None."""
     own = (visit.obj for visit in call.found.functions if is_notebook_function(visit.obj))
     return next((function for function in own if call.place_of(function)), None)

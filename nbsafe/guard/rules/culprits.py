@@ -36,6 +36,8 @@ _MOST_WORDED = 50
 
 
 class Culprit(NamedTuple):
+    """An obstacle, with the code under which it is to be reported."""
+
     code: str
     obstacle: Obstacle
     definition: object = None  # the function or class at fault, for NB101 and NB104
@@ -43,7 +45,10 @@ class Culprit(NamedTuple):
 
 
 def culprits_of(call: CheckedCall, code: str) -> list[Culprit]:
-    """Those with this code. Only NB101 includes what will matter once something else has been made portable."""
+    """The call's obstacles that belong under this code, but for those that do no harm.
+
+    Only NB101 includes what will matter once something else has been made portable.
+    """
     found = (_culprit(call, each) for each in call.found.obstacles[:_MOST_WORDED])
     return [
         each
@@ -59,7 +64,11 @@ def by_name_only(route: Route) -> str:
 
 
 def outermost_known(path: ObjectPath) -> ObjectPath | None:
-    """The first object on the path that is of a known kind. It explains best: a queue, not the lock inside it."""
+    """The first object on the path that is of a kind in `kinds.py`, or None.
+
+    It explains best: a queue, not the lock inside it. A module, or an instance of the user's own class, counts only at
+    the end of the path.
+    """
     for step in path.downwards():
         kind = kinds.kind_of(step.obj)
         if kind and (step is path or (kind is not kinds.MODULE and not is_users_own(step.obj))):
@@ -100,7 +109,11 @@ def _culprit(call: CheckedCall, obstacle: Obstacle) -> Culprit:
 
 
 def _unloadable(obstacle: Obstacle, definition: object, reason: str) -> Culprit:
-    """NB101, unless its name has since been given to a portable definition, which the object should be made from."""
+    """Blames a definition that workers cannot load.
+
+    That is NB101, unless its name has since been given to a portable definition. Then it is NB104, since the object
+    should be made again from that one.
+    """
     newer = notebook().get(own_name(definition) or "")
     is_superseded = newer is not definition and registry.is_portable(newer)
     return Culprit("NB104" if is_superseded else "NB101", obstacle, definition, reason)
@@ -109,7 +122,13 @@ def _unloadable(obstacle: Obstacle, definition: object, reason: str) -> Culprit:
 def _owner_that_marking_frees(call: CheckedCall, obstacle: Obstacle) -> object | None:
     """The unmarked definition that cannot be copied only because of a part that a portable one would not send.
 
-    That is a part which the task never uses, a decorator's machinery, or an object that a worker would import.
+    That is a part which the task never uses, a decorator's machinery, or an object that a worker would import:
+
+        class Model:
+            def fit(self, x): ...             # all that the task calls
+            def save(self): DB.commit()       # cloudpickle sends this too, and fails on `DB`
+
+    Only the nearest top-level definition on the path is considered. None if marking that would not help.
     """
     visit = obstacle.visit
     if visit.way not in ("cloudpickle", "snapshot"):
@@ -135,6 +154,8 @@ def _is_harmless(call: CheckedCall, obstacle: Obstacle) -> bool:
         return path.key in initializer.assigns
     if name is None:  # the library's own pickler has it, and `evidence.py` asks that
         return False
+    # From here on it is part of a global of portable code, which becomes a placeholder if it cannot travel. So it
+    # does harm only if the task uses it, and the worker has none of its own.
     if any(type(step.obj) is ANNOTATED for step in path.upwards()):
         return True  # the alias goes, with a placeholder among its metadata
     if any(name in global_use(code).assigned_first for code in call.found.codes):
@@ -157,7 +178,10 @@ def _is_as_imported(call: CheckedCall, name: str) -> bool:
 
 
 def _nbsafe_can_send(obstacle: Obstacle, name: str) -> bool:
-    """For part of a portable task's global. The walk knows only cloudpickle's ways, so nbsafe's pickler is asked."""
+    """Whether this part of a portable task's global will travel after all.
+
+    The walk knows only cloudpickle's ways, so nbsafe's pickler is asked: about the part, and then the whole global.
+    """
     steps = obstacle.path.upwards()
     if is_a(obstacle.path.obj, weakref.ref) and any(str(step.key).startswith("_") for step in steps):
         return True  # a library's bookkeeping, as in pint's registry, which does as well with a placeholder

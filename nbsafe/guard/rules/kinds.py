@@ -1,4 +1,8 @@
-"""The kinds of object that cannot be sent: how to recognise one, what to call it, and what to do instead."""
+"""The kinds of object that cannot be sent: how to recognise one, what to call it, and what to do instead.
+
+The walk finds out whether an object travels, and a kind supplies the words. Classes are recognised by their names, so
+no library is imported. A kind with an empty pattern is not in `_KINDS`, and is chosen by a function below.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,8 @@ from nbsafe.guard.walk.picklers import travels_only_at_start
 
 
 class ObjectKind(NamedTuple):
+    """A family of objects, with the words for it: `noun` for the message, `reason` for a note, `advice` for help."""
+
     classes: str  # a pattern for "module.Class", which is tried on the object's class and on each of its bases
     noun: str
     reason: str
@@ -132,6 +138,7 @@ _IN_MEMORY = re.compile(r""":memory:|mode=memory|sqlite://["']|duckdb\.connect\(
 
 
 def kind_of(obj: object) -> ObjectKind | None:
+    """The first kind that matches the object's class or one of its bases, or None."""
     names = [f"{base.__module__}.{base.__name__}" for base in type(obj).__mro__]
     kind = next((kind for kind in _KINDS if any(re.match(kind.classes, name) for name in names)), None)
     if kind is FILE and _is_open_for_writing(obj):
@@ -140,6 +147,7 @@ def kind_of(obj: object) -> ObjectKind | None:
 
 
 def unknown_kind(obj: object) -> ObjectKind:
+    """General words, for an object that cannot be sent and is of no known kind."""
     return ObjectKind(
         "",
         f"an object of type `{type(obj).__name__}`",
@@ -155,7 +163,11 @@ def is_handle(obj: object) -> bool:
 
 
 def _is_open_for_writing(file: Any) -> bool:
-    """Files, archives and h5py keep `open`'s letters. A class from a cell is not asked, as that would run its code."""
+    """Whether a file can be written to, by its `mode` or else its `writable()`. False if neither answers.
+
+    Files, archives and h5py keep `open`'s letters. For one of the user's classes, `mode` is read from the `__dict__`,
+    as asking for it could run their code.
+    """
     with contextlib.suppress(Exception):
         mode = attributes(file).get("mode") if is_users_own(file) else file.mode
         return not set("wax+").isdisjoint(mode) if type(mode) is str else bool(file.writable())
@@ -163,7 +175,11 @@ def _is_open_for_writing(file: Any) -> bool:
 
 
 def of_database(connection: Any, connecting_source: str) -> ObjectKind:
-    """Tells a database in memory from others. Connecting again, the usual remedy, would give an empty one."""
+    """Tells a database in memory from others. Connecting again, the usual remedy, would give an empty one.
+
+    SQLite is asked. For other drivers, `connecting_source` is searched, which is the line that made the connection. If
+    that does not show it, the reason gains a caution.
+    """
     sqlite3 = sys.modules.get("sqlite3")
     if sqlite3 is not None and is_a(connection, sqlite3.Cursor):
         connection = connection.connection

@@ -39,6 +39,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         return
 
     def is_less_pressing(culprit: Culprit) -> tuple[bool, bool]:
+        """Sorts first what fails now and has not been shown yet, since the message names the first."""
         has_been_shown = Policy.here().has_shown(("NB101", call.namer.name(culprit.definition)))
         return culprit.obstacle.visit.if_marked, has_been_shown
 
@@ -70,12 +71,20 @@ def _noun(definition: object) -> str:
 
 
 def _path_to_definition(culprit: Culprit) -> ObjectPath:
+    """The path to what must be marked. For a global that dill leaves behind, that is the function that reads it."""
     path = culprit.obstacle.path
     return path.parent if culprit.obstacle.cause == "left_behind" and path.parent else path
 
 
 def named_in_text(call: CheckedCall) -> Iterator[Problem]:
-    """Looks at the strings among the first task's arguments, and at those in code that makes a pandas query."""
+    """Finds the globals that only a string names, and that workers will therefore lack.
+
+        pool.map(run, ["__main__:Maze"])      an entry point
+        table.query("x > @limit")             a pandas query
+        globals()[name]                       in a portable task, where `name` is an argument
+
+    It looks at the strings among the first task's arguments, and at those in code that makes a pandas query.
+    """
     codes = [visit.obj.__code__ for visit in call.found.functions if is_notebook_function(visit.obj)]
     querying = [code for code in codes if usage_of(code).runs_queries] if "pandas" in sys.modules else []
     # pandas looks among the caller's local variables first.
@@ -101,6 +110,7 @@ def _locals_of(code: CodeType) -> tuple[str, ...]:
 
 
 def _given_texts(call: CheckedCall) -> list[str]:
+    """The strings among the first task's arguments, including those that a `partial` holds."""
     task = call.objects.get("task")
     given = [call.objects.get("args"), call.objects.get("kwargs")]
     if type(task) is functools.partial:

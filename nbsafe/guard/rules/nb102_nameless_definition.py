@@ -26,6 +26,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _nameless(call: CheckedCall, obstacle: Obstacle) -> Problem:
+    """Words the problem. Marking is offered only for a function or class that a known, unmarked cell made."""
     obj, name = obstacle.path.obj, obstacle.detail
     kind = "class" if is_a(obj, type) else "function"
     if name.endswith("<lambda>"):

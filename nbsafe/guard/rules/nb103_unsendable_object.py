@@ -30,7 +30,11 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _unsendable(call: CheckedCall, obstacle: Obstacle) -> Problem:
-    """The message names what the user knows, such as `session`; the path goes on to the lock inside it."""
+    """Words the problem for one object.
+
+    The message names what the user knows, such as `session`; the path goes on to the lock inside it. Below, those two
+    are `shown` and `culprit`.
+    """
     culprit = outermost_known(obstacle.path) or obstacle.path
     shown = _library_object_around(culprit) or culprit
     name, variable = call.namer.parts(shown)[-1], call.namer.variable(shown.obj)
@@ -66,7 +70,11 @@ def _kind(obj: object) -> ObjectKind:
 
 
 def advice_for(call: CheckedCall, path: ObjectPath, kind: ObjectKind) -> tuple[str, list[str]]:
-    """The help for an object of this kind, which depends on what holds it; and notes to read beforehand."""
+    """The help for an object of this kind, which depends on what holds it; and notes to read beforehand.
+
+    An attribute of the user's own object is to be taken off it. For a global that each worker can open for itself, the
+    help shows the notebook's lines that open it. Anything else gets the kind's general advice.
+    """
     holder = next((step for step in path.upwards() if step.step not in ("item", "key", "hidden")), path)
     if holder.step == "attribute" and holder.parent and is_users_own(holder.parent.obj):
         return f"take it off the object; {kind.advice}", []
@@ -76,7 +84,10 @@ def advice_for(call: CheckedCall, path: ObjectPath, kind: ObjectKind) -> tuple[s
 
 
 def _advice_for_initargs(call: CheckedCall, name: str, path: ObjectPath) -> str:
-    """A manager's proxy would do too, but it is slow, and its `Value` has no `get_lock`."""
+    """Help that hands a lock, queue or shared value to each worker as it starts, through the pool's initializer.
+
+    A manager's proxy would do too, but it is slow, and its `Value` has no `get_lock`.
+    """
     step = "define this in a `%%portable` cell"
     if not path.is_global:
         step = f"have the task read the global `{name}` instead of being given it, and {step}"

@@ -3,6 +3,10 @@
 ## What it does
 Finds functions, classes and their instances whose name has since been given to a new definition.
 
+    class Model: ...
+    model = Model()
+    class Model: ...      # the cell is run again, and `model` keeps the first class
+
 ## Why is this bad?
 They are sent by name, and pickle refuses a name that leads to another object.
 """

@@ -37,7 +37,11 @@ _HINTS = {
 
 
 def not_importable(call: CheckedCall) -> Iterator[Problem]:
-    """Looks for each of the user's modules on the `sys.path` that the workers have."""
+    """Finds the user's modules that the task needs, and that are not on the `sys.path` that the workers have.
+
+    Either the folder was added after the workers had started, and new ones would find it; or it is not on the path at
+    all, as for the module of a `%%cython` cell.
+    """
     if call.route.start_method in ("fork", "cluster"):  # these workers have other ways to get a module
         return
     # A portable task takes the kernel's path along, and the workers keep it.
@@ -71,6 +75,7 @@ def not_importable(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _is_found(module: str, path: list[str]) -> bool:
+    """Whether a process with this `sys.path` would find the module's top-level package. It does not import that."""
     package = module.partition(".")[0]
     finders = [finder for finder in list(sys.meta_path) if hasattr(finder, "find_spec")]
     return any(finder.find_spec(package, path if finder is PathFinder else None) for finder in finders)

@@ -32,7 +32,15 @@ _UNPICKLABLE_TYPE = re.compile(r"(?:[cC]annot|[cC]an\\*'t) pickle \\*'([\w.]+)\\
 
 
 def explain(call: CheckedCall, kind: Returned, task: str | None, error: BaseException, culprit: type | None) -> Problem:
-    """`culprit` is the class that the kernel could not rebuild. Without one, the worker could not pickle the answer."""
+    """Words the problem for a result or an exception that did not come back. `task` is the function's name.
+
+    `culprit` is the class that the kernel could not rebuild. Without one, the worker could not pickle the answer. An
+    exception is rebuilt by calling its class with its `args`, so this one cannot be:
+
+        class Failed(Exception):
+            def __init__(self, item, reason):
+                super().__init__(f"{item}: {reason}")
+    """
     code, advice = _CODE_AND_ADVICE[kind]
     source, path = f"`{task}`" if task else "the task", ["task", *filter(None, [task]), kind]
     if culprit is None:
@@ -57,6 +65,7 @@ def explain(call: CheckedCall, kind: Returned, task: str | None, error: BaseExce
 
 
 def _type_that_failed(error: BaseException) -> str:
+    """The name of the type that the worker could not pickle, from the error's text. It is "" if that names none."""
     reason = vars(error).get("exc")  # `MaybeEncodingError` keeps it apart from the result's repr
     text = reason if isinstance(reason, str) else " ".join(part for part in error.args if type(part) is str)
     match = _UNPICKLABLE_TYPE.search(text)

@@ -3,6 +3,10 @@
 ## What it does
 Compares the notebook's names that an unmarked task reads with what they were when the pool's workers were forked.
 
+    pool = multiprocessing.get_context("fork").Pool()
+    SCALE = 20                    # it was 10 at the fork
+    pool.map(scaled, data)        # the workers still use 10
+
 ## Why is this bad?
 The workers go on with the old code and values, and give an answer that looks right.
 """
@@ -23,6 +27,7 @@ from nbsafe.guard.workers.pools import KernelAtFork
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
+    """Gives one problem for all the stale names. A name that pickle sends, and workers lack, makes loading fail."""
     at_fork = call.pool.at_fork()
     stale = _stale_reads(call, at_fork) if at_fork else []
     if at_fork is None or not stale:

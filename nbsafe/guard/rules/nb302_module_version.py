@@ -24,7 +24,10 @@ from nbsafe.guard.workers.pools import ModuleVersion
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    """Also notes each module's version for the pool, since a worker imports it with the first task that uses it."""
+    """Compares each of the user's modules that the task uses with the workers' version, and with its file.
+
+    It also notes each module's version for the pool, since a worker imports it with the first task that uses it.
+    """
     if call.pool.oldest() is None and call.route.start_method == "cluster":
         call.pool.add_worker()  # a cluster's workers were there before the first call
     workers = call.pool.oldest()
@@ -39,6 +42,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
             message = f"workers have an older version of the module `{name}`"
             note = "the kernel has its new code, but the workers that this call uses again still have the old"
             advice = advice_for_new_pool(call)
+        # The workers import the file as it is now, and it has been saved since nbsafe was loaded.
         elif theirs.file_time == ours.file_time > call.sources.began and _file_has_moved_on(call, module):
             message = f"workers will have a newer version of the module `{name}` than the kernel"
             note = "its file was edited after the kernel imported it, and workers import the file as it is now"

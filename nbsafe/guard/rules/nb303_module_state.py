@@ -3,6 +3,10 @@
 ## What it does
 Finds assignments to an imported module or class, and changes to the environment, that the task reads.
 
+    import settings
+    settings.RATE = 2             # a spawned worker imports `settings`, and has the rate in its file
+    pool.map(settings.cost, data)
+
 ## Why is this bad?
 Each worker imports modules for itself, and computes with the value that the notebook replaced.
 """
@@ -29,7 +33,10 @@ _ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    """Judges the latest change to each attribute, so that one which has been put back is not reported."""
+    """Reports each attribute that a cell has changed, that the task reads, and that workers will have otherwise.
+
+    It judges the latest change to each attribute, so that one which has been put back is not reported.
+    """
     if not call.found.functions or PASSED_ON.issuperset(call.found.modules):
         return
     relevant = [change for change in changes_in(call.sources, call.found.modules) if _path_to(call, change.target)]
@@ -79,7 +86,10 @@ def _path_to(call: CheckedCall, target: ModuleAttribute) -> ObjectPath | None:
 
 
 def _workers_differ(call: CheckedCall, change: ModuleChange) -> bool:
-    """Compares the kernel's value with what a worker inherited, or with what the module's file says."""
+    """Whether workers have another value: compares the kernel's with what they inherited, or what the file says.
+
+    If the file gives no plain literal for it, they are taken to differ when the change is certain to have run.
+    """
     target = change.target
     if (value := target.value()) is MISSING:
         return False
@@ -104,6 +114,8 @@ def _workers_make_it_too(call: CheckedCall, change: ModuleChange, others: list[M
     words = {member, (effect.changed or effect.names)[-1]}
     if words & (call.pool.initializer.mentions | set(re.findall(r"\w+", call.setup_source))):
         return True
+    # The task makes it if it runs a function of that module that writes the global, or a function of the notebook
+    # whose lines include such a change.
     in_functions = [other.place for other in others if other.target == target and other.cause.in_function]
     for visit in call.found.functions:
         code = visit.obj.__code__
@@ -117,7 +129,10 @@ def _workers_make_it_too(call: CheckedCall, change: ModuleChange, others: list[M
 
 
 def environment_changed(call: CheckedCall) -> Iterator[Problem]:
-    """Running workers keep the environment that they started with, but for what a portable task brings."""
+    """Finds the environment variables that the task reads, and that have changed since its workers started.
+
+    Running workers keep the environment that they started with, but for what a portable task brings.
+    """
     workers = call.pool.oldest()
     if workers is None or call.route.start_method == "cluster":
         return

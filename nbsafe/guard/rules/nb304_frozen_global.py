@@ -3,6 +3,11 @@
 ## What it does
 Finds globals whose value differs from the one that numba copied into a function of the task.
 
+    @numba.njit
+    def scaled(x): return x * SCALE
+    scaled(1)                     # compiles it, with `SCALE` as a constant
+    SCALE = 20
+
 ## Why is this bad?
 The kernel goes on with the old value, and a worker that compiles the function uses the new one.
 """
@@ -44,7 +49,10 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _how_to_define_again(places: dict[str, CellLine | None]) -> str:
-    """Names the lines, and not their cells: running a whole cell may well set the global back to its old value."""
+    """Help that says to define these functions again, so that numba compiles them with the new value.
+
+    It names the lines, and not their cells: running a whole cell may well set the global back to its old value.
+    """
     definitions = listed(f"`{name}` ({_lines_of(place)})" if place else f"`{name}`" for name, place in places.items())
     is_portable = any(place and place.cell.portable for place in places.values())
     cell = "a new `%%portable` cell" if is_portable else "a new cell"

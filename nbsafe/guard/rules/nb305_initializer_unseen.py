@@ -3,6 +3,11 @@
 ## What it does
 Finds globals that a pool's initializer sets and a task reads, when the library sends either function by value.
 
+    def start():
+        global MODEL
+        MODEL = load()                    # sets it in the globals that came with `start`
+    def task(x): return MODEL(x)          # reads those that came with `task`
+
 ## Why is this bad?
 Each function then has its own copy of the globals, so the task reads the kernel's value and not the initializer's.
 """

@@ -25,6 +25,10 @@ from nbsafe.tasks.settings.comparing import KernelSettings
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
+    """Reports each group of options (see `nbsafe.tasks.settings`) that a cell has set and workers will not have.
+
+    A forked worker has inherited them, and a portable task usually takes them along.
+    """
     if call.settings_follow or call.is_forked:
         return
     libraries = {name.partition(".")[0]: path for name, path in reversed(call.found.modules.items())}
@@ -67,7 +71,10 @@ def _workers_set_it(call: CheckedCall, library: str, word: str) -> bool:
 
 
 def environment_stays(call: CheckedCall) -> Iterator[Problem]:
-    """The environment follows a task to Dask's workers only on this machine, since it holds passwords."""
+    """Finds the changed environment variables that a task reads, and that will not reach a remote Dask cluster.
+
+    The environment follows a task to Dask's workers only on this machine, since it holds passwords.
+    """
     if call.route.pickler != "dask" or call.route.pool is None:
         return
     from nbsafe.libraries.dask import client  # it needs Dask

@@ -1,7 +1,13 @@
 """NB310: workers repeat each other's random numbers.
 
 ## What it does
-Finds tasks that draw from a generator of which several hold a copy, in two ways.
+Finds tasks that draw from a generator of which several hold a copy:
+
+    rng = np.random.default_rng(0)
+    def draw(i): return rng.random()
+    pool.map(draw, range(8))              # each worker starts from the same state
+
+It finds them in two ways, and `../watch.py` calls both.
 
 - `ObservedDraws`: a worker has looked at its first task (see `../look.py`), and a generator moved. That may be a
   global, part of one at any depth, or a library's own, such as `np.random`.
@@ -45,7 +51,11 @@ class ObservedDraws:
         self._waiting: list[Problem] = []  # for a second task
 
     def judge(self, moves: list[GeneratorMove], *, has_second_task: bool) -> list[Problem]:
-        """Takes what one task moved, and gives what is to be reported now."""
+        """Takes what one task moved, and gives what is to be reported now.
+
+        Numbers are repeated if a task drew from the state that the kernel has, or if two tasks drew from one state. A
+        single task repeats nothing, so problems are held back until there is a second.
+        """
         for move in moves:
             other = self._moves.setdefault(move.start, move)
             if other is move:
@@ -68,11 +78,16 @@ def _is_as_in_kernel(move: GeneratorMove) -> bool:
 
 
 def _has_copies(call: CheckedCall) -> bool:
-    """One worker of multiprocessing has one copy of a global. joblib and Dask give each task its own."""
+    """Whether the tasks have several copies of a global between them.
+
+    One worker of multiprocessing has one copy. joblib and Dask give each task its own.
+    """
     return call.route.workers != 1 or call.route.pickler in ("cloudpickle", "dask")
 
 
 class CopiedGenerator(NamedTuple):
+    """A generator that the first task takes along, with the problem to report if another task takes it too."""
+
     generator: Any
     key: tuple[int, int]  # its id and the digest of its state
     is_for_all: bool  # every task of the call has it; otherwise the next task may have been given another
@@ -80,7 +95,10 @@ class CopiedGenerator(NamedTuple):
 
 
 def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGenerator]:
-    """The generators that the first task takes along, unless its code seeds them or picks one of several."""
+    """The generators that the first task takes along, unless its code seeds them or picks one of several.
+
+    Those in globals are included only `with_globals`, since a worker's look is otherwise to judge them.
+    """
     is_seeded = _task_seeds(call) or any(map(_seeds, call.pool.initializer.mentions))
     spawns_one = any(map(_spawns_one_child, call.found.codes))
     if not call.found.functions or is_seeded or ("spawn" in call.found.names and not spawns_one):
@@ -127,7 +145,10 @@ def _task_seeds(call: CheckedCall) -> bool:
 
 
 def _seeds(name: str) -> bool:
-    """For a function or method. Libraries each have their own: `manual_seed`, `set_seed`, `seed_everything`."""
+    """Whether a function or method of this name seeds a generator or sets its state.
+
+    Libraries each have their own: `manual_seed`, `set_seed`, `seed_everything`.
+    """
     return name in ("set_state", "setstate", "advance", "jumped", "reseed") or "seed" in name.split("_")
 
 
@@ -157,7 +178,10 @@ def _may_be_drawn_from(call: CheckedCall, visit: Visit) -> bool:
 
 
 def _forked_process_names_numpys_own(call: CheckedCall) -> bool:
-    """Such a process inherits the state of `np.random`, and cannot look at it. Python's `random` reseeds itself."""
+    """Whether the call starts a forked `Process` whose code seems to draw from `np.random`.
+
+    Such a process inherits that generator's state, and cannot look at it. Python's `random` reseeds itself.
+    """
     if not (call.is_forked and call.route.call == "Process.start" and "np.random" in library_generators()):
         return False
     makes_its_own = not call.found.names.isdisjoint(("default_rng", "RandomState"))
@@ -203,7 +227,13 @@ class _Wording:
         )
 
     def _call(self, parameter: str, one_for_each: str) -> str:
-        """`one_for_each` makes the parameter's values, once the items are put in its braces."""
+        """A block of code: the user's call, rewritten so that each task gets its own value of `parameter`.
+
+            pool.map(draw, items)     becomes     pool.starmap(draw, zip(items, rng.spawn(len(items))))
+
+        It can rewrite a `map` and a `Parallel(...)(... for ...)`. If the user's call is neither, an example is used.
+        `one_for_each` makes the parameter's values, once the items are put in its braces.
+        """
         name = self.task if self.task.isidentifier() and self.task != "lambda" else "task"
         if self.library == "joblib.Parallel":
             example = f"Parallel(n_jobs=-1)(delayed({name})(item) for item in items)"

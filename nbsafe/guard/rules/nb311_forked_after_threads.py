@@ -35,6 +35,8 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     uses = _libraries_with_threads(call) if call.is_forked else {}
     if not uses:
         return
+    # The newest workers are the likeliest to have been forked after the threads started. If none is running, they are
+    # about to be forked from the kernel as it is.
     newest = call.pool.groups[-1].at_fork if call.pool.oldest() else None
     threads = newest.threads if newest else KernelThreads.now()
     for package, path in uses.items():

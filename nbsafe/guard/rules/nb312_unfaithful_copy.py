@@ -4,6 +4,9 @@
 Finds a portable task that writes through memory which the kernel's array shares, or reads an attribute that pandas or
 PyTorch leaves out of a pickle.
 
+    ROW = GRID[0]                 # in a worker, a write to `ROW` does not show in `GRID`
+    TABLE.units = "m"             # in a worker, the DataFrame has no `units`
+
 ## Why is this bad?
 The worker's copy has lost that, so the task gives another result, and nothing fails.
 """
@@ -46,7 +49,10 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _lost_sharing(call: CheckedCall, read: GlobalRead, writer: str, views: list[GlobalRead]) -> Iterator[Problem]:
-    """For an array that the task writes to. Each array is pickled by itself, so its copy shares memory with nothing."""
+    """Reports an array that the task writes to, if it is in shared memory or overlaps another that the task reads.
+
+    Each array is pickled by itself, so its copy shares memory with nothing.
+    """
     array = read.path.obj
     if arrays.shares_memory(array):
         if arrays.reduce_mapped_file(array) is None:  # a mapped file does stay shared
@@ -71,6 +77,7 @@ def overlap(first: Any, second: Any) -> bool:
 
 
 def _lost_attributes(call: CheckedCall, read: GlobalRead, reader: FunctionType) -> Iterator[Problem]:
+    """Reports each attribute that the global's pickle leaves out, and that `reader` reads and does not set."""
     for attribute in sorted(left_out_of_pickle(read.path.obj)):
         is_read = any(lookup.path[:2] == (read.name, attribute) for lookup in lookups_of(reader.__code__))
         if is_read and attribute not in changes(reader.__code__).attributes:

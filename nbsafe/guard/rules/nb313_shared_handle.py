@@ -42,6 +42,11 @@ _STANDARD_STREAMS = (0, 1, 2)
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
+    """Searches each library's object that the task inherits, and reports at most one handle in each.
+
+    The walk does not enter such objects, so the garbage collector is asked what they hold. The user's own objects are
+    skipped, because the walk has listed their attributes.
+    """
     if not call.is_forked:
         return
     seen: dict[int, object] = {}
@@ -95,7 +100,11 @@ def _is_inherited(call: CheckedCall, visit: Visit) -> bool:
 
 
 def _goes_wrong(call: CheckedCall, handle: object, use: Use) -> bool:
-    """False if the task sees to the matter itself, or if only one worker uses the handle."""
+    """Whether sharing the handle does harm: not if the task sees to the matter itself, or only one worker uses it.
+
+    A `Process` may have a socket, or a file to read, to itself. So this records the handle, and is true only when a
+    second process of the same cell gets it.
+    """
     is_one_process = call.route.call == "Process.start"
     if use == "write":
         constants = [each for outer in call.found.codes for code in nested_code(outer) for each in code.co_consts]

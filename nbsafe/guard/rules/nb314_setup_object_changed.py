@@ -3,6 +3,9 @@
 ## What it does
 Finds assignments, in ordinary cells, to an attribute or item of an object that a set-up cell made and the task reads.
 
+    LIBM = ctypes.CDLL(NAME)                  # in the set-up cell, which workers run
+    LIBM.hypot.restype = ctypes.c_double      # in another cell, which they do not
+
 ## Why is this bad?
 Each worker makes its own by running the set-up cell, and nothing more. A C function that lacks its `restype`, or a
 connection that lacks its `row_factory`, then gives other results, and nothing fails.

@@ -37,6 +37,7 @@ def notes_by_global(call: CheckedCall) -> dict[str, Problem]:
 
 
 def from_source(call: CheckedCall) -> Iterator[Problem]:
+    """Notes for the globals that the task's source changes. This is for a call at which no worker can look."""
     for visit in _task_functions(call):
         for name in sorted(changes(visit.obj.__code__).changed):
             if not _is_workers_own(call, name) and _is_private_to_process(notebook().get(name)):
@@ -50,12 +51,15 @@ def _task_functions(call: CheckedCall) -> list[Visit]:
 
 
 def _is_workers_own(call: CheckedCall, name: str) -> bool:
-    """Nobody expects the kernel to see a change to what an initializer or a set-up cell made."""
+    """Whether an initializer or a set-up cell made the global. Nobody expects the kernel to see a change to that."""
     return name in call.pool.initializer.setters or inspection.is_bound_by_setup(name)
 
 
 def _is_private_to_process(value: object) -> bool:
-    """False for proxies, shared memory and memory maps, through which a worker's writes do arrive."""
+    """Whether it is plain data, so that a worker's write to it is sure to be lost.
+
+    False for proxies, shared memory and memory maps, through which a worker's writes do arrive, and for unknown types.
+    """
     is_plain = type(value) in ATOMS or type(value).__module__.partition(".")[0] in _PLAIN_PACKAGES
     return is_plain and not (
         is_a(value, memoryview) or is_a(value, ModuleType) or (arrays.is_array(value) and arrays.shares_memory(value))

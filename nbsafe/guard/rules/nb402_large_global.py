@@ -40,6 +40,9 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 
 def _is_copied_each_time(call: CheckedCall, visit: Visit) -> bool:
-    """A portable task's globals go to each worker once, and joblib maps large arrays from a file."""
+    """Whether this block of data is pickled again for each task or batch, as cloudpickle does with globals.
+
+    A portable task's globals go to each worker once, and joblib maps large arrays from a file.
+    """
     is_memory_mapped = call.route.call.startswith("joblib") and type(visit.obj).__module__ == "numpy"
     return visit.way == "cloudpickle" and (call.route.pickler == "dask" or not is_memory_mapped)

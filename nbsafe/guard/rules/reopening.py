@@ -45,7 +45,11 @@ class _NeededLine(NamedTuple):
 
 
 class Reopening:
-    """The lines that open and configure one global. It is false if the cells do not show them."""
+    """The lines that open and configure one global. It is false if the cells do not show them.
+
+    Of the top-level statements that have run, it takes the last that bound the name, those that bound the handles
+    which that one uses, and the later ones that configure any of these.
+    """
 
     def __init__(self, call: CheckedCall, name: str) -> None:
         self._call, self._name = call, name
@@ -67,7 +71,10 @@ class Reopening:
         return [self._lines[position] for position in sorted(self._lines)]
 
     def _add_binding(self, name: str, before: int) -> bool:
-        """Adds the last statement to bind `name`, and those for the handles that it is made from."""
+        """Adds the last statement before this position to bind `name`, and those for the handles that it is made from.
+
+        False if one of them cannot be found, or cannot stand alone.
+        """
         positions = [index for index, (_, node) in enumerate(self._statements[:before]) if name in _binds(node)]
         if not positions or (line := _as_plain_binding(*self._statements[positions[-1]], name)) is None:
             return False
@@ -93,6 +100,7 @@ class Reopening:
             if self._is_alias(node):  # as in `hypot = LIBM.hypot`, through which it may be configured
                 self._names |= _binds(node)
             elif not (effects and all(map(self._configures, effects)) and not hasattr(node, "body")):
+                # It does more than configure, or is a loop or a branch, so it is not copied. But it may matter.
                 if any(
                     effect.kind != "name" and effect.names[-1] not in (*_NOT_WORTH_A_MENTION, "print")
                     for effect in effects
@@ -107,7 +115,10 @@ class Reopening:
         return all(kinds.is_handle(notebook().get(name)) for name in _binds(node))
 
     def _configures(self, effect: Effect) -> bool:
-        """True for an assignment and for `conn.execute("pragma ...")`; false for `conn.execute("insert ...")`."""
+        """Whether an effect sets up one of these objects, and so is both needed and safe to repeat in each worker.
+
+        True for an assignment and for `conn.execute("pragma ...")`; false for `conn.execute("insert ...")`.
+        """
         if effect.names[0] not in self._names or effect.kind == "name":
             return False
         if not isinstance(effect.node, ast.Call) or effect.kind != "call":
@@ -148,7 +159,10 @@ class Reopening:
         return f"{advice}or, to {verb} it once in each worker, copy only those lines to {where}"
 
     def _commit_first(self) -> str:
-        """The line must go into the cell too, or the rows would be uncommitted again after a restart."""
+        """The start of the help, if a connection may have uncommitted changes; otherwise "".
+
+        The line must go into the cell too, or the rows would be uncommitted again after a restart.
+        """
         connection = next(
             (name for name in sorted(self._names) if kinds.may_have_uncommitted(notebook().get(name))), None
         )
@@ -186,7 +200,10 @@ def _binds(node: ast.stmt) -> set[str]:
 
 
 def _as_plain_binding(place: CellLine, node: ast.stmt, name: str) -> _NeededLine | None:
-    """A statement that binds `name` and can stand alone. None if it is bound in a loop, a branch or the like."""
+    """A statement that binds `name` and can stand alone. None if it is bound in a loop, a branch or the like.
+
+    `with open(PATH) as file:` becomes `file = open(PATH)`, and a `closing(...)` around the call is dropped.
+    """
     if isinstance(node, ast.Assign | ast.AnnAssign | ast.ImportFrom):
         return _NeededLine(place, source_of(place.cell, node))
     for item in node.items if isinstance(node, ast.With) else ():

@@ -1,4 +1,11 @@
-"""Says which rules run when, and runs them so that a fault in one does not stop the others."""
+"""Says which rules run when, and runs them so that a fault in one does not stop the others.
+
+Before a call, `guard.py` runs `FAILURES` and `DIFFERENCES`; then `HAZARDS`, unless workers will fail to load the task;
+then `NOTES`, if there is no warning. After a failure it runs `FAILURES` alone.
+
+Some codes are not listed. NB201, NB202 and `nb105.explain` word a failure that an adapter has reported. NB310 and NB401
+need more than the first task, so `watch.py` runs them.
+"""
 
 from __future__ import annotations
 

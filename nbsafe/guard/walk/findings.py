@@ -27,7 +27,7 @@ BY_NBSAFE = frozenset({"snapshot", "replayed", "kept"})
 
 
 class Visit(NamedTuple):
-    """One object as the walk meets it."""
+    """One object as the walk meets it: the path that led to it, and the way by which it gets to the worker."""
 
     path: ObjectPath
     way: Way
@@ -40,6 +40,7 @@ class Visit(NamedTuple):
         return self.path.obj
 
     def to(self, path: ObjectPath, way: Way | None = None) -> Visit:
+        """The visit to a part of this object. It keeps this visit's flags, and its way unless another is given."""
         return Visit(path, way or self.way, self.used, self.in_global, self.if_marked)
 
     def by(self, way: Way) -> Visit:
@@ -83,6 +84,8 @@ class GlobalRead(NamedTuple):
 
 @dataclass
 class WalkFindings:
+    """All that one walk has found, nearest to the call first. A large task is only sampled, so it may lack some."""
+
     obstacles: list[Obstacle] = field(default_factory=list)
     has_portable: bool = False
 

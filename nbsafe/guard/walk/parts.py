@@ -22,6 +22,12 @@ _MANY = 100
 
 
 class WalkLimits(NamedTuple):
+    """How far a walk may go.
+
+    `objects` bounds the visits of the whole walk, `all_items` the items of all its built-in containers together, and
+    `depth` the steps from a root. What lies beyond a limit is skipped in silence.
+    """
+
     objects: int
     items: int  # of any one container
     alike: int  # of a long one whose items are all instances of one class
@@ -30,12 +36,17 @@ class WalkLimits(NamedTuple):
 
 
 def _matters(value: Any) -> bool:
+    """Whether a value is worth a visit. Of the atoms only a long string or bytes is, for its size (NB402)."""
     cls = type(value)
     return cls not in ATOMS or (cls in (str, bytes, bytearray) and len(value) > LARGE_BYTES)
 
 
 def _worth_walking(values: list[Any], limits: WalkLimits) -> int:
-    """How many of a container's first values to look at. It takes no step of Python for each."""
+    """How many of a container's first values to look at.
+
+    Of a long one that is none if it is plain data, and a few if all its values are of one class. The loops here run in
+    C, so a long container takes no step of Python for each value.
+    """
     if len(values) < _MANY:
         return len(values)
     classes = set(map(type, values))
@@ -87,7 +98,12 @@ def of_partial(path: ObjectPath) -> Iterator[ObjectPath]:
 
 
 def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limits: WalkLimits) -> Iterator[ObjectPath]:
-    """The parts of what `__reduce__` returned, under the names that the object has for them."""
+    """The parts of what `__reduce__` returned, under the names that the object has for them.
+
+    That is a tuple of two to six: a callable, its arguments, the state, a list's items, a dict's items, and a function
+    that sets the state. An argument that is also an attribute or a named tuple's field gets that name, if there are
+    several arguments. The other arguments are hidden steps.
+    """
     padded: tuple[Any, ...] = (*reduction, None, None, None, None)
     maker, arguments, state, values, pairs, state_setter = padded[:6]
     yield path.to(maker, "hidden")
@@ -100,6 +116,7 @@ def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limits: WalkLimit
         name = names.get(id(argument))
         yield path.to(argument, "attribute" if name else "hidden", name)
 
+    # An object with `__slots__` gives its state as a pair: its `__dict__` or None, and a dict of its slots.
     has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
     for piece in (*(state if has_slots else [state]), state_setter):
         if type(piece) is dict:

@@ -1,4 +1,8 @@
-"""The path from a call to an object, and the words for it: `task → fetch → DATABASE`, `args[0].config["sources"]`."""
+"""The path from a call to an object, and the words for it: `task → fetch → DATABASE`, `args[0].config["sources"]`.
+
+The walk makes an `ObjectPath` for every object that it meets, so a path is only a link to its parent. A `Namer` puts
+one into words when a rule needs them. Those words never show a value, other than a key that looks like a field's name.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +52,7 @@ class ObjectPath(NamedTuple):
 
     @property
     def root(self) -> str:
+        """Which of the call's own objects it starts from: "task", "args", "initializer" and so on."""
         return str(self.downwards()[0].key)
 
     @property
@@ -67,6 +72,8 @@ class Namer:
         self._variables = variables()
         self._names: dict[int, str] = {}
         for name, value in self._variables.items():
+            # Python shares such objects, so after `n = 1` any other 1 would be called `n`. Where two variables hold
+            # one object, the first wins, unless a later one is the object's own name.
             is_shared_constant = is_one_of(value, ATOMS) or (type(value) is tuple and not value)
             if not is_shared_constant and (id(value) not in self._names or name == own_name(value)):
                 self._names[id(value)] = name
@@ -112,6 +119,7 @@ class Namer:
             if each.step == "attribute" and len(parts) == 1 and each.parent and _is_argument(each.parent):
                 # `args[0].lock` says too little, so it becomes `args[0] → Model(…).lock`.
                 parts = [parts[0].rpartition(".")[0], f"{type(each.parent.obj).__name__}(…).{each.key}"]
+            # A label starts a new expression, unless the last one ends in that name already.
             if label and parts[-1] == f"{label}(…)":
                 parts[-1] = label
             elif label and label.rpartition(".")[2] != parts[-1].rpartition(".")[2]:
@@ -121,7 +129,11 @@ class Namer:
         return [part if len(part) <= _LONGEST_PART else _shortened(part) for part in parts]
 
     def _label(self, path: ObjectPath, follows_a_name: bool) -> str | None:
-        """What the user would call the object, if that says more than the steps to it do."""
+        """What the user would call the object, if that says more than the steps to it do; otherwise None.
+
+        In order of preference: a variable that holds it, its own name, its place in one of the notebook's containers
+        (`jobs[199]`), or its class (`Model(…)`). The last two are not used if it `follows_a_name` on the path.
+        """
         obj = path.obj
         if variable := self.variable(obj):
             return variable

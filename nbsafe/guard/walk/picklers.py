@@ -50,6 +50,7 @@ def is_singleton(obj: object) -> bool:
 
 
 def is_bulk(cls: type) -> bool:
+    """Whether it is an array, table or tensor that always travels, so that the walk need not reduce it."""
     return any((str(base.__module__).partition(".")[0], base.__name__) in _BULK for base in cls.__mro__)
 
 
@@ -88,6 +89,7 @@ def was_made_for_fork(obj: object) -> bool:
 
 
 def has_dask_serializer(obj: object) -> bool:
+    """Whether Dask has a serialiser of its own for this class, which it may use in place of pickle."""
     protocol = sys.modules.get("distributed.protocol.serialize")
     try:
         # Dask registers a catch-all for `object`, which declines most classes when it is called.
@@ -117,18 +119,22 @@ def forking_reducers() -> set[type]:
 
 
 def dill_sends_globals() -> bool:
-    """By default dill sends a function of `__main__` without its globals."""
+    """Whether dill's `recurse` setting is on. By default dill sends a function of `__main__` without its globals."""
     return bool(getattr(sys.modules.get("dill"), "settings", {}).get("recurse"))
 
 
 def cloudpickle_sends_by_name(obj: FunctionType | type, module: str) -> bool:
+    """Whether cloudpickle writes only a name, as it does for what can be imported. It sends the rest by value."""
     if module == "__main__" or sent_by_value([module]):
         return False
     return look_up(module, obj.__qualname__) is obj
 
 
 def sent_by_value(modules: Iterable[str]) -> list[str]:
-    """Those that the user has given to `cloudpickle.register_pickle_by_value`."""
+    """Those of these modules that the user has given to `cloudpickle.register_pickle_by_value`, or whose package.
+
+    joblib may have a copy of cloudpickle, with a registry of its own, so both are asked.
+    """
     registered: set[str] = set()
     for copy in (cloudpickle, sys.modules.get("joblib.externals.cloudpickle")):
         if is_a(copy, ModuleType):

@@ -62,7 +62,11 @@ def walk(
     limits: WalkLimits = BEFORE_A_CALL,
     is_inherited: Callable[[str], bool] = lambda name: True,
 ) -> WalkFindings:
-    """`is_inherited` says, for forked workers, whether a global is the object that it was at the fork."""
+    """Walks a call's objects as they would go by this route, and gives what it finds.
+
+    A fault at one object is logged, and the walk goes on. `is_inherited` says, for forked workers, whether a global is
+    the object that it was at the fork.
+    """
     return _Walker(route, limits, is_inherited).run(objects)
 
 
@@ -110,7 +114,10 @@ class _Walker:
         return self.found
 
     def visit(self, visit: Visit) -> None:
-        """The order matters: a portable definition is replayed, whatever kind of object it is."""
+        """Hands one object to the method for its kind.
+
+        The order matters: a portable definition is replayed, whatever kind of object it is.
+        """
         obj = visit.obj
         cls = type(obj)
         if cls in ATOMS or cls in CONTAINERS:
@@ -156,7 +163,10 @@ class _Walker:
             self.add(visit.to(path, way))
 
     def add_when_mentioned(self, visit: Visit) -> None:
-        """For a member of a class or module. A `save` method that reads a connection does not fail a task of `fit`."""
+        """Queues a member of a class or module, or holds it back until some of the task's code mentions its name.
+
+        So a `save` method that reads a connection does not fail a task that calls only `fit`.
+        """
         name = str(visit.path.key)
         if name in self.mentioned:
             self.add(visit)
@@ -164,6 +174,7 @@ class _Walker:
             self.waiting.setdefault(name, []).append(visit)
 
     def mention(self, names: Iterable[str]) -> None:
+        """Notes that the task's code uses these names, and queues the members that were held back for them."""
         new = set(names) - self.mentioned
         self.mentioned |= new
         for name in sorted(new & self.waiting.keys()):
@@ -171,7 +182,10 @@ class _Walker:
                 self.add(visit)
 
     def add_unused_members(self) -> bool:
-        """Comes last, because cloudpickle and dill send every member of a class, whether the task uses it or not."""
+        """Queues, as unused, the members that no code has mentioned. Says whether there is now more to walk.
+
+        It comes last. cloudpickle and dill send every member of a class, whether the task uses it or not.
+        """
         waiting, self.waiting, self.depth = self.waiting, {}, 0
         for visits in waiting.values():
             for visit in visits:
@@ -251,7 +265,10 @@ class _Walker:
         return visit.way == "pickle" and type(obj) in self.forking_reducers
 
     def visit_reduced(self, visit: Visit) -> None:
-        """An ordinary instance, which goes as its `__reduce_ex__` says."""
+        """Follows an ordinary instance, which goes as its `__reduce_ex__` says. If that raises, it is an obstacle.
+
+        dill can send much that has no reduction, so it is tried on the object before that is believed.
+        """
         obj = visit.obj
         try:
             reduction = picklers.reduce(obj, by_value=visit.way != "pickle")
@@ -267,6 +284,7 @@ class _Walker:
     # How a function or class is sent.
 
     def is_replayed(self, visit: Visit) -> bool:
+        """Whether it is a portable definition that is being sent, so that a worker makes it from its statement."""
         is_sent = visit.way in PICKLED or visit.way == "kept"
         return self.any_portable and is_sent and type(visit.obj) is not MethodType and registry.is_portable(visit.obj)
 
@@ -290,7 +308,7 @@ class _Walker:
             self.add(visit.to(part, "snapshot" if is_code else None))
 
     def goes_by_name(self, visit: Visit) -> bool:
-        """For a function or class. If it does, this also checks that a worker can find that name."""
+        """Whether a function or class is pickled as a name. If it is, this visits it too, and the caller is done."""
         module = module_name(visit.obj)
         if visit.way == "pickle" or (visit.way in PICKLED and picklers.cloudpickle_sends_by_name(visit.obj, module)):
             self.visit_by_name(visit, module or "__main__", visit.obj.__qualname__)
@@ -298,7 +316,13 @@ class _Walker:
         return False
 
     def visit_by_name(self, visit: Visit, module: str, name: str) -> None:
-        """For what is pickled as `module.name`. Pickle checks that name in the kernel, and the worker looks it up."""
+        """For what is pickled as `module.name`. Pickle checks that name in the kernel, and the worker looks it up.
+
+        the name leads nowhere, or to another object     pickle raises: "nameless" or "superseded"
+        it is in a module that can be imported           the worker imports that
+        it is in `__main__`, and the worker is forked    the worker uses what it inherited
+        it is in `__main__`, and the worker is spawned   the worker cannot load it: "notebook"
+        """
         obj = visit.obj
         if module not in _MAIN and type(obj) is BuiltinFunctionType:
             self.uses_module(visit, module)
@@ -325,10 +349,11 @@ class _Walker:
         self.add(visit._replace(way="replayed", if_marked=True))
 
     def as_held(self, visit: Visit) -> Visit:
-        """For a default or a class attribute of a portable definition.
+        """The visit to make to a default or a class attribute. It differs only for those of a portable definition.
 
         Replaying the definition makes its own afresh, as for `lock=threading.Lock()`. But `lock=LOCK` names an object
         of the kernel's, which has to travel; and a lock from multiprocessing is of no use unless it is the same one.
+        Those two are visited as if they were globals.
         """
         if visit.way != "replayed" or self.is_forked or own_name(visit.obj) or is_a(visit.obj, ModuleType):
             return visit
@@ -344,7 +369,10 @@ class _Walker:
     # Code, and what it reads.
 
     def visit_module(self, visit: Visit) -> None:
-        """Only the user's own are entered: a library's code is the same in every process."""
+        """Records that the task uses a module. Plain pickle cannot send one, and the other picklers send its name.
+
+        Only the user's own are entered: a library's code is the same in every process.
+        """
         name = attributes(visit.obj).get("__name__", "")
         if visit.way == "pickle":
             self.obstruct("unpicklable", visit)
@@ -386,6 +414,10 @@ class _Walker:
         self.add(visit.to(visit.path.to(visit.obj.__self__, "hidden")))
 
     def visit_function(self, visit: Visit) -> None:
+        """Follows what a function holds, and then the names in its body.
+
+        Of a library's function that is not copied, only what it wraps is followed, since that may be the user's.
+        """
         if self.goes_by_name(visit):
             return
         if visit.way in PICKLED or is_from_notebook(visit.obj) or _is_in_user_module(visit.obj):
@@ -398,7 +430,10 @@ class _Walker:
         self.visit_code(visit)
 
     def visit_code(self, visit: Visit) -> None:
-        """Follows the names in a function's body."""
+        """Follows the names in a function's body, and records it as part of the task if it is the user's own.
+
+        The globals of a library's function are followed only if they are pickled with it.
+        """
         path, function = visit.path, visit.obj
         namespace, code = function.__globals__, function.__code__
         module = str(namespace.get("__name__"))
@@ -431,6 +466,7 @@ class _Walker:
         dill_leaves_globals = way == "dill" and not picklers.dill_sends_globals()
         if dill_leaves_globals and self.is_forked:
             way = "inherited"
+        # nbsafe sends only some of the names: not those that a set-up cell binds in each worker.
         sent = inspection.reads_of(function) if way in BY_NBSAFE else namespace
         wrapper = visit.path.parent
         is_compiled = self.has_numba and wrapper is not None and compiled.describe(wrapper.obj)
@@ -450,6 +486,7 @@ class _Walker:
                 if is_read and not files.has_main_file():
                     self.obstruct("left_behind", visit.to(step))
             else:
+                # cloudpickle sends every global that the code names, even one that it assigns before reading.
                 self.add(visit.to(step, way)._replace(used=is_read))
 
     def add_portable_global(self, visit: Visit, is_sent: bool) -> None:
@@ -472,7 +509,11 @@ class _Walker:
                 self.obstruct("overload", visit.to(visit.path.to(overload, "hidden")))
 
     def visit_compiled(self, visit: Visit) -> None:
-        """For one of numba's objects. It leads on to the Python functions that it was compiled from."""
+        """For one of numba's objects. It leads on to the Python functions that it was compiled from.
+
+        A portable one is replayed. An unmarked one that does not pickle well is an obstacle, unless it goes by its name
+        to a forked worker, which has it already.
+        """
         path, obj, way = visit.path, visit.obj, visit.way
         is_sent = way in PICKLED or way == "kept"
         if is_sent and self.any_portable and registry.is_portable(compiled.defining_object(obj)):

@@ -51,10 +51,13 @@ class CellEffect(NamedTuple):
 
 
 class ModuleAttribute(NamedTuple):
+    """Names a variable of a module, such as `settings.RATE`, or an attribute of a class in one."""
+
     module: str
     attribute: str  # dotted, for an attribute of a class
 
     def value(self) -> object:
+        """What the kernel has there now, or `MISSING`."""
         value: object = sys.modules.get(self.module)
         for name in self.attribute.split("."):
             value = attributes(value).get(name, MISSING)
@@ -62,6 +65,8 @@ class ModuleAttribute(NamedTuple):
 
 
 class ModuleChange(NamedTuple):
+    """A module's attribute, and a statement of the notebook that changes it."""
+
     target: ModuleAttribute
     cause: CellEffect
     place: CellLine
@@ -69,6 +74,7 @@ class ModuleChange(NamedTuple):
 
 @functools.lru_cache(maxsize=10_000)
 def _effects_of(cell: Cell) -> list[CellEffect]:
+    """A cell's bare calls and its changes to attributes and items, by line. Those inside functions are included."""
     found = [
         CellEffect(effect, CellLine(cell, effect.node.lineno), statement)
         for statement in cell.tree.body
@@ -106,7 +112,11 @@ def changes_in(sources: Sources, modules: Iterable[str]) -> Iterator[ModuleChang
 
 
 def _targets(effect: Effect, holders: dict[int, list[ModuleAttribute]]) -> Iterable[ModuleAttribute]:
-    """The attributes of modules that one statement changes."""
+    """The attributes of modules that one statement changes.
+
+    A call of a function from the user's own module changes the globals that the function's source changes. `holders`
+    gives, by an object's id, the attributes of the user's modules that hold it.
+    """
     if effect.changed is None:  # `settings.set_rate(2)`
         function, rest = _through_modules(effect.names)
         if type(function) is FunctionType and not rest and is_user_module(sys.modules.get(module_name(function))):

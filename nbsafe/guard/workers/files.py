@@ -25,7 +25,11 @@ from nbsafe.snapshot.route import Route
 
 
 class SourceFile:
-    """A Python file as it is on the disk."""
+    """A Python file as it is on the disk, which may differ from the module that the kernel imported. It is not run.
+
+    `words` has every word in its text, and `*` if it has a star import. `functions` has what `of_code` gives for each
+    piece of code in it, so that a function in the kernel can be looked for there.
+    """
 
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file, quietly():
@@ -66,13 +70,14 @@ def modified(module: ModuleType) -> float:
 
 
 def file_of(module: ModuleType) -> SourceFile | None:
-    """None if it has no file, or one that does not compile."""
+    """A module's source file as it is now. None if it has no file, or one that does not compile."""
     when = modified(module)
     return _read(attributes(module)["__file__"], when) if when else None
 
 
 @functools.lru_cache(maxsize=64)
 def _read(path: str, when: float) -> SourceFile | None:
+    """`when` is only part of the cache's key, so that an edited file is read again."""
     try:
         return SourceFile(path)
     except (OSError, SyntaxError, ValueError):
@@ -80,11 +85,16 @@ def _read(path: str, when: float) -> SourceFile | None:
 
 
 def has_main_file() -> bool:
+    """Whether `__main__` names a file or a module. multiprocessing runs that again in each spawned worker."""
     return bool(notebook().get("__file__") or getattr(notebook().get("__spec__"), "name", None))
 
 
 def workers_may_define(route: Route, qualified_name: str) -> bool:
-    """Whether workers may get this name by running the main file. Those of loky and Dask do not run it."""
+    """Whether workers may get this name by running the main file. Those of loky and Dask do not run it.
+
+    It errs towards yes, so as to raise no false alarm. Any mention of the name will do; and so will `exec`, `globals`,
+    a star import, or a file that cannot be read.
+    """
     if not has_main_file() or not (route.pickler in ("pickle", "dill") or route.starts_process):
         return False
     file = file_of(sys.modules["__main__"])

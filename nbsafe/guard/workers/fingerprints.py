@@ -45,9 +45,10 @@ _SHOWN_BY_REPR = ("pathlib", "datetime", "decimal", "fractions", "re", "enum")
 
 
 def fingerprint(value: object, *, inside_libraries: bool = False) -> int:
-    """A number that changes with the value.
+    """A number that changes with the value. Only two from the same process can be compared.
 
     A library's object counts as unchanged, since a client or a thread changes by itself; unless `inside_libraries`.
+    Equal fingerprints do not prove that nothing has changed, as only a part of the value may have been read.
     """
     try:
         return hash(_Describer(inside_libraries).describe(value, _DEPTH))
@@ -83,6 +84,7 @@ class _Describer:
         self.opaque: set[type] = set()  # the classes whose instances have been described by their identity alone
 
     def describe(self, value: Any, depth: int) -> Hashable:
+        """Something hashable that stands for the value. `depth` is how many more levels may be entered."""
         cls = type(value)
         self.objects_left = max(self.objects_left - 1, 0)
         if cls in (str, bytes, bytearray):
@@ -103,12 +105,13 @@ class _Describer:
         return self.describe_code(value, depth) or self.describe_data(value, depth) or self.describe_other(value, depth)
 
     def each(self, values: Iterable[Any], depth: int) -> Hashable:
+        """Describes as many of the first values as the allowance of objects leaves room for."""
         sample = list(islice(values, self.objects_left))
         self.objects_left -= len(sample) // 2  # set aside now, or each level would take the whole allowance again
         return tuple(self.describe(value, depth - 1) for value in sample)
 
     def flat(self, values: Collection[Any]) -> Hashable:
-        """All of a long run of numbers or strings, of which `each` sees only a few."""
+        """A hash of all of a long run of numbers or strings, of which `each` sees only a few. None for other values."""
         if len(values) <= _ITEMS and self.bytes_left > 0 and {int, float, str, bool}.issuperset(map(type, values)):
             self.bytes_left -= 100 * len(values)
             return hash(tuple(values))
@@ -142,6 +145,7 @@ class _Describer:
             return None
         if is_a(value, numpy.generic):
             return cls.__name__, bytes(value.tobytes())
+        # Every process sees a write to shared memory, so no worker is behind and no write is lost.
         if cls is numpy.ndarray and shares_memory(value):
             return id(value)
         if cls is numpy.ndarray:
@@ -163,6 +167,10 @@ class _Describer:
         return None
 
     def describe_other(self, value: Any, depth: int) -> Hashable:
+        """For any other object: by its repr if that is its value, by its attributes if it is a record, or by its id.
+
+        A record is an instance of one of the user's classes, a scikit-learn estimator or a namespace.
+        """
         cls = type(value)
         if cls.__module__.partition(".")[0] in _SHOWN_BY_REPR:
             return repr(value)
@@ -176,7 +184,11 @@ class _Describer:
 
 
 def _state_of(value: object, with_private_containers: bool = False) -> dict[str, object]:
-    """Its public attributes. The others are often caches, which fill without changing any result."""
+    """Its public attributes, and for the user's own classes its public slots.
+
+    The others, like a `cached_property`, are often caches, which fill without changing any result. With
+    `with_private_containers`, a private dict, list or set counts too, unless "cache" is in its name.
+    """
     cls, state = type(value), attributes(value)
     if is_users_own(value):
         for slot in [

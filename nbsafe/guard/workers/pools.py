@@ -1,4 +1,14 @@
-"""Remembers what each pool's workers started with, so that the rules can tell when the kernel has moved on."""
+"""Remembers what each pool's workers started with, so that the rules can tell when the kernel has moved on.
+
+    PoolState               one for each pool
+      InitializerEffects    what its initializer does in each worker
+      WorkerGroup           workers that started together, with their `sys.path` and environment
+        ModuleVersion       each of the user's modules, as they imported it
+        KernelAtFork        if they were forked: fingerprints of the notebook's variables
+
+A pool has several groups if it starts or replaces workers later. Most rules compare the kernel with the oldest group
+that is still running, since any worker may get the task.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +49,10 @@ _DATA = ATOMS | CONTAINERS
 
 
 def path_of_new_worker() -> list[str]:
-    """Its `sys.path`. multiprocessing and loky take "" for the folder where the kernel started, not the present one."""
+    """The `sys.path` that a worker would have if it were spawned now.
+
+    multiprocessing and loky take "" for the folder where the kernel started, not the present one.
+    """
     path = list(map(str, sys.path))
     if "" in path:
         path[path.index("")] = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
@@ -63,7 +76,10 @@ class ModuleVersion:
                     self.code[name, member] = function.__code__
 
     def was_edited_since(self, earlier: ModuleVersion) -> bool:
-        """False for a module that was reloaded unchanged, or whose own functions have changed its variables."""
+        """Whether the kernel has loaded other code or constants for the module than it had in `earlier`.
+
+        False for a module that was reloaded unchanged, or whose own functions have changed its variables.
+        """
         if self.spec is not earlier.spec and (self.data != earlier.data or self.code.keys() != earlier.code.keys()):
             return True
         # IPython's autoreload may replace a function's code without reloading its module.
@@ -72,7 +88,11 @@ class ModuleVersion:
 
 
 class KernelAtFork:
-    """What a worker that is forked at this moment inherits. It keeps none of the notebook's objects alive."""
+    """What a worker that is forked at this moment inherits. It keeps none of the notebook's objects alive.
+
+    For each variable it has the object's id, its fingerprint (in `variables`), and that of each of its attributes. It
+    also has the fingerprint of each module's attribute that some cell's source changes.
+    """
 
     def __init__(self, sources: Sources) -> None:
         values = variables()
@@ -101,6 +121,7 @@ class WorkerGroup:
 
     @property
     def is_running(self) -> bool:
+        """Whether any of these workers is alive. If no adapter can tell, they are taken to be."""
         return not self.has_ended or not all(has_ended() for has_ended in self.has_ended)
 
 
@@ -113,7 +134,14 @@ class GlobalSetter(NamedTuple):
 
 @dataclass
 class InitializerEffects:
-    """What a pool's initializer, and the functions that it calls, may do in each worker."""
+    """What a pool's initializer, and the functions that it calls, may do in each worker.
+
+    Rules consult it so as not to warn of something that each worker sees to itself:
+
+        def start():
+            global DB
+            DB = sqlite3.connect(PATH)      # so the kernel's `DB` need not travel
+    """
 
     exists: bool = False
     setters: dict[str, GlobalSetter] = field(default_factory=dict)  # by the globals that it assigns or changes in place
@@ -130,6 +158,7 @@ class InitializerEffects:
                 self.assigns.update(global_use(code).assigned)
                 self.reads.update(global_use(code).names)
                 self.mentions.update(mentioned_names(code))
+        # If the call has no task, all the code that was found is the initializer's, even that in the user's modules.
         if INITIALIZERS.issuperset(objects):
             self.mentions |= found.names
         for label in INITIALIZERS & objects.keys():
@@ -162,7 +191,11 @@ class PoolState:
         return at_fork is None or at_fork.ids.get(name) == id(notebook().get(name))
 
     def add_worker(self, has_ended: Callable[[], bool] | None = None, forked_from: Sources | None = None) -> None:
-        """Notes what a worker that starts now will hold. A pool's workers start together, so that is done once."""
+        """Notes what a worker that starts now will hold. A pool's workers start together, so that is done once.
+
+        `forked_from` is None unless the worker is forked. A spawned one imports a module only when a task needs it, so
+        NB302's rule adds to its group's modules later.
+        """
         if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
             if forked_from is None:
                 self.groups.append(WorkerGroup(dict(self.latest_modules)))

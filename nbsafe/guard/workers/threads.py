@@ -37,10 +37,15 @@ class KernelThreads(NamedTuple):
         return cls(frozenset(ids), bool(jax_backends), _numba_has_started_openmp())
 
     def polars_had_started(self) -> bool:
+        """Whether one of these threads belongs to polars' pool, as its name shows."""
         return any(_POLARS_WORKER.match(_read(f"{_THREADS}/{each}/comm")) for each in self.ids)
 
     def openmp_had_started(self, package: str) -> bool:
-        """For the GNU OpenMP that this package runs on. Its threads have no names, but they wait inside its code."""
+        """Whether one of these threads belongs to the GNU OpenMP that this package runs on.
+
+        Its threads have no names, but they wait inside its code. While any thread is still running, this waits for up
+        to `_LONGEST_SPIN` to see where it stops.
+        """
         code = _openmp_code(package)
         deadline = time.monotonic() + _LONGEST_SPIN
         while code:

@@ -113,7 +113,7 @@ def _is_confined(graph: Any, named: dict[str, Any]) -> bool:
 
 
 def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
-    """None for a `LocalCluster`, whose workers run the kernel's own Python."""
+    """Give the watch on a cluster's versions. None for a `LocalCluster`, whose workers run the kernel's own Python."""
     watches = _Clusters.here().watches
     if client not in watches and not _is_local(client):
         watches[client] = ClusterWatch(hooks, client)
@@ -192,7 +192,11 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def send(
         call: Call, client: Any, first: Objects, rest: object, go: Any, tasks: Iterable[SubmittedTask] = ()
     ) -> Any:
-        """`go` pickles the graph on this thread. `tasks` are those whose arguments the kernel has."""
+        """Prepare a call, and run `go`, which pickles the graph on this thread.
+
+        `tasks` are those whose arguments the kernel has. `submit` and `map` go on to call `_graph_to_futures`, so a
+        `send` inside another only runs `go`.
+        """
         if _sending.get() is not None or not has_remote_workers(client):
             return go()
         prepare(hooks, client, call, first, rest)
@@ -244,6 +248,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
+        """Every graph passes here. Note its keys for `watch_graph`, and keep each task's arguments with its future."""
         graph = args[0] if args else named.get("expr", named.get("dsk"))
         keys = args[1] if len(args) > 1 else named["keys"]
         new_keys = [key for key in keys if key not in client.futures]
@@ -305,6 +310,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         return proceed(client, plugin, *rest, **named)
 
     def fetch(proceed: Proceed, owner: Any, /, *args: Any, **named: Any) -> Any:
+        """Tell the guard if the error means that a task or a result did not get through. Only its text says so."""
         try:
             return proceed(owner, *args, **named)
         except (TypeError, RuntimeError) as error:
@@ -322,6 +328,8 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     hooks.around(module.Future, "result")(fetch)
 
     def hook_local_workers(hooks: Hooks, processes: Any) -> None:
+        """Have each local worker start through `worker.run`, so that a task that it cannot load fails."""
+
         @hooks.around(processes.AsyncProcess, "__init__")
         def make_process(proceed: Proceed, made: Any, /, *args: Any, **named: Any) -> None:
             proceed(made, *args, **named)

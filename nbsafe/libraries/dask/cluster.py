@@ -63,6 +63,7 @@ class ClusterWatch:
             raise Stop(ParallelCallError(refusals[0]))
 
     async def _follow(self) -> None:
+        """Ask new machines for their versions until the client closes or nbsafe is unloaded. It runs on Dask's loop."""
         while self._hooks.active and (client := self._client()) is not None and client.status == "running":
             with surviving("asking a cluster for its versions"):
                 for machine in await self._survey(client):

@@ -1,6 +1,8 @@
-"""joblib's "dask" backend.
+"""The adapter for joblib's "dask" backend, in the kernel.
 
-It calls the client later, on its event loop, where an exception would leave joblib waiting.
+The backend calls the client later, on its event loop, where an exception would leave joblib waiting. So the guard looks
+and the values are taken as joblib hands over each batch. The batch then goes to client.py as a `JoblibBatch`, with
+joblib's callback, through which a later error can fail it.
 """
 
 from __future__ import annotations

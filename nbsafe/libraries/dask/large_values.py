@@ -43,13 +43,14 @@ class _Cluster:
         self._lock = threading.Lock()  # freeing happens on that client's event loop
 
     def client(self) -> Any:
-        """None if all are closed."""
+        """Give a client of this cluster that is running. None if all are closed."""
         return next(filter(_is_running, (each() for each in self._clients)), None)
 
     def add_client(self, client: Any) -> None:
         self._clients = [weakref.ref(client), *(each for each in self._clients if _is_running(each()))]
 
     def has(self, name: str) -> bool:
+        """Whether the value of this name has arrived, and is not being removed."""
         delivery = self.deliveries.get(name)
         return delivery is not None and delivery.done() and not delivery.cancelled() and delivery.exception() is None
 
@@ -168,5 +169,5 @@ def keep_for(client: Any, call: Call, futures: Any) -> None:
 
 
 def _still_known(keys: dict[str, list[object]], dask_scheduler: Any) -> dict[str, list[object]]:
-    """Runs on the scheduler."""
+    """On the scheduler: for each value, give those of its keys whose tasks the scheduler has not forgotten."""
     return {name: [key for key in its_keys if key in dask_scheduler.tasks] for name, its_keys in keys.items()}

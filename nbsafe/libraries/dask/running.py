@@ -58,6 +58,7 @@ class Ticket:
 
 
 def _load_ticket(*fields: Any) -> Ticket:
+    """Rebuild a ticket. In a process that has Dask's worker module, other than the kernel, also put the hooks in."""
     ticket, module = Ticket(*fields), sys.modules.get("distributed.worker")
     if module is not None and not WorkerSettings.here().is_kernel:
         with surviving("hooking Dask's worker"):
@@ -92,6 +93,7 @@ class DaskTask(Task):
         return threading.get_ident() != getattr(self.worker, "thread_id", None)
 
     def run(self, /, *args: object, **kwargs: object) -> Any:
+        """Run the task with the arguments that Dask gives. Dask's runner is handed this in place of its own task."""
         self.work = self.work[0], args, kwargs
         try:
             return self()
@@ -103,6 +105,7 @@ class DaskTask(Task):
             _Hooks.here().release_later(self.worker)
 
     async def run_async(self, /, *args: object) -> Any:
+        """Do what `run` does, for a task that is awaited on the worker's event loop."""
         self.work = self.work[0], args, {}
         with self:
             function, args, _ = self.work
@@ -132,7 +135,10 @@ class EventMessages(Messages):
 
 
 class DaskFailures(Failures):
-    """Dask sends a traceback as frames, and drops a long one, so the sentence goes on the exception as a note."""
+    """Reports the failure of a Dask task.
+
+    Dask sends a traceback as frames, and drops a long one, so the sentence goes on the exception as a note.
+    """
 
     def __init__(self, call: str, cell: int, *, shows_notes: bool) -> None:
         super().__init__(call, cell, "")
@@ -148,6 +154,7 @@ class DaskFailures(Failures):
             batches.append(chunk_in((function.func, args, kwargs)))
             return batches[0]()
 
+        # A batch of joblib's is inside Dask's own task object. Rebuild that so that the batch runs as a `Chunk`.
         if hasattr(function, "dependencies") and type(getattr(function, "func", None)).__module__.startswith("joblib."):
             task.work = type(function)(function.key, run_batch, *function.args, **function.kwargs), args, kwargs
         yield
@@ -188,6 +195,10 @@ def method_runner_name(module: Any) -> str | None:
 
 @contextlib.contextmanager
 def _unmarked() -> Iterator[None]:
+    """Surround a task that has no ticket: its output is left alone.
+
+    The worker's own settings are put back first, unless a portable task is running on another thread.
+    """
     WorkerSettings.here().release()
     token = running.own_task.set(None)
     yield  # Dask's runners catch what the task raises
@@ -200,6 +211,7 @@ class _Hooks(ProcessState):
         self._idle_since, self._will_release = 0.0, False
 
     def install(self, module: Any, *, for_actors: bool) -> None:
+        """Hook the worker's module, once. `for_actors` also wraps each worker's handler of calls to actors."""
         if self._module is None and (name := task_runner_name(module)):
             self._module = module
             # Keeps the import watcher in `sys.meta_path`: taking it out would make another thread skip a finder.
@@ -216,6 +228,7 @@ class _Hooks(ProcessState):
         run_on_loop = getattr(module, "_run_task_async", None)
 
         def task_for(function: Any, key: object) -> DaskTask | None:
+            """Make the `Task` for the Dask task with this key. None if it has no ticket."""
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
                 worker = module.get_worker()
                 if isinstance(ticket := worker.state.tasks[key].annotations[ANNOTATION], Ticket):

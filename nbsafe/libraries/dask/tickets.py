@@ -70,7 +70,10 @@ def surround(call: Call, client: Any, *, is_on_this_machine: bool) -> None:
 
 
 def _topic(client: Any) -> str:
-    """Dask passes on a worker's events and its results in order, so output comes before its task's result."""
+    """Give the topic of the events that carry this client's messages, and subscribe to it the first time.
+
+    Dask passes on a worker's events and its results in order, so output comes before its task's result.
+    """
     topics = _Clients.here().topics
     if client not in topics:
         topics[client] = f"nbsafe-{os.urandom(16).hex()}"

@@ -27,6 +27,7 @@ class _Pickle:
         return getattr(self._module, name)
 
     def loads(self, data: bytes, **options: Any) -> Any:
+        """Load as Dask does. If a task fails to load, give one that raises the error when it is run."""
         try:
             return self._module.loads(data, **options)
         except Exception as error:
@@ -49,5 +50,6 @@ def fail_unloadable_tasks() -> None:
 
 
 def run(target: Callable[..., object], /, *args: object) -> None:
+    """Start a local worker's process: put the hook in, and then run Dask's own target."""
     fail_unloadable_tasks()
     target(*args)

@@ -40,6 +40,7 @@ _mapping: ContextVar[Call | None] = ContextVar("nbsafe_executor_map", default=No
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
+    """Hook one of the three modules that have a `ProcessPoolExecutor`: Python's, loky's, or joblib's copy of that."""
     loky = hasattr(module, "get_loky_pickler_name")
     library = "loky" if loky else "ProcessPoolExecutor"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
@@ -49,6 +50,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     known: weakref.WeakKeyDictionary[Any, tuple[StartMethod, int | None]] = weakref.WeakKeyDictionary()
 
     def route_through(call_queue: Any) -> Route:
+        """Describe the executor that has this queue of calls. The queue stands for it, as the route's `pool`."""
         method, size = known.get(call_queue, ("spawn", None))
         pickler, trial = (
             picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
@@ -86,6 +88,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.ProcessPoolExecutor, "map", risk=STALE_VALUES)
     def map_(proceed: Proceed, executor: Any, /, *args: Any, **named: Any) -> Any:
+        """Make one call, and one sweep, for all the chunks that `map` is about to submit."""
         sweep, pending = Sweep(is_lazy=True), executor._pending_work_items
         call = Call(Route(f"{library}.map"), sweep)
         with setting(_mapping, call):
@@ -99,6 +102,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.ProcessPoolExecutor, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Wrap the work in a `Task`. It belongs to joblib's call, to that of a `map`, or else to a new one."""
         call, queue, work = calls.take_outer_call(), executor._call_queue, (fn, args, kwargs)
         if queue is None:  # it has been shut down
             return proceed(executor, fn, *args, **kwargs)
@@ -122,13 +126,17 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
     def could_not_pickle(proceed: Proceed, queue: Any, e: BaseException, obj: Any) -> Any:
+        """Have the guard explain a task that the queue's thread could not pickle, before its future fails."""
         if isinstance(obj, module._CallItem):
             explaining.unpicklable_task(hooks, route_through(queue), (obj.fn, obj.args, obj.kwargs), e)
         return proceed(queue, e, obj)
 
     @hooks.around(module._ExecutorManagerThread, "terminate_broken")
     def worker_died(proceed: Proceed, thread: Any, why: Any) -> Any:
-        """`why` is loky's exception; or in concurrent.futures, lines for the cause of its own, or None."""
+        """Fail the pending tasks' sweeps, and add to the executor's error the item that each dead worker was running.
+
+        `why` is loky's exception; or in concurrent.futures, lines for the cause of its own, or None.
+        """
         sentences = _explain_deaths(list(thread.processes.values()))
         for item in list(thread.pending_work_items.values()):
             if type(item.fn) is Task:
@@ -178,14 +186,18 @@ def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
 
 
 def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> None:
-    """Stand between the executor's thread and its pipe of results."""
+    """Stand between the executor's thread and its pipe of results, by replacing `recv` on that one connection.
+
+    Before the thread gets a result, the task's output is delivered, its surroundings hear of the answer, and the guard
+    hears of anything that could not be pickled or loaded.
+    """
     # The reader will hold `receive`, so that must not hold the reader: its pipe would stay open until a collection.
     reader: Any = weakref.proxy(executor._result_queue._reader)
     connection, pending = sys.modules[type(executor._result_queue._reader).__module__], executor._pending_work_items
     remote_traceback = getattr(module, "_RemoteTraceback", None)  # what a worker of loky's sends as it dies
 
     def explain_unloadable(traceback: str) -> None:
-        """Nothing says which task it was."""
+        """Tell the guard that a worker could not load a task. Nothing says which, so each running one is a suspect."""
         running = [(item.fn, item.args, item.kwargs) for item in list(pending.values()) if item.future.running()]
         explaining.unloadable_task(hooks, route, running, traceback)
 

@@ -69,6 +69,11 @@ class TaskQueue:
             return self._reader.recv_bytes()
 
     def get(self) -> Any:
+        """Give the worker its next `(job, index, function, args, kwargs)`, or None when the pool is ending.
+
+        A task that cannot be loaded becomes one that raises the error, under the same job and index. So does every task
+        after the initializer has failed. The task is noted in shared memory, in case the worker dies in it.
+        """
         data = self._wait()
         try:
             task = sys.modules[self._connection]._ForkingPickler.loads(data)
@@ -129,6 +134,7 @@ class CallQueue:
         return CallQueue, (self._calls, self._results)
 
     def get(self, *args: Any, **named: Any) -> Any:
+        """Give the next call. If that cannot be loaded, send the kernel the traceback before the worker dies of it."""
         if not self._has_waited:
             self._has_waited = True
             _spare_while_in(CallQueue.get)
@@ -157,6 +163,7 @@ class Loading:
         sys.excepthook = self._fail
 
     def finish(self, process: object) -> object:
+        """The last step of the pickle: tell the kernel that all has loaded, and give the process back."""
         if sys.excepthook == self._fail:
             sys.excepthook = self._excepthook
         with contextlib.suppress(OSError), self._kernel:

@@ -40,7 +40,14 @@ def hook_spawn(hooks: Hooks, spawn: Any) -> None:
 
 
 def _is_a_notebook(path: str) -> bool:
-    """Whether a worker would certainly fail in the file. Stop the call if doing without the file cannot help."""
+    """Whether a worker would certainly fail in the file. Stop the call if doing without the file cannot help.
+
+    it is not Python, is an .ipynb, or certainly runs a magic       True
+    it has a `__main__` guard, or the call is not part of it        False
+    the call is under a branch, which a worker may not take         False, with a warning
+    the call is in the file, which is being run as a plain script   `Stop`
+    the call is in the file, which is being run as cells            True
+    """
     try:
         with open(path, "rb") as file, quietly():
             script = ast.parse(file.read())

@@ -49,6 +49,7 @@ class PoolPipes:
         pool._quick_put, pool._quick_get = self._put, self._get
 
     def _put(self, message: Any) -> None:
+        """Send one task, and remember it until it is answered. The pool's thread of tasks calls this."""
         if message is None:  # the pool is ending
             self.workers.close()
             self._send(None)
@@ -65,6 +66,11 @@ class PoolPipes:
             raise
 
     def _get(self) -> Any:
+        """Receive one answer, `(job, index, (succeeded, outcome))`, or None as the pool ends.
+
+        The pool's thread of results calls this. The task's output is delivered first, and a failure may be given a
+        better exception.
+        """
         data = self._receive_bytes()
         mailbox.catch_up()
         try:
@@ -121,6 +127,8 @@ class PoolWorkers:
         if (shared := self._shared) is None:
             return
         tasks, results, initializer, initargs, task_limit, *rest = worker._args
+        # Free the slots of dead workers, and fail the task that each died in. A worker that has merely reached
+        # `maxtasksperchild` exits with 0, and its last answer may still be in the pipe.
         for offset, earlier in list(self._workers.items()):
             job, index = LATEST_TASK.unpack_from(shared.buffer, offset)
             if job >= 0:
@@ -134,6 +142,7 @@ class PoolWorkers:
                 why = failures.explain_death(earlier.pid, code) or f"The task's worker {failures.describe_exit(code)}"
                 results.put((job, index, (False, RuntimeError(why))))  # after the real answer, if there is one
 
+        # The new worker takes the first free slot.
         offset = min(set(range(0, self._size * LATEST_TASK.size, LATEST_TASK.size)) - self._workers.keys())
         LATEST_TASK.pack_into(shared.buffer, offset, -1, -1)
         self._workers[offset] = worker
@@ -178,6 +187,7 @@ def hook_ending(hooks: Hooks, module: Any) -> None:
     @hooks.around(module.Pool, "_handle_tasks")
     def send_tasks(proceed: Proceed, tasks: Any, put: Any, results: Any, workers: Any, jobs: Any) -> Any:
         def announce_end(sentinel: None) -> None:
+            """Write the thread's own `None` only once no job is left, and never if the pool is terminated first."""
             while jobs and not is_terminated():  # `terminate` wakes this thread just before it marks it
                 time.sleep(0.001)
             if not jobs:
@@ -187,6 +197,7 @@ def hook_ending(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Pool, "_handle_results")
     def receive_results(proceed: Proceed, results: Any, get: Callable[[], object], jobs: Any) -> Any:
+        """Run the pool's loop. After `terminate`, go on reading until its `None` has come, and no further."""
         if not applies(results):
             return proceed(results, get, jobs)
         has_ended = False

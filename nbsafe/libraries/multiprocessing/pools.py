@@ -49,7 +49,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
     hook_ending(hooks, module)
 
     def route_of(pool: Any, call: str) -> Route | None:
-        """None for a pool of threads, and for one that takes no more tasks."""
+        """Describe a call on this pool. None for a pool of threads, and for one that takes no more tasks."""
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
             return None
         method = start_method_named(pool._ctx.get_start_method())
@@ -97,6 +97,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Pool, "_guarded_task_generation", risk=STALE_VALUES)
     def generate(proceed: Proceed, pool: Any, result_job: int, *rest: Any) -> Any:
+        """Wrap the tasks of the map whose call `map_` has left in `outer_call`."""
         call, messages = calls.take_outer_call(), proceed(pool, result_job, *rest)
         if call is None or not (any_portable() or call.guard_surroundings):
             return messages
@@ -134,7 +135,11 @@ def _drawn(iterable: Iterable[object]) -> list[object]:
 
 
 def _begin_map(hooks: Hooks, route: Route, sweep: Sweep, function: object, items: Any, *, waits: bool) -> Call:
-    """`waits` means that the notebook cannot run until the map ends, so that no value can change under it."""
+    """Make a map's call, show the guard its first item, and take its values.
+
+    `waits` means that the notebook cannot run until the map ends, so that no value can change under it. The items then
+    need not be searched in advance.
+    """
     objects = {"task": function}
     if type(items) in _CONTAINERS:
         first = next(iter(items))
@@ -159,6 +164,7 @@ def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:
 
 
 def _keep_until_done(call: Call, pool: Any, job: int) -> None:
+    """Keep the call's files until the pool has finished the job, or has ended. Its sweep ends with the pool."""
     jobs, handler = pool._cache, pool._result_handler
     call.keep_files_until(lambda: job not in jobs or not handler.is_alive())
     if call.sweep is not None:

@@ -60,6 +60,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
     def start(proceed: Proceed, process: Any) -> None:
+        """Check what the process is given, note what it inherits, start it, and note who may come to wait for it."""
         managers.update_servers()
         method, launch = start_method_of(process), _launch_of(hooks, process)
         route = route_of_start(launch.call, type(process), method, launch.pool)._replace(hangs=launch.hangs)
@@ -83,6 +84,7 @@ def hook_process(hooks: Hooks, module: Any) -> None:
 
 
 def _fork(start: Proceed, process: Any, launch: Launch) -> None:
+    """Start a forked process, and record what it inherits, so that later snapshots can leave that out."""
     if launch.pool is not None and any_portable():  # or each worker would take 30 ms to import this for its first task
         import nbsafe.snapshot.receiving.resolving  # noqa: F401
     objects = launch.objects.values() if launch.is_sent_code else ()
@@ -91,6 +93,10 @@ def _fork(start: Proceed, process: Any, launch: Launch) -> None:
 
 
 def _spawn(hooks: Hooks, start: Proceed, process: Any, launch: Launch, route: Route, *, has_nbsafe: bool) -> LoadWatch:
+    """Start a process that loads its target from a pickle. Give the watch that will hear whether it could.
+
+    The pickle is written deep inside `start`, so the hook on `reduction.dump` is told what to do through `_spawning`.
+    """
     call, watch = Call(route), LoadWatch(hooks, route, launch.objects)
     closures = search(launch.objects.values()).functions if call.take_values(*launch.objects.values()) else []
     if launch.call == "Process.start" and process._target is not None:
@@ -183,7 +189,10 @@ def _channels_of(process: Any, launch: Launch) -> list[object]:
 
 
 def _has_ended(process: Any) -> Callable[[], bool]:
-    """Not by `exitcode`: that reaps the child, and would race with a `join` on another thread."""
+    """Give a function that says whether the process has been seen to end, or has been dropped.
+
+    Not by `exitcode`: that reaps the child, and would race with a `join` on another thread.
+    """
     popen = weakref.ref(process._popen)
     return lambda: getattr(popen(), "returncode", 0) is not None
 
@@ -202,6 +211,7 @@ def pool_launcher(hooks: Hooks, call: str, *, hangs: bool = False, reported: boo
 
 
 def route_of_start(call: str, process_class: type, method: StartMethod, pool: object | None) -> Route:
+    """Describe how a new process gets its objects: by fork, or in the pickle that it starts from."""
     pickler, trial = picklers.of_start(process_class)
     return Route(call, pickler, method, pool, starts_process=True, inherited=method == "fork", trial=trial)
 

@@ -34,7 +34,7 @@ when_unloadable: ContextVar[Callable[[BaseException], None] | None] = ContextVar
 
 
 class LoadWatch:
-    """For one process. Use it as a context manager around `start`."""
+    """Waits, on a thread, to hear whether one process could load its target. Use it in a `with` around `start`."""
 
     def __init__(self, hooks: Hooks, route: Route, objects: Objects) -> None:
         self._hooks, self._route, self._objects = hooks, route, objects
@@ -122,7 +122,10 @@ def note_holder(process: Any, channels: Iterable[object], watch: LoadWatch | Non
 
 
 def _is_running(popen: Callable[[], Any]) -> bool:
-    """Not by `is_alive`: that reaps the child, and would race with a `join` on another thread."""
+    """Whether the process behind a weak reference to its `Popen` is still running.
+
+    Not by `is_alive`: that reaps the child, and would race with a `join` on another thread.
+    """
     from multiprocessing.connection import wait
 
     try:
@@ -155,6 +158,8 @@ def _wait_while_in_doubt(channel: object, is_ready: Callable[[Any], bool]) -> No
 
 
 def hook_channels(hooks: Hooks, package: str) -> None:
+    """Hook each wait on a queue, an event or a pipe. A wait is held up only while its channel is in doubt."""
+
     def hook_wait(cls: type, name: str, is_ready: Callable[[Any], bool], has_limit: Callable[..., bool] = bool) -> None:
         @hooks.around(cls, name)
         def wait(proceed: Proceed, channel: Any, /, *args: Any, **named: Any) -> Any:

@@ -86,6 +86,7 @@ def tooltip(cell_id: str, source: str, history: History, origin: Origin) -> dict
     names = [*summary.portable, *(setup.recipe.binds if setup else ())]
     lost = summary.lost if run.portable or summary.portable else {}
     remarks = [f"Its last run {summary.failure}"] if summary.failure else []
+    # The editor's text is not what ran. After a split, only the names that this piece binds are shown.
     if not edits.has_same_code(source, run.raw):
         if edits.is_part_of(source, run.raw):
             remarks.append(f"This is only a part of what ran as {cell_label(run.count)}.")

@@ -32,6 +32,7 @@ def clean(origin: Origin, *, everything: bool, dry_run: bool) -> str:
     needed = {modules.module_filename(definition.recipe.module) for definition in list(origin.definitions.values())}
     if not everything:
         saved = [path.name for path in [*files[store.SAVED], *files[store.VALUES]] if not path.name.startswith(".")]
+        # Keep each of those files, and the generated module with whose name it begins.
         needed.update(saved, (modules.module_filename(name.partition(".")[0]) for name in saved))
     rows = [("", "Held", "Would free" if dry_run else "Freed", "Kept")]
     for name, title in _FOLDERS.items():
@@ -47,6 +48,7 @@ def clean(origin: Origin, *, everything: bool, dry_run: bool) -> str:
 
 
 def _files_in(folder: Path) -> dict[Path, int]:
+    """Give the size in bytes of each file under the folder. One that vanishes meanwhile is left out."""
     sizes = {}
     for path in folder.rglob("*"):
         with contextlib.suppress(OSError):
@@ -56,6 +58,7 @@ def _files_in(folder: Path) -> dict[Path, int]:
 
 
 def _is_in_use(path: Path) -> bool:
+    """Whether it is a partial file or a lock so recent that another process may still be at work on it."""
     with contextlib.suppress(OSError):
         return path.suffix in (".partial", ".lock") and time.time() - path.stat().st_ctime < _BEING_WRITTEN
     return False

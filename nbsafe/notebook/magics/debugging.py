@@ -16,7 +16,10 @@ from nbsafe.tasks.failures import FailedItems
 
 
 def run_again(words: list[str]) -> object:
-    """Give the task's result, or raise what it raises."""
+    """Run a failed task in the kernel. Give its result, or raise what it raises.
+
+    `words` are the command's arguments: the task's number, if any, and `--yes` to run one that killed its worker.
+    """
     __tracebackhide__ = True
     number = _chosen([word for word in words if word != "--yes"])
     if (failure := FailedItems.here().by_number.get(number)) is None:

@@ -45,7 +45,11 @@ spec.loader.exec_module(sys.modules[name])
 
 
 def export(origin: Origin, arguments: str) -> str:
-    """Write the files, and give the report."""
+    """Carry out `%portable export` with these arguments, and give the report.
+
+    It writes the module and, if some values cannot be written as source, a `.values.pickle` file beside it. Whatever
+    the user must put right first is raised as a `UsageError`.
+    """
     words = [first or second or bare for first, second, comment, bare in _ARGUMENT.findall(arguments) if not comment]
     file, *rest = [word for word in words if word != "--force"] or [""]
     if not file.endswith(".py") or any(word.startswith("-") for word in [file, *rest]):
@@ -76,6 +80,7 @@ def export(origin: Origin, arguments: str) -> str:
 
 
 def _check(path: Path, names: list[str], origin: Origin) -> None:
+    """Refuse a file that Python could not import by its name, and any name that is not a variable of the notebook."""
     if not is_name(path.stem):
         example = re.sub(r"\W+", "_", path.stem).strip("_0123456789")
         example = example if is_name(example) else "models"
@@ -125,6 +130,7 @@ def _write(files: dict[Path, bytes], *, replace: bool) -> None:
 
 
 def _contents(module: ExportedModule, packages: set[str], path: Path, beside: Path) -> Iterator[str]:
+    """Give the report's first lines: what was written, and which files and packages must go with it."""
     count = sum(1 for each in module.written if getattr(each, "parts", True))
     yield f"Wrote {count} definition{'' if count == 1 else 's'} to {path}."
     if module.saved:
@@ -158,6 +164,7 @@ def _losses(module: ExportedModule) -> Iterator[str]:
     for definition in module.definitions:
         if changed := inspection.frozen_changes(definition.obj):
             yield f"numba compiled `{definition.name}` before {', '.join(changed)} changed, so the module's may differ."
+    # Two arrays that share memory become two separate copies. That matters only if the code writes to one of them.
     values = {name: value for name, value in module.bound.items() if name in module.reached}
     values = {name: value for name, value in values.items() if not module.needs.setup_of(name, value)}
     code = [getattr(each, "function", None) for each in module.written]
@@ -166,6 +173,7 @@ def _losses(module: ExportedModule) -> Iterator[str]:
     for first, second in itertools.combinations([name for name in values if arrays.is_array(values[name])], 2):
         if written & {first, second} and values[first] is not values[second] and overlap(values[first], values[second]):
             yield f"`{first}` and `{second}` share memory only in the notebook. Take one from the other in your code."
+    # An attribute that its object's pickle leaves out matters only if the code mentions it.
     used = {attribute for statement in module.statements.values() for attribute in statement.usage.attributes}
     for name, value in values.items():
         for attribute in sorted(left_out_of_pickle(value) & used):
@@ -186,6 +194,7 @@ def _settings_left_behind(origin: Origin, packages: set[str], text: str) -> Iter
                 setting, suffix = ast.unparse(function), "(...)"  # `pd.set_option(...)`
             case _:
                 continue
+        # It is reported if the module uses its package, or names its environment variable, and does not set it too.
         root = first_name(node.value if isinstance(node, ast.Expr) else node)
         owner = origin.namespace.get(root)
         home = owner.__name__ if isinstance(owner, ModuleType) else (origin.import_source(root, owner) or [""])[0]

@@ -1,4 +1,9 @@
-"""`%portable`: a table of what is portable, and a line for each thing that the user may wrongly think is."""
+"""`%portable`: a table of what is portable, and a line for each thing that the user may wrongly think is.
+
+Name    Kind      Cell    Takes along
+lookup  function  In [2]  TABLE (369 kB)
+`scaled` was replaced by In [5], which is not portable.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,10 @@ def show_listing(origin: Origin, history: History) -> None:
 
 
 def _rows(origin: Origin, history: History) -> Iterator[_ListingRow]:
-    """Definitions; then lambdas and the like; then calls such as `Base.register(Mine)`; then set-up cells."""
+    """The table's rows: definitions, lambdas and the like, calls such as `Base.register(Mine)`, and set-up cells.
+
+    A definition is listed only while some variable holds it.
+    """
     taken, variables = TakenAlong(origin), user_variables(origin)
     named = {registry.definition_of(value) for value in variables.values()}
     definitions = sorted((each for each in named if each and each.owner is origin), key=lambda each: each.recipe.serial)

@@ -20,7 +20,7 @@ _WORTH_NAMING = 10_000  # bytes, for a default or an attribute; every global is 
 
 
 class TakenAlong:
-    """Remembers what it has measured, so that one listing pickles each value once."""
+    """Finds and measures the data that some code takes along. One listing shares one, and pickles each value once."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
@@ -45,6 +45,7 @@ class TakenAlong:
             pending_names.extend(measurement.reads)
             return measurement.size
 
+        # Code reads globals, and a global's value may hold more code, so each queue feeds the other.
         while pending_code or pending_names:
             if pending_names:
                 name = pending_names.pop()
@@ -79,7 +80,10 @@ def read_by_setup(setup: Definition) -> list[str]:
 
 
 def _is_worth_listing(value: object) -> bool:
-    """Data is, and so is an unmarked helper, which travels as a value. Portable and imported code are not."""
+    """Whether a global belongs under "Takes along".
+
+    Data does, and so does an unmarked helper, which travels as a value. Portable and imported code do not.
+    """
     return not is_code(value) or (is_notebook_function(value) and not registry.is_portable(value))
 
 

@@ -1,5 +1,12 @@
 """Records each definition as its statement runs in the kernel.
 
+A worker makes a definition by running its statement again, and must see what the kernel saw then. By the time of the
+parallel call that may be gone:
+
+    @times(FACTOR)
+    def scaled(x): ...
+    FACTOR = 3              # a worker must still decorate with the earlier value
+
 candidates     before a cell runs: finds the statements that may be definitions, and rewrites them to report
 makers         which calls make a definition, and which hand one to a library
 recorder       what the rewritten statements call

@@ -61,7 +61,13 @@ class Candidate:
         return range(self.line, self.line + self.source.count("\n"))
 
     def may_have_defined(self, made: object) -> bool:
-        """False if a decorator ran its function and returned data, which must never be computed again."""
+        """Whether what the statement bound to its name may count as a definition. False if it binds no name.
+
+        It is false too if a decorator ran its function and returned data, which must never be computed again:
+
+            @(lambda load: load())
+            def table(): return read_rows()     # `table` is the rows, and travels as a value
+        """
         is_code = callable(made) or any("__get__" in vars(base) for base in type(made).__mro__)
         return bool(self.name) and (self.kind in ("alias", "assignment") or is_code)
 
@@ -71,7 +77,7 @@ class Candidate:
 
     @functools.cached_property
     def sites(self) -> dict[int, Site]:
-        """By number. The rewritten statement reports each one's value under that number."""
+        """The statement's sites, by number. The rewritten statement reports each one's value under that number."""
         nodes = ast.walk(self.statement) if self.kind == "class" else ()
         assignments = [node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign)]
         targets = {assignment.value: statements.name_of(assignment) for assignment in assignments}
@@ -88,13 +94,20 @@ class Candidate:
 
     @functools.cached_property
     def essentials(self) -> StatementReads:
-        """What its decorators and bases read, as opposed to its defaults and class attributes."""
+        """What its decorators and bases read, as opposed to its defaults and class attributes.
+
+        These are looked at before the statement runs. A default or an attribute stays in a slot of the finished
+        object, so its value can be sent in place of what it read.
+        """
         return self.reading(
             frozenset(number for number, site in self.sites.items() if site.role in (DEFAULT, ATTRIBUTE))
         )
 
     def reading(self, kept: frozenset[int]) -> StatementReads:
-        """What it reads in a worker that is given the values of these sites."""
+        """What it reads in a worker that is given the values of these sites, and so does not evaluate them.
+
+        `def f(x=draw(SEED))` reads `draw` and `SEED` if `kept` is empty, and nothing if its default is kept.
+        """
         if kept not in self._readings:
             statement = self.statement
             if kept:
@@ -113,7 +126,11 @@ def _awaits(node: ast.AST) -> bool:
 
 
 class CellCode:
-    """Some Python that IPython runs as one piece: a cell, or the body of a magic in it."""
+    """Some Python that IPython runs as one piece: a cell, or the body of a magic in it.
+
+    It picks the candidates before the code runs, and so mostly by their spelling: each `def` and `class`, each call
+    that looks like a maker or a registration, and each bare call that hands a definition to imported code.
+    """
 
     def __init__(self, run: CellRun, source: str, filename: str, tree: ast.Module, names: Names) -> None:
         self.run, self.source, self.filename = run, source, filename
@@ -142,6 +159,7 @@ def instrument(tree: ast.Module, code: CellCode, number: int, *, is_setup: bool)
         replace_sites(statement, lambda site, role, value: _hook("keep", value, number, site, value))
         if isinstance(statement, statements.SCOPES):
             first = statement.decorator_list[0] if statement.decorator_list else statement
+            # The top decorator is evaluated first and applied last, so it sees both the start and the finished object.
             statement.decorator_list.insert(0, _hook("define", first, number, index))
         elif isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign):
             assert statement.value is not None
@@ -154,6 +172,7 @@ def instrument(tree: ast.Module, code: CellCode, number: int, *, is_setup: bool)
     if aliases:
         for block in statements.blocks(tree.body):
             block[:] = [new for old in block for new in (old, aliases.get(old)) if new]
+    # A set-up cell ends by calling `finish_setup`. A last expression passes through that, and is still displayed.
     if is_setup:
         last = tree.body[-1]
         if isinstance(last, ast.Expr):
@@ -164,7 +183,10 @@ def instrument(tree: ast.Module, code: CellCode, number: int, *, is_setup: bool)
 
 
 def _hook(function: str, place: ast.expr | ast.stmt, *arguments: int | ast.expr) -> ast.expr:
-    """A call of one of the functions in `recorder.py`, which needs no name in the notebook."""
+    """Builds a call of one of the functions in `recorder.py`, on the line of `place`.
+
+    It is spelled `__import__("nbsafe").notebook.recording.recorder.keep(...)`, which needs no name in the notebook.
+    """
     callee: ast.expr = ast.Call(ast.Name("__import__", ast.Load()), [ast.Constant("nbsafe")], [])
     for attribute in ("notebook", "recording", "recorder", function):
         callee = ast.Attribute(callee, attribute, ast.Load())

@@ -36,6 +36,10 @@ class _Table(NamedTuple):
     before: Any
 
     def has_gained_a_definition(self) -> bool:
+        """Whether a new entry is or holds something portable.
+
+        An entry that is a list, dict or set is searched even if it is not new, as `TABLE["a"].append(f)` adds no entry.
+        """
         known = set(map(id, _flat(self.before)))
         entries = _flat(entries_of(self.container))
         new = [each for each in entries if id(each) not in known or type(each) in (list, dict, set)]
@@ -43,7 +47,10 @@ class _Table(NamedTuple):
 
 
 class KeptEntries:
-    """Made before a statement of a portable cell runs. `send` is called after it."""
+    """Watches the imported containers to which one statement of a portable cell may add a definition.
+
+    It is made before the statement runs, and notes their entries then. `send` is called afterwards, and compares.
+    """
 
     def __init__(self, statement: ast.stmt, names: Names) -> None:
         self._names, self._is_call = names, callee_of(statement) is not None
@@ -54,7 +61,11 @@ class KeptEntries:
                 self._watched.append((name, applier, list(_tables_near(name, names))))
 
     def _may_keep(self, name: DottedName, *, is_bare: bool) -> bool:
-        """Whether to watch this callee's module. `is_bare` says that the call's result is thrown away."""
+        """Whether to watch this callee's module. `is_bare` says that the call's result is thrown away.
+
+        The callee must be imported, and not a listed registrar. It is then watched if its name suggests registering,
+        if it is the user's own module's, or if the call is bare and not to the standard library.
+        """
         names = self._names
         if not names.is_imported(name[0]) or not makers.is_librarys(name, names):
             return False
@@ -65,7 +76,11 @@ class KeptEntries:
         return is_suggested or is_local_module(package) or (is_bare and package not in sys.stdlib_module_names)
 
     def send(self, decorated: Definition | None) -> None:
-        """Has the changed containers go with every task; or, for a decorator, with tasks that use its package."""
+        """Has the changed containers go with every task; or, for a decorator, with tasks that use its package.
+
+        `decorated` is the definition that the statement made, if any. A registration may change no container that can
+        be seen. A decorated definition then goes with those tasks itself, and a call is warned about.
+        """
         origin = self._names.origin
         for name, applier, tables in self._watched:
             package = None if self._is_call else self._names.package_of(name)

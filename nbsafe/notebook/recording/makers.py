@@ -96,10 +96,14 @@ class Names:
         self._values = origin.namespace if values is None else values
 
     def get(self, name: str) -> Any:
+        """The global's value, or ABSENT."""
         return self._values.get(name, ABSENT)
 
     def resolve(self, name: DottedName, read_attribute: Callable[[Any, str], Any] = getattr) -> Any:
-        """The object that a dotted name means, or None."""
+        """The object that a dotted name means, among the globals or the built-in names; or None.
+
+        Unmarked code passes `inspect.getattr_static` as `read_attribute`, so that none of the user's properties runs.
+        """
         found: Any = self._values.get(name[0], getattr(builtins, name[0], None))
         try:
             if is_lazy_import(found):
@@ -132,7 +136,11 @@ def package_of(callee: object) -> str:
 
 
 def callees_among(values: Mapping[str, object], called: Iterable[str]) -> list[object]:
-    """What a statement that reads these values may call: those that it names in a call, and its bases' hooks."""
+    """What a statement that reads these values may call: those that it names in a call, and its bases' hooks.
+
+    `class Child(Base)` spells out no call, but runs `Base.__init_subclass__` and the metaclass. Any class among the
+    values is treated as a base.
+    """
     callees = [values[name] for name in called if name in values]
     for base in values.values():
         if is_instance(base, type):
@@ -201,31 +209,43 @@ def may_make(statement: ast.stmt, names: Names) -> bool:
 
 
 def makes(statement: ast.stmt, names: Names) -> bool:
-    """Whether it does, judged by what its names mean as it runs."""
+    """Whether a statement makes a definition, judged by what its names mean as it runs.
+
+    A `def`, a `class` or a `type` alias does. A call does only if its callee is in `MAKERS` under its own package, so
+    a function of the user's that happens to be called `jit` does not count.
+    """
     callee = callee_of(statement)
     return callee is None or names.original_name(callee) in MAKERS.get(names.package_of(callee), ())
 
 
 def uses_numba(statement: ast.stmt, names: Names) -> bool:
+    """Whether one of the statement's decorators, or the call that it makes, is numba's."""
     appliers = filter(None, map(dotted_name, appliers_of(statement)))
     return any(names.package_of(name) == "numba" for name in appliers)
 
 
 def compiled_functions(made: Any) -> list[object]:
-    """The function behind a numba object that has been compiled already, and so has read its globals."""
+    """The function behind a numba object that has been compiled already, and so has read its globals.
+
+    `@njit("f8(f8)")` compiles as its statement runs, and a bare `@njit` does not. The list has one item or none.
+    """
     function = kinds.function_of(made)
     is_compiled = function and any(getattr(made, evidence, None) for evidence in ("signatures", "types", "address"))
     return [function] if is_compiled else []
 
 
 def is_maker_or_registrar(name: str, callee: object) -> bool:
-    """Whether a callee is listed. It does not ask an instance for its module, since that may run the user's code."""
+    """Whether a callee is in `MAKERS` or `REGISTRARS`, for use in unmarked cells.
+
+    It does not ask an instance for its module, since that may run the user's code.
+    """
     is_named = is_instance(callee, type) or type(callee).__module__ in ("builtins", "functools")
     package = package_of(callee if is_named else type(callee)).removeprefix("_")
     return name in MAKERS.get(package, ()) or name in REGISTRARS.get(package, ())
 
 
 def suggests_registering(name: DottedName, names: Names, *, is_call: bool = True) -> bool:
+    """Whether the callee is merely spelled like a registrar. A few words, such as `define`, count only in a call."""
     original = names.original_name(name)
     return bool(_SUGGESTS.search(original) or (is_call and _SUGGESTS_IF_CALLED.search(original)))
 
@@ -248,6 +268,7 @@ def may_hand_over(statement: ast.stmt, names: Names, defined: set[str]) -> bool:
 
 
 def is_listed(name: DottedName, names: Names) -> bool:
+    """Whether the callee is in `REGISTRARS`, by its own `__name__` or by the name that it was imported as."""
     callee = names.resolve(name)
     package = package_of(callee).removeprefix("_")  # `_sqlite3`
     spellings = {getattr(callee, "__name__", None), names.original_name(name)}
@@ -255,7 +276,11 @@ def is_listed(name: DottedName, names: Names) -> bool:
 
 
 def is_librarys(name: DottedName, names: Names) -> bool:
-    """Whether a library does the registering. What the notebook's own code fills in travels as any other value."""
+    """Whether the callee is a library's, and may register something that workers need.
+
+    False for the notebook's own code, since what that fills in travels as any other value. False too for what concerns
+    only the kernel, such as `atexit.register`, and for names that only sound like it, such as `singledispatch`.
+    """
     callee = names.resolve(name)
     function = callee.__func__ if isinstance(callee, MethodType) else callee
     if callee is None or is_notebook_function(function) or (len(name) == 1 and registry.is_portable(callee)):
@@ -279,7 +304,15 @@ def registrars_in(statement: ast.stmt, names: Names) -> list[tuple[DottedName, a
 
 
 def registered_on(statement: ast.stmt, names: Names) -> list[Definition | None]:
-    """The definitions that the statement must go along with. None stands for every task."""
+    """The definitions that a registering statement must go along with. None stands for every task.
+
+        @describe.register                      goes with `describe`
+        @overload(clamp)                        goes with `clamp`
+        copyreg.pickle(Model, reducer)          goes with `Model`
+        @register_series_accessor("money")      goes with every task
+
+    The list is empty for a statement that registers nothing.
+    """
     targets: list[Definition | None] = []
     is_call = callee_of(statement) is not None
     for name, applier in registrars_in(statement, names):

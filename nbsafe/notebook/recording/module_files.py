@@ -31,7 +31,10 @@ _TIMESTAMP = 1_000_000_000  # the same for every write, or `%autoreload` would t
 
 
 class ModuleFiles:
-    """Those of one notebook. They are written at the end of a cell, or when someone asks for a module's `__file__`."""
+    """The files of one notebook's generated modules, and which of them are still to be written.
+
+    They are written at the end of a cell, or when someone asks for a module's `__file__`.
+    """
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
@@ -41,12 +44,17 @@ class ModuleFiles:
         store.remove_abandoned()
 
     def write(self) -> None:
+        """Write the files that are due. A forked worker inherits the list, and leaves it to the kernel."""
         while self.unwritten and os.getpid() == self._pid:
             self.unwritten.popitem()[0].write()
 
 
 class ModuleFile:
-    """That of one cell. Its name depends only on the cell's text and its notebook, so it outlasts the kernel."""
+    """The name and the file of one cell's generated module.
+
+    The name depends only on the cell's text and its notebook, so it outlasts the kernel. It begins with the name of the
+    cell's first definition, and a `def` or `class` is preferred to an assignment such as `T = TypeVar("T")`.
+    """
 
     def __init__(self, files: ModuleFiles, source: str, found: Iterable[Candidate]) -> None:
         self._files, self._origin = files, files.origin
@@ -56,6 +64,7 @@ class ModuleFile:
         self.name = f"{PACKAGE}.{readable_stem(named[0].name if named else '')}_{digest[:12]}"
 
     def add(self, definition: Definition, candidate: Candidate) -> None:
+        """Add a definition. This file is then due to be written, as is each one whose functions read that name."""
         self._entries[definition.recipe.line] = _DefinitionInFile(definition, candidate)
         definition.keeps.append(self)
         constants.share()  # a task of this very cell may save a file
@@ -87,7 +96,11 @@ class ModuleFile:
         return "".join([*pieces, *(["\n\n"] if late else []), *(line + "\n" for line in in_order(late))])
 
     def _imports(self, entries: list[_DefinitionInFile]) -> tuple[list[str], list[str]]:
-        """Give the imports above the definitions, and those below: another cell's module may import this one."""
+        """Give the import lines that go above the definitions, and those that go below them.
+
+        Another cell's definition is imported below, unless a statement needs it at once, as a base or a decorator.
+        That cell's module may import this one, and the circle works only if these definitions exist by then.
+        """
         own = {entry.recipe.name for entry in entries}
         early: list[str] = []
         late: list[str] = []
@@ -108,7 +121,10 @@ class ModuleFile:
 
 
 class _DefinitionInFile:
-    """A definition in a file. Its neighbours there must not keep it alive."""
+    """What a file needs to know of one definition.
+
+    Each definition in a cell holds the file, so the file refers to them weakly, or one would keep all the rest alive.
+    """
 
     def __init__(self, definition: Definition, candidate: Candidate) -> None:
         self.recipe = definition.recipe
@@ -123,7 +139,10 @@ class _DefinitionInFile:
         return definition.record.usage if definition and definition.record else usage_of_statement(self.recipe)
 
     def move_classes(self, row: int) -> None:
-        """From Python 3.13, `inspect` finds a class by its line in its module's file."""
+        """Set each class's `__firstlineno__` to its line in the file, given that the statement begins on `row`.
+
+        From Python 3.13, `inspect` finds a class by that line in its module's file.
+        """
         if (definition := self._definition()) is not None:
             for path, offset in self._class_lines.items():
                 force_attribute(definition.parts[path], "__firstlineno__", row + offset)

@@ -76,7 +76,11 @@ class Publisher:
         return definition
 
     def publish(self, statement: _Statement, made: Any) -> Definition | None:
-        """Gives None if the statement turns out not to be a definition. What it made then travels as a value."""
+        """Makes the definition of a statement that has just made `made`, and publishes it.
+
+        Gives None if the statement turns out not to be a definition. What it made then travels as a value. So it is
+        with a call that is neither a maker nor a registrar, and with a decorator that returned data.
+        """
         candidate, witness, given, targets = statement.candidate, statement.witness, statement.given, statement.targets
         if witness is None:
             return None
@@ -89,6 +93,7 @@ class Publisher:
         made_parts = parts.find_parts(made, given.identities) if candidate.may_have_defined(made) else {}
         if not made_parts and not targets:
             return None
+        # It awaits something; or it read a value that cannot be sent, while the object that it made can be.
         if reads.awaits or (given.unsendable and made_parts and why_not_sendable(made) is None):
             return None  # no worker could run the statement
 
@@ -108,6 +113,7 @@ class Publisher:
         return definition
 
     def begin_setup(self, tree: ast.Module) -> None:
+        """Notes what a set-up cell is about to read, before any of it runs."""
         self._setup = _RunningSetup(self._origin, tree)
 
     def finish_setup(self, flags: int) -> None:
@@ -127,7 +133,10 @@ class Publisher:
         notices.setup_runs_in_workers()
 
     def _recipe(self, serial: int, kind: str, flags: int, given: Given) -> Recipe:
-        """The recipe for all of the code. The keys of its inputs are filled in by each snapshot."""
+        """A recipe whose source is all of this code, as a set-up cell needs it. `publish` narrows it to one statement.
+
+        The keys of its inputs are filled in by each snapshot.
+        """
         count = self._code.run.count
         return Recipe(
             serial=serial,
@@ -164,7 +173,10 @@ class Publisher:
 
 
 class _Statement:
-    """One run of a statement that is to be published."""
+    """One run of a statement that is to be published: the observer that the recorder reports to in portable code.
+
+    It has no witness if the statement, now that its names can be looked up, is neither a maker nor a registrar.
+    """
 
     def __init__(
         self, publisher: Publisher, code: CellCode, index: int, flags: int, names: Names, setup_binds: Collection[str]
@@ -190,12 +202,21 @@ class _Statement:
 
 
 class _Seen(NamedTuple):
+    """A value that a witness saw, with the `Input` that keeps it as it was then."""
+
     value: object
     input: Input
 
 
 class Witness:
-    """Names are seen before the statement runs, since a decorator may change what it reads."""
+    """Keeps the values that one statement sees, and chooses which of them a worker is given.
+
+    1. Before the statement runs, `see_names` keeps the globals that its decorators and bases read. It cannot wait,
+       since a decorator may change what it reads.
+    2. As it runs, `see_site` keeps the value of each default, class attribute, computed argument and base.
+    3. Afterwards, `conclude` chooses the sites to give. A worker evaluates the others again, so the globals that those
+       read are given too.
+    """
 
     def __init__(self, names: Names, bound_by_setup: Collection[str] = ()) -> None:
         """`bound_by_setup` are the names of the set-up cell that is running, if the statement is in one."""
@@ -230,7 +251,17 @@ class Witness:
         return reads
 
     def _give_site(self, given: Given, number: int, seen: _Seen, candidate: Candidate, made: object) -> None:
-        """Makes a site's value an input, unless a worker had better evaluate its expression again."""
+        """Makes a site's value an input, unless a worker had better evaluate its expression again.
+
+        Plain data is given, so that `salt=random.random()` is drawn once. These are evaluated again:
+
+            lock=threading.Lock()        it cannot be pickled
+            cursor=db.cursor()           a set-up cell gives each worker its own `db`
+            class Head(base(3))          a base, unless it holds a global that it read, or read a large one
+            mark=dataclasses.MISSING     an imported object, which a copy would not be
+            @retry(Policy(3))            an argument that is not plain data
+            name = Column()              a descriptor, or an attribute that the metaclass takes away
+        """
         site, value = candidate.sites[number], seen.value
         if seen.input.error or any(map(self._is_own_in_workers, site.reads)):
             return
@@ -259,7 +290,10 @@ class Witness:
             given.identities.add(id(value))  # either way, the slot's present value is sent
 
     def give_names(self, given: Given, direct: Iterable[str]) -> None:
-        """Makes inputs of these names, and of the globals that were read through them."""
+        """Makes inputs of these names, and of the globals that were read through them.
+
+        A name in `direct` whose value cannot be pickled becomes a placeholder, which explains itself if it is used.
+        """
         # One that is large or cannot travel is left out: the function that reads it brings its present value.
         wanted = {name: seen for name, seen in self._indirect.items() if not (seen.input.error or seen.input.is_large)}
         wanted.update({name: self._direct[name] for name in direct if name in self._direct})
@@ -272,6 +306,7 @@ class Witness:
                 given.inputs[name] = Input(OnLoad(Placeholder, not_sent(f"`{name}`", seen.input.error)), self._origin)
 
     def _value(self, name: str) -> object:
+        """The value of a global that may become an input. ABSENT if it is not bound, or if a worker has its own."""
         is_left_out = name in ("__name__", "__builtins__") or self._is_own_in_workers(name)
         return ABSENT if is_left_out else self._names.get(name)
 
@@ -302,6 +337,7 @@ def _is_plain_attribute(value: object, site: Site, made: object) -> bool:
 
 
 def _is_in_a_slot(value: object, made: object) -> bool:
+    """Whether the finished object holds this very value, as a default, an attribute or in a closure."""
     return any(each is value for part in parts.find_parts(made, ()).values() for _, each in parts.slots_of(part))
 
 
@@ -328,9 +364,10 @@ def _is_as_written(made: object, candidate: Candidate) -> bool:
 
 
 def _registration_key(candidate: Candidate, uses_numba: bool) -> str:
-    """A later registration with the same key replaces an earlier one.
+    """The key under which a registration is kept. A later one with the same key replaces an earlier one.
 
-    The key leaves a function's body out, so that editing it replaces the old one. numba keeps both, so there both go.
+    The key leaves a function's body out, so that editing it replaces the old one. numba keeps both the old overload and
+    the new one, so there the key is the whole source, and both go to workers.
     """
     statement = candidate.statement
     if uses_numba or not isinstance(statement, statements.SCOPES):

@@ -1,6 +1,14 @@
 """The functions that a rewritten cell calls as it runs, around each statement that may be a definition.
 
 They hand the statement to an observer, which publishes it if the cell is portable, and otherwise only remembers it.
+For `def f(x=draw())`, the calls come in this order:
+
+    define(code, index)          makes the observer, before any decorator or default is evaluated
+    keep(code, site, draw())     shows it the default
+    Recorder.finish(f)           shows it the finished object; `define` returned this, as the top decorator
+
+`code` is a number, since a tree can hold only literals. `running` gives the `Recorder` for it.
+
 Whatever happens in here, the cell gets back its own objects and goes on.
 """
 
@@ -53,10 +61,11 @@ class Recorder:
         return _RISK if self.publisher else ""
 
     def is_at_top_level(self, frame: FrameType) -> bool:
-        """False where `%time` has been used inside a function."""
+        """Whether the frame binds its names as the notebook's globals. False where `%time` is used in a function."""
         return not frame.f_code.co_flags & CO_OPTIMIZED and frame.f_locals is self._recordings.origin.namespace
 
     def begin(self, index: int, frame: FrameType) -> None:
+        """Makes the observer for a statement that is about to run. An ordinary call in unmarked code gets none."""
         if self.publisher is not None:
             self.observer = self.publisher.observe(index, _future_flags(frame))
         elif index not in self._ordinary_calls:
@@ -65,6 +74,7 @@ class Recorder:
                 self._ordinary_calls.add(index)
 
     def finish(self, made: T) -> T:
+        """Shows the observer what the statement made, and returns that unchanged."""
         observer, self.observer = self.observer, None
         if observer is not None:
             with surviving("recording a definition", self.risk):
@@ -82,7 +92,7 @@ running = _Running.here().recorders
 
 
 def forget_finished() -> None:
-    """Called when this thread is running no cell. Each subshell has a thread of its own."""
+    """Drops this thread's recorders, once it is running no cell. Another subshell's, on its own thread, are kept."""
     for number, recorder in list(running.items()):
         if recorder.thread == get_ident():
             del running[number]

@@ -44,6 +44,14 @@ class NotRemembered(Exception):
 class Memento:
     """One value as it was at one time. A small container is a tree of mementos, and a small array is copied.
 
+        a number, a string, a date         is held, since it cannot change
+        a small array                      is copied
+        a small list, tuple, set or dict   has a memento for each item, from which it can be built again
+        an instance of the notebook's      has mementos of its attributes, which can only show that it has changed
+        anything else                      is known only by its identity
+
+    `is_whole` says that any change to the value would be seen, or that the value is code, whose identity is enough.
+
     `room` is how many items it may hold. A container shares that out among its own, which also ends a cycle.
     With no room, it only knows the object again.
     """
@@ -71,7 +79,11 @@ class Memento:
             self.is_whole = _is_constant(value)
 
     def original(self, places: dict[int, object]) -> Any:
-        """The very object, if it is known to exist; or else ABSENT. `places` holds candidates, by id."""
+        """The very object, if it is known to exist; or else ABSENT.
+
+        A list or a dict allows no weak reference, so it is looked for by its id and type. `places` holds the live
+        objects among which to look, by id.
+        """
         if type(self._get) is weakref.ref:
             return ABSENT if (alive := self._get()) is None else alive
         if self._copy is not ABSENT:
@@ -106,7 +118,10 @@ class Memento:
 
 
 def _items_of(value: Any, most: int) -> list[object] | None:
-    """What a built-in container holds, or the attributes of one of the notebook's own objects, if they are few."""
+    """What a built-in container holds, or the attributes of one of the notebook's own objects, if they are few.
+
+    A dict gives its keys and values in turn. None for any other object, or if there are more than `most`.
+    """
     kind = type(value)
     if kind is SimpleNamespace or (_is_notebook_class(kind) and not is_instance(value, type | enum.Enum)):
         value, kind = dict(dict.items(own_variables(value))), dict  # type: ignore[arg-type]
@@ -168,6 +183,7 @@ class Recordings:
         return Recording(self, code, index, flags)
 
     def add(self, recording: Recording) -> None:
+        """Keeps a recording whose statement has run to its end."""
         # A statement that leaves no object would never go, so each run of it replaces the last.
         key = recording.candidate.source if recording.made() is None else recording
         self._recordings.pop(key, None)
@@ -182,7 +198,11 @@ class Recordings:
 
 
 class Recording:
-    """One run of one statement. It is the statement's observer while that runs."""
+    """What one run of one statement saw and made, in an unmarked cell. It is the statement's observer while that runs.
+
+    `names` and `sites` are what it saw, from which its inputs can be made later. `parts` and `slots` are its object as
+    that was when new, against which a later change such as `Model.rate = 2` shows.
+    """
 
     def __init__(self, recordings: Recordings, code: CellCode, index: int, flags: int) -> None:
         self.code, self.index, self.flags = code, index, flags
@@ -229,6 +249,7 @@ class Recording:
         return list({id(part): part for part in found if part is not ABSENT and part is not None}.values())
 
     def _see_names(self, reads: StatementReads) -> None:
+        """Remembers the globals that the statement names, and those that the functions it calls may read."""
         namespace = self._origin.namespace
         values = {name: namespace[name] for name in reads.names if name in namespace}
         self._remember(values)
@@ -247,7 +268,10 @@ class Recording:
 
 
 def _memento_of_slot(step: Step, value: Any) -> Memento:
-    """Only a container of the user's is copied. Any other value counts as changed only if it is replaced."""
+    """Remembers a slot's first value.
+
+    Only a container of the user's is copied. Any other value counts as changed only if it is replaced.
+    """
     _, name = step
     is_copied = type(value) in _CONTAINERS and not str(name).startswith("__")
     return Memento(_inside(value), room=_MOST_ITEMS if is_copied else 0)
@@ -261,7 +285,11 @@ def _inside(value: Any) -> object:
 
 
 class Recollection:
-    """What a recorded statement saw, and what has been done to its object since. Making one changes nothing."""
+    """What a recorded statement saw, and what has been done to its object since. Making one changes nothing.
+
+    It turns a recording's mementos back into values, for `Publisher.publish_recalled`. Raises `NotRemembered` if a
+    worker would need one that is gone, or that may have changed unseen.
+    """
 
     def __init__(self, recording: Recording, namespace: dict[str, object]) -> None:
         self.recording, self.made = recording, recording.made()
@@ -276,7 +304,10 @@ class Recollection:
         self._recall_names(namespace)
 
     def _compare_slots(self) -> None:
-        """Goes through the parts that the object began with, as far as they are still in their places."""
+        """Finds the slots that have been set, added or deleted since the object was made.
+
+        It goes through the parts that the object began with, as far as they are still in their places.
+        """
         first_parts, first_slots = self.recording.parts, self.recording.slots
         for path, part in parts.find_parts(self.made, ()).items():
             if path not in first_parts:
@@ -295,7 +326,11 @@ class Recollection:
         self.attached.discard(id(self.made))
 
     def _recall_sites(self) -> None:
-        """A site that gets no value is evaluated again in workers, as one that cannot be pickled is."""
+        """Finds the value that each site had.
+
+        A site that gets no value is evaluated again in workers, as one that cannot be pickled is. That will not do for
+        plain data, which may have been drawn at random, so its loss raises `NotRemembered`.
+        """
         for number, memento in self.recording.sites.items():
             original, value = memento.original(self._places), memento.recall(self._places)
             if value is not original:
@@ -308,7 +343,11 @@ class Recollection:
                 raise NotRemembered("computed a value that was too large to keep")
 
     def _recall_names(self, namespace: dict[str, object]) -> None:
-        """A lost name matters only if a worker would read it. A plain `def` reads no others than its annotations."""
+        """Finds the value that each global had when the statement read it.
+
+        A lost name matters only if a worker would read it. A plain `def` reads no others than its annotations. Where
+        it does not matter, a name that the statement spells out is given its present value.
+        """
         candidate = self.recording.candidate
         in_slots = [number for number in self.sites if candidate.sites[number].role in (DEFAULT, ATTRIBUTE)]
         is_plain_def = candidate.kind == "function" and not candidate.statement.decorator_list  # type: ignore[attr-defined]

@@ -30,6 +30,8 @@ class _Installed(ProcessState):
 
 
 class Output(Surrounding):
+    """Catches a portable task's output in the worker, for as long as the task runs."""
+
     def __init__(self, cell: int, figures: dict[str, Any] | None, on_threads: bool) -> None:
         self._cell = cell
         self._figures = figures  # see `displays.figure_options`
@@ -45,6 +47,10 @@ class Output(Surrounding):
             yield
 
     def _begin_cell(self, installed: _Installed, *, is_alone: bool) -> None:
+        """Get ready for the first task from another cell: put the hooks in, and start its limits afresh.
+
+        `is_alone` means that no other task is running, whose figures might still be in use.
+        """
         if installed.output is None or not self._on_threads:  # again, in case a task has replaced `sys.stdout`
             installed.hooks.undo()
             for module in (streams, logs, displays):

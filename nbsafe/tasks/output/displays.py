@@ -48,6 +48,7 @@ def _hook_shell(patches: Patches, module: Any) -> None:
     initialized, instance = shell_class.initialized.__func__, shell_class.instance.__func__
 
     def is_for_a_task() -> bool:
+        """Whether one of IPython's display functions is asking, on behalf of a portable task."""
         return sys._getframe(2).f_globals.get("__name__") in _DISPLAY_MODULES and running.current() is not None
 
     def is_initialized(cls: type) -> Any:
@@ -120,7 +121,10 @@ def figure_options() -> dict[str, Any] | None:
 
 
 def _hook_pyplot(patches: Patches, pyplot: Any) -> None:
-    """A worker's backend is not the kernel's if it is on another machine, or if the kernel has changed its own."""
+    """Make `plt.show()` in a task do as it does in the kernel: display the figures, do nothing, or open a window.
+
+    A worker's backend is not the kernel's if it is on another machine, or if the kernel has changed its own.
+    """
     original = pyplot.show
 
     @functools.wraps(original)

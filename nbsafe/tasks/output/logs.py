@@ -66,7 +66,10 @@ class _Record(NamedTuple):
 
 
 def _hook_logging(patches: Patches, logging: Any) -> None:
-    """A handler on the root logger would miss loggers that do not propagate, and would disable `basicConfig`."""
+    """Replace `Logger.callHandlers`, so that a task's record goes to the worker's own handlers and then the kernel.
+
+    A handler on the root logger would miss loggers that do not propagate, and would disable `basicConfig`.
+    """
     call_handlers = logging.Logger.callHandlers
 
     def callHandlers(logger: Logger, record: LogRecord) -> None:
@@ -76,6 +79,7 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
             return
         chain, inherited = list(_chain(logger)), Inheritance.here()
         own = [(each, handler) for each in chain for handler in each.handlers if handler not in inherited]
+        # Run the worker's own handlers one at a time, and note where each one put the record.
         reached, printed = [], []
         for each, handler in own:
             with _catching_console(logging, handler) as (console, caught):
@@ -117,6 +121,7 @@ def _catching_console(logging: Any, handler: Any) -> Iterator[tuple[str | None, 
 
 
 def _contents(logging: Any, record: LogRecord) -> tuple[dict[str, Any], dict[str, tuple[bytes, str]]]:
+    """Give a record's `fields` and `extras`, as `_Record` has them. Its message and traceback become text."""
     every = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
     if record.exc_info and not record.exc_text:
         every["exc_text"] = logging.Formatter().formatException(record.exc_info)
@@ -133,6 +138,7 @@ def _pickled(value: object) -> bytes:
 
 
 def _hook_warnings(patches: Patches) -> None:
+    """Replace `warnings.showwarning`. A task's warning that has passed the worker's filters is sent to the kernel."""
     show = warnings.showwarning
 
     def showwarning(
@@ -190,6 +196,7 @@ def _filter_name(each: Any) -> tuple[object, ...]:
 
 
 def _handle_record(sent: _Record) -> None:
+    """Give a worker's record to the kernel's filters and handlers, but for those whose twins have had it already."""
     import logging
 
     logger = logging.getLogger(sent.fields["name"])
@@ -200,6 +207,7 @@ def _handle_record(sent: _Record) -> None:
     cell = calling_cell.current()
 
     def has_room(handler: Handler) -> bool:
+        """False if the record would go on the screen, and the cell has had its fill. Asking counts it."""
         is_on_screen = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
         return not is_on_screen or sent.fields["levelno"] < handler.level or bool(cell.limits.show(ON_SCREEN))
 
@@ -230,7 +238,7 @@ def _rebuild_record(logger: Logger, sent: _Record) -> LogRecord:
 
 
 def _filters_besides(passed: list[object], logger: Logger) -> list[Any]:
-    """A filter may change a record, so none runs twice."""
+    """Give the logger's filters that have not run in the worker. A filter may change a record, so none runs twice."""
     others = []
     for each in list(logger.filters):
         if (name := id(each) if id(each) in passed else _filter_name(each)) in passed:
@@ -241,7 +249,7 @@ def _filters_besides(passed: list[object], logger: Logger) -> list[Any]:
 
 
 def _show_warning(text: str, ancestry: tuple[tuple[str, str], ...], filename: str, line: int, module: str) -> None:
-    """`ancestry` names the warning's class and its bases."""
+    """Issue a worker's warning again, under the kernel's filters. `ancestry` names its class and that class's bases."""
     warning = _rebuild_warning(text, ancestry)
     cell = calling_cell.current()
     if not cell.limits.show(ON_SCREEN):
@@ -254,6 +262,7 @@ def _show_warning(text: str, ancestry: tuple[tuple[str, str], ...], filename: st
 
 
 def _rebuild_warning(text: str, ancestry: tuple[tuple[str, str], ...]) -> Warning:
+    """Make a warning with this text: of its own class if possible, or else of a stand-in with the same name."""
     category: Any = next(filter(None, map(_imported_category, ancestry)), Warning)
     if category.__qualname__ == ancestry[0][1]:
         with contextlib.suppress(Exception):

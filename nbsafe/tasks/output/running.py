@@ -45,7 +45,11 @@ class TaskOutput:
 
 
 def current() -> TaskOutput | None:
-    """Give the portable task that the calling code is part of, if any."""
+    """Give the portable task that the calling code is part of. None means that its output is not to be caught.
+
+    A thread that a task has started is not told which task that was. It is taken to belong to the latest task that
+    began before it did, or in a pool's worker to whichever task is running.
+    """
     running = RunningTasks.here().tasks.copy()
     try:
         own = own_task.get()
@@ -62,7 +66,7 @@ def current() -> TaskOutput | None:
 
 
 class Inheritance(InheritedState):
-    """A set of objects, by identity."""
+    """The streams, figures, log handlers and log filters that a forked worker has from the kernel, by identity."""
 
     def __init__(self) -> None:
         self._objects: dict[int, object] = {}
@@ -85,6 +89,7 @@ def note_inheritance() -> None:
 
 
 def _of_loggers(attribute: str) -> list[object]:
+    """Give the "handlers" or the "filters" of every logger, without importing `logging`."""
     logging: Any = sys.modules.get("logging")
     loggers = (logging.root, *logging.root.manager.loggerDict.copy().values()) if hasattr(logging, "root") else ()
     return [each for logger in loggers for each in getattr(logger, attribute, ())]

@@ -30,7 +30,7 @@ def install(patches: Patches) -> None:
 
 
 def console_name(stream: Any) -> str | None:
-    """Say which of the process's standard streams this is, or wraps."""
+    """Say which of the process's standard streams this is, or wraps: "stdout" or "stderr". None for any other."""
     if type(stream) is Stream:
         return stream.console
     if type(stream).__module__ == "ipykernel.iostream":
@@ -43,7 +43,10 @@ def console_name(stream: Any) -> str | None:
 
 
 class Stream(io.TextIOBase):
-    """What other code writes goes to the original stream, so whatever keeps one of these goes on working."""
+    """A worker's `sys.stdout` or `sys.stderr`. What a portable task writes to it goes to the kernel.
+
+    What other code writes goes to the original stream, so whatever keeps one of these goes on working.
+    """
 
     encoding, errors = "utf-8", "replace"
 
@@ -67,6 +70,7 @@ class Stream(io.TextIOBase):
             self.original.flush()
 
     def _line(self) -> _Line | None:
+        """Give this thread's unfinished line. None outside a portable task."""
         if (task := running.current()) is None:
             return None
         key = self.console, threading.get_ident()
@@ -120,6 +124,7 @@ class _Line:
         self._is_open = False  # the kernel has been sent the start of this line
 
     def add(self, text: str) -> None:
+        """Take more text. Send it as far as its last newline, and the rest too if that is a redraw or is very long."""
         self._text += text
         if "\n" in text:
             lines, _, rest = self._text.rpartition("\n")
@@ -130,6 +135,10 @@ class _Line:
             self.send()
 
     def send(self, *, is_last: bool = False) -> None:
+        """Send the text that is held. A redraw that comes too soon after the last is held a while longer.
+
+        `is_last` means that the task has ended. If the kernel cannot be reached, the original stream gets the text.
+        """
         text = self._text
         is_redrawn = "\r" in text and "\n" not in text and not is_last
         if is_redrawn and time.monotonic() - self._redrawn_at < _REDRAW_INTERVAL and len(text) <= _LONGEST_LINE:
@@ -147,7 +156,7 @@ class _Line:
 
 
 def _show_text(stream: str, text: str, writer: bytes, is_redrawn: bool, is_last: bool) -> None:
-    """Runs in the kernel."""
+    """In the kernel: write a task's text under its cell. At the limit it is cut, at the end of a line if possible."""
     cell = calling_cell.current()
     if not is_redrawn and (room := cell.limits.show(CHARACTERS, len(text))) < len(text):
         text = text[: text.rfind("\n", 0, room) + 1] or text[:room]

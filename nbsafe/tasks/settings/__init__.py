@@ -38,6 +38,7 @@ class SettingsGroup:
         self.library = library
 
     def read(self) -> Values:
+        """Give the present value of each setting, as this thread has it."""
         raise NotImplementedError
 
     def defaults(self) -> Values:
@@ -45,6 +46,7 @@ class SettingsGroup:
         raise NotImplementedError
 
     def write(self, key: Any, value: Any) -> None:
+        """Set one setting, in a worker. In a group that `may_be_unset`, the value `UNSET` removes it."""
         raise NotImplementedError
 
     def glance(self) -> object:
@@ -164,6 +166,8 @@ class LogLevels(SettingsGroup):
 
 
 class Environment(SettingsGroup):
+    """`os.environ`, without the limits on threads. Its defaults are the variables at the time that it is made."""
+
     name, module, may_be_unset = "environment variables", "os", True
 
     def __init__(self, library: Any) -> None:
@@ -496,6 +500,8 @@ GROUPS: dict[str, type[SettingsGroup]] = {
 
 
 class NamedColormap(str):
+    """A colormap's name, with the colormap itself attached, so that a worker can register it."""
+
     colormap: Any
     __hash__ = str.__hash__
 

@@ -98,7 +98,7 @@ class Settings(Surrounding):
 
 
 class OwnSettings(Surrounding):
-    """For an unmarked task, in a pool that has run portable ones."""
+    """Gives a worker its own settings back. It is for an unmarked task, in a pool that has run portable ones."""
 
     def prepare(self) -> None:
         WorkerSettings.here().release()
@@ -146,6 +146,7 @@ class WorkerSettings(ProcessState):
                 self.settings = None
 
     def enter(self, task: Task, settings: Settings) -> None:
+        """Put a task's settings in force as it starts. Tell the kernel if a running task needs different ones."""
         with self._lock:
             if groups := sorted({name for other in self._running.values() for name in _conflicts(settings, other)}):
                 task.tell(notices.settings_conflict, groups)
@@ -153,6 +154,10 @@ class WorkerSettings(ProcessState):
             self._settle(settings, is_alone=is_alone)
 
     def leave(self, task: Task) -> None:
+        """Note that a task has ended. The latest of those still running gets its settings back.
+
+        With none running, only the warning filters are taken back.
+        """
         with self._lock:
             self._running.pop(task, None)
             if self._running:
@@ -161,7 +166,10 @@ class WorkerSettings(ProcessState):
                 self._filters.leave()
 
     def _settle(self, settings: Settings, *, is_alone: bool) -> None:
-        """Check again after any import, or a set-up cell, since it may have set what the kernel changed later."""
+        """Put these settings and their warning filters in force, unless they are already.
+
+        They are checked again after any import, or a set-up cell, since it may have set what the kernel changed later.
+        """
         if is_alone:
             is_settled = settings == self.settings and self._module_count == len(sys.modules)
         else:  # a running task is not disturbed without need
@@ -224,6 +232,7 @@ class Applied:
             self._written.pop()
 
     def _await_library(self, name: str) -> None:
+        """Have a group applied once its library is imported, which may be at once. Warning filters are left out."""
         is_needed = name == LogLevels.name and "logging" not in sys.modules
         if is_needed and OwnLogger in map(type, self._settings.changes_in(name)):
             importlib.import_module("logging")  # else the logger's package does, and it is too late to wait for that
@@ -231,6 +240,7 @@ class Applied:
             self._waiting.when_imported(GROUPS[name].module, partial(self._apply, GROUPS[name]))
 
     def _apply(self, kind: type[SettingsGroup], library: Any) -> None:
+        """Write one group's changes. A setting that `waits_for` another module is written when that is imported."""
         try:
             group, changes = kind(library), self._settings.changes_in(kind.name)
             before = group.read()
@@ -249,6 +259,7 @@ class Applied:
             self._write(group, group.read(), {key: change})
 
     def _write(self, group: SettingsGroup, before: Values, changes: dict[Any, Change]) -> None:
+        """Write each change that the worker lacks, unless its initializer chose the value, and note it for `undo`."""
         written: Values = {}
         self._written.append((group, before, written))
         for key, change in changes.items():
@@ -266,6 +277,7 @@ class Applied:
         return not any(is_same(self._own[group].get(key, UNSET), each) for each in change.inherited)
 
     def _refuse(self, group: str, key: str, error: Exception) -> None:
+        """Note a setting that could not be applied. The kernel is told as the task ends."""
         self._is_whole = False  # so that the next cell is told too
         why = f"a worker could not take it: {type(error).__name__}: {error}"
         WorkerSettings.here().refusals.append((group, key, why))

@@ -37,6 +37,8 @@ Inherited = dict[str, Values]  # by group: all of them at a fork, and else the e
 
 
 class _Compared(NamedTuple):
+    """The changes last worked out for one group and one pool. They serve until the reading or the version differs."""
+
     reading: GroupReading
     version: int  # of `KernelSettings`
     changes: dict[Any, Change]
@@ -148,6 +150,7 @@ class KernelSettings(ProcessState):
         return Settings(changes, start.has_initializer, cell, on_threads)
 
     def _pickled_changes(self, name: str, now: GroupReading, start: _PoolStart) -> bytes:
+        """Give one group's changes for a pool, as a pickle. It is empty if there are none."""
         known = start.compared.get(name)
         if known is None or known.reading is not now or known.version != self._version:
             version, changes = self._version, self._compare(name, now, start)
@@ -158,6 +161,14 @@ class KernelSettings(ProcessState):
         return _pickled(name, known.changes) if known.pickled is None else known.pickled
 
     def _compare(self, name: str, now: GroupReading, start: _PoolStart) -> dict[Any, Change]:
+        """Choose the settings of one group that must go to a pool's workers.
+
+        One goes if the kernel has changed it since the workers' initializer or a set-up cell ran. It also goes if it
+        differs from the default, or from what any worker inherited. One that is still as a set-up cell left it does
+        not go, since each worker runs that cell.
+        """
+        # What each worker may have begun with. If the pool's start was not seen, that is the defaults, or whatever a
+        # recent process without a pool inherited.
         starts = [
             each.get(name, now.defaults) for each in (start.inherited if start.was_seen else [{}, *self._without_pool])
         ]
@@ -205,6 +216,7 @@ def _pickled(name: str, changes: dict[Any, Change]) -> bytes:
     try:
         return bytes(cloudpickle.dumps(plain))
     except Exception:
+        # Find the ones to blame. Each is tried without its inherited values, and left out if it still fails.
         for key, change in changes.items():
             plain[key] = (change.value, change.is_later, ())
             try:

@@ -15,7 +15,10 @@ from nbsafe.tasks.settings import UNSET, Change, WarningFilters, name_of
 
 
 class Filters:
-    """Only a task itself runs under `merged`: an "error" filter must not break the imports that load the next."""
+    """Two lists of filters, the worker's `own` and the `merged` one. `enter` and `leave` switch between them.
+
+    Only a task itself runs under `merged`: an "error" filter must not break the imports that load the next.
+    """
 
     def __init__(self, changes: dict[Any, Change]) -> None:
         self._holder = WarningFilters(warnings).holder()
@@ -55,6 +58,7 @@ def forget_shown() -> None:
 
 
 def _entry(action: str, message: Any, names: tuple[tuple[str, str], ...], module: Any, line: int) -> tuple[Any, ...]:
+    """Turn a filter's key, from `WarningFilters.key`, back into an entry of `warnings.filters`."""
     categories = tuple(map(_category, names))
     return action, _pattern(message), categories[0] if len(names) == 1 else categories, _pattern(module), line
 
@@ -111,6 +115,7 @@ class _ByName(type):
 
 
 def _category(name: tuple[str, str]) -> Any:
+    """Give the class for a category's name: a built-in one itself, or else a stand-in that matches by name."""
     if name[0] == "builtins" and hasattr(builtins, name[1]):
         return getattr(builtins, name[1])
     return _ByName(name[1].rpartition(".")[2], (Warning,), {"__module__": name[0], "__qualname__": name[1]})
