@@ -1,4 +1,4 @@
-# 200 joblib tasks that read a 100 MB array
+# 200 joblib tasks that read a 100 MB array, which has just been made
 # peer: unmarked
 # needs: joblib
 # %% portable
