@@ -34,7 +34,8 @@ _PARTS = {
     "pickling.reducers": _UNSENDABLE,
     "pickling.box_classes": _UNSENDABLE,
     "cache.numbas_cache": "a portable function with `cache=True` may fail in workers",
-    "cache.hooks": "",  # only time is lost. It comes before the next, which wraps the same methods in a subclass.
+    # Without it, workers compile for themselves, and NB304 is not given. The next one wraps the same methods after it.
+    "cache.hooks": "",
     "pickling.added_signatures": "a numba function may choose other types in a worker than it does here",
 }
 

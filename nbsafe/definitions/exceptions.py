@@ -12,7 +12,7 @@ published, in the kernel and in workers alike.
 from __future__ import annotations
 
 import operator
-from types import FunctionType
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 from nbsafe.definitions.parts import force_attribute
@@ -38,10 +38,18 @@ def _builtin_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if issubclass(base, BaseException) and not base.__flags__ & _HEAP_TYPE)
 
 
+def _slot_values(error: BaseException) -> dict[str, object]:
+    members = [each for base in type(error).__mro__ if "__slots__" in vars(base) for each in vars(base).values()]
+    names = [each.__name__ for each in members if type(each) is MemberDescriptorType]
+    return {name: getattr(error, name) for name in names if hasattr(error, name)}
+
+
 @entry_point
 def _reduce(error: BaseException) -> tuple[Any, ...]:
     """The `__reduce__` that `make_round_trip` gives: the built-in base's, with `rebuild` in place of the class."""
     _, arguments, *state = _builtin_base(type(error)).__reduce__(error)
+    if slots := _slot_values(error):  # the constructor would have filled them; `__setstate__` sets each by name
+        state = [dict(*state, **slots)]
     if upcalls.is_for_file():  # a file must open without nbsafe, so the two steps of `rebuild` are spelled out
         base = _builtin_base(type(error))
         made = OnLoad(base.__new__, type(error), *arguments)

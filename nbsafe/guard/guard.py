@@ -15,7 +15,6 @@ take any exception from the guard for a fault of nbsafe's.
 
 from __future__ import annotations
 
-import contextvars
 import sys
 import time
 import weakref
@@ -38,6 +37,7 @@ from nbsafe.guard.walk.parts import WalkLimits
 from nbsafe.guard.watch import CellWatchers, Report
 from nbsafe.guard.workers.pools import PoolState
 from nbsafe.hooks.faults import surviving
+from nbsafe.hooks.state import context_for_output
 from nbsafe.libraries.listener import Objects, Returned, TaskWatcher
 from nbsafe.snapshot.route import Route, StartMethod
 from nbsafe.tasks.mailbox import OUTPUT_LOCK
@@ -159,7 +159,7 @@ class Guard:
     def _reporter(self, call: CheckedCall, *, with_notes: bool) -> Report:
         """Gives what shows problems under this call's cell, later and from any thread. It keeps none of its objects."""
         bare = CheckedCall(Route(call.route.call), self.sources, call.sites)
-        context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
+        context = context_for_output()
 
         def report(problems: Sequence[Problem]) -> None:
             if problems := problems if with_notes else _without_notes(problems):
@@ -170,7 +170,7 @@ class Guard:
 
     # After a failure.
 
-    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
+    def cannot_pickle(self, route: Route, objects: Objects) -> None:
         """Names the object on which the library's pickler failed, by a far deeper walk than is made before a call.
 
         The library raises its own error, so nothing can hang and nothing is returned.

@@ -5,6 +5,7 @@ thread held, say, or the kernel's temporary files. It declares a `ProcessState` 
 `Subclass.here()`. Such a part is reset in the child, unless its class says otherwise.
 """
 
+import contextvars
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -85,3 +86,15 @@ class _Process:
 
 
 PROCESS = _Process()
+
+
+def context_for_output() -> contextvars.Context:
+    """Copies this thread's context, in which ipykernel keeps the request that output answers.
+
+    The copy may be kept for hours. So it leaves out nbsafe's own variables, which would keep a call and its files.
+    """
+    context = contextvars.Context()
+    for variable, value in contextvars.copy_context().items():
+        if not variable.name.startswith("nbsafe_"):
+            context.run(variable.set, value)
+    return context

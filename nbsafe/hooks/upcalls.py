@@ -22,7 +22,7 @@ _HOMES = {
     # While one is loaded.
     "find_definition": "snapshot.receiving.resolving",
     "find_namespace": "snapshot.receiving.resolving",
-    "hand_over": "snapshot.receiving.stand_ins",
+    "hand_over": "snapshot.receiving.resolving",
     "saved_modules": "saved.opening:",
     # When a worker gets its first portable task.
     "install_file_hooks": "libraries.saved_files:install_in_worker",

@@ -18,7 +18,7 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.libraries.hooks import Hooks, Proceed
-from nbsafe.libraries.tasks import Launch
+from nbsafe.libraries.launch import Launch
 from nbsafe.saved import saving
 
 _NOTEBOOK_NAME = re.compile(r'"(?:__main__|nbsafe\.cells\.\w+)\.(\w+)')

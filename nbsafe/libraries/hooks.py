@@ -37,8 +37,8 @@ from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
 
 if TYPE_CHECKING:
+    from nbsafe.libraries.launch import Launcher
     from nbsafe.libraries.listener import GuardInterface, Objects, Returned, TaskWatcher
-    from nbsafe.libraries.tasks import Launcher
     from nbsafe.snapshot.route import Route, StartMethod
 
 T = TypeVar("T")
@@ -196,7 +196,7 @@ class Hooks:
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
         if not isinstance(error, Stop) and not getattr(error, "_from_guard", False):
-            self._ask(lambda guard: guard.cannot_pickle(route, objects, error))
+            self._ask(lambda guard: guard.cannot_pickle(route, objects))
 
     def cannot_load(self, route: Route, objects: Objects, raised: str) -> BaseException | None:
         return self._ask(lambda guard: guard.cannot_load(route, objects, raised))

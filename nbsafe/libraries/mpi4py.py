@@ -17,19 +17,13 @@ from nbsafe.snapshot.route import Route
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_mpi_map", default=None)
 
 
-class CallOverNetwork(Call):
-    """A call whose tasks carry their snapshots whole, since a worker may not be able to open the kernel's files."""
-
-    is_on_network = True  # read by `sending/dispatch.py`
-
-
 def hook_executor(hooks: Hooks, module: Any) -> None:
     core = module._core
 
     def route(name: str, executor: Any) -> Route:
         # Notebooks often give this object cloudpickle's `dumps`, so the guard must try the object itself.
         pickler = core.pkl5.pickle if executor._options.get("use_pkl5") else core.MPI.pickle
-        return Route(f"MPIPoolExecutor.{name}", trial=pickler.dumps)
+        return Route(f"MPIPoolExecutor.{name}", trial=pickler.dumps, is_on_network=True)
 
     def uses_threads(executor: Any) -> bool:
         """mpi4py's `ThreadPoolExecutor` is a subclass, and `MPICommExecutor` uses a thread if it has one process."""
@@ -43,19 +37,19 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         options = executor._options
         if executor._pool is None and "initializer" in options:
             work = options["initializer"], options.get("initargs", ()), options.get("initkwargs", {})
-            sent = calls.send(CallOverNetwork(route("bootup", executor)), work)
+            sent = calls.send(Call(route("bootup", executor)), work)
             options.update(zip(("initializer", "initargs", "initkwargs"), sent, strict=True))
         return proceed(executor)
 
     @hooks.around(module.MPIPoolExecutor, "starmap", risk=STALE_VALUES)
     def starmap(proceed: Proceed, executor: Any, *args: Any, **named: Any) -> Any:
         """`map` comes through here too. It submits each item, and all of those are one call."""
-        with setting(_mapping, CallOverNetwork(route("map", executor))):
+        with setting(_mapping, Call(route("map", executor))):
             return proceed(executor, *args, **named)
 
     @hooks.around(module.MPIPoolExecutor, "submit", risk=STALE_VALUES)
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not uses_threads(executor):
-            work, call = (fn, args, kwargs), _mapping.get() or CallOverNetwork(route("submit", executor))
+            work, call = (fn, args, kwargs), _mapping.get() or Call(route("submit", executor))
             fn, args, kwargs = calls.send(calls.begin(hooks, call.route, calls.objects_of(work), call), work)
         return proceed(executor, fn, *args, **kwargs)

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from nbsafe.definitions import registry
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.libraries.launch import Launch
 from nbsafe.libraries.multiprocessing.processes import start_method_of
-from nbsafe.libraries.tasks import Launch
 from nbsafe.snapshot.call import globals_read_by
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import snapshots

@@ -37,7 +37,7 @@ from nbsafe.notebook.recording.makers import MAKERS
 from nbsafe.snapshot.records import GLOBAL
 from nbsafe.snapshot.sending.origin import Origin
 
-_NUMBA_WORDS = frozenset({*MAKERS["numba"], "objmode"})
+_NUMBA_WORDS = frozenset(MAKERS["numba"])
 _WITH_TARGETS = (ast.For, ast.AsyncFor, ast.With, ast.AsyncWith)
 
 
@@ -95,7 +95,8 @@ class Resets:
                 local = _local_names(statement, outer_locals)
                 for block in list(statements.blocks(statement.body)):
                     self._rewrite(block, local, None, is_in_function=True)
-                self._rewrite_functions(statement.body, local)
+                if _NUMBA_WORDS.isdisjoint(_words_in(statement)):  # else it may compile them, as in `njit(inner)`
+                    self._rewrite_functions(statement.body, local)
 
     def _rewrite(self, block: list[ast.stmt], local: set[str], last: ast.stmt | None, *, is_in_function: bool) -> None:
         """Adds the logging to one list of statements. Names in `local` are not globals, and are not logged.
@@ -183,10 +184,13 @@ def _names_in_functions(tree: ast.Module) -> Iterator[str]:
         pending += [(child, local) for child in ast.iter_child_nodes(node)]
 
 
-def _is_for_numba(function: ast.AST) -> bool:
-    """Whether the function mentions a name such as `njit` anywhere, and so must not be rewritten.
+def _is_for_numba(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Whether the function has a decorator such as `njit`, or an `objmode` block, and so must not be rewritten.
 
     numba compiles from bytecode, and could not compile the logging. The cell has not run, so only spelling can tell.
     """
-    words = (getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(function))
-    return not _NUMBA_WORDS.isdisjoint(words)
+    return not _NUMBA_WORDS.isdisjoint(_words_in(*function.decorator_list)) or "objmode" in _words_in(function)
+
+
+def _words_in(*trees: ast.AST) -> set[str | None]:
+    return {getattr(node, "id", None) or getattr(node, "attr", None) for tree in trees for node in ast.walk(tree)}

@@ -28,6 +28,7 @@ class Route(NamedTuple):
     surrounds_tasks: bool = False  # a portable task gets the surroundings in nbsafe/tasks. This needs a `pool`
     by_name: bool = False  # the objects themselves are known to go as names in `__main__`
     workers: int | None = None  # the most that the pool may have at once, where its adapter knows
+    is_on_network: bool = False  # the workers are a pool's, but may not be able to open the kernel's files
     maps_arrays_over: int | None = None  # the size in bytes above which joblib maps an argument into memory
 
     @property

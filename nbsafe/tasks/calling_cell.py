@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.hooks.state import ProcessState
+from nbsafe.hooks.state import ProcessState, context_for_output
 from nbsafe.tasks import notices
 
 _CELLS_KEPT = 1000  # output for an older one goes to the latest
@@ -72,7 +72,7 @@ class CallingCell:
         self.warnings_shown: dict[str, dict[Any, Any]] = {}  # by module, as `__warningregistry__` is
         self.publisher, self.streams = shell.display_pub, {"stdout": sys.stdout, "stderr": sys.stderr}
         self.request = dict(getattr(shell, "parent_header", None) or {}).get("header")  # None in a terminal
-        self._context = contextvars.copy_context()  # where ipykernel keeps the request that output answers
+        self._context = context_for_output()
         self._unfinished: dict[tuple[str, object], tuple[str, float]] = {}  # by stream and writer; and since when
         self._open_lines: dict[str, set[object]] = {}  # by stream: the writers of its last line, if that has no end
         self._bars = StatusLine(self)

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.task import Surrounding, Task, Work
 from nbsafe.tasks import chunks
-from nbsafe.tasks.chunks import TASK, Chunk, Stopped, chunk_in
+from nbsafe.tasks.chunks import ITEM, TASK, Chunk, Stopped, chunk_in
 
 SENTENCE_FILE = "<failed task>"  # the file name of the frame that carries the sentence through a pool
 _KEPT = 20  # of one cell's first failures, and as many of its last; each holds an item's arguments
@@ -44,7 +44,7 @@ class Failures(Surrounding):
         task.work = chunk, (), {}
         if self._folder and (shared := chunks.position_of_this_worker(self._folder)) is not None:
             chunk.position = shared
-        chunk.position[TASK] = task.number
+        chunk.position[ITEM], chunk.position[TASK] = 0, task.number
         yield
         chunk.position[TASK] = -1
         if isinstance(task.error, Exception) and not isinstance(task.error, Stopped):

@@ -41,6 +41,8 @@ class _Sweeps(ProcessState):
         self.running: dict[Sweep, None] = {}
         self.failed: Sweep | None = None  # the latest to fail or be stopped
         self.is_unmentioned = False  # it has failed since the last cell ended
+        # The latest map whose loop this cell left early, with its results. Only the cell's end tells why it did.
+        self.left: tuple[Sweep, dict[int, Sequence[object]]] | None = None
 
 
 def finished() -> dict[int, Any]:
@@ -145,6 +147,8 @@ class Sweep(Surrounding):
                 self.stop()
             elif isinstance(error, Exception):
                 self._fail()
+            elif isinstance(error, GeneratorExit):  # by `break`, or by the stop button in the loop's body
+                _Sweeps.here().left = self, self._chunks
             self._end()
 
     def follow(self, results: Iterator[Any]) -> Iterator[Any]:
@@ -166,9 +170,12 @@ class Sweep(Surrounding):
     def _fail(self) -> None:
         """Become the map that `finished` speaks of. The results so far are never dropped, and later ones are added."""
         if self._name and self._chunks_at_failure is None and not self._has_ended:
-            self._chunks_at_failure, self._chunks = self._chunks, {}
-            sweeps = _Sweeps.here()
-            sweeps.failed, sweeps.is_unmentioned = self, True
+            self.fail_with(self._chunks)
+
+    def fail_with(self, chunks: dict[int, Sequence[object]]) -> None:
+        self._chunks_at_failure, self._chunks = chunks, {}
+        sweeps = _Sweeps.here()
+        sweeps.failed, sweeps.is_unmentioned = self, True
 
     def _end(self) -> None:
         from nbsafe.tasks import mailbox
@@ -227,10 +234,15 @@ def end_cell(error: BaseException | None) -> None:
             sweep.stop()
         sweep.end_if_over()
         sweep.is_awaited = False
+    left, sweeps.left = sweeps.left, None
+    if left is not None and isinstance(error, KeyboardInterrupt) and not sweeps.is_unmentioned:
+        sweep, results = left
+        sweep.fail_with(results)
+        sweep.stop()
     is_news, sweeps.is_unmentioned = sweeps.is_unmentioned, False
     if is_news and error is not None and (count := len(finished())):
-        items, results = ("1 item", "its result") if count == 1 else (f"{count:,} items", "their results")
-        print(f"{items} had finished. `import nbsafe; nbsafe.finished()` gives {results}, by position.")
+        items, them = ("1 item", "its result") if count == 1 else (f"{count:,} items", "their results")
+        print(f"{items} had finished. `import nbsafe; nbsafe.finished()` gives {them}, by position.")
 
 
 def _describe(name: str, done: int, total: int | None, elapsed: float) -> str:

@@ -176,6 +176,18 @@ CASES = {
             caught = str(error), error.limit
         assert caught == ("5 is over 3", 3)
     """,
+    "exceptions with slots": """
+        # %% portable
+        class Refused(Exception):
+            __slots__ = ("code",)
+            def __init__(self, code):
+                super().__init__(code)
+                self.code = code
+        def refuse(): return Refused(3)
+        # %%
+        import pickle
+        assert remote(refuse).code == pickle.loads(pickle.dumps(refuse())).code == 3
+    """,
     "subclasses that register themselves": """
         # %% portable
         class Reader:

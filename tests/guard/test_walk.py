@@ -163,3 +163,10 @@ def test_a_hostile_argument_is_named_and_the_library_gives_its_own_error(noteboo
     result = notebook.attempt("Parallel(n_jobs=2)([delayed(id)(hostile)])")
     assert [diagnostic["path"] for diagnostic in result.diagnostics] == ["args[0] → hostile"]
     assert result.error.startswith("PicklingError")
+
+
+def test_an_annotation_does_not_hide_a_class_that_the_task_uses():
+    names = {"__name__": "__main__", "LOCK": threading.Lock()}
+    exec("class Model:\n    def run(self): LOCK.acquire()\ndef task(model: Model): model.run()", names)
+    found = walker.walk(Route("test", "cloudpickle"), {"task": names["task"], "args": (names["Model"](),)})
+    assert [obstacle.visit.used for obstacle in found.obstacles] == [True]

@@ -79,3 +79,9 @@ def test_a_name_in_the_table_stays_text(shared_kernel):
     shared_kernel.portable("def odd(): pass\nodd.__dict__['<img src=x>'] = bytes(20_000)")
     [bundle] = shared_kernel.run("%portable").displays
     assert "&lt;img src=x&gt;" in bundle["text/html"] and "<img" not in bundle["text/html"]
+
+
+def test_the_text_in_an_annotation_names_no_global(kernel):
+    kernel.run("from typing import Annotated, Literal\ndata = unit = bytes(400_000)")
+    kernel.portable("def load(mode: Literal['data'], size: Annotated[int, 'unit']): pass")
+    assert not re.search("data|unit", str(table_of(kernel.run("%portable"))["load"]))

@@ -66,7 +66,15 @@ def test_a_marker_in_a_string_or_in_another_magic_s_text_is_none(warm):
     assert warm.value("plain.__module__, open('notes.txt').read()") == ("__main__", "first\n%%portable\n")
 
 
-@pytest.mark.parametrize(("top", "second"), [("%%portable --setup", "%%portable"), ("", "%%portable --setup")])
+@pytest.mark.parametrize(
+    ("top", "second"),
+    [
+        ("%%portable --setup", "%%portable"),
+        ("", "%%portable --setup"),
+        ("# nbsafe: portable --setup", "# nbsafe: portable"),
+        ("# nbsafe: portable --setup", "%%portable"),
+    ],
+)
 def test_a_set_up_cell_merged_with_another_kind_does_not_run(warm, top, second):
     assert "Split the cell" in warm.attempt(f"{top}\nmerged = 1\n{second}\nmerged = 2").stderr
     assert warm.value("'merged' in globals()") is False

@@ -65,6 +65,13 @@ def test_nothing_is_kept_alive_or_copied_if_it_is_large(notebook):
     assert notebook.value("alive, peak < 8_000_000") == ([False] * 4, True)
 
 
+def test_a_list_of_long_strings_is_not_kept_alive(notebook):
+    notebook.run("import sys\nTEXTS = [str(n) * 600_000 for n in range(10)]\nfirst = TEXTS[0]")
+    before = notebook.value("sys.getrefcount(first)")
+    notebook.run("def count(n=len(TEXTS)): pass")
+    assert notebook.value("sys.getrefcount(first)") == before
+
+
 def test_the_bytecode_of_an_unmarked_function_is_untouched(notebook):
     source = "def resets(x=[1]):\n    global MEMO\n    MEMO = None\n    STATE['a'] = 1\n    STATE.clear()"
     notebook.run(source)
@@ -85,6 +92,7 @@ RESETS = {
     "a loop's variable": ("for STATE in [STATE]: pass", True),
     "as the last expression": ("SEEN.clear()", True),
     "in a portable function": ("reset()", True),
+    "in one that mentions a word of numba's": ("reset_and_vectorize()", True),
     "in a timed cell": ("%%time\nSEEN.clear()", True),
     "a branch that is not taken": ("if not STATE:\n    SEEN.clear()", False),
     "a local of the same name": ("shadowing()", False),
@@ -104,6 +112,9 @@ def test_a_reset_counts_if_and_only_if_it_runs(notebook, case):
             SEEN.append(1)
             return was_filled
         def reset(): STATE["model"] = None
+        def reset_and_vectorize(np=None):
+            SEEN.clear()
+            return np and np.vectorize(abs)
         def shadowing():
             SEEN = [1]
             SEEN.clear()

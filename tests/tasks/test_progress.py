@@ -172,3 +172,30 @@ def test_after_the_stop_button_no_waiting_item_starts(kernel_with, workers, call
     assert len(log.read_bytes()) <= at_stop + 2
     finished = kernel.value("time.sleep(0.5) or nbsafe.finished()")
     assert len(finished) >= 4 and all(position == result for position, result in finished.items())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "for result in pool.map(negate, range(100, 110)):\n    if result == -102: raise KeyboardInterrupt",
+        "list(pool.map(negate, (n if n < 103 else time.sleep(1) or 1 / 0 for n in range(100, 110))))",
+        "results = pool.map(negate, [100, 101, 102, threading.Lock()]); time.sleep(1); list(results)",
+    ],
+    ids=["stopped in the loop's body", "the items raise", "an item cannot be pickled"],
+)
+def test_an_executors_map_that_ends_oddly_is_the_latest_failure(kernel_with, call):
+    kernel = kernel_with("forkserver")
+    kernel.portable("import nbsafe, threading\ndef negate(n):\n    time.sleep(n == 109)\n    return -n")
+    kernel.attempt("list(pool.map(negate, [1, 'older']))")
+    assert kernel.attempt(call).error
+    assert kernel.value("nbsafe.finished()").items() >= {0: -100, 1: -101, 2: -102}.items()
+    assert not kernel.run("time.sleep(2.2)").statuses
+
+
+def test_a_cell_does_not_keep_its_maps_values(kernel_with):
+    kernel = kernel_with("forkserver")
+    kernel.portable("def size(_):\n    return len(DATA)")
+    for _ in range(3):
+        assert kernel.value("(DATA := os.urandom(2**21)) and list(pool.map(size, [1]))") == [2**21]
+    kernel.run("import gc; from nbsafe.snapshot.call import Call; pool.submit(int).result(); gc.collect()")
+    assert kernel.value("sum(type(each) is Call and each.route.call.endswith('map') for each in gc.get_objects())") <= 1

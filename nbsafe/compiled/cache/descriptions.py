@@ -164,7 +164,7 @@ class ValueDescriber:
         if value.nbytes > _LARGEST_FROZEN_ARRAY or not any(order):
             self.doubt = "it reads an array by its address"
             self.large_arrays.append(weakref.ref(value))
-            return "large array", self._numpy(value.dtype), value.shape
+            return "large array", self._numpy(value.dtype), value.shape, value.strides
         return "array", self._numpy(value.dtype), value.shape, order, xxhash.xxh3_128_digest(value.tobytes("A"))
 
     def _type(self, typ: Any) -> object:

@@ -81,6 +81,8 @@ def _log_calls(patches: Patches, cls: type, name: str) -> None:
     def add_to_log(result: object, obj: Any, /, *args: Any, **kwargs: Any) -> None:
         if registry.is_portable(obj) and (calls := _calls_to_repeat(obj, name, args, kwargs)):
             log = _log_of(obj)
+            if name == "disable_compile":  # only the last one counts, and it must follow all that was compiled
+                log.calls = [call for call in log.calls if call[0] != name]
             log.calls += [call for call in calls if call not in log.calls]
 
 

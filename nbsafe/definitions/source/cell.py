@@ -68,10 +68,12 @@ class Cell:
     def bindings(self) -> dict[str, int]:
         """The line on which it last binds each name."""
         found = {}
-        for node in outside_functions(self.tree):
+        nodes = list(outside_functions(self.tree))
+        local = {each for node in nodes if isinstance(node, ast.comprehension) for each in ast.walk(node.target)}
+        for node in nodes:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 found[node.name] = node.lineno
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in local:
                 found[node.id] = node.lineno
             elif isinstance(node, ast.alias):
                 found[(node.asname or node.name).partition(".")[0]] = node.lineno

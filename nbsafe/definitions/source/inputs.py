@@ -157,13 +157,23 @@ def names_in_annotations(statement: ast.stmt) -> list[str]:
     ]
     names: dict[str, None] = {}
     while pending:
-        for node in ast.walk(pending.pop()):
+        nodes = list(ast.walk(pending.pop()))
+        plain_text = {each for node in nodes for part in _parts_that_are_no_types(node) for each in ast.walk(part)}
+        for node in nodes:
             if isinstance(node, ast.Name):
                 names[node.id] = None
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in plain_text:
                 with contextlib.suppress(SyntaxError, ValueError):
                     pending.append(ast.parse(node.value, mode="eval").body)
     return list(names)
+
+
+def _parts_that_are_no_types(node: ast.AST) -> list[ast.expr]:
+    """The insides of `Literal["data"]`, and all but the first of those of `Annotated[int, "data"]`."""
+    if not isinstance(node, ast.Subscript):
+        return []
+    name = getattr(node.value, "id", None) or getattr(node.value, "attr", None)
+    return [node.slice] if name == "Literal" else getattr(node.slice, "elts", [])[1:] if name == "Annotated" else []
 
 
 def names_called_at_once(statement: ast.stmt) -> set[str]:

@@ -95,7 +95,7 @@ def remove_marker(lines: list[str]) -> list[str]:
     if marker is None or any(map(_is_cell_magic, _header(lines)[: marker.row])):
         return lines  # that magic owns the text, and comes back here if it runs it
     top, below = _markers(lines)
-    if marker.is_half_setup and top is None:
+    if marker.is_half_setup and not (top and top.is_magic):
         return ["%%portable\n", *lines]  # for the registered magic to refuse
     if not marker.is_valid:
         return [*lines[marker.row :], "pass\n"]  # the same

@@ -426,7 +426,8 @@ class _Walker:
         else:
             self.follow(visit, parts.wrapped_functions(visit.path))
         if visit.way in ("cloudpickle", "dill"):
-            self.follow(visit._replace(used=False), parts.of_annotations(visit.path))
+            # They go too, but are walked last: in `def task(x: Model)`, the argument must reach `Model` first.
+            self.waiting.setdefault("<annotations>", []).extend(map(visit.to, parts.of_annotations(visit.path)))
         self.visit_code(visit)
 
     def visit_code(self, visit: Visit) -> None:

@@ -101,10 +101,12 @@ class _Describer:
             items = value if cls in (list, tuple) else list(base.__iter__(value))
             return len(items), self.each(items[:: len(items) // _OBJECTS + 1], depth), self.flat(items)
         if cls in (set, frozenset):
-            return len(value), frozenset(each for each in islice(value, _SAMPLE) if type(each) in ATOMS)
+            members = list(islice(value, _SAMPLE))
+            tuples = self.each((each for each in members if type(each) is tuple), depth)
+            return len(value), frozenset(each for each in members if type(each) in ATOMS), frozenset(tuples)
         return self.describe_code(value, depth) or self.describe_data(value, depth) or self.describe_other(value, depth)
 
-    def each(self, values: Iterable[Any], depth: int) -> Hashable:
+    def each(self, values: Iterable[Any], depth: int) -> tuple[Hashable, ...]:
         """Describes as many of the first values as the allowance of objects leaves room for."""
         sample = list(islice(values, self.objects_left))
         self.objects_left -= len(sample) // 2  # set aside now, or each level would take the whole allowance again
@@ -152,16 +154,18 @@ class _Describer:
             is_contiguous = value.flags.c_contiguous or value.flags.f_contiguous
             if value.nbytes <= self.bytes_left and is_contiguous and not value.dtype.hasobject:
                 self.bytes_left -= value.nbytes
-                return value.shape, xxhash.xxh3_64_intdigest(value.ravel("K").view("u1").data)
+                layout = value.shape, value.strides, value.dtype.str
+                return layout, xxhash.xxh3_64_intdigest(value.ravel("K").view("u1").data)
             sample = value.flat[:: value.size // _SAMPLE + 1]
             return value.shape, self.each(sample, depth) if value.dtype.hasobject else sample.tobytes()
         if pandas is not None and cls is pandas.DataFrame:
-            return value.shape, tuple(self.describe(column, depth) for _, column in islice(value.items(), _COLUMNS))
+            columns = tuple(self.describe(column, depth) for _, column in islice(value.items(), _COLUMNS))
+            return value.shape, _some_labels(value.columns), columns
         if pandas is not None and cls is pandas.Series:
             is_numeric = isinstance(value.dtype, numpy.dtype) and not value.dtype.hasobject
             if is_numeric and value.nbytes <= self.bytes_left:
-                return self.describe(value.to_numpy().copy(), depth)
-            return len(value), repr(value.iloc[:: len(value) // _OBJECTS + 1].tolist())
+                return _some_labels(value.index), self.describe(value.to_numpy().copy(), depth)
+            return len(value), _some_labels(value.index), repr(value.iloc[:: len(value) // _OBJECTS + 1].tolist())
         if self.inside_libraries and torch is not None and is_a(value, torch.Tensor):
             return id(value), None if value.is_shared() else value._version  # private: it counts changes in place
         return None
@@ -181,6 +185,10 @@ class _Describer:
             return id(value), self.describe(_state_of(value, with_private_containers=True), depth)
         self.opaque.add(cls)
         return id(value)
+
+
+def _some_labels(index: Any) -> str:
+    return repr(index[:: len(index) // _COLUMNS + 1].tolist())
 
 
 def _state_of(value: object, with_private_containers: bool = False) -> dict[str, object]:

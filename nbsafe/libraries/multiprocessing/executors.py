@@ -6,6 +6,7 @@ becomes a `Task`. The executor's own thread reads the results, and `_watch_resul
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from typing import Any
 from nbsafe.definitions.registry import any_portable
 from nbsafe.libraries import calls, explaining
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.libraries.launch import Launch
 from nbsafe.libraries.multiprocessing import picklers
 from nbsafe.libraries.multiprocessing.in_workers import CallQueue, CouldNotLoad
 from nbsafe.libraries.multiprocessing.processes import (
@@ -25,7 +27,6 @@ from nbsafe.libraries.multiprocessing.processes import (
     runs_this_python,
     start_method_named,
 )
-from nbsafe.libraries.tasks import Launch
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route, StartMethod
@@ -91,8 +92,10 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         """Make one call, and one sweep, for all the chunks that `map` is about to submit."""
         sweep, pending = Sweep(is_lazy=True), executor._pending_work_items
         call = Call(Route(f"{library}.map"), sweep)
-        with setting(_mapping, call):
+        with setting(_mapping, call), contextlib.ExitStack() as if_it_raises:  # as the user's iterable may
+            if_it_raises.enter_context(sweep)
             results = proceed(executor, *args, **named)
+            if_it_raises.pop_all()
         if not call.is_portable:
             return results
         if named.get("buffersize") is None:
@@ -108,9 +111,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             return proceed(executor, fn, *args, **kwargs)
         if queue not in known:
             meet(executor)
-            if (
-                route_through(queue).start_method == "fork" and not executor._processes
-            ):  # it forks them in this very call
+            forks_now = route_through(queue).start_method == "fork" and not executor._processes
+            if forks_now:
                 forks.expect(queue, fn, args, executor._initializer, executor._initargs)
         if type(fn) is partial and fn.func is module._process_chunk:
             if fn not in maps and (mapping := _mapping.get()) is not None:
@@ -129,6 +131,8 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         """Have the guard explain a task that the queue's thread could not pickle, before its future fails."""
         if isinstance(obj, module._CallItem):
             explaining.unpicklable_task(hooks, route_through(queue), (obj.fn, obj.args, obj.kwargs), e)
+            if type(obj.fn) is Task:
+                hooks.attempt(obj.fn.answered, False, e, 0)
         return proceed(queue, e, obj)
 
     @hooks.around(module._ExecutorManagerThread, "terminate_broken")
@@ -214,10 +218,8 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
             raise
         if type(item) is remote_traceback:
             hooks.attempt(explain_unloadable, item.tb)
-        raised, task = (
-            getattr(item, "exception", None),
-            getattr(pending.get(getattr(item, "work_id", None)), "fn", None),
-        )
+        raised = getattr(item, "exception", None)
+        task = getattr(pending.get(getattr(item, "work_id", None)), "fn", None)
         if type(task) is Task:
             hooks.attempt(task.answered, raised is None, item.result, len(data))
         if isinstance(raised, Exception):  # and not the stop button

@@ -19,10 +19,10 @@ from nbsafe.definitions.registry import any_portable
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.libraries.launch import Launch
 from nbsafe.libraries.multiprocessing import picklers
 from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, PoolWorkers, hook_ending
 from nbsafe.libraries.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
-from nbsafe.libraries.tasks import Launch
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import residents

@@ -24,10 +24,10 @@ from nbsafe.definitions.registry import any_portable
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries import pickles
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
+from nbsafe.libraries.launch import Launch, Launcher
 from nbsafe.libraries.listener import Objects
 from nbsafe.libraries.multiprocessing import managers, picklers, unloadable
 from nbsafe.libraries.multiprocessing.unloadable import LoadWatch
-from nbsafe.libraries.tasks import Launch, Launcher
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value

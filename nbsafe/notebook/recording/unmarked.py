@@ -34,6 +34,7 @@ from nbsafe.snapshot.sending.origin import Origin
 
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _MOST_ITEMS = 4096  # that one memento copies
+_FEWEST_ITEMS = 16  # for which a string has room, however many others its container holds
 _BYTES_PER_ITEM = 256  # so an array or a string may have a megabyte
 
 
@@ -65,7 +66,7 @@ class Memento:
         self._items: list[Memento] | None = None
         self._copy: Any = ABSENT  # of an array; or the value itself, if it is small and cannot change
         self.is_whole = True  # any change to the value would be seen
-        if kind in (str, bytes) and len(value) > _MOST_ITEMS * _BYTES_PER_ITEM:
+        if kind in (str, bytes) and len(value) > max(room, _FEWEST_ITEMS) * _BYTES_PER_ITEM:
             self.is_whole = False
         elif kind in parts.ATOMS or (room and _may_be_held(value)):
             self._copy = value

@@ -148,7 +148,7 @@ class Turn:
                 frozen = dict(names)
                 return swapped(result, objects, {}, dict.fromkeys(closures, frozen))
             try:
-                memo: dict[int, Any] = {}
+                memo = {key: obj for key, obj in objects.items() if type(obj) is object}  # a marker is its identity
                 copies = {id(obj): copy.deepcopy(obj, memo) for obj in in_use.sharing_memory_among(objects)}
                 result = swapped(result, objects, copies, {})
             except Exception:  # it cannot be copied, so the result keeps these and the replica loads others

@@ -62,7 +62,7 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) 
         return _whole(snapshots.take(origin, delivery, roots).snapshot)
     if call is not None:
         outgoing = call.taken_for(origin, roots)
-        return _whole(outgoing.snapshot) if getattr(call, "is_on_network", False) else tuple(outgoing.fields())
+        return _whole(outgoing.snapshot) if call.route.is_on_network else tuple(outgoing.fields())
     return _for_message(origin, roots)
 
 

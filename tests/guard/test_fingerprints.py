@@ -1,0 +1,26 @@
+"""A fingerprint changes with the ordinary edits of a notebook, and not when a cell is only run again."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nbsafe.guard.workers.fingerprints import fingerprint
+
+
+def frame():
+    return pd.DataFrame({"a": [1, 2], "b": [3, 4]})
+
+
+EDITS = {
+    "transposed": (lambda: np.arange(4.0).reshape(2, 2), np.transpose),
+    "another dtype": (lambda: np.zeros(3), lambda zeros: zeros.astype("i8")),
+    "columns renamed": (frame, lambda table: table.rename(columns={"a": "b", "b": "a"})),
+    "another index": (frame, lambda table: table.set_axis([5, 6])),
+    "a set of pairs": (lambda: {(1, 2)}, lambda _: {(3, 4)}),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_changes_the_fingerprint(name):
+    make, edit = EDITS[name]
+    assert fingerprint(make()) == fingerprint(make()) != fingerprint(edit(make()))
