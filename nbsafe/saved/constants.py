@@ -34,6 +34,8 @@ _DIGEST_SIZE = 8
 
 
 class _Literals(InheritedState):
+    """What this process knows of the cells' literals. It keeps a digest of each, not the literal itself."""
+
     def __init__(self) -> None:
         self.unread_cells: list[str] = []
         self.digests = {_digest(""), _digest("__main__")}
@@ -56,7 +58,7 @@ def install(patches: Patches, shell: Any) -> None:
 
 
 def _note_cell(source: str) -> None:
-    """Nothing is read until some cell is portable."""
+    """Queue a cell to have its literals read. Nothing is read until some cell is portable."""
     if len(source) < _LONGEST_CELL:
         _Literals.here().unread_cells.append(source)
     if registry.any_portable():
@@ -100,10 +102,15 @@ def note_statement(source: str) -> None:
 
 
 def is_constant(name: str, literals: Iterable[Any]) -> bool:
-    """Whether a value that holds these strings and numbers, and no other data, may be written. `name` holds it."""
+    """Whether a value that holds these strings and numbers, and no other data, may be written. `name` holds it.
+
+    Each string, and each integer of over 64 bits, must be spelled out in some cell. Other numbers may be computed ones
+    in two cases: the value holds just one number, or a cell's assignment to `name` shows at least that many computed
+    items, as `BOUNDS = (0, 2 * math.pi)` shows one.
+    """
     digests, literals = _Literals.here().digests, list(literals)
     computed = [each for each in literals if _digest(each) not in digests]
-    if not all(type(each) is float or _is_short_integer(each) for each in computed):
+    if not all(type(each) in (float, complex) or _is_short_integer(each) for each in computed):
         return False
     return not computed or len(literals) == 1 or _digest((name, len(computed))) in digests
 
@@ -133,6 +140,7 @@ def _literals_in(tree: ast.AST) -> Iterator[object]:
 
 
 def _computed_items(node: ast.expr | None) -> int:
+    """Count the items that an expression shows and does not spell out: `(0, a, b + 1)` has two, and `f(x)` has one."""
     match node:
         case ast.Constant() | None:
             return 0

@@ -2,6 +2,11 @@
 
 The writer is the one that a save uses. An export differs in being whole: it includes set-up cells, and any value that
 is not written as source goes into one pickle beside the module. The command itself is `notebook/magics/export.py`.
+
+    RATE = 0.1                  a small value is written as source
+    table = _saved('table')     any other is read from `<module>.values.pickle`, in the order of these lines
+
+What can be neither written nor pickled is listed, with the reason, in a comment at the top of the module.
 """
 
 from __future__ import annotations
@@ -55,7 +60,7 @@ _FROM_A_FILE = "came from a saved file; run the cell that defines it, and make t
 
 
 class ExportNeeds(ModuleNeeds):
-    """Adds set-up cells, and the values that need a pickle."""
+    """What an export needs: all that any written module does, with set-up cells and the values that need a pickle."""
 
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin, origin.namespace)
@@ -70,6 +75,7 @@ class ExportNeeds(ModuleNeeds):
         return next((setup for setup in reversed(list(origin.setups)) if name in setup.recipe.binds), None)
 
     def setup_around(self, need: object) -> Definition | None:
+        """Find the set-up cell in which this definition's statement stands. None for any other need."""
         serial = need.recipe.serial if isinstance(need, Definition) else None
         return next((setup for setup in self.origin.setups if serial in setup.recipe.inner.values()), None)
 
@@ -85,7 +91,10 @@ class ExportNeeds(ModuleNeeds):
         return source if source.expression else self._try_pickling(value)
 
     def _try_pickling(self, value: object) -> ValueSource:
-        """Pickle it to nowhere, to learn which code and objects it holds. A failure would spoil the real pickler."""
+        """Pickle a value to nowhere, to learn which code and objects it holds, or why it cannot be exported.
+
+        A failure would spoil the real pickler, whose one stream and memo serve all the module's values.
+        """
         code: dict[int, Any] = {}
 
         def note(obj: object) -> str:
@@ -102,7 +111,11 @@ class ExportNeeds(ModuleNeeds):
         return ValueSource(None, list(code.values()), met)
 
     def read_definition(self, definition: Definition) -> Statement:
-        """A set-up cell is written whole, without the lines that only IPython can run."""
+        """Put together a definition's statement, with two cases for set-up cells.
+
+        A set-up cell is written whole, with `pass` for the lines that only IPython can run. A definition inside one
+        has no text of its own, and needs only that cell and the attributes that have been changed since.
+        """
         usage = usage_of_definition(definition)
         if setup := self.setup_around(definition):  # the whole cell is written, and makes it
             changed = [each for each in attributes_of(definition) if not each.is_original]
@@ -165,7 +178,10 @@ class ExportedModule(ModuleWriter):
         return {package_of(line) for section in self.sections for line in section.imports} | self._pickler.packages
 
     def files(self) -> tuple[str, bytes | None]:
-        """Give the module's text, and the content of its file of values if it needs one."""
+        """Give the module's text, and the content of its file of values, or None if it needs none.
+
+        Both hold a digest of the pickles, so that the module refuses the file of another export.
+        """
         gaps = "".join(f"#   {' '.join(f'{name}: {why}'.split())}\n" for name, why in self.missing.items())
         heading = f"# Missing from this export:\n{gaps}\n\n" if gaps else ""
         if not self.saved:
@@ -180,6 +196,7 @@ class ExportedModule(ModuleWriter):
         return self._holders[id(mutable)] > 1  # the pickle's memo keeps it one object
 
     def write_other_value(self, value: object, label: str, problem: str) -> str:
+        """Add the value to the file of values, and give the call that reads it back."""
         if problem:
             raise NotWritable(problem)
         self._pickler.dump((label, value))
@@ -220,6 +237,11 @@ class ExportPickler(pickle.Pickler):
         return self._name_of(obj) if self._needs.is_code(obj) else None
 
     def reducer_override(self, obj: Any) -> Any:
+        """Reduce an object so that it loads without nbsafe, or raise `NotWritable` with advice for the user.
+
+        Whatever pickle would save by name is checked, since the reader must be able to import it.
+        """
+        # `persistent_id` has taken all of this notebook's code, so this is not the notebook's own.
         if registry.is_portable(obj):
             raise NotWritable(f"`{getattr(obj, '__qualname__', type(obj).__name__)}` {_FROM_A_FILE}")
         if type(obj) is FunctionType and not is_importable(obj):
@@ -238,7 +260,11 @@ class ExportPickler(pickle.Pickler):
         return NotImplemented
 
     def _reduce_closure(self, function: FunctionType) -> Any:
-        """Its code is in the module, inside a maker. Its variables are cells, which two closures may share."""
+        """Reduce a function that cannot be imported by its name, such as a closure.
+
+        Its code is in the module, inside a maker; see `FunctionSource.as_maker`. Its variables are pickled as cells,
+        which two closures may share.
+        """
         name = function.__qualname__
         if source := self._needs.function_source(function):
             state = {attribute: getattr(function, attribute) for attribute in _FUNCTION_STATE}
@@ -303,6 +329,7 @@ class ExportPickler(pickle.Pickler):
         return helpers._empty_instance, (jitclass,), fields, None, None, helpers._set_attributes
 
     def _require_importable(self, module: object, name: str) -> None:
+        """Raise `NotWritable` if a reader could not import this name. Otherwise note its package as one to install."""
         package = str(module).partition(".")[0]
         if package == "__main__" and "<locals>" in name:
             raise NotWritable(f"`{name}` was made inside a function; define it at the top level of a portable cell")

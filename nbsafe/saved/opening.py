@@ -47,7 +47,12 @@ class _Sources(InheritedState):
 
 
 def reduce_choice(name: str, module: str) -> tuple[Any, ...]:
-    """Give a call that picks `"__main__"` if the opener has the name there, and else `module`. It needs no nbsafe."""
+    """Give a call that picks `"__main__"` if the opener has the name there, and else `module`. It needs no nbsafe.
+
+    As the file is opened, it does this:
+
+        (module, "__main__")[hasattr(importlib.import_module("__main__"), name)]
+    """
     has_own = OnLoad(hasattr, OnLoad(importlib.import_module, "__main__"), name)
     return operator.getitem, ((module, "__main__"), has_own)
 
@@ -62,6 +67,7 @@ def globals_for(cell: str, module: str) -> dict[str, Any]:
 
 
 def digest_of_cell(filename: str) -> str:
+    """Give a digest of a cell's text, which is the same in any kernel. Without the text, the file's name is used."""
     return hashlib.sha256("".join(linecache.getlines(filename) or filename).encode(errors="replace")).hexdigest()[:16]
 
 
@@ -81,12 +87,20 @@ def add_meaning(module: str, name: str, saved: str) -> None:
 
 
 def _meanings(module: str, name: str) -> set[str]:
+    """Read the saved modules that `add_meaning` has recorded for this name. With two, a file cannot say which."""
     path = store.private_folder(store.SAVED, create=False) / store.filename_for(module, name, ".txt")
     return set(path.read_text(encoding="ascii").split()) if path.is_file() else set()
 
 
 def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object:
     """Find a name that a generated module does not have among this process's definitions.
+
+    The first of these that applies is the answer:
+
+    1. What nbsafe 0.1 or 0.2 left in the store for the name.
+    2. This process's own function or class of that name.
+    3. An error, if the file holds only the name and that has stood for several saved modules.
+    4. The saved module's object, for which that module's source is run.
 
     `pickle.whichmodule` and others ask every module for names that it may not have. So an error other than
     `AttributeError` is raised only for a name that the module offers, or for the first that is asked after its import.
@@ -121,7 +135,10 @@ def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object
 
 
 def own_definition(name: str) -> object | None:
-    """Find the function or class that this process's notebook or script has defined under that name."""
+    """Find the function or class that this process's notebook or script has defined under that name.
+
+    Failing that, one that it has received as a worker will do. None if there is neither.
+    """
     found = getattr(sys.modules.get("__main__"), name, None)
     if registry.is_portable(found) or getattr(found, "__module__", None) in ("__main__", "__mp_main__"):
         return found
@@ -129,7 +146,7 @@ def own_definition(name: str) -> object | None:
 
 
 def _source_of(module: str) -> bytes | None:
-    """Read a saved module, or else the module that a portable cell gets, which has no constants."""
+    """Read a saved module, or else the module that a portable cell gets, which has no constants. None if neither."""
     filename, known = modules.module_filename(module), _Sources.here().by_file
     for folder in (store.SAVED, store.MODULES):
         if filename not in known and (source := store.read_checked(folder, filename)) is not None:
@@ -138,7 +155,11 @@ def _source_of(module: str) -> bytes | None:
 
 
 def run_saved_module(module: ModuleType) -> None:
-    """Run a module's source a statement at a time, so that one which fails costs only the names that it binds."""
+    """Run a module's source a statement at a time, so that one which fails costs only the names that it binds.
+
+    Those names end up unbound, as do the values that the save left out. Code that uses one gets the reason from
+    `_Builtins`. Raises `ModuleNotFoundError` if the store has no such module.
+    """
     name, namespace = module.__name__, vars(module)
     if (source := _source_of(name)) is None:
         raise ModuleNotFoundError(
@@ -164,6 +185,7 @@ def run_saved_module(module: ModuleType) -> None:
                 exec(code, namespace)
             except Exception as error:
                 failures.update(dict.fromkeys(_spoiled_by(statement, namespace), error))
+    # Take out the placeholders, and tag the module's own functions and classes so that they can go to workers.
     for variable, value in list(namespace.items()):
         if type(value) is Placeholder:  # unbound is safer: `if value is None` would pass a placeholder by
             failures[variable] = NotPortableError(value._problem)
@@ -176,7 +198,10 @@ def run_saved_module(module: ModuleType) -> None:
 
 
 def _spoiled_by(statement: ast.stmt, namespace: dict[str, Any]) -> list[str]:
-    """List the names that a failed statement would have bound, changed or registered on."""
+    """List the names that a failed statement would have bound, changed or registered on.
+
+    If `Model.scale = ...` fails, `Model` is spoiled: it would work, but not as it did in the notebook.
+    """
     bound, module = bound_names(statement), namespace["__name__"]
     read = [name for name in names_read_at_once([statement]) if type(namespace.get(name)) is not Placeholder]
     own = [name for name in read if getattr(namespace.get(name), "__module__", None) == module]
@@ -192,6 +217,7 @@ class _Builtins(dict[str, Any]):
         self.refuse(name)
 
     def refuse(self, name: str) -> NoReturn:
+        """Raise the error that says why the module lacks this name: it was not saved, or its statement failed."""
         error = self.failures.get(name)
         if error is None:
             raise NameError(f"name {name!r} is not defined: it was not saved with this code. {_ADVICE}")
@@ -201,7 +227,12 @@ class _Builtins(dict[str, Any]):
 
 
 class SavedTag(str):
-    """The `__module__` of a saved module's function or class. It takes the source along to workers."""
+    """The `__module__` of a saved module's function or class. It takes the source along to workers.
+
+    A worker may have no access to the store. So where a pickle carries code, this string pickles as a call with the
+    text of its module, and of those that it imports. In a file it is the usual choice of `reduce_choice`, and below
+    protocol 4 it is plain text.
+    """
 
     name: str
 
@@ -233,5 +264,6 @@ class SavedTag(str):
 
 @entry_point
 def receive_saved_module(module: str, sources: dict[str, bytes]) -> str:
+    """Keep the sources that a `SavedTag` brought, and give the name of the module that pickle is about to import."""
     _Sources.here().by_file.update(sources)
     return module

@@ -51,7 +51,11 @@ _RISK = "the file may open only where its cell has run"
 
 
 def reduce_module(definition: Definition, path: Path) -> tuple[Any, ...]:
-    """Give the call that tells an unpickler in which module to look for this part of the definition."""
+    """Give the call that tells an unpickler in which module to look for this part of the definition.
+
+    It stands in the pickle where the module's name would. The saved module is written as a side effect. If pickle would
+    refuse the object unmarked, this raises `PicklingError` too.
+    """
     if not is_saved_by_name(definition, path):
         name = getattr(definition.parts[path], "__qualname__", definition.name)
         raise pickle.PicklingError(
@@ -62,8 +66,9 @@ def reduce_module(definition: Definition, path: Path) -> tuple[Any, ...]:
 
 
 def is_saved_by_name(definition: Definition, path: Path) -> bool:
-    """False where pickle would refuse the object unmarked: a function that has been replaced, or one inside a wrapper.
+    """Whether a file can hold this part of a definition as a name alone.
 
+    False where pickle would refuse the object unmarked: a function that has been replaced, or one inside a wrapper.
     An object of a class that has been edited since is allowed. It opens as one of the present class.
     """
     if path in definition.homes or modules.name_in_pickles(definition) != definition.name:
@@ -73,7 +78,10 @@ def is_saved_by_name(definition: Definition, path: Path) -> bool:
 
 
 def reduce_object(definition: Definition) -> tuple[Any, ...]:
-    """The same for an object that pickle does not save by name of its own accord, such as a ufunc."""
+    """Reduce an object that pickle does not save by name of its own accord, such as a ufunc, to a look-up by name.
+
+    The module is chosen as in `reduce_module`.
+    """
     choose, arguments = reduce_module(definition, ())
     return getattr, (OnLoad(importlib.import_module, OnLoad(choose, *arguments)), definition.name)
 
@@ -124,6 +132,7 @@ class _LastSave:
         self._state = self._read(save.namespace)
 
     def still_holds(self, moment: object, namespace: dict[str, Any]) -> bool:
+        """Whether the writer would give the same module again, and its file is still in the store."""
         return moment == self._moment and self._read(namespace) == self._state and os.path.exists(self._file)
 
     def _read(self, namespace: dict[str, Any]) -> list[object]:
@@ -146,7 +155,10 @@ class _Saves(InheritedState):
 
 
 def saved_module(definition: Definition) -> str:
-    """Write the module that has this definition with its present constants, and give the module's name."""
+    """Write the module that has this definition with its present constants, and give the module's name.
+
+    A fault in the writer must not break the user's save. The name is then that of the definition's generated module.
+    """
     with surviving(f"saving `{definition.name}`", _RISK):
         origin = origin_for(definition.owner)
         moment = origin.revision, constants.catch_up(origin.session)
@@ -159,7 +171,10 @@ def saved_module(definition: Definition) -> str:
 
 
 def _outline(value: Any) -> object:
-    """Give something that is equal for as long as the value would be written in the same way."""
+    """Give something that is equal for as long as the value would be written in the same way.
+
+    All values that have no expression give False, since all are left out alike. `ABSENT` gives True.
+    """
     expression = None if value is ABSENT else expression_of(value, parts.is_code)
     if expression is None:
         return value is ABSENT
@@ -184,7 +199,10 @@ class _Save(ModuleNeeds):
         self._modules: dict[Definition, str] = {}
 
     def find_source(self, value: object, name: str) -> ValueSource:
-        """This is the one place that decides whether a value reaches the store."""
+        """Say how a value can be written, allowing only constants. Any other gets no expression, and is left out.
+
+        This is the one place that decides whether a value reaches the store.
+        """
         source = super().find_source(value, name)
         if source.expression is None or constants.is_constant(name, source.expression.literals):
             return source
@@ -196,7 +214,10 @@ class _Save(ModuleNeeds):
         return super().read_definition(definition)
 
     def add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
-        """Always by its value: a task has that and not the variable, and must write the same module as the kernel."""
+        """Have a default or the like written by its value, even where a variable still holds that.
+
+        A task has the value and not the variable, and must write the same module as the kernel.
+        """
         statement.sites.append((node, value))
 
     def of(self, need: Need) -> list[Need]:
@@ -208,7 +229,12 @@ class _Save(ModuleNeeds):
         return self.edges[need]
 
     def _must_stay_one(self, name: str) -> bool:
-        """Whether all that use this variable must share a module. Each module has its own list, or its own sentinel."""
+        """Whether all that use this variable must share a module. Each module has its own list, or its own sentinel.
+
+        SEEN = []
+        def note(x): SEEN.append(x)
+        def count(): return len(SEEN)    # in a module of its own, it would never see what `note` adds
+        """
         value = self.value_of(name)
         return name in self.changed_names or (type(value) is object and value is not ABSENT)
 
@@ -234,7 +260,10 @@ class _Save(ModuleNeeds):
         return sorted((each for each in reached if definition in self._reach(each)), key=_order)
 
     def _has_own_module(self, definition: Definition) -> bool:
-        """Whether other modules import it. One that has been replaced could not be imported by its name."""
+        """Whether other modules import this definition, and do not repeat it: it is a class, or in a circle with one.
+
+        One that has been replaced could not be imported by its name.
+        """
         is_with_a_class = any(each.kind == "class" for each in self._circle(definition))
         return is_with_a_class and bool(definition.parts) and _has_its_name(definition)
 
@@ -247,7 +276,11 @@ class _Save(ModuleNeeds):
         return self._modules[definition]
 
     def write(self, roots: Sequence[Need], title: str) -> str:
-        """Write a module for these, and give its name."""
+        """Write a module for these and all that they need to the store, and give its name.
+
+        The name ends in a digest of the text. The modules that it imports are written first. If the store cannot be
+        written to, the user is told, and the name is given all the same.
+        """
         elsewhere: dict[Definition, str] = {}
 
         def needs_here(need: Need) -> Iterable[Need]:
@@ -272,17 +305,26 @@ def _order(definition: Definition) -> tuple[int, int]:
 
 
 def _has_its_name(definition: Definition) -> bool:
-    """A worker binds the name of an argument's class only if some code reads that name."""
+    """Whether the definition's name still means it, or is not bound at all.
+
+    A worker binds the name of an argument's class only if some code reads that name.
+    """
     return definition.namespace.get(definition.name, definition.obj) is definition.obj
 
 
 def _names_used_by(definition: Definition) -> set[str]:
-    """Its source is searched as well, since a default's expression is in no record."""
+    """Give the globals that a definition may use, erring towards too many.
+
+    Every word of its source is included, since a default's expression is in no record.
+    """
     return {*usage_of_definition(definition).reads, *re.findall(r"\w+", definition.source)}
 
 
 class _SavedModule(ModuleWriter):
-    """`elsewhere` gives the saved modules from which it imports some of its definitions."""
+    """The writer for a save. It leaves out any value that is no constant.
+
+    `elsewhere` gives the saved modules from which it imports some of its definitions.
+    """
 
     def __init__(self, save: _Save, reached: list[Need], elsewhere: dict[Definition, str]) -> None:
         super().__init__(save, reached)

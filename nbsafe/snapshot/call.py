@@ -110,7 +110,7 @@ class Call:
         """Add a snapshot to the call. Unless it must be `whole`, it leaves out what forked workers have inherited."""
         # A worker that renews its globals for each task needs their pickles, even if it was forked with them.
         leaves_out = self.delivery == FORK and not whole and not self.route.copies_globals
-        inherited = forks.inherited_by(self.route.pool, origin) if leaves_out else frozenset()
+        inherited = forks.inherited_by(self.route.pool) if leaves_out else frozenset()
         taken = snapshots.take(origin, self.delivery, roots, inherited)
         if origin in self.snapshots:  # values that the call has taken already stand
             nodes = self._nodes.get(origin) or self._nodes.setdefault(origin, self.nodes_of(origin).copy())
@@ -131,9 +131,10 @@ class Call:
     # Making tasks
 
     def task(self, work: Work, function: object, arguments: Sequence[object], size: int = 1) -> Task | None:
-        """Wrap what a pool was about to send. None if it can go as it is.
+        """Wrap what a pool was about to send in a `Task`. None if it needs nothing of nbsafe's, and can go as it is.
 
-        `function` and `arguments` are the user's own objects inside it, for `size` of the call's items.
+        `function` and `arguments` are the user's own objects inside it, for `size` of the call's items. They are passed
+        beside `work` because a library may have wrapped them, as `Pool.map` does with each chunk.
         """
         first = self.count_items(size)
         pickled_work, may_be_portable = self._take_work(work, function, arguments)
@@ -157,9 +158,11 @@ class Call:
         """
         if not registry.any_portable():
             return work, False
+        # The tasks of a map share one function, so it is searched once.
         if function is not self._latest_function[0]:
             self._latest_function = function, search([function])
             self._take(self._latest_function[1])
+        # A sample will not do once the snapshots hold groups: any argument may be an object that a global holds too.
         is_whole = self.must_search_arguments or self._shared is not None
         found = search(arguments, width=None if is_whole else _SAMPLE)
         self._take(found)
@@ -180,7 +183,10 @@ class Call:
         )
 
     def surroundings(self) -> tuple[list[Surrounding], bytes]:
-        """Give what surrounds the call's next task, and its pickle. A portable call makes these once."""
+        """Give what surrounds the call's next task, and its pickle. A portable call makes these once.
+
+        Until the call is portable they are not kept, since a later task may make it so and need more of them.
+        """
         if not self.is_portable:
             return (found := self.surround(None)), pickle.dumps(found)
         if self._surroundings is None:
@@ -204,6 +210,7 @@ class Call:
             self._keep_files()
 
     def _keep_files(self) -> None:
+        """Hand each waiting `done` to the spool, which holds the snapshots, and so their files, until it is true."""
         while self._files_needed_until:
             spool.keep_until(self._files_needed_until.pop(), self.snapshots)
 
@@ -219,10 +226,16 @@ class Call:
 
 
 def globals_read_by(function: FunctionType) -> tuple[str, ...]:
-    """Give the roots for a function that goes by value."""
+    """Give the keys of the globals that a function reads. They are its roots when it goes by value.
+
+    Such a function, a lambda for instance, has no definition from which a snapshot could start.
+    """
     return tuple(GLOBAL + name for name in usage_of(function.__code__).reads)
 
 
 def _is_passed_on(owner: object) -> bool:
-    """A Dask scheduler or worker sends a definition on with the values that it came with, and takes no snapshot."""
+    """Whether this process only relays the notebook's definitions, as a Dask scheduler or worker does.
+
+    It sends a definition on with the values that it came with, and takes no snapshot.
+    """
     return isinstance(owner, Receiver) and owner.is_on_cluster

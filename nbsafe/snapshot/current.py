@@ -35,7 +35,7 @@ _UNKNOWN = Purpose()
 
 
 class _Variable(ProcessState):
-    """A forked child has a new one: it may have been forked in the middle of a call."""
+    """Holds the context variable. A forked child has a new one: it may have been forked in the middle of a call."""
 
     def __init__(self) -> None:
         self.purpose: ContextVar[Purpose] = ContextVar("nbsafe_purpose", default=_UNKNOWN)
@@ -85,7 +85,8 @@ def is_starting_a_process() -> bool:
 def is_for_own_workers(message: tuple[object, ...]) -> bool:
     """In a worker: whether a message is a task for a pool that it has started, rather than a result.
 
-    Workers have no adapters to say so.
+    Workers have no adapters to say so. The signs are a `_CallItem`, in which an executor sends a task; the thread that
+    runs `Pool._handle_tasks`; and a process that is being started.
     """
     feeder = getattr(threading.current_thread(), "_target", None)
     is_task = any(type(each).__name__ == "_CallItem" for each in message)

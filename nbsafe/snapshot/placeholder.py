@@ -64,7 +64,11 @@ class BrokenNamespace(dict[str, Any]):
 
 
 def broken_class(name: str, problem: str) -> type:
-    """Make a class whose instances can be unpickled, whatever their state, but not used."""
+    """Make a stand-in for a class that could not be made here. Its instances can be unpickled, but not used.
+
+    A task's arguments may hold instances of it, with any state. So it accepts all that an unpickler does to a new
+    object: `__new__`, `__setstate__`, and adding items. Calling the class gives a placeholder.
+    """
 
     def ignore(*args: object, **kwargs: object) -> None:
         pass

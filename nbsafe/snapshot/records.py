@@ -106,7 +106,11 @@ class Value(NamedTuple):
 
 
 class Node(NamedTuple):
-    """One definition or value. `needs` and `reaches` are the keys of other nodes."""
+    """One definition or value. `needs` and `reaches` are the keys of other nodes.
+
+    A global that is a list needs the group that holds the list, and cannot be bound without it. A function only
+    reaches the globals that it reads: it can be made without them, and sees their new values without being made again.
+    """
 
     version: str
     since: int  # the sender's clock when it first saw this version
@@ -128,6 +132,7 @@ class Reference(NamedTuple):
     is_current: bool  # as opposed to one that its name no longer means
     made_as: tuple[str, int] | None = None  # in a plain pickle that need not be repeatable: the real session and serial
     is_copy: bool = False  # in a plain pickle: its pickler sends an unmarked function with a copy of its globals
+    lacks_data: bool = False  # in a plain pickle: the opener's `__main__` is to supply the data in its globals
 
 
 class Snapshot(NamedTuple):
@@ -148,7 +153,10 @@ def serial_in(key: str) -> int:
 
 
 def lineage(group: str) -> list[str]:
-    """Return a group's key, and those of the groups that it was split from, nearest first."""
+    """Return a group's key, and those of the groups that it was split from, nearest first.
+
+    For "o:a/1/2" that is ["o:a/1/2", "o:a/1", "o:a"]. A process that has any of these has the group's objects.
+    """
     keys = [group]
     while "/" in keys[-1]:
         keys.append(keys[-1].rpartition("/")[0])
@@ -167,6 +175,7 @@ def size_of(node: Node) -> int:
 
 
 def require_known_format(version: int) -> None:
+    """Refuse a pickle that a newer nbsafe wrote, and tell the user what to install."""
     if version > FORMAT:
         raise NotPortableError(
             f"this was pickled by a newer nbsafe (format {version}; this one reads up to format {FORMAT}). "

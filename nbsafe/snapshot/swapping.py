@@ -39,7 +39,7 @@ def leading_to(targets: Iterable[int], objects: dict[int, Any]) -> set[int]:
 
 
 def _held_by_array(array: Any) -> list[Any]:
-    """The garbage collector does not look into arrays."""
+    """Return an array's attributes and, with `dtype=object`, its elements. The garbage collector lists no elements."""
     return [*own_variables(array).values(), *(arrays.raw_bytes(array).tolist() if array.dtype.hasobject else ())]
 
 
@@ -58,6 +58,7 @@ def swapped(
     copied = [objects[identity] for identity in on_the_way - replacements.keys()]
     cells = [each for each in copied if type(each) is CellType]
     functions = [each for each in copied if type(each) is FunctionType]
+    # Make all the cells and functions first, and fill them afterwards: a function may be in its own closure.
     memo.update({id(cell): CellType() for cell in cells})
     for function in functions:
         closure = tuple(memo.get(id(cell), cell) for cell in function.__closure__ or ())

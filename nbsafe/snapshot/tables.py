@@ -29,6 +29,7 @@ def encode(nodes: Mapping[str, Node], always: Iterable[str]) -> tuple[bytes, tup
 
 
 def _value_fields(value: Any, large: dict[LargeBytes, int]) -> tuple[Any, ...]:
+    """Turn a `Value` into plain tuples. A large pickle is added to `large`, and its position there takes its place."""
     pickled = value.pickled
     if pickled and isinstance(pickled.data, LargeBytes):
         pickled = pickled._replace(data=large.setdefault(pickled.data, len(large)))
@@ -47,6 +48,7 @@ def decode(snapshot: Snapshot) -> tuple[dict[str, Node], tuple[str, ...]]:
 
 
 def _value_from(fields: Any, snapshot: Snapshot) -> Value:
+    """Undo `_value_fields`."""
     pickled, member, slot, *rest = fields
     if pickled is not None:
         data, *details = pickled

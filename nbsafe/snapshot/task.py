@@ -150,7 +150,10 @@ class Task:
 
     @staticmethod
     def for_kernel(work: Work) -> Work:
-        """Give one of the task's items in a form that the kernel can run."""
+        """Give one of the task's items in a form that the kernel can run.
+
+        This one changes nothing. An adapter whose library wraps its items has its own.
+        """
         return work
 
     def answered(self, succeeded: bool, outcome: object, size: int) -> None:
@@ -237,4 +240,5 @@ def _prepare(pickled_surroundings: bytes) -> None:
 
 
 def _load(work: Work, pickled_surroundings: bytes, own: Sequence[Surrounding], number: int, first: int | None) -> Task:
+    """In a worker: the last step of loading a task. The call's surroundings come before the task's own."""
     return Task(work, [*load_surroundings(pickled_surroundings), *own], number, first)

@@ -26,7 +26,7 @@ _PATIENCE = 0.2  # seconds for which the start of a line waits for its end, so t
 _current: contextvars.ContextVar[CallingCell] = contextvars.ContextVar("nbsafe_calling_cell")
 
 
-class _Cells(ProcessState):
+class _CallingCells(ProcessState):
     def __init__(self) -> None:
         self.numbers = itertools.count()
         self.by_number: dict[int, CallingCell] = {}
@@ -36,7 +36,7 @@ class _Cells(ProcessState):
 
 def now(shell: Any) -> CallingCell:
     """Give the calling cell for a call that is being made on this thread. A loop's calls share one."""
-    cells = _Cells.here()
+    cells = _CallingCells.here()
     place = shell.execution_count, shell.display_pub, getattr(shell, "parent_header", None), sys.stdout, sys.stderr
     latest_place, cell = cells.latest
     if cell is None or place != latest_place:
@@ -48,7 +48,7 @@ def now(shell: Any) -> CallingCell:
 
 def numbered(number: int) -> CallingCell:
     """Give the calling cell that a worker's message names, or the latest if that one is no longer kept."""
-    cells = _Cells.here().by_number
+    cells = _CallingCells.here().by_number
     return cells.get(number) or cells[max(cells.copy())]
 
 
@@ -59,7 +59,7 @@ def current() -> CallingCell:
 
 def redraw_all() -> None:
     """Bring every cell's unfinished lines up to date. The mailbox's thread calls this at each tick."""
-    for cell in list(_Cells.here().unsettled):
+    for cell in list(_CallingCells.here().unsettled):
         cell.run(cell.show_unfinished_lines)
 
 
@@ -103,7 +103,7 @@ class CallingCell:
             self._write_now(stream, lines + newline + (rest if is_last else ""), writer)
         if rest and not is_last:
             self._unfinished[stream, writer] = without_overdrawn(rest), time.monotonic() if newline else since
-            _Cells.here().unsettled[self] = None
+            _CallingCells.here().unsettled[self] = None
         elif "\r" in earlier:
             self.show_unfinished_lines()
 
@@ -118,7 +118,7 @@ class CallingCell:
                 self._write_now(stream, text, writer)
         self._bars.show("\n".join(filter(str.strip, bars)))
         if not self._unfinished:
-            _Cells.here().unsettled.pop(self, None)
+            _CallingCells.here().unsettled.pop(self, None)
 
     def _write_now(self, name: str, text: str, writer: object) -> None:
         """Write to the cell's stream.

@@ -85,6 +85,50 @@ def test_plain_dill_gives_the_kernel_its_own_function_and_others_the_values(note
     assert elsewhere(notebook, f"import dill; print(dill.loads({notebook.value('live')!r})('walnut'))") == "(['wa'], 1)"
 
 
+@needs("dill")
+def test_a_file_of_plain_dills_has_the_code_and_reads_the_openers_variables(notebook):
+    notebook.portable("""
+        import math
+        PASSWORD, WIDTH = "hunter2", 2
+        def root(x): return math.sqrt(x)
+        class Model:
+            def log_in(self): return PASSWORD
+            def size(self): return root(WIDTH)
+    """)
+    notebook.run("import dill\nwith open('model.dill', 'wb') as file: dill.dump(Model(), file)")
+    assert b"hunter2" not in (notebook.folder / "model.dill").read_bytes()
+    assert notebook.value("type(dill.loads(open('model.dill', 'rb').read())) is Model")
+    script = """
+        import dill
+        model = dill.loads(open("model.dill", "rb").read())
+        print([model.size() for globals()["WIDTH"] in (4, 9)])
+        try: model.log_in()
+        except NameError as error: print(error)
+    """
+    assert elsewhere(notebook, script).splitlines() == ["[2.0, 3.0]", "name 'PASSWORD' is not defined"]
+
+
+def test_of_an_unused_set_up_cell_it_holds_only_imports_and_options(notebook):
+    pytest.importorskip("numpy")
+    cells = """
+        # %% setup
+        import numpy as np
+        try:
+            open("made_by_setup.txt", "w").write("hunter2")
+            import absent as maths
+        except ImportError:
+            import math as maths
+        np.set_printoptions(precision=2)
+        np.save("made_by_setup.npy", [])
+        # %% portable
+        def shown(): return str(np.array([maths.pi]))
+    """
+    play(notebook, cells)
+    data = notebook.value("__import__('cloudpickle').dumps(shown)")
+    assert b"hunter2" not in data and b"made_by_setup" not in data
+    assert elsewhere(notebook, f"import pickle; print(pickle.loads({data!r})())") == "[3.14]"
+
+
 def test_it_holds_only_the_set_up_that_its_code_uses(notebook):
     cells = """
         # %% setup

@@ -163,6 +163,19 @@ def test_constants_are_saved_and_other_values_are_named_when_used(notebook, savi
     notebook.run("del max")
 
 
+def test_dates_and_decimals_are_constants_only_as_other_numbers_are(notebook):
+    notebook.portable("""
+        import datetime, decimal, pickle
+        SPAN = [datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)]
+        ROOTS = [1j, 2j]
+        PRICES = [decimal.Decimal(n) / 8 for n in range(50)]
+        def span(): return (SPAN[1] - SPAN[0]).days, ROOTS
+        def prices(): return len(PRICES)
+    """)
+    span, prices = opened(notebook, "pickle.dumps((span, prices))", "pickle.loads(it)[0]()", "pickle.loads(it)[1]()")
+    assert span == "(366, [1j, 2j])" and prices.startswith("NotPortableError") and "PRICES" in prices
+
+
 def test_each_file_keeps_its_constants_and_unchanged_classes_stay_one(notebook):
     notebook.portable("""
         import enum, pickle, random

@@ -118,7 +118,7 @@ class _Cluster:
                     del self.users[name]
 
 
-class _Clusters(ProcessState):
+class _ClustersWithValues(ProcessState):
     def __init__(self) -> None:
         self.by_client: WeakKeys[_Cluster] = WeakKeys()
         self.by_scheduler: dict[object, _Cluster] = {}
@@ -134,7 +134,7 @@ def _is_running(client: Any) -> bool:
 
 def meet(client: Any) -> None:
     """Note a client's cluster. A value goes by name only if all have it: a local scheduler does not say which it is."""
-    clusters = _Clusters.here()
+    clusters = _ClustersWithValues.here()
     if (cluster := clusters.by_client.get(client)) is None:
         for large in list(clusters.named):
             large.name = ""
@@ -148,17 +148,17 @@ def share(client: Any, values: Iterable[LargeBytes]) -> None:
     """Give the values to every cluster. Each that arrives gets a name, and is pickled as that from then on."""
     for large in [each for each in values if not each.name and len(each.content) >= _WORTH_SHARING]:
         name = f"nbsafe-value-{xxhash.xxh3_128_hexdigest(large.content)}"
-        clusters = _Clusters.here().running()
+        clusters = _ClustersWithValues.here().running()
         for cluster in clusters:
             cluster.deliver(name, large, client)
         if clusters and all(cluster.has(name) for cluster in clusters):
             large.name = name
-            _Clusters.here().named.add(large)
+            _ClustersWithValues.here().named.add(large)
 
 
 def keep_for(client: Any, call: Call, futures: Any) -> None:
     """Keep a call's values for its futures. A task may run again, if a worker dies, while the scheduler knows it."""
-    cluster, values = _Clusters.here().by_client.get(client), call.large_values()
+    cluster, values = _ClustersWithValues.here().by_client.get(client), call.large_values()
     if cluster is None or not values:
         return
     found = list(futures.values()) if isinstance(futures, dict) else futures if isinstance(futures, list) else [futures]

@@ -54,10 +54,10 @@ class Publisher:
         self._file = ModuleFile(files, code.source, code.module_namers)
         self._setup: _RunningSetup | None = None
 
-    def observe(self, index: int, flags: int) -> _Statement:
+    def observe(self, index: int, flags: int) -> _PortableRun:
         """Starts to watch a statement that is about to run."""
         names = Names(self._origin)
-        statement = _Statement(self, self._code, index, flags, names, self._code.binds if self._setup else ())
+        statement = _PortableRun(self, self._code, index, flags, names, self._code.binds if self._setup else ())
         if self._setup is None:  # workers run all of a set-up cell, so its libraries keep their own entries
             statement.kept_entries = KeptEntries(statement.candidate.statement, names)
         return statement
@@ -65,7 +65,7 @@ class Publisher:
     def publish_recalled(self, recalled: Recollection) -> Definition | None:
         """Publishes a statement that ran earlier, by showing a witness the values that it saw then."""
         names = Names(self._origin, recalled.names)
-        statement = _Statement(self, self._code, recalled.recording.index, recalled.recording.flags, names, ())
+        statement = _PortableRun(self, self._code, recalled.recording.index, recalled.recording.flags, names, ())
         statement.given.identities.update(recalled.attached)
         statement.given.altered = recalled.altered
         for number, value in recalled.sites.items():
@@ -75,7 +75,7 @@ class Publisher:
             statement.given.inputs[name].let_go()
         return definition
 
-    def publish(self, statement: _Statement, made: Any) -> Definition | None:
+    def publish(self, statement: _PortableRun, made: Any) -> Definition | None:
         """Makes the definition of a statement that has just made `made`, and publishes it.
 
         Gives None if the statement turns out not to be a definition. What it made then travels as a value. So it is
@@ -172,7 +172,7 @@ class Publisher:
         table[key] = definition
 
 
-class _Statement:
+class _PortableRun:
     """One run of a statement that is to be published: the observer that the recorder reports to in portable code.
 
     It has no witness if the statement, now that its names can be looked up, is neither a maker nor a registrar.

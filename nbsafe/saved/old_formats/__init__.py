@@ -15,7 +15,10 @@ from nbsafe.definitions import store
 
 
 def find_stored(module: str, name: str) -> tuple[object] | None:
-    """Open a name whose snapshot is in the store, as `torch.save` left it. The object comes in a tuple."""
+    """Open a name whose snapshot is in the store, as `torch.save` left it.
+
+    The object comes in a tuple. None means that the store has nothing for this name.
+    """
     saved = store.read_checked(store.VALUES, store.filename_for(module, name, ".pickle"))
     if saved is None:
         return None

@@ -44,6 +44,8 @@ _RENAMED = {
 
 
 class _FormerModule(ModuleType):
+    """Stands for a module that an old file imports, and answers each name with the function that does its job."""
+
     def __getattr__(self, name: str) -> object:
         if name in _OLD_VERSIONS:
             return pkgutil.resolve_name(f"nbsafe.saved.old_formats.snapshots:{name}")

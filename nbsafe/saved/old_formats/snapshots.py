@@ -103,6 +103,7 @@ def _open(reference: Fields, fields: Fields | None, load: set[int] | None) -> tu
 
 
 def _open_in_replica(notebook: str, snapshot: Snapshot, load: set[int], key: str = "") -> Any:
+    """Open a converted snapshot in a replica, which borrows from the notebook only what is safe to share."""
     nodes = tables.decode(snapshot)[0]
 
     def lend(recipe: Recipe) -> Definition | None:
@@ -148,6 +149,7 @@ def _is_same(reached: dict[str, Node], replica: Any, own: Definition) -> bool:
 
 
 def _is_equal(first: object, second: object) -> bool:
+    """Whether two values are known to be alike. Any two pieces of code pass, and other values only if plain data."""
     if first is second or (parts.is_code(first) and parts.is_code(second)):
         return True
     return parts.is_plain_data(first) and parts.is_plain_data(second) and pickle.dumps(first) == pickle.dumps(second)
@@ -157,7 +159,10 @@ def _is_equal(first: object, second: object) -> bool:
 
 
 def _converted(fields: Fields, roots: Iterable[str]) -> Snapshot:
-    """Whatever its delivery was, it becomes a copy. A file that a Dask task saved then keeps its own values too."""
+    """Turn an old snapshot's fields into a `Snapshot`, without the set-up cells that `roots` do not need.
+
+    Whatever its delivery was, it becomes a copy. A file that a Dask task saved then keeps its own values too.
+    """
     _, table, large, leaves = fields
     rows, always, *version = pickle.loads(table if isinstance(table, bytes) else table.read())
     nodes = _from_format_2(rows, large) if version else _from_format_1(rows, large)
@@ -172,6 +177,7 @@ def _recipe(fields: Fields, **changes: Any) -> Recipe:
 
 
 def _pickled(fields: Fields | None, large: Fields) -> Pickled | None:
+    """Convert one pickle's record. In place of large data it had a position in the snapshot's `large`."""
     if fields is None:
         return None
     named = dict(zip(_PICKLED, fields, strict=False))
@@ -194,7 +200,10 @@ def _from_format_2(rows: dict[str, Any], large: Fields) -> dict[str, Node]:
 
 
 def _from_format_1(rows: dict[str, Any], large: Fields) -> dict[str, Node]:
-    """There a recipe held most of its inputs itself, and values that shared an object each held a tuple of them all."""
+    """Convert the rows of format 1 to nodes, adding the nodes for inputs and groups that it did without.
+
+    There a recipe held most of its inputs itself, and values that shared an object each held a tuple of them all.
+    """
     nodes = {}
     for key, (version, since, needs, reaches, fields) in rows.items():
         body: Recipe | Value
@@ -219,6 +228,7 @@ def _from_format_1(rows: dict[str, Any], large: Fields) -> dict[str, Node]:
 
 
 def _group_of(rows: list[Fields], pickled: Pickled | None, since: int) -> Node:
+    """Make the group for values that shared one pickle. It needs all that any of them did."""
     versions, _, needs, _, bodies = zip(*rows, strict=True)
     holds_functions = any(holds for _, _, _, holds, _ in bodies)
     held = tuple(dict.fromkeys(need for each in needs for need in each))

@@ -1,6 +1,14 @@
 """The source of a small value, such as `{"root": pathlib.Path("data"), "loss": huber}`.
 
-It runs none of the user's code and gives up early on anything large, so a save can try it on every variable.
+It runs none of the user's code and gives up early on anything large, so a save can try it on every variable. It knows:
+
+- numbers, strings and bytes, and the built-in containers;
+- functions, classes and modules that can be imported, or that the written module will have;
+- paths, patterns, ranges, enum members, partials, dates, decimals and a few other small objects of libraries;
+- NumPy's numeric scalars, dtypes and small arrays;
+- instances of portable classes that are no more than their attributes.
+
+What a function is called in the module is known only as that is written. So an `Expression` has gaps for such names.
 """
 
 from __future__ import annotations
@@ -74,7 +82,7 @@ def reduce_wrapper(obj: Any) -> tuple[Any, tuple[Any, ...]] | None:
 
 
 class _NoExpression(Exception):
-    pass
+    """Raised at any depth to give up on the whole value."""
 
 
 class _ExpressionWriter:
@@ -103,6 +111,7 @@ class _ExpressionWriter:
         return f"{self.write(function)}({', '.join(arguments)})"
 
     def _gap(self, named: object) -> str:
+        """Give the mark that `Expression.text` replaces with a name. It is set between NULs, which `repr` escapes."""
         self.named.append(named)
         return f"\0{len(self.named) - 1}\0"
 
@@ -111,7 +120,7 @@ class _ExpressionWriter:
         if value is None or value is ... or kind is bool:
             return "..." if value is ... else repr(value)
         if kind is complex:  # its `repr` can lose the sign of a zero
-            return self._call(complex, *self._without_literals([value.real, value.imag]))
+            return self._call(complex, *self._parts_of_number([value.real, value.imag], value))
         if kind is float and not math.isfinite(value):
             return self._call(float, f'"{value}"')
         if kind not in (str, bytes, int, float):
@@ -122,6 +131,7 @@ class _ExpressionWriter:
         return repr(value)
 
     def _name(self, value: Any) -> str | None:
+        """Write what goes by a name: the notebook's code, a module, or a function or class that can be imported."""
         if self._is_code(value):
             return self._gap(value)
         if value is NoneType:
@@ -156,6 +166,7 @@ class _ExpressionWriter:
         return None
 
     def _object(self, value: Any) -> str:
+        """Write any other object whose kind is known. It is the last resort, so it raises `_NoExpression` if not."""
         kind = type(value)
         package = str(kind.__module__).partition(".")[0]
         if kind is object and self._depth == 1:  # a sentinel inside another value would not be the variable's own
@@ -181,11 +192,11 @@ class _ExpressionWriter:
             return self._reduced(value, is_number=package in _PACKAGES_OF_NUMBERS)
         raise _NoExpression
 
-    def _without_literals(self, values: Iterable[object]) -> list[str]:
-        """Write the parts of one number, which no cell need spell out."""
+    def _parts_of_number(self, values: Iterable[object], number: complex = math.nan) -> list[str]:
+        """Write the parts of a date, a `Decimal` or the like. They count as one `number`, by default a computed one."""
         count = len(self.literals)
         texts = self._each(values)
-        del self.literals[count:]
+        self.literals[count:] = [number]
         return texts
 
     def _reduced(self, value: Any, *, is_number: bool) -> str:
@@ -202,7 +213,7 @@ class _ExpressionWriter:
         function, arguments, *state = reduced
         if any(each is not None for each in state):
             raise _NoExpression
-        return self._call(function, *(self._without_literals(arguments) if is_number else self._each(arguments)))
+        return self._call(function, *(self._parts_of_number(arguments) if is_number else self._each(arguments)))
 
     def _numpy_object(self, value: Any) -> str:
         """Write a numeric dtype, scalar or small array."""

@@ -21,7 +21,11 @@ _FAR_BELOW = 10**6  # a line that no cell has
 
 
 class FunctionSource:
-    """A lambda's expression, or a `def` without its decorators."""
+    """A function and its text: a lambda's expression, or a `def` without its decorators.
+
+    A *plain* one is written into the module as it was typed. Any other, such as a closure, is written inside a
+    *maker*, and only its code is taken from there.
+    """
 
     def __init__(self, function: FunctionType, text: str) -> None:
         self.function, self.text = function, text
@@ -57,7 +61,13 @@ class FunctionSource:
         return [(each, repr(ast.unparse(each))) for each in found if each and not isinstance(each, ast.Constant)]
 
     def as_maker(self, name: str) -> str:
-        """Write a function that takes the closure's variables, and returns a function with this one's code."""
+        """Write a function that takes the closure's variables, and returns a function with this one's code.
+
+            def _make_lambda_1(factor):
+                return lambda x: x * factor
+
+        `helpers._closure` gives that code the real variables. Defaults are written as None, and set afterwards.
+        """
         code = self.function.__code__
         text = edited(self.text, [*((each, "None") for each in self._default_nodes()), *self.quoted_annotations()])
         heading = f"def {name}({', '.join(code.co_freevars)}):\n"
@@ -71,7 +81,7 @@ class FunctionSource:
 
 
 def source_of(function: FunctionType) -> FunctionSource | None:
-    """Find the text in its cell that, standing alone, compiles to this function's code."""
+    """Find the text in its cell that, standing alone, compiles to this function's code. None if there is none."""
     code = function.__code__
     cell = "".join(linecache.getlines(code.co_filename))
     try:
@@ -99,7 +109,7 @@ def _text_of(node: Function, cell: str) -> str:
 
 
 def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
-    """Compile the function inside another, which gives it these free variables."""
+    """Compile the function inside another, which gives it these free variables. None if it does not compile."""
     node = copy.deepcopy(node)
     node.lineno = node.end_lineno = _FAR_BELOW  # tells its code from that of its defaults
     node.col_offset = node.end_col_offset = 0
@@ -119,7 +129,11 @@ def _compiled(node: Function, free: tuple[str, ...]) -> CodeType | None:
 
 
 def _is_same(ours: CodeType, theirs: CodeType) -> bool:
-    """A line has one `def` of a name, but may have several lambdas. In a class, names may have been mangled."""
+    """Whether code that was compiled from a candidate's text is the function's own.
+
+    A line has one `def` of a name, but may have several lambdas, so only those have their behaviour compared. For a
+    `def` the names are compared, since in a class they may have been mangled.
+    """
     if ours.co_name == "<lambda>":
         return behaviour_of(ours) == behaviour_of(theirs)
     added = {RESET_LOG, "NameError"}  # to a portable cell's functions, by `notebook/resets.py`

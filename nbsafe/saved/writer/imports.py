@@ -46,7 +46,10 @@ def _is_submodule(package: Any, attribute: str) -> bool:
 
 
 def home_of(obj: object, module: object, name: object) -> tuple[str, str] | None:
-    """Find the module from which any process can import `obj`, and its name there. A whole package is preferred."""
+    """Find the module from which any process can import `obj`, and its name there. None if there is no such module.
+
+    A whole package is preferred to the submodule that defines it. Only modules that are imported already are tried.
+    """
     if not isinstance(module, str) or not isinstance(name, str):
         return None
     package = module.partition(".")[0]
@@ -62,6 +65,7 @@ def home_of(obj: object, module: object, name: object) -> tuple[str, str] | None
 
 
 def package_of(import_line: str) -> str:
+    """Give the top-level package that an import statement names: `scipy` for `from scipy.stats import norm`."""
     return import_line.split()[1].partition(".")[0]
 
 

@@ -48,6 +48,7 @@ class Section:
         self._assignments: list[str] | None = None  # the last block, if it is a run of single lines
 
     def add_block(self, text: str) -> list[str]:
+        """Add a statement that has blank lines around it. Text that is appended to the returned list follows it."""
         self.blocks.append([text])
         self._assignments = None
         return self.blocks[-1]
@@ -60,7 +61,12 @@ class Section:
 
 
 class ModuleWriter(ABC):
-    """`reached` is all that the module must hold, each after what it needs."""
+    """Writes one module: call `write`, and then `text`.
+
+    `reached` is all that the module must hold, each after what it needs. What cannot be written is left out, with all
+    that is made from it, and `missing` says why. A save and an export each have a subclass, which decides what becomes
+    of a value that has no expression.
+    """
 
     def __init__(self, needs: ModuleNeeds, reached: Sequence[Need]) -> None:
         self.needs, self.reached = needs, reached
@@ -96,6 +102,7 @@ class ModuleWriter(ABC):
         definitions = [each for each in self.statements if isinstance(each, Definition)]
         if any(each.recipe.flags for each in definitions):
             self.sections[0].imports.append("from __future__ import annotations")
+        # A generator, so it is used up before the first definition that is no set-up cell.
         early = self._plain_variables()
         for definition in sorted(definitions, key=lambda each: (each.recipe.order, each.recipe.serial)):
             for name in early if definition.kind != "setup" else ():
@@ -131,12 +138,14 @@ class ModuleWriter(ABC):
                 yield name
 
     def _finish_variable(self, name: str) -> None:
+        """Give a variable its present value in the module, or note it as missing."""
         try:
             self.bind(name, self.needs.value_of(name))
         except NotWritable as error:
             self.missing.setdefault(name, str(error))
 
     def _finish_attribute(self, attribute: Attribute) -> None:
+        """Write the line that gives an attribute its present value, or note it as missing."""
         try:
             text = "" if attribute.value is ABSENT else self._text_of(attribute.value, attribute.name, attribute.label)
         except NotWritable as error:
@@ -146,7 +155,7 @@ class ModuleWriter(ABC):
             self.sections[-1].add_line(_assignment(part, attribute, text))
 
     def bind(self, name: str, value: object) -> None:
-        """Make `name` mean `value` from here on."""
+        """Make `name` mean `value` from here on, by an import, a definition or an assignment if it needs one."""
         if value is ABSENT and name == "display":  # IPython puts it among the builtins
             self.sections[-1].imports.append("from IPython.display import display")
         if value is ABSENT or self._is_bound(name, value):
@@ -176,6 +185,7 @@ class ModuleWriter(ABC):
         source = self.needs.source_of(value, name)
         for need in self.needs.of_value(value, name):
             self.write_need(need)
+        # After `b = a`, both names must hold one list in the module too.
         if id(value) in source.mutables:
             for other, bound in self.bound.items():
                 if bound is value:
@@ -232,7 +242,10 @@ class ModuleWriter(ABC):
         self.written[need] = name, block
 
     def write_need(self, need: Need) -> None:
-        """Write it, unless that has been done. If it cannot be written, nor can whatever needs it."""
+        """Write a variable or a statement, after what it needs, unless that has been done.
+
+        Raises `NotWritable` if it cannot be written, and so nor can whatever needs it.
+        """
         if isinstance(need, str):
             return self.bind(need, self.needs.value_of(need))
         if need in self.written:
@@ -241,6 +254,7 @@ class ModuleWriter(ABC):
             raise NotWritable(self._failures[need])
         name = need.name if isinstance(need, Definition) else self._name_for(need)
         label = need.cell if isinstance(need, Definition) and not name else name
+        # It counts as failed while it is being written, so a circle of needs ends in this message.
         self._failures[need] = f"it holds `{label}`, which was made from it"
         try:
             block = self.write_statement(need, name)
@@ -285,7 +299,10 @@ class ModuleWriter(ABC):
         return edited(statement.source, [edit for site in statement.sites for edit in self._site(*site, owner)])
 
     def _site(self, node: ast.expr, value: object, owner: str) -> list[Edit]:
-        """Give the edit that turns `salt=random.random()` into `salt=0.134`, or none if the text is right already."""
+        """Give the edit that turns `salt=random.random()` into `salt=0.134`, or none if the text is right already.
+
+        A *site* is an expression in a statement, such as a default, whose value was kept and is not computed again.
+        """
         typed = " ".join(ast.unparse(node).split())
         text = self._text_of(value, "", f"{owner}: {typed[:40]}")
         tree = ast.parse(text, mode="eval").body
@@ -307,7 +324,7 @@ def _made_by(need: Any) -> object:
 
 
 def _way_to_part(name: str, definition: Definition, path: Path) -> str:
-    """Give an expression for one part of the definition that has this name."""
+    """Give an expression for one part of the definition that has this name, such as `Model.fit` or `f.__wrapped__`."""
     text = name
     for depth, (how, which) in enumerate(path):
         owner, part = definition.parts.get(path[:depth]), definition.parts.get(path[: depth + 1])

@@ -66,7 +66,7 @@ class Statement:
 
 
 class ValueSource(NamedTuple):
-    """How a value can be written."""
+    """How a value can be written. With no `expression`, a save leaves it out, and an export pickles it if it can."""
 
     expression: Expression | None
     code: list[Any]  # the notebook's functions and classes in it, which must be written first
@@ -102,6 +102,7 @@ class ModuleNeeds:
         return [] if value is ABSENT or import_lines(name, value, self.origin) else self.of_value(value, name)
 
     def of_value(self, value: object, name: str) -> list[Need]:
+        """List the code that must be written before an expression or a pickle of this value can be."""
         return [need for code in self.source_of(value, name).code if (need := self.need_for(code)) is not None]
 
     @staticmethod
@@ -111,7 +112,11 @@ class ModuleNeeds:
         return [*(("", value) for _, value in statement.sites), *attributes]
 
     def value_of(self, name: str, then: object = ABSENT) -> object:
-        """Give a global's present value, or the one that a statement saw if that was kept."""
+        """Give a global's present value, or `then`, the one that a statement saw, if that was kept.
+
+        `ABSENT` means that the module need not bind the name: the notebook has not, or it is IPython's own `exit`,
+        `open` or `quit`.
+        """
         value = self.namespace.get(name, ABSENT) if then is ABSENT else then
         return ABSENT if name in _REPLACED_BY_IPYTHON and value is self.origin.shell_values.get(name) else value
 
@@ -141,7 +146,11 @@ class ModuleNeeds:
         return type(obj) not in ATOMS and (is_helper(obj) or self.need_for(obj) is not None)
 
     def need_for(self, obj: Any) -> Need | None:
-        """Give the need that makes this very object, if it is the notebook's code or something imported."""
+        """Give the need that makes this very object, if it is the notebook's code or something imported.
+
+        None means that it must be written as a value, if at all. That goes for a closure, and for another notebook's
+        definition.
+        """
         if found := registry.locate(obj):
             return found[0] if found[0].owner.session == self.origin.session else None
         if type(obj) is FunctionSource:
@@ -185,7 +194,7 @@ class ModuleNeeds:
         return statement
 
     def _read_function(self, source: FunctionSource) -> Statement:
-        """The same for a function of which there is no record. Its present defaults stand for what it saw."""
+        """Put together the statement of a function that has no record. Its present defaults stand for what it saw."""
         usage = usage_of(source.function.__code__)
         if not source.is_plain:
             return Statement("", usage)  # it is written as a maker, and its variables and defaults are values
@@ -196,7 +205,11 @@ class ModuleNeeds:
         return statement
 
     def add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
-        """`def f(gain=GAIN)` stays as it was typed while the variable still holds that object."""
+        """Note that an expression in a statement, such as a default, must give this value when the module runs.
+
+        `def f(gain=GAIN)` stays as it was typed while the variable still holds that object. Otherwise the writer puts
+        the value in the expression's place.
+        """
         present = self.value_of(node.id) if isinstance(node, ast.Name) else ABSENT
         if (
             isinstance(node, ast.Name)
@@ -279,6 +292,10 @@ class _ParsedStatement(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _parse(source: str, kept_sites: frozenset[int]) -> _ParsedStatement:
+    """Parse a definition's statement, and find its kept sites: the expressions whose values were recorded.
+
+    Each is swapped for a constant in the tree, so that the names which only a site reads are not taken for inputs.
+    """
     source = indented(source)
     tree = statements.parse_quietly(source).body[0]
     sites: dict[ast.AST, tuple[int, ast.expr]] = {}  # by the node that stands in for each
@@ -313,8 +330,10 @@ def _typed_values(node: ast.stmt, outer: str) -> Iterator[tuple[str, Step, ast.e
 
 
 def _imported_objects(origin: Origin) -> dict[int, str]:
-    """Find a library's registries and markers, as in `from collections.abc import Iterator
-    from dataclasses import MISSING`."""
+    """Find a library's registries and markers, as in `from dataclasses import MISSING`. Give their names, by id.
+
+    A copy of such an object is no use, so a value that holds one must refer to it by its imported name.
+    """
     values = {name: origin.namespace.get(name) for name in origin.imports.names}
     return {
         id(value): name

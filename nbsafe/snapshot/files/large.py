@@ -40,12 +40,16 @@ class LargeBytes:
         self.name = ""
 
     def read(self) -> Any:
+        """Return the bytes, wherever they are, as a buffer that the caller must not write to."""
         if self.content is not None:
             return self.content
         return _content_on_cluster(self.name) if self.name else self._read_file(mmap.ACCESS_READ)
 
     def writable_copy(self) -> memoryview:
-        """A file is mapped copy-on-write: workers share its pages until they write to them."""
+        """Return the bytes as a private buffer, in which the loaded arrays can lie and be written to.
+
+        A file of 1 MiB or more is mapped copy-on-write if it can be: workers share its pages until they write to them.
+        """
         if self.content is None and self.path is not None:
             return memoryview(self._read_file(mmap.ACCESS_COPY))
         content = self.read()
@@ -53,7 +57,10 @@ class LargeBytes:
         return memoryview(mapping or bytearray(content))
 
     def _map_from_cluster(self, content: Any) -> Any:
-        """Each of a Dask worker's threads loads its own copy of a value. Mapped from one file, they share its pages."""
+        """Write a cluster's value to a file, once in this process, and map that copy-on-write. None if that fails.
+
+        Each of a Dask worker's threads loads its own copy of a value. Mapped from one file, they share its pages.
+        """
         mappings = _Mappings.here()
         try:
             self._file = mappings.files[self.name] = mappings.files.get(self.name) or _NamelessFile(content)
@@ -62,6 +69,7 @@ class LargeBytes:
             return None
 
     def _read_file(self, access: int) -> Any:
+        """Map the file, or read it if it is small or cannot be mapped. A message's link is used if it is there."""
         has_link = bool(self.link) and os.path.exists(f"{self.path}{self.link}")
         path = f"{self.path}{self.link if has_link else ''}"
         with patiently(lambda: open(path, "rb")) as file:  # another reader may be deleting its own link
@@ -87,6 +95,7 @@ class LargeBytes:
         return self if self.path is None and not self.name else LargeBytes(self.read())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle as little as will find the bytes again: a name on the cluster, or a path, or else the bytes."""
         if self.name:
             return named, (self.name,)
         if self.path is not None:
@@ -109,7 +118,10 @@ def instances_of(kind: str) -> list[Any]:
 
 
 def _content_on_cluster(name: str) -> Any:
-    """The kernel registers each large value as a plugin, which Dask gives to every worker once, even a late one."""
+    """Find a large value's bytes in this process's Dask worker or scheduler.
+
+    The kernel registers each large value as a plugin, which Dask gives to every worker once, even a late one.
+    """
     for worker in instances_of("Worker"):
         if name in worker.plugins:
             return worker.plugins[name].content
@@ -120,7 +132,10 @@ def _content_on_cluster(name: str) -> Any:
 
 
 class _NamelessFile:
-    """It stays open while a `LargeBytes` refers to it, and leaves nothing behind if the process is killed."""
+    """A temporary file with no name, which holds a cluster's value so that it can be mapped.
+
+    It stays open while a `LargeBytes` refers to it, and leaves nothing behind if the process is killed.
+    """
 
     file: Any = None
 
@@ -145,7 +160,7 @@ class _Mappings(InheritedState):
         self.files: WeakValues[str, _NamelessFile] = WeakValues()  # by the name of a cluster's value
 
     def map(self, descriptor: int, access: int) -> Any:
-        """Return None if there are too many already."""
+        """Map a whole file. Return None if there are too many already; the caller then makes a copy in memory."""
         if sys.version_info >= (3, 13) and sys.platform != "win32":
             return mmap.mmap(descriptor, 0, access=access, trackfd=False)
         self._open = [each for each in self._open if each() is not None]
@@ -157,7 +172,10 @@ class _Mappings(InheritedState):
 
 
 class _UsedLinks(ProcessState):
-    """Windows deletes no link while any process has the file open, so one that stays is tried again with later ones."""
+    """Deletes the links of messages that have been read.
+
+    Windows deletes no link while any process has the file open, so one that stays is tried again with later ones.
+    """
 
     def __init__(self) -> None:
         self._left: deque[str] = deque()

@@ -30,6 +30,11 @@ _TIME_TO_LOCK = 60  # seconds that the owner of a new folder is given to take it
 
 
 class _Spool(ProcessState):
+    """This process's folder and the files in it. The folder is made at the first use, and again if it has been deleted.
+
+    When a `LargeBytes` is freed, its weak reference only joins `unused`. The file goes at the next `sweep`.
+    """
+
     def __init__(self) -> None:
         self.mutex = threading.RLock()
         self.folder = ""
@@ -104,7 +109,13 @@ def new_folder() -> str:
 
 
 def for_one_message(large: LargeBytes) -> LargeBytes:
-    """Give the file another name, which the message's reader removes. Nothing else tells when it has been read."""
+    """Give the file another name, which the message's reader removes. Nothing else tells when it has been read.
+
+        queue.put(model)    # its snapshot names a file
+        TABLE = None        # the kernel deletes that file, and the message may still be in the queue
+
+    The name is a hard link, so no bytes are copied. Where there can be none, the file stays until the process ends.
+    """
     if large.path is None:
         return large
     spool = _Spool.here()
@@ -180,7 +191,11 @@ def remove_abandoned() -> None:
 
 
 def _is_abandoned(folder: str, *, may_be_running: bool) -> bool:
-    """The system releases a dead process's lock. A process id proves less: it may be reused, or be a container's."""
+    """Whether a folder's owner is dead, which shows in that its lock is free.
+
+    The system releases a dead process's lock. A process id proves less: it may be reused, or be a container's. So it
+    decides only where the file system has no locks, and spares a new folder whose owner may be about to lock it.
+    """
     lock = _lock_of(folder)
     # On Windows, where no process id can be tested, the lock's file shows that the owner has got that far.
     has_locked = lock.path != folder and os.path.exists(lock.path)
@@ -195,5 +210,8 @@ def _is_abandoned(folder: str, *, may_be_running: bool) -> bool:
 
 
 def _lock_of(folder: str) -> FileLock:
-    """Lock the folder itself, since a lock's file could be deleted. Windows cannot, but deletes no open file."""
+    """Return the lock that a folder's owner holds for as long as it lives.
+
+    It is on the folder itself, since a lock's file could be deleted. Windows cannot do that, but deletes no open file.
+    """
     return FileLock(os.path.join(folder, "owner.lock") if sys.platform == "win32" else folder)

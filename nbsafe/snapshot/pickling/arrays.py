@@ -64,6 +64,10 @@ def reduce_mapped_file(array: Any) -> tuple[Any, ...] | None:
 def open_mapped_file(
     filename: str, mode: Any, offset: int, size: int, start: int, dtype: Any, shape: Any, strides: Any, is_memmap: bool
 ) -> Any:
+    """In a worker: map the same file, and make a view of it like the kernel's.
+
+    `offset` and `size` give the mapped part of the file, and `start` the view's first byte within that.
+    """
     import numpy
 
     whole = numpy.memmap(filename, "u1", mode, offset, (size,))
@@ -74,7 +78,7 @@ def open_mapped_file(
 
 
 def is_tensor_type(kind: type) -> bool:
-    """A subclass, such as `Parameter`, reduces to a plain tensor by itself."""
+    """Whether it is `torch.Tensor` itself. A subclass, such as `Parameter`, reduces to a plain tensor by itself."""
     return kind is getattr(sys.modules.get("torch"), "Tensor", None)
 
 

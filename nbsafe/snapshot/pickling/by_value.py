@@ -33,7 +33,11 @@ _SPECIAL = {FunctionType, CellType, MethodType, _CACHED, *TYPE_PARAMETERS}
 
 
 def extend(patches: Patches, pickler_class: type) -> None:
-    """Give a pickler class a `reducer_override`, from the first portable cell on. Before that it is no use."""
+    """Give a pickler class a `reducer_override`, from the first portable cell on. Before that it is no use.
+
+    One that the class has already is asked about whatever this one leaves. The class's `dump` is also made to say that
+    it is writing a message; see `messages.py`.
+    """
     inherited = getattr(pickler_class, "reducer_override", None)
     has_own_way = any(base.__module__.partition(".")[0] in ("dill", "cloudpickle") for base in pickler_class.__mro__)
 
@@ -55,7 +59,10 @@ def extend(patches: Patches, pickler_class: type) -> None:
 
 
 def _is_the_notebooks(obj: Any) -> bool:
-    """dill and cloudpickle can send other functions by themselves, and do so as if no cell were portable."""
+    """Whether nbsafe should have the first look at this object, in a pickler that is built on dill or cloudpickle.
+
+    They can send other functions, and closures' cells, by themselves, and do so as if no cell were portable.
+    """
     if type(obj) is FunctionType:
         return is_notebook_function(obj) or str(obj.__module__).startswith(PACKAGE + ".")
     return type(obj) is not CellType
@@ -82,7 +89,13 @@ def reduce_for_plain_pickler(obj: Any) -> Any:
 
 
 def method_goes_by_function(method: MethodType) -> bool:
-    """Whether a bound method's name leads elsewhere, as for a lambda or a replaced method. Pickle sends only that."""
+    """Whether a bound method must go as its function and its object, because its name leads elsewhere.
+
+    Pickle sends only the name, as `getattr(model, "fit")`. That is wrong for a lambda or a replaced method:
+
+        class Model:
+            fit = lambda self: 1    # its name is "<lambda>"
+    """
     owner, function = method.__self__, method.__func__
     cls = owner if isinstance(owner, type) else type(owner)
     if not (registry.is_portable(cls) or registry.is_portable(function)):
@@ -114,6 +127,7 @@ def goes_by_value(obj: Any) -> bool:
         is_made_by_portable_code = (
             wraps_definition or not is_notebook_function(obj) or registry.is_portable_code(obj.__code__)
         )
+    # In the kernel, whatever a portable cell has bound to a name counts too, as in `double = lambda x: 2 * x`.
     if kernels := registry.kernels():
         names = [(kernel.namespace, name) for kernel in kernels for name in list(kernel.portable_names)]
         return is_made_by_portable_code or any(namespace.get(name) is obj for namespace, name in names)
@@ -123,7 +137,11 @@ def goes_by_value(obj: Any) -> bool:
 
 
 def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
-    """A class, or a library's local function, goes as a pickle of cloudpickle's inside the outer one."""
+    """Reduce a function or class that has no name to go by.
+
+    A function of the notebook's keeps the notebook's namespace. A class, or a library's local function, goes as a
+    pickle of cloudpickle's inside the outer one. Within that, the notebook's functions keep their namespace too.
+    """
     if is_notebook_function(obj):
         return reduce_function(obj, _Namespace(obj))
     import cloudpickle

@@ -74,7 +74,10 @@ class References:
             self._values += _despite_other_threads(lambda: _unlisted_values(containers))
 
     def are_same(self, *, or_equal: bool = False) -> bool:
-        """With `or_equal`, a number or string may have been replaced by its equal, as by `counts["a"] += 0.0`."""
+        """Whether each object still refers to the very same objects, in the same order.
+
+        With `or_equal`, a number or string may have been replaced by its equal, as by `counts["a"] += 0.0`.
+        """
         try:
             return (
                 list(map(len, self._containers)) == self._lengths
@@ -87,7 +90,10 @@ class References:
 
 
 def _unlisted_values(dicts: list[Any]) -> list[Any]:
-    """On Python 3.13 the collector lists nothing for `vars(args)`: such a dict's values lie in the instance."""
+    """Return the dicts' values on Python 3.13, and nothing on any other version.
+
+    There the collector lists nothing for `vars(args)`: such a dict's values lie in the instance.
+    """
     return list(chain.from_iterable(map(dict.values, dicts))) if sys.version_info[:2] == (3, 13) else []
 
 
@@ -171,7 +177,14 @@ class _Holders:
 
 
 class Contents(_Holders):
-    """What some objects hold at one moment: their own items, attributes and state, but not what those hold in turn."""
+    """What some objects hold at one moment: their own items, attributes and state, but not what those hold in turn.
+
+    To watch a whole value, give it all the members of a `Walk`, as `Walk.contents` does:
+
+        contents = Walk([table], reader).contents()
+        table["rows"].append(1)
+        contents.is_current(new_reader)    # False
+    """
 
     def __init__(self, objects: Iterable[Any], reader: Reader) -> None:
         super().__init__(objects, reader)
@@ -191,6 +204,7 @@ class Contents(_Holders):
         # An object that could not be pickled counts as unchanged for as long as that is so.
         self._reducible = [obj for obj, reduction in self.reduced if not reduction.error]
         self._failing = [obj for obj, reduction in self.reduced if reduction.error]
+        # The digest covers only what the reducers make afresh. An object that outlasts them goes into it as a number.
         lasting = _by_id([each for _, reduction in self.reduced for each in reduction.lasting])
         self._memo = {key: (number, obj) for number, (key, obj) in enumerate(lasting.items())}
         self._digest = reader.digest_of_reductions(self._reducible, self._memo) if self._reducible else (b"", None)
@@ -209,6 +223,7 @@ class Contents(_Holders):
         return self._references.are_same(or_equal=True)
 
     def has_same_arrays(self, reader: Reader) -> bool:
+        """Whether the plain arrays have the same form and the same bytes. This hashes their memory."""
         try:
             return not self.arrays or self._read_arrays(reader) == self._array_digests
         except (ValueError, BufferError):  # a small one is no longer contiguous
@@ -259,6 +274,7 @@ class Contents(_Holders):
 
 
 def _despite_other_threads(read: Callable[[], list[Any]]) -> list[Any]:
+    """Call `read`, and again a few times if another thread changes a dict or set under it. The last error is raised."""
     for _ in range(_ATTEMPTS):
         with contextlib.suppress(RuntimeError):  # "dictionary changed size during iteration"
             return read()
@@ -270,7 +286,10 @@ def _is_hashed_directly(array: Any) -> bool:
 
 
 def _is_set(slot: Any, objects: list[Any]) -> bool:
-    """The collector skips an empty slot, so a value that moved from one slot to the next would not show."""
+    """Whether this member of `__slots__` has a value in every one of the objects. If not, their reducers are used.
+
+    The collector skips an empty slot, so a value that moved from one slot to the next would not show.
+    """
     try:
         list(map(slot.__get__, objects))
     except AttributeError:
@@ -334,6 +353,7 @@ class Walk:
         return Contents(self.members.values(), self._reader)
 
     def _children_of(self, objects: Iterable[Any]) -> list[Any]:
+        """Return what one level's objects hold, and gather what their reducers have shown on the way."""
         holders = _Holders(objects, self._reader)
         self.array_bytes += sum(each.nbytes for each in holders.arrays)
         for obj, reduction in holders.reduced:
@@ -363,6 +383,8 @@ class Walk:
             for table in (level, texts):
                 self.fenced.update({key: table.pop(key) for key in list(filter(fence.__contains__, table))})
 
+        # Modules, classes and functions have no layout. So only objects of such types are asked, one by one, whether a
+        # worker has them by name.
         may_be_named = {kind for kind in changing if reader.layout(kind) is None and not arrays.is_array_type(kind)}
         for key, obj in _of_kinds(list(level.values()), may_be_named).items():
             if reader.is_leaf(obj):

@@ -21,6 +21,9 @@ Fields = tuple[Any, ...]
 def restore_name(version: int, reference: Fields, snapshot: Fields | None, load: set[int] | None = None) -> str:
     """Make or find a definition, and give the name of a module in which pickle will find it.
 
+    Pickle saves a function or class as its module's name and its own. This call stands where the module's name would,
+    so the definition exists by the time that the unpickler looks it up.
+
     `load` is one object for the whole of a copy, and a new one each time that it is loaded.
     """
     require_known_format(version)

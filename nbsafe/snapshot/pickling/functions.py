@@ -71,6 +71,7 @@ def _marshalled(code: CodeType, filename: str) -> bytes:
 
 
 def _in_file(code: CodeType, filename: str) -> CodeType:
+    """Return the code with another file name, in its nested functions too."""
     if code.co_filename == filename:
         return code
     constants = tuple(_in_file(each, filename) if type(each) is CodeType else each for each in code.co_consts)
@@ -79,6 +80,10 @@ def _in_file(code: CodeType, filename: str) -> CodeType:
 
 @entry_point
 def make_function(python: str, code: bytes, namespace: dict[str, Any], closure: Any) -> FunctionType:
+    """Make a function from its bytecode, with `namespace` as its globals. `set_attributes` then gives it the rest.
+
+    Bytecode differs between versions of Python, so that of another version is refused.
+    """
     if python != _PYTHON:
         raise NotPortableError(
             f"a lambda, local function or unmarked function was pickled by Python {python}, and this is {_PYTHON}. "

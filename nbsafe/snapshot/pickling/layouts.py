@@ -43,6 +43,8 @@ _HEAP_TYPE = 1 << 9  # in `__flags__`; every `class` statement makes one
 
 
 class Layout(NamedTuple):
+    """The places in which every object of one type keeps its state: its items, its `__dict__` and its `__slots__`."""
+
     container: Any  # the built-in type whose items its objects have, if any
     has_variables: bool  # in a `__dict__`
     slots: tuple[Any, ...]  # descriptors
@@ -90,6 +92,10 @@ def layout_of(kind: type) -> Layout | None:
 
 
 def _has_own_reducer(kind: type, container: type | None) -> bool:
+    """Whether the class overrides any method through which pickle reads its objects.
+
+    A named tuple's `__getnewargs__` does not count: it gives only the tuple's items.
+    """
     for name in _CONTAINER_HOOKS if container else _HOOKS:
         hook = getattr(kind, name, None)
         is_namedtuples = name == "__getnewargs__" and getattr(hook, "__module__", None) == "collections"

@@ -36,6 +36,7 @@ class Members(NamedTuple):
     is_mapped: bool = False  # its large arrays lie in a private mapping of a file
 
     def find(self, label: int) -> Any:
+        """Return the member that has this label. After a split the labels have gaps, so a label is not a position."""
         position = bisect_left(self.labels, label)
         if self.labels[position] != label:
             raise IndexError(f"the group has no member {label}")
@@ -67,6 +68,8 @@ class Provider(Protocol):
 
 
 class _Loading(NamedTuple):
+    """The load that is under way. An unpickler passes the entry points nothing of its own, so they look here."""
+
     provider: Provider
     needs: tuple[str, ...]  # the keys of the nodes that the pickle refers to, by their positions here
 
@@ -124,6 +127,7 @@ def find_members(position: int, labels: Sequence[int]) -> list[object]:
 
 @entry_point
 def find_input(position: int) -> Any:
+    """Return what the pickle needs at this position: the value of an input, or the `Members` of a group."""
     return _provider().needed(_need(position))
 
 

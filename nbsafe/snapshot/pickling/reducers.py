@@ -35,7 +35,13 @@ def is_bare_marker(obj: object) -> bool:
 
 
 def reduce_imported(obj: Any) -> Reduced:
-    """Reduce a marker, function or class that its module has under some name other than its own, to that name."""
+    """Reduce a marker, function or class that its module has under some name other than its own, to that name.
+
+        dataclasses.MISSING          a copy would fail `field.default is MISSING`
+        double = lambda x: 2 * x     in a module; pickle would look there for "<lambda>"
+
+    None if no importable module has it, or if the user has asked cloudpickle to send that module by value.
+    """
     if is_instance(obj, FunctionType | type):
         module = None if is_importable(obj) else obj.__module__
     else:

@@ -41,6 +41,7 @@ class Notes:
         self.startup_leaves: dict[int, object] = {}  # the same, and only while a process starts
 
     def position_of(self, need: object) -> int:
+        """Note that the pickle needs a definition, group or input, and return the number by which it refers to that."""
         return self.needs.setdefault(need, len(self.needs))
 
     @property
@@ -107,7 +108,7 @@ def _reducer_for(kind: Any) -> Callable[[Any], Reduced] | None:
 
 
 def _defines(kind: type, name: str) -> bool:
-    """`hasattr` would find what its metaclass has."""
+    """Whether the class or one of its bases has this attribute. `hasattr` would find what its metaclass has."""
     return any(name in vars(base) for base in kind.__mro__)
 
 

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -27,15 +28,18 @@ from nbsafe.snapshot.records import PLAIN, Path
 
 Reduced = tuple[Any, ...]
 # A "frozen" function loads with its own copy of its globals. A "live" one loads as the reader's own, if it has that.
-# "workers" is live, and brings every set-up cell.
-Copying = Literal["frozen", "live", "workers"]
+# "workers" is live, and brings every set-up cell. "code" is live, and leaves out the data in the globals.
+Copying = Literal["frozen", "live", "workers", "code"]
 
 # The process that is inside `for_workers`. A worker that is forked in that block is not.
 _for_workers_in: ContextVar[int] = ContextVar("nbsafe_for_workers", default=0)
 
 
 def reduce_name(definition: Definition, path: Path) -> Reduced:
-    """Reduce a tag."""
+    """Reduce a tag: the `__module__` of a portable function or class. The table above gives the cases.
+
+    The result unpickles to the name of a module, in which the unpickler then looks the object up.
+    """
     if current.is_announced():
         return _reduce_announced(definition, path, entry_points.restore_name, loading.find_needed_module)
     if copying := copying_pickler():
@@ -63,6 +67,11 @@ def reduce_reference(obj: object) -> Reduced | None:
 
 
 def _reduce_announced(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> Reduced:
+    """Reduce a portable object for a pickle that is known to be for workers.
+
+    The last two arguments are the functions that may load it. `inside_value` serves within a value of the same
+    notebook, whose snapshot holds the definition anyway. Anywhere else `with_snapshot` does, and brings one along.
+    """
     notes = current.purpose().notes
     if notes is not None and notes.session == definition.owner.session:
         return inside_value, (notes.position_of(definition), path)
@@ -95,7 +104,10 @@ def copying_pickler() -> Copying | None:
         return "live" if module.startswith("numba.") else "frozen"  # machine code must raise the notebook's own class
     pickler = frame.f_locals.get("self") if module == "pickle" else None
     if any("dill" in cls.__module__.split(".") for cls in type(pickler).__mro__):
-        return "frozen" if getattr(pickler, "_recurse", False) else "live"
+        if getattr(pickler, "_recurse", False):
+            return "frozen"
+        # `dill.dumps` is how some libraries send a task. `dill.dump` writes a file, which holds no globals unmarked.
+        return "live" if isinstance(getattr(pickler, "_file", None), io.BytesIO) else "code"
     return None
 
 
@@ -108,7 +120,7 @@ def _calling_frame() -> Any:
 
 
 def _is_for_copy_module() -> bool:
-    """`copy.copy` and `copy.deepcopy` call the same reducers as pickle."""
+    """Whether the reducer's caller is `copy.copy` or `copy.deepcopy`. They call the same reducers as pickle."""
     return bool(_calling_frame().f_globals.get("__name__") == "copy")
 
 

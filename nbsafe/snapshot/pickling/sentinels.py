@@ -24,6 +24,11 @@ NAMED: Any = getattr(builtins, "sentinel", None) if sys.version_info >= (3, 15) 
 
 
 class Sentinels(InheritedState):
+    """The sentinels that have tokens. A forked child keeps the tables, as it has the same objects.
+
+    They are held for good, so that no other object can take one's id.
+    """
+
     def __init__(self) -> None:
         self.patches = Patches()
         self.by_token: dict[str, object] = {}

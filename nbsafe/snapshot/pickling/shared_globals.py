@@ -44,6 +44,7 @@ class RelayedNamespace(dict[str, Any]):
 
 
 def install(patches: Patches) -> None:
+    """Patch cloudpickle, and joblib's copy of it, as each is imported."""
     for name in ("cloudpickle", "joblib.externals.cloudpickle"):
         patches.when_imported(name, lambda package: _extend(patches, package.CloudPickler))
 
@@ -65,6 +66,10 @@ def _extend(patches: Patches, pickler_class: type) -> None:
 
 
 def _is_in_portable_call(function: FunctionType) -> bool:
+    """Whether it is a function of the notebook's, in a task that holds portable code and whose library copies globals.
+
+    One inside a snapshot's own value does not count: `reducing.py` gives that the namespace.
+    """
     call = current.purpose().call
     is_shared = call is not None and call.is_portable and call.route.copies_globals
     return is_shared and not references.is_packing() and is_notebook_function(function)
@@ -83,7 +88,10 @@ def _with_shared_globals(function: FunctionType, reduced: Any) -> tuple[Any, ...
 
 
 def _with_submodules(namespace: dict[str, Any], submodules: list[ModuleType]) -> dict[str, Any]:
-    """cloudpickle finds those of `import xml.dom` through the globals, which a scheduler has not loaded."""
+    """As the function is loaded: return its globals, and on a scheduler note the submodules that must go on with it.
+
+    cloudpickle finds those of `import xml.dom` through the globals, which a scheduler has not loaded.
+    """
     if isinstance(namespace, RelayedNamespace):
         namespace.submodules = submodules
     return namespace

@@ -38,7 +38,10 @@ _SEQUENCES = (tuple, list, set, frozenset)
 
 
 class Reduction:
-    """What one object's reducer gave."""
+    """What one object's reducer gave, sorted into what outlasts the call and what was made for it.
+
+    If the reducer raised, `error` is set and the rest is empty.
+    """
 
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
@@ -129,6 +132,7 @@ class Reader:
         has_internals = _package_of(obj) == "pandas"
 
         def is_to_open(key: int) -> bool:
+            # Nothing but `met` refers to it, so the reducer has just made it.
             if sys.getrefcount(met[key]) <= _SOLE:
                 return not _is_lasting(met[key])
             if has_internals and _is_internal_to_pandas(met[key]):
@@ -176,6 +180,7 @@ class Reader:
         reduction = self.reduction(obj)
         if reduction.error or reduction.may_add_data or reduction.notes.needs:
             return False
+        # Compare, by identity, what the instance holds with what its reducer gave.
         variables = object.__getattribute__(obj, "__dict__") if layout.has_variables else {}
         held = [*variables.values(), *(slot.__get__(obj) for slot in layout.slots)]
         given = [each for each in reduction.lasting if each is not variables]
@@ -286,17 +291,26 @@ def _is_internal_to_pandas(part: object) -> bool:
 
 
 def _is_numba_helper(kind: type) -> bool:
-    """The reducers in `nbsafe.compiled` work only inside a real pickler, so their helpers list their `parts`."""
+    """Whether it is one of the classes through which `nbsafe.compiled` pickles numba's objects.
+
+    The reducers there work only inside a real pickler, so their helpers list their `parts`.
+    """
     return hasattr(kind, "is_lasting") and str(kind.__module__).startswith("nbsafe.compiled.")
 
 
 def _is_lasting(obj: Any) -> bool:
-    """Such a helper stands for an object in numba's memory, and is found again for as long as anything holds it."""
+    """Whether it must count as lasting though nothing else refers to it, as some of numba's helpers must.
+
+    Such a helper stands for an object in numba's memory, and is found again for as long as anything holds it.
+    """
     return _is_numba_helper(type(obj)) and obj.is_lasting
 
 
 def in_repeatable_order(items: Any) -> list[Any]:
-    """Sort a set of plain data. The order of a set of strings differs from one process to the next."""
+    """List a set's items, sorted if they are plain data with some text in it. Any other set keeps its own order.
+
+    The order of a set of strings differs from one process to the next.
+    """
     pending, has_text = list(items), False
     for each in pending:
         has_text |= type(each) in (str, bytes)

@@ -82,6 +82,7 @@ class Dump:
         self.size = sum(self._sizes)
 
     def _dump(self, value: object, links: Sequence[Link]) -> None:
+        """Pickle the value into `_sections`, or set `error`. If a NaN turns up, start again in the slower way."""
         main, of_links = _Sections(stops_at_nan=not self._names_nans), _Sections()
         pickler = ValuePickler(main, main.take_buffer)
         if self._names_nans:
@@ -89,6 +90,8 @@ class Dump:
         try:
             with self.notes.taken():
                 if links:
+                    # The stand-ins get a pickle of their own, which a worker loads first. The main pickle opens by
+                    # taking each result into the unpickler's memo, under the number that the original has here.
                     ValuePickler(of_links).dump([stand_ins for _, stand_ins in links])
                     linked = [obj for objects, _ in links for obj in objects]
                     pickler.memo = {id(obj): (number, obj) for number, obj in enumerate(linked)}
@@ -137,7 +140,10 @@ class Dump:
         return self._pickled is not None and spool.is_lost(self._pickled.data)
 
     def digests_of_arrays(self) -> dict[tuple[int, int], bytes]:
-        """Hash the copy of each large array, by the address and length of the original."""
+        """Hash the copy of each large array, by the address and length of the original.
+
+        `groups.py` compares these with the earlier hashes of the originals, in case a thread wrote to one in between.
+        """
         sections = split(self._read(), self._sizes) if self._places else []
         return {place: xxhash.xxh3_128_digest(sections[number]) for number, place in self._places.items()}
 
@@ -146,6 +152,7 @@ class Dump:
 
 
 def _exporter(view: memoryview) -> object:
+    """Return the object whose memory a view shows, such as an array, looking through a `PickleBuffer`."""
     return memoryview(view.obj).obj if type(view.obj) is pickle.PickleBuffer else view.obj
 
 

@@ -75,6 +75,7 @@ class NodeTable:
         return set(reachable(users, lambda key: self._users.get(key, ())))
 
     def holders_of(self, key: str) -> list[str]:
+        """List the nodes that hold this one's object directly. Those that only look it up are left out."""
         return [user for user in self._users.get(key, ()) if key in self.nodes[user].needs]
 
     def with_holders(self, keys: Iterable[str]) -> set[str]:
@@ -99,7 +100,10 @@ class Arrival(NamedTuple):
 
 
 class View:
-    """Lives in a replica's namespace, and says whose that is and what it was built from."""
+    """The label on a replica's dict of globals: whose that is, and which snapshots it was built from.
+
+    It is kept in the dict itself, under the key `OWNER`, so a function's `__globals__` leads to both.
+    """
 
     def __init__(self, owner: Holdings, namespace: dict[str, Any]) -> None:
         self.owner = owner
@@ -118,7 +122,7 @@ class View:
             self.arrivals[names] = arrival
 
     def arrival_with(self, keys: Collection[str]) -> Arrival | None:
-        """Return the smallest of this view's snapshots that has all these keys.
+        """Return the smallest of this view's snapshots that has all these keys, or None if no single one has.
 
         Nodes from several snapshots cannot be mixed: the kernel may have split a group between the two.
         """
@@ -130,6 +134,12 @@ class View:
 
 
 class Holdings(Receiver):
+    """A replica's data, and the small steps that change it. `Replica` adds the decisions.
+
+    There are two ways to forget a value. `drop` removes its node, as when the kernel has changed it. `unload` keeps the
+    node and only has the object loaded again, as when a task has changed it.
+    """
+
     def __init__(self, session: str, *, in_place: bool, namespace: dict[str, Any] | None = None) -> None:
         """`namespace` is the one that a forked process has inherited."""
         super().__init__(session, self._new_namespace({}) if namespace is None else namespace)
@@ -161,6 +171,7 @@ class Holdings(Receiver):
         return namespace
 
     def start_view(self, stale: Iterable[str]) -> None:
+        """Go on in a copy of the present view. The functions that were made in the old one keep it, and its values."""
         self.view = self._new_namespace(self.view)
         self.superseded_bytes += self._size_of(stale)
         self.current.clear()
@@ -172,7 +183,10 @@ class Holdings(Receiver):
         return sum(records.size_of(self.nodes[key]) for key in {*own, *groups} if key in self.nodes)
 
     def bind(self, name: str, value: object) -> None:
-        """Set a global on the kernel's behalf, or delete it if `value` is ABSENT."""
+        """Set a global on the kernel's behalf, or delete it if `value` is ABSENT.
+
+        It is set in `expected` too, so that it is not taken for a task's write and undone.
+        """
         self.sent_names.add(name)
         for names in (self.view, self.namespace, self.expected):
             if names is None:

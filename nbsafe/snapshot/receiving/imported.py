@@ -20,7 +20,10 @@ Keys = list[object] | None
 def apply(
     module: str, path: str, kind: type, entries: Any, removed: Keys, left_out: Keys = None, *, is_fresh: bool
 ) -> None:
-    """Set the `entries` and delete the `removed` keys.
+    """Set the `entries` in the container at `path` in a module, and delete the `removed` keys.
+
+    A dict of entries updates a dict, or an object's attributes. Any other kind replaces all the items of a list or set.
+    With None, the container is only imported.
 
     If the kernel does not know what the module began with, it sends every entry or lists it as `left_out`. Any
     other is one that it has deleted, if the module `is_fresh`: otherwise the entry may be an initializer's.

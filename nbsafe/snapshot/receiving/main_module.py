@@ -26,6 +26,8 @@ _ANNOTATING = ("dataclasses", "typing", "typing_extensions")
 
 
 class _Shown(InheritedState):
+    """The namespace that `__main__` shows, except while a Dask task sets `running_namespace`."""
+
     namespace: dict[str, Any]
 
 
@@ -34,9 +36,10 @@ def _names() -> dict[str, Any]:
 
 
 class _WithVariables(ModuleType):
-    """`vars()` gives the notebook's names, but its functions and classes are not attributes.
+    """The class for `__main__` with which `vars()` gives the notebook's names.
 
-    Pickle looks for an unmarked function with `getattr`, and must not find an old copy that came as some task's helper.
+    The notebook's functions and classes are not attributes. Pickle looks for an unmarked function with `getattr`, and
+    must not find an old copy that came as some task's helper.
     """
 
     @property
@@ -52,7 +55,7 @@ class _WithVariables(ModuleType):
 
 
 class _WithAttributes(_WithVariables):
-    """The notebook's names come before the worker's own."""
+    """The class for `__main__` with which the notebook's names are attributes too, and come before the worker's own."""
 
     def __getattribute__(self, name: str) -> Any:
         names = _names()
@@ -72,7 +75,11 @@ class _WithAttributes(_WithVariables):
 
 
 def show(namespace: dict[str, Any], *, as_attributes: bool) -> None:
-    """Show a replica's namespace. `as_attributes` is for code that does `getattr(sys.modules[__name__], name)`."""
+    """Make `__main__` show a replica's namespace. It does nothing in a kernel.
+
+    `as_attributes` is for code that does `getattr(sys.modules[__name__], name)`. Once that has been asked for, it holds
+    for the rest of the process.
+    """
     main, owner = sys.modules["__main__"], registry.owner_of(namespace)
     if owner is None or registry.kernels():
         return

@@ -7,8 +7,10 @@ a replica that agrees with all the pickle's values: each pickle keeps its own, a
 
 from __future__ import annotations
 
+import builtins
 import enum
 import os
+import sys
 import weakref
 from collections.abc import Callable
 
@@ -28,7 +30,11 @@ Load = set[int]
 
 
 def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) -> Definition:
-    """Find or make the definition that a copy names."""
+    """Find or make the definition that a copy names. Raise `NotPortableError` if it cannot be made.
+
+    This process's own definition is used if it would behave as the pickled one. If not, the snapshot is opened in a
+    replica, which borrows those of the process's classes that would.
+    """
     load = set() if load is None else load
     nodes, key = tables.decode(snapshot)[0], definition_key(target.serial)
     recipe = nodes[key].body
@@ -49,18 +55,20 @@ def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) ->
         found = _same_statement(needed)
         return found if found and (needed.kind == "setup" or serves(found, definition_key(needed.serial))) else None
 
+    # A function that came with a copy of its globals must keep those values, so it is never this process's own.
     is_frozen_function = target.is_copy and recipe.kind != "class"
     is_workers_function = recipe.kind != "class" and own is not None and isinstance(own.owner, Replica)
     may_be_own = not is_frozen_function and not (is_workers_function and target.made_as is None)
     if own is not None and may_be_own and target.path in own.parts and serves(own, key):
         return as_in_this_load(load, target.serial) or use_own(own, load)
-    replica = open_in_replica(target.session, snapshot, load, lend, key)
+    replica = open_in_replica(target.session, snapshot, load, lend, key, lacks_data=target.lacks_data)
     definition = replica.definitions.get(target.serial)
     assert definition is not None
     return definition
 
 
 def _made_here(target: Reference) -> Definition | None:
+    """Find the very definition that was pickled, if this process has it. None too if the pickle does not say which."""
     if target.made_as is None:
         return None
     session, serial = target.made_as
@@ -89,17 +97,22 @@ def _carried_with(key: str, nodes: dict[str, Node], *, globals: bool) -> list[st
 
 
 def use_own(definition: Definition, load: Load) -> Definition:
+    """Return one of this process's own definitions, and note that the rest of this load is to use it too."""
     load.add(id(definition))
     return definition
 
 
 def as_in_this_load(load: Load, serial: int) -> Definition | None:
-    """One load has one class of each kind, whichever part of the pickle named that class first."""
+    """Return the definition that this load has opened already with that serial, or None.
+
+    One load has one class of each kind, whichever part of the pickle named that class first.
+    """
     found = (replica.definitions.get(serial) for replica in _opened() if id(replica) in load)
     return next(filter(None, found), None)
 
 
 def replica_named(session: str) -> Replica | None:
+    """Find an opened replica by its session. Each has a random one of its own, which is not its notebook's."""
     return next((replica for replica in _opened() if replica.session == session), None)
 
 
@@ -107,14 +120,33 @@ def _opened() -> list[Replica]:
     return [replica for reference in state.opened if (replica := reference()) is not None]
 
 
+class _MainThenBuiltins(dict[str, object]):
+    """Built-ins that look in `__main__` first, since that is where an unmarked function from dill finds its globals."""
+
+    def __getitem__(self, name: str) -> object:
+        main = vars(sys.modules["__main__"])
+        return main[name] if name in main else super().__getitem__(name)
+
+
 def open_in_replica(
-    notebook: str, snapshot: Snapshot, load: Load, own: Callable[[Recipe], Definition | None], key: str = ""
+    notebook: str,
+    snapshot: Snapshot,
+    load: Load,
+    own: Callable[[Recipe], Definition | None],
+    key: str = "",
+    *,
+    lacks_data: bool = False,
 ) -> Replica:
-    """Make what the snapshot holds. `own` gives the classes and set-up cells that this process has already.
+    """Make what the snapshot holds, in a replica that agrees with its values, and return that replica.
+
+    One that an earlier pickle of the same notebook made will do, if it has none of these nodes at another version.
+    `own` gives the classes and set-up cells that this process has already. Other classes may be borrowed from the
+    notebook's other replicas, where those agree on all that the class reaches.
 
     Raises `NotPortableError` if the definition with this `key` cannot be made.
     """
     nodes = tables.decode(snapshot)[0]
+    notebook += " without data" if lacks_data else ""  # so that it does not get another pickle's
     with state.lock:
         state.prepare()
         opened = _opened()
@@ -123,6 +155,8 @@ def open_in_replica(
         if replica is None:
             replica = Replica(os.urandom(8).hex(), in_place=False)
             replica.notebook = notebook
+            if lacks_data:
+                replica.namespace["__builtins__"] = _MainThenBuiltins(vars(builtins))
         state.opened = [weakref.ref(each) for each in dict.fromkeys([replica, *opened])]
 
         def lend(recipe: Recipe) -> Definition | None:

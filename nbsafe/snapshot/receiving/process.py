@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 
 
 class Receiving(ProcessState):
-    """The main replica of each notebook is in `registry.replicas`, where the sending side looks for it."""
+    """What this process keeps about the snapshots that it has received. There is one: `state`, below.
+
+    The main replica of each notebook is in `registry.replicas`, where the sending side looks for it.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while any replica changes
         self.branches: dict[str, Replica] = {}  # by session: the replica with views, for functions that may wait
         self.opened: list[weakref.ref[Replica]] = []  # the replicas of cloudpickle's bytes, the one last used first
-        self.is_in_task = False  # a pool has given this process a task
+        self.has_had_a_task = False  # a pool has given this process a task
         self.copies_globals = False  # and its library would have given that task a copy of the globals
         self.after_task: list[Callable[[], object]] = []  # to be called before the next one is loaded
         self._patches: Patches | None = None
@@ -36,7 +39,11 @@ class Receiving(ProcessState):
         return cast("list[Replica]", list(registry.replicas.values()))
 
     def prepare(self) -> None:
-        """Install the hooks, for as long as the process lives. A kernel, and so a fork of one, has its own."""
+        """Install the hooks with which this process pickles portable things, in results or for workers of its own.
+
+        They stay for as long as the process lives, and a second call does nothing. A kernel, and so a fork of one, has
+        its own.
+        """
         if self._patches is not None or registry.origins:
             return
         patches = self._patches = Patches()

@@ -21,7 +21,10 @@ from nbsafe.snapshot.records import Recipe
 
 
 def replay(recipe: Recipe, inputs: dict[str | int, object], namespaces: Sequence[dict[str, Any]]) -> object:
-    """Return the object that the statement makes in the first namespace. Its decorators may read the others.
+    """Run a definition's statement in the first namespace, and return the object that it makes.
+
+    Its decorators may read the other namespaces, so the inputs stand in those too. A statement that binds no name,
+    such as a registration, gives None.
 
     Its name is not bound. In the kernel that may mean something else by now, so the global has a node of its own.
     """
@@ -35,7 +38,7 @@ def replay(recipe: Recipe, inputs: dict[str | int, object], namespaces: Sequence
 
 @contextlib.contextmanager
 def overriding(namespaces: Sequence[dict[str, Any]], values: dict[str, object]) -> Iterator[None]:
-    """Bind some names for a while, and then give them back their meanings."""
+    """Bind some names in each namespace for the length of a `with` block, and then put back what was there."""
     shadowed = [(namespace, name, namespace.get(name, ABSENT)) for namespace in namespaces for name in values]
     for namespace in namespaces:
         namespace.update(values)

@@ -3,6 +3,15 @@
 Every snapshot is whole, since a task may go to any worker. The replica compares the versions of its nodes with those
 that it has, drops what is stale, and has a `Restoration` make what is missing. What the kernel has not changed stays as
 it is, and so do the caches and the initializer's work that depend on it.
+
+When a node has a new version, what happens to the others depends on how they use it:
+
+    one that holds its object, as a list holds its items      is dropped, and made again
+    a plain function that looks it up by name                 stays, and finds the new value
+    a cached or compiled definition that can reach it         is made again, as it may remember the old value
+    an ordinary class that can reach it                       stays, but its methods' caches are cleared
+
+A replica also makes the snapshots that this process sends onward or back; see `Replica.forward`.
 """
 
 from __future__ import annotations
@@ -27,6 +36,8 @@ _LARGEST_MESSAGE = 64 * 1024  # what a pipe holds on Linux
 
 
 class Replica(Holdings):
+    """Decides what each snapshot changes in this process. `Holdings` has the data, and `Restoration` does the work."""
+
     def __init__(self, session: str, *, in_place: bool, namespace: dict[str, Any] | None = None) -> None:
         super().__init__(session, in_place=in_place, namespace=namespace)
         self.is_busy = False  # a Dask task is using its classes, so its values must stay as they are
@@ -57,6 +68,7 @@ class Replica(Holdings):
         `wanted`: groups to load even if no global is missing.
         """
         self.drop_unused()
+        # The usual case is another task of the same call, whose snapshot need not even be decoded.
         token = (_identity_of(snapshot), classes_only)
         if not afresh and (known := self.current.get(token)) is not None:
             return self._load_again(known, snapshot, lender, wanted)
@@ -71,6 +83,7 @@ class Replica(Holdings):
         if nodes is sent:
             restoration.withdraw_attributes()
         stale, refreshed = self._find_stale(nodes, afresh=afresh, has_adopted=has_adopted)
+        # Functions that have been handed out keep the old view. The new one needs functions of its own.
         if not self.in_place and self.nodes and (afresh or has_other_always or self._disturbs_view(nodes, stale)):
             self.start_view(stale)
             stale += [key for key, node in self.nodes.items() if _is_bound_to_view(node)]
@@ -79,6 +92,7 @@ class Replica(Holdings):
             self.drop([key for key in nodes if key.startswith((GLOBAL, records.SLOT))])
         failures = restoration.run(refreshed, wanted)
         self._tidy()
+        # Keep the snapshot with the view, to send a function onward with it, or to run it as a Dask task.
         if (not self.in_place or (self.is_on_cluster and keep_newer)) and OWNER in self.view:
             self.view[OWNER].remember(Arrival(snapshot, sent))
         if not failures and all(sent.get(key) is node for key, node in nodes.items()):
@@ -120,6 +134,9 @@ class Replica(Holdings):
     def _follow_splits(self, nodes: dict[str, Node]) -> None:
         """Reconcile the groups that are here with a snapshot in which the kernel has divided them differently.
 
+            rows = [[1], [2]]    # the worker has loaded this as the group `o:a`
+            first = rows[0]      # a later task reads this too, so the kernel splits it off as `o:a/1`
+
         A part that has been split off since is found in the whole: loading it from its pickle would lose whatever an
         initializer or a cache has put there. A snapshot from before a split looks for the part's objects in the whole.
         """
@@ -136,7 +153,11 @@ class Replica(Holdings):
                 groups[whole] = groups[whole].joined_with(groups[key])
 
     def _find_stale(self, nodes: dict[str, Node], *, afresh: bool, has_adopted: bool) -> tuple[list[str], list[str]]:
-        """Return what these nodes replace, and the classes that can reach a change: those stay, but their caches go."""
+        """Return two lists of keys: what these nodes make stale, and the classes that can reach a change.
+
+        Stale are the nodes with another version, the globals that a new set-up cell will bind, and the cached or
+        compiled definitions that can reach anything changed or new. The classes stay, but their caches go.
+        """
         held = self.nodes
         self._spare_initializers_names(nodes)
         changed = [
@@ -163,7 +184,10 @@ class Replica(Holdings):
         return has_new_attribute or not self.nodes.keys().isdisjoint(stale)
 
     def note_initializers_names(self) -> None:
-        """Note the globals that no longer name the kernel's object. Call this before the first task."""
+        """Note the globals that no longer name the kernel's object, as after an initializer has rebound them.
+
+        Call this before the first task, whose own writes would look the same. See `_spare_initializers_names`.
+        """
         for key, node in self.nodes.items():
             if key.startswith(GLOBAL) and isinstance(node.body, Value) and node.body.binding:
                 name = key.removeprefix(GLOBAL)
@@ -171,9 +195,10 @@ class Replica(Holdings):
                     self.initializer_names[key] = node.body.binding
 
     def _spare_initializers_names(self, nodes: dict[str, Node]) -> None:
-        """Take note of a change to the kernel's own object, where an initializer has bound its name to another.
+        """Keep an initializer's binding of a global, for as long as the kernel only changes its own object in place.
 
-        With `data = shard` in the initializer, `data.append(x)` in the kernel is no reason to replace the shard.
+        With `data = shard` in the initializer, `data.append(x)` in the kernel is no reason to replace the shard. The
+        new node is recorded as if it had been loaded. Once the kernel binds the name to another object, that is loaded.
         """
         for key in self.initializer_names.keys() & nodes.keys():
             body = nodes[key].body
@@ -184,6 +209,7 @@ class Replica(Holdings):
                 del self.initializer_names[key]
 
     def _tidy(self) -> None:
+        """Free what the last snapshot has superseded, and empty the caches that are stale or too large."""
         # A function and its globals are a cycle, and the collector goes by the number of objects, not their size.
         if self.superseded_bytes > _COLLECT_AFTER:
             self.superseded_bytes = 0
@@ -194,7 +220,10 @@ class Replica(Holdings):
             self.current.clear()
 
     def branch(self) -> Replica:
-        """Make a replica with views that starts with the same values, and with what the worker has bound."""
+        """Make a replica with views that starts with the same values, and with what the worker has bound.
+
+        It shares this one's loaded objects and classes. Its functions are made again, so that they read its own view.
+        """
         branch = Replica(self.session, in_place=False)
         for namespace in (branch.namespace, branch.view):
             namespace.update({name: value for name, value in self.namespace.items() if name != OWNER})
@@ -212,7 +241,7 @@ class Replica(Holdings):
     # What a forked process has inherited.
 
     def adopt_from(self, owner: registry.Owner) -> None:
-        """Keep what this process was forked with, for as long as the kernel does not change it."""
+        """Count what this process was forked with as received, so that it is kept until the kernel changes it."""
         from nbsafe.snapshot.sending import forks  # a spawned worker is spared the whole sending side
 
         self._inheritance, self._inheritance_pid = forks.Inheritance(owner), PROCESS.pid
@@ -239,7 +268,10 @@ class Replica(Holdings):
     # What this process sends onward, or back.
 
     def forward(self, roots: tuple[str, ...], namespace: dict[str, Any]) -> Snapshot | None:
-        """Make a snapshot of what these keys reach, as it was received. None if it cannot go along.
+        """Make a snapshot of what these keys reach, as it was received, to go with a result or a message.
+
+        `namespace` is the replica's own or one of its views. None means that no snapshot can go along: a definition's
+        node is no longer here, or the snapshot is too large for a pipe.
 
         A result's reader is usually the kernel, which needs no snapshot at all. Another worker may.
         """
@@ -286,6 +318,7 @@ def _identity_of(snapshot: Snapshot) -> object:
 
 
 def _is_for_whole_process(key: str, node: Node) -> bool:
+    """Whether it belongs to the process, not to a view: a class, a set-up cell, a context or a module's changes."""
     if isinstance(node.body, Recipe):
         return node.body.kind in ("class", "setup")
     return key.startswith((CONTEXT, records.IMPORTED))
@@ -302,9 +335,13 @@ def _for_a_pipe(node: Node) -> Node:
 
 
 def _freezes(node: Node) -> bool:
+    """Whether it is a definition that may remember the globals that it has read: a cache, or compiled code."""
     return isinstance(node.body, Recipe) and node.body.freezes
 
 
 def _is_bound_to_view(node: Node) -> bool:
-    """Whether a new view needs its own. A cached or compiled function stays until something that it reads changes."""
+    """Whether a new view needs its own copy of this node, as it does of a function or a value that holds one.
+
+    A cached or compiled function stays until something that it reads changes.
+    """
     return not node.body.freezes if isinstance(node.body, Recipe) else node.body.holds_functions

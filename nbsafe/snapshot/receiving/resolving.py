@@ -1,6 +1,7 @@
 """In any process that loads a pickle: finds or makes the definition that a task, a message or a result names.
 
-The tag's call ends up here, with a reference and usually a snapshot. The question is which namespace they belong to.
+A portable object's `__module__` is a *tag*, which pickles as a call; see `pickling/entry_points.py`. That call ends up
+here, with a reference to the definition and usually a snapshot. The question is which namespace they belong to.
 
     the pickle is                            it goes to
     a result, back in its own kernel         the notebook's own definition; the snapshot is ignored
@@ -8,6 +9,9 @@ The tag's call ends up here, with a reference and usually a snapshot. The questi
     a class, however it came                 the main replica, as a class exists once in a process
     a function that may be called later      a view of the branch, which keeps its values and borrows classes
     cloudpickle's, and not a task            see `opening`
+
+The *main replica* is this process's copy of the notebook. The *branch* is a second one, which starts a new dict of
+globals, a *view*, whenever a value changes; see `holdings`.
 """
 
 from __future__ import annotations
@@ -33,7 +37,12 @@ from nbsafe.snapshot.records import CLUSTER, FORWARDED, MESSAGE, TASKS, Recipe, 
 
 
 def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int] | None) -> object:
-    """Return the definition, or else an object that stands in for it."""
+    """Return the `Definition` that a reference names, or else an object that stands in for the function or class.
+
+    There are two kinds of stand-in. A Dask task's function that is loaded in its own kernel is a `RelayedFunction`.
+    What a task needs and cannot be made is a broken function or class, which raises when it is used. Outside a task,
+    the error is raised at once.
+    """
     if snapshot is None:
         return _in_this_kernel(target) or _already_here(target)
     if snapshot.delivery == records.PLAIN:
@@ -55,7 +64,11 @@ def find_definition(target: Reference, snapshot: Snapshot | None, load: set[int]
 
 
 def find_namespace(session: str, snapshot: Snapshot | None) -> dict[str, Any]:
-    """Return the globals for a function that came by value."""
+    """Return the globals for a function that came by value: a lambda, or one from an unmarked cell.
+
+    They are the notebook's own in its kernel, and a replica's elsewhere. On the way to a Dask worker they are a
+    `RelayedNamespace`, which keeps the snapshot. If a task's cannot be made, they are a `BrokenNamespace`.
+    """
     kernel = registry.kernel_of(session)
     if snapshot is None:
         with state.lock:
@@ -79,7 +92,10 @@ def _namespace_for(session: str, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _in_this_kernel(target: Reference) -> Definition | None:
-    """Return the notebook's own definition, if this is its kernel. A result never alters the notebook."""
+    """Return the notebook's own definition, if this is its kernel. A result never alters the notebook.
+
+    None means that a replica must supply it: this is another process, or the notebook has no such definition any more.
+    """
     kernel = registry.kernel_of(target.session)
     if kernel is None:
         return None
@@ -113,6 +129,7 @@ def _already_here(target: Reference) -> Definition:
 
 
 def _replicate(target: Reference, snapshot: Snapshot) -> Definition:
+    """Have the right replica catch up with the snapshot, and return its definition for this reference."""
     with state.lock:
         opened = opening.replica_named(target.session)
         if opened is not None and (own := opened.definitions.get(target.serial)):
@@ -132,6 +149,7 @@ def _receive(session: str, snapshot: Snapshot, key: str, *, is_class: bool) -> R
     elif is_class or _may_run_in_place(replica, snapshot):
         failures = replica.receive(snapshot, keep_newer=True, keep_all=replica.is_busy)
     else:
+        # It may be called much later. Its classes go to the main replica, and the rest to a view of the branch.
         main, replica = replica, state.branches.get(session) or state.branches.setdefault(session, replica.branch())
         replica.is_on_cluster = main.is_on_cluster
         must_stay = main.is_busy or (main.runs_tasks and not main.is_on_cluster)
@@ -171,7 +189,10 @@ def _may_run_in_place(main: Replica, snapshot: Snapshot) -> bool:
 
 
 def _classes_of(owner: registry.Owner | None) -> Lender:
-    """A second namespace in one process shares the classes of the first, and does not run its set-up cells again."""
+    """Make a lender that offers the classes and set-up cells of `owner`, and nothing else.
+
+    A second namespace in one process shares the classes of the first, and does not run its set-up cells again.
+    """
 
     def lend(recipe: Recipe) -> Definition | None:
         return owner.definitions.get(recipe.serial) if owner and recipe.kind in ("class", "setup") else None
@@ -180,7 +201,10 @@ def _classes_of(owner: registry.Owner | None) -> Lender:
 
 
 def main_replica(session: str) -> Replica:
-    """Return this process's main replica of a notebook, making it if need be."""
+    """Return this process's main replica of a notebook, making it if need be.
+
+    In a forked worker it takes over the namespace that was inherited. In a spawned one it starts empty.
+    """
     replica = registry.replicas.get(session)
     if isinstance(replica, Replica):
         return replica
@@ -198,6 +222,7 @@ def main_replica(session: str) -> Replica:
 
 
 def _release_files(snapshot: Snapshot) -> None:
+    """Let go of the temporary files that hold a message's large pickles, once it has been read."""
     if snapshot.delivery in (MESSAGE, FORWARDED):
         for each in (snapshot.table, *snapshot.large):
             if isinstance(each, LargeBytes):
@@ -266,6 +291,8 @@ class _Steps:
 
 
 class _Handover(ModuleType):
+    """A module that gives the next name asked of it the object that `hand_over` left for this thread."""
+
     local = threading.local()
 
     def __getattr__(self, name: str) -> object:
@@ -278,6 +305,10 @@ _HANDOVER = sys.modules[f"{__name__}_handover"] = _Handover(f"{__name__}_handove
 
 
 def hand_over(obj: object, target: Reference) -> str:
-    """Return the name of a module in which this thread's unpickler will find `obj`, once."""
+    """Return the name of a module in which this thread's unpickler will find `obj`, once.
+
+    Pickle imports the module that the tag's call names, and gets the qualified name from it, a step at a time. That
+    follows at once on the same thread, so one object for each thread is enough.
+    """
     _HANDOVER.local.steps = _Steps(obj, target.depth)
     return _HANDOVER.__name__

@@ -41,7 +41,12 @@ class _OnlyInherited(Exception):
 
 
 class Restoration:
-    """It is also the `loading.Provider` of the pickles that it loads."""
+    """One attempt to make what a replica lacks of a snapshot's nodes. `Replica.receive` makes one for each snapshot.
+
+    It is also the `loading.Provider` of the pickles that it loads. A value's pickle may refer to a definition or to
+    another value, and calls back here to have that made first. So the order in this file's docstring is the usual one,
+    and anything can be made earlier on demand.
+    """
 
     def __init__(self, replica: Holdings, nodes: dict[str, Node], snapshot: Snapshot, lender: Lender | None) -> None:
         self._replica, self._nodes, self._snapshot, self._lender = replica, nodes, snapshot, lender
@@ -54,7 +59,11 @@ class Restoration:
         self._imported_before = set(sys.modules) if any(key.startswith(IMPORTED) for key in nodes) else set()
 
     def run(self, refreshed: list[str], wanted: Collection[str]) -> dict[str, str]:
-        """Return, by key, why anything could not be made. `refreshed` are the classes whose caches must go."""
+        """Make every missing definition and value. Return, by key, why anything could not be made.
+
+        `refreshed` are the classes whose caches must go. `wanted` are groups to load even if no missing value needs
+        them, because one of the task's arguments is in them.
+        """
         replica, nodes = self._replica, self._nodes
         missing = [key for key, recipe in self._recipes.items() if recipe.serial not in replica.definitions]
         values = [key for key in nodes if not key.startswith((DEFINITION, GROUP, INPUT))] + self._inputs_of_classes()
@@ -77,7 +86,10 @@ class Restoration:
         return self._failures
 
     def reload(self, wanted: Collection[str]) -> dict[str, str]:
-        """Do the same for a snapshot of which only some values are missing, because a task has written to them."""
+        """Load again the values that have been unloaded, because a task has written to them. No statement is replayed.
+
+        This is the short way, for a snapshot that has been received before. It returns failures as `run` does.
+        """
         keys = [key for key in self._nodes if key in self._replica.unloaded]
         for key in _in_loading_order(keys, self._nodes) if len(keys) > 1 else keys:
             self._load(key)
@@ -96,6 +108,7 @@ class Restoration:
         return self._replica.view
 
     def definition(self, key: str) -> Definition:
+        """Return the definition with this key, making it first if need be. Raise `NotPortableError` if that fails."""
         serial = records.serial_in(key)
         if serial not in self._replica.definitions and key in self._recipes:
             self._make(key)
@@ -105,9 +118,15 @@ class Restoration:
         return definition
 
     def needed(self, key: str) -> Any:
+        """Return what a pickle refers to by this key: a group's `Members`, or a value's object."""
         return self._group(key) if key.startswith(GROUP) else self._value(key)
 
     def leaf(self, address: int, kind: str) -> object | None:
+        """Return an object that nbsafe could not pickle, by its address in the kernel. None if it is not here.
+
+        Either the library's own pickler sent it beside the snapshot, or this process inherited it by fork. An inherited
+        one counts only if its type has the name `kind`.
+        """
         found = self._snapshot.leaves.get(address)
         inherited = self._replica.leaves.get(address)
         return inherited if found is None and type(inherited).__name__ == kind else found
@@ -129,7 +148,11 @@ class Restoration:
         return key not in self._replica.nodes or key in self._replica.unloaded
 
     def _load(self, key: str) -> None:
-        """Load a global, an attribute or a context, and put it in its place."""
+        """Load a global, an attribute or a context, and put it in its place. If that fails, put a placeholder there.
+
+        A value that the kernel could not pickle counts as loaded, since another try would end in the same way. One that
+        failed here stays missing, and is among the failures.
+        """
         if not self._is_missing(key) or key in self._failures:
             return
         try:
@@ -161,6 +184,7 @@ class Restoration:
         return body
 
     def _value(self, key: str) -> object:
+        """Return a value's object, from its group or from its own pickle. `ABSENT` if the kernel has no such value."""
         body = self._body(key)
         if body.member is not None:
             group, label = body.member
@@ -198,6 +222,10 @@ class Restoration:
         return loaded if isinstance(loaded, Members) else Members(range(len(loaded)), loaded)  # format 1: a tuple
 
     def _bind(self, key: str, value: Any) -> None:
+        """Put a loaded value where its key says: in a global, in a module's container, or on a part of a definition.
+
+        An input or a context has no such place. Loading it was all that was needed.
+        """
         if key.startswith(GLOBAL):
             name = key.removeprefix(GLOBAL)
             if value is not ABSENT or name in self._replica.sent_names:  # else it is the worker's own
@@ -208,6 +236,7 @@ class Restoration:
         elif (slot := self._body(key).slot) and records.definition_key(slot.serial) not in self._failures:
             owner = self.definition(records.definition_key(slot.serial))
             part = owner.parts[slot.path]
+            # On a cluster, keep what the statement itself put there, for `withdraw_attributes`.
             as_defined = self._replica.as_defined.setdefault(owner, {})
             if key not in as_defined and self._replica.is_on_cluster:
                 before = dict(parts.slots_of(part)).get(slot.step, ABSENT)
@@ -218,6 +247,10 @@ class Restoration:
 
     def withdraw_attributes(self) -> None:
         """Take back the attributes that the kernel set only after it had taken this snapshot.
+
+            early = client.submit(predict, model)
+            Model.scale = 3
+            late = client.submit(predict, model)    # if this runs first, `early` must still not see `scale`
 
         Dask may run a task after one that was submitted later, and a definition is not made again for that.
         """
@@ -235,6 +268,7 @@ class Restoration:
     # Definitions.
 
     def _make(self, key: str) -> None:
+        """Borrow or replay a definition, and add it to the replica. It is tried once, and a failure is only noted."""
         if key in self._started:
             return
         self._started.add(key)
@@ -251,6 +285,11 @@ class Restoration:
         self._replica.table.put(key, self._nodes[key])
 
     def _borrow(self, recipe: Recipe) -> Definition | None:
+        """Take the definition that another replica, or the kernel, has made from this recipe. None if there is none.
+
+        Classes and set-up cells may be borrowed anywhere, and functions only on a cluster. A borrowed set-up cell does
+        not run, so the names that it bound are copied from the lender's namespace.
+        """
         may_borrow = recipe.kind in ("class", "setup") or self._replica.is_on_cluster
         definition = self._lender(recipe) if self._lender and may_borrow else None
         if definition is not None:
@@ -259,6 +298,10 @@ class Restoration:
         return definition
 
     def _replay(self, recipe: Recipe) -> Definition:
+        """Run a recipe's statement or cell, and return the new definition.
+
+        A class is made in the replica's lasting namespace, and anything else in its present view; see `holdings`.
+        """
         replica = self._replica
         inputs = self.inputs_of(recipe)
         registry.add_portable_file(recipe.filename)
@@ -294,7 +337,11 @@ class Restoration:
                 replica.expected[name] = value
 
     def inputs_of(self, recipe: Recipe) -> dict[str | int, object]:
-        """Load what a statement saw. That is done for each replay, as a decorator may change it."""
+        """Load what a statement saw, by global name or site number.
+
+        That is done for each replay, as a decorator may change it. An input that the kernel could not pickle comes as a
+        placeholder.
+        """
         inputs = {}
         for name, key in recipe.inputs.items():
             try:
@@ -308,7 +355,15 @@ class Restoration:
         return inputs
 
     def _clear_caches(self, key: str) -> None:
-        """Tell a class's cached and compiled methods that something which they read has changed."""
+        """Tell a class's cached and compiled methods that something which they read has changed.
+
+            class Rates:
+                @staticmethod
+                @functools.cache
+                def of(unit): return TABLE[unit]    # must not go on answering from the old `TABLE`
+
+        A cached function is simply made again, but a class exists once in a process.
+        """
         definition = self._replica.definitions.get(records.serial_in(key))
         if definition is None or definition.namespace is not self._replica.namespace:
             return
@@ -327,12 +382,14 @@ class Restoration:
         """Note the newest form of each node. Each definition keeps its own, so that it can be sent onward."""
         replica, nodes = self._replica, self._nodes
 
+        # An input's pickle may refer to other inputs.
         def inner_inputs(key: str) -> list[str]:
             return [need for need in nodes[key].needs if need.startswith(INPUT)] if key in nodes else []
 
         for key, node in nodes.items():
             if key in replica.nodes or key.startswith((GROUP, INPUT)):
                 replica.table.put(key, node)
+        # The replica holds old definitions weakly, so each one keeps alive those that it needs or reaches.
         for key, recipe in self._recipes.items():
             definition = replica.definitions.get(recipe.serial)
             if definition is None or definition.owner is not replica:
@@ -345,7 +402,11 @@ class Restoration:
             ]
 
     def _spread_failures(self) -> None:
-        """Fail whatever holds a definition that could not be made."""
+        """Fail whatever holds a definition that could not be made.
+
+        Such a global is bound to a placeholder that gives the definition's error. The holders' nodes are dropped, so
+        that the next snapshot tries them again.
+        """
         replica, failures = self._replica, self._failures
         needed = {need for node in self._nodes.values() for need in node.needs}
         for key in [key for key in failures if key in self._recipes]:
@@ -449,7 +510,7 @@ def _replay_problem(recipe: Recipe, error: Exception) -> str:
 
 
 def _from_the_notebook(error: Exception) -> TracebackType | None:
-    """Return an error's traceback, without the frames of nbsafe's that come first."""
+    """Return an error's traceback, without the frames of nbsafe's that come first. None if all are nbsafe's."""
     rest = error.__traceback__
     while rest and str(rest.tb_frame.f_globals.get("__package__")) in (__package__, loading.__package__):
         rest = rest.tb_next

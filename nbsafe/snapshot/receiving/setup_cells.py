@@ -1,5 +1,10 @@
 """In a worker: runs a set-up cell, once, before the first task.
 
+    %%portable --setup
+    %matplotlib inline                  # passed over
+    db = sqlite3.connect("runs.db")     # runs here, so each worker has its own
+    class Row: ...                      # becomes `Row = __nbsafe_made__(serial)`
+
 The cell runs whole, but for its definitions. Those are replayed as any others, and the cell only binds their names, so
 that each class exists once. A worker has no IPython, so a stand-in answers the magics that such cells often have.
 """
@@ -48,6 +53,7 @@ def run(
     """
     remember_source(recipe)
     tree = statements.parse_quietly(recipe.source)
+    # `recipe.inner` numbers the definitions by their place among the cell's candidates. Swap each for a look-up.
     serials = {id(each): recipe.inner.get(index) for index, each in enumerate(statements.candidates(tree))}
     for block in statements.blocks(tree.body):
         block[:] = [_lookup(each, serial) if (serial := serials.get(id(each))) else each for each in block]

@@ -1,10 +1,18 @@
 """In a worker: loads arguments that the task's globals hold too, as the very objects that those globals have here.
 
-The kernel's side is `sending/shared_arguments.py`. Unmarked, an argument is a copy, made for one task.
-This one is the worker's own, so two things are seen to in a pool, where writes to globals last:
+    def position(row):
+        return next(i for i, each in enumerate(ROWS) if each is row)    # a copy of `row` would not be found
+
+    pool.map(position, ROWS)
+
+The kernel's side is `sending/shared_arguments.py`, which sends the place of such an object in its stead. Unmarked, an
+argument is a copy, made for one task. This one is the worker's own, so two things are seen to in a pool, where writes
+to globals last:
 
 - If an earlier task has changed the object through a global, its group is loaded again first.
 - What this task does to it is undone before the next.
+
+On Dask, `threads.Turn` loads these arguments, once the task has a replica to take them from.
 """
 
 from __future__ import annotations
@@ -24,6 +32,8 @@ from nbsafe.snapshot.records import GLOBAL, PLAIN, Snapshot
 
 
 class SharedObject(NamedTuple):
+    """Where an argument is among the globals' objects: the key of its group, and its label there."""
+
     group: str
     label: int
     signature: bytes  # of the kernel's object; empty where tasks leave nothing behind in it
@@ -48,11 +58,14 @@ class PickleAroundShared:
         return frozenset(each.group for each in self.shared)
 
     def objects_in(self, replica: Replica) -> list[object]:
+        """Return the replica's own objects for the shared ones, in their order."""
         if not self.groups <= replica.groups.keys():
             raise NotPortableError("an argument is part of a global that could not be loaded in this process")
         return [replica.groups[each.group].find(each.label) for each in self.shared]
 
     def load(self, shared: list[object], leaves: list[object]) -> Any:
+        """Unpickle the arguments around these objects. Numbers from 0 up are leaves, and from -1 down are shared."""
+
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, number: Any) -> object:
                 return leaves[number] if number >= 0 else shared[~number]
@@ -61,7 +74,10 @@ class PickleAroundShared:
 
 
 class MethodOfShared(PickleAroundShared):
-    """Dask takes only a callable as a task. `threads.Turn` puts the method itself in its place before it is called."""
+    """A bound method that holds a shared object, as in `client.submit(model.fit)` where the task reaches `model`.
+
+    Dask takes only a callable as a task. `threads.Turn` puts the method itself in its place before it is called.
+    """
 
     __name__ = "method"
 
@@ -73,7 +89,7 @@ class MethodOfShared(PickleAroundShared):
 
 
 def load_in_pool(pickled: PickleAroundShared) -> Any:
-    """Return the arguments, as a pool's worker unpickles its task."""
+    """Return a task's function and arguments, with the replica's own objects in them, as the task is unpickled."""
     with state.lock:
         replica = resolving.main_replica(pickled.session)
         objects = _catch_up(replica, pickled)
@@ -95,12 +111,17 @@ def _catch_up(replica: Replica, pickled: PickleAroundShared) -> list[object]:
 
 
 def _differs(replica: Replica, shared: SharedObject, obj: object) -> bool:
+    """Whether a task has changed this object since it was loaded. False if there is no signature to compare with."""
     expected = replica.own_signatures.get((shared.group, shared.label), shared.signature)
     return bool(expected) and signature_of(obj, replica.session, PLAIN) != expected
 
 
 def _note_own_signatures(replica: Replica, shared: list[SharedObject], objects: list[object]) -> None:
-    """A fresh copy may have another signature than the kernel's object, as a set of instances has another order."""
+    """Note the signatures of objects that have just been loaded, to compare with in place of the kernel's.
+
+    A fresh copy may have another signature than the kernel's object, as a set of instances has another order. It would
+    otherwise look changed to every task.
+    """
     signatures = {place: each for place, each in replica.own_signatures.items() if place[0] in replica.nodes}
     for each, obj in zip(shared, objects, strict=True):
         signatures[each.group, each.label] = signature_of(obj, replica.session, PLAIN)
@@ -108,7 +129,11 @@ def _note_own_signatures(replica: Replica, shared: list[SharedObject], objects: 
 
 
 def _undo_after_task(replica: Replica, group: str, obj: object) -> None:
-    """One row of a table is put back in place. Loading the table again for each row would take quadratic time."""
+    """Have what this task does to a shared argument undone before the next is loaded.
+
+    One row of a table is put back in place. Loading the table again for each row would take quadratic time. If the
+    argument is the whole of its group, or cannot be put back, the group is loaded again.
+    """
     if type(obj) in (str, bytes):
         return
     checkpoint = Checkpoint([obj], replica.session)
@@ -124,7 +149,11 @@ def _undo_after_task(replica: Replica, group: str, obj: object) -> None:
 
 
 def bind_for_task(work: object, session: str, mapped: dict[str, object]) -> object:
-    """Have some globals name the arguments that joblib has mapped from its own files, as they do unmarked."""
+    """Have some globals name the arguments that joblib has mapped from its own files, as they do unmarked.
+
+    joblib sends a large array as a memory map. If a global is that same array, it names the map for this one task, and
+    is loaded again afterwards. `work` is returned as it came, so that this call can stand in its place in the pickle.
+    """
     with state.lock:
         replica = resolving.main_replica(session)
         for name, argument in mapped.items():

@@ -6,6 +6,14 @@ so values are held once for each thread.
 A class exists once in a process, and its methods see the main replica. A task that has classes therefore runs in the
 main replica itself, if that is free. If not, it takes a spare for its functions, and shares with the running tasks what
 the classes reach, as it would unmarked. If it needs other values for that, it waits its turn.
+
+    the task has    other running tasks with classes    its functions see    its classes' methods see
+    no class        (no matter)                         a spare
+    a class         none                                the main replica     the main replica
+    a class         need the same values                a spare              the main replica, shared
+    a class         need other values                   it waits, and then one of the two rows above applies
+
+The wait is limited; see `threads.PATIENCE`. A task that gives up waiting goes ahead, and the user is told.
 """
 
 from __future__ import annotations
@@ -34,7 +42,7 @@ Report = Callable[[list[str]], object]  # is told of the names that a task could
 
 
 class Needs:
-    """What one task has of one notebook."""
+    """What one task needs of one notebook. `threads.Turn` fills it in, and `Spares.lend` finds a replica for it."""
 
     def __init__(self) -> None:
         self.arrivals: dict[int, Arrival] = {}  # by id: the snapshots of its functions and shared arguments
@@ -47,12 +55,13 @@ class Needs:
         return {key: node for each in self.arrivals.values() for key, node in each.nodes.items()}
 
     def reached_by_classes(self) -> Nodes:
+        """Return the nodes of the task's classes, and of all that those reach. Empty if it has no class."""
         arrivals = (*self.with_classes, *self.arrivals.values())
         return {key: node for each in arrivals for key, node in _reached_by_classes(each.nodes).items()}
 
 
 class _Claim(NamedTuple):
-    """What a running task needs of the main replica."""
+    """What a running task needs of the main replica, and since when by `time.monotonic`."""
 
     nodes: Nodes
     since: float
@@ -70,7 +79,10 @@ class Spares:
 
     @contextlib.contextmanager
     def lend(self, needs: Needs, patience: float, report: Report) -> Iterator[Replica]:
-        """Give the replica for a task's functions. Enter this with `state.lock` held, and leave it without."""
+        """Give the replica for a task's functions, up to date with its snapshots. Leaving undoes the task's writes.
+
+        Enter this with `state.lock` held, and leave it without. The lock is released while the task waits its turn.
+        """
         classes = needs.reached_by_classes()
         self._wait_for(classes, patience, report)
         is_in_main = bool(classes) and not self._claims
@@ -85,6 +97,7 @@ class Spares:
                 yield self._main
                 return
             if classes:
+                # Other tasks are using the main replica, so it gets only this task's classes and what those reach.
                 self._overlapped |= classes
                 for snapshot, _ in (*needs.with_classes, *needs.arrivals.values()):
                     raise_if_failed(self._main.receive(snapshot, classes_only=True))
@@ -95,7 +108,10 @@ class Spares:
             yield spare
 
     def _wait_for(self, classes: Nodes, patience: float, report: Report) -> None:
-        """Wait until no running task needs other values for what these classes reach, or has run for `patience`."""
+        """Wait until no running task needs other values for what these classes reach.
+
+        Once such a task has run for `patience` seconds, report the names in dispute and wait no longer.
+        """
         while found := [(claim.since, name) for claim in self._claims for name in _differing(classes, claim.nodes)]:
             left = min(since for since, _ in found) + patience - time.monotonic()
             if left <= 0:
@@ -111,7 +127,10 @@ class Spares:
         return spare
 
     def _groups_to_share(self, classes: Nodes) -> dict[str, Members]:
-        """Return the groups that a function and a method may compare with `is`: attributes, instances and strings."""
+        """Return the main replica's groups that a spare must use too, in place of copies of its own.
+
+        They are those that a function and a method may compare with `is`: attributes, instances and strings.
+        """
         groups = self._main.groups
         keys = [need for key, node in classes.items() if key.startswith((SLOT, INPUT)) for need in node.needs]
         for key in classes.keys() & groups.keys():
@@ -145,7 +164,11 @@ class Spares:
                 modules.module_named(module, branch.namespace, take_over=False)
 
     def _lender(self, replica: Replica, needs: Needs, nodes: Nodes) -> Lender:
-        """Threads share what must exist once, and machine code, which cannot write to the globals."""
+        """Make the function that says which definitions a replica borrows, in place of replaying them.
+
+        Threads share what must exist once, and machine code, which cannot write to the globals. So classes and set-up
+        cells come from the main replica, and numba's functions from the view in which the task was loaded.
+        """
         branch = state.branches.get(replica.session)
 
         def lend(recipe: Recipe) -> Definition | None:
@@ -172,11 +195,13 @@ class Spares:
         return _with_linked(keys, branch.groups, nodes)
 
     def _leave_spare(self, spare: Replica, shared: list[str], classes: Nodes, report: Report) -> None:
+        """Undo a task's writes in its spare, let go of the groups that it shared, and free the spare."""
         _report_writes(writes.of(spare).undo(), classes, spare, report)  # its methods did not see them
         spare.unload(shared)
         self._free.append(spare)
 
     def _leave_main(self, claim: _Claim, report: Report) -> None:
+        """End a task's claim, and wake the tasks that wait. The last to leave undoes the writes of them all."""
         main = self._main
         with state.lock:
             self._claims = [each for each in self._claims if each is not claim]
@@ -189,7 +214,10 @@ class Spares:
             self._return_to_newest()
 
     def _return_to_newest(self) -> None:
-        """Have classes see the newest values, for an actor, or an unmarked task that is handed a scattered instance."""
+        """Bring the main replica back to the newest values that have arrived, after a task that had older ones.
+
+        Some code uses classes without taking a turn: an actor, or an unmarked task that is handed a scattered instance.
+        """
         main = self._main
         view = main.namespace.get(OWNER)  # a forked worker's namespace is the kernel's, and has none
         for snapshot, nodes in list(view.arrivals.values()) if view else ():
@@ -222,6 +250,7 @@ def _is_compiled(definition: Definition) -> bool:
 
 
 def _holds_unmarked_class(replica: Replica, key: str, node: Node) -> bool:
+    """Whether this is a loaded group that has functions pickled by value, and a class among its objects."""
     if key not in replica.groups or not isinstance(node.body, Value) or not node.body.holds_functions:
         return False
     return any(parts.is_instance(obj, type) for obj in replica.groups[key].objects)

@@ -1,9 +1,12 @@
-"""The surrounding that has a task's writes last as long as they do unmarked. The kernel makes it; workers use it.
+"""Makes a task's writes to globals last just as long as they do unmarked, which depends on the library.
 
-library                                unmarked, a task's writes        so the worker
-multiprocessing, concurrent.futures    stay in the worker               leaves them
-joblib, loky                           go with its copy of the globals  undoes them before the next; see `writes`
-Dask                                   the same, on several threads     gives it a replica to itself; see `threads`
+    library                                unmarked, a task's writes        so the worker
+    multiprocessing, concurrent.futures    stay in the worker               leaves them
+    joblib, loky                           go with its copy of the globals  undoes them before the next; see `writes`
+    Dask                                   the same, on several threads     gives it a replica to itself; see `threads`
+
+This is done by a *surrounding*: an object that goes with each task, and has steps that run around it. See
+`snapshot/task.py`. The kernel makes it; workers use it.
 """
 
 from __future__ import annotations
@@ -36,6 +39,8 @@ def surrounding_for(call: Any) -> Surrounding:
 
 
 class PoolValues(Surrounding):
+    """The surrounding for a worker that runs one task at a time. It clears up after the task before."""
+
     def __init__(self, *, copies_globals: bool) -> None:
         self._copies_globals = copies_globals
 
@@ -44,9 +49,13 @@ class PoolValues(Surrounding):
 
 
 def begin_task(copies_globals: bool) -> None:
-    """Run in a pool's worker, before a task is loaded. Only now is the last one over: its result has been pickled."""
+    """Undo what the last task wrote that must not last. Run in a pool's worker, before a task is loaded.
+
+    Only now is the last one over: its result has been pickled, and may have held the objects that it changed. Before
+    the first task, this notes what the pool's initializer did, which must last.
+    """
     with state.lock:
-        is_first, state.is_in_task, state.copies_globals = not state.is_in_task, True, copies_globals
+        is_first, state.has_had_a_task, state.copies_globals = not state.is_in_task, True, copies_globals
         while state.after_task:
             state.after_task.pop()()
         for replica in state.main_replicas():
@@ -61,13 +70,20 @@ def begin_task(copies_globals: bool) -> None:
 
 
 def dumps_as_task(dumps: Callable[[object], bytes], obj: object) -> bytes:
-    """Pickle a task that shares one of a pool's with others. A worker's result is pickled as it is."""
+    """Pickle one task of Dask's multiprocessing scheduler, so that loading it calls `begin_task` first.
+
+    That scheduler puts several of its tasks in one of the pool's, and each must start from the kernel's values. Its
+    workers pickle their results with the same function, and those are pickled as they are.
+    """
     is_task = current.purpose().call is not None
     return dumps(OnLoad(operator.getitem, (OnLoad(begin_task, True), obj), 1) if is_task else obj)
 
 
 class ThreadValues(Surrounding):
-    """It holds the call's snapshots that have classes, since an instance does not say which one it came with."""
+    """The surrounding for a Dask worker. It runs each task inside a `threads.Turn`.
+
+    It holds the call's snapshots that have classes, since an instance does not say which one it came with.
+    """
 
     def __init__(self, pickled_snapshots: bytes) -> None:
         self._pickled_snapshots = pickled_snapshots

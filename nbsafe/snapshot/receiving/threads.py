@@ -46,6 +46,8 @@ _WIDTH = 1000  # how many of a result's objects, at each depth, are compared wit
 
 
 class _AllSpares(ProcessState):
+    """This process's `Spares`, one for each notebook that has sent it tasks."""
+
     def __init__(self) -> None:
         self.by_session: dict[str, Spares] = {}
 
@@ -54,7 +56,10 @@ class _AllSpares(ProcessState):
 
 
 class Turn:
-    """A context manager for one task. Inside it, run `turn.work` in place of the task, and `detach` the result.
+    """A context manager that gives one Dask task its own globals while it runs.
+
+    Inside it, run `turn.work` in place of the task, and `detach` the result. Entering may wait for another task to
+    end, if `may_wait` is true. Leaving undoes the task's writes, and frees its replica for the next.
 
     `snapshots` are those of the task's call that hold classes, each with its session.
     """
@@ -88,6 +93,7 @@ class Turn:
         self._exits.close()
 
     def _find_functions(self, objects: dict[int, Any]) -> None:
+        """Note the notebook's functions among the task's objects, and the snapshot with which each one came."""
         for definition in set(registry.portable_among(objects).values()):
             if definition.kind != "class" and (branch := _branch_with(definition.namespace)):
                 # A cached or compiled function outlasts its view, if it reads nothing that has changed.
@@ -102,7 +108,7 @@ class Turn:
                 self._by_value.append((branch.session, function))
 
     def _add_view(self, session: str, view: dict[str, Any], keys: list[str]) -> bool:
-        """Add the snapshot with which these keys came to a view. False if there is none."""
+        """Add to the task's needs the snapshot with which these keys came to a view. False if there is none."""
         arrival = view[OWNER].arrival_with(keys)
         if arrival is not None:
             self._needs[session].arrivals[id(arrival)] = arrival
@@ -110,6 +116,7 @@ class Turn:
         return arrival is not None
 
     def _find_other_snapshots(self, pickles: list[PickleAroundShared]) -> None:
+        """Note the snapshots to which no function leads: those of shared arguments, and those that hold classes."""
         for pickled in pickles:
             arrivals = [_arrival(pickled.session, Snapshot(*fields)) for fields in pickled.snapshots]
             self._needs[pickled.session].arrivals |= {id(each): each for each in arrivals}
@@ -157,11 +164,12 @@ class Turn:
 
 
 def _is_by_value(obj: object) -> bool:
+    """Whether it is a lambda or an unmarked function whose globals are a replica's."""
     return type(obj) is FunctionType and OWNER in obj.__globals__ and not registry.is_portable(obj)
 
 
 def _branch_with(namespace: dict[str, Any]) -> Replica | None:
-    """Return the branch of which this is a view, if it is one."""
+    """Return the branch of which this dict is a view. None for any other dict, such as the main replica's."""
     owner = registry.owner_of(namespace)
     branch = state.branches.get(owner.session) if owner else None
     return branch if branch is owner else None
@@ -172,7 +180,11 @@ def _arrival(session: str, snapshot: Snapshot) -> Arrival:
 
 
 def _methods_for(replica: Replica, objects: dict[int, Any]) -> dict[int, MethodType]:
-    """Return, for each bound method in a task, one that reads a spare's globals. cloudpickle copies those too."""
+    """Return, by id, a copy of each bound method in a task that reads a spare's globals. Empty for the main replica.
+
+    A class's methods read the main replica, which other tasks may be using. But after `client.submit(model.fit)`,
+    cloudpickle would have given an unmarked `fit` its own copy of the globals, as it does a function.
+    """
     main = main_replica(replica.session)
     methods = {}
     for key, method in objects.items() if replica is not main else ():

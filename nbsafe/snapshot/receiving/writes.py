@@ -43,7 +43,10 @@ _REBINDABLE = (parts.VARIABLE, parts.CELL, parts.DEFAULT, parts.KEYWORD)
 
 
 class Checkpoint:
-    """The contents of some objects, and of all that they hold, at one time."""
+    """The contents of some objects, and of all that they hold, at one time.
+
+    By itself it can only tell whether they have changed since. After `save_copies` it can put them back too.
+    """
 
     def __init__(self, roots: Collection[Any], session: str, outside: Collection[int] = ()) -> None:
         """It does not cover the objects whose ids are in `outside`."""
@@ -60,7 +63,10 @@ class Checkpoint:
         return self._contents.is_current(Reader(self._session, POOL))
 
     def restore(self) -> bool:
-        """Put back what has copies. Return whether all is then as it was: an object written in C may not be."""
+        """Put back what has copies. Return whether all is then as it was: an object written in C may not be.
+
+        Without `save_copies` it does nothing, and returns False.
+        """
         for restorer in self._restorers:
             with contextlib.suppress(Exception):  # such as an array that has another shape by now
                 restorer()
@@ -68,6 +74,10 @@ class Checkpoint:
 
 
 def _restorers_for(obj: Any) -> Iterator[Callable[[], object]]:
+    """Yield calls that each put back one side of an object as it is: its items, attributes, slots or array data.
+
+    The copies are shallow, since the objects that it holds get restorers of their own.
+    """
     kind = type(obj)
     if issubclass(kind, type | FunctionType):
         return
@@ -86,12 +96,19 @@ def _restorers_for(obj: Any) -> Iterator[Callable[[], object]]:
 
 
 def _refiller(base: Any, container: Any) -> Callable[[], None]:
-    """Go through the built-in type, so that no method of a subclass runs."""
+    """Return a call that gives a container its present items again, in place.
+
+    It calls the methods of the built-in type `base`, so that no method of a subclass runs.
+    """
     items = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
     def refill() -> None:
         base.clear(container)
-        (base.update if hasattr(base, "update") else base.extend)(container, items)
+        if issubclass(base, dict):
+            for key, value in items:  # `OrderedDict.update` would call a subclass's `__setitem__`
+                base.__setitem__(container, key, value)
+        else:
+            (base.update if base is set else base.extend)(container, items)
 
     return refill
 
@@ -102,7 +119,14 @@ class _Watched(NamedTuple):
 
 
 class Writes:
-    """Call `watch` with each snapshot that a task brings, and `undo` after the task."""
+    """Finds and undoes what tasks write in one replica.
+
+    Call `watch` with each snapshot that a task brings, and `undo` after the task. There are three kinds of write:
+
+        global count; count += 1    a name: the namespace is compared with `replica.expected`, and put back
+        Model.scale = 2             an attribute, default or closure variable: it is set to its old object
+        rows.append(1)              a group's contents: they are put back from copies, or else loaded again
+    """
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
@@ -115,12 +139,19 @@ class Writes:
         self._own_containers: list[Checkpoint] = []
 
     def keep_initializers_work(self) -> None:
-        """Have tasks start from the groups as they are now, before the first one. Their pickles may lack something."""
+        """Have tasks start from the groups as they are now, before the first one.
+
+        A pool's initializer may have filled a global in place, as with `CACHE.update(load())`. The kernel's pickle
+        lacks that, so these groups get copies, from which they are put back.
+        """
         for key in self._replica.groups:
             self._watch_group(key, self._replica.nodes).save_copies()
 
     def watch(self, nodes: Mapping[str, Node], but: Collection[str] = ()) -> None:
-        """Note the state of all that these nodes reach, which the replica has just caught up with."""
+        """Note the state of all that these nodes reach, which the replica has just caught up with.
+
+        The groups in `but` are left out, so what is written to them stays.
+        """
         replica = self._replica
         if replica.expected is None:
             replica.expected = dict(replica.namespace)
@@ -128,6 +159,7 @@ class Writes:
         groups = [key for key in nodes if key in replica.groups and key not in but]
         self._in_use.update(groups)
         if unwatched := [key for key in groups if key not in self._watched]:
+            # These get no checkpoint, and nor do the groups that hold them. `undo` unloads them without a look.
             reloaded = [key for key in unwatched if key in self._written or self._is_mostly_mapped(key, nodes[key])]
             for key in set(unwatched).difference(reachable(reloaded, self._groups_holding)):
                 self._watch_group(key, nodes)
@@ -153,7 +185,10 @@ class Writes:
         return [holder for holder in self._replica.table.holders_of(key) if holder.startswith(GROUP)]
 
     def _watch_group(self, key: str, nodes: Mapping[str, Node]) -> Checkpoint:
-        """Its members are walked again, since a `__setstate__` may have made other objects out of them."""
+        """Make a checkpoint of one group, without the objects of the groups that it links to.
+
+        Its members are walked again, since a `__setstate__` may have made other objects out of them.
+        """
         groups = self._replica.groups
         linked = [groups[need] for need in nodes[key].needs if need in groups and groups[need] is not groups[key]]
         outside = {id(obj) for members in linked for obj in members.objects}
@@ -203,7 +238,7 @@ class Writes:
         self._lent_names.update(names)
 
     def give_up_groups(self) -> None:
-        """Leave the present task's groups to something that outlives it."""
+        """Leave the present task's groups to something that outlives it, such as its result. The next loads others."""
         self._replica.unload(self._in_use)
 
     def undo(self) -> set[str]:
@@ -211,6 +246,7 @@ class Writes:
         return {*self._undo_names(), *self._undo_attributes(), *self._undo_groups()}
 
     def _undo_names(self) -> list[str]:
+        """Delete the globals that the task added, and put back those that it rebound or deleted. Return their keys."""
         replica = self._replica
         names, expected, replica.expected = replica.namespace, replica.expected, None
         if expected is None:
@@ -226,7 +262,11 @@ class Writes:
         return [f"{GLOBAL}{name}" for name in {*added, *rebound} - lent]
 
     def _undo_attributes(self) -> Iterator[str]:
-        """What a task adds to a class stays, as it does unmarked: cloudpickle only sets what it brings."""
+        """Put back the attributes, defaults and closure variables that the task rebound.
+
+        It yields the keys of those that the kernel sent. What a task adds to a class stays, as it does unmarked:
+        cloudpickle only sets what it brings.
+        """
         watched, self._attributes = self._attributes, {}
         for (definition, path), before in watched.items():
             part, after = definition.parts[path], _attributes_of(definition, path, self._replica)
@@ -241,6 +281,7 @@ class Writes:
                 checkpoint.restore()
 
     def _undo_groups(self) -> set[str]:
+        """Restore or unload the groups that the task changed or may have. Return those known to be written to."""
         replica = self._replica
         in_use, self._in_use = self._in_use, set()
         changed = {key for key in in_use if key in self._watched and not self._watched[key].checkpoint.is_unchanged()}
@@ -253,6 +294,7 @@ class Writes:
 
 
 def of(replica: Replica) -> Writes:
+    """Return a replica's `Writes`, making it at the first use."""
     if replica.writes is None:
         replica.writes = Writes(replica)
     writes: Writes = replica.writes
@@ -260,13 +302,20 @@ def of(replica: Replica) -> Writes:
 
 
 def _owner_of_memory(array: Any) -> int:
+    """Return the id of the array of which this one is a view, or its own id if it is not one."""
     while arrays.is_array(base := getattr(array, "base", None)):
         array = base
     return id(array)
 
 
 def _bound_by_cache(part: object) -> Collection[str]:
-    """Return the globals that a `functools.cache` function binds. It will not run again, so they must last."""
+    """Return the globals that a `functools.cache` function binds. It will not run again, so they must last.
+
+    @functools.cache
+    def load():
+        global model
+        model = read_model()    # were this undone, the next task's `load()` would not bind it again
+    """
     function = parts.own_variables(part).get("__wrapped__") if hasattr(type(part), "cache_info") else None
     return global_use(function.__code__).assigned if type(function) is FunctionType else ()
 

@@ -49,7 +49,15 @@ class _Reached(NamedTuple):
 
 
 class Builder:
-    """Call `reach`, and then `nodes`: a value's group is known only once all the others have been placed."""
+    """Builds the nodes of one snapshot. Call `reach`, and then `nodes`.
+
+    There are two steps because a value's group is known only once all the others have been placed. A root goes through
+    these stages:
+
+        met      `meet` has queued it
+        taken    it has been read from the notebook; a definition has its node, and a value is in `values`
+        placed   the value is in a group, or has a pickle of its own; what it refers to has been met in turn
+    """
 
     def __init__(self, origin: Origin, delivery: str, versions: Versions, check: ChangeCheck) -> None:
         self.origin, self.delivery = origin, delivery
@@ -66,6 +74,7 @@ class Builder:
         self._unplaced: list[_Reached] = []  # read, and not yet in a group
         self._followed: set[Group] = set()
 
+        # Where walks must stop: at what a worker makes for itself, and at the strings and NaNs that globals name.
         made_by_workers: dict[int, Any] = origin.setups.resources()
         texts = {}
         if delivery != PLAIN:
@@ -107,7 +116,10 @@ class Builder:
     # Finding what the roots reach.
 
     def reach(self, roots: Iterable[Root], *, follow: bool = True) -> None:
-        """Read these roots, and with `follow` all that they lead to."""
+        """Read these roots, and with `follow` all that they lead to.
+
+        Placing a value can show more roots, such as the class of an instance, so reading and placing take turns.
+        """
         self.meet(roots)
         while self._pending or self._unplaced:
             pending, self._pending = self._pending, []
@@ -155,6 +167,7 @@ class Builder:
         self._nodes_of_definitions.update(DefinitionNodes(self, definition).nodes)
 
     def _take_container(self, container: Container) -> None:
+        """Add the kernel's changes to a module's own container. The container itself is not sent."""
         changes, contents = container.changes(self.reader)
         self.watch.contents.append((contents, self.delivery))
         self.take(container.key, f"`{container.module}.{container.path}`", changes)
@@ -173,7 +186,15 @@ class Builder:
             self.take(key, f"the global `{name}`", value)
 
     def _import_in_place_of(self, value: Any, source: tuple[str, str]) -> tuple[Any, ...] | None:
-        """Return the call by which a worker imports what `from ... import` bound, if a copy would not do."""
+        """Return the call by which a worker imports what `from ... import` bound, if a copy would not do.
+
+            from os import environ               the worker must use its own
+            from matplotlib import rcParams      the library would not read a copy
+            from dataclasses import MISSING      a copy would fail `is`
+            from database import connection      it cannot be pickled
+
+        The result is a function and its arguments. None means that the value is sent in the usual way.
+        """
         if type(value) is type(os.environ):  # its changes go with the settings, and never through a file
             return loading.import_name, *source
         if _is_librarys_table(value):
@@ -192,6 +213,8 @@ class Builder:
             value = version.value
             if value is ABSENT:
                 continue
+            # Three cases: a worker has its own, so a stand-in goes; it has an identity to keep, so it joins a group;
+            # or it is something like a number, a module or a definition, and is pickled alone.
             if made_by_worker := self._fences.made_by_workers.get(id(value)):
                 notes = self.reader.notes()
                 version.dump = Dump(made_by_worker.stand_in(notes), notes)
@@ -226,7 +249,7 @@ class Builder:
     # Making the nodes.
 
     def groups(self) -> list[Group]:
-        """Return the groups of all the values that were reached."""
+        """Return the groups of all the values that were reached, and those that they link to, each settled."""
 
         def lower(group: Group) -> Iterable[Group]:
             self._groups.settle(group, self._check, self._fences)
@@ -255,7 +278,10 @@ class Builder:
         return self._nodes_of_definitions | nodes
 
     def _place_again_what_was_discarded(self) -> None:
-        """A value that was reset takes with it the groups that link to it, which may have been placed already."""
+        """Place again each value whose group has gone, and read whatever has been met since `reach`.
+
+        A value that was reset takes with it the groups that link to it, which may have been placed already.
+        """
         for reached in self.values.values():
             value = reached.version.value
             if reached.version.dump is None and value is not ABSENT and id(value) not in self._groups.owners:
@@ -350,7 +376,10 @@ def _may_be_a_marker(value: Any) -> bool:
 
 
 def _is_librarys_table(value: object) -> bool:
-    """Such as matplotlib's `rcParams`. The library would not see what a task wrote to a copy."""
+    """Whether it is a mapping of a library's own class, such as matplotlib's `rcParams`.
+
+    The library would not see what a task wrote to a copy.
+    """
     return issubclass(type(value), MutableMapping) and type(value).__module__ not in ("builtins", "collections")
 
 

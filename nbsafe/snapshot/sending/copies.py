@@ -7,6 +7,8 @@ give the same bytes in its next kernel. `receiving/opening.py` is the other side
 
 from __future__ import annotations
 
+import inspect
+from types import ModuleType
 from typing import Any
 
 from nbsafe.definitions import registry
@@ -14,7 +16,7 @@ from nbsafe.definitions.registry import Definition, Receiver
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import tables
 from nbsafe.snapshot.pickling.references import Copying
-from nbsafe.snapshot.records import FORMAT, PLAIN, Path, Snapshot, definition_key
+from nbsafe.snapshot.records import FORMAT, GLOBAL, PLAIN, Path, Recipe, Snapshot, closure, definition_key
 from nbsafe.snapshot.sending import snapshots
 from nbsafe.snapshot.sending.builder import repeatable_serial
 from nbsafe.snapshot.sending.dispatch import without_files
@@ -25,7 +27,11 @@ _EACH_LOAD = OnLoad(set)  # a pickler writes it once, and each load of that pick
 
 
 def refer_to_part(definition: Definition, path: Path, copying: Copying) -> tuple[Any, ...]:
-    """Give the arguments of `restore_name` or `restore_object`."""
+    """Give the arguments of `restore_name` or `restore_object`, with a snapshot that stands alone.
+
+    `path` leads from the definition's object to the part that is being pickled, such as a method. `copying` says how
+    the pickler treats an unmarked function; see `references.Copying`.
+    """
     owner = definition.owner
     # On a cluster the tasks of one worker overlap, each with its own values. Those are passed on as they came.
     forwarded = None
@@ -37,17 +43,23 @@ def refer_to_part(definition: Definition, path: Path, copying: Copying) -> tuple
         snapshot, serial = without_files(forwarded)._replace(delivery=PLAIN), definition.recipe.serial
     if copying != "workers":
         snapshot = _without_unused_setups(snapshot, definition_key(serial))
+    # A session and a serial differ from kernel to kernel. So the reference names the notebook and the statement's
+    # digest, and has the real ones too only if the bytes could not repeat anyway.
+    if copying == "code":
+        snapshot = _without_data(snapshot, definition_key(serial), definition.namespace)
     is_repeatable = serial == definition.recipe.digest and registry.kernel_of(owner.session) is owner
     reference = definition.reference(path)._replace(
         session=owner.notebook if forwarded is None else owner.session,
         serial=serial,
         made_as=None if is_repeatable else (owner.session, definition.recipe.serial),
         is_copy=copying == "frozen",
+        lacks_data=copying == "code",
     )
     return FORMAT, tuple(reference), tuple(snapshot), _EACH_LOAD
 
 
 def snapshot_of(definition: Definition) -> Snapshot:
+    """Take a snapshot of one definition that names no temporary file. It has every set-up cell."""
     return Snapshot(*snapshots.take(origin_for(definition.owner), PLAIN, (definition,)).fields())
 
 
@@ -56,6 +68,23 @@ def _without_unused_setups(snapshot: Snapshot, root: str) -> Snapshot:
     if not always:
         return snapshot
     return Snapshot(PLAIN, *tables.encode(*without_unused_setups(nodes, always, [root])), snapshot.leaves)
+
+
+def _without_data(snapshot: Snapshot, root: str, namespace: dict[str, Any]) -> Snapshot:
+    """Leave out the globals that are neither code nor modules, but for those that compiled or cached code reads."""
+    nodes, always = tables.decode(snapshot)
+    freezing = [key for key, node in nodes.items() if isinstance(node.body, Recipe) and node.body.freezes]
+    needed = {*closure(freezing, nodes), *(key for node in nodes.values() for key in node.needs)}
+    data = {GLOBAL + name for name, value in namespace.copy().items() if not _is_code(value)} - needed
+    kept = {
+        key: node._replace(reaches=tuple(each for each in node.reaches if each not in data))
+        for key, node in nodes.items()
+    }
+    return Snapshot(PLAIN, *tables.encode(closure([root, *always], kept), always), snapshot.leaves)
+
+
+def _is_code(value: object) -> bool:
+    return issubclass(type(value), ModuleType | type) or inspect.isroutine(value) or registry.is_portable(value)
 
 
 def changed_keys(definition: Definition, snapshot: Snapshot) -> set[str]:

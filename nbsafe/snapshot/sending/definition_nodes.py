@@ -25,7 +25,11 @@ from nbsafe.snapshot.sending.record import Record, Slot
 
 
 class DefinitionNodes:
-    """Its `nodes` are the finished ones. Values that may belong in a group are left with the builder."""
+    """Reads one definition as it is constructed. The builder then takes `nodes`, which are the finished ones.
+
+    Those are the definition's own, and those of any inputs that go as ready-made pickles. Values that may belong in a
+    group are left with the builder.
+    """
 
     def __init__(self, builder: Building, definition: Definition) -> None:
         self._builder, self._definition = builder, definition
@@ -77,7 +81,10 @@ class DefinitionNodes:
         return version, len(record.registrants) + clearings
 
     def _take_input(self, key: str, given: Input) -> None:
-        """While it is unchanged it goes as the value itself, and so is one object with any global that holds it."""
+        """Add one input: the value itself, or the pickle that was kept of it if it has changed since.
+
+        While it is unchanged it goes as the value itself, and so is one object with any global that holds it.
+        """
         builder = self._builder
         given.check(builder.reader_for(PLAIN))
         if given.dump is None or not given.has_changed:
@@ -141,11 +148,13 @@ class DefinitionNodes:
             return key if key.startswith(GLOBAL) else None
         node = definition.received[key]
         assert isinstance(node.body, Value) and isinstance(definition.owner, Receiver)
+        # A slot is read again from this process's own object, since a task may have changed it.
         if node.body.slot is not None:
             _, path, step = node.body.slot
             value = dict(parts.slots_of(definition.parts[path])).get(step, ABSENT)
             value = value if value is ABSENT else parts.value_to_send(definition.parts[path], step, value)
             return self._take_slot((path, step), value)
+        # What is left is an input. It goes as a value if this process has it as an object, or else as it came.
         _, _, name = key.removeprefix(INPUT).partition(":")
         renamed = self._input_key(name)  # a copy has other serials
         if key in definition.seen or node.body.member is not None:

@@ -44,8 +44,10 @@ def refer_to_namespace(function: FunctionType) -> Fields:
 
 
 def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
+    """Choose a snapshot of these roots by the table above, and give its fields. None if none is to go."""
     purpose = current.purpose()
     call = purpose.call
+    # Outside the kernel, a result takes no new snapshot, and nor does anything on a cluster.
     if registry.kernel_of(owner.session) is not owner:
         replica = owner if isinstance(owner, Receiver) else registry.replicas.get(owner.session)
         is_answer = call is None and purpose.message is not None and not current.is_for_own_workers(purpose.message)
@@ -67,6 +69,7 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) 
 
 
 def _as_received(replica: Receiver, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
+    """Give the snapshot in which these roots reached this process, to pass on. None if the replica has none."""
     forwarded = replica.forward(tuple(root if isinstance(root, str) else root.key for root in roots), namespace)
     if forwarded is None:
         return None
@@ -76,6 +79,14 @@ def _as_received(replica: Receiver, roots: tuple[Root, ...], namespace: dict[str
 
 
 def _for_message(origin: Origin, roots: tuple[Root, ...]) -> Fields:
+    """Take a snapshot now, for a pickle that belongs to no call, as in `queue.put(model)`.
+
+    How its bytes travel depends on the reader:
+
+        Dask, or over a network    no temporary files, since the reader may be on another machine
+        a queue that never blocks  large pickles in temporary files
+        any other pipe             the table of nodes in a file too, however small
+    """
     from nbsafe.snapshot.sending import snapshots
 
     purpose = current.purpose()

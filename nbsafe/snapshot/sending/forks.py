@@ -64,6 +64,11 @@ class _ForkedPool:
 
 
 class _Forks(InheritedState):
+    """This module's state. Through it a forked child learns what it has inherited.
+
+    The parent puts that in `forking` just before the fork. The child wakes with a copy, and keeps its own thread's.
+    """
+
     def __init__(self) -> None:
         self.pools: WeakKeys[_ForkedPool] = WeakKeys()
         self.forking: dict[int, dict[str, Inherited]] = {}  # by the thread that is forking, then by session
@@ -96,12 +101,15 @@ def forking(pool: object, *objects: object, replaces_workers: bool = False) -> I
 
 
 def expect(pool: object, *objects: object) -> None:
-    """The same for an executor, which forks its workers just after its first task's snapshot has been taken."""
+    """Note what a pool's workers will inherit, as `forking` does, when the fork comes later.
+
+    This is for an executor, which forks its workers just after its first task's snapshot has been taken.
+    """
     with forking(pool, *objects):
         pass
 
 
-def inherited_by(pool: object, origin: object = None) -> frozenset[str]:
+def inherited_by(pool: object) -> frozenset[str]:
     """Return the keys of the groups that every worker of this pool has."""
     found = None if pool is None else _Forks.here().pools.get(pool)
     return frozenset() if found is None else found.keys
@@ -122,6 +130,7 @@ def _prepare(pool: object, objects: tuple[object, ...], replaces_workers: bool) 
         return known.inherited
     inherited = {origin.session: _note(origin, objects, is_pool=pool is not None) for origin in kernels()}
     if pool is not None:
+        # Any worker may get any task, so a group can be left out only if it was there at every one of the pool's forks.
         keys = frozenset(() if replaces_workers else (key for each in inherited.values() for key in each.groups))
         known = pools[pool] = known or _ForkedPool(keys)
         known.keys &= keys
@@ -145,7 +154,11 @@ def _note(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> Inhe
 
 
 def _likely_roots(origin: Origin, objects: tuple[object, ...], *, is_pool: bool) -> list[Root]:
-    """Guess what tasks will reach. A pool is made before its first `map`, but usually in the same cell."""
+    """Guess what tasks will reach, from `objects` and, for a pool, from the names in the running cell.
+
+    A pool is made before its first `map`, but usually in the same cell. A value that is missed here is pickled, and
+    `Inheritance` looks for it in the worker.
+    """
     cell = ast.walk(origin.running_cell) if origin.running_cell and is_pool else ()
     names = dict.fromkeys(node.id for node in cell if isinstance(node, ast.Name))
     searches = [search([each], limit=_LOOK) for each in objects]
@@ -199,6 +212,7 @@ class Inheritance:
             return found
         definitions = [self._definitions.get(records.serial_in(key)) for key in keys if key.startswith(DEFINITION)]
         found.definitions = [each for each in definitions if each and each.kind != "setup"]
+        # Build this process's own nodes for the same keys, without pickling their groups, and compare the groups first.
         versions = Versions(FORK)
         builder = Builder(self._origin, FORK, versions, ChangeCheck(self._origin.session, FORK))
         builder.reach([*found.definitions, *(key for key in keys if key.startswith(GLOBAL))], follow=False)
@@ -207,6 +221,8 @@ class Inheritance:
         self._own_groups.update(key for key in missing if not self._own_groups.isdisjoint(records.lineage(key)))
         self._match_groups({key: node for key, node in missing.items() if not held(key)}, builder, found)
 
+        # A group's key, and so the version of a value in it, differs from one process to the next. So a value takes
+        # the version that was sent if it is the very member that the node names, and has not been reset since.
         for key in filter(own.__contains__, keys):
             sent, version = nodes[key], own[key].version
             if key in builder.values and resets_in(sent.version) == resets_in(version):
@@ -221,7 +237,11 @@ class Inheritance:
         return found
 
     def _match_groups(self, groups: dict[str, Node], builder: Builder, found: Inherited) -> None:
-        """A group is inherited if all that it links to are, and its members are at their addresses, unchanged."""
+        """Add to `found` those of the sent groups that this process has inherited.
+
+        A group is inherited if all that it links to are, and its members are at their addresses, unchanged. An address
+        is only looked up among the objects that `builder` has reached, so a stale one does no harm.
+        """
         objects: dict[int, Any] = {key: obj for group in builder.groups() for key, obj in group.members.items()}
         for key in in_dependency_order(groups, lambda key: filter(groups.__contains__, groups[key].needs)):
             node = groups[key]

@@ -71,6 +71,7 @@ class ChangeCheck:
         return self._readers[delivery]
 
     def is_current(self, group: Group) -> bool:
+        """Whether a group's own members are unchanged. The groups that it links to are not looked at."""
         if group not in self.verdicts:
             started = time.perf_counter()
             self.verdicts[group] = not group.is_spoiled and group.contents.is_current(self.reader)
@@ -112,6 +113,7 @@ class Group:
 
     @property
     def labels(self) -> dict[int, int]:
+        """Each member's label, by its id. A split leaves labels as they were, so they may have gaps."""
         if self._labels is None:
             self._labels = dict(zip(self.members, itertools.count()))
         return self._labels
@@ -144,7 +146,11 @@ class Group:
         return failed | {id(each): failed[id(each.__self__)] for each in methods if id(each.__self__) in failed}
 
     def irreplaceable(self) -> dict[int, object]:
-        """Return, by id, the objects for which a pickle holds an address, so that a forked worker can use its own."""
+        """Return, by id, the objects for which a pickle holds an address, so that a forked worker can use its own.
+
+        They are the members that cannot be pickled, those that only the library's pickler can send, such as a
+        `multiprocessing.Lock`, and arrays on shared memory.
+        """
         found = {key: self.members[key] for key in self.failures()}
         for _, reduction in self.contents.reduced:
             found.update(reduction.notes.leaves | reduction.notes.startup_leaves)
@@ -187,6 +193,7 @@ class Groups:
     def place(self, obj: object, source: Source, check: ChangeCheck, fences: Fences) -> None:
         """See to it that a value is in a group that is current, and that holds only what the value reaches."""
         self._discard_changed([obj], check)
+        # It has a group already. If it is only a part of that, as `rows` is of `train`, the part is split off.
         if id(obj) in self.owners:
             self._split({id(obj): obj}, check, fences)
             return
@@ -195,6 +202,8 @@ class Groups:
             walk = Walk([obj], check.reader, [self.owners, fences.made_by_workers, fences.texts])
             if not self._discard_changed(walk.fenced.values(), check):
                 break  # or else it stopped at a group that is now gone, and must go further
+        # Whatever the walk stopped at must be ready to link to. A string that a global names gets a group, and a
+        # group that was reached only in part is split.
         for key, text in walk.fenced.items():
             if key in fences.texts and key not in self.owners:
                 self.place(text, source, check, fences)
@@ -214,6 +223,7 @@ class Groups:
         return f"{GROUP}{self._prefix}-{next(self._count)}"
 
     def _add(self, group: Group, check: ChangeCheck) -> None:
+        """Register a new group. It has just been walked, so it counts as checked."""
         self.all[group] = None
         self._link(group)
         self.owners.update(dict.fromkeys(group.members, group))  # last, in case of an interrupt
@@ -232,7 +242,7 @@ class Groups:
         return filter(None, map(self.owners.get, map(id, objects)))
 
     def _discard_changed(self, objects: Iterable[object], check: ChangeCheck) -> bool:
-        """Check all the groups that these objects lead to. Return whether any had changed."""
+        """Discard the changed groups among all that these objects lead to. Return whether there were any."""
         groups = reachable(self.of(objects), lambda group: () if group in check.current_throughout else group.lower)
         changed = [group for group in groups if not check.is_current(group)]
         self.discard(changed)
@@ -240,7 +250,10 @@ class Groups:
         return bool(changed)
 
     def _split(self, reached: dict[int, Any], check: ChangeCheck, fences: Fences) -> None:
-        """Split off what these objects reach from each group that they reach only part of."""
+        """Split off what these objects reach from each group that they reach only part of.
+
+        Otherwise a task that reads one item of a large list, through a global of its own, would be sent the whole list.
+        """
         by_group: dict[Group, dict[int, Any]] = defaultdict(dict)
         for key, obj in reached.items():
             if group := self.owners.get(key):
@@ -324,6 +337,7 @@ class Groups:
         notes = check.reader.notes()
         labels, objects = group.in_order()
         stand_ins = self._placeholders(group)
+        # An object at which the walk stopped is either another group's member, or something that a worker makes itself.
         by_group: dict[Group, list[Any]] = defaultdict(list)
         for key, obj in group.linked.items():
             if lower := self.owners.get(key):
@@ -335,6 +349,7 @@ class Groups:
         if self.delivery == PLAIN and not is_being_filled:
             stand_ins += _sorted_sets(objects)
         for each in objects:
+            # A bare `object()` is a sentinel. It gets a token, so that it is still itself as an argument or a result.
             if type(each) is object:
                 repeatable_name = f"{group.source.description} {group.label_of(each)}"
                 sentinels.remember(each, repeatable_name if self.delivery == PLAIN else group.key)
@@ -381,7 +396,10 @@ def _kept_still(group: Group, dump: Dump, reader: Reader) -> bool:
 
 
 class _Outside:
-    """The ids that a walk within one group must not enter."""
+    """The ids that a walk within one group must not enter: other groups' members, and what workers make themselves.
+
+    It serves as one of a `Walk`'s fences, and answers `in` without building a set.
+    """
 
     def __init__(self, group: Group, owners: dict[int, Group], fences: Fences) -> None:
         self._group, self._owners, self._made_by_workers = group, owners, fences.made_by_workers

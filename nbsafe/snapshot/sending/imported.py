@@ -41,9 +41,9 @@ def is_container(obj: object) -> bool:
 
 def is_local_module(name: str) -> bool:
     """Whether it is one of the user's own, as opposed to one that is installed."""
-    file = getattr(sys.modules.get(name), "__file__", None)
-    is_installed = name in sys.stdlib_module_names or "site-packages" in str(file) or "dist-packages" in str(file)
-    return bool(file) and not is_installed and name != "nbsafe"
+    file, package = getattr(sys.modules.get(name), "__file__", None), name.partition(".")[0]
+    is_installed = package in sys.stdlib_module_names or "site-packages" in str(file) or "dist-packages" in str(file)
+    return bool(file) and not is_installed and package != "nbsafe"
 
 
 def entries_of(container: Any) -> dict[Any, Any] | list[Any]:
@@ -127,6 +127,8 @@ class Container:
             keys = {**before, **entries}
             self._touched.update(key for key in keys if before.get(key, ABSENT) is not entries.get(key, ABSENT))
         sent = {}
+        # An entry goes if the notebook has set it. So does one that may have changed inside, provided that it can be
+        # pickled. A number or string that is as it was at the import stays behind: the worker's import gives it.
         for key, value in entries.items():
             may_differ = before is None or (type(value) not in ATOMS and not self._new_alone)
             if key in self._touched or (may_differ and (not has_errors or can_travel(value))):
@@ -167,6 +169,10 @@ class Imports:
             self.patches.when_imported(module, lambda found: self._note_containers(module, found, is_untouched))
 
     def _note_containers(self, name: str, module: ModuleType, is_untouched: bool) -> None:
+        """Note each container among a module's variables.
+
+        `is_untouched` says that the module has only just been imported, so that its entries are those of a worker's.
+        """
         for attribute, value in list(vars(module).items()):
             if not attribute.startswith("__") and id(value) not in self.containers and is_container(value):
                 at_import = entries_of(value) if is_untouched else None

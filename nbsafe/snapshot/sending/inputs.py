@@ -1,11 +1,17 @@
 """An input: a value that a statement saw as it ran, kept in the kernel so that a worker can run it the same way.
 
-SIZES = [3, 4]
+A worker makes a definition by running its statement again, perhaps much later. Its decorators, bases and defaults must
+then see what they saw in the kernel:
 
-@times(sum(SIZES))
-def scaled(x): ...
+    SIZES = [3, 4]
 
-SIZES.append(1)  # a worker must still decorate with 7
+    @times(sum(SIZES))
+    def scaled(x): ...
+
+    SIZES.append(1)  # a worker must still decorate with 7
+
+So a value that can change is pickled as the statement runs, unless it is large. A definition's inputs are kept in its
+record (`record.py`), and `definition_nodes.py` puts them into snapshots.
 """
 
 from __future__ import annotations
@@ -59,6 +65,10 @@ class Input:
 
     @property
     def follows(self) -> bool:
+        """Whether it is too large to copy, or holds an unmarked class, so that workers get it as it is at each call.
+
+        A worker then runs the statement again whenever the value has changed.
+        """
         return self.is_large or self.holds_classes
 
     def _copy(self, value: object, owner: Owner, reader: Reader, depth: int) -> None:
@@ -82,6 +92,7 @@ class Input:
             dump.pickled("")  # this copies its arrays, before they can change
 
     def hold_weakly(self) -> None:
+        """Stop keeping the value alive, if its type allows weak references. `get` gives None once it has gone."""
         value = self.get()
         if type(value).__weakrefoffset__:
             self.get, self.is_weak = weakref.ref(value), True
@@ -122,7 +133,7 @@ def _bytes_in(value: Any) -> int:
 
 
 class _InTheKernel:
-    """The `loading.Surroundings` in which an input's pickle finds the kernel's own objects."""
+    """The `loading.Provider` through which an input's pickle finds the kernel's own objects."""
 
     def __init__(self, owner: Owner, needs: dict[str, Any]) -> None:
         self.namespace, self._owner, self._needs = owner.namespace, owner, needs

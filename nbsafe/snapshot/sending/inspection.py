@@ -53,6 +53,7 @@ def sends_global(functions: Iterable[FunctionType], name: str, *, in_main: bool 
 
 
 def _keys_sent_with(functions: Iterable[FunctionType]) -> set[str]:
+    """The keys of the nodes, other than groups, that a local task would bring for the portable ones among these."""
     definitions = dict.fromkeys(found[0] for found in map(registry.locate, functions) if found)
     for origin in kernels():
         if own := [each for each in definitions if each.owner is origin]:
@@ -64,6 +65,8 @@ def _keys_sent_with(functions: Iterable[FunctionType]) -> set[str]:
 
 
 class Measurement(NamedTuple):
+    """What a trial pickle has shown of one value."""
+
     size: int | None  # bytes as pickled; None if some part cannot be sent
     definitions: list[Definition]  # the portable definitions that it holds
     reads: list[str]  # the globals read by the notebook functions that it holds by value
@@ -77,7 +80,7 @@ def measure(value: object) -> Measurement:
 
 
 def why_not_sendable(value: object) -> BaseException | None:
-    """Why some part of it would not reach a local worker as a global."""
+    """The error that would keep some part of it from reaching a local worker as a global. None if all of it can go."""
     return None if type(value) in parts.ATOMS else _dump(value).error
 
 

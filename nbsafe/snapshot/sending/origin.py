@@ -26,6 +26,12 @@ _FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
 
 
 class Origin(Owner):
+    """All that a snapshot needs to know about one notebook, beside its namespace and definitions.
+
+    Most of it is written by `notebook/` as cells run. Whoever changes something that a snapshot depends on must raise
+    `revision`, unless `watch.py` sees that change by itself. Otherwise an earlier snapshot is handed out again.
+    """
+
     def __init__(self, namespace: dict[str, Any], session: str = "") -> None:
         super().__init__(session or os.urandom(8).hex(), namespace)
         self.serials = itertools.count(1)  # numbers each run of a statement
@@ -89,7 +95,16 @@ class Origin(Owner):
         return eval, "exec(source, bound) or bound[name]", {"source": source, "name": name, "bound": {}}
 
     def count_reset(self, name: str, *attributes: str, is_rebinding: bool = False) -> None:
-        """Notes that a statement rebound or emptied this. Even if nothing changed, workers must drop their writes."""
+        """Notes that a statement rebound or emptied a global, or the attribute of it that `attributes` lead to.
+
+        Even if nothing changed in the kernel, workers must drop their writes:
+
+            count = 0
+            pool.map(bump, items)    # each worker adds to its own `count`
+            count = 0                # the same object as before, so only this note tells the workers
+
+        The number of resets is part of a value's version. `f.cache_clear()` is counted in the record of `f` instead.
+        """
         value = self.namespace.get(name)
         definition = registry.definition_of(value)
         if is_instance(value, ModuleType) and not is_rebinding:
@@ -142,10 +157,12 @@ class WorkersOrigin(Origin):
             self.import_statements = inherited.import_statements
 
     def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
+        """The definitions that the kernel sends with every task. They go on to this worker's own workers."""
         keys = [key for key in self._replica.always if key.startswith(DEFINITION)]
         return list(filter(None, (self._replica.definitions.get(serial_in(key)) for key in keys)))
 
     def is_own_in_workers(self, name: str) -> bool:
+        """A name that a set-up cell bound is not sent on either, unless the kernel has sent a value for it."""
         is_setups = any(name in definition.recipe.binds for definition in self.for_every_task(is_local=None))
         return super().is_own_in_workers(name) or (is_setups and not self._replica.has_received(GLOBAL + name))
 

@@ -2,6 +2,17 @@
 
 Mostly they are the names in its bytecode. The rest of this file is for code that reaches further: through strings,
 through `globals()` or its own module, or into the submodules and containers of what it imported.
+
+    The code                                What goes along too
+    eval("a + b")                           `a` and `b`, and every cheap global (see `_is_cheap`)
+    globals()[f"x{n}"]                      `x1`, `x2` and so on, every cheap global, and those sent before
+    frame.query("x > @limit")               `limit`
+    smf.ols("y ~ scale(x)", frame)          `scale`
+    sys.modules[__name__]                   the globals that the code mentions, and every cheap one
+    xml.dom.minidom                         a call that imports those submodules
+    settings.RATES                          the kernel's changes to that dict, if `settings` is the user's module
+
+A pickle that may be saved gets fewer of these guesses, since it should not hold values that its code never names.
 """
 
 from __future__ import annotations
@@ -66,8 +77,13 @@ def unique(keys: Iterable[str]) -> tuple[str, ...]:
 
 
 def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
-    """All that functions with this usage may look up when they are called."""
+    """Return all that functions with this usage may look up when they are called.
+
+    A name that the notebook lacks may be among them. Its node then tells a worker that there is no such global.
+    """
     origin, is_for_worker = builder.origin, builder.delivery != PLAIN
+    # First the names in the bytecode, and those in strings that something may evaluate. A string may be a constant of
+    # the code's, or be in a global that it reads.
     names = list(usage.spelled)
     values = [builder.watch.read_global(name) for name in names]
     texts = [*usage.strings, *(text for value in values for text in strings.texts_in(value))]
@@ -81,12 +97,14 @@ def roots_read_by(usage: Usage, builder: Building) -> list[Root]:
         calls_formula_library or (has_formula and _has_formula_library(usage)) or _evaluates_arrays(usage, values)
     )
     names += strings.names_in(texts, evaluated=evaluates, expressions=expressions, queries=usage.runs_queries)
+    # Then what the code may reach inside the modules among those.
     roots: list[Root] = []
     for value in map(builder.watch.read_global, unique(names)):
         if is_instance(value, ModuleType):
             roots += submodules_of(value, usage.attributes, builder)
             roots += _containers_in(value, usage.attributes, builder)
     if is_for_worker:
+        # A query or formula may come as an argument, so the names in all those that the cells spell out go along.
         names += sorted(origin.names_in_queries) if usage.runs_queries and "pandas" in sys.modules else []
         names += sorted(origin.names_in_formulas) if is_given_formula else []
         roots += _kept_by_packages(usage, values, origin)

@@ -32,7 +32,7 @@ _SET_BY_PYTHON = ("__annotate_func__", "__firstlineno__", "__wrapped__")
 
 
 class Given:
-    """What a statement saw as it ran. A witness fills it in."""
+    """What a statement saw as it ran, from which its `Record` is made. `notebook/recording/` fills it in."""
 
     def __init__(self) -> None:
         self.inputs: dict[str | int, Input] = {}  # by global name or site number
@@ -44,7 +44,18 @@ class Given:
 
 
 class Record:
-    """Sorts a definition's slots into those that a worker makes for itself and those that are sent."""
+    """Sorts a definition's slots into those that a worker makes for itself and those that are sent.
+
+    A *slot* is a place in the definition that can be assigned to, such as an attribute, a default or a closure's cell.
+
+        class Model:
+            seed = random.random()    # sent: running the statement again would give another number
+            def fit(self): ...        # remade: the statement gives a worker the same method
+
+        Model.fit = faster_fit        # sent from now on
+
+    A slot can go from remade to sent, but never back.
+    """
 
     def __init__(self, definition: Definition, given: Given) -> None:
         self._definition = definition
@@ -65,6 +76,7 @@ class Record:
             self._remade[slot] = value
             if type(value) in _CONTAINERS and self._is_the_users(slot, value):
                 self.watched[slot] = Walk([value], self._reader()).contents()
+        # The statement ran some time before this record was made. What has changed since then is sent from the start.
         for slot in given.altered:
             path, _ = slot
             if path in definition.parts and self._is_the_users(slot, slots.get(slot, parts.ABSENT)):
@@ -118,6 +130,7 @@ class Record:
         self._sent.setdefault(slot, None)
 
     def _has_changed(self, slot: Slot, value: object, reader: Reader | None) -> bool:
+        """Whether a slot is new, has another value than the statement gave it, or has a container that has changed."""
         before = self._remade.get(slot, parts.ABSENT)
         if before is not value:
             return not (type(before) is type(value) is str and before == value)
@@ -134,6 +147,8 @@ class Record:
             return True
         if how == parts.VARIABLE and not parts.is_instance(part, FunctionType | type) and not _is_from_library(part):
             return True  # a decorator of the notebook's made this instance
+        # An attribute that the user may have written. It is data if it is on one of the notebook's functions, if it is
+        # a number or string, or if it is on a class and holds plain data or an instance of a portable class.
         if how == parts.VARIABLE and (not name.startswith("_") or self._is_assigned_in_source(name)):
             if parts.is_notebook_function(part) or type(value) in parts.ATOMS:
                 return True
@@ -141,6 +156,7 @@ class Record:
             is_computed = registry.is_portable(type(value)) or (not is_empty and parts.is_plain_data(value))
             if isinstance(part, type) and is_computed:
                 return True
+        # Anything else is data only if the statement was handed it, as with `def f(table=TABLE)`.
         return type(value) not in parts.ATOMS and id(value) in given
 
     def _is_assigned_in_source(self, name: str) -> bool:
@@ -179,4 +195,5 @@ def usage_of_statement(recipe: Recipe) -> Usage:
 
 
 def _is_from_library(obj: Any) -> bool:
+    """Whether the object's class is built in or importable, as opposed to one of the notebook's."""
     return parts.is_importable(type(obj)) or type(obj).__module__ == "builtins"

@@ -34,7 +34,8 @@ class _Handed(ProcessState):
 def keep_current(pool: object, *objects: object, initializer: object = None, local: bool = True) -> None:
     """Make residents of these objects, for as long as `pool` lives.
 
-    The classes that the initializer reaches count too, as it may make their instances.
+    The classes that the initializer reaches count too, as it may make their instances. With `local`, the workers are on
+    this machine. A resident goes with the tasks for every pool of its kind, local or not, and not only with this one's.
     """
     with surviving("noting what stays in workers", "objects that stay in workers may not see later changes"):
         reached = reachable(search([initializer]).definitions, lambda each: search(reads_of(each).values()).definitions)

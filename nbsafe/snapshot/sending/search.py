@@ -47,6 +47,7 @@ class Findings:
 
     @property
     def is_portable(self) -> bool:
+        """Whether the search met a definition, or a function that nbsafe sends by value."""
         return bool(self.definitions or self.functions)
 
 
@@ -62,6 +63,8 @@ def search(
     while children and len(findings.objects) + len(children) < limit:
         if width is not None and len(children) > width:
             children, findings.is_partial = children[:width], True
+        # One round is one depth. It drops what leads nowhere and what has been seen, notes the definitions, and opens
+        # the rest. A definition is not opened: finding what that reaches is the builder's work.
         kinds = set(map(type, children))
         if not kinds.isdisjoint(_TEXT):
             findings.texts += compress(children, map(_TEXT.__contains__, map(type, children)))
@@ -107,7 +110,11 @@ def _is_special(kind: type) -> bool:
 
 
 def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
-    """Give what a pickle of a special object would hold."""
+    """Give what a pickle of a special object would hold.
+
+    Of a class, that is its bases and attributes if it is from an unmarked cell, and otherwise nothing. Of an object
+    from one of the `_MACHINERY` packages, only `__wrapped__` is followed.
+    """
     if type(obj) is FunctionType:
         return _look_into_function(obj, findings)
     if type(obj) is BuiltinFunctionType:
@@ -130,7 +137,10 @@ def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
 
 
 def _look_into_function(function: FunctionType, findings: Findings) -> Iterable[object]:
-    """An unmarked function of the notebook's may call portable ones, so its globals count too."""
+    """Give what a function holds, and note it if it is the notebook's. An importable one goes by name, and holds none.
+
+    An unmarked function of the notebook's may call portable ones, so its globals count too.
+    """
     held = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
     if not is_notebook_function(function):
         return () if is_importable(function) else held

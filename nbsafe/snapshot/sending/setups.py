@@ -29,7 +29,10 @@ class Resource(NamedTuple):
 
 
 class Setups:
-    """Iterating gives each one's definition, in the order in which they ran."""
+    """The set-up cells that are in force, and the names that they have bound.
+
+    Iterating gives each one's definition, in the order in which they ran.
+    """
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -82,6 +85,7 @@ class Setups:
         self._resources.pop(name, None)
 
     def release_rebound(self) -> None:
+        """Releases each name that the notebook has bound again or deleted. It runs after every cell."""
         for name in [name for name in self._values if not self.owns(name)]:
             self.release(name)
 
@@ -91,6 +95,7 @@ class Setups:
 
 
 def _cannot_travel(value: object, setup: Definition) -> bool:
+    """Whether some part of the value cannot be pickled. Only the first 100,000 references are followed."""
     from nbsafe.snapshot.pickling.contents import Walk
     from nbsafe.snapshot.pickling.states import Reader
 

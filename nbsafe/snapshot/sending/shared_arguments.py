@@ -39,7 +39,10 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 class SharedArguments:
-    """A call has one of these once its snapshots hold a group."""
+    """Rewrites a call's arguments so that they refer to the objects in its snapshots, rather than copy them.
+
+    A call has one of these once its snapshots hold a group. Until then no argument can be a member of one.
+    """
 
     def __init__(self) -> None:
         self._signatures: dict[tuple[str, int], bytes] = {}
@@ -52,6 +55,8 @@ class SharedArguments:
             from nbsafe.snapshot.receiving import shared_objects  # late: it brings the whole receiving side
 
             objects = search([work], into_globals=False).objects
+            # An array that joblib maps into memory must stay an ordinary argument. There the sharing goes the other
+            # way: for this one task, the worker binds the global to the argument.
             mapped = _mapped_by_joblib(objects, call.route.maps_arrays_over) & places.keys()
             names = _names_of({places.pop(key): objects[key] for key in mapped}, call, origin)
             pickled = self._pickle(work, _AroundShared(objects, places, mapped), call, origin)
@@ -151,7 +156,12 @@ def _names_of(members: dict[tuple[str, int], object], call: Call, origin: Origin
 
 
 class _AroundShared(pickle.Pickler):
-    """Pickles the objects on the way to shared ones. Others get numbers: leaves from 0 up, shared from -1 down."""
+    """Pickles only the objects on the way from a task to the shared ones. Each of the others gets a persistent id.
+
+    (is_red, [RED, table], {})      the tuple and the list are pickled here
+             RED                    is *shared*: the worker puts its own in its place. These count from -1 down
+     is_red       table             are *leaves*, left to the library's own pickler. These count from 0 up
+    """
 
     def __init__(self, objects: dict[int, Any], places: Places, left_whole: Container[int] = ()) -> None:
         """`objects` are all that it will meet, by id."""

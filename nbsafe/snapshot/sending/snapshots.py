@@ -63,12 +63,16 @@ class OutgoingSnapshot:
         return self._fields
 
     def table_in_file(self) -> bytes | LargeBytes:
-        """For a pipe that nobody may be reading yet, and that must not fill sooner than it would unmarked."""
+        """Return the table of nodes in a temporary file, however small it is; or as bytes if none can be written.
+
+        It is for a pipe that nobody may be reading yet, and that must not fill sooner than it would unmarked.
+        """
         if isinstance(self._table_in_file, bytes):
             self._table_in_file = spool.write(self._table_in_file) or self._table_in_file
         return self._table_in_file
 
     def has_lost_a_file(self) -> bool:
+        """Whether something has deleted one of its temporary files, so that it must be built again."""
         return any(map(spool.is_lost, (self._table_in_file, *self.snapshot.large)))
 
     def as_of(self, earlier: dict[str, Node], roots: list[str]) -> OutgoingSnapshot:
@@ -129,6 +133,7 @@ class Snapshots:
             notices.slow_global(name)
 
     def _if_current(self, key: tuple[object, ...], check: ChangeCheck) -> OutgoingSnapshot | None:
+        """Return the snapshot under this key if it can serve again. Otherwise forget it, and return None."""
         if key in self._kept:
             snapshot, watch = self._kept[key]
             if watch.is_current(check) and not snapshot.has_lost_a_file():
@@ -187,7 +192,10 @@ class Snapshots:
 
 
 def snapshots_of(origin: Origin) -> Snapshots:
-    """A forked process starts afresh, since another thread may have been half way through a snapshot at the fork."""
+    """Return this process's `Snapshots` for a notebook.
+
+    A forked process starts afresh, since another thread may have been half way through a snapshot at the fork.
+    """
     found: Snapshots = origin.snapshots.get(PROCESS.pid) or origin.snapshots.setdefault(PROCESS.pid, Snapshots(origin))
     return found
 

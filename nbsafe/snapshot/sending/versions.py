@@ -58,7 +58,10 @@ class Versions:
         return version
 
     def release_unbound(self, namespace: dict[str, object], in_use: Container[str] = ()) -> None:
-        """Let go of the values that the notebook no longer has under their names."""
+        """Let go of the values that the notebook no longer has under their names, and of unused groups.
+
+        `in_use` are the keys that the snapshot being built has read. Those are left alone.
+        """
         for key, version in list(self.latest.items()):
             if key in in_use:
                 continue
@@ -71,7 +74,10 @@ class Versions:
         self.has_garbage = False
 
     def _is_held_by(self, definition: Definition | None, value: object) -> bool:
-        """A replaced definition's values may refer back to it, and must not keep it alive."""
+        """Whether a definition is still in use, and may still have this value as an input or in a slot.
+
+        A replaced definition's values may refer back to it, and must not keep it alive.
+        """
         if definition is None or not (definition.is_current or definition.name in ("", "_")):
             return False
         return id(value) not in self.groups.owners or definition.record is None or definition.record.holds(value)

@@ -24,7 +24,10 @@ from nbsafe.snapshot.sending.origin import Origin
 
 
 class Watch:
-    """Add each thing before reading it. Then a change that another thread makes in between is seen the next time."""
+    """All that one snapshot was made from, as it was then.
+
+    Add each thing before reading it. Then a change that another thread makes in between is seen the next time.
+    """
 
     def __init__(self, origin: Origin, *, follows_paths: bool) -> None:
         self._origin, self._follows_paths = origin, follows_paths
@@ -38,7 +41,10 @@ class Watch:
         self._subclasses: list[list[type]] = []
 
     def _read_surroundings(self) -> tuple[object, ...]:
-        """A new module may be a submodule that a task needs, and the token changes at each `ABC.register`."""
+        """Return the state outside the namespace on which a snapshot depends, to be compared with `==`.
+
+        A new module may be a submodule that a task needs, and the token changes at each `ABC.register`.
+        """
         paths = (self._origin.note_directory(), *sys.path) if self._follows_paths else ()
         return self._origin.revision, len(sys.modules), abc.get_cache_token(), paths
 
@@ -69,7 +75,11 @@ class Watch:
             self._subclasses.append(type.__subclasses__(definition.obj))
 
     def is_current(self, check: ChangeCheck) -> bool:
-        """The quick comparisons come first. The groups that are checked here need no second check if one fails."""
+        """Whether nothing that was watched has changed, so that the snapshot can serve again.
+
+        The quick comparisons come first. The groups that are checked here need no second check if one fails: `check`
+        remembers them, and goes on to the builder.
+        """
         present = map(self._origin.namespace.get, self._globals, repeat(ABSENT))
         return (
             self._can_tell

@@ -17,7 +17,7 @@ from nbsafe.hooks.state import ProcessState
 from nbsafe.tasks import calling_cell
 from nbsafe.tasks.calling_cell import DISPLAYS
 from nbsafe.tasks.output import running
-from nbsafe.tasks.output.running import Inheritance, open_figures
+from nbsafe.tasks.output.running import KernelsOutput, open_figures
 
 _DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")
 _INLINE_BACKENDS = ("inline", "ipympl", "widget", "nbagg", "notebook")
@@ -150,7 +150,7 @@ def close_old_figures(*, is_inline: bool) -> None:
     """Close the figures that earlier cells' tasks left open, as the kernel does when an inline cell ends."""
     state = _Figures.here()
     if state.workers_own is None:
-        state.workers_own = [figure for figure in open_figures() if figure not in Inheritance.here()]
+        state.workers_own = [figure for figure in open_figures() if figure not in KernelsOutput.here()]
     for figure in open_figures() if state.was_inline or is_inline else ():
         if figure not in state.workers_own:
             sys.modules["matplotlib.pyplot"].close(figure)

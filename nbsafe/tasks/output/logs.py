@@ -24,7 +24,7 @@ from nbsafe.hooks.patches import Patches
 from nbsafe.tasks import calling_cell
 from nbsafe.tasks.calling_cell import ON_SCREEN
 from nbsafe.tasks.output import running
-from nbsafe.tasks.output.running import Inheritance
+from nbsafe.tasks.output.running import KernelsOutput
 from nbsafe.tasks.output.streams import console_name
 from nbsafe.tasks.settings import name_of
 
@@ -77,7 +77,7 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
         if task is None or record.name == "nbsafe":
             call_handlers(logger, record)
             return
-        chain, inherited = list(_chain(logger)), Inheritance.here()
+        chain, inherited = list(_chain(logger)), KernelsOutput.here()
         own = [(each, handler) for each in chain for handler in each.handlers if handler not in inherited]
         # Run the worker's own handlers one at a time, and note where each one put the record.
         reached, printed = [], []

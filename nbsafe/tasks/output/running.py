@@ -65,7 +65,7 @@ def current() -> TaskOutput | None:
 # log handlers and figures, things would be shown twice.
 
 
-class Inheritance(InheritedState):
+class KernelsOutput(InheritedState):
     """The streams, figures, log handlers and log filters that a forked worker has from the kernel, by identity."""
 
     def __init__(self) -> None:
@@ -80,12 +80,12 @@ class Inheritance(InheritedState):
 
 def hold_filters() -> None:
     """In the kernel, before a fork. A worker names inherited log filters by address, which no other may then take."""
-    Inheritance.here().add(*_of_loggers("filters"))
+    KernelsOutput.here().add(*_of_loggers("filters"))
 
 
 def note_inheritance() -> None:
     """In a child of the kernel, just after the fork."""
-    Inheritance.here().add(sys.stdout, sys.stderr, *open_figures(), *_of_loggers("handlers"))
+    KernelsOutput.here().add(sys.stdout, sys.stderr, *open_figures(), *_of_loggers("handlers"))
 
 
 def _of_loggers(attribute: str) -> list[object]:

@@ -15,7 +15,7 @@ from nbsafe.hooks.patches import Patches
 from nbsafe.tasks import calling_cell
 from nbsafe.tasks.calling_cell import CHARACTERS
 from nbsafe.tasks.output import running
-from nbsafe.tasks.output.running import Inheritance
+from nbsafe.tasks.output.running import KernelsOutput
 
 _LONGEST_LINE = 65536  # characters; a longer one is sent in pieces
 _REDRAW_INTERVAL = 0.05  # seconds
@@ -39,7 +39,7 @@ def console_name(stream: Any) -> str | None:
         name = {1: "stdout", 2: "stderr"}.get(stream.fileno())
     except Exception:
         name = None
-    return name or ("stdout" if stream is not None and stream in Inheritance.here() else None)
+    return name or ("stdout" if stream is not None and stream in KernelsOutput.here() else None)
 
 
 class Stream(io.TextIOBase):
