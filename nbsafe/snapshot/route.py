@@ -19,7 +19,7 @@ class Route(NamedTuple):
     call: str  # as users know it: "joblib.Parallel", "Pool.map", "DataLoader"
     pickler: Pickler = "pickle"
     start_method: StartMethod = "spawn"
-    pool: object | None = None  # whatever lives as long as the workers do; it is a weak key. None for a single process
+    pool: object | None = None  # lives as long as the workers do, and must serve as a weak key. None for one process
     starts_process: bool = False  # the objects go while a process starts, so locks, queues and pipes may travel
     hangs: bool = False  # the library waits for ever if a worker cannot load the objects; the guard then stops it
     inherited: bool = False  # by a forked process; `pickler` is then the one that Windows and macOS would use

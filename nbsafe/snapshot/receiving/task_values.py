@@ -5,6 +5,8 @@
     joblib, loky                           go with its copy of the globals  undoes them before the next; see `writes`
     Dask                                   the same, on several threads     gives it a replica to itself; see `threads`
 
+The pickler decides, not the library (`Route.copies_globals`): joblib's "multiprocessing" backend is in the first row.
+
 This is done by a *surrounding*: an object that goes with each task, and has steps that run around it. See
 `snapshot/task.py`. The kernel makes it; workers use it.
 """

@@ -11,6 +11,9 @@ loaded again from its pickle. One that does not stays the same objects, and a ca
 
 Where looking would cost more than loading, a group is loaded again without a look: after a task has written to it once,
 and if it is mostly large arrays, which are only mapped again.
+
+What an initializer made, and a container that a class's body made, is put back in place instead. Three things are left
+as the task made them: an attribute added to a class, a name that a cached function binds, and shared memory.
 """
 
 from __future__ import annotations
@@ -121,7 +124,8 @@ class _Watched(NamedTuple):
 class Writes:
     """Finds and undoes what tasks write in one replica.
 
-    Call `watch` with each snapshot that a task brings, and `undo` after the task. There are three kinds of write:
+    Call `watch` with each snapshot that a task brings, and `undo` once its result has been pickled: in a pool, that is
+    as the next task is loaded. There are three kinds of write:
 
         global count; count += 1    a name: the namespace is compared with `replica.expected`, and put back
         Model.scale = 2             an attribute, default or closure variable: it is set to its old object
