@@ -57,7 +57,7 @@ def begin_task(copies_globals: bool) -> None:
     the first task, this notes what the pool's initializer did, which must last.
     """
     with state.lock:
-        is_first, state.has_had_a_task, state.copies_globals = not state.is_in_task, True, copies_globals
+        is_first, state.has_had_a_task, state.copies_globals = not state.has_had_a_task, True, copies_globals
         while state.after_task:
             state.after_task.pop()()
         for replica in state.main_replicas():
