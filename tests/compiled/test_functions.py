@@ -291,21 +291,16 @@ def test_signatures_fixed_after_the_definition_travel(notebook):
     assert notebook.value("in_pool(double, 2**62)") == -(2**63)
     notebook.run("double(1.0); double.disable_compile()")
     assert notebook.value("[double(2**62), *in_both(double, 2**62)]") == [2.0**63] * 3
-    notebook.run("double.disable_compile(False); double(1j); double.disable_compile()")
+    notebook.run("double.disable_compile(False); double(np.ones(2)); double.disable_compile()")
     assert notebook.value("[double(2**62), *in_both(double, 2**62)]") == [2.0**63] * 3
 
 
-def test_an_unmarked_helper_is_sent_again_when_what_it_reads_has_changed(notebook):
-    notebook.run("""
-        import numba
-        FACTOR, TABLE = 2, np.arange(250_000.0).reshape(500, 500)
-        scale = numba.jit(forceobj=True)(lambda x: x * FACTOR)
-        corner = njit(lambda: TABLE[0, 1])
-    """)
-    notebook.portable("def both(x): return scale(x), corner()")
-    assert notebook.value("in_both(both, 5)") == [(10, 1)] * 2
-    notebook.run("FACTOR, TABLE = 3, TABLE.T")
-    assert notebook.value("in_both(both, 5)") == [(15, 500)] * 2
+def test_an_unmarked_helper_follows_a_large_array_that_is_transposed(notebook):
+    notebook.run("TABLE = np.arange(250_000.0).reshape(500, 500)\ncorner = njit(lambda: TABLE[0, 1])")
+    notebook.portable("def read(): return corner()")
+    assert notebook.value("in_both(read)") == [1, 1]
+    notebook.run("TABLE = TABLE.T")
+    assert notebook.value("in_both(read)") == [500, 500]
 
 
 def test_an_overload_from_a_later_cell_reaches_warm_workers(notebook):

@@ -79,7 +79,6 @@ class Dependencies:
         extensions = Extensions.here()
         extensions.update()
         self.doubt: str | None = None  # why something may have been missed
-        self.has_object_mode = False  # some of it runs as Python, and so may read anything
         self.objects: list[Any] = []
         self.by_id: dict[int, Dependency] = {}  # in the order of `objects`
         self.roots = self._digest(roots)
@@ -176,7 +175,6 @@ class Dependencies:
         own = (function.__qualname__, code.digest, function.__defaults__, function.__kwdefaults__)
         if is_core(function) or is_nbsafes(function):  # the versions settle their globals, but not what they close over
             return own, dict(_look_up(function, lookup) for lookup in code.lookups if lookup.in_closure)
-        self.has_object_mode |= "objmode" in function.__code__.co_names
         if not code.imports <= CORE_PACKAGES:
             self.doubt = "it imports while it compiles"
         # An overload runs as Python while numba compiles, so it can read a function's attributes.
@@ -190,7 +188,7 @@ class Dependencies:
         kind = kinds.kind_of(obj)
         if kind is Kind.FUNCTION or isinstance(obj, UFuncDispatcher):
             if obj.targetoptions.get("forceobj"):  # it reads its globals as it runs
-                self.doubt, self.has_object_mode = "it runs in object mode", True
+                self.doubt = "it runs in object mode"
                 return None
             defaults = self._defaults(obj) if kind is Kind.FUNCTION else None
             return obj.py_func, sorted(obj.targetoptions.items()), obj.locals, defaults

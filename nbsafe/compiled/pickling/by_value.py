@@ -49,12 +49,11 @@ class _Identities(InheritedState):
 
 
 def _version_of(obj: object) -> str:
-    """A digest of the code and values that compiling `obj` would read now. Random, if that cannot be known."""
+    """A digest of the code and values that compiling `obj` would read now."""
     with surviving("reading what a numba function depends on"):
         from nbsafe.compiled.cache.dependencies import Dependencies
 
-        if not (dependencies := Dependencies(obj)).has_object_mode:
-            return dependencies.digest_with_large_arrays()
+        return Dependencies(obj).digest_with_large_arrays()
     return os.urandom(8).hex()  # the receiver makes it anew each time, which is slow but right
 
 

@@ -96,7 +96,10 @@ def remove_marker(lines: list[str]) -> list[str]:
         return lines  # that magic owns the text, and comes back here if it runs it
     top, below = _markers(lines)
     if marker.is_half_setup and not (top and top.is_magic):
-        return ["%%portable\n", *lines]  # for the registered magic to refuse
+        return [
+            " ".join(["%%portable", *(top.options if top else ())]) + "\n",
+            *lines,
+        ]  # for the registered magic to refuse
     if not marker.is_valid:
         return [*lines[marker.row :], "pass\n"]  # the same
     lines = list(lines)
