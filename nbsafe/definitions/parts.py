@@ -45,7 +45,7 @@ CODE = (ATTRIBUTE, "__code__")
 
 _DATA_PACKAGES = frozenset({"datetime", "decimal", "fractions", "numpy", "pandas", "pathlib", "uuid"})
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
-_CONTAINERS = (list, tuple, set, frozenset, dict)
+CONTAINERS = (list, tuple, set, frozenset, dict)
 _WRAPPER_ATTRIBUTES = {staticmethod: ["__func__"], classmethod: ["__func__"], property: ["fget", "fset", "fdel"]}
 
 
@@ -112,7 +112,7 @@ def is_code(obj: object) -> bool:
 def is_plain_data(value: Any, depth: int = 0) -> bool:
     """Whether it looks like numbers, text, arrays or tables, judged from the first items of each container."""
     kind = type(value)
-    if kind in _CONTAINERS:
+    if kind in CONTAINERS:
         items = itertools.chain.from_iterable(value.items()) if kind is dict else value
         return depth < 6 and all(is_plain_data(item, depth + 1) for item in itertools.islice(items, 200))
     is_library_data = str(kind.__module__).partition(".")[0] in _DATA_PACKAGES and not callable(value)

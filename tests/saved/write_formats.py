@@ -2,6 +2,7 @@
 
 Each notebook below runs in its own process. A file that is there already is kept. Formats 1 and 2 were written by their
 releases, from much the same notebooks, with plain pickle where these use cloudpickle.
+Where a pickle holds a library's path, its start has been overwritten with "/home/user".
 """
 
 import os

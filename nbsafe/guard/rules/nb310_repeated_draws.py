@@ -82,7 +82,7 @@ def _has_copies(call: CheckedCall) -> bool:
 
     One worker of multiprocessing has one copy. joblib and Dask give each task its own.
     """
-    return call.route.workers != 1 or call.route.pickler in ("cloudpickle", "dask")
+    return call.route.workers != 1 or call.route.copies_globals
 
 
 class CopiedGenerator(NamedTuple):

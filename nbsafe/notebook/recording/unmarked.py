@@ -32,7 +32,6 @@ from nbsafe.snapshot.pickling.layouts import is_frozen
 from nbsafe.snapshot.records import Path, Step
 from nbsafe.snapshot.sending.origin import Origin
 
-_CONTAINERS = (list, tuple, set, frozenset, dict)
 _MOST_ITEMS = 4096  # that one memento copies
 _FEWEST_ITEMS = 16  # for which a string has room, however many others its container holds
 _BYTES_PER_ITEM = 256  # so an array or a string may have a megabyte
@@ -73,9 +72,9 @@ class Memento:
         elif _is_array(value) and value.nbytes <= room * _BYTES_PER_ITEM and not value.dtype.hasobject:
             self._copy = value.copy()
         elif room and (items := _items_of(value, room)) is not None:
-            self._container = kind if kind in _CONTAINERS else None
+            self._container = kind if kind in parts.CONTAINERS else None
             self._items = [Memento(item, room // max(len(items), 2)) for item in items]
-            self.is_whole = kind in _CONTAINERS and all(item.is_whole for item in self._items)
+            self.is_whole = kind in parts.CONTAINERS and all(item.is_whole for item in self._items)
         else:
             self.is_whole = _is_constant(value)
 
@@ -126,7 +125,7 @@ def _items_of(value: Any, most: int) -> list[object] | None:
     kind = type(value)
     if kind is SimpleNamespace or (_is_notebook_class(kind) and not is_instance(value, type | enum.Enum)):
         value, kind = dict(dict.items(own_variables(value))), dict  # type: ignore[arg-type]
-    if kind not in _CONTAINERS or len(value) * (2 if kind is dict else 1) > most:
+    if kind not in parts.CONTAINERS or len(value) * (2 if kind is dict else 1) > most:
         return None
     return list(itertools.chain.from_iterable(value.items()) if kind is dict else value)
 
@@ -274,7 +273,7 @@ def _memento_of_slot(step: Step, value: Any) -> Memento:
     Only a container of the user's is copied. Any other value counts as changed only if it is replaced.
     """
     _, name = step
-    is_copied = type(value) in _CONTAINERS and not str(name).startswith("__")
+    is_copied = type(value) in parts.CONTAINERS and not str(name).startswith("__")
     return Memento(_inside(value), room=_MOST_ITEMS if is_copied else 0)
 
 

@@ -168,5 +168,5 @@ def open_in_replica(
         is_class = key in nodes and getattr(nodes[key].body, "kind", "") == "class"
         afresh = id(replica) not in load and (not is_class or any(each.startswith(GROUP) for each in nodes))
         load.add(id(replica))
-        raise_if_failed(replica.receive(snapshot, keep_newer=False, afresh=afresh, lender=lend), key)
+        raise_if_failed(replica.receive(snapshot, afresh=afresh, lender=lend), key)
     return replica
