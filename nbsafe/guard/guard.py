@@ -170,7 +170,7 @@ class Guard:
 
     # After a failure.
 
-    def cannot_pickle(self, route: Route, objects: Objects) -> None:
+    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
         """Names the object on which the library's pickler failed, by a far deeper walk than is made before a call.
 
         The library raises its own error, so nothing can hang and nothing is returned.

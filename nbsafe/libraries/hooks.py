@@ -196,7 +196,7 @@ class Hooks:
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
         if not isinstance(error, Stop) and not getattr(error, "_from_guard", False):
-            self._ask(lambda guard: guard.cannot_pickle(route, objects))
+            self._ask(lambda guard: guard.cannot_pickle(route, objects, error))
 
     def cannot_load(self, route: Route, objects: Objects, raised: str) -> BaseException | None:
         return self._ask(lambda guard: guard.cannot_load(route, objects, raised))

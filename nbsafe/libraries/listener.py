@@ -24,7 +24,7 @@ class GuardInterface(Protocol):
     def departing(self, route: Route, objects: Objects) -> BaseException | TaskWatcher | None:
         """Called before the first task of a call goes. An exception that it returns stops the call."""
 
-    def cannot_pickle(self, route: Route, objects: Objects) -> None:
+    def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
         """Called, on any thread, when the library could not pickle a task. It comes ahead of the library's error."""
 
     def cannot_load(self, route: Route, objects: Objects, raised: str) -> BaseException | None:

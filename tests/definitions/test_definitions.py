@@ -207,7 +207,8 @@ CASES = {
         def shapes(): return [shape.__name__ for shape in Shape.__subclasses__()]
         # %%
         class UnmarkedShape(Shape): pass
-        assert remote(shapes) == ["UnmarkedShape"]
+        found = remote(shapes)
+        assert found == ["UnmarkedShape"], found
     """,
     "a decorator that fills a global": """
         # %% portable

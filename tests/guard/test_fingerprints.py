@@ -1,10 +1,11 @@
 """A fingerprint changes with the ordinary edits of a notebook, and not when a cell is only run again."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from nbsafe.guard.workers.fingerprints import fingerprint
+
+pd = pytest.importorskip("pandas")
 
 
 def frame():

@@ -392,8 +392,8 @@ def test_two_workers_notebook_bars_move_and_swallow_no_line(kernel_with, workers
     assert result.statuses[-1] == "" and not result.displays
 
 
-def test_logging_is_extended_in_the_ways_that_it_documents(kernel_with):
-    kernel = kernel_with("spawn")
+def test_logging_is_extended_in_the_ways_that_it_documents(kernel):
+    with_workers(kernel, "spawn")  # a shared worker may have a handler from another test
     kernel.portable("""
         import logging, sys
         class Tee(logging.StreamHandler):
