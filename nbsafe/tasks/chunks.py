@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.task import Work
 
-# The cells of `Chunk.position`
+# The three numbers of `Chunk.position`
 TASK, ITEM, STOPPED_TASK = range(3)
 
 _POOLS = ("multiprocessing.pool", "multiprocess.pool")
@@ -57,8 +57,7 @@ class Chunk:
 
     def arguments(self) -> Sequence[object]:
         """Give the user's objects, but for `function`, to be searched."""
-        _, args, kwargs = self._work
-        return (*args, *kwargs.values()) if type(args) is tuple and type(kwargs) is dict else (args, kwargs)
+        return _arguments_of(self._work)
 
     def results_in(self, outcome: object) -> Sequence[object]:
         """Give the items' results, from what the task returned."""
@@ -74,6 +73,11 @@ class Chunk:
             raise Stopped
         self.results.append(function(*args, **kwargs))
         return self.results[-1]
+
+
+def _arguments_of(work: Work) -> Sequence[object]:
+    _, args, kwargs = work
+    return (*args, *kwargs.values()) if type(args) is tuple and type(kwargs) is dict else (args, kwargs)
 
 
 class _MapChunk(Chunk):
@@ -126,10 +130,10 @@ class _JoblibBatch(Chunk):
 
     def arguments(self) -> Sequence[object]:
         found: list[object] = []
-        for function, args, kwargs in self._items:
-            found += (*args, *kwargs.values()) if type(args) is tuple and type(kwargs) is dict else (args, kwargs)
-            if function is not self.function:
-                found.append(function)
+        for work in self._items:
+            found += _arguments_of(work)
+            if work[0] is not self.function:
+                found.append(work[0])
         return found
 
     def results_in(self, outcome: object) -> Sequence[object]:

@@ -3,8 +3,7 @@
 The mailbox is a temporary folder that only the user can open. The kernel reads it on a thread, and also before a pool
 hands over any result, so that a task's output comes first. The same thread keeps status lines moving.
 
-    bell                    one byte: a worker sets it after each message, and the kernel clears it as it reads
-    TIME-PID.messages       one task's messages (messages.py)
+    messages/               a file for each task that has said something (messages.py)
     PID.position            the task and item that a worker is running (chunks.py)
     KEY.stop                exists once a map has been stopped (progress.py)
 """
@@ -13,9 +12,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import mmap
 import os
 import pickle
+import shutil
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +24,7 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.files import spool
 from nbsafe.tasks import calling_cell
-from nbsafe.tasks.messages import BELL, LENGTH, SUFFIX, writer_of
+from nbsafe.tasks.messages import LENGTH, SUBFOLDER, writer_of
 
 _INTERVAL = 0.1  # seconds
 
@@ -46,43 +45,33 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.folder = spool.new_folder()
-        with open(os.path.join(self.folder, BELL), "w+b", buffering=0) as file:
-            file.write(b"\0")
-            self._bell: Any = mmap.mmap(file.fileno(), 1)
-        self._bell_status = os.stat(file.name)
+        self.messages = os.path.join(self.folder, SUBFOLDER)
+        os.mkdir(self.messages)
         self._is_reading = False
         self._offsets: dict[str, int] = {}  # by file: how far it has been read
         self._closed = threading.Event()
         threading.Thread(target=self._listen, name="nbsafe-mailbox", daemon=True).start()
 
-    def is_intact(self) -> bool:
-        """Whether the bell is still the file that was mapped.
-
-        Systems clear out old temporary files, and a kernel may run for weeks.
-        """
-        try:
-            return os.path.samestat(self._bell_status, os.stat(os.path.join(self.folder, BELL)))
-        except OSError:
-            return False
-
     def catch_up(self) -> None:
-        """Deliver the messages that are waiting. Any thread may call this, and with nothing new it takes no lock.
-
-        The bell is cleared before the files are read. So while another thread is reading, this one waits for it even
-        though the bell is clear.
-        """
-        if self._bell[0] or self._is_reading:
+        """Deliver the messages that are waiting. Any thread may call this. With no file to read it takes no lock."""
+        if self._files():
             with OUTPUT_LOCK, surviving("reading what workers have said"):
-                if self._bell[0] and not self._is_reading:
-                    self._read_all()
+                if self._is_reading:  # a log handler, say, has made a parallel call
+                    return
+                try:
+                    self._is_reading = True
+                    for name in self._files():
+                        self._read(name)
+                except FileNotFoundError:  # the kernel is ending
+                    pass
+                finally:
+                    self._is_reading = False
 
     def close(self) -> None:
-        """Deliver what is left, end the thread, and remove the bell."""
+        """Deliver what is left, and end the thread. Workers then print as they do without nbsafe."""
         self.catch_up()
         self._closed.set()
-        self._bell = bytearray(1)  # Windows cannot delete a file that is mapped
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(self.folder, BELL))  # workers then print as they do without nbsafe
+        shutil.rmtree(self.messages, ignore_errors=True)
 
     def _listen(self) -> None:
         while not self._closed.wait(_INTERVAL):
@@ -91,19 +80,14 @@ class Mailbox:
                 for action in (*_State.here().on_tick, calling_cell.redraw_all):
                     action()
 
-    def _read_all(self) -> None:
-        try:
-            self._is_reading, self._bell[0] = True, 0
-            with contextlib.suppress(FileNotFoundError):  # the kernel is ending
-                for name in sorted(os.listdir(self.folder)):
-                    if name.endswith(SUFFIX):
-                        self._read(name)
-        finally:
-            self._is_reading = False
+    def _files(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return sorted(os.listdir(self.messages))
+        return []
 
     def _read(self, name: str) -> None:
         """Deliver the new messages in one file, and delete it if there will be no more."""
-        path, offset, has_ended = os.path.join(self.folder, name), self._offsets.get(name, 0), False
+        path, offset, has_ended = os.path.join(self.messages, name), self._offsets.get(name, 0), False
         is_abandoned = name in self._offsets and not store.is_running(writer_of(name))  # its worker was killed
         self._offsets[name] = offset
         with open(path, "rb") as file:
@@ -128,17 +112,17 @@ class _State(ProcessState):
 
 
 def folder() -> str:
-    """Give the mailbox's folder, opening one if need be. Empty if there is no room for it."""
+    """Give the mailbox's folder, opening one if need be. Empty if there is no room for it.
+
+    Systems clear out old temporary files, and a kernel may run for weeks. So a mailbox that has gone is replaced.
+    """
     state = _State.here()
     old = state.mailbox
-    if old is None or not old.is_intact():
-        with OUTPUT_LOCK:
-            try:
-                if state.mailbox is old:  # else another thread has just done it
-                    close()
-                    state.mailbox = Mailbox()
-            except OSError:
-                return ""
+    if old is None or not os.path.isdir(old.messages):
+        with OUTPUT_LOCK, contextlib.suppress(OSError):
+            if state.mailbox is old:  # else another thread has just done it
+                close()
+                state.mailbox = Mailbox()
     return open_folder()
 
 

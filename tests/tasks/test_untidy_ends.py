@@ -125,4 +125,4 @@ def test_the_output_files_of_killed_workers_do_not_pile_up(kernel):
                 pool.apply(talk, [0.3])
     """)
     assert result.stdout.count("started") >= 4
-    assert len(kernel.value("os.listdir(mailbox.open_folder())")) <= 3  # the bell, and the last two
+    assert len(kernel.value("[name for *_, names in os.walk(mailbox.open_folder()) for name in names]")) <= 2

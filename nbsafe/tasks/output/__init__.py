@@ -11,6 +11,7 @@ to a function beside it that runs in the kernel. The hooks stay between tasks, a
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,14 +20,15 @@ from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.task import Surrounding, Task
 from nbsafe.tasks.calling_cell import Limits
 from nbsafe.tasks.output import displays, logs, streams
-from nbsafe.tasks.output.running import RunningTasks, TaskOutput
+from nbsafe.tasks.output.running import RunningTasks, TaskOutput, own_task
 
 
 class _Installed(ProcessState):
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self.hooks = Patches()
-        self.output: Output | None = None  # the latest, while the hooks are in place
-        self.limits = Limits()  # of its cell
+        self.cell: int | None = None  # that of the latest task, while the hooks are in place
+        self.limits = Limits()  # of that cell
 
 
 class Output(Surrounding):
@@ -39,23 +41,29 @@ class Output(Surrounding):
 
     @contextlib.contextmanager
     def around(self, task: Task) -> Iterator[None]:
-        installed, running = _Installed.here(), RunningTasks.here()
-        with running.lock:
-            if installed.output is None or installed.output._cell != self._cell:
-                self._begin_cell(installed, is_alone=not running.tasks)
-        with TaskOutput(task, self._figures, installed.limits, self._on_threads):
-            yield
+        installed, running = _Installed.here(), RunningTasks.here().tasks
+        with installed.lock:
+            if installed.cell != self._cell:
+                self._begin_cell(installed, is_alone=not running)
+        older_threads = set(threading.enumerate()) if self._on_threads else None
+        output = TaskOutput(task.tell, self._figures, installed.limits, older_threads)
+        token, running[output] = own_task.set(output), None
+        yield
+        running.pop(output, None)
+        own_task.reset(token)
+        for line in list(output.unfinished_lines.values()):
+            line.send(is_last=True)
 
     def _begin_cell(self, installed: _Installed, *, is_alone: bool) -> None:
         """Get ready for the first task from another cell: put the hooks in, and start its limits afresh.
 
         `is_alone` means that no other task is running, whose figures might still be in use.
         """
-        if installed.output is None or not self._on_threads:  # again, in case a task has replaced `sys.stdout`
+        if installed.cell is None or not self._on_threads:  # again, in case a task has replaced `sys.stdout`
             installed.hooks.undo()
             for module in (streams, logs, displays):
                 module.install(installed.hooks)
-        installed.output, installed.limits = self, Limits()
+        installed.cell, installed.limits = self._cell, Limits()
         if is_alone:
             displays.close_old_figures(is_inline=bool(self._figures))
 
@@ -66,4 +74,4 @@ class NoOutput(Surrounding):
     def prepare(self) -> None:
         installed = _Installed.here()
         installed.hooks.undo()
-        installed.output = None
+        installed.cell = None

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.hooks.state import InheritedState, ProcessState
-from nbsafe.snapshot.task import Task
 from nbsafe.tasks.calling_cell import Limits
 
 # On threads: the task that this code is part of. Dask's adapter sets it to None for an unmarked task.
@@ -21,27 +21,16 @@ own_task: ContextVar[TaskOutput | None] = ContextVar("nbsafe_own_task")
 
 class RunningTasks(ProcessState):
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.tasks: dict[TaskOutput, None] = {}  # the latest last
 
 
 class TaskOutput:
     """One portable task, for as long as it runs."""
 
-    def __init__(self, task: Task, figures: dict[str, Any] | None, limits: Limits, on_threads: bool) -> None:
-        self.tell, self.figures, self.limits = task.tell, figures, limits
+    def __init__(self, tell: Callable[..., bool], figures: Any, limits: Limits, older_threads: Any) -> None:
+        self.tell, self.figures, self.limits = tell, figures, limits
+        self.older_threads: set[threading.Thread] | None = older_threads  # None in a pool's worker
         self.unfinished_lines: dict[tuple[str, int], Any] = {}  # by stream and thread
-        self.older_threads = set(threading.enumerate()) if on_threads else None
-
-    def __enter__(self) -> None:
-        self._token = own_task.set(self)
-        RunningTasks.here().tasks[self] = None
-
-    def __exit__(self, *error: object) -> None:
-        RunningTasks.here().tasks.pop(self, None)
-        own_task.reset(self._token)
-        for line in list(self.unfinished_lines.values()):
-            line.send(is_last=True)
 
 
 def current() -> TaskOutput | None:

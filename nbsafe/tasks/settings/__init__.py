@@ -6,10 +6,12 @@
 The table has one class for each group of settings that a library keeps together. The kernel reads a group, and a worker
 writes it. `comparing.py` chooses what to send, and `applying.py` gives it to the worker. docs/tasks.md shows the table.
 """
+# ruff: noqa: RUF012  (the class attributes are constants)
 
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +35,7 @@ class SettingsGroup:
     per_thread = False
     may_be_unset = False  # it has no fixed keys; in other groups, a key with no default has an unknown one
     set_by: tuple[str, ...] = ()  # words by which the guard finds the line that set one
+    first: Values  # what a new process begins with
 
     def __init__(self, library: Any) -> None:
         self.library = library
@@ -42,8 +45,8 @@ class SettingsGroup:
         raise NotImplementedError
 
     def defaults(self) -> Values:
-        """Give what a new process begins with."""
-        raise NotImplementedError
+        """Give what a new process begins with. A group overrides this if its library can add to those."""
+        return self.first
 
     def write(self, key: Any, value: Any) -> None:
         """Set one setting, in a worker. In a group that `may_be_unset`, the value `UNSET` removes it."""
@@ -59,7 +62,7 @@ class SettingsGroup:
 
     def changes_results(self, key: Any, value: Any) -> bool:
         """Whether the guard should warn when an unmarked task goes without this value."""
-        return False
+        return bool(self.set_by)
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -129,7 +132,7 @@ class LogLevels(SettingsGroup):
 
     name, module, may_be_unset = "log levels", "logging", True
     _DISABLE = ("disable",)
-    ALWAYS = ("", _DISABLE)  # the keys that every process has
+    first = {"": 30, _DISABLE: 0}  # the root logger is at WARNING
 
     def glance(self) -> object:
         root = self.library.root
@@ -155,9 +158,6 @@ class LogLevels(SettingsGroup):
         exists = isinstance(self.library.root.manager.loggerDict.get(key), self.library.Logger)
         return key.package if type(key) is OwnLogger and not exists else None
 
-    def defaults(self) -> Values:
-        return {"": self.library.WARNING, self._DISABLE: 0}
-
     def write(self, key: Any, value: Any) -> None:
         if key == self._DISABLE:
             self.library.disable(value)
@@ -172,7 +172,7 @@ class Environment(SettingsGroup):
 
     def __init__(self, library: Any) -> None:
         super().__init__(library)
-        self._first = self.read()
+        self.first = self.read()
 
     @staticmethod
     def limits_threads(variable: str) -> bool:
@@ -186,9 +186,6 @@ class Environment(SettingsGroup):
         """Private: the dict behind `os.environ`, which need not be decoded."""
         return dict(getattr(self.library.environ, "_data", self.library.environ))
 
-    def defaults(self) -> Values:
-        return self._first
-
     def write(self, key: Any, value: Any) -> None:
         if value is UNSET:
             self.library.environ.pop(key, None)
@@ -198,12 +195,10 @@ class Environment(SettingsGroup):
 
 class RecursionLimit(SettingsGroup):
     name, module = "recursion limit", "sys"
+    first = {"limit": 1000}
 
     def read(self) -> Values:
         return {"limit": sys.getrecursionlimit()}
-
-    def defaults(self) -> Values:
-        return {"limit": 1000}
 
     def write(self, key: Any, value: Any) -> None:
         sys.setrecursionlimit(value)
@@ -211,7 +206,8 @@ class RecursionLimit(SettingsGroup):
 
 class DecimalContext(SettingsGroup):
     name, module, per_thread = "decimal context", "decimal", True
-    _FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+    _FIELDS = {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "capitals": 1, "clamp": 0}
+    first = {**_FIELDS, "traps": ["DivisionByZero", "InvalidOperation", "Overflow"]}
     set_by = ("getcontext", "setcontext", "prec", "rounding")
 
     def changes_results(self, key: Any, value: Any) -> bool:
@@ -221,10 +217,6 @@ class DecimalContext(SettingsGroup):
         context = self.library.getcontext()
         traps = sorted(signal.__name__ for signal, is_trapped in context.traps.items() if is_trapped)
         return {**{field: getattr(context, field) for field in self._FIELDS}, "traps": traps}
-
-    def defaults(self) -> Values:
-        fields = zip(self._FIELDS, (28, "ROUND_HALF_EVEN", -999999, 999999, 1, 0), strict=True)
-        return {**dict(fields), "traps": ["DivisionByZero", "InvalidOperation", "Overflow"]}
 
     def write(self, key: Any, value: Any) -> None:
         context = self.library.getcontext().copy()  # Dask's threads may all have been handed one object
@@ -237,15 +229,13 @@ class DecimalContext(SettingsGroup):
 class NumpyErrors(SettingsGroup):
     name, module, per_thread = "NumPy's error handling", "numpy", True
     set_by = ("seterr",)
+    first = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn", "call": None}
 
     def changes_results(self, key: Any, value: Any) -> bool:
         return bool(value == "raise")
 
     def read(self) -> Values:
         return {**self.library.geterr(), "call": self.library.geterrcall()}
-
-    def defaults(self) -> Values:
-        return {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn", "call": None}
 
     def write(self, key: Any, value: Any) -> None:
         if key == "call":
@@ -256,25 +246,23 @@ class NumpyErrors(SettingsGroup):
 
 class NumpyPrinting(SettingsGroup):
     name, module, per_thread = "NumPy's print options", "numpy", True
+    first = {
+        "edgeitems": 3,
+        "threshold": 1000,
+        "floatmode": "maxprec",
+        "precision": 8,
+        "suppress": False,
+        "linewidth": 75,
+        "nanstr": "nan",
+        "infstr": "inf",
+        "sign": "-",
+        "legacy": False,
+        "formatter": None,
+        "override_repr": None,
+    }
 
     def read(self) -> Values:
         return dict(self.library.get_printoptions())
-
-    def defaults(self) -> Values:
-        return {
-            "edgeitems": 3,
-            "threshold": 1000,
-            "floatmode": "maxprec",
-            "precision": 8,
-            "suppress": False,
-            "linewidth": 75,
-            "nanstr": "nan",
-            "infstr": "inf",
-            "sign": "-",
-            "legacy": False,
-            "formatter": None,
-            "override_repr": None,
-        }
 
     def write(self, key: Any, value: Any) -> None:
         self.library.set_printoptions(**{**self.read(), key: value})  # it resets a formatter that is left out
@@ -316,9 +304,7 @@ class PandasOptions(SettingsGroup):
         return {name: option.defval for name, option in options if name != "display.max_columns"}
 
     def write(self, key: Any, value: Any) -> None:
-        import warnings
-
-        if key not in self.library._config.config._deprecated_options:
+        if key not in self.library._config.config._deprecated_options:  # `catch_warnings` is not safe for threads
             self.library.set_option(key, value)
             return
         with warnings.catch_warnings():
@@ -345,7 +331,11 @@ class SklearnConfig(SettingsGroup):
 
 
 class RcParams(SettingsGroup):
-    """Read as a plain dict, since its own methods choose a backend, and reset the warning filters' memory."""
+    """Read as a plain dict, since its own methods choose a backend, and reset the warning filters' memory.
+
+    The default colormap goes as an object. After `sns.set_theme()` its name is "rocket", which only a process that has
+    imported seaborn knows.
+    """
 
     name, module = "matplotlib's rcParams", "matplotlib"
     _OF_THE_PROCESS = ("backend", "backend_fallback", "interactive")
@@ -354,26 +344,36 @@ class RcParams(SettingsGroup):
         super().__init__(library)
         # `rcParamsOrig` shares its lists with `rcParams`. After the import, they may have been changed in place.
         first, is_new = self._copy(library.rcParamsOrig), is_being_imported(library)
-        self._first = {name: value for name, value in first.items() if is_new or type(value) is not list}
+        self.first = {name: value for name, value in first.items() if is_new or type(value) is not list}
 
     def _copy(self, params: Any) -> Values:
         items = (item for item in dict.items(params) if item[0] not in self._OF_THE_PROCESS)
-        return {name: list(value) if type(value) is list else value for name, value in items}
+        values = {name: list(value) if type(value) is list else value for name, value in items}
+        return {**values, "image.cmap": self._colormap(values["image.cmap"])}
+
+    def _colormap(self, name: object) -> Any:
+        """Give the colormap with this name, if there is one. Private: `colormaps[name]` makes a copy each time."""
+        return self.library.colormaps._cmaps.get(name, name) if isinstance(name, str) else name
+
+    def _name_for(self, colormap: Any) -> str:
+        """Give a name for the kernel's colormap. If this worker lacks it, its own name stays free for its package."""
+        if self._colormap(colormap.name) == colormap:
+            return str(colormap.name)
+        self.library.colormaps.unregister("from the kernel")
+        self.library.colormaps.register(colormap, name="from the kernel")
+        return "from the kernel"
 
     def glance(self) -> object:
         params = self.library.rcParams
-        colormap = _colormap_table(self.library).get(str(dict.get(params, "image.cmap")))
-        return colormap, [value.copy() if type(value) is list else value for value in dict.values(params)]
+        values = [value.copy() if type(value) is list else value for value in dict.values(params)]
+        return self._colormap(params["image.cmap"]), values
 
     def read(self) -> Values:
-        values = self._copy(self.library.rcParams)
-        return {**values, "image.cmap": _with_colormap(self.library, values["image.cmap"])}
-
-    def defaults(self) -> Values:
-        return self._first
+        return self._copy(self.library.rcParams)
 
     def write(self, key: Any, value: Any) -> None:
-        value = _lend_colormap(self.library, value) if type(value) is NamedColormap else value
+        if isinstance(value, self.library.colors.Colormap):
+            value = self._name_for(value)
         dict.__setitem__(self.library.rcParams, key, list(value) if type(value) is list else value)
 
 
@@ -382,31 +382,24 @@ class ColourCodes(SettingsGroup):
 
     name, module = "matplotlib's colour codes", "matplotlib"
 
-    def _table(self) -> Any:
-        return self.library.colors.get_named_colors_mapping()
-
     def read(self) -> Values:
-        return {code: self._table()[code] for code in self.defaults()}
+        colours = self.library.colors.get_named_colors_mapping()
+        return {code: colours[code] for code in self.defaults()}
 
     def defaults(self) -> Values:
         return dict(self.library.colors.BASE_COLORS)
 
     def write(self, key: Any, value: Any) -> None:
-        self._table()[key] = value
+        self.library.colors.get_named_colors_mapping()[key] = value
 
 
 class TorchDtype(SettingsGroup):
     name, module = "torch's default dtype", "torch"
     set_by = ("set_default_dtype", "set_default_tensor_type")
-
-    def changes_results(self, key: Any, value: Any) -> bool:
-        return True
+    first = {"dtype": "float32"}
 
     def read(self) -> Values:
         return {"dtype": str(self.library.get_default_dtype()).removeprefix("torch.")}
-
-    def defaults(self) -> Values:
-        return {"dtype": "float32"}
 
     def write(self, key: Any, value: Any) -> None:
         self.library.set_default_dtype(getattr(self.library, value))
@@ -418,13 +411,10 @@ class JaxConfig(SettingsGroup):
     def __init__(self, library: Any) -> None:
         super().__init__(library)
         # JAX keeps no defaults. If it was imported before anyone looked, they are unknown, and every option goes.
-        self._first = self.read() if is_being_imported(library) else {}
+        self.first = self.read() if is_being_imported(library) else {}
 
     def read(self) -> Values:
         return dict(self.library.config.values)
-
-    def defaults(self) -> Values:
-        return self._first
 
     def write(self, key: Any, value: Any) -> None:
         if key in self.library.config.values:  # else the part of JAX that has the option is not in use here
@@ -434,15 +424,10 @@ class JaxConfig(SettingsGroup):
 class MpmathPrecision(SettingsGroup):
     name, module = "mpmath's precision", "mpmath"
     set_by = ("dps", "prec")
-
-    def changes_results(self, key: Any, value: Any) -> bool:
-        return True
+    first = {"prec": 53}
 
     def read(self) -> Values:
         return {"prec": self.library.mp.prec}
-
-    def defaults(self) -> Values:
-        return {"prec": 53}
 
     def write(self, key: Any, value: Any) -> None:
         self.library.mp.prec = value
@@ -453,16 +438,11 @@ class XarrayOptions(SettingsGroup):
 
     name, module = "xarray's options", "xarray"
     set_by = ("set_options",)
-
-    def changes_results(self, key: Any, value: Any) -> bool:
-        return True
+    first = {"keep_attrs": "default", "arithmetic_join": "inner"}
 
     def read(self) -> Values:
         options = self.library.get_options()
-        return {key: options[key] for key in self.defaults()}
-
-    def defaults(self) -> Values:
-        return {"keep_attrs": "default", "arithmetic_join": "inner"}
+        return {key: options[key] for key in self.first}
 
     def write(self, key: Any, value: Any) -> None:
         self.library.set_options(**{key: value})
@@ -473,78 +453,4 @@ def is_being_imported(module: Any) -> bool:
     return bool(getattr(module.__spec__, "_initializing", False))
 
 
-GROUPS: dict[str, type[SettingsGroup]] = {
-    group.name: group
-    for group in (
-        WarningFilters,
-        LogLevels,
-        Environment,
-        RecursionLimit,
-        DecimalContext,
-        NumpyErrors,
-        NumpyPrinting,
-        PandasOptions,
-        SklearnConfig,
-        RcParams,
-        ColourCodes,
-        TorchDtype,
-        JaxConfig,
-        MpmathPrecision,
-        XarrayOptions,
-    )
-}
-
-
-# The default colormap goes along with its name. After `sns.set_theme()` that is "rocket", which only a process that has
-# imported seaborn knows.
-
-
-class NamedColormap(str):
-    """A colormap's name, with the colormap itself attached, so that a worker can register it."""
-
-    colormap: Any
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        """A cell that is run again may register other colours under the same name."""
-        return str.__eq__(self, other) is True and (
-            type(other) is not NamedColormap or bool(self.colormap == other.colormap)
-        )
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-
-def _colormap_table(matplotlib: Any) -> dict[str, Any]:
-    """Private: the table behind `colormaps`, whose public face gives a new copy each time."""
-    table = getattr(getattr(matplotlib, "colormaps", None), "_cmaps", None)
-    return table if type(table) is dict else {}
-
-
-def _with_colormap(matplotlib: Any, name: object) -> object:
-    if not isinstance(name, str) or name not in getattr(matplotlib, "colormaps", ()):
-        return name
-    named = NamedColormap(name)
-    named.colormap = matplotlib.colormaps[name]
-    return named
-
-
-def _lend_colormap(matplotlib: Any, named: NamedColormap) -> str:
-    """Register it, and give its plain name.
-
-    It makes way for its package's own, which could not be registered otherwise.
-    """
-    registry, lent = matplotlib.colormaps, str(named)
-    if lent in registry and registry[lent] != named.colormap:
-        registry.unregister(lent)
-    if lent not in registry:
-        register = registry.register
-        register(named.colormap, name=lent)
-
-        def register_in_its_place(cmap: Any, *, name: str | None = None, **options: Any) -> None:
-            if (name or getattr(cmap, "name", None)) == lent:
-                registry.unregister(lent)
-            register(cmap, name=name, **options)
-
-        registry.register = register_in_its_place
-    return lent
+GROUPS: dict[str, type[SettingsGroup]] = {group.name: group for group in SettingsGroup.__subclasses__()}

@@ -133,9 +133,8 @@ class WorkerSettings(ProcessState):
     def follow(self, settings: Settings) -> None:
         """Make the process's settings these. Warning filters wait for the task itself."""
         self.settings, self._module_count = settings, 0
-        if self._applied is None or not self._applied.fulfils(settings):
-            self._undo()
-            self._applied = Applied(settings, {**settings.of_process(), **_late_start()})
+        self._undo()
+        self._applied = Applied(settings, {**settings.of_process(), **_late_start()})
 
     def release(self) -> None:
         """Put the worker's own settings back, unless a portable task is running."""
@@ -202,8 +201,6 @@ class Applied:
 
     def __init__(self, settings: Settings, groups: Iterable[str]) -> None:
         self._settings, self._own = settings, WorkerSettings.here().own(settings)
-        self._glances: list[tuple[SettingsGroup, object]] = []  # each group as it was left here
-        self._is_whole = True  # nothing has been refused or put off
         self._waiting = Patches()
         self._written: list[tuple[SettingsGroup, Values, Values]] = []  # with the values before, and those written
         try:
@@ -213,14 +210,8 @@ class Applied:
             self.undo()
             raise
 
-    def fulfils(self, settings: Settings) -> bool:
-        """Whether applying these settings instead would change nothing."""
-        is_same_request = self._is_whole and settings.of_process() == self._settings.of_process()
-        return is_same_request and all(is_same(group.glance(), then) for group, then in self._glances)
-
     def undo(self) -> None:
         """Put back each setting, but for any that a task has changed since. If this is interrupted, call it again."""
-        self._is_whole = False
         self._waiting.undo()
         while self._written:
             group, before, written = self._written[-1]
@@ -250,9 +241,7 @@ class Applied:
         waiting = {key: module for key in changes if (module := group.waits_for(key))}
         self._write(group, before, {key: change for key, change in changes.items() if key not in waiting})
         for key, module in waiting.items():
-            self._is_whole = False
             self._waiting.when_imported(module, partial(self._write_late, group, key, changes[key]))
-        self._glances.append((group, group.glance()))
 
     def _write_late(self, group: SettingsGroup, key: Any, change: Change, module: object) -> None:
         if not group.waits_for(key):
@@ -278,7 +267,6 @@ class Applied:
 
     def _refuse(self, group: str, key: str, error: Exception) -> None:
         """Note a setting that could not be applied. The kernel is told as the task ends."""
-        self._is_whole = False  # so that the next cell is told too
         why = f"a worker could not take it: {type(error).__name__}: {error}"
         WorkerSettings.here().refusals.append((group, key, why))
 
@@ -304,7 +292,7 @@ def _conflicts(one: Settings, other: Settings) -> Iterator[str]:
         ours, theirs = ({key: change.value for key, change in each.changes_in(name).items()} for each in (one, other))
         keys = {*ours, *theirs} - {"display.max_columns"}
         if name == LogLevels.name:
-            keys = {key for key in keys if key in LogLevels.ALWAYS or (key in ours and key in theirs)}
+            keys = {key for key in keys if key in LogLevels.first or (key in ours and key in theirs)}
         if name == WarningFilters.name:
             if _raising_filters(ours) != _raising_filters(theirs):
                 yield name

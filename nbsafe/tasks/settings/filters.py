@@ -6,6 +6,7 @@ Filters are an ordered list, so they cannot be written one by one as other setti
 from __future__ import annotations
 
 import builtins
+import re
 import sys
 import warnings
 from types import FrameType
@@ -50,11 +51,7 @@ class Filters:
 def forget_shown() -> None:
     """Make Python forget which warnings it has shown: it skips those before it consults any filter."""
     # Private. `catch_warnings` does it too, but may undo what another thread does meanwhile.
-    if (mark := getattr(warnings, "_filters_mutated", None)) is not None:
-        mark()
-    else:
-        with warnings.catch_warnings():
-            pass
+    warnings._filters_mutated()  # type: ignore[attr-defined]
 
 
 def _entry(action: str, message: Any, names: tuple[tuple[str, str], ...], module: Any, line: int) -> tuple[Any, ...]:
@@ -100,11 +97,7 @@ def _is_importing() -> bool:
 
 
 def _pattern(sent: Any) -> Any:
-    if type(sent) is not tuple:
-        return sent
-    import re
-
-    return re.compile(*sent)
+    return re.compile(*sent) if type(sent) is tuple else sent
 
 
 class _ByName(type):
