@@ -11,6 +11,7 @@ and hang the pool, so the name is bound to a placeholder, and only a task that u
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -219,7 +220,13 @@ class Restoration:
         if isinstance(pickled.data, LargeBytes) and pickled.data.link and not self._replica.runs_tasks:
             pickled.data.hold()  # a manager passes the message on, after its file has gone
         loaded = loading.load(pickled, self._nodes[key].needs, self)
-        return loaded if isinstance(loaded, Members) else Members(range(len(loaded)), loaded)  # format 1: a tuple
+        members = loaded if isinstance(loaded, Members) else Members(range(len(loaded)), loaded)  # format 1: a tuple
+        # cloudpickle makes an unmarked class anew at each load, and discards it if the process has that class already.
+        # Until it is collected, its base's `__subclasses__()` lists both.
+        needs_definition = any(need.startswith(DEFINITION) for need in self._nodes[key].needs)
+        if needs_definition and any(issubclass(kind, type) for kind in set(map(type, members.objects))):
+            gc.collect(1)
+        return members
 
     def _bind(self, key: str, value: Any) -> None:
         """Put a loaded value where its key says: in a global, in a module's container, or on a part of a definition.
