@@ -14,7 +14,7 @@ import operator
 import pickle
 import re
 import sys
-from collections.abc import Iterator
+import traceback
 from typing import Any
 
 Data = bytes | bytearray | memoryview
@@ -22,10 +22,8 @@ Data = bytes | bytearray | memoryview
 # Both are written for protocol 4 and up, which every hooked library uses.
 _MAIN = re.compile(rb"\x8c(?:\x08__main__|\x0b__mp_main__)")
 _NBSAFE = re.compile(rb"\x8c.nbsafe\.(?!cells)", re.DOTALL)
-
-
-def mentions_main(data: Data) -> bool:
-    return _MAIN.search(data) is not None
+# The methods of pickle's Python unpickler that make or fill in an object, and the local variable that holds it.
+_BEING_MADE = {"load_reduce": "func", "load_newobj": "cls", "load_newobj_ex": "cls", "load_build": "inst"}
 
 
 def needs_nbsafe(data: Data) -> bool:
@@ -35,13 +33,13 @@ def needs_nbsafe(data: Data) -> bool:
 
 def main_references(data: Data) -> list[str]:
     """Give the names that a worker would have to find in its own `__main__` to load this pickle."""
-    if not mentions_main(data):
+    if _MAIN.search(data) is None:
         return []
-    try:
-        found = _Skimmer(data).skim()
-    except Exception:
-        found = list(_globals_in(data))  # exact for any pickle, but fifty times slower
-    return [name for module, name in found if module in ("__main__", "__mp_main__")]
+    skimmer = _Skimmer(io.BytesIO(data), buffers=itertools.repeat(b""))
+    skimmer.names = []
+    with contextlib.suppress(Exception):  # what it has found by then is evidence all the same
+        skimmer.load()
+    return skimmer.names
 
 
 def _ignore(*args: object) -> None:
@@ -63,36 +61,13 @@ _ANYTHING = _Inert("Anything", (), {"__new__": lambda cls, *args, **kwargs: cls}
 class _Skimmer(pickle.Unpickler):
     """Reads a pickle at the speed of C without importing or building anything that it names."""
 
-    def __init__(self, data: Data) -> None:
-        super().__init__(io.BytesIO(data), buffers=itertools.repeat(b""))
-        self._found: list[tuple[object, Any]] = []
+    names: list[str]  # those in `__main__`
 
     def find_class(self, module: str, name: str) -> Any:
-        self._found.append((module, name))
+        if module in ("__main__", "__mp_main__"):
+            self.names.append(name)
         # A portable object's module is itself a call into nbsafe, and pickle insists that it gives text.
         return (lambda *args: module) if module.startswith("nbsafe.") else _ANYTHING
-
-    def skim(self) -> list[tuple[object, Any]]:
-        self.load()
-        return self._found
-
-
-def _globals_in(data: Data) -> Iterator[tuple[object, Any]]:
-    """Give each module and name in a pickle, by following the two strings on top of its stack."""
-    import pickletools
-
-    memo: list[object] = []
-    below: object = None
-    top: object = None
-    for opcode, argument, _ in pickletools.genops(io.BytesIO(data)):
-        if opcode.name == "MEMOIZE":
-            memo.append(top)
-        elif opcode.name in ("BINGET", "LONG_BINGET"):
-            below, top = top, memo[argument] if argument < len(memo) else None  # type: ignore[index, operator]
-        elif opcode.name != "FRAME":
-            if opcode.name == "STACK_GLOBAL":
-                yield below, top
-            below, top = top, argument if opcode.name == "SHORT_BINUNICODE" else None
 
 
 def notebook_objects(data: Data) -> dict[str, object]:
@@ -108,13 +83,9 @@ def leading_integers(data: Data, count: int) -> list[int]:
     """Give the first integers in a pickle that cannot be loaded whole. A `Pool`'s messages begin with their job."""
     import pickletools
 
-    found: list[Any] = []
-    for opcode, argument, _ in pickletools.genops(io.BytesIO(data)):
-        if opcode.name in ("BININT", "BININT1", "BININT2", "LONG1"):
-            found.append(argument)
-            if len(found) == count:
-                break
-    return found
+    steps = pickletools.genops(io.BytesIO(data))
+    integers: Any = (argument for opcode, argument, _ in steps if opcode.name.startswith(("BININT", "LONG1")))
+    return list(itertools.islice(integers, count))
 
 
 def class_that_fails(data: Data) -> type | None:
@@ -126,23 +97,11 @@ def class_that_fails(data: Data) -> type | None:
             def __init__(self, step, why):      # pickle calls it with one argument, the message
                 super().__init__(f"{step}: {why}")
     """
-    unpickler: Any = pickle._Unpickler(io.BytesIO(data))  # the Python version, whose steps can be watched
-    building: list[object] = []
-
-    def watched(step: Any, depth: int) -> Any:
-        def watched_step(self: Any) -> None:
-            building.append(self.stack[-depth])
-            step(self)
-            building.pop()
-
-        return watched_step
-
-    # Watch the four steps that call or fill in an object. The number is that object's depth in pickle's stack.
-    unpickler.dispatch = dict(unpickler.dispatch)
-    for (code,), depth in ((pickle.REDUCE, 2), (pickle.NEWOBJ, 2), (pickle.NEWOBJ_EX, 3), (pickle.BUILD, 2)):
-        unpickler.dispatch[code] = watched(unpickler.dispatch[code], depth)
-    with contextlib.suppress(Exception):
-        unpickler.load()
-    if not building or inspect.isroutine(building[-1]):
-        return None
-    return building[-1] if isinstance(building[-1], type) else type(building[-1])
+    try:
+        pickle._Unpickler(io.BytesIO(data)).load()  # the Python version, whose frames show what it was making
+    except Exception as error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            culprit = frame.f_locals.get(_BEING_MADE.get(frame.f_code.co_name, ""))
+            if culprit is not None and not inspect.isroutine(culprit):
+                return culprit if isinstance(culprit, type) else type(culprit)
+    return None

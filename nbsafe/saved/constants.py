@@ -15,14 +15,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
 
 from nbsafe.definitions import registry, store
 from nbsafe.definitions.source.cell import Cell
-from nbsafe.definitions.source.statements import parse_statement
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.hooks.state import InheritedState
@@ -34,81 +33,65 @@ _DIGEST_SIZE = 8
 
 
 class _Literals(InheritedState):
-    """What this process knows of the cells' literals. It keeps a digest of each, not the literal itself."""
+    """The kernel's notes on its cells. It keeps a digest of each literal, not the literal itself."""
 
     def __init__(self) -> None:
         self.unread_cells: list[str] = []
-        self.digests = {_digest(""), _digest("__main__")}
-        self.shared: dict[str, object] = {}  # by session: the state of its file when it was last written or read
+        self.digests = set(map(_digest, ["", "__main__", 0, 1]))  # a `range` or a class holds these unasked
 
 
 def install(patches: Patches, shell: Any) -> None:
     """Note each cell in the kernel before it runs, and those that have run already."""
 
     def before_cell(info: Any) -> None:
-        with surviving("reading a cell's literals"):
-            _note_cell(info.raw_cell)
+        _Literals.here().unread_cells.append(info.raw_cell)
+        if registry.any_portable():  # until then no save needs them
+            share()
 
-    for source in shell.history_manager.input_hist_raw:
-        _note_cell(source)
+    _Literals.here().unread_cells += shell.history_manager.input_hist_raw
     shell.events.register("pre_run_cell", before_cell)
     patches.on_undo(lambda: shell.events.unregister("pre_run_cell", before_cell))
     patches.on_undo(_stop_sharing)
     patches.at_exit(_stop_sharing)
 
 
-def _note_cell(source: str) -> None:
-    """Queue a cell to have its literals read. Nothing is read until some cell is portable."""
-    if len(source) < _LONGEST_CELL:
-        _Literals.here().unread_cells.append(source)
-    if registry.any_portable():
-        share()
-
-
 def share() -> None:
-    """Read the cells that have been noted, and bring the file for this kernel's tasks up to date."""
+    """Read the cells that have been noted, and write the file for this kernel's tasks."""
     state = _Literals.here()
-    while state.unread_cells:
-        state.digests.update(map(_digest, _literals_in(Cell(state.unread_cells.pop(), None, None).tree)))
-    for kernel in registry.kernels():
-        if state.shared.get(kernel.session) != len(state.digests):
-            state.shared[kernel.session] = len(state.digests)
-            with contextlib.suppress(OSError):  # a save reports a store that cannot be used
-                store.write_atomically(store.private_folder(store.LITERALS) / kernel.session, b"".join(state.digests))
+    cells, state.unread_cells = state.unread_cells, []
+    with surviving("reading a cell's literals"), contextlib.suppress(OSError):  # a save reports a store that is no use
+        for source in cells:
+            state.digests |= digests_in(Cell(source, None, None).tree) if len(source) < _LONGEST_CELL else set()
+        for kernel in registry.kernels() if cells else ():
+            store.write_atomically(store.private_folder(store.LITERALS) / kernel.session, b"".join(state.digests))
 
 
 def _stop_sharing() -> None:
     for kernel in registry.kernels():
-        _Literals.here().shared.pop(kernel.session, None)
         with contextlib.suppress(OSError):
             (store.folder_path(store.LITERALS) / kernel.session).unlink()
 
 
-def catch_up(session: str) -> int:
-    """Learn what that notebook's cells spell out. Returns a number that changes whenever more is known."""
-    state = _Literals.here()
+def spelled_out(session: str) -> set[bytes]:
+    """Give the digests of all that this notebook's cells spell out, in its kernel or in one of its tasks."""
+    shared = b""
     if not registry.kernel_of(session):
         with contextlib.suppress(OSError):
-            path = store.folder_path(store.LITERALS) / session
-            if state.shared.get(session) != (size := path.stat().st_size):
-                data, state.shared[session] = path.read_bytes(), size
-                state.digests.update(data[at : at + _DIGEST_SIZE] for at in range(0, len(data), _DIGEST_SIZE))
-    return len(state.digests)
+            shared = (store.folder_path(store.LITERALS) / session).read_bytes()
+    return _Literals.here().digests | {shared[at : at + _DIGEST_SIZE] for at in range(0, len(shared), _DIGEST_SIZE)}
 
 
-def note_statement(source: str) -> None:
-    """Learn a definition's own literals, in a process that may not have the kernel's file."""
-    _Literals.here().digests.update(map(_digest, _literals_in(parse_statement(source))))
+def digests_in(tree: ast.AST) -> set[bytes]:
+    return set(map(_digest, _literals_in(tree)))
 
 
-def is_constant(name: str, literals: Iterable[Any]) -> bool:
+def is_constant(name: str, literals: list[Any], digests: set[bytes]) -> bool:
     """Whether a value that holds these strings and numbers, and no other data, may be written. `name` holds it.
 
     Each string, and each integer of over 64 bits, must be spelled out in some cell. Other numbers may be computed ones
     in two cases: the value holds just one number, or a cell's assignment to `name` shows at least that many computed
     items, as `BOUNDS = (0, 2 * math.pi)` shows one.
     """
-    digests, literals = _Literals.here().digests, list(literals)
     computed = [each for each in literals if _digest(each) not in digests]
     if not all(type(each) in (float, complex) or _is_short_integer(each) for each in computed):
         return False

@@ -12,7 +12,6 @@ What can be neither written nor pickled is listed, with the reason, in a comment
 from __future__ import annotations
 
 import ast
-import copyreg
 import hashlib
 import importlib
 import io
@@ -21,7 +20,6 @@ import pickle
 import pkgutil
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -29,37 +27,25 @@ from typing import Any
 from nbsafe.compiled import inspection
 from nbsafe.compiled.kinds import Kind, kind_of
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable
+from nbsafe.definitions.parts import ABSENT, ATOMS, DISPATCH, is_importable
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source import statements
+from nbsafe.definitions.source.bytecode import Usage
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.graphs import in_dependency_order
 from nbsafe.saved.writer import helpers
-from nbsafe.saved.writer.expressions import reduce_wrapper
-from nbsafe.saved.writer.functions import FunctionSource
-from nbsafe.saved.writer.imports import import_lines, package_of
-from nbsafe.saved.writer.module import ModuleWriter, NotWritable, Section
-from nbsafe.saved.writer.needs import (
-    ModuleNeeds,
-    Need,
-    Statement,
-    ValueSource,
-    attributes_of,
-    inputs_of,
-    usage_of_definition,
-)
+from nbsafe.saved.writer.expressions import Expression, reduce_wrapper, run_reducer
+from nbsafe.saved.writer.imports import import_lines
+from nbsafe.saved.writer.module import ModuleWriter, NotWritable
+from nbsafe.saved.writer.needs import Attribute, Code, Need, Needs, Statement, attributes_of, inputs_of
 from nbsafe.saved.writer.source_text import edited
 from nbsafe.snapshot.sending.origin import Origin
 
 _ONLY_IN_IPYTHON = ("In", "Out", "get_ipython")
-_IPYTHON_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")  # what `%` and `!` are turned into
-_MARKER = re.compile(r"(?m)^\s*#\s*nbsafe:\s*portable.*\n")
-_PROTOCOL = 5
 _FUNCTION_STATE = ("__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
-_FROM_A_FILE = "came from a saved file; run the cell that defines it, and make this again"
 
 
-class ExportNeeds(ModuleNeeds):
+class ExportNeeds(Needs):
     """What an export needs: all that any written module does, with set-up cells and the values that need a pickle."""
 
     def __init__(self, origin: Origin) -> None:
@@ -67,48 +53,32 @@ class ExportNeeds(ModuleNeeds):
         self.global_names.update({key: resource.name for key, resource in origin.setups.resources().items()})
         self.magics: list[str] = []  # the lines that were left out of set-up cells
 
-    def setup_of(self, name: str, value: object) -> Definition | None:
-        """Find the set-up cell that bound the name to this value, other than by an import."""
-        origin = self.origin
-        if not origin.setups.owns(name) or value is not self.namespace[name] or import_lines(name, value, origin):
-            return None
-        return next((setup for setup in reversed(list(origin.setups)) if name in setup.recipe.binds), None)
-
     def setup_around(self, need: object) -> Definition | None:
         """Find the set-up cell in which this definition's statement stands. None for any other need."""
         serial = need.recipe.serial if isinstance(need, Definition) else None
         return next((setup for setup in self.origin.setups if serial in setup.recipe.inner.values()), None)
 
-    def of_global(self, name: str, value: object) -> list[Need]:
-        if setup := self.setup_of(name, value):
-            return [setup, *(self.of_value(value, name) if registry.is_portable(value) else ())]
-        return super().of_global(name, value)
-
-    def find_source(self, value: object, name: str) -> ValueSource:
-        if name in _ONLY_IN_IPYTHON and value is self.origin.shell_values.get(name):
-            return ValueSource(None, [], {}, "only IPython has it, and a line that starts with % or ! needs it")
-        source = super().find_source(value, name)
-        return source if source.expression else self._try_pickling(value)
-
-    def _try_pickling(self, value: object) -> ValueSource:
-        """Pickle a value to nowhere, to learn which code and objects it holds, or why it cannot be exported.
-
-        A failure would spoil the real pickler, whose one stream and memo serve all the module's values.
-        """
-        code: dict[int, Any] = {}
-
-        def note(obj: object) -> str:
-            code[id(obj)] = obj
-            return "_"
-
-        pickler = ExportPickler(SimpleNamespace(write=lambda piece: None), self, note)
+    def find_expression(self, name: str, value: object) -> Expression:
+        """Say what must be written before this value, or why it cannot be exported."""
+        origin = self.origin
+        if name.isidentifier() and import_lines(name, value, origin):
+            return Expression()
+        if origin.setups.owns(name) and value is self.namespace[name]:  # that cell will make it
+            setup = [each for each in origin.setups if name in each.recipe.binds][-1]
+            return Expression(named=[setup, value] if registry.is_portable(value) else [setup])
+        if name in _ONLY_IN_IPYTHON and value is origin.shell_values.get(name):
+            return Expression(problem="only IPython has it, and a line that starts with % or ! needs it")
+        if (expression := super().find_expression(name, value)).template:
+            return expression
+        # Pickle it to nowhere, to learn what it holds. A failure would spoil the real pickler, which serves all values.
+        code: dict[int, object] = {}
+        pickler = ExportPickler(SimpleNamespace(write=id), self, lambda obj: str(id(code.setdefault(id(obj), obj))))
         try:
             pickler.dump(value)
         except Exception as error:  # the user's reducers may raise anything
-            problem = str(error) if isinstance(error, NotWritable) else f"{type(error).__name__}: {error}"
-            return ValueSource(None, [], {}, problem)
+            return Expression(problem=str(error) if type(error) is NotWritable else f"{type(error).__name__}: {error}")
         met = {key: obj for key, (_, obj) in pickler.memo.copy().items() if type(obj) not in (tuple, *ATOMS)}
-        return ValueSource(None, list(code.values()), met)
+        return Expression(named=list(code.values()), mutables=met)
 
     def read_definition(self, definition: Definition) -> Statement:
         """Put together a definition's statement, with two cases for set-up cells.
@@ -116,30 +86,33 @@ class ExportNeeds(ModuleNeeds):
         A set-up cell is written whole, with `pass` for the lines that only IPython can run. A definition inside one
         has no text of its own, and needs only that cell and the attributes that have been changed since.
         """
-        usage = usage_of_definition(definition)
-        if setup := self.setup_around(definition):  # the whole cell is written, and makes it
-            changed = [each for each in attributes_of(definition) if not each.is_original]
-            return Statement("", usage, attributes=changed, companions=[setup, *definition.record.registrants.values()])
+        if setup := self.setup_around(definition):
+            record, changed = definition.record, [each for each in attributes_of(definition) if not each.is_original]
+            return Statement("", record.usage, attributes=changed, companions=[setup, *record.registrants.values()])
         if definition.kind != "setup":
-            return super().read_definition(definition)
-        cell = _MARKER.sub("", definition.source, count=1).strip("\n") + "\n"
-        blocks = statements.blocks(statements.parse_quietly(cell).body)
-        magics = {each: typed for block in blocks for each in block if (typed := _as_typed(each))}
-        self.magics += magics.values()
+            statement = super().read_definition(definition)
+            statement.attributes = [each for each in statement.attributes if not _is_made_again(each, statement)]
+            return statement
+        cell = re.sub(r"(?m)^# nbsafe: portable.*\n", "", definition.source, count=1)
+        lines = statements.in_scope(statements.parse_quietly(cell).body)
+        magics = [
+            each for each in lines if ast.unparse(getattr(each, "value", None) or each).startswith("get_ipython().")
+        ]
+        self.magics += map(ast.unparse, magics)
         # What a magic bound, as in `files = !ls`, is written as a value.
-        inputs: dict[Any, object] = {name: ABSENT for magic in magics for name in statements.bound_names(magic)}
-        inputs |= {name: value for name, value in inputs_of(definition).items() if name not in _ONLY_IN_IPYTHON}
-        inputs = {name: self.value_of(name, value) for name, value in inputs.items()}
-        return Statement(edited(cell, [(magic, "pass") for magic in magics]), usage, inputs)
+        given: dict[Any, object] = dict.fromkeys(statements.names_bound_by(magics), ABSENT) | inputs_of(definition)
+        inputs = {name: self.value_of(name, value) for name, value in given.items() if name not in _ONLY_IN_IPYTHON}
+        return Statement(edited(cell, [(magic, "pass") for magic in magics]), Usage(), inputs)
 
 
-def _as_typed(statement: ast.stmt) -> str | None:
-    """Give `%env A=1` for the call that IPython made of it, and None for a statement of plain Python."""
-    match getattr(statement, "value", None):
-        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments) if method in _IPYTHON_CALLS:
-            words = [str(each.value) if isinstance(each, ast.Constant) else ast.unparse(each) for each in arguments]
-            return ("%" if method.endswith("magic") else "!") + " ".join(words).strip()
-    return None
+def _is_made_again(attribute: Attribute, statement: Statement) -> bool:
+    """Whether the statement and its companions leave this value in the attribute, so that a line would be clutter."""
+    (how, which), value = attribute.step, attribute.value
+    if how == DISPATCH:  # the value is an implementation and its types
+        return value is ABSENT or registry.definition_of(value[0]) in statement.companions
+    if type(value) in ATOMS:  # it is typed in the class's body, and no decorator has computed it
+        return bool(attribute.is_original and re.search(rf"(?m)^\s+{re.escape(str(which))}\s*[:=]", statement.source))
+    return bool(attribute.is_original) and any(value is each for _, each in statement.early_values())
 
 
 class ExportedModule(ModuleWriter):
@@ -160,22 +133,9 @@ class ExportedModule(ModuleWriter):
         super().__init__(needs, in_dependency_order(roots, needs.of))
         self.saved: list[str] = []  # the labels of the values in the pickle
         self._pickles = io.BytesIO()
-        self._pickler = ExportPickler(self._pickles, needs, self.name_of)
-        self._holders = Counter(
-            key
-            for name, value in self.values()
-            if not needs.setup_of(name, value)
-            for key in needs.source_of(value, name).mutables
-        )
+        self.pickler = ExportPickler(self._pickles, needs, self.name_of)
+        self.shared = self.held_twice()  # such values are pickled, since the pickler's memo keeps an object one
         self.write()
-
-    @property
-    def definitions(self) -> list[Definition]:
-        return [each for each in self.written if isinstance(each, Definition)]
-
-    @property
-    def packages(self) -> set[str]:
-        return {package_of(line) for section in self.sections for line in section.imports} | self._pickler.packages
 
     def files(self) -> tuple[str, bytes | None]:
         """Give the module's text, and the content of its file of values, or None if it needs none.
@@ -186,39 +146,36 @@ class ExportedModule(ModuleWriter):
         heading = f"# Missing from this export:\n{gaps}\n\n" if gaps else ""
         if not self.saved:
             return heading + self.text(), None
-        pickles = self._pickles.getvalue()
-        version = hashlib.sha256(pickles).hexdigest()[:16]
-        self.helpers.add(helpers._open_values)  # type: ignore[arg-type]
-        text = self.text([f'_saved = _open_values("{version}")\n'])
-        return f"{heading}{text}\n\ndel _saved  # closes the file\n", version.encode() + b"\n" + pickles
-
-    def is_shared(self, mutable: object) -> bool:
-        return self._holders[id(mutable)] > 1  # the pickle's memo keeps it one object
+        version = hashlib.sha256(self._pickles.getvalue()).hexdigest()[:16]
+        text = self.text(f'_file, _saved = {self.name_of(helpers._open_values)}("{version}")\n')
+        return (
+            f"{heading}{text}\n\n_file.close()\ndel _file, _saved\n",
+            f"{version}\n".encode() + self._pickles.getvalue(),
+        )
 
     def write_other_value(self, value: object, label: str, problem: str) -> str:
         """Add the value to the file of values, and give the call that reads it back."""
         if problem:
             raise NotWritable(problem)
-        self._pickler.dump((label, value))
+        self.pickler.dump((label, value))
         self.saved.append(label)
         return f"_saved({label!r})"
 
-    def write_import(self, name: str, lines: list[str]) -> None:
-        if any(package_of(line) in ("nbsafe", "__main__") for line in lines):
+    def write_import(self, lines: list[str], *, is_rebinding: bool = False) -> None:
+        if lines[0].split()[1].partition(".")[0] in ("nbsafe", "__main__"):
             raise NotWritable("it is a part of nbsafe or of the notebook itself")
-        super().write_import(name, lines)
+        super().write_import(lines, is_rebinding=is_rebinding)
 
-    def write_statement(self, need: Definition | FunctionSource, name: str) -> list[str]:
+    def write_statement(self, need: Code) -> str:
+        """Write a statement. A definition inside a set-up cell is made by that cell, as are the names that it binds."""
         if setup := self.needs.setup_around(need):
             self.write_need(setup)
-            return self.written[setup][1]
-        block = super().write_statement(need, name)
-        if isinstance(need, Definition) and need.kind == "setup":
-            for bound in need.recipe.binds:
-                # A name that the notebook has bound again since holds something unknown.
-                self.bound[bound] = self.needs.namespace[bound] if self.needs.origin.setups.owns(bound) else ABSENT
-            self.sections.append(Section())
-        return block
+            return need.name  # type: ignore[union-attr]
+        name = super().write_statement(need)
+        for bound in need.recipe.binds if isinstance(need, Definition) else ():
+            # A name that the notebook has bound again since holds something unknown.
+            self.bound[bound] = self.needs.namespace[bound] if self.needs.origin.setups.owns(bound) else ABSENT
+        return name
 
 
 class ExportPickler(pickle.Pickler):
@@ -227,8 +184,8 @@ class ExportPickler(pickle.Pickler):
     Each of the notebook's functions and classes goes as a persistent id: the expression by which the module knows it.
     """
 
-    def __init__(self, file: Any, needs: ModuleNeeds, name_of: Callable[[object], str]) -> None:
-        super().__init__(file, _PROTOCOL)
+    def __init__(self, file: Any, needs: Needs, name_of: Callable[[object], str]) -> None:
+        super().__init__(file, 5)
         self._needs, self._name_of = needs, name_of
         self._instances: dict[int, object] = {}  # of jitclasses, by address
         self.packages: set[str] = set()  # that a reader must have
@@ -237,70 +194,43 @@ class ExportPickler(pickle.Pickler):
         return self._name_of(obj) if self._needs.is_code(obj) else None
 
     def reducer_override(self, obj: Any) -> Any:
-        """Reduce an object so that it loads without nbsafe, or raise `NotWritable` with advice for the user.
-
-        Whatever pickle would save by name is checked, since the reader must be able to import it.
-        """
-        # `persistent_id` has taken all of this notebook's code, so this is not the notebook's own.
-        if registry.is_portable(obj):
-            raise NotWritable(f"`{getattr(obj, '__qualname__', type(obj).__name__)}` {_FROM_A_FILE}")
-        if type(obj) is FunctionType and not is_importable(obj):
-            return self._reduce_closure(obj)
-        if isinstance(obj, FunctionType | type):
-            self._require_importable(obj.__module__, obj.__qualname__)
-            return NotImplemented
-        reduced: Any = reduce_wrapper(obj) or self._reduce_special(obj) or self._reduce_numba_object(obj)
-        if reduced is None:
-            reducer = copyreg.dispatch_table.get(type(obj))
-            reduced = reducer(obj) if reducer else obj.__reduce_ex__(_PROTOCOL)
-        if not isinstance(reduced, str):
-            return reduced
-        module = getattr(obj, "__module__", None) or pickle.whichmodule(obj, reduced)  # type: ignore[attr-defined]
-        self._require_importable(module, reduced)
-        return NotImplemented
-
-    def _reduce_closure(self, function: FunctionType) -> Any:
-        """Reduce a function that cannot be imported by its name, such as a closure.
-
-        Its code is in the module, inside a maker; see `FunctionSource.as_maker`. Its variables are pickled as cells,
-        which two closures may share.
-        """
-        name = function.__qualname__
-        if source := self._needs.function_source(function):
-            state = {attribute: getattr(function, attribute) for attribute in _FUNCTION_STATE}
-            return helpers._closure, (source, function.__closure__ or ()), state, None, None, helpers._set_attributes
-        if function.__globals__ is self._needs.namespace:
-            raise NotWritable(f"the source of `{name}` is not in any cell ({function.__code__.co_filename})")
-        if not function.__module__:  # made by `exec`, as SymPy's `lambdify` does
-            raise NotWritable(f"`{name}` is generated code; make it in a `%%portable --setup` cell")
-        if function.__module__ == "__main__":
-            raise NotWritable(f"`{name}` {_FROM_A_FILE}")
-        self._require_importable(function.__module__, name)
-        return NotImplemented
-
-    def _reduce_special(self, obj: Any) -> tuple[Any, ...] | None:
-        """Reduce what pickle refuses, and what nbsafe has taught it to send in a way that needs nbsafe."""
-        if type(obj) is object:
+        """Reduce an object so that it loads without nbsafe, or raise `NotWritable` with advice for the user."""
+        kind = type(obj)
+        if self._needs.is_own_function(obj) and self._needs.is_code(obj.__code__):
+            # A closure, say. Its code is in the module, and its variables go as cells, which two closures may share.
+            state = {name: getattr(obj, name) for name in _FUNCTION_STATE}
+            return _with_attributes(helpers._closure, (obj.__code__, obj.__closure__ or ()), state)
+        if kind is CellType:
+            is_empty = obj == CellType()
+            return _with_attributes(helpers._new_cell, (), {} if is_empty else {"cell_contents": obj.cell_contents})
+        if kind is object:  # nbsafe has taught pickle to send this, and a tag, in ways that need nbsafe
             return object, ()
-        if type(obj) is ModuleTag:
+        if kind is ModuleTag:
             return str, (str(obj),)
-        if type(obj) is CellType:
-            try:
-                state = {"cell_contents": obj.cell_contents}
-            except ValueError:  # it is empty
-                state = None
-            return helpers._new_cell, (), state, None, None, helpers._set_attributes
         if isinstance(obj, ModuleType):
             self._require_importable(obj.__name__, obj.__name__)
             return importlib.import_module, (obj.__name__,)
-        return None
+        if isinstance(obj, FunctionType | type) or registry.is_portable(obj):
+            reduced: Any = getattr(obj, "__qualname__", kind.__name__)
+        else:
+            reduced = reduce_wrapper(obj) or self._reduce_numba_object(obj) or run_reducer(obj)
+        if not isinstance(reduced, str):
+            return reduced
+        self._require_importable(getattr(obj, "__module__", kind.__module__), reduced)  # pickle is about to name it
+        return NotImplemented
 
     def _reduce_numba_object(self, obj: Any) -> tuple[Any, ...] | None:
         """Reduce one of numba's objects that is no definition to calls that need only numba."""
         numba: Any = sys.modules.get("numba")
         match kind_of(obj) if numba else None:
             case Kind.INSTANCE:
-                return self._reduce_jitclass_instance(obj, numba.typeof(obj).struct)
+                # Each read of a field makes a new wrapper, so pickle's memo cannot tell that two are one instance.
+                address = sys.modules["numba.experimental.jitclass._box"].box_get_dataptr(obj)
+                first = self._instances.setdefault(address, obj)
+                if first is not obj:
+                    return operator.getitem, ([first], 0)
+                fields = {name: getattr(obj, name) for name in numba.typeof(obj).struct}
+                return _with_attributes(helpers._empty_instance, (inspection.defining_object(obj),), fields)
             case Kind.LIST | Kind.DICT if not obj._typed:
                 return type(obj), ()
             case Kind.LIST:
@@ -318,27 +248,20 @@ class ExportPickler(pickle.Pickler):
                 return helpers._jitted, (obj.py_func, signatures, {**obj.targetoptions, "locals": obj.locals})
         return None
 
-    def _reduce_jitclass_instance(self, instance: Any, field_names: Any) -> tuple[Any, ...]:
-        from numba.experimental.jitclass._box import box_get_dataptr
-
-        # Each read of a field makes a new wrapper, so pickle's memo cannot tell that two are one instance.
-        first = self._instances.setdefault(box_get_dataptr(instance), instance)
-        if first is not instance:
-            return operator.getitem, ([first], 0)
-        jitclass, fields = inspection.defining_object(instance), {name: getattr(instance, name) for name in field_names}
-        return helpers._empty_instance, (jitclass,), fields, None, None, helpers._set_attributes
-
-    def _require_importable(self, module: object, name: str) -> None:
+    def _require_importable(self, module: str | None, name: str) -> None:
         """Raise `NotWritable` if a reader could not import this name. Otherwise note its package as one to install."""
-        package = str(module).partition(".")[0]
-        if package == "__main__" and "<locals>" in name:
-            raise NotWritable(f"`{name}` was made inside a function; define it at the top level of a portable cell")
+        if not module:  # it was made by `exec`, as SymPy's `lambdify` does
+            raise NotWritable(f"`{name}` is generated code; make it in a `%%portable --setup` cell")
+        package = module.partition(".")[0]
+        if "<" in name or package == "nbsafe":
+            raise NotWritable(
+                f"it holds `{name}`, which no cell defines at its top level, and which cannot be imported"
+            )
         if package == "__main__":
             raise NotWritable(f"`{name}` is not portable; run `%portable add {name}`, and export again")
-        if str(module).startswith("nbsafe.cells."):
-            raise NotWritable(f"`{name}` {_FROM_A_FILE}")
-        if package == "nbsafe":
-            raise NotWritable(f"it holds `{name}`, which needs nbsafe")
-        if "<locals>" in name:
-            raise NotWritable(f"it holds `{name.rpartition('.')[2]}`, which {package} made as it ran")
         self.packages.add(package)
+
+
+def _with_attributes(make: object, arguments: tuple[object, ...], attributes: dict[str, object]) -> tuple[Any, ...]:
+    """Reduce to an object that gets its attributes after it is made, so that they may refer back to it."""
+    return make, arguments, attributes, None, None, helpers._set_attributes

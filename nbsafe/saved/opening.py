@@ -20,7 +20,7 @@ import operator
 import re
 import sys
 from types import FunctionType, ModuleType
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn
 
 from nbsafe.definitions import modules, registry, store
 from nbsafe.definitions.module_names import AS_SAVED, PACKAGE
@@ -128,9 +128,7 @@ def find(module: str, name: str, *, is_imported: bool, is_first: bool) -> object
         )
     if (is_missing and is_first) or (is_offered and not is_alias):
         saved = importlib.import_module((meanings.pop() if meanings else module) + AS_SAVED)
-        if name in saved.__builtins__.failures:
-            saved.__builtins__.refuse(name)
-        return getattr(saved, name)
+        return saved.__builtins__[name] if name in saved.__builtins__.failures else getattr(saved, name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
@@ -172,8 +170,8 @@ def run_saved_module(module: ModuleType) -> None:
     path = namespace["__file__"] = str(store.folder_path(store.SAVED) / modules.module_filename(name))
     linecache.cache[path] = (0, None, split_lines(text), path)
     registry.add_portable_file(path)  # its lambdas can then be sent, and its tags learn what they are pickled for
-    fallback = namespace["__builtins__"] = _Builtins(vars(builtins))
-    failures: dict[str, Exception] = {}
+    fallback = namespace["__builtins__"] = _Builtins()
+    failures = fallback.failures
     flags = 0
     with quietly():
         for statement in ast.parse(text, path).body:
@@ -190,11 +188,12 @@ def run_saved_module(module: ModuleType) -> None:
         if type(value) is Placeholder:  # unbound is safer: `if value is None` would pass a placeholder by
             failures[variable] = NotPortableError(value._problem)
         elif is_instance(value, FunctionType | type) and (value.__module__, value.__qualname__) == (name, variable):
-            force_attribute(value, "__module__", SavedTag(name, variable))
+            tag = SavedTag(name)
+            tag.name = variable
+            force_attribute(value, "__module__", tag)
     for variable in failures:
         namespace.pop(variable, None)
         fallback.pop(variable, None)
-    fallback.failures = failures
 
 
 def _spoiled_by(statement: ast.stmt, namespace: dict[str, Any]) -> list[str]:
@@ -211,39 +210,29 @@ def _spoiled_by(statement: ast.stmt, namespace: dict[str, Any]) -> list[str]:
 class _Builtins(dict[str, Any]):
     """A saved module's builtins. Python looks here for a global that the module lacks, so this can say why it does."""
 
-    failures: dict[str, Exception] = {}  # noqa: RUF012  (replaced, never changed)
+    def __init__(self) -> None:
+        super().__init__(vars(builtins))
+        self.failures: dict[str, Exception] = {}  # by name
 
     def __missing__(self, name: str) -> NoReturn:
-        self.refuse(name)
-
-    def refuse(self, name: str) -> NoReturn:
         """Raise the error that says why the module lacks this name: it was not saved, or its statement failed."""
         error = self.failures.get(name)
         if error is None:
             raise NameError(f"name {name!r} is not defined: it was not saved with this code. {_ADVICE}")
-        if isinstance(error, NotPortableError) and f"`{name}`" in str(error):
-            raise NotPortableError(str(error))
-        raise NotPortableError(f"`{name}` could not be made without its notebook: {error}") from error
+        is_named = isinstance(error, NotPortableError) and f"`{name}`" in str(error)
+        raise NotPortableError(str(error) if is_named else f"`{name}` could not be made without its notebook: {error}")
 
 
 class SavedTag(str):
     """The `__module__` of a saved module's function or class. It takes the source along to workers.
 
     A worker may have no access to the store. So where a pickle carries code, this string pickles as a call with the
-    text of its module, and of those that it imports. In a file it is the usual choice of `reduce_choice`, and below
-    protocol 4 it is plain text.
+    text of its module, and of those that it imports. In a file it is the usual choice of `reduce_choice`.
     """
 
-    name: str
+    name = ""  # of the function or class
 
-    def __new__(cls, module: str, name: str = "") -> SavedTag:
-        tag = super().__new__(cls, module)
-        tag.name = name
-        return tag
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        if int(protocol) < 4:
-            return str, (str(self),)
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if not references.carries_code():
             return reduce_choice(self.name, self.removesuffix(AS_SAVED))
         sources = _Sources.here().by_file
@@ -254,12 +243,6 @@ class SavedTag(str):
 
         files = reachable([modules.module_filename(self)], imported_by)
         return receive_saved_module, (str(self), {each: sources[each] for each in files if each in sources})
-
-    def __copy__(self) -> str:
-        return str(self)
-
-    def __deepcopy__(self, memo: object) -> str:
-        return str(self)
 
 
 @entry_point

@@ -329,7 +329,7 @@ def test_set_up_cells(notebook):
     """
     play(notebook, cells)
     export = Export(notebook, "third")
-    assert "  %config NBSafe.check_timeout = 60\n  %pwd\n" in export.report
+    assert "'config', 'NBSafe.check_timeout = 60'" in export.report and "'pwd'" in export.report
     assert "is left out, as nothing here uses" in export.report and "sqlite3" not in export.text
     export.assert_agrees("third()")
 
@@ -395,8 +395,8 @@ def test_bad_arguments_and_existing_files(notebook):
         ("", "ends in .py"),
         ("notebook.ipynb", "ends in .py"),
         ("out.py --fast", "ends in .py"),
-        ("out.py g", "`g` is not defined"),
-        ("out.py f.attribute", "not a variable's name"),
+        ("out.py g", "`g` is not a variable"),
+        ("out.py f.attribute", "not a variable"),
         ("my-model.py", "cannot import a module named `my-model`. Choose a name such as my_model.py"),
         ("class.py", "cannot import a module named `class`"),
         ("random.py", "would hide the module"),
@@ -424,8 +424,7 @@ def test_it_names_what_a_copy_loses(notebook):
     """)
     report = Export(notebook, "fill").report
     assert "share memory only in the notebook" in report and "`table.unit` is left out" in report
-    report = Export(notebook, "read").report
-    assert "share memory" not in report and "left out" not in report
+    assert "left out" not in Export(notebook, "read").report
 
 
 def test_a_complex_number_keeps_the_signs_of_its_zeros(notebook):

@@ -22,18 +22,18 @@ def test_own_modules_their_changes_and_the_environment_are_named(start_kernel):
     kernel.run("import os, taxes")
     kernel.portable("def price(x): return taxes.tax(x) + len(os.environ.get('FEE', ''))")
     report = Export(kernel, "price").report
-    assert "must go with it" in report and "taxes.py" in report and DIFFERS not in report
+    assert "must go with it: taxes." in report and DIFFERS not in report
     kernel.run("taxes.RATE = 5\nos.environ['FEE'] = os.environ['UNREAD'] = 'secret'")
     report = Export(kernel, "price").report
     assert "\n  taxes.RATE\n  os.environ['FEE']\nSet them" in report and "secret" not in report
 
 
-def test_a_lambda_from_another_kernels_file_is_said_to_be_one(start_kernel):
+def test_a_lambda_from_another_kernels_file_is_refused(start_kernel):
     first = start_kernel()
     first.portable("import joblib\ndef make(): return [lambda x: x + 1]\njoblib.dump(make(), 'steps.joblib')")
     second = start_kernel()
     second.run(f"import joblib\nsteps = joblib.load({str(first.folder / 'steps.joblib')!r})")
-    assert "came from a saved file" in second.attempt("%portable export steps_module.py steps").stderr
+    assert "<lambda>`, which no cell defines" in second.attempt("%portable export steps_module.py steps").stderr
 
 
 def test_generated_code_is_exported_from_a_setup_cell(start_kernel):

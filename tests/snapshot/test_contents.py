@@ -105,7 +105,6 @@ def test_changes_that_leave_nearly_the_same_objects(change):
     outside.a = 1
     names["variables"] = vars(outside)
     is_current = watch(names)
-    names["table"]["a"] += 0.0
     assert is_current()
     exec(change, dict(names))
     assert not is_current()

@@ -26,51 +26,32 @@ def clean(origin: Origin, *, everything: bool, dry_run: bool) -> str:
     """Free what nothing needs, and give the report. `everything` also frees what saved files need."""
     modules.write_files()
     try:
-        files = {name: _files_in(store.private_folder(name, create=False)) for name in _FOLDERS}
+        folders = {name: store.private_folder(name, create=False) for name in _FOLDERS}
     except StoreError as error:
         raise UsageError(str(error)) from error
     needed = {modules.module_filename(definition.recipe.module) for definition in list(origin.definitions.values())}
-    if not everything:
-        saved = [path.name for path in [*files[store.SAVED], *files[store.VALUES]] if not path.name.startswith(".")]
-        # Keep each of those files, and the generated module with whose name it begins.
+    if not everything:  # keep each file that a saved one may need, and the generated module that it is named after
+        saved = [path.name for name in (store.SAVED, store.VALUES) for path in folders[name].glob("[!.]*")]
         needed.update(saved, (modules.module_filename(name.partition(".")[0]) for name in saved))
+
     rows = [("", "Held", "Would free" if dry_run else "Freed", "Kept")]
     for name, title in _FOLDERS.items():
-        freed = {path: size for path, size in files[name].items() if path.name not in needed and not _is_in_use(path)}
-        freed = {path: size for path, size in freed.items() if dry_run or _delete(path)}
-        kept = {path: size for path, size in files[name].items() if path not in freed}
-        if files[name] or name != store.VALUES:
-            rows.append((title, _amount(files[name]), _amount(freed), _amount(kept)))
-    why = "Kept: this kernel's modules" + (
-        "." if everything else ", and what saved files may need. `%portable clean --all` removes that too."
-    )
-    return f"The store is {store.store_path()}\n\n{table(rows)}\n\n{why}"
+        freed: list[int] = []  # the size of each file
+        kept: list[int] = []
+        for path in list(filter(Path.is_file, folders[name].rglob("*"))):
+            with contextlib.suppress(OSError):  # another kernel has removed it, or on Windows has it open
+                status = path.stat()
+                is_in_use = path.suffix in (".partial", ".lock") and time.time() - status.st_ctime < _BEING_WRITTEN
+                kept.append(status.st_size)
+                if path.name not in needed and not is_in_use:
+                    if not dry_run:
+                        path.unlink()
+                    freed.append(kept.pop())
+        if freed or kept or name != store.VALUES:
+            rows.append((title, _amount(freed + kept), _amount(freed), _amount(kept)))
+    also = "" if everything else ", and what saved files may need. `%portable clean --all` removes that too"
+    return f"The store is {store.store_path()}\n\n{table(rows)}\n\nKept: this kernel's modules{also}."
 
 
-def _files_in(folder: Path) -> dict[Path, int]:
-    """Give the size in bytes of each file under the folder. One that vanishes meanwhile is left out."""
-    sizes = {}
-    for path in folder.rglob("*"):
-        with contextlib.suppress(OSError):
-            if path.is_file():
-                sizes[path] = path.stat().st_size
-    return sizes
-
-
-def _is_in_use(path: Path) -> bool:
-    """Whether it is a partial file or a lock so recent that another process may still be at work on it."""
-    with contextlib.suppress(OSError):
-        return path.suffix in (".partial", ".lock") and time.time() - path.stat().st_ctime < _BEING_WRITTEN
-    return False
-
-
-def _delete(path: Path) -> bool:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError:  # Windows, while another process has it open
-        return False
-    return True
-
-
-def _amount(files: dict[Path, int]) -> str:
-    return f"{len(files)} file{'s' * (len(files) != 1)}, {size_text(sum(files.values()))}" if files else "-"
+def _amount(sizes: list[int]) -> str:
+    return f"{len(sizes)} file{'s' * (len(sizes) != 1)}, {size_text(sum(sizes))}" if sizes else "-"

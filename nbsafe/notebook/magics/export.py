@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-import json
 import os
 import re
 import subprocess
@@ -21,8 +20,8 @@ from IPython.core.error import UsageError
 
 from nbsafe.compiled import inspection
 from nbsafe.definitions import parts, registry
+from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.cell import Cell, outside_functions
-from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.rules.nb312_unfaithful_copy import left_out_of_pickle, overlap
 from nbsafe.saved.export import ExportedModule
 from nbsafe.saved.writer.source_text import is_name
@@ -34,14 +33,7 @@ from nbsafe.snapshot.unused_setups import first_name
 _ARGUMENT = re.compile(r"""\"([^"]*)"|'([^']*)'|(#.*)|(\S+)""")  # not shlex, which eats Windows's backslashes
 _USAGE = "name one file that ends in .py, then what to write, as in `%portable export models.py model`"
 _SECONDS_TO_IMPORT = 300
-_IMPORT_WITHOUT_NBSAFE = """
-import importlib.util, json, sys
-name, path, sys.path[:] = json.load(sys.stdin)
-sys.modules["nbsafe"] = None
-spec = importlib.util.spec_from_file_location(name, path)
-sys.modules[name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[name])
-"""
+_IMPORT_WITHOUT_NBSAFE = "import sys; _, name, *sys.path = sys.argv; sys.modules['nbsafe'] = None; __import__(name)"
 
 
 def export(origin: Origin, arguments: str) -> str:
@@ -55,41 +47,42 @@ def export(origin: Origin, arguments: str) -> str:
     if not file.endswith(".py") or any(word.startswith("-") for word in [file, *rest]):
         raise UsageError(f"{_USAGE}; --force replaces the file")
     path, names = Path(os.path.expanduser(file)), " ".join(rest).replace(",", " ").split()
-    _check(path, names, origin)
+    if not is_name(path.stem):
+        raise UsageError(f"Python cannot import a module named `{path.stem}`. Choose a name such as my_model.py")
+    if unknown := [name for name in names if not is_name(name) or name not in origin.namespace]:
+        raise UsageError(f"`{unknown[0]}` is not a variable of the notebook. Assign it to one, and export that")
 
     module = ExportedModule(origin, names or _names_of_code(origin), all_setups=not names)
+    missing = [f"  {name}: {why}" for name, why in module.missing.items()]
     if not module.reached:
         raise UsageError("nothing is portable yet: put %%portable on the first line of a cell, and run it")
     if names and all(name in module.missing for name in names):
-        raise UsageError("\n".join(["nothing was written, as these cannot be exported:", *_missing(module)]))
-    if path.stem in module.packages | sys.stdlib_module_names:
-        raise UsageError(f"{path.name} would hide the module `{path.stem}` from Python. Choose another name")
+        raise UsageError("\n".join(["nothing was written, as these cannot be exported:", *missing]))
 
     text, values = module.files()
+    imported = set(re.findall(r"(?m)^\s*(?:from|import)\s+(\w+)", text)) & sys.modules.keys()
+    packages = module.pickler.packages | imported
+    if path.stem in packages | sys.stdlib_module_names:
+        raise UsageError(f"{path.name} would hide the module `{path.stem}` from Python. Choose another name")
     beside = path.with_suffix(".values.pickle")
     _write({path: text.encode()} | ({beside: values} if values else {}), replace="--force" in words)
 
-    # A function or a set-up cell may import more than the module's own first lines do.
-    packages = module.packages | (set(re.findall(r"(?m)^\s*(?:from|import)\s+(\w+)", text)) & sys.modules.keys())
-    report = [*_contents(module, packages, path, beside), *_gaps(module), *_losses(module)]
-    if settings := list(dict.fromkeys(_settings_left_behind(origin, packages, text))):
+    count = sum(1 for each in module.written if getattr(each, "parts", True))
+    report = [f"Wrote {count} definition{'' if count == 1 else 's'} to {path}."]
+    if module.saved:
+        report.append(f"{beside.name} must stay beside it, and holds: {', '.join(dict.fromkeys(module.saved))}.")
+    if others := sorted(packages - sys.stdlib_module_names):
+        report.append(f"It needs {', '.join(others)}.")
+    if own := list(filter(is_local_module, others)):
+        report.append(f"It imports your own code, which must go with it: {', '.join(own)}.")
+    if missing:
+        report += ["These are missing from it:", *missing]
+    report += _differences(module)
+    if settings := dict.fromkeys(_settings_left_behind(origin, packages, text)):
         report.append("The notebook set these and the module does not, so its results may differ:")
         report += [f"  {setting}" for setting in settings]
         report.append("Set them where you use the module, or in a `%%portable --setup` cell before you export.")
     return "\n".join([*report, _try_importing(module, path)])
-
-
-def _check(path: Path, names: list[str], origin: Origin) -> None:
-    """Refuse a file that Python could not import by its name, and any name that is not a variable of the notebook."""
-    if not is_name(path.stem):
-        example = re.sub(r"\W+", "_", path.stem).strip("_0123456789")
-        example = example if is_name(example) else "models"
-        raise UsageError(f"Python cannot import a module named `{path.stem}`. Choose a name such as {example}.py")
-    for name in names:
-        if not is_name(name):
-            raise UsageError(f"`{name}` is not a variable's name. Assign it to one, and export that")
-        if name not in origin.namespace:
-            raise UsageError(f"`{name}` is not defined. Run the cell that makes it, and export again")
 
 
 def _names_of_code(origin: Origin) -> list[str]:
@@ -129,55 +122,28 @@ def _write(files: dict[Path, bytes], *, replace: bool) -> None:
             partial.unlink()
 
 
-def _contents(module: ExportedModule, packages: set[str], path: Path, beside: Path) -> Iterator[str]:
-    """Give the report's first lines: what was written, and which files and packages must go with it."""
-    count = sum(1 for each in module.written if getattr(each, "parts", True))
-    yield f"Wrote {count} definition{'' if count == 1 else 's'} to {path}."
-    if module.saved:
-        yield f"{beside.name} must stay beside it, and holds: {', '.join(dict.fromkeys(module.saved))}."
-    if others := sorted(packages - sys.stdlib_module_names):
-        yield f"It needs {', '.join(others)}."
-    if files := [getattr(sys.modules[name], "__file__", None) or name for name in others if is_local_module(name)]:
-        own = ", ".join(file.removesuffix(f"{os.sep}__init__.py") for file in files)
-        yield f"It imports your own code, which must go with it: {own}."
-
-
-def _missing(module: ExportedModule) -> list[str]:
-    return [f"  {name}: {why}" for name, why in module.missing.items()]
-
-
-def _gaps(module: ExportedModule) -> Iterator[str]:
-    """Name what is not in the module."""
-    if module.missing:
-        yield from ["These are missing from it:", *_missing(module)]
+def _differences(module: ExportedModule) -> Iterator[str]:
+    """Name what the module does without, and what its copies lack, as NB304 and NB312 do for a worker's."""
+    usages, origin = [statement.usage for statement in module.statements.values()], module.needs.origin
     if module.needs.magics:
         yield "Only IPython can run these lines of a set-up cell, so they are left out:"
         yield from (f"  {magic}" for magic in module.needs.magics)
-    if unused := [setup.cell for setup in module.needs.origin.setups if setup not in module.statements]:
+    if unused := [setup.cell for setup in origin.setups if setup not in module.statements]:
         yield f"The set-up cell {', '.join(unused)} is left out, as nothing here uses a name from it."
-    if any(statement.usage.computes_names for statement in module.statements.values()):
+    if any(usage.computes_names for usage in usages):
         yield "Some code uses `eval` or `globals()`. Add any variable that it finds in that way to the command."
+    for need in module.written:
+        if isinstance(need, Definition) and (changed := inspection.frozen_changes(need.obj)):
+            yield f"numba compiled `{need.name}` before {', '.join(changed)} changed, so the module's may differ."
 
-
-def _losses(module: ExportedModule) -> Iterator[str]:
-    """Name what the module's copies lack, as NB304 and NB312 do for a worker's."""
-    for definition in module.definitions:
-        if changed := inspection.frozen_changes(definition.obj):
-            yield f"numba compiled `{definition.name}` before {', '.join(changed)} changed, so the module's may differ."
-    # Two arrays that share memory become two separate copies. That matters only if the code writes to one of them.
-    values = {name: value for name, value in module.bound.items() if name in module.reached}
-    values = {name: value for name, value in values.items() if not module.needs.setup_of(name, value)}
-    code = [getattr(each, "function", None) for each in module.written]
-    code += [part for each in module.definitions for part in each.parts.values()]
-    written = {name for each in code if type(each) is FunctionType for name in changes(each.__code__).changed}
-    for first, second in itertools.combinations([name for name in values if arrays.is_array(values[name])], 2):
-        if written & {first, second} and values[first] is not values[second] and overlap(values[first], values[second]):
-            yield f"`{first}` and `{second}` share memory only in the notebook. Take one from the other in your code."
-    # An attribute that its object's pickle leaves out matters only if the code mentions it.
-    used = {attribute for statement in module.statements.values() for attribute in statement.usage.attributes}
-    for name, value in values.items():
-        for attribute in sorted(left_out_of_pickle(value) & used):
-            yield f"`{name}.{attribute}` is left out, as a pickle loses it. Keep it in a variable of its own."
+    copied = {name: value for name, value in module.variables.items() if not origin.setups.owns(name)}
+    for first, second in itertools.combinations([name for name in copied if arrays.is_array(copied[name])], 2):
+        if copied[first] is not copied[second] and overlap(copied[first], copied[second]):
+            yield f"`{first}` and `{second}` share memory only in the notebook. That matters if your code changes one."
+    for name, value in copied.items():
+        for attribute in sorted(left_out_of_pickle(value)):
+            if any(attribute in usage.attributes for usage in usages):
+                yield f"`{name}.{attribute}` is left out, as a pickle loses it. Keep it in a variable of its own."
 
 
 def _settings_left_behind(origin: Origin, packages: set[str], text: str) -> Iterator[str]:
@@ -207,24 +173,18 @@ def _settings_left_behind(origin: Origin, packages: set[str], text: str) -> Iter
 
 def _try_importing(module: ExportedModule, path: Path) -> str:
     """Import the module in a new process that cannot import nbsafe, and say how that went."""
-    if any(definition.kind == "setup" for definition in module.definitions):
+    if any(setup in module.written for setup in module.needs.origin.setups):
         return "Importing it runs a set-up cell, so that has not been tried."
-    request = json.dumps([path.stem, str(path.resolve()), [each for each in sys.path if isinstance(each, str)]])
     # No bytecode: its timestamp counts whole seconds, so it could pass for that of the next export.
-    command = [sys.executable, "-B", "-X", "utf8", "-c", _IMPORT_WITHOUT_NBSAFE]
+    command = [sys.executable, "-B", "-X", "utf8", "-c", _IMPORT_WITHOUT_NBSAFE, path.stem, path.parent, *sys.path]
     variables = {**os.environ, "PYTHON_COLORS": "0"}  # ipykernel asks for colours, which would end up in the report
     try:
         done = subprocess.run(
-            command, input=request.encode(), env=variables, capture_output=True, timeout=_SECONDS_TO_IMPORT
+            list(map(str, command)), input=b"", env=variables, capture_output=True, timeout=_SECONDS_TO_IMPORT
         )
-    except subprocess.TimeoutExpired:
-        return f"Importing it without nbsafe had not finished after {_SECONDS_TO_IMPORT} s."
-    except OSError as error:
-        return f"Importing it has not been tried, as Python could not be started: {error}"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"Importing it without nbsafe could not be tried ({type(error).__name__})."
     if done.returncode == 0:
         return "It imports without nbsafe."
-    lines = [line.strip() for line in done.stderr.decode(errors="replace").strip().splitlines()]
-    places = [number for number, line in enumerate(lines) if path.name in line and line.startswith("File ")]
-    shown = [*(lines[places[-1] : places[-1] + 2] if places else ()), *lines[-1:]]
-    problem = "\n  ".join(dict.fromkeys(shown)) or f"it ended with code {done.returncode}"
-    return f"But importing it without nbsafe fails:\n  {problem}"
+    problem = done.stderr.decode(errors="replace").strip().splitlines() or [f"it ended with code {done.returncode}"]
+    return f"But importing it without nbsafe fails:\n  {problem[-1]}"

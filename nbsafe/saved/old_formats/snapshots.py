@@ -70,13 +70,13 @@ def make_function(python: str, code: bytes, namespace: Any, closure: Any) -> obj
 
 def find_part(serial: int, path: Path) -> object:
     """Inside a value, format 1 named a definition by its serial."""
-    definition = loading.find_definition(records.definition_key(serial))
+    definition = loading.provider().definition(records.definition_key(serial))
     return definition.parts[path] if path else definition.obj
 
 
 def find_made_by_setup(serial: int, name: str) -> object:
     find_part(serial, ())
-    return loading.find_namespace()[name]  # type: ignore[index]
+    return loading.provider().namespace[name]
 
 
 # Opening.

@@ -7,7 +7,7 @@ They share a namespace with the user's code, so each imports what it uses for it
 
 
 def _open_values(version):
-    """Give a function that reads, in order, the values that could not be written as source."""
+    """Open the file of values that could not be written as source. Give it, and a function that reads them in order."""
     import pathlib
     import pickle
 
@@ -15,23 +15,17 @@ def _open_values(version):
         def persistent_load(self, expression):
             return eval(expression, globals())  # something that this module has defined by now
 
-    def read():
-        with path.open("rb") as file:
-            if file.readline().strip() != version.encode():
-                raise ImportError(f"{path} was not exported together with {__file__}")
-            unpickler = Unpickler(file)
-            while True:
-                yield unpickler.load()
-
     def take(wanted):
-        name, value = next(values)
+        name, value = unpickler.load()
         if name != wanted:
-            raise ImportError(f"{path} holds {name} next, and not {wanted}; keep these lines in their order")
+            raise ImportError(f"{file.name} holds {name} next, and not {wanted}; keep these lines in their order")
         return value
 
-    path = pathlib.Path(__file__).with_suffix(".values.pickle")
-    values = read()
-    return take
+    file = pathlib.Path(__file__).with_suffix(".values.pickle").open("rb")
+    if file.readline().strip() != version.encode():
+        raise ImportError(f"{file.name} was not exported together with {__file__}")
+    unpickler = Unpickler(file)
+    return file, take
 
 
 def _instance(cls, /, **attributes):
@@ -41,17 +35,22 @@ def _instance(cls, /, **attributes):
     return made
 
 
+def _code_inside(outer):
+    """The code of the function that stands inside `outer`. It comes after that of any lambda among its defaults."""
+    return [each for each in outer.__code__.co_consts if hasattr(each, "co_code")][-1]
+
+
 def _new_cell():
     import types
 
     return types.CellType()
 
 
-def _closure(maker, cells):
-    """The function that `maker` returns, over these variables."""
+def _closure(code, cells):
+    """A function of this module, over these variables."""
     import types
 
-    return types.FunctionType(maker(*cells).__code__, globals(), closure=cells)
+    return types.FunctionType(code, globals(), closure=cells)
 
 
 def _cached(function, maxsize, typed):

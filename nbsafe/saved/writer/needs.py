@@ -1,44 +1,45 @@
-"""What a written module needs for one of the notebook's names or definitions.
+"""What a written module needs for one of the notebook's names or definitions. It runs wherever a module is written.
 
-This is the graph that the writer follows. A *need* is a global's name, a portable definition, or the source of some
-other function. Only this file reads the records of how definitions were made.
+This is the graph that the writer follows. A *need* is one of these:
 
-A value is written as an expression or not at all. A save narrows that to constants; an export widens it with a pickle.
+    a global's name     it needs the code that its value holds
+    a definition        it needs what its statement saw as it ran, its attributes, and the globals that it reads
+    a function          a lambda or an unmarked function, which can be written as it was typed
+    a code object       that of any other function, such as a closure, which only an export can hold
+
+A module makes a definition as a worker does. It gives the statement its inputs as they were then, runs it, and sets
+the attributes that have changed since. Only this file reads the records from which those come.
 """
 
 from __future__ import annotations
 
 import ast
-import functools
-from collections.abc import Iterator
+import builtins
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from nbsafe.definitions import parts, registry
 from nbsafe.definitions.parts import ABSENT, ATOMS
 from nbsafe.definitions.registry import Definition
-from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.bytecode import Usage, usage_of
 from nbsafe.definitions.source.inputs import names_read_at_once, replace_sites
+from nbsafe.definitions.source.statements import parse_statement
 from nbsafe.saved.writer import helpers
-from nbsafe.saved.writer.expressions import Expression, Import, expression_of
-from nbsafe.saved.writer.functions import FunctionSource, source_of
-from nbsafe.saved.writer.imports import import_lines
-from nbsafe.saved.writer.source_text import edited, indented
+from nbsafe.saved.writer.expressions import Expression, expression_of
+from nbsafe.saved.writer.source_text import edited, indented, text_of
 from nbsafe.snapshot.placeholder import Placeholder
 from nbsafe.snapshot.records import Path, Step
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.record import usage_of_statement
 
-Need = str | Definition | FunctionSource
-_REPLACED_BY_IPYTHON = ("exit", "open", "quit")  # Python has its own
+Code = Definition | FunctionType | CodeType
+Need = str | Code
 
 
 class Attribute(NamedTuple):
-    """The present value of a definition's attribute, default or closure variable."""
+    """The present value of a definition's attribute, default or closure variable. It is `ABSENT` if deleted."""
 
-    definition: Definition
     path: Path  # to the part that has it
     step: Step
     value: Any
@@ -46,100 +47,79 @@ class Attribute(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self.step[1])
-
-    @property
-    def label(self) -> str:
-        return self.definition.name + parts.label_of(self.path, self.step)
+        """As in `.rate`. The dot keeps it from being taken for a global."""
+        return f".{self.step[1]}"
 
 
 @dataclass
 class Statement:
-    """One statement of the module, with what it must be given to make what it made in the notebook."""
+    """One statement of the module, with what it must be given to make what it made in the notebook.
+
+    A *site* is an expression in it, such as the default in `salt=random.random()`, whose value was kept. The module
+    has that value in its place, and does not compute it again.
+    """
 
     source: str
     usage: Usage  # what its functions read when they are called
     inputs: dict[str, object] = field(default_factory=dict)  # the globals that it reads as it runs, as they were then
-    sites: list[tuple[ast.expr, object]] = field(default_factory=list)  # defaults and the like, not to compute again
+    sites: list[tuple[ast.expr, object]] = field(default_factory=list)
     attributes: list[Attribute] = field(default_factory=list)  # to set once all the code stands
     companions: list[Definition] = field(default_factory=list)  # what was registered on it
 
+    def early_values(self) -> list[tuple[str, object]]:
+        """List the values that must exist before it runs, each with its variable if it has one."""
+        return [*self.inputs.items(), *(("", value) for _, value in self.sites)]
 
-class ValueSource(NamedTuple):
-    """How a value can be written. With no `expression`, a save leaves it out, and an export pickles it if it can."""
-
-    expression: Expression | None
-    code: list[Any]  # the notebook's functions and classes in it, which must be written first
-    mutables: dict[int, object]
-    problem: str = ""  # why an export cannot hold it
+    def values(self) -> list[tuple[str, object]]:
+        return [*self.early_values(), *((each.name, each.value) for each in self.attributes)]
 
 
-class ModuleNeeds:
+class Needs:
     """The needs of one notebook at one moment. `namespace` is the notebook's, or in a task that of its replica."""
 
     def __init__(self, origin: Origin, namespace: dict[str, Any]) -> None:
         self.origin, self.namespace = origin, namespace
-        self.statements: dict[Need, Statement] = {}
-        self.global_names = _imported_objects(origin)  # by id: objects that go by their name, as a copy is no use
-        self._functions: dict[FunctionType, FunctionSource | None] = {}
-        self._sources: dict[tuple[int, str], tuple[object, ValueSource]] = {}  # holding the value keeps its id unique
+        self._statements: dict[Code, Statement] = {}
+        self._expressions: dict[tuple[str, int], tuple[object, Expression]] = {}  # the value keeps its id unique
+        # By id: objects that go by their name, since a copy is no use. One is `MISSING`, imported from `dataclasses`.
+        self.global_names: dict[int, str] = {}
+        for name in origin.imports.names:
+            value = origin.namespace.get(name)
+            if not parts.is_code(value) and type(value) not in (tuple, *ATOMS) and origin.import_source(name, value):
+                self.global_names[id(value)] = name
 
     def of(self, need: Need) -> list[Need]:
         """List what this needs directly."""
         if isinstance(need, str):
-            return self.of_global(need, self.value_of(need))
+            return self.of_value(need, self.value_of(need))
         statement = self.statement(need)
-        found = [each for name, value in statement.inputs.items() for each in self.of_global(name, value)]
-        for name, value in self.values_in(statement):
-            found += self.of_value(value, name)
-        found += [*statement.usage.reads, *statement.companions]
-        if "__subclasses__" in statement.usage.attributes:
-            found += self._subclasses()
-        return found
+        found = [each for name, value in statement.values() for each in self.of_value(name, value)]
+        if "__subclasses__" in statement.usage.attributes:  # it may give any class, although no code names that
+            classes = [each for each in self.origin.definitions.values() if each.kind == "class" and each.is_current]
+            found += [each for each in classes if any(map(registry.is_portable, each.obj.__bases__))]
+        return [*found, *statement.usage.reads, *statement.companions]
 
-    def of_global(self, name: str, value: object) -> list[Need]:
-        """List the code that must be written before `name` can be bound to this value."""
-        return [] if value is ABSENT or import_lines(name, value, self.origin) else self.of_value(value, name)
-
-    def of_value(self, value: object, name: str) -> list[Need]:
-        """List the code that must be written before an expression or a pickle of this value can be."""
-        return [need for code in self.source_of(value, name).code if (need := self.need_for(code)) is not None]
-
-    @staticmethod
-    def values_in(statement: Statement) -> list[tuple[str, object]]:
-        """List the values of its sites and attributes, each with the name that a cell may have assigned it to."""
-        attributes = [(each.name, each.value) for each in statement.attributes if each.value is not ABSENT]
-        return [*(("", value) for _, value in statement.sites), *attributes]
+    def of_value(self, name: str, value: object) -> list[Need]:
+        """List what must be written before an expression or a pickle of this value can be. `name` holds it."""
+        return list(filter(None, map(self.need_for, self.expression(name, value).named)))
 
     def value_of(self, name: str, then: object = ABSENT) -> object:
         """Give a global's present value, or `then`, the one that a statement saw, if that was kept.
 
-        `ABSENT` means that the module need not bind the name: the notebook has not, or it is IPython's own `exit`,
-        `open` or `quit`.
+        `ABSENT` means that the module need not bind the name: the notebook has not, or Python has its own.
         """
         value = self.namespace.get(name, ABSENT) if then is ABSENT else then
-        return ABSENT if name in _REPLACED_BY_IPYTHON and value is self.origin.shell_values.get(name) else value
+        return ABSENT if name in ("exit", "open", "quit") and value is self.origin.shell_values.get(name) else value
 
-    def _subclasses(self) -> list[Definition]:
-        """List the classes that `__subclasses__()` might give, although no code names them."""
-        classes = [each for each in self.origin.definitions.values() if each.kind == "class" and each.is_current]
-        return [each for each in classes if any(map(registry.is_portable, each.obj.__bases__))]
+    def expression(self, name: str, value: object) -> Expression:
+        """Say how a value can be written. That is worked out once, by `find_expression`, which subclasses override."""
+        if (name, id(value)) not in self._expressions:
+            found = Expression() if value is ABSENT else self.find_expression(name, value)
+            self._expressions[name, id(value)] = value, found
+        return self._expressions[name, id(value)][1]
 
-    # Values
-
-    def source_of(self, value: object, name: str) -> ValueSource:
-        """Say how a value can be written. It is worked out once, by `find_source`, which subclasses override."""
-        key = (id(value), name)
-        if key not in self._sources:
-            self._sources[key] = value, self.find_source(value, name)
-        return self._sources[key][1]
-
-    def find_source(self, value: object, name: str) -> ValueSource:
-        expression = expression_of(value, self.is_code)
-        if expression is None:
-            return ValueSource(None, [], {})
-        code = [each for each in expression.named if type(each) is not Import]
-        return ValueSource(expression, code, expression.mutables)
+    def find_expression(self, name: str, value: object) -> Expression:
+        return expression_of(value, self.is_code)
 
     def is_code(self, obj: object) -> bool:
         """Whether the module has this object under a name, rather than making it again inside a value."""
@@ -153,76 +133,70 @@ class ModuleNeeds:
         """
         if found := registry.locate(obj):
             return found[0] if found[0].owner.session == self.origin.session else None
-        if type(obj) is FunctionSource:
+        if type(obj) is Definition or (type(obj) is CodeType and text_of(obj)):
             return obj
-        source = self.function_source(obj)
-        return source if source is not None and source.is_plain else self.global_names.get(id(obj))
+        if self.is_own_function(obj) and _statement_of_function(obj):
+            return obj  # type: ignore[no-any-return]
+        return self.global_names.get(id(obj))
 
-    def function_source(self, obj: Any) -> FunctionSource | None:
-        """Find the source of one of this notebook's functions that is no definition."""
+    def is_own_function(self, obj: object) -> bool:
         owner = registry.owner_of(obj.__globals__) if type(obj) is FunctionType else None
-        if owner is None or owner.session != self.origin.session:
-            return None
-        if obj not in self._functions:
-            self._functions[obj] = source_of(obj)
-        return self._functions[obj]
+        return owner is not None and owner.session == self.origin.session
 
-    # Statements
-
-    def statement(self, need: Definition | FunctionSource) -> Statement:
-        if need not in self.statements:
-            found = self.read_definition(need) if isinstance(need, Definition) else self._read_function(need)
-            self.statements[need] = found
-        return self.statements[need]
+    def statement(self, need: Code) -> Statement:
+        if need not in self._statements:
+            if isinstance(need, Definition):
+                self._statements[need] = self.read_definition(need)
+            elif isinstance(need, CodeType):
+                self._statements[need] = Statement(text_of(need) or "", usage_of(need))
+            else:
+                self._statements[need] = _statement_of_function(need)  # type: ignore[assignment]
+        return self._statements[need]
 
     def read_definition(self, definition: Definition) -> Statement:
-        """Put together a definition's source, what it saw when it ran, and what has changed in it since."""
-        given = inputs_of(definition)
-        parsed = _parse(definition.source, frozenset(key for key in given if isinstance(key, int)))
-        statement = Statement(parsed.source, usage_of_definition(definition))
-        # No record holds the names that a set-up cell bound, nor values that could not travel.
-        for name in dict.fromkeys([*parsed.names, *(key for key in given if isinstance(key, str))]):
-            statement.inputs[name] = self.value_of(name, given.get(name, ABSENT))
-        for number, node in parsed.sites.items():
-            self.add_site(statement, node, None if given[number] is ABSENT else given[number])
-        if definition.record is not None:
-            statement.companions = list(definition.record.registrants.values())
-        for attribute in attributes_of(definition):
-            owner = getattr(definition.parts[attribute.path], "__qualname__", "")
-            if not _is_made_again(attribute, statement, parsed.typed.get((owner, attribute.step))):
-                statement.attributes.append(attribute)
-        return statement
+        """Put together a definition's source, what it saw when it ran, and what has changed in it since.
 
-    def _read_function(self, source: FunctionSource) -> Statement:
-        """Put together the statement of a function that has no record. Its present defaults stand for what it saw."""
-        usage = usage_of(source.function.__code__)
-        if not source.is_plain:
-            return Statement("", usage)  # it is written as a maker, and its variables and defaults are values
-        source = FunctionSource(source.function, edited(source.text, source.quoted_annotations()))
-        statement = Statement(source.text, usage)
-        for node, value in source.defaults():
-            self.add_site(statement, node, value)
-        return statement
-
-    def add_site(self, statement: Statement, node: ast.expr, value: object) -> None:
-        """Note that an expression in a statement, such as a default, must give this value when the module runs.
-
-        `def f(gain=GAIN)` stays as it was typed while the variable still holds that object. Otherwise the writer puts
-        the value in the expression's place.
+        A task has the values that the statement was given, but few of the notebook's variables. It must come to the
+        same text as the kernel, or a script that opens the files of both would get two classes.
         """
-        present = self.value_of(node.id) if isinstance(node, ast.Name) else ABSENT
-        if (
-            isinstance(node, ast.Name)
-            and is_same(present, value)
-            and is_same(statement.inputs.get(node.id, value), value)
-        ):
-            statement.inputs[node.id] = present
-        else:
-            statement.sites.append((node, value))
+        given = inputs_of(definition)
+        statement = Statement(indented(definition.source), usage_of_definition(definition))
+        statement.attributes += attributes_of(definition)
+        statement.companions += definition.record.registrants.values() if definition.record else ()
+
+        # Take the kept sites out of the tree, so that the names which only they read are not taken for inputs.
+        tree = parse_statement(statement.source)
+        sites: dict[ast.AST, tuple[ast.expr, object]] = {}  # by the node that stands in for each
+
+        def take_out(number: int, role: str, node: ast.expr) -> ast.expr:
+            if number not in given:
+                return node
+            stand_in = ast.Constant(None)
+            sites[stand_in] = node, None if given[number] is ABSENT else given[number]
+            return stand_in
+
+        replace_sites(tree, take_out)
+
+        # No record holds the names that a set-up cell bound, nor values that could not travel. Those are read now.
+        for name in [*names_read_at_once([tree]), *given]:
+            if isinstance(name, str) and (name in given or not name.startswith("__")):
+                statement.inputs[name] = self.value_of(name, given.get(name, ABSENT))
+        for node, value in (sites[each] for each in ast.walk(tree) if each in sites):
+            # `def f(gain=GAIN)` can stay as it was typed, with that variable as one more input.
+            name = node.id if isinstance(node, ast.Name) and not hasattr(builtins, node.id) else ""
+            if not (name and is_same(statement.inputs.setdefault(name, value), value)):
+                statement.sites.append((node, value))
+
+        return statement
 
 
 def is_helper(obj: object) -> bool:
     return type(obj) is FunctionType and obj.__globals__ is vars(helpers)
+
+
+def is_same(first: object, second: object) -> bool:
+    """Whether the two are one object, or are strings or numbers that nothing could tell apart."""
+    return first is second or (type(first) is type(second) and type(first) in ATOMS and repr(first) == repr(second))
 
 
 def usage_of_definition(definition: Definition) -> Usage:
@@ -231,7 +205,7 @@ def usage_of_definition(definition: Definition) -> Usage:
 
 def inputs_of(definition: Definition) -> dict[str | int, object]:
     """Give what a statement saw as it ran, by global name or site number. What was not kept is `ABSENT`."""
-    if definition.record is None:
+    if definition.record is None:  # in a worker
         given = definition.owner.inputs_of(definition)  # type: ignore[attr-defined]
     else:
         given = {key: each.value_then(definition.owner) for key, each in definition.record.inputs.items()}
@@ -245,98 +219,32 @@ def attributes_of(definition: Definition) -> list[Attribute]:
         for path, step in definition.owner.slots_of(definition):  # type: ignore[attr-defined]
             part = definition.parts[path]
             value = dict(parts.slots_of(part)).get(step, ABSENT)
-            value = value if value is ABSENT else parts.value_to_send(part, step, value)
-            found.append(Attribute(definition, path, step, value, is_original=None))
+            found.append(
+                Attribute(path, step, value if value is ABSENT else parts.value_to_send(part, step, value), None)
+            )
     else:
         for (path, step), value, is_original in record.state():
             if not (is_original and record.cannot_travel((path, step), value)):  # a lock, say: the statement makes it
-                found.append(Attribute(definition, path, step, value, is_original))
+                found.append(Attribute(path, step, value, is_original))
     return [each for each in found if not str(type(each.value).__module__).startswith("nbsafe.compiled.")]
 
 
-def _is_made_again(attribute: Attribute, statement: Statement, typed: ast.expr | None) -> bool:
-    """Whether running the statement, and those of its companions, leaves this value in the attribute.
+def _statement_of_function(function: FunctionType) -> Statement | None:
+    """Give the statement of a lambda or unmarked function, if that text at the top of a module would make it again.
 
-    `typed` is the expression that the source gives for it, if any. A task should come to the same answer as the kernel,
-    so that the files of both name the same saved module.
+    Nothing recorded what it saw, so its present defaults stand for that.
     """
-    value = attribute.value
-    if attribute.step[0] == parts.DISPATCH:
-        implementation = None if value is ABSENT else registry.locate(value[0])
-        return value is ABSENT or (implementation is not None and implementation[0] in statement.companions)
-    sites = dict(statement.sites)
-    if typed is None:  # a decorator or a metaclass put it there
-        is_given = any(value is each for each in [*statement.inputs.values(), *sites.values()])
-        return attribute.is_original is not False and is_given and type(value) not in ATOMS
-    if attribute.is_original and (type(value) in ATOMS or parts.is_code(value)):
-        return True
-    match typed:
-        case ast.Constant(made):
-            return is_same(made, value)
-        case ast.Name(name) if typed not in sites:
-            return is_same(statement.inputs.get(name, ABSENT), value)
-    return typed in sites and is_same(sites[typed], value)
-
-
-def is_same(first: object, second: object) -> bool:
-    """Whether the two are one object, or are strings or numbers that nothing could tell apart."""
-    return first is second or (type(first) is type(second) and type(first) in ATOMS and repr(first) == repr(second))
-
-
-class _ParsedStatement(NamedTuple):
-    source: str  # without its indent
-    sites: dict[int, ast.expr]  # those that were kept, and are not inside another such
-    names: list[str]  # that the rest of it reads as it runs
-    typed: dict[tuple[str, Step], ast.expr]  # its defaults and class attributes, by their owner's qualified name
-
-
-@functools.lru_cache(maxsize=256)
-def _parse(source: str, kept_sites: frozenset[int]) -> _ParsedStatement:
-    """Parse a definition's statement, and find its kept sites: the expressions whose values were recorded.
-
-    Each is swapped for a constant in the tree, so that the names which only a site reads are not taken for inputs.
-    """
-    source = indented(source)
-    tree = statements.parse_quietly(source).body[0]
-    sites: dict[ast.AST, tuple[int, ast.expr]] = {}  # by the node that stands in for each
-
-    def take_out(number: int, role: str, node: ast.expr) -> ast.expr:
-        if number not in kept_sites:
-            return node
-        stand_in = ast.Constant(None)
-        sites[stand_in] = number, node
-        return stand_in
-
-    replace_sites(tree, take_out)
-    outermost = dict(sites[node] for node in ast.walk(tree) if node in sites)
-    names = [name for name in names_read_at_once([tree]) if not name.startswith("__")]
-    typed = {(owner, step): sites[node][1] if node in sites else node for owner, step, node in _typed_values(tree, "")}
-    return _ParsedStatement(source, outermost, names, typed)
-
-
-def _typed_values(node: ast.stmt, outer: str) -> Iterator[tuple[str, Step, ast.expr]]:
-    """Yield the defaults and class attributes in a statement. `outer` is the qualified name of the class around it."""
-    match node:
-        case ast.FunctionDef(name, arguments) | ast.AsyncFunctionDef(name, arguments):
-            owner = f"{outer}.{name}".lstrip(".")
-            yield from ((owner, (parts.DEFAULT, index), each) for index, each in enumerate(arguments.defaults))
-            keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-            yield from ((owner, (parts.KEYWORD, keyword.arg), each) for keyword, each in keywords if each)
-        case ast.ClassDef(name):
-            for member in node.body:
-                yield from _typed_values(member, f"{outer}.{name}".lstrip("."))
-        case ast.Assign([ast.Name(name)], ast.expr() as value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-            yield outer, (parts.VARIABLE, name), value
-
-
-def _imported_objects(origin: Origin) -> dict[int, str]:
-    """Find a library's registries and markers, as in `from dataclasses import MISSING`. Give their names, by id.
-
-    A copy of such an object is no use, so a value that holds one must refer to it by its imported name.
-    """
-    values = {name: origin.namespace.get(name) for name in origin.imports.names}
-    return {
-        id(value): name
-        for name, value in values.items()
-        if not parts.is_code(value) and type(value) not in (tuple, *ATOMS) and origin.import_source(name, value)
-    }
+    code = function.__code__
+    has_own_name = code.co_name == function.__name__ and code.co_name in ("<lambda>", function.__qualname__)
+    if function.__closure__ or vars(function) or not has_own_name or not (text := text_of(code)):
+        return None
+    node: Any = parse_statement(text)
+    if not isinstance(node, ast.Expr):  # annotations are quoted, so that the module need not have what they name
+        found = [node.returns, *(each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg))]
+        quoted = [(each, repr(ast.unparse(each))) for each in found if each and not isinstance(each, ast.Constant)]
+        node = parse_statement(text := edited(text, quoted))
+    arguments, named = getattr(node, "value", node).args, function.__kwdefaults__ or {}
+    typed = [*arguments.defaults, *filter(None, arguments.kw_defaults)]
+    values = [*(function.__defaults__ or ()), *(named[each.arg] for each in arguments.kwonlyargs if each.arg in named)]
+    sites = list(zip(typed, values, strict=False))
+    return Statement(text, usage_of(code), sites=sites) if len(typed) == len(values) else None

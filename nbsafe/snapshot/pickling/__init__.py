@@ -10,7 +10,6 @@ To pickle one:
 
     values.py           one value's bytes, with links to the objects that travel elsewhere
     reducing.py         the pickler: cloudpickle's, with the exceptions in reducers.py, functions.py and arrays.py
-    nans.py             keeps `np.nan` one object
     loading.py          the other end, in a worker
 
 To take part in a library's own pickle:

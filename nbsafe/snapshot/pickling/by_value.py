@@ -143,7 +143,7 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
     pickle of cloudpickle's inside the outer one. Within that, the notebook's functions keep their namespace too.
     """
     if is_notebook_function(obj):
-        return reduce_function(obj, _Namespace(obj))
+        return reduce_function(obj, OnLoad(entry_points.restore_namespace, *upcalls.refer_to_namespace(obj)))
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -151,7 +151,7 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
             if type(inner) is CellType:
                 return reduce_cell(inner)
             if is_notebook_function(inner) and not registry.is_portable(inner):
-                return reduce_function(inner, _Namespace(inner))
+                return _reduce_by_value(inner)
             return references.reduce_reference(inner) or super().reducer_override(inner)
 
     file = io.BytesIO()
@@ -164,25 +164,15 @@ def within_closure(contents: object) -> object:
     if is_instance(contents, ModuleType):
         return OnLoad(importlib.import_module, import_name_of(contents) or contents.__name__)
     if is_notebook_function(contents) and not registry.is_portable(contents) and not goes_by_value(contents):
-        return _Reduced(_reduce_by_value(contents))
+        return _ByValue(contents)
     return contents
 
 
-class _Reduced:
-    """Pickles as whatever a reducer has returned."""
+class _ByValue:
+    """Pickles as the function that it holds, by value."""
 
-    def __init__(self, reduced: tuple[Any, ...]) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
-class _Namespace:
-    """Unpickles to the function's globals, brought up to date."""
-
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: object) -> None:
         self._function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return entry_points.restore_namespace, upcalls.refer_to_namespace(self._function)
+        return _reduce_by_value(self._function)

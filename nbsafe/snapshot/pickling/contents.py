@@ -73,16 +73,13 @@ class References:
             self._keys += _despite_other_threads(lambda: list(chain.from_iterable(containers)))
             self._values += _despite_other_threads(lambda: _unlisted_values(containers))
 
-    def are_same(self, *, or_equal: bool = False) -> bool:
-        """Whether each object still refers to the very same objects, in the same order.
-
-        With `or_equal`, a number or string may have been replaced by its equal, as by `counts["a"] += 0.0`.
-        """
+    def are_same(self) -> bool:
+        """Whether each object still refers to the very same objects, in the same order."""
         try:
             return (
                 list(map(len, self._containers)) == self._lengths
-                and _are_same(gc.get_referents(*self._objects), self._referents, or_equal)
-                and _are_same(_unlisted_values(self._dicts), self._values, or_equal)
+                and _are_same(gc.get_referents(*self._objects), self._referents)
+                and _are_same(_unlisted_values(self._dicts), self._values)
                 and list(chain.from_iterable(self._dicts)) == self._keys
             )
         except RuntimeError:  # another thread is changing a dict
@@ -97,17 +94,8 @@ def _unlisted_values(dicts: list[Any]) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, dicts))) if sys.version_info[:2] == (3, 13) else []
 
 
-def _are_same(now: list[Any], before: list[Any], or_equal: bool) -> bool:
-    if len(now) != len(before):
-        return False
-    if not any(map(is_not, now, before)):
-        return True
-    replaced = compress(zip(now, before, strict=True), map(is_not, now, before))
-    # marshal tells 1 from 1.0 and True, and 0.0 from -0.0, where `==` does not.
-    return or_equal and all(
-        type(old) in PRIMITIVES and type(new) is type(old) and marshal.dumps(old, 2) == marshal.dumps(new, 2)
-        for new, old in replaced
-    )
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and not any(map(is_not, now, before))
 
 
 class _Holders:
@@ -220,7 +208,7 @@ class Contents(_Holders):
 
     def has_same_references(self) -> bool:
         """Whether the containers and instances hold the same objects, in the same places."""
-        return self._references.are_same(or_equal=True)
+        return self._references.are_same()
 
     def has_same_arrays(self, reader: Reader) -> bool:
         """Whether the plain arrays have the same form and the same bytes. This hashes their memory."""

@@ -7,7 +7,9 @@ of the entry points here. Saved files name those, so their arguments must keep t
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import io
 import itertools
 import mmap
 import os
@@ -67,30 +69,30 @@ class Provider(Protocol):
     def leaf(self, address: int, kind: str) -> object | None: ...
 
 
-class _Loading(NamedTuple):
-    """The load that is under way. An unpickler passes the entry points nothing of its own, so they look here."""
+class _NanUnpickler(pickle.Unpickler):
+    """Loads a pickle in which `np.nan` or `math.nan` is a persistent id: the name of its module."""
 
-    provider: Provider
-    needs: tuple[str, ...]  # the keys of the nodes that the pickle refers to, by their positions here
-
-
-_loading: ContextVar[_Loading] = ContextVar("nbsafe_loading")
+    def persistent_load(self, module: Any) -> object:
+        return (sys.modules.get(module) or importlib.import_module(module)).nan
 
 
-def load(pickled: Pickled, needs: tuple[str, ...], provider: Provider) -> Any:
+# An unpickler passes the entry points nothing of its own, so they look here for the load that is under way. It is the
+# provider, and the keys of the nodes that the pickle refers to by position.
+_loading: ContextVar[tuple[Provider, tuple[str, ...]]] = ContextVar("nbsafe_loading")
+
+
+def load(pickled: Pickled, needs: tuple[str, ...], its_provider: Provider) -> Any:
     """Load one value or group. Its large arrays lie in a private copy, or a private mapping, of `pickled`."""
     if pickled.problem:
         raise NotPortableError(pickled.problem)
     data = pickled.data.writable_copy() if isinstance(pickled.data, LargeBytes) else memoryview(bytearray(pickled.data))
     stream, *buffers = split(data, pickled.sizes)
-    token = _loading.set(_Loading(provider, needs))
+    token = _loading.set((its_provider, needs))
     try:
         # The objects of other groups go in as if they were buffers: an unpickler's memo cannot be set.
         linked = itertools.chain.from_iterable(pickle.loads(buffers.pop(0))) if pickled.has_links else ()
         if pickled.names_nans:
-            from nbsafe.snapshot.pickling import nans  # few workers need it
-
-            loaded = nans.loads(stream, buffers=itertools.chain(linked, buffers))
+            loaded = _NanUnpickler(io.BytesIO(stream), buffers=itertools.chain(linked, buffers)).load()
         else:
             loaded = pickle.loads(stream, buffers=itertools.chain(linked, buffers))
     finally:
@@ -98,17 +100,12 @@ def load(pickled: Pickled, needs: tuple[str, ...], provider: Provider) -> Any:
     return loaded._replace(is_mapped=True) if type(loaded) is Members and type(data.obj) is mmap.mmap else loaded
 
 
-def _provider() -> Provider:
-    return _loading.get().provider
-
-
-def find_definition(key: str) -> Definition:
-    """Return a definition, for the value that is being loaded."""
-    return _provider().definition(key)
+def provider() -> Provider:
+    return _loading.get()[0]
 
 
 def _need(position: int) -> str:
-    return _loading.get().needs[position]
+    return _loading.get()[1][position]
 
 
 @entry_point
@@ -128,39 +125,39 @@ def find_members(position: int, labels: Sequence[int]) -> list[object]:
 @entry_point
 def find_input(position: int) -> Any:
     """Return what the pickle needs at this position: the value of an input, or the `Members` of a group."""
-    return _provider().needed(_need(position))
+    return provider().needed(_need(position))
 
 
 @entry_point
 def find_needed_part(position: int, path: Path) -> object:
     """Return a definition's object, or one of its methods or nested classes."""
-    definition = find_definition(_need(position))
+    definition = provider().definition(_need(position))
     return definition.parts[path] if path else definition.obj
 
 
 @entry_point
 def find_needed_module(position: int, path: Path) -> str:
     """Return a definition's module, for a pickle that a reducer has nested in the value's own."""
-    return modules.module_for_unpickler(find_definition(_need(position)), path)
+    return modules.module_for_unpickler(provider().definition(_need(position)), path)
 
 
 @entry_point
 def find_bound_by_needed(position: int, name: str) -> object:
     """Return what a set-up cell bound in this process, such as its own connection."""
     find_needed_part(position, ())
-    return _provider().namespace[name]
+    return provider().namespace[name]
 
 
 @entry_point
 def find_namespace() -> object:
     """Return the globals for a function of the notebook's that is pickled by value."""
-    return _provider().namespace
+    return provider().namespace
 
 
 @entry_point
 def find_leaf(address: int, kind: str, problem: str = "") -> object:
     """Return an object that the library's pickler brought, or that this process inherited, or else a placeholder."""
-    found = _provider().leaf(address, kind)
+    found = provider().leaf(address, kind)
     problem = problem or (
         f"a multiprocessing {kind} from the notebook can reach a worker only while that worker starts. "
         "Pass it through the pool's `initializer` and `initargs`, or get it from a `multiprocessing.Manager`."
@@ -171,7 +168,7 @@ def find_leaf(address: int, kind: str, problem: str = "") -> object:
 @entry_point
 def inherited_or(address: int, copy: Any) -> object:
     """Return an array on shared memory if this process was forked with it, and otherwise its copy."""
-    found: Any = _provider().leaf(address, type(copy).__name__)
+    found: Any = provider().leaf(address, type(copy).__name__)
     return found if found is not None and (found.shape, found.dtype) == (copy.shape, copy.dtype) else copy
 
 
@@ -185,10 +182,8 @@ def import_name(module: str, name: str) -> object:
 @entry_point
 def import_container(module: str, path: str, kind: type) -> object:
     """Return a module's own container. If the module would make it only later, as the kernel's has, make it now."""
-    owner: Any = importlib.import_module(module)
     *steps, name = path.split(".")
-    for step in steps:
-        owner = getattr(owner, step)
+    owner: Any = functools.reduce(getattr, steps, importlib.import_module(module))
     if type(getattr(owner, name, None)) is not kind:
         setattr(owner, name, kind() if kind.__module__ in ("builtins", "collections") else object.__new__(kind))
     return getattr(owner, name)
@@ -218,7 +213,7 @@ def import_if_possible(module: str) -> None:
 @entry_point
 def show_as_main() -> None:
     """For code that looks its globals up in `sys.modules[__name__]`."""
-    main_module.show(_provider().namespace, as_attributes=True)
+    main_module.show(provider().namespace, as_attributes=True)
 
 
 def follow_directory(directory: str, earlier: tuple[str, ...]) -> None:

@@ -6,6 +6,13 @@ The bytes are in sections, which lie one after another in memory or in a tempora
 
 A link takes the place of an object that travels elsewhere, such as a member of another group. The linked objects are
 put into the pickler's memo beforehand, so the pickle refers to them by number, and no Python code runs for the rest.
+
+`np.nan` and `math.nan` stay the objects that they are. A NaN equals nothing, so a dict, `in` and `is` find one only by
+identity, and pickle makes each float anew:
+
+    pickle.loads(pickle.dumps({np.nan: "missing"}))[np.nan]  # KeyError
+
+Only a persistent id is asked about a float. That is slow, so a value is pickled again with one if it shows such a NaN.
 """
 
 from __future__ import annotations
@@ -13,16 +20,18 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO
+from types import SimpleNamespace
+from typing import Any
 
 import xxhash
 
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LARGE, LargeBytes, padded, split
-from nbsafe.snapshot.pickling import arrays, nans
+from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
 from nbsafe.snapshot.pickling.states import LARGE_ARRAY
 from nbsafe.snapshot.placeholder import describe_error
@@ -33,34 +42,9 @@ Link = tuple[Sequence[object], object]
 
 # An unpickler's memo cannot be set, so the pickle fills it: it takes each linked object as if it were a buffer.
 _TAKE_LINK = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
+_LONGEST_FRAME = 256 * 1024  # bytes; a longer piece of a pickle is one string or buffer
 _SAFE_DEPTH = 5000  # levels of recursion that any thread's stack has room for
-_STACK_PER_LEVEL = 1024  # bytes
-_LARGEST_STACK = (255 if sys.platform == "win32" else 1024) * 2**20
-
-
-class _MetNan(Exception):
-    """The value must be pickled again, in the slower way that `nans.py` describes."""
-
-
-class _Sections:
-    """A file for a pickler, which keeps the pieces that it is given, and keeps large arrays apart, uncopied."""
-
-    def __init__(self, *, stops_at_nan: bool = False) -> None:
-        self._stops_at_nan = stops_at_nan
-        self.stream: list[Any] = []
-        self.buffers: list[memoryview] = []
-
-    def write(self, piece: Any) -> None:
-        self.stream.append(piece if type(piece) is bytes else bytes(memoryview(piece).cast("B")))
-        if self._stops_at_nan and nans.may_be_in(self.stream[-1]):
-            raise _MetNan
-
-    def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
-        """A pickler's `buffer_callback`. It returns whether the buffer is to go in the stream."""
-        view = buffer.raw()
-        if len(view) >= LARGE_ARRAY:
-            self.buffers.append(view)
-        return len(view) < LARGE_ARRAY
+_LARGEST_STACK = 255 if sys.platform == "win32" else 1024  # megabytes
 
 
 class Dump:
@@ -82,32 +66,22 @@ class Dump:
         self.size = sum(self._sizes)
 
     def _dump(self, value: object, links: Sequence[Link]) -> None:
-        """Pickle the value into `_sections`, or set `error`. If a NaN turns up, start again in the slower way."""
-        main, of_links = _Sections(stops_at_nan=not self._names_nans), _Sections()
-        pickler = ValuePickler(main, main.take_buffer)
-        if self._names_nans:
-            pickler.persistent_id = nans.naming()
+        """Pickle the value into `_sections`, or set `error`."""
+        nans = {name: sys.modules[name].nan for name in ("math", "numpy") if hasattr(sys.modules.get(name), "nan")}
+        patterns = {pickle.BINFLOAT + struct.pack(">d", nan) for nan in nans.values()}
         try:
             with self.notes.taken():
-                if links:
-                    # The stand-ins get a pickle of their own, which a worker loads first. The main pickle opens by
-                    # taking each result into the unpickler's memo, under the number that the original has here.
-                    ValuePickler(of_links).dump([stand_ins for _, stand_ins in links])
-                    linked = [obj for objects, _ in links for obj in objects]
-                    pickler.memo = {id(obj): (number, obj) for number, obj in enumerate(linked)}
-                    main.write(_TAKE_LINK * len(linked))
-                pickler.dump(value)
-        except _MetNan:
-            self._names_nans = True
-            self._dump(value, links)
+                sections = _sections_of(value, links, {})
+                if any(each in piece for piece in sections[0] if len(piece) <= _LONGEST_FRAME for each in patterns):
+                    self._names_nans = True
+                    sections = _sections_of(value, links, {id(nan): name for name, nan in nans.items()})
         except Exception as error:  # the user's reducers may raise anything
             self.error = error.with_traceback(None)
-        else:
-            self._sections = [main.stream, of_links.stream] if links else [main.stream]
-            for view in main.buffers:
-                if arrays.is_array(array := _exporter(view)):
-                    self._places[len(self._sections)] = arrays.place_of(array)
-                self._sections.append([view])
+            return
+        self._sections = sections
+        for number, (first, *_) in enumerate(sections):
+            if type(first) is memoryview and arrays.is_array(array := memoryview(first.obj).obj):
+                self._places[number] = arrays.place_of(array)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -128,10 +102,10 @@ class Dump:
         if self._pickled is None:
             data: bytes | LargeBytes | None = None
             if in_file and self.size >= LARGE:
-                data = spool.fill(self._copy_to, self.size)
+                data = spool.fill(lambda file: file.writelines(padded(self._sections)), self.size)
             if data is None:
-                self._copy_to(content := io.BytesIO())
-                data = LargeBytes(content.getvalue()) if self.size >= LARGE else content.getvalue()
+                content = b"".join(padded(self._sections))
+                data = LargeBytes(content) if self.size >= LARGE else content
             self._pickled = Pickled(data, self._sizes, has_links=self._has_links, names_nans=self._names_nans)
             self._sections = []
         return self._pickled
@@ -147,13 +121,33 @@ class Dump:
         sections = split(self._read(), self._sizes) if self._places else []
         return {place: xxhash.xxh3_128_digest(sections[number]) for number, place in self._places.items()}
 
-    def _copy_to(self, file: BinaryIO) -> None:
-        file.writelines(padded(self._sections))
 
+def _sections_of(value: object, links: Sequence[Link], persistent_ids: dict[int, str]) -> list[list[Any]]:
+    """Pickle a value, and return each section as a list of pieces. A large array's one piece is its own memory."""
+    stream: list[bytes] = []
+    sections: list[list[Any]] = [stream]
 
-def _exporter(view: memoryview) -> object:
-    """Return the object whose memory a view shows, such as an array, looking through a `PickleBuffer`."""
-    return memoryview(view.obj).obj if type(view.obj) is pickle.PickleBuffer else view.obj
+    def write(piece: Any) -> None:
+        stream.append(piece if type(piece) is bytes else memoryview(piece).tobytes("A"))
+
+    def goes_in_stream(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes >= LARGE_ARRAY:
+            sections.append([buffer.raw()])
+        return buffer.raw().nbytes < LARGE_ARRAY
+
+    pickler = ValuePickler(SimpleNamespace(write=write), goes_in_stream)
+    if persistent_ids:
+        pickler.persistent_id = lambda obj: persistent_ids.get(id(obj))
+    if links:
+        # The stand-ins get a pickle of their own, which a worker loads first. The main pickle opens by taking each
+        # result into the unpickler's memo, under the number that the original has here.
+        ValuePickler(file := io.BytesIO()).dump([stand_ins for _, stand_ins in links])
+        sections.append([file.getvalue()])
+        linked = [obj for objects, _ in links for obj in objects]
+        pickler.memo = {id(obj): (number, obj) for number, obj in enumerate(linked)}
+        write(_TAKE_LINK * len(linked))
+    pickler.dump(value)
+    return sections
 
 
 def not_sent(what: str, error: BaseException) -> str:
@@ -170,7 +164,7 @@ def _with_room_for(levels: int, action: Callable[[], None]) -> None:
     if sys.version_info >= (3, 12) or depth < _SAFE_DEPTH:
         return action()
     thread = threading.Thread(target=action, name="nbsafe pickling", daemon=True)
-    usual = threading.stack_size(min(_LARGEST_STACK, (depth * _STACK_PER_LEVEL // 2**20 + 8) * 2**20))
+    usual = threading.stack_size(min(_LARGEST_STACK, depth // 1024 + 8) * 2**20)  # a kilobyte for each level
     try:
         thread.start()
     finally:

@@ -27,10 +27,9 @@ COMPANY = [
 
 @pytest.mark.parametrize("protocol", [4, 5])
 @pytest.mark.parametrize("company", COMPANY, ids=lambda company: type(company).__name__)
-def test_both_readers_find_a_reference_wherever_it_is(stranded, company, protocol):
+def test_a_reference_is_found_wherever_it_is(stranded, company, protocol):
     data = pickle.dumps([company, {"deep": [stranded]}], protocol)
     assert pickles.notebook_objects(memoryview(data)) == {"stranded": stranded}
-    assert pickles._Skimmer(data).skim() == list(pickles._globals_in(data))
 
 
 def test_what_only_mentions_main_is_no_reference(stranded):
