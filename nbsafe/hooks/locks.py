@@ -15,6 +15,11 @@ import time
 
 from nbsafe.hooks.state import ProcessState
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 _POLL = 0.02  # seconds
 
 
@@ -45,7 +50,7 @@ class FileLock:
         mode = os.O_RDONLY if os.path.isdir(self.path) else os.O_RDWR | os.O_CREAT
         descriptor = os.open(self.path, mode | getattr(os, "O_NOFOLLOW", 0), 0o600)
         try:
-            while not _try_lock(descriptor):
+            while not _set_lock(descriptor, is_held=True):
                 if time.monotonic() >= deadline:
                     return False
                 time.sleep(_POLL)
@@ -59,32 +64,16 @@ class FileLock:
         """Do nothing unless this process holds it."""
         if (descriptor := _Held.here().descriptors.pop(self, None)) is not None:
             with contextlib.suppress(OSError):
-                _unlock(descriptor)
+                _set_lock(descriptor, is_held=False)
             os.close(descriptor)
 
 
-if sys.platform == "win32":
-    import msvcrt
-
-    def _try_lock(descriptor: int) -> bool:
-        try:
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
-            return False
+def _set_lock(descriptor: int, *, is_held: bool) -> bool:
+    """Take or release the lock, without waiting. False if someone else holds it."""
+    with contextlib.suppress(PermissionError if sys.platform == "win32" else BlockingIOError):
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK if is_held else msvcrt.LK_UNLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if is_held else fcntl.LOCK_UN)
         return True
-
-    def _unlock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
-
-else:
-    import fcntl
-
-    def _try_lock(descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _unlock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False

@@ -3,37 +3,25 @@
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
-from typing import TYPE_CHECKING
 
 from nbsafe.hooks.patches import Patches
 from nbsafe.libraries.hooks import Hooks
-
-if TYPE_CHECKING:
-    from nbsafe.libraries.listener import GuardInterface
+from nbsafe.libraries.listener import GuardInterface
 
 # A library's module, and the `file.function` in this folder that is then called with the hooks and that module.
 ADAPTERS = {
-    **{
-        f"{package}.{module}": f"multiprocessing.{adapter}"
-        for package in ("multiprocessing", "multiprocess")
-        for module, adapter in {
-            "process": "processes.hook_process",
-            "reduction": "processes.hook_reduction",
-            "spawn": "main_script.hook_spawn",
-            "pool": "pools.hook_pool",
-            "queues": "messages.hook_queue",
-            "connection": "messages.hook_connections",
-            "managers": "managers.hook_managers",
-        }.items()
-    },
+    "multiprocessing.context": "multiprocessing.processes.hook_process",
+    "multiprocessing.spawn": "multiprocessing.main_script.hook_spawn",
+    "multiprocessing.pool": "multiprocessing.pools.hook_pool",
+    "multiprocessing.queues": "multiprocessing.messages.hook_queue",
+    "multiprocessing.connection": "multiprocessing.messages.hook_connections",
+    "multiprocessing.managers": "multiprocessing.managers.hook_managers",
     "concurrent.futures.process": "multiprocessing.executors.hook_executor",
     "loky.process_executor": "multiprocessing.executors.hook_executor",
     "joblib.externals.loky.process_executor": "multiprocessing.executors.hook_executor",
-    "loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
-    "joblib.externals.loky.backend.reduction": "multiprocessing.executors.hook_loky_methods",
     "concurrent.futures.interpreter": "interpreters.hook_executor",
     "mpire.pool": "mpire.hook_pool",
     "pebble.common": "pebble.hook_decorator",
@@ -44,13 +32,10 @@ ADAPTERS = {
     "distributed.actor": "dask.actors.hook_actor",
     "distributed.client": "dask.client.hook_client",
     "dask.multiprocessing": "dask.local_scheduler.hook_scheduler",
-    "torch.utils.data._utils.worker": "torch.hook_loader_workers",
-    "torch.utils.data.dataloader": "torch.hook_persistent_workers",
-    "torch._utils": "torch.hook_worker_errors",
-    "torch.multiprocessing.spawn": "torch.hook_spawn",
+    "torch.utils.data.dataloader": "torch.hook_loader",
     "pymc.sampling.parallel": "pymc.hook_sampler",
-    "pymc.sampling.population": "pymc.hook_population_sampler",
-    "pymc.smc.parallel": "pymc.hook_smc_sampler",
+    "pymc.sampling.population": "pymc.hook_sampler",
+    "pymc.smc.parallel": "pymc.hook_sampler",
     "gluonts.core.serde._base": "gluonts.hook_names",
     "gluonts.model.predictor": "gluonts.hook_predictors",
     "anyio.to_process": "anyio.hook_run_sync",
@@ -63,6 +48,8 @@ ADAPTERS = {
     "pydoc": "by_module.hook_pydoc",
     "unittest": "by_module.hook_unittest",
 }
+# multiprocess is a copy of multiprocessing that pickles with dill.
+ADAPTERS |= {re.sub(r"^multiprocessing", "multiprocess", name): adapter for name, adapter in ADAPTERS.items()}
 
 
 def install(patches: Patches, listener: Callable[[], GuardInterface | None]) -> None:
@@ -72,6 +59,6 @@ def install(patches: Patches, listener: Callable[[], GuardInterface | None]) -> 
         hooks.when_imported(library, partial(_adapt, adapter))
 
 
-def _adapt(adapter: str, hooks: Hooks, module: ModuleType) -> None:
+def _adapt(adapter: str, hooks: Hooks, module: object) -> None:
     file, _, function = adapter.rpartition(".")
     getattr(importlib.import_module(f"{__package__}.{file}"), function)(hooks, module)

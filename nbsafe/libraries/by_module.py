@@ -7,9 +7,7 @@ A tag that equalled `"__main__"` would be simpler, but cloudpickle and dill woul
 
 from __future__ import annotations
 
-import copy
 import re
-from fnmatch import fnmatchcase
 from typing import Any
 
 from nbsafe.definitions.module_names import PACKAGE, notebook_behind, unmarked_name
@@ -37,24 +35,17 @@ def hook_doctest(hooks: Hooks, doctest: Any) -> None:
 
     @hooks.around(doctest.OutputChecker, "check_output")
     def check_output(proceed: Proceed, /, self: object, want: str, got: str, optionflags: int) -> Any:
-        if PACKAGE not in want:
-            got = _unmarked_text(
-                re.sub(_BEFORE_EXCEPTION, lambda found: "" if notebook_behind(found[1]) else found[0], got)
-            )
-        return proceed(self, want, got, optionflags)
+        bare = re.sub(_BEFORE_EXCEPTION, lambda found: "" if notebook_behind(found[1]) else found[0], got)
+        return proceed(self, want, got if PACKAGE in want else _unmarked_text(bare), optionflags)
+
+
+def _with_unmarked_text(proceed: Proceed, /, *args: Any, **named: Any) -> str:
+    return _unmarked_text(proceed(*args, **named))
 
 
 def hook_pydoc(hooks: Hooks, pydoc: Any) -> None:
     """`help(Point)` shows `__main__`, and lists a base from another cell as a neighbour."""
-
-    @hooks.around(pydoc.Doc, "document")
-    def document(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
-        return _unmarked_text(proceed(*args, **named))
-
-    @hooks.around(pydoc, "stripid")
-    def stripid(proceed: Proceed, /, text: str) -> Any:
-        """Each `repr` passes through here before it is cut short."""
-        return proceed(_unmarked_text(text))
+    hooks.around(pydoc.Doc, "document")(_with_unmarked_text)
 
     @hooks.around(pydoc, "classname")
     def classname(proceed: Proceed, /, object: type, modname: str) -> Any:
@@ -64,29 +55,13 @@ def hook_pydoc(hooks: Hooks, pydoc: Any) -> None:
 
 def hook_unittest(hooks: Hooks, unittest: Any) -> None:
     """The notebook's tests share one `setUpModule` and `tearDownModule`, and have its name in their ids."""
-
-    @hooks.around(unittest.TestSuite, "_get_previous_module")
-    def previous_module(proceed: Proceed, /, *args: Any) -> Any:
-        return unmarked_name(proceed(*args))
+    hooks.around(unittest.case, "strclass")(_with_unmarked_text)
+    hooks.around(unittest.TestSuite, "_get_previous_module")(lambda proceed, *args: unmarked_name(proceed(*args)))
+    # `-k` matches whole ids, and a generated module is named after a definition.
+    hooks.around(unittest.loader, "fnmatchcase")(lambda proceed, name, pat: proceed(_unmarked_text(name), pat))
 
     @hooks.around(unittest.TestSuite, "_handleModuleFixture")
     def module_fixture(proceed: Proceed, /, self: object, test: object, result: object) -> Any:
         if notebook := notebook_behind(type(test).__module__):
             test = type(type(test).__name__, (), {"__module__": notebook.__name__})()  # only its module is read
         return proceed(self, test, result)
-
-    @hooks.around(unittest.case, "strclass")
-    def strclass(proceed: Proceed, /, cls: type) -> Any:
-        return _unmarked_text(proceed(cls))
-
-    @hooks.around(unittest.TestLoader, "getTestCaseNames")
-    def test_names(proceed: Proceed, /, self: Any, testCaseClass: type) -> Any:
-        """`-k` matches whole ids, and a generated module is named after a definition."""
-        patterns, notebook = self.testNamePatterns, notebook_behind(testCaseClass.__module__)
-        if patterns is None or notebook is None:
-            return proceed(self, testCaseClass)
-        unfiltered = copy.copy(self)
-        unfiltered.testNamePatterns = None
-        prefix = f"{notebook.__name__}.{testCaseClass.__qualname__}."
-        names = proceed(unfiltered, testCaseClass)
-        return [name for name in names if any(fnmatchcase(prefix + name, pattern) for pattern in patterns)]

@@ -13,13 +13,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from nbsafe.definitions.registry import any_portable
+from nbsafe.definitions.registry import any_portable, is_portable
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks
 from nbsafe.libraries.listener import Objects, TaskWatcher
 from nbsafe.libraries.multiprocessing import managers
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
+from nbsafe.snapshot.sending.search import search
 from nbsafe.snapshot.task import Surrounding, Task, Work
 from nbsafe.tasks import surroundings
 from nbsafe.tasks.chunks import chunk_in
@@ -36,8 +37,7 @@ def objects_of(work: Work) -> Objects:
 def take_outer_call() -> Call | None:
     """Give the call that is being handed to a pool, and forget it: callbacks in the hand-over may make other calls."""
     call = outer_call.get()
-    if call is not None:
-        outer_call.set(None)
+    outer_call.set(None)
     return call
 
 
@@ -70,6 +70,17 @@ def send(call: Call, work: Work) -> Work:
             if task := call.task(work, chunk.function, chunk.arguments(), len(chunk)):
                 return task, (), {}
     return work
+
+
+def answered(hooks: Hooks, function: object, succeeded: bool, outcome: object, size: int = 0) -> None:
+    """Tell a `Task` that the pool has its result or exception. `size` is that of the answer's pickle."""
+    if type(function) is Task:
+        hooks.attempt(function.answered, succeeded, outcome, size)
+
+
+def holds_portable_code(obj: object, width: int | None = None) -> bool:
+    """Search an object for portable code. With `width`, look at only that many objects at each depth."""
+    return any_portable() and (is_portable(type(obj)) or search([obj], width=width).is_portable)
 
 
 def unwrap(work: Work) -> Work:

@@ -18,7 +18,7 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.definitions.tag import ModuleTag
 from nbsafe.libraries.hooks import Hooks, Proceed
-from nbsafe.libraries.launch import Launch
+from nbsafe.libraries.multiprocessing.processes import Launch
 from nbsafe.saved import saving
 
 _NOTEBOOK_NAME = re.compile(r'"(?:__main__|nbsafe\.cells\.\w+)\.(\w+)')
@@ -40,39 +40,28 @@ def hook_predictors(hooks: Hooks, module: Any) -> None:
     hook_names(hooks, module)
 
     def launch(folder: Path, tasks: object, results: Any, worker_id: int, **kwargs: object) -> Launch:
+        # Find the notebook's classes and functions that the files name.
+        text = "".join(file.read_text(encoding="utf-8", errors="replace") for file in sorted(folder.rglob("*.json")))
+        main = vars(sys.modules["__main__"])
+        named = {name: main[name] for name in _NOTEBOOK_NAME.findall(text) if name in main}
         if worker_id == 0:
-            results.get = _ForecastReader(results, module.WorkerError)
-        named = _notebook_objects(folder)
+            results.workers, results.get = [], partial(_get_forecasts, weakref.proxy(results), module.WorkerError)
 
         def equip(process: Any) -> None:
-            results.get.workers.append(process)
+            results.workers.append(process)
             # A process is pickled whole, so these arrive with their present values, and the files then open as them.
             process.nbsafe_definitions = [each for each in named.values() if registry.is_portable(each)]
 
         objects = {"kwargs": kwargs, **named}
-        return Launch("ParallelizedPredictor.predict", objects, hangs=True, first=worker_id == 0, equip=equip)
+        return Launch("ParallelizedPredictor.predict", objects, hangs=True, is_new=worker_id == 0, equip=equip)
 
     hooks.launchers[module._worker_loop] = launch
 
 
-def _notebook_objects(folder: Path) -> dict[str, object]:
-    """Find the notebook's classes and functions that a serialized predictor names."""
-    texts = (file.read_text(encoding="utf-8", errors="replace") for file in sorted(folder.rglob("*.json")))
-    names, main = [name for text in texts for name in _NOTEBOOK_NAME.findall(text)], sys.modules["__main__"]
-    return {name: getattr(main, name) for name in names if hasattr(main, name)}
-
-
-class _ForecastReader:
-    """Stands in for `get` on the queue of forecasts, which would wait for ever for those of a dead worker."""
-
-    def __init__(self, results: Any, worker_error: Any) -> None:
-        self.workers: list[Any] = []
-        self._get = partial(type(results).get, weakref.proxy(results))
-        self._worker_error = worker_error
-
-    def __call__(self) -> Any:
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self._get(timeout=1)
-            if code := next(filter(None, (worker.exitcode for worker in self.workers)), None):
-                return self._worker_error(f"a worker of this predictor died, with exit code {code}"), None, None
+def _get_forecasts(results: Any, worker_error: Any) -> Any:
+    """Stand in for `get` on the queue of forecasts, which would wait for ever for those of a dead worker."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return results.__class__.get(results, timeout=1)
+        if code := next(filter(None, (worker.exitcode for worker in results.workers)), None):
+            return worker_error(f"a worker of this predictor died, with exit code {code}"), None, None

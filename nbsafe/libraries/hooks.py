@@ -1,6 +1,6 @@
 """How an adapter wraps a library's function, in the kernel, so that a fault in the adapter never breaks the call.
 
-    @hooks.around(module.Pool, "apply_async", risk=STALE_VALUES)
+    @hooks.around(module.Pool, "apply_async")
     def apply_async(proceed, pool, /, func, *rest, **named):
         return proceed(pool, func, *rest, **named)
 
@@ -12,8 +12,7 @@ handler, and NB308 says so:
     the function is renamed or gone       `around` does not find it             a call of one of its neighbours
     the adapter needs some other name     the adapter raises                    a call into that module
     a parameter has moved                 `around` compares the names           a call of the function
-    a parameter is new or gone            the handler refuses the arguments     that call
-    the meaning of something              the handler raises                    that call, if the hook has a `risk`
+    anything else                         the handler raises                    that call
 
 Nothing is said while the notebook has no portable cell, since every result is then what it is without nbsafe.
 """
@@ -25,35 +24,32 @@ import functools
 import inspect
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.diagnostics import notices
+from nbsafe.diagnostics.model import ParallelCallError
 from nbsafe.hooks.faults import log_fault, surviving
 from nbsafe.hooks.patches import Patches
-
-if TYPE_CHECKING:
-    from nbsafe.libraries.launch import Launcher
-    from nbsafe.libraries.listener import GuardInterface, Objects, Returned, TaskWatcher
-    from nbsafe.snapshot.route import Route, StartMethod
+from nbsafe.libraries.listener import GuardInterface, Objects, Returned, TaskWatcher
+from nbsafe.snapshot.route import Route, StartMethod
 
 T = TypeVar("T")
 Proceed = Callable[..., Any]
 Handler = Callable[..., Any]
 
-STALE_VALUES = "workers may get the values of a later moment than the call's, or older ones"
-_UNADAPTED = "workers may not get the notebook's present values, and a call that fails may hang or go unexplained"
+# What a fault may cost the user, as NB308 puts it, unless the adapter says something else.
+STALE_VALUES = "workers may not get the notebook's present values, and a call that fails may hang or go unexplained"
 
 _unwatched: ContextVar[bool] = ContextVar("nbsafe_unwatched", default=False)
 
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Gives a context variable a value for the length of a block."""
+    """Give a context variable a value for the length of a block."""
     token = variable.set(value)
     try:
         yield
@@ -77,10 +73,10 @@ class Hooks:
     """What the adapters of one `%load_ext` share. `find_guard` gives the guard, or None while that is turned off."""
 
     def __init__(self, patches: Patches, find_guard: Callable[[], GuardInterface | None]) -> None:
-        self.patches = patches
-        self.launchers: dict[object, Launcher] = {}  # by the function that a library's workers run
-        self.started_pools: weakref.WeakSet[object] = weakref.WeakSet()
-        self._find_guard = find_guard
+        self.patches, self._find_guard = patches, find_guard
+        # By the function that a library's workers run: what makes a `Launch` of its arguments. See processes.py.
+        self.launchers: dict[object, Callable[..., Any]] = {}
+        self._needed: set[tuple[type, str]] = set()
         self._pid: int | None = os.getpid()
         # Hooks on a live pool, or under someone else's wrapper, cannot be taken out. They become inactive instead.
         patches.on_undo(lambda: setattr(self, "_pid", None))
@@ -91,46 +87,47 @@ class Hooks:
         return self._pid == os.getpid() and not _unwatched.get()
 
     def when_imported(self, name: str, adapter: Callable[[Hooks, Any], object]) -> None:
-        """Calls `adapter(hooks, module)` once the user has imported the module. If that fails, its users are told."""
+        """Call `adapter(hooks, module)` once the user has imported the module. If that fails, its users are told."""
 
         def adapt(module: ModuleType) -> None:
             try:
                 adapter(self, module)
             except Exception as error:
-                self._warn_at_calls(_functions_in(module), name, _UNADAPTED, error)
+                self._warn_at_calls(_functions_in(module), name, STALE_VALUES, error)
 
         self.patches.when_imported(name, adapt)
 
-    def around(self, owner: Any, name: str, *, risk: str = "") -> Callable[[Handler], None]:
-        """Decorates `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed` once.
+    def around(self, owner: Any, name: str, *, risk: str = STALE_VALUES) -> Callable[[Handler], Proceed]:
+        """Decorate `handler(proceed, *args, **kwargs)`, which stands in for `owner.name` and calls `proceed`.
 
         Give the handler's parameters the library's names: that is how a moved one is noticed. If the function takes
         the user's own keywords, as `submit` does, put a `/` after the parameters that the library does not name.
 
         If the handler fails before `proceed`, the library gets the same arguments, so it must not have used any of
-        them up. `risk` says how such a fault may change the result of portable code, and the user is then told.
+        them up. `risk` tells the user how such a fault may change a result. The decorator gives the hook.
         """
         target = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
 
-        def install(handler: Handler) -> None:
+        def install(handler: Handler) -> Proceed:
             try:
-                original = getattr(owner, name)
-                _check_parameters(handler, original)
-            except AttributeError as error:
-                self._warn_at_calls(_functions_in(owner), target, risk or _UNADAPTED, error)
-            except TypeError as error:
-                self._warn_at_calls([(owner, name)], target, risk or _UNADAPTED, error)
-            else:
-                self._replace(owner, name, self._hook(original, handler, target, risk))
+                _check_parameters(handler, getattr(owner, name))
+            except (AttributeError, TypeError) as error:
+                affected = [(owner, name)] if hasattr(owner, name) else _functions_in(owner)
+                self._warn_at_calls(affected, target, risk, error)
+                return handler
+            return self._wrap(owner, name, handler, target, risk)
 
         return install
 
-    def _replace(self, owner: Any, name: str, function: Proceed) -> None:
-        is_static = isinstance(vars(owner).get(name), staticmethod)
-        self.patches.set_attribute(owner, name, staticmethod(function) if is_static else function)
+    def need(self, cls: type, name: str, handler: Handler) -> None:
+        """Hook a method now, unless that has been done. This is for hooks that most notebooks never come to need."""
+        if (cls, name) not in self._needed:
+            self._needed.add((cls, name))
+            self.around(cls, name)(handler)
 
-    def _hook(self, original: Proceed, handler: Handler, target: str, risk: str) -> Proceed:
-        """Make what stands in for `original`. It runs the handler while nbsafe is active, or else the original."""
+    def _wrap(self, owner: Any, name: str, handler: Handler, target: str, risk: str) -> Proceed:
+        """Replace `owner.name` with a hook that runs the handler while nbsafe is active, or else the original."""
+        original = getattr(owner, name)
 
         @functools.wraps(original)
         def hook(*args: Any, **kwargs: Any) -> Any:
@@ -145,31 +142,27 @@ class Hooks:
                     raise error  # there, a bare `raise` brings the dropped frames back
                 raise
 
+        is_static = isinstance(vars(owner).get(name), staticmethod)
+        self.patches.set_attribute(owner, name, staticmethod(hook) if is_static else hook)
         return hook
 
     def _warn_at_calls(self, functions: list[tuple[Any, str]], target: str, risk: str, error: Exception) -> None:
-        """Makes each of `functions` say that `target` could not be hooked, and then do what it always does.
+        """Make each of `functions` say that `target` could not be hooked, and then do what it always does.
 
         Not at once: scikit-learn imports joblib, for one, and most of its users never start a worker.
         """
         log_fault(f"hooking `{target}`", error)
         error.__traceback__ = None
 
-        def with_warning(original: Proceed) -> Proceed:
-            @functools.wraps(original)
-            def warn_and_call(*args: Any, **kwargs: Any) -> Any:
-                __tracebackhide__ = True
-                if self.active:
-                    _warn_of_changed_library(target, risk, error)
-                return original(*args, **kwargs)
-
-            return warn_and_call
+        def warn(proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+            _tell(f"hooking `{target}`, which is different in this version of its library", risk, error)
+            return proceed(*args, **kwargs)
 
         for owner, name in functions:
-            self._replace(owner, name, with_warning(getattr(owner, name)))
+            self._wrap(owner, name, warn, target, risk)
 
     def attempt(self, action: Callable[..., T], *args: Any) -> T | None:
-        """Calls `action` from code that no handler encloses, such as a pool's thread. A fault in it gives None."""
+        """Call `action` from code that no handler encloses, such as a pool's thread. A fault in it gives None."""
         with surviving(f"running {action.__qualname__}"):
             return action(*args) if self.active else None
         return None
@@ -187,15 +180,15 @@ class Hooks:
         """Show the guard a call that is about to go, and raise `Stop` if it refuses. It may give a watcher of tasks."""
         answer = self._ask(lambda guard: guard.departing(route, objects))
         if isinstance(answer, BaseException):
-            raise Stop(_from_guard(answer))
+            raise Stop(answer)
         return answer
 
     def sending_names(self, route: Route, named: Objects) -> None:
         if named and (refusal := self._ask(lambda guard: guard.sending_names(route, named))):
-            raise Stop(_from_guard(refusal))
+            raise Stop(refusal)
 
     def cannot_pickle(self, route: Route, objects: Objects, error: BaseException) -> None:
-        if not isinstance(error, Stop) and not getattr(error, "_from_guard", False):
+        if not isinstance(error, Stop | ParallelCallError):  # the guard's own refusal needs no explanation
             self._ask(lambda guard: guard.cannot_pickle(route, objects, error))
 
     def cannot_load(self, route: Route, objects: Objects, raised: str) -> BaseException | None:
@@ -206,22 +199,15 @@ class Hooks:
     ) -> BaseException | None:
         return self._ask(lambda guard: guard.cannot_return(route, error, kind, culprit))
 
-    def workers_started(
-        self, pool: object, start_method: StartMethod, has_ended: Callable[[], bool] | None = None
-    ) -> None:
-        self._ask(lambda guard: guard.workers_started(pool, start_method, has_ended))
+    def workers_started(self, pool: object, method: StartMethod, has_ended: Callable[[], bool] | None = None) -> None:
+        self._ask(lambda guard: guard.workers_started(pool, method, has_ended))
 
     def retires_workers(self, pool: object) -> bool:
         return bool(self._ask(lambda guard: guard.retires_workers(pool)))
 
 
-def _from_guard(refusal: BaseException) -> BaseException:
-    vars(refusal)["_from_guard"] = True  # hooks further out will see it, and need not explain it again
-    return refusal
-
-
 def _run_handler(handler: Handler, original: Proceed, args: Any, kwargs: Any, target: str, risk: str) -> Any:
-    """Makes sure that the library's function runs just once, and that its outcome is the caller's, come what may.
+    """Make sure that the library's function runs just once, and that its outcome is the caller's, come what may.
 
     the handler                                 the caller gets
     returns                                     what it returned
@@ -240,7 +226,7 @@ def _run_handler(handler: Handler, original: Proceed, args: Any, kwargs: Any, ta
         except BaseException as error:
             errors.append(error)
             raise
-        return results[0]
+        return results[-1]
 
     try:
         try:
@@ -248,91 +234,74 @@ def _run_handler(handler: Handler, original: Proceed, args: Any, kwargs: Any, ta
         except Stop as stop:
             errors.append(stop.error)
         except Exception as error:
-            if errors and errors[0] is error:
-                raise  # the library's own
-            if _accepts(handler, (proceed, *args), kwargs):
-                with surviving(f"watching `{target}`", risk if any_portable() and not errors else ""):
-                    raise
-            elif _accepts(original, args, kwargs):  # otherwise the mistake is the caller's, as the library will say
-                log_fault(f"hooking `{target}`", error)
-                _warn_of_changed_library(target, risk or _UNADAPTED, error)
+            # Not the library's own error, nor a mistake in the caller's arguments, which the library will refuse.
+            if not any(error is each for each in errors) and _accepts(original, args, kwargs):
+                log_fault(f"watching `{target}`", error)
+                _tell(f"watching `{target}`", risk, error)
         if errors:  # the library's error, or an interrupt, outlasts a fault in tidying up after it
             raise errors[-1]
     finally:
         errors.clear()  # or the error, its traceback and the task's data would wait for the cycle collector
-    return results[0] if results else original(*args, **kwargs)
+    return results[-1] if results else original(*args, **kwargs)
+
+
+def _tell(doing: str, risk: str, error: Exception) -> None:
+    """Show NB308, if any result can differ from what it is without nbsafe."""
+    if risk and any_portable():
+        with unwatched():  # showing a diagnostic may call the same library
+            notices.fault(doing, risk, error)
 
 
 def _drop_own_frames(error: BaseException) -> None:
-    """Takes the adapters' frames off the top of a traceback, so that it reads as it does without nbsafe."""
+    """Take the adapters' frames off the top of a traceback, so that it reads as it does without nbsafe."""
     traceback = error.__traceback__
     while traceback is not None and str(traceback.tb_frame.f_globals.get("__name__")).startswith(f"{__package__}."):
         traceback = traceback.tb_next
     error.__traceback__ = traceback
 
 
-# Noticing that a library has changed
+def _signature(function: Proceed) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # it is written in C
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
-def _warn_of_changed_library(target: str, risk: str, error: Exception) -> None:
-    if any_portable():
-        with unwatched():  # showing a diagnostic may call the same library
-            notices.fault(f"hooking `{target}`, which is different in this version of its library", risk, error)
+def _accepts(function: Proceed, args: Any, kwargs: Any) -> bool:
+    with contextlib.suppress(TypeError):
+        return bool(_signature(function).bind(*args, **kwargs))
+    return False
 
 
 def _check_parameters(handler: Handler, original: Proceed) -> None:
-    """Raises TypeError if the handler names one of the library's parameters, but in another position.
+    """Raise TypeError if the handler names one of the library's parameters, but in another position.
 
     It would be given the wrong object, and might hand the library something that breaks the call. A parameter that has
     only been renamed does no harm.
     """
-    expected, actual = _positional_names(handler)[1:], _positional_names(original)
-    for position, name in enumerate(expected):
-        if name in actual and actual.index(name) != position:
-            raise TypeError(f"its parameters are ({', '.join(actual)}), where nbsafe expects ({', '.join(expected)})")
-
-
-def _positional_names(function: Proceed) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # it is written in C
-        return []
-    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-
-
-def _accepts(function: Proceed, args: Any, kwargs: Any) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True
+    expected, actual = list(_signature(handler).parameters.values())[1:], list(_signature(original).parameters)
+    for position, each in enumerate(expected):
+        if each.kind < each.VAR_POSITIONAL and each.name in actual and actual.index(each.name) != position:
+            raise TypeError(f"its parameters are ({', '.join(actual)}), and nbsafe expects `{each.name}` elsewhere")
 
 
 def _functions_in(owner: Any) -> list[tuple[Any, str]]:
-    """The functions of a class, or of a module and its classes, that can be wrapped without harm.
+    """Give the functions of a class, or of a module and its classes, that can be wrapped without harm.
 
-    A function that has been renamed is most likely one of them. If it has moved away, its callers are.
+    A function that has been renamed is most likely one of them. If it has moved away, its callers are. These are left:
+
+    - a special method such as `__del__`;
+    - a coroutine function, since Dask tells those by their kind;
+    - one that the package offers too, since pickle refuses `torch.save` unless it is `torch.serialization.save`.
     """
-    is_module = isinstance(owner, ModuleType)
-    found = []
-    for name, member in list(vars(owner).items()):
-        if is_module and getattr(member, "__module__", None) != owner.__name__:
-            continue
-        if is_module and isinstance(member, type):
-            found += _functions_in(member)
-        elif _is_ordinary_function(name, member) and not (is_module and _is_exported(owner, name)):
+    members, found = dict(vars(owner)), []
+    if isinstance(owner, ModuleType):
+        package = sys.modules.get(owner.__name__.partition(".")[0], owner)
+        own = {name: each for name, each in members.items() if getattr(each, "__module__", None) == owner.__name__}
+        found = [method for each in own.values() if isinstance(each, type) for method in _functions_in(each)]
+        members = {name: each for name, each in own.items() if package is owner or vars(package).get(name) is not each}
+    for name, each in members.items():
+        is_special = name.endswith("__") and name not in ("__init__", "__call__")
+        if type(each) is FunctionType and not is_special and not inspect.iscoroutinefunction(each):
             found.append((owner, name))
     return found
-
-
-def _is_ordinary_function(name: str, member: object) -> bool:
-    """Not a special method such as `__del__`, nor one that libraries tell by its kind, as Dask does a coroutine."""
-    function = member.__func__ if isinstance(member, staticmethod) else member
-    is_special = name.startswith("__") and name.endswith("__") and name not in ("__init__", "__call__")
-    return type(function) is FunctionType and not is_special and not inspect.iscoroutinefunction(function)
-
-
-def _is_exported(module: ModuleType, name: str) -> bool:
-    """Whether the package offers it too. pickle refuses `torch.save` unless it is `torch.serialization.save`."""
-    package = sys.modules.get(module.__name__.partition(".")[0])
-    return package not in (None, module) and vars(package).get(name) is vars(module)[name]

@@ -15,7 +15,7 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.libraries import calls
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.libraries.listener import Objects
 from nbsafe.snapshot.route import Route
 
@@ -25,7 +25,7 @@ _NOT_LOADED = "args not shareable"
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module.InterpreterPoolExecutor, "submit", risk=STALE_VALUES)
+    @hooks.around(module.InterpreterPoolExecutor, "submit")
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = calls.begin(hooks, _ROUTE._replace(pool=executor), _pickled_parts(fn, args, kwargs))
         fn, args, kwargs = calls.send(call, (fn, args, kwargs))

@@ -7,12 +7,12 @@ It runs in the kernel.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import operator
 import pickle
 import sys
 from contextvars import ContextVar
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -20,22 +20,15 @@ from nbsafe.compiled.kinds import kind_of
 from nbsafe.definitions import registry
 from nbsafe.definitions.module_names import notebook_behind, unmarked_name
 from nbsafe.definitions.tag import ModuleTag, is_redirected, reducing_tags
-from nbsafe.libraries.hooks import Hooks, Proceed, setting
+from nbsafe.libraries.hooks import Hooks, Proceed, Stop, setting
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.pickling.references import for_workers, is_packing
 
 KERNELS_GLOBALS = "ipyparallel's engines may read the kernel's globals in place of their own"
 
 
-@dataclass
-class _Canning:
-    """A class that ipyparallel is taking apart, which it calls canning."""
-
-    cls: type
-    holds_itself: bool = False
-
-
-_being_canned: ContextVar[tuple[_Canning, ...]] = ContextVar("nbsafe_being_canned", default=())
+# The classes that ipyparallel is taking apart, which it calls canning.
+_being_canned: ContextVar[tuple[type, ...]] = ContextVar("nbsafe_being_canned", default=())
 
 
 def hook_serializer(hooks: Hooks, package: Any) -> None:
@@ -60,7 +53,7 @@ def hook_serializer(hooks: Hooks, package: Any) -> None:
         with for_workers(), reducing_tags(reducer):
             return proceed(*args, **named)
 
-    hooks.patches.when_imported("dill._dill", lambda dill: _hook_dill(hooks, dill))
+    hooks.when_imported("dill._dill", _hook_dill)
 
 
 def _is_marked(obj: object) -> bool:
@@ -69,28 +62,15 @@ def _is_marked(obj: object) -> bool:
 
 def _can_class(canned_class: Any, pickler: Any, cls: type) -> Any:
     """A class that ipyparallel cannot take apart, such as a dataclass or one that calls `super()`, is left whole."""
-    outer = _being_canned.get()
-    if met := next((each for each in outer if each.cls is cls), None):
-        met.holds_itself = True  # ipyparallel would recurse without end
-        return cls
-    if vars(cls).get("__slots__"):
-        return cls  # it would pickle, and fail to load
-    canning = _Canning(cls)
-    try:
-        with setting(_being_canned, (*outer, canning)):
+    if cls in (outer := _being_canned.get()):
+        raise Stop(RecursionError())  # it holds itself, and ipyparallel would never end. An outer call catches this
+    if not vars(cls).get("__slots__"):  # which would pickle, and fail to load
+        with contextlib.suppress(Exception), setting(_being_canned, (*outer, cls)):
             canned = canned_class(cls)
-    except Exception:
-        return cls
-    canned._canned_dict["__module__"] = unmarked_name(cls.__module__)
-    return canned if not canning.holds_itself and _pickles(pickler, canned) else cls
-
-
-def _pickles(pickler: Any, canned: object) -> bool:
-    try:
-        pickler.dumps(canned)
-    except Exception:
-        return False
-    return True
+            canned._canned_dict["__module__"] = unmarked_name(cls.__module__)
+            pickler.dumps(canned)
+            return canned
+    return cls
 
 
 def _prefer_engines_own(tag: ModuleTag) -> tuple[Any, ...]:

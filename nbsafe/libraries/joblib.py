@@ -14,7 +14,7 @@ from typing import Any
 
 from nbsafe.hooks.state import ProcessState
 from nbsafe.libraries import calls
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.libraries.hooks import Hooks, Proceed, setting
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route
@@ -33,12 +33,14 @@ class _OpenCalls(ProcessState):
 def hook_parallel(hooks: Hooks, module: Any) -> None:
     open_calls = _OpenCalls.here().by_parallel
 
-    @hooks.around(module.Parallel, "__call__", risk=STALE_VALUES)
+    @hooks.around(module.Parallel, "__call__")
     def run(proceed: Proceed, parallel: Any, /, iterable: Any) -> Any:
         if getattr(parallel, "_running", False):  # joblib refuses this
             return proceed(parallel, iterable)
         is_lazy = parallel.return_generator  # the notebook then goes on running while later tasks wait
-        sweep = _sweep_of(parallel, _length_of(iterable), is_lazy=is_lazy)
+        sweep, length, reference = Sweep(is_lazy=is_lazy), _length_of(iterable), weakref.ref(parallel)
+        sweep.total = lambda: length
+        sweep.is_abandoned = lambda: reference() is None  # with the generator of its results
         call = open_calls[parallel] = Call(Route(NAME), sweep)
         call.must_search_arguments, call.later_work = is_lazy, iterable if is_lazy else None
         if is_lazy:
@@ -48,7 +50,7 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
             return proceed(parallel, iterable)
 
     # By now the backend is chosen, and joblib has drawn the tasks itself. `n_jobs=1` never gets here.
-    @hooks.around(module.Parallel, "_dispatch", risk=STALE_VALUES)
+    @hooks.around(module.Parallel, "_dispatch")
     def dispatch(proceed: Proceed, parallel: Any, batch: Any) -> Any:
         """Offer the call, as `outer_call`, to the adapter of whichever pool gets this batch. Threads need none."""
         call = None if getattr(parallel._backend, "uses_threads", False) else open_calls.get(parallel)
@@ -65,20 +67,6 @@ def hook_parallel(hooks: Hooks, module: Any) -> None:
         if call is not None and not parallel._exception:
             call.sweep.all_sent(call.items_sent)
         return proceed(parallel)
-
-
-def _sweep_of(parallel: Any, length: int | None, *, is_lazy: bool) -> Sweep:
-    """Make the sweep for one call. Its total is `length` until joblib has drawn every task, and then joblib's count."""
-    sweep, reference = Sweep(is_lazy=is_lazy), weakref.ref(parallel)
-
-    def total() -> int | None:
-        found = reference()
-        has_drawn_all = found is not None and not getattr(found, "_iterating", True) and found.n_completed_tasks
-        return found.n_dispatched_tasks if found is not None and has_drawn_all else length
-
-    sweep.total = total
-    sweep.is_abandoned = lambda: reference() is None  # with the generator of its results
-    return sweep
 
 
 def _length_of(tasks: Any) -> int | None:

@@ -6,15 +6,12 @@ machines, so each task holds its values itself, and names no temporary file. Thi
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.libraries import calls
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
-
-_mapping: ContextVar[Call | None] = ContextVar("nbsafe_mpi_map", default=None)
 
 
 def hook_executor(hooks: Hooks, module: Any) -> None:
@@ -31,7 +28,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         is_alone = any(isinstance(each, core.MPI.Intracomm) and each.Get_size() == 1 for each in given)
         return is_alone or executor._make_pool is core.ThreadPool
 
-    @hooks.around(module.MPIPoolExecutor, "_bootstrap", risk=STALE_VALUES)
+    @hooks.around(module.MPIPoolExecutor, "_bootstrap")
     def start_workers(proceed: Proceed, executor: Any) -> Any:
         """Wrap the initializer as a task, just before the workers start, so that it takes its values along."""
         options = executor._options
@@ -41,15 +38,10 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             options.update(zip(("initializer", "initargs", "initkwargs"), sent, strict=True))
         return proceed(executor)
 
-    @hooks.around(module.MPIPoolExecutor, "starmap", risk=STALE_VALUES)
-    def starmap(proceed: Proceed, executor: Any, *args: Any, **named: Any) -> Any:
-        """`map` comes through here too. It submits each item, and all of those are one call."""
-        with setting(_mapping, Call(route("map", executor))):
-            return proceed(executor, *args, **named)
-
-    @hooks.around(module.MPIPoolExecutor, "submit", risk=STALE_VALUES)
+    @hooks.around(module.MPIPoolExecutor, "submit")
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`map` comes through here too, once for each item."""
         if not uses_threads(executor):
-            work, call = (fn, args, kwargs), _mapping.get() or Call(route("submit", executor))
-            fn, args, kwargs = calls.send(calls.begin(hooks, call.route, calls.objects_of(work), call), work)
+            work = fn, args, kwargs
+            fn, args, kwargs = calls.send(calls.begin(hooks, route("submit", executor), calls.objects_of(work)), work)
         return proceed(executor, fn, *args, **kwargs)

@@ -9,10 +9,9 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from nbsafe.definitions.registry import any_portable
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
+from nbsafe.libraries.calls import holds_portable_code
+from nbsafe.libraries.hooks import Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing.unloadable import when_unloadable
-from nbsafe.snapshot.sending.search import search
 
 
 def hook_pool(hooks: Hooks, module: Any) -> None:
@@ -28,8 +27,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         with setting(when_unloadable, fail):
             return proceed(pool, *args, **named)
 
-    @hooks.around(module.WorkerMapParams, "__eq__", risk=STALE_VALUES)
+    @hooks.around(module.WorkerMapParams, "__eq__")
     def is_same_map(proceed: Proceed, ours: Any, theirs: Any) -> Any:
         """With `keep_alive`, mpire sends the function again only if it is another. Its values go along with it."""
-        found = search([ours.func, ours.worker_init, ours.worker_exit]) if any_portable() else None
-        return False if found and found.is_portable else proceed(ours, theirs)
+        return not holds_portable_code([ours.func, ours.worker_init, ours.worker_exit]) and proceed(ours, theirs)

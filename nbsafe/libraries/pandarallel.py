@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.libraries import calls
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.libraries.multiprocessing.processes import start_method_named
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route
@@ -31,7 +31,7 @@ def hook_function_pickling(hooks: Hooks, module: Any) -> None:
         Pickler(file := io.BytesIO()).dump(obj)
         return file.getvalue()
 
-    @hooks.around(stand_in, "dumps", risk=STALE_VALUES)
+    @hooks.around(stand_in, "dumps")
     def dumps(proceed: Proceed, function: object) -> Any:
         method = start_method_named(module.CONTEXT.get_start_method())
         call = calls.begin(hooks, Route("pandarallel", "dill", method, trial=pickled), {"task": function})

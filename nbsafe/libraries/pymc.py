@@ -6,8 +6,8 @@ step method first, and its pickle is marked as one for workers.
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing
-from collections.abc import Callable
 from typing import Any
 
 from nbsafe.libraries import trials
@@ -16,42 +16,33 @@ from nbsafe.libraries.multiprocessing.processes import start_method_named
 from nbsafe.snapshot.pickling.references import for_workers
 from nbsafe.snapshot.route import Route
 
-
-def _start_workers(
-    hooks: Hooks, name: str, context: Any, step: object, start: Callable[[], Any], *, inherits: bool = False
-) -> Any:
-    """Call `start`, which pickles `step`. `inherits` says that forked workers get it without a pickle."""
-    if context is None or isinstance(context, str):
-        context = multiprocessing.get_context(context)
-    method = start_method_named(context.get_start_method())
-    route = Route(name, "cloudpickle", method, inherited=inherits and method == "fork", trial=trials.with_cloudpickle)
-    hooks.departing(route, {"step": step})
-    try:
-        with unwatched(), for_workers():  # the processes' own arguments are PyMC's, and are not checked
-            return start()
-    except Exception as error:
-        hooks.cannot_pickle(route, {"step": step}, error)
-        raise
+# By module: the user's call, the class whose constructor starts the workers, and its parameter for the step method.
+_SAMPLERS = {
+    "pymc.sampling.parallel": ("pm.sample", "ParallelSampler", "step_method"),
+    "pymc.sampling.population": ("pm.sample", "PopulationStepper", "steppers"),
+    "pymc.smc.parallel": ("pm.sample_smc", "ParallelSMCSampler", "kernel"),
+}
 
 
 def hook_sampler(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module.ParallelSampler, "__init__")
-    def start(proceed: Proceed, sampler: Any, **named: Any) -> Any:
-        context, step = named.get("mp_ctx"), named["step_method"]
-        return _start_workers(hooks, "pm.sample", context, step, lambda: proceed(sampler, **named), inherits=True)
+    call, class_name, step = _SAMPLERS[module.__name__]
+    cls = getattr(module, class_name)
 
-
-def hook_smc_sampler(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module.ParallelSMCSampler, "__init__")
-    def start(proceed: Proceed, sampler: Any, **named: Any) -> Any:
-        return _start_workers(
-            hooks, "pm.sample_smc", named["mp_ctx"], named["kernel"], lambda: proceed(sampler, **named)
-        )
-
-
-def hook_population_sampler(hooks: Hooks, module: Any) -> None:
-    @hooks.around(module.PopulationStepper, "__init__")
-    def start(proceed: Proceed, sampler: Any, steppers: Any, parallelize: bool) -> Any:
-        if not parallelize:
-            return proceed(sampler, steppers, parallelize)
-        return _start_workers(hooks, "pm.sample", None, steppers[0], lambda: proceed(sampler, steppers, parallelize))
+    @hooks.around(cls, "__init__")
+    def start(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
+        given = inspect.signature(cls.__init__).bind(*args, **named).arguments
+        if not given.get("parallelize", True):
+            return proceed(*args, **named)
+        context, objects = given.get("mp_ctx"), {"step": given[step]}
+        if context is None or isinstance(context, str):
+            context = multiprocessing.get_context(context)
+        method = start_method_named(context.get_start_method())
+        is_inherited = method == "fork" and class_name == "ParallelSampler"  # the others pickle it even then
+        route = Route(call, "cloudpickle", method, inherited=is_inherited, trial=trials.with_cloudpickle)
+        hooks.departing(route, objects)
+        try:
+            with unwatched(), for_workers():  # the processes' own arguments are PyMC's, and are not checked
+                return proceed(*args, **named)
+        except Exception as error:
+            hooks.cannot_pickle(route, objects, error)
+            raise

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.snapshot.pickling.references import for_workers
 
 
@@ -18,7 +18,7 @@ def _pickle_for_workers(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
 
 
 def hook_spark(hooks: Hooks, serializers: Any) -> None:
-    hooks.around(serializers.CloudPickleSerializer, "dumps", risk=STALE_VALUES)(_pickle_for_workers)
+    hooks.around(serializers.CloudPickleSerializer, "dumps")(_pickle_for_workers)
 
 
 def hook_dask_tokens(hooks: Hooks, tokenize: Any) -> None:

@@ -11,30 +11,20 @@ import sys
 import weakref
 from contextvars import ContextVar
 from functools import partial
-from multiprocessing.connection import wait
+from multiprocessing import connection, queues
 from types import MethodType
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
 from nbsafe.libraries import calls, explaining
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, setting
-from nbsafe.libraries.launch import Launch
-from nbsafe.libraries.multiprocessing import picklers
+from nbsafe.libraries.hooks import Hooks, Proceed, setting
+from nbsafe.libraries.multiprocessing import picklers, processes
 from nbsafe.libraries.multiprocessing.in_workers import CallQueue, CouldNotLoad
-from nbsafe.libraries.multiprocessing.processes import (
-    pool_launcher,
-    route_of_start,
-    runs_this_python,
-    start_method_named,
-)
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
-from nbsafe.snapshot.route import Route, StartMethod
+from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import forks
-from nbsafe.snapshot.sending.search import search
-from nbsafe.snapshot.task import Task, Work
 from nbsafe.tasks import failures, mailbox
-from nbsafe.tasks.chunks import chunk_in
 from nbsafe.tasks.progress import Sweep
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_executor_map", default=None)
@@ -46,48 +36,39 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     library = "loky" if loky else "ProcessPoolExecutor"
     # `map` submits one `partial` object again and again, on Python 3.14 even after it has returned.
     maps: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
-    queues, read_arguments = sys.modules["multiprocessing.queues"], pool_launcher(hooks, library, reported=True)
-    # By an executor's queue of calls: its start method, and its size unless that may grow, as loky's does.
-    known: weakref.WeakKeyDictionary[Any, tuple[StartMethod, int | None]] = weakref.WeakKeyDictionary()
+    # By an executor's queue of calls, which stands for it: the part of its route that does not change.
+    routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
+    if loky:
+        _hook_loky_methods(hooks, sys.modules[f"{module.__package__}.backend.reduction"])
 
-    def route_through(call_queue: Any) -> Route:
-        """Describe the executor that has this queue of calls. The queue stands for it, as the route's `pool`."""
-        method, size = known.get(call_queue, ("spawn", None))
-        pickler, trial = (
-            picklers.of_loky(module.__package__, call_queue._reducers) if loky else picklers.of_messages(queues)
-        )
-        reports = loky or runs_this_python(queues, method)
-        return Route(
-            f"{library}.submit",
-            pickler,
-            method,
-            call_queue,
-            reports=reports,
-            trial=trial,
-            surrounds_tasks=True,
-            workers=size,
-        )
+    def route_through(queue: Any) -> Route:
+        pickler, trial = picklers.of_loky(module.__package__, queue._reducers) if loky else picklers.of_messages(queues)
+        return routes[queue]._replace(pool=queue, pickler=pickler, trial=trial)
 
-    def meet(executor: Any) -> None:
-        """Do what comes before an executor's first task. The guard needs the initializer to judge that task."""
-        context, call_queue = executor._context if loky else executor._mp_context, executor._call_queue
-        method = start_method_named(context.get_start_method())
-        if executor._initializer is not None:
-            objects = {"initializer": executor._initializer, "initargs": executor._initargs}
-            hooks.departing(route_of_start(library, context.Process, method, call_queue), objects)
-        known[call_queue] = method, None if loky else executor._max_workers
-        _watch_results(hooks, module, executor, route_through(call_queue))
+    def meet(executor: Any, queue: Any, *first_task: object) -> None:
+        """Do what comes before an executor's first task. Its workers start only after that has been taken."""
+        context = executor._context if loky else executor._mp_context
+        method = processes.start_method_named(context.get_start_method())
+        reports = loky or processes.runs_this_python(queues, method)
+        size = None if loky else executor._max_workers  # loky's may grow
+        route = Route(f"{library}.submit", start_method=method, reports=reports, surrounds_tasks=True, workers=size)
+        processes.announce_pool(hooks, route._replace(pool=queue), context, executor._initializer, executor._initargs)
+        routes[queue] = route
+        _watch_results(hooks, executor, route_through(queue))
+        if method == "fork" and not executor._processes:
+            forks.expect(queue, *first_task, executor._initializer, executor._initargs)
 
-    def launch(tasks: Any, results: Any, *rest: Any) -> Launch:
+    def launch(tasks: Any, results: Any, initializer: Any, initargs: Any, *rest: Any) -> processes.Launch:
         def equip(worker: Any) -> None:
             worker._args = (CallQueue(tasks, results), *worker._args[1:])
 
         # loky's own workers say when they cannot load a task.
-        return read_arguments(tasks, results, *rest)._replace(equip=None if loky else equip)
+        objects = processes.initializer_objects(initializer, initargs)
+        return processes.Launch(library, objects, tasks, is_new=False, equip=None if loky else equip)
 
     hooks.launchers[module._process_worker] = launch
 
-    @hooks.around(module.ProcessPoolExecutor, "map", risk=STALE_VALUES)
+    @hooks.around(module.ProcessPoolExecutor, "map")
     def map_(proceed: Proceed, executor: Any, /, *args: Any, **named: Any) -> Any:
         """Make one call, and one sweep, for all the chunks that `map` is about to submit."""
         sweep, pending = Sweep(is_lazy=True), executor._pending_work_items
@@ -103,25 +84,23 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             sweep.is_abandoned = lambda: not pending  # they have been cancelled
         return sweep.follow(results)
 
-    @hooks.around(module.ProcessPoolExecutor, "submit", risk=STALE_VALUES)
+    @hooks.around(module.ProcessPoolExecutor, "submit")
     def submit(proceed: Proceed, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Wrap the work in a `Task`. It belongs to joblib's call, to that of a `map`, or else to a new one."""
         call, queue, work = calls.take_outer_call(), executor._call_queue, (fn, args, kwargs)
         if queue is None:  # it has been shut down
             return proceed(executor, fn, *args, **kwargs)
-        if queue not in known:
-            meet(executor)
-            forks_now = route_through(queue).start_method == "fork" and not executor._processes
-            if forks_now:
-                forks.expect(queue, fn, args, executor._initializer, executor._initargs)
+        if queue not in routes:
+            meet(executor, queue, fn, args)
         if type(fn) is partial and fn.func is module._process_chunk:
             if fn not in maps and (mapping := _mapping.get()) is not None:
                 maps[fn] = mapping
             call, work = maps.get(fn), (partial(fn), args, kwargs)  # a copy, so that the key can go
         if call is None or not call.has_begun:
-            if call is not None and call.route.call == "joblib.Parallel":
-                _renew_if_outdated(hooks, executor, work)
-            call = calls.begin(hooks, route_through(queue), calls.objects_of(work), call)
+            objects = calls.objects_of(work)
+            if call is not None and call.route.call == "joblib.Parallel" and any_portable():
+                _renew_if_outdated(hooks, executor, objects)
+            call = calls.begin(hooks, route_through(queue), objects, call)
         # The executor holds the task until it is done, and the task keeps its call's files.
         fn, args, kwargs = calls.send(call, work)
         return proceed(executor, fn, *args, **kwargs)
@@ -129,10 +108,9 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
     def could_not_pickle(proceed: Proceed, queue: Any, e: BaseException, obj: Any) -> Any:
         """Have the guard explain a task that the queue's thread could not pickle, before its future fails."""
-        if isinstance(obj, module._CallItem):
+        if isinstance(obj, module._CallItem) and queue in routes:
             explaining.unpicklable_task(hooks, route_through(queue), (obj.fn, obj.args, obj.kwargs), e)
-            if type(obj.fn) is Task:
-                hooks.attempt(obj.fn.answered, False, e, 0)
+            calls.answered(hooks, obj.fn, False, e)
         return proceed(queue, e, obj)
 
     @hooks.around(module._ExecutorManagerThread, "terminate_broken")
@@ -141,35 +119,23 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
 
         `why` is loky's exception; or in concurrent.futures, lines for the cause of its own, or None.
         """
-        sentences = _explain_deaths(list(thread.processes.values()))
+        dead = [worker for worker in list(thread.processes.values()) if connection.wait([worker.sentinel], 0)]
+        for worker in dead:
+            worker.join(1)  # its pipes close a moment before its exit code is known
+        sentences = [said for each in dead if (said := failures.explain_death(each.pid, each.exitcode or 0))]
         for item in list(thread.pending_work_items.values()):
-            if type(item.fn) is Task:
-                item.fn.answered(False, None, 0)
-        if sentences:
-            if loky:
-                why.args = ("\n\n".join([*sentences, str(why)]),)
-            else:
-                why = [*(why or ()), failures.as_frame(" ".join(sentences))]
+            calls.answered(hooks, item.fn, False, None)
+        if sentences and loky:
+            why.args = ("\n\n".join([*sentences, str(why)]),)
+        elif sentences:
+            why = [*(why or ()), failures.as_frame(" ".join(sentences))]
         return proceed(thread, why)
 
 
-def _explain_deaths(workers: list[Any]) -> list[str]:
-    """Say which portable item each dead worker was running."""
-    ended = wait([worker.sentinel for worker in workers], 0)
-    sentences = []
-    for worker in workers:
-        if worker.sentinel in ended:
-            worker.join(1)  # its pipes close a moment before its exit code is known
-            sentences.append(failures.explain_death(worker.pid, worker.exitcode or 0))
-    return [sentence for sentence in sentences if sentence]
-
-
-def _renew_if_outdated(hooks: Hooks, executor: Any, batch: Work) -> None:
+def _renew_if_outdated(hooks: Hooks, executor: Any, first_item: dict[str, object]) -> None:
     """Replace joblib's workers for a portable call, if they hold a module as it was before a reload."""
-    chunk = chunk_in(batch)
     is_free = hasattr(executor, "_resize") and not executor._pending_work_items  # another call may still be running
-    found = search([chunk.function, *chunk.arguments()], width=100) if is_free and any_portable() else None
-    if found and found.is_portable and hooks.retires_workers(executor._call_queue):
+    if is_free and calls.holds_portable_code(first_item, width=100) and hooks.retires_workers(executor._call_queue):
         size = executor._max_workers
         try:
             executor._resize(0)
@@ -177,7 +143,7 @@ def _renew_if_outdated(hooks: Hooks, executor: Any, batch: Work) -> None:
             executor._max_workers = size  # the submission starts them
 
 
-def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
+def _hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
     """Send a portable method as its function. loky would send its name, which may by now mean another, or none."""
     by_name = reduction._dispatch_table[MethodType]
 
@@ -189,7 +155,7 @@ def hook_loky_methods(hooks: Hooks, reduction: Any) -> None:
     hooks.patches.set_item(reduction._dispatch_table, MethodType, reduce)
 
 
-def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> None:
+def _watch_results(hooks: Hooks, executor: Any, route: Route) -> None:
     """Stand between the executor's thread and its pipe of results, by replacing `recv` on that one connection.
 
     Before the thread gets a result, the task's output is delivered, its surroundings hear of the answer, and the guard
@@ -197,41 +163,36 @@ def _watch_results(hooks: Hooks, module: Any, executor: Any, route: Route) -> No
     """
     # The reader will hold `receive`, so that must not hold the reader: its pipe would stay open until a collection.
     reader: Any = weakref.proxy(executor._result_queue._reader)
-    connection, pending = sys.modules[type(executor._result_queue._reader).__module__], executor._pending_work_items
-    remote_traceback = getattr(module, "_RemoteTraceback", None)  # what a worker of loky's sends as it dies
+    module, pending = sys.modules[reader.__class__.__module__], executor._pending_work_items
 
     def explain_unloadable(traceback: str) -> None:
         """Tell the guard that a worker could not load a task. Nothing says which, so each running one is a suspect."""
         running = [(item.fn, item.args, item.kwargs) for item in list(pending.values()) if item.future.running()]
         explaining.unloadable_task(hooks, route, running, traceback)
 
+    def explain_if_unsent(error: Exception) -> None:
+        """Tell the guard if a worker's error came from pickling its answer."""
+        if ", in _sendback_result\n" in (traceback := explaining.remote_traceback(error)):
+            raised = "During handling of the above exception" in traceback  # the task's own, that is
+            explaining.unpicklable_result(hooks, route, error, "exception" if raised else "result")
+
     def receive() -> Any:
         data = reader.recv_bytes()
         mailbox.catch_up()
         try:
-            item = connection._ForkingPickler.loads(data)
+            item = module._ForkingPickler.loads(data)
         except CouldNotLoad as error:
             hooks.attempt(explain_unloadable, *error.args)
             raise
         except Exception as error:
             hooks.attempt(explaining.unloadable_result, hooks, route, data, error)
             raise
-        if type(item) is remote_traceback:
+        if type(item).__name__ == "_RemoteTraceback":  # what a worker of loky's sends as it dies
             hooks.attempt(explain_unloadable, item.tb)
-        raised = getattr(item, "exception", None)
-        task = getattr(pending.get(getattr(item, "work_id", None)), "fn", None)
-        if type(task) is Task:
-            hooks.attempt(task.answered, raised is None, item.result, len(data))
-        if isinstance(raised, Exception):  # and not the stop button
-            hooks.attempt(_explain_if_unsent, hooks, route, raised)
+        elif work := pending.get(getattr(item, "work_id", None)):  # a worker that is leaving sends its id
+            calls.answered(hooks, work.fn, item.exception is None, item.result, len(data))
+            if isinstance(item.exception, Exception):  # and not the stop button
+                hooks.attempt(explain_if_unsent, item.exception)
         return item
 
     reader.recv = receive
-
-
-def _explain_if_unsent(hooks: Hooks, route: Route, error: BaseException) -> None:
-    """Tell the guard if a worker's error came from pickling its answer."""
-    traceback = explaining.remote_traceback(error)
-    if ", in _sendback_result\n" in traceback:
-        raised = "During handling of the above exception" in traceback  # the task's own, that is
-        explaining.unpicklable_result(hooks, route, error, "exception" if raised else "result")

@@ -6,8 +6,9 @@ of a proxy, the server is sent the class again if anything that it reads has cha
 
 from __future__ import annotations
 
-import contextlib
+import sys
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from nbsafe.definitions.registry import Definition, any_portable
@@ -19,67 +20,44 @@ from nbsafe.snapshot.sending import snapshots
 from nbsafe.snapshot.sending.origin import origin_for
 from nbsafe.snapshot.sending.search import search
 
-_UPDATING = surviving("bringing a manager's server up to date", STALE_VALUES)
-
-
-class _Server:
-    """One manager's server process, and the snapshots that it was last sent."""
-
-    def __init__(self, module: Any, manager: Any, served: list[Definition]) -> None:
-        self._module, self._served = module, served
-        self._connect, self._address, self._key = manager._Client, manager._address, manager._authkey
-        self._state = manager._state  # a proxy keeps its manager alive, so this must not
-        self._sent: list[object] = []
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self._state.value == self._module.State.STARTED)
-
-    def update(self) -> None:
-        """Send the served classes if need be. A snapshot stays the same object until something in it changes."""
-        present: list[object] = [snapshots.take(origin_for(each.owner), MESSAGE, (each,)) for each in self._served]
-        if present != self._sent:
-            # The request does nothing, and the server ignores its first field. But loading that brings its values.
-            with contextlib.suppress(OSError, EOFError), self._connect(self._address, authkey=self._key) as connection:
-                self._module.dispatch(connection, [each.obj for each in self._served], "dummy")
-            self._sent = present
-
 
 class _Servers(ProcessState):
     def __init__(self) -> None:
-        self.by_address: weakref.WeakValueDictionary[Any, _Server] = weakref.WeakValueDictionary()
-        self.by_manager: weakref.WeakKeyDictionary[Any, _Server] = weakref.WeakKeyDictionary()
+        # By manager: the portable definitions that it serves, and the snapshots of them that it was last sent.
+        self.served: weakref.WeakKeyDictionary[Any, tuple[list[Definition], list[object]]] = weakref.WeakKeyDictionary()
 
 
-def update_servers() -> None:
-    """Bring every server up to date. Call this before a parallel call, since its tasks may use any proxy."""
-    if servers := _Servers.here().by_address:
-        with _UPDATING:
-            for server in list(servers.values()):
-                if server.is_running:
-                    server.update()
+def update_servers(address: object = None) -> None:
+    """Bring one server up to date, or else all. Call this before a parallel call, since its tasks may use any proxy."""
+    for manager, (served, sent) in list(_Servers.here().served.items()):
+        if served and address in (None, manager._address):
+            with surviving("bringing a manager's server up to date", STALE_VALUES):
+                _update(manager, served, sent)
+
+
+def _update(manager: Any, served: list[Definition], sent: list[object]) -> None:
+    """Send the served classes if need be. A snapshot stays the same object until something in it changes."""
+    module = sys.modules[type(manager._state).__module__]
+    if manager._state.value == module.State.STARTED:
+        present = [snapshots.take(origin_for(each.owner), MESSAGE, (each,)) for each in served]
+        if present != sent:
+            # The request does nothing, and the server ignores its first field. But loading that brings its values.
+            with suppress(OSError, EOFError), manager._Client(manager._address, authkey=manager._authkey) as server:
+                module.dispatch(server, [each.obj for each in served], "dummy")
+            sent[:] = present
 
 
 def hook_managers(hooks: Hooks, module: Any) -> None:
-    def update(address: object) -> None:
-        if (server := _Servers.here().by_address.get(address)) and server.is_running:
-            server.update()
-
-    @hooks.around(module.BaseManager, "start", risk=STALE_VALUES)
-    def start(proceed: Proceed, manager: Any, /, *args: Any, **named: Any) -> Any:
-        result = proceed(manager, *args, **named)
-        makers = [entry[0] for entry in manager._registry.values()]
-        if any_portable() and (served := search(makers).definitions):
-            servers = _Servers.here()
-            servers.by_address[manager._address] = servers.by_manager[manager] = _Server(module, manager, served)
-        return result
-
-    @hooks.around(module.BaseManager, "_create", risk=STALE_VALUES)
+    @hooks.around(module.BaseManager, "_create")
     def create(proceed: Proceed, manager: Any, /, *args: Any, **named: Any) -> Any:
-        update(manager._address)
+        """Note what a manager serves as it makes its first object. One that has only connected has no `_process`."""
+        served = _Servers.here().served
+        if manager not in served and hasattr(manager, "_process") and any_portable():
+            served[manager] = search([maker for maker, *_ in manager._registry.values()]).definitions, []
+        update_servers(manager._address)
         return proceed(manager, *args, **named)
 
-    @hooks.around(module.BaseProxy, "_callmethod", risk=STALE_VALUES)
+    @hooks.around(module.BaseProxy, "_callmethod")
     def call_method(proceed: Proceed, proxy: Any, /, *args: Any, **named: Any) -> Any:
-        update(proxy._token.address)
+        update_servers(proxy._token.address)
         return proceed(proxy, *args, **named)

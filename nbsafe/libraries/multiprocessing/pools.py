@@ -16,13 +16,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.hooks.faults import surviving
 from nbsafe.libraries import calls
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
-from nbsafe.libraries.launch import Launch
-from nbsafe.libraries.multiprocessing import picklers
-from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, PoolWorkers, hook_ending
-from nbsafe.libraries.multiprocessing.processes import pool_launcher, runs_this_python, start_method_named
+from nbsafe.libraries.hooks import Hooks, Proceed, Stop, setting
+from nbsafe.libraries.multiprocessing import picklers, processes
+from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, hook_ending
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import residents
@@ -34,68 +31,70 @@ _NO_KEYWORDS: dict[str, object] = {}
 
 
 def hook_pool(hooks: Hooks, module: Any) -> None:
-    # By the pool's queue of tasks. Weak at both ends, since the workers refer to that queue.
-    workers_of: weakref.WeakKeyDictionary[Any, weakref.ref[PoolWorkers]] = weakref.WeakKeyDictionary()
+    # By the pool's queue of tasks, which stands for the pool. Weak at both ends, since the pipes refer to that queue.
+    pipes_of: weakref.WeakKeyDictionary[Any, weakref.ref[PoolPipes]] = weakref.WeakKeyDictionary()
     connection = sys.modules[f"{module.__package__}.connection"]
-    read_arguments = pool_launcher(hooks, "Pool", hangs=True)
+    hook_ending(hooks, module)
 
-    def launch(tasks: Any, results: Any, initializer: Any, initargs: Any, task_limit: Any, *rest: Any) -> Launch:
-        workers = workers_of[tasks]() if tasks in workers_of else None
-        return read_arguments(tasks, results, initializer, initargs)._replace(
-            equip=workers.equip if workers else None, replaces_workers=bool(task_limit)
-        )
+    def launch(tasks: Any, results: Any, initializer: Any, initargs: Any, limit: Any, *rest: Any) -> processes.Launch:
+        objects, pipes = processes.initializer_objects(initializer, initargs), tasks in pipes_of and pipes_of[tasks]()
+        equip = pipes.equip if pipes else None
+        return processes.Launch("Pool", objects, tasks, is_new=False, replaces_workers=bool(limit), equip=equip)
 
     hooks.launchers[module.worker] = launch
-    hook_ending(hooks, module)
 
     def route_of(pool: Any, call: str) -> Route | None:
         """Describe a call on this pool. None for a pool of threads, and for one that takes no more tasks."""
         if isinstance(pool, module.ThreadPool) or pool._state not in (module.INIT, module.RUN):
             return None
-        method = start_method_named(pool._ctx.get_start_method())
-        is_stock = type(pool._inqueue).__name__ == "SimpleQueue"  # joblib's has a pickler of its own
+        method, queue = processes.start_method_named(pool._ctx.get_start_method()), pool._inqueue
+        is_stock = type(queue).__name__ == "SimpleQueue"  # joblib's has a pickler of its own
         pickler, trial = picklers.of_messages(connection) if is_stock else picklers.Pickling("pickle", None)
-        reports = (pool._state == module.INIT or pool._inqueue in workers_of) and runs_this_python(module, method)
-        return Route(
-            call,
-            pickler,
-            method,
-            pool._inqueue,
-            hangs=True,
-            reports=reports,
-            trial=trial,
-            surrounds_tasks=True,
-            workers=pool._processes,
-        )
+        reports = (pool._state == module.INIT or queue in pipes_of) and processes.runs_this_python(module, method)
+        route = Route(call, pickler, method, queue, hangs=True, reports=reports, trial=trial, surrounds_tasks=True)
+        return route._replace(workers=pool._processes)
+
+    # The constructor calls this after the queues exist, and before it hands their ends to the pool's threads.
+    @hooks.around(module.Pool, "_repopulate_pool")
+    def populate(proceed: Proceed, pool: Any) -> Any:
+        if pool._state == module.INIT and (route := route_of(pool, "Pool")):
+            processes.announce_pool(hooks, route, pool._ctx, pool._initializer, pool._initargs)
+            pipes_of[route.pool] = weakref.ref(PoolPipes(hooks, module, route, pool))
+        return proceed(pool)
 
     def hook_map(name: str) -> None:
         is_lazy, is_async = name.startswith("imap"), name.endswith("_async")
+        waits = not (is_lazy or is_async)  # the notebook cannot run until the map ends, so no value can change
 
-        @hooks.around(module.Pool, name, risk=STALE_VALUES)
+        @hooks.around(module.Pool, name)
         def map_(proceed: Proceed, pool: Any, /, func: Any, iterable: Any, *rest: Any, **named: Any) -> Any:
             route = route_of(pool, f"Pool.{name.removesuffix('_async')}")
             if route is None or (type(iterable) in _CONTAINERS and not iterable):
                 return proceed(pool, func, iterable, *rest, **named)
-            sweep, call = Sweep(is_lazy=is_lazy, is_awaited=not is_async), None
             if not is_lazy and not hasattr(iterable, "__len__"):
-                iterable = _drawn(iterable)
-            try:
-                call = _begin_map(hooks, route, sweep, func, iterable, waits=not (is_lazy or is_async))
-            except Stop:
-                raise
-            except Exception:  # handled here, since the pool must get the list and not a spent generator
-                with surviving("taking a map's values", STALE_VALUES if any_portable() else ""):
-                    raise
-            with setting(calls.outer_call, call):
-                if is_lazy or is_async:
-                    return proceed(pool, func, iterable, *rest, **named)
-                with sweep:
-                    return proceed(pool, func, iterable, *rest, **named)
+                # Draw the items, as the pool is about to, and begin again. After a fault the pool then gets the list,
+                # and not a spent generator.
+                try:
+                    return map_(pool, func, list(iterable), *rest, **named)
+                except Exception as error:
+                    raise Stop(error) from None
+            sweep, objects = Sweep(is_lazy=is_lazy, is_awaited=not is_async), {"task": func}
+            with contextlib.suppress(Exception):  # it has no length
+                total = len(iterable)
+                sweep.total = lambda: total
+            if type(iterable) in _CONTAINERS:
+                first = next(iter(iterable))
+                objects["args"] = first if name.startswith("star") else (first,)
+            call = calls.begin(hooks, route, objects, Call(route, sweep))
+            call.must_search_arguments = False
+            call.take_values(func, () if waits else iterable, residents.of(route.pool))
+            with setting(calls.outer_call, call), sweep if waits else contextlib.nullcontext():
+                return proceed(pool, func, iterable, *rest, **named)
 
     for name in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
         hook_map(name)
 
-    @hooks.around(module.Pool, "_guarded_task_generation", risk=STALE_VALUES)
+    @hooks.around(module.Pool, "_guarded_task_generation")
     def generate(proceed: Proceed, pool: Any, result_job: int, *rest: Any) -> Any:
         """Wrap the tasks of the map whose call `map_` has left in `outer_call`."""
         call, messages = calls.take_outer_call(), proceed(pool, result_job, *rest)
@@ -104,7 +103,7 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         _keep_until_done(call, pool, result_job)
         return _with_tasks(call, messages)
 
-    @hooks.around(module.Pool, "apply_async", risk=STALE_VALUES)
+    @hooks.around(module.Pool, "apply_async")
     def apply_async(
         proceed: Proceed, pool: Any, /, func: Any, args: Any = (), kwds: Any = _NO_KEYWORDS, *rest: Any, **named: Any
     ) -> Any:
@@ -116,41 +115,6 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
         if call.is_portable and outer_call is None:
             _keep_until_done(call, pool, result._job)
         return result
-
-    # The constructor calls this after the queues exist, and before it hands their ends to the pool's threads.
-    @hooks.around(module.Pool, "_repopulate_pool")
-    def populate(proceed: Proceed, pool: Any) -> Any:
-        route = route_of(pool, "Pool")
-        if route is not None and pool._state == module.INIT:
-            workers_of[route.pool] = weakref.ref(PoolPipes(hooks, module, route, pool).workers)
-        return proceed(pool)
-
-
-def _drawn(iterable: Iterable[object]) -> list[object]:
-    """Draw the items, as the pool is about to, so that the guard can see the first."""
-    try:
-        return list(iterable)
-    except Exception as error:
-        raise Stop(error) from None
-
-
-def _begin_map(hooks: Hooks, route: Route, sweep: Sweep, function: object, items: Any, *, waits: bool) -> Call:
-    """Make a map's call, show the guard its first item, and take its values.
-
-    `waits` means that the notebook cannot run until the map ends, so that no value can change under it. The items then
-    need not be searched in advance.
-    """
-    objects = {"task": function}
-    if type(items) in _CONTAINERS:
-        first = next(iter(items))
-        objects["args"] = first if route.call == "Pool.starmap" else (first,)
-    with contextlib.suppress(Exception):  # it has no length
-        total = len(items)
-        sweep.total = lambda: total
-    call = calls.begin(hooks, route, objects, Call(route, sweep))
-    call.must_search_arguments = False
-    call.take_values(function, () if waits else items, residents.of(route.pool))
-    return call
 
 
 def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:

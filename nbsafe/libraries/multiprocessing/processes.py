@@ -1,8 +1,10 @@
 """The adapter for `Process.start`, in multiprocessing and in its fork, multiprocess. It runs in the kernel.
 
 Every pool starts its workers this way, and so do PyTorch's `DataLoader` and many others. So this is where nbsafe learns
-what a new process is given and what it inherits. A library's adapter says which arguments of its worker function are
-the user's, by putting a function in `hooks.launchers`.
+what a new process is given, and what it inherits.
+
+A library starts its workers with a function of its own, and the user's objects are somewhere among the arguments. Its
+adapter says where, by putting in `hooks.launchers` a function that takes the same arguments and gives a `Launch`.
 
 A forked process inherits its target. A spawned one loads it from a pickle, which `reduction.dump` writes inside
 `start`.
@@ -11,22 +13,18 @@ A forked process inherits its target. A spawned one loads it from a pickle, whic
 from __future__ import annotations
 
 import io
-import operator
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbsafe.definitions.registry import any_portable
-from nbsafe.hooks.faults import surviving
-from nbsafe.libraries import pickles
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
-from nbsafe.libraries.launch import Launch, Launcher
+from nbsafe.libraries.hooks import Hooks, Proceed, setting
 from nbsafe.libraries.listener import Objects
 from nbsafe.libraries.multiprocessing import managers, picklers, unloadable
+from nbsafe.libraries.multiprocessing.in_workers import load_process
 from nbsafe.libraries.multiprocessing.unloadable import LoadWatch
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.call import Call
@@ -37,50 +35,82 @@ from nbsafe.snapshot.sending.residents import keep_current
 from nbsafe.snapshot.sending.search import search
 from nbsafe.tasks import surroundings
 
-_PIPE_SIZE = 65536
-_WINDOWS_PIPE_SIZE = 4096
 # The attributes that every `Process` has. Any other is the user's.
 _BOOKKEEPING = {"_identity", "_config", "_parent_pid", "_parent_name", "_popen", "_closed", "_name"}
 _BOOKKEEPING |= {"_target", "_args", "_kwargs"}
 
-
-class _Spawning(NamedTuple):
-    """What `start` tells `dump` about the process that it is pickling."""
-
-    process: object
-    wrap: Callable[[object, str], object]  # gives what to pickle in its place
-    route: Route | None  # None for a pool's later workers, which start on a thread that an exception would end
+# What `start` tells `dump`: the process, what to load ahead of it, and the pipe on which it reports how loading went.
+_spawning: ContextVar[tuple[object, object, object]] = ContextVar("nbsafe_spawning", default=(None, None, None))
 
 
-_spawning: ContextVar[_Spawning | None] = ContextVar("nbsafe_spawning", default=None)
+class Launch(NamedTuple):
+    """What a process is started for, in terms of the user's own objects."""
+
+    call: str
+    objects: Objects
+    pool: object | None = None
+    hangs: bool = False  # the notebook would wait for ever if the process could not load them
+    is_new: bool = True  # False if the guard has seen them already, with a sibling or as their pool was made
+    replaces_workers: bool = False  # each worker retires after some tasks
+    is_sent_code: bool = True  # False if it only ever runs what it was started with
+    equip: Callable[[Any], object] | None = None  # is given the process before it starts
 
 
-def hook_process(hooks: Hooks, module: Any) -> None:
-    unloadable.hook_channels(hooks, module.__package__)
+def hook_process(hooks: Hooks, context: Any) -> None:
+    reduction = context.reduction
+    by_value.extend(hooks.patches, reduction.ForkingPickler)
 
-    @hooks.around(module.BaseProcess, "start", risk=STALE_VALUES)
+    @hooks.around(context.process.BaseProcess, "start")
     def start(proceed: Proceed, process: Any) -> None:
         """Check what the process is given, note what it inherits, start it, and note who may come to wait for it."""
         managers.update_servers()
-        method, launch = start_method_of(process), _launch_of(hooks, process)
+        method, launch, watch = start_method_of(process), _launch_of(hooks, process), None
         route = route_of_start(launch.call, type(process), method, launch.pool)._replace(hangs=launch.hangs)
-        if launch.first and launch.objects and not launch.reported:
+        if launch.is_new and launch.objects:
             hooks.departing(route, launch.objects)
         surroundings.note_start(process, route, has_initializer="initializer" in launch.objects)
-        if launch.first and "initializer" in launch.objects and any_portable():
-            keep_current(launch.pool, launch.objects["initargs"], initializer=launch.objects["initializer"])
-        has_nbsafe = runs_this_python(module, method)
+        has_nbsafe = runs_this_python(context, method)
         if launch.equip is not None and has_nbsafe:
             launch.equip(process)
-        watch, waited_on = None, _channels_of(process, launch)
         if method == "fork":
             _fork(proceed, process, launch)
+        elif launch.objects:
+            watch = LoadWatch(hooks, route, launch.objects, context.__package__)
+            _spawn(hooks, proceed, process, route, launch.objects, watch, has_nbsafe)
         else:
-            watch = _spawn(hooks, proceed, process, launch, route, has_nbsafe=has_nbsafe)
-        unloadable.note_holder(process, waited_on, watch)
+            proceed(process)
         if launch.pool is not None:
-            hooks.started_pools.add(launch.pool)
-            hooks.workers_started(launch.pool, method, _has_ended(process))
+            hooks.workers_started(launch.pool, method, unloadable.has_ended(process))
+        elif launch.call == "Process.start":  # libraries watch their own processes
+            unloadable.note_holder(hooks, process, launch.objects, watch)
+
+    @hooks.around(reduction, "dump")
+    def dump(proceed: Proceed, /, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
+        """Put the process's pickle inside another, so that the child reads all of it before it loads any.
+
+        `start` blocks for good if the child dies with part of a large pickle still in the pipe. And this way the child
+        can catch the error, and report it.
+        """
+        process, set_up, report = _spawning.get()
+        if process is not None and obj is process:
+            proceed((set_up, process), inner := io.BytesIO(), *rest, **named)
+            obj = OnLoad(load_process, report, reduction.pickle.loads, inner.getvalue())
+        return proceed(obj, file, *rest, **named)
+
+
+def _launch_of(hooks: Hooks, process: Any) -> Launch:
+    """Say what a process is being started for: a library's workers, or else the user's own target."""
+    for worker_function, launcher in hooks.launchers.items():
+        if process._target is worker_function:
+            launch: Launch = launcher(*process._args, **process._kwargs)
+            return launch
+    objects: Objects = {}
+    if process._target is not None:
+        objects.update(task=process._target, args=process._args, kwargs=process._kwargs)
+    if not type(process).__module__.startswith(("multiprocessing.", "multiprocess.")):
+        objects["process"] = type(process)
+    objects.update({f"process.{name}": value for name, value in vars(process).items() if name not in _BOOKKEEPING})
+    return Launch("Process.start", objects, hangs=bool(unloadable.channels_in(objects)))
 
 
 def _fork(start: Proceed, process: Any, launch: Launch) -> None:
@@ -92,122 +122,52 @@ def _fork(start: Proceed, process: Any, launch: Launch) -> None:
         start(process)
 
 
-def _spawn(hooks: Hooks, start: Proceed, process: Any, launch: Launch, route: Route, *, has_nbsafe: bool) -> LoadWatch:
-    """Start a process that loads its target from a pickle. Give the watch that will hear whether it could.
-
-    The pickle is written deep inside `start`, so the hook on `reduction.dump` is told what to do through `_spawning`.
-    """
-    call, watch = Call(route), LoadWatch(hooks, route, launch.objects)
-    closures = search(launch.objects.values()).functions if call.take_values(*launch.objects.values()) else []
-    if launch.call == "Process.start" and process._target is not None:
-        _share_arguments(call, process)
-    # A `Pool` tries again, and then its workers report for themselves.
-    is_watched = has_nbsafe and launch.objects and not (launch.pool and launch.hangs)
-
-    def wrap(obj: object, package: str) -> object:
-        if closures:
-            obj = OnLoad(operator.getitem, (_with_set_up(closures[0]), obj), 1)
-        return watch.wrap(obj, package) if is_watched else obj
-
+def _spawn(
+    hooks: Hooks, start: Proceed, process: Any, route: Route, objects: Objects, watch: LoadWatch, has_nbsafe: bool
+) -> None:
+    """Start a process that loads the user's objects from a pickle, with their present values."""
+    call, set_up = Call(route), None
+    # A library may pickle a closure itself, with cloudpickle, as vector environments do. That meets no tag:
+    #
+    #     Process(target=CloudpickleWrapper(lambda: gym.make("Lane-v0")))     # registered in a portable cell
+    #
+    # So an empty function with the same globals goes ahead, to bring the set-up cells and registrations.
+    if call.take_values(*objects.values()) and (closures := search(objects.values()).functions):
+        set_up = by_value.within_closure(FunctionType((lambda: None).__code__, closures[0].__globals__))
+    if route.call == "Process.start" and process._target is not None:
+        # The target becomes a `Task` only if an argument is part of its globals too. `start` deletes all three.
+        work = target, args, kwargs = process._target, process._args, process._kwargs
+        task = call.task(work, target, [*args, *kwargs.values()])
+        if task is not None and task.pickled_work is not work:
+            process._target, process._args, process._kwargs = task, (), {}
     try:
-        with call, watch, setting(_spawning, _Spawning(process, wrap, route if launch.first else None)):
+        with call, watch.childs_end, setting(_spawning, (process if has_nbsafe else None, set_up, watch.childs_end)):
             start(process)
     except Exception as error:
-        hooks.cannot_pickle(route, launch.objects, error)
+        hooks.cannot_pickle(route, objects, error)
         raise
-    call.keep_files_until(_has_ended(process))
-    return watch
-
-
-def _with_set_up(closure: FunctionType) -> object:
-    """Give what brings a new process the set-up cells and registrations of this closure's notebook.
-
-    A library may pickle the closure itself, with cloudpickle, as vector environments do. That meets no tag:
-
-        Process(target=CloudpickleWrapper(lambda: gym.make("Lane-v0")))     # registered in a portable cell
-    """
-    return by_value.within_closure(FunctionType((lambda: None).__code__, closure.__globals__))
-
-
-def _share_arguments(call: Call, process: Any) -> None:
-    """Make the target a `Task`, but only if an argument is part of its globals too. `start` deletes all three."""
-    work = target, args, kwargs = process._target, process._args, process._kwargs
-    task = call.task(work, target, [*args, *kwargs.values()])
-    if task is not None and task.pickled_work is not work:
-        process._target, process._args, process._kwargs = task, (), {}
-
-
-def hook_reduction(hooks: Hooks, reduction: Any) -> None:
-    by_value.extend(hooks.patches, reduction.ForkingPickler)
-
-    @hooks.around(reduction, "dump")
-    def dump(proceed: Proceed, /, obj: object, file: Any, *rest: Any, **named: Any) -> Any:
-        """Look at the pickle before it goes. `start` blocks for good if the child dies before it has read it all."""
-        spawning = _spawning.get()
-        if spawning is not None and obj is spawning.process:
-            obj = spawning.wrap(obj, reduction.__package__)
-        if spawning is None or (route := spawning.route) is None:
-            return proceed(obj, file, *rest, **named)
-        is_buffer = isinstance(file, io.BytesIO)  # on Windows it is the pipe itself, and the child has started
-        buffer = file if is_buffer else io.BytesIO()
-        offset = buffer.tell()
-        proceed(obj, buffer, *rest, **named)
-        names: Objects = {}
-        with surviving("reading a new process's pickle"):
-            is_large = buffer.tell() > (_PIPE_SIZE if is_buffer else _WINDOWS_PIPE_SIZE)
-            would_hang = route.hangs or (route.start_method == "spawn" and is_large)
-            names = pickles.notebook_objects(memoryview(buffer.getvalue())[offset:]) if would_hang else {}
-        hooks.sending_names(route._replace(hangs=True), names)
-        if not is_buffer:
-            try:
-                file.write(buffer.getvalue())
-            except OSError as error:
-                raise Stop(error) from None
-        return None
-
-
-def _launch_of(hooks: Hooks, process: Any) -> Launch:
-    """Say what a process is being started for: a library's pool, or else the user's own target."""
-    target = process._target
-    for worker_function, launcher in hooks.launchers.items():
-        if target is worker_function:
-            return launcher(*process._args, **process._kwargs)
-    objects: dict[str, object] = {}
-    if target is not None:
-        objects.update(task=target, args=process._args, kwargs=process._kwargs)
-    if not type(process).__module__.startswith(("multiprocessing.", "multiprocess.")):
-        objects["process"] = type(process)
-    objects.update({f"process.{name}": value for name, value in vars(process).items() if name not in _BOOKKEEPING})
-    launch = Launch("Process.start", objects)
-    return launch._replace(hangs=bool(_channels_of(process, launch)))
-
-
-def _channels_of(process: Any, launch: Launch) -> list[object]:
-    """Give the queues and pipes on which the notebook may wait for a process. Libraries watch their own processes."""
-    given = [*process._args, *process._kwargs.values(), *launch.objects.values()]
-    return list(filter(unloadable.is_channel, given)) if launch.call == "Process.start" else []
-
-
-def _has_ended(process: Any) -> Callable[[], bool]:
-    """Give a function that says whether the process has been seen to end, or has been dropped.
-
-    Not by `exitcode`: that reaps the child, and would race with a `join` on another thread.
-    """
-    popen = weakref.ref(process._popen)
-    return lambda: getattr(popen(), "returncode", 0) is not None
+    watch.start()
+    call.keep_files_until(unloadable.has_ended(process))
 
 
 # For other adapters
 
 
-def pool_launcher(hooks: Hooks, call: str, *, hangs: bool = False, reported: bool = False) -> Launcher:
-    """Give the launcher for the worker function of a `Pool` or an executor, whose first four arguments are alike."""
+def initializer_objects(initializer: object, initargs: object) -> Objects:
+    """Give the user's objects that a pool's workers start with, as the guard names them."""
+    return {} if initializer is None else {"initializer": initializer, "initargs": initargs}
 
-    def launch(tasks: object, results: object, initializer: object, initargs: object, *_: object) -> Launch:
-        objects = {} if initializer is None else {"initializer": initializer, "initargs": initargs}
-        return Launch(call, objects, tasks, hangs, first=tasks not in hooks.started_pools, reported=reported)
 
-    return launch
+def announce_pool(hooks: Hooks, route: Route, context: Any, initializer: object, initargs: object) -> None:
+    """Show the guard a new pool's initializer, and have later tasks keep current what that leaves in the workers.
+
+    Call this before the pool's first task is checked: the initializer may give workers what that task needs.
+    """
+    if initializer is not None:
+        start = route_of_start(route.call.partition(".")[0], context.Process, route.start_method, route.pool)
+        hooks.departing(start._replace(hangs=route.hangs), initializer_objects(initializer, initargs))
+        if any_portable():
+            keep_current(route.pool, initargs, initializer=initializer)
 
 
 def route_of_start(call: str, process_class: type, method: StartMethod, pool: object | None) -> Route:
@@ -222,12 +182,9 @@ def start_method_named(name: str) -> StartMethod:
 
 
 def start_method_of(process: Any) -> StartMethod:
+    """Give a process's own start method, or else its package's default. Asking fixes that, as starting is about to."""
     name = getattr(process, "_start_method", None)
-    if name is None:
-        is_dills = any(base.__module__ == "multiprocess.process" for base in type(process).__mro__)
-        package = "multiprocess" if is_dills else "multiprocessing"
-        name = sys.modules[package].get_start_method()  # fixes the default, as starting is about to
-    return start_method_named(name)
+    return start_method_named(name or sys.modules[picklers.package_of(type(process))].get_start_method())
 
 
 def runs_this_python(module: Any, method: StartMethod) -> bool:

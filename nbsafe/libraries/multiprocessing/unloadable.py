@@ -3,8 +3,8 @@
     Process(target=unmarked, args=(queue,)).start()     # under spawn, it dies at once
     queue.get()                                         # and without nbsafe, this waits for ever
 
-`start` returns before the target is loaded. So the process's pickle begins with one end of a pipe (see in_workers.py),
-and a `LoadWatch` waits at the other.
+`start` returns before the target is loaded. So the process is given one end of a pipe on which to say how that went
+(see `load_process` in in_workers.py), and a `LoadWatch` waits at the other.
 
 A channel is a queue, a pipe or an event, and its holders are the processes that were given it. A wait with no time
 limit raises an error once a holder has failed to load, there is nothing to receive, and no other holder is running.
@@ -13,186 +13,133 @@ limit raises an error once a holder has failed to load, there is nothing to rece
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from nbsafe.hooks.state import ProcessState
 from nbsafe.libraries.hooks import Hooks, Proceed, Stop
 from nbsafe.libraries.listener import Objects
-from nbsafe.libraries.multiprocessing.in_workers import Loading
-from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.route import Route
 
-# Set by the adapter of a library that would wait for ever for the process that it is starting.
+_SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")  # the channels that are neither queues nor connections
+_PAUSE = 0.002  # seconds
+
+# Set by the adapter of a library that would wait for ever for the process that it is starting. It is given the error.
 when_unloadable: ContextVar[Callable[[BaseException], None] | None] = ContextVar("nbsafe_unloadable", default=None)
 
 
-class LoadWatch:
-    """Waits, on a thread, to hear whether one process could load its target. Use it in a `with` around `start`."""
+class LoadWatch(threading.Thread):
+    """Waits to hear whether one process could load its objects, and has the guard explain if it could not.
 
-    def __init__(self, hooks: Hooks, route: Route, objects: Objects) -> None:
-        self._hooks, self._route, self._objects = hooks, route, objects
-        self._fail = when_unloadable.get()
-        self._started = threading.Event()
-        self._theirs: Any = None
-        self.is_loading = False
-        self.refusal: BaseException | None = None  # for whoever waits for the process, if it could not load
+    Start it once the process has started. It is alive for as long as that is loading.
+    """
 
-    def wrap(self, process: object, package: str) -> object:
-        """Give what to pickle in place of the process. Arguments are loaded in order, so `Loading` is there first."""
-        ours, self._theirs = importlib.import_module(f"{package}.connection").Pipe()
-        threading.Thread(target=self._listen, args=(ours,), name="nbsafe-process-start", daemon=True).start()
-        self.is_loading = True
-        return OnLoad(Loading.finish, OnLoad(Loading, self._theirs), process)
+    def __init__(self, hooks: Hooks, route: Route, objects: Objects, package: str) -> None:
+        ours, self.childs_end = importlib.import_module(f"{package}.connection").Pipe()
+        self.error: BaseException | None = None  # for whoever waits for the process
+        arguments = hooks, route, objects, ours, when_unloadable.get()  # a thread drops these as it ends
+        super().__init__(target=self._listen, args=arguments, name="nbsafe-process-start", daemon=True)
 
-    def _listen(self, ours: Any) -> None:
-        with ours:
-            raised = None
-            with contextlib.suppress(EOFError, OSError):  # it never started, or was ended
-                raised = ours.recv()
-            if raised is not None:
-                self._explain(raised)
-            self._objects, self._fail = {}, None
-            self._started.wait()
-            self.is_loading = False
-
-    def _explain(self, raised: str) -> None:
-        """`raised` is the name of the exception's class."""
-        route = self._route._replace(hangs=self._route.hangs or self._fail is not None)
-        self.refusal = self._hooks.cannot_load(route, self._objects, raised) or RuntimeError(
-            f"a new process could not load its task: that raised {raised}"
-        )
-        if self._fail is not None:
-            self._hooks.attempt(self._fail, self.refusal)
-
-    def __enter__(self) -> LoadWatch:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._theirs is None:
-            self._objects = {}
-        else:
-            self._theirs.close()
-        self._started.set()
-
-
-# Channels
-
-
-_SIGNALS = ("Event", "Barrier", "AutoProxy[Queue]")
-_PAUSE = 0.002  # seconds
-
-
-class _Holder(NamedTuple):
-    is_running: Callable[[], bool]
-    watch: LoadWatch | None  # None if it was forked
+    def _listen(self, hooks: Hooks, route: Route, objects: Objects, ours: Any, fail: Any) -> None:
+        with ours, contextlib.suppress(EOFError, OSError):  # the process was ended first
+            if raised := ours.recv():
+                explained = hooks.cannot_load(route._replace(hangs=route.hangs or bool(fail)), objects, raised)
+                self.error = explained or RuntimeError(f"a new process could not load its task: that raised {raised}")
+                if fail:
+                    hooks.attempt(fail, self.error)
 
 
 class _Channels(ProcessState):
     def __init__(self) -> None:
-        self.holders: weakref.WeakKeyDictionary[Any, list[_Holder]] = weakref.WeakKeyDictionary()
+        # By what the notebook waits on. For each holder: whether it has ended, and its watch unless it was forked.
+        self.holders: weakref.WeakKeyDictionary[Any, list[tuple[Callable[[], bool], LoadWatch | None]]]
+        self.holders = weakref.WeakKeyDictionary()
         self.other_ends: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-        self.in_doubt: dict[int, weakref.ref[Any]] = {}  # by id: a holder is loading, or has failed to
 
 
-def is_channel(argument: object) -> bool:
-    package, _, module = str(type(argument).__module__).partition(".")
-    is_waited_on = module in ("queues", "connection") or type(argument).__name__ in _SIGNALS
-    return package in ("multiprocessing", "multiprocess") and is_waited_on
+def has_ended(process: Any) -> Callable[[], bool]:
+    """Give a function that says whether the process has ended, and that does not keep it or its descriptors.
 
-
-def note_holder(process: Any, channels: Iterable[object], watch: LoadWatch | None) -> None:
-    """Note that a process has just been started with these channels. The notebook waits on a pipe's other end."""
-    state = _Channels.here()
-    for given in channels:
-        holder = _Holder(functools.partial(_is_running, weakref.ref(process._popen)), watch)
-        channel = state.other_ends[given]() if given in state.other_ends else given
-        if channel is None:
-            continue
-        earlier = [each for each in state.holders.get(channel, ()) if _has_failed(each) or each.is_running()]
-        state.holders[channel] = [*earlier, holder]
-        if watch is not None:
-            state.in_doubt[id(channel)] = weakref.ref(channel, functools.partial(state.in_doubt.pop, id(channel)))
-
-
-def _is_running(popen: Callable[[], Any]) -> bool:
-    """Whether the process behind a weak reference to its `Popen` is still running.
-
-    Not by `is_alive`: that reaps the child, and would race with a `join` on another thread.
+    Not by `exitcode` or `is_alive`: those reap the child, and would race with a `join` on another thread.
     """
     from multiprocessing.connection import wait
 
-    try:
-        return getattr(found := popen(), "returncode", 0) is None and not wait([found.sentinel], 0)
-    except (OSError, ValueError):  # it has been joined and closed meanwhile
-        return False
+    reference = weakref.ref(process._popen)
+
+    def check() -> bool:
+        with contextlib.suppress(OSError, ValueError):  # it has been joined and closed meanwhile
+            return (popen := reference()) is None or popen.returncode is not None or bool(wait([popen.sentinel], 0))
+        return True
+
+    return check
 
 
-def _has_failed(holder: _Holder) -> bool:
-    return holder.watch is not None and holder.watch.refusal is not None
+def channels_in(objects: Any) -> list[Any]:
+    """Give the queues, pipes and events among a process's arguments and attributes."""
+    channels = []
+    for each in (*objects.get("args", ()), *objects.get("kwargs", {}).values(), *objects.values()):
+        package, _, module = str(type(each).__module__).partition(".")
+        is_waited_on = module in ("queues", "connection") or type(each).__name__ in _SIGNALS
+        if is_waited_on and package in ("multiprocessing", "multiprocess"):
+            channels.append(each)
+    return channels
 
 
-def _wait_while_in_doubt(channel: object, is_ready: Callable[[Any], bool]) -> None:
-    """Return once the real wait cannot hang on a failed holder. Raise that holder's error if it would."""
-    state = _Channels.here()
-    while True:
-        holders = state.holders.get(channel, [])
-        running = [each for each in holders if each.is_running()]
-        is_loading = any(each.watch and each.watch.is_loading for each in running)
-        refusal = next((each.watch.refusal for each in holders if each.watch and _has_failed(each)), None)
-        if refusal is None and not is_loading:
-            state.in_doubt.pop(id(channel), None)
-            return
-        if is_ready(channel):  # asked last, since a process may answer just before it ends
-            return
-        if refusal is not None and not running:
-            state.holders[channel] = []
-            raise Stop(refusal)
+def hook_pipe(hooks: Hooks, module: Any) -> None:
+    """Link a pipe's two ends. A process is given one, and the notebook waits on the other."""
+
+    @hooks.around(module, "Pipe")
+    def pipe(proceed: Proceed, *args: Any, **named: Any) -> Any:
+        first, second = ends = proceed(*args, **named)
+        _Channels.here().other_ends.update({first: weakref.ref(second), second: weakref.ref(first)})
+        return ends
+
+
+def note_holder(hooks: Hooks, process: Any, objects: Objects, watch: LoadWatch | None) -> None:
+    """Note that a process has just been started with these objects, and hook the waits on the channels among them.
+
+    Every `get` and `recv` with no time limit comes down to a connection's `_recv_bytes`.
+    """
+    holders, other_ends = _Channels.here().holders, _Channels.here().other_ends
+
+    def hold(waited_on: Any, method: str, is_ready: Callable[[Any], bool]) -> None:
+        earlier = [(ended, each) for ended, each in holders.get(waited_on, ()) if (each and each.error) or not ended()]
+        holders[waited_on] = [*earlier, (has_ended(process), watch)]
+        if watch is not None:
+            hooks.need(type(waited_on), method, partial(_wait, is_ready))
+
+    for channel in channels_in(objects):
+        reader = other_ends[channel]() if channel in other_ends else vars(channel).get("_reader")
+        if reader is not None:
+            hold(reader, "_recv_bytes", _can_read)
+        if type(channel).__name__ == "JoinableQueue":
+            hold(channel, "join", lambda queue: queue._unfinished_tasks._semlock._is_zero())
+        elif type(channel).__name__ == "Event":
+            hold(channel, "wait", type(channel).is_set)
+
+
+def _wait(is_ready: Callable[[Any], bool], proceed: Proceed, waited_on: Any, /, *args: Any, **named: Any) -> Any:
+    """Go on to the real wait once it cannot hang on a failed holder. Raise that holder's error if it would."""
+    holders = _Channels.here().holders
+    while watches := [watch for _, watch in holders.get(waited_on, ()) if watch and (watch.is_alive() or watch.error)]:
+        is_hopeless = all(ended() for ended, _ in holders[waited_on]) and not any(each.is_alive() for each in watches)
+        has_limit = any(each is not None for each in (*args, *named.values()))
+        if has_limit or is_ready(waited_on):  # asked last, since a process may answer just before it ends
+            break
+        if is_hopeless and (error := watches[0].error):
+            holders[waited_on] = []
+            raise Stop(error)
         time.sleep(_PAUSE)
-
-
-def hook_channels(hooks: Hooks, package: str) -> None:
-    """Hook each wait on a queue, an event or a pipe. A wait is held up only while its channel is in doubt."""
-
-    def hook_wait(cls: type, name: str, is_ready: Callable[[Any], bool], has_limit: Callable[..., bool] = bool) -> None:
-        @hooks.around(cls, name)
-        def wait(proceed: Proceed, channel: Any, /, *args: Any, **named: Any) -> Any:
-            if id(channel) in _Channels.here().in_doubt and not has_limit(*args, **named):
-                _wait_while_in_doubt(channel, is_ready)
-            return proceed(channel, *args, **named)
-
-    def hook_queues(hooks: Hooks, module: Any) -> None:
-        def has_limit(block: bool = True, timeout: float | None = None) -> bool:
-            return not block or timeout is not None
-
-        hook_wait(module.Queue, "get", lambda queue: _can_read(queue._reader), has_limit)
-        hook_wait(module.SimpleQueue, "get", lambda queue: _can_read(queue._reader))
-        hook_wait(module.JoinableQueue, "join", lambda queue: queue._unfinished_tasks._semlock._is_zero())
-
-    def hook_events(hooks: Hooks, module: Any) -> None:
-        hook_wait(module.Event, "wait", module.Event.is_set, lambda timeout=None: timeout is not None)
-
-    def hook_pipes(hooks: Hooks, module: Any) -> None:
-        hook_wait(module._ConnectionBase, "recv", _can_read)
-
-        @hooks.around(module, "Pipe")
-        def pipe(proceed: Proceed, *args: Any, **named: Any) -> Any:
-            first, second = ends = proceed(*args, **named)
-            _Channels.here().other_ends.update({first: weakref.ref(second), second: weakref.ref(first)})
-            return ends
-
-    for name, hook in {"queues": hook_queues, "synchronize": hook_events, "connection": hook_pipes}.items():
-        hooks.when_imported(f"{package}.{name}", hook)
+    return proceed(waited_on, *args, **named)
 
 
 def _can_read(connection: Any) -> bool:
-    try:
+    with contextlib.suppress(OSError):  # it is closed, as reading it will say
         return bool(connection.poll())
-    except OSError:  # it is closed, as reading it will say
-        return True
+    return True

@@ -80,7 +80,7 @@ def test_a_fault_in_the_guard_changes_no_result_and_is_only_logged(notebook, cal
 
 @pytest.mark.core
 def test_a_fault_in_putting_on_a_queue(notebook):
-    assert survives(notebook, "through_queue()", "nbsafe.libraries.multiprocessing.messages.search") == {"NB308"}
+    assert survives(notebook, "through_queue()", "nbsafe.libraries.calls.search") == {"NB308"}
 
 
 @pytest.mark.slow

@@ -194,8 +194,12 @@ def test_a_forgotten_pool_is_freed_at_once(heard):
 
 
 def test_an_initializer_that_no_worker_can_load_is_an_error_not_a_hang(heard):
-    with SPAWN.Pool(1, id, (work.Brittle(),)) as pool, pytest.raises(RuntimeError, match=r"initializer.*FileNotFound"):
+    with (
+        SPAWN.Pool(1, id, (work.Brittle(),)) as pool,
+        pytest.raises(RuntimeError, match=r"initializer fails in every worker"),
+    ):
         pool.map(abs, [-1])
+    assert heard.failures[0][1] == "FileNotFoundError"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="counts descriptors")

@@ -1,13 +1,8 @@
 import multiprocessing
-import pickle
 import threading
-from multiprocessing import reduction
 
 import pytest
 
-from nbsafe.libraries.hooks import setting
-from nbsafe.libraries.multiprocessing import processes
-from nbsafe.snapshot.route import Route
 from tests.libraries.adapters import work
 
 pytestmark = pytest.mark.core
@@ -50,27 +45,12 @@ def test_a_pickling_error_is_reported_and_raised(heard):
     assert [error for _, error in heard.failures] == [caught.value]
 
 
-def test_a_start_that_would_block_on_a_full_pipe_is_an_error(heard, stranded):
-    heard.refusal = RuntimeError("it would hang")
-    with pytest.raises(RuntimeError, match="it would hang"):
-        SPAWN.Process(target=stranded, args=(bytes(1_000_000),)).start()
-    ((departure, _),) = heard.failures
-    assert (departure.objects, departure.hangs) == ({"stranded": stranded}, True)
-
-
-def test_a_pickle_that_goes_straight_into_the_pipe_is_read_before_it_is_written(heard, stranded, tmp_path):
-    """Windows gives `dump` the pipe itself, where other systems give it a buffer."""
-    heard.refusal = RuntimeError("it would hang")
-    with (
-        setting(processes._spawning, processes._Spawning(None, None, Route("Process.start"))),
-        open(tmp_path / "pipe", "wb") as pipe,
-    ):
-        reduction.dump([stranded], pipe)
-        with pytest.raises(RuntimeError, match="it would hang"):
-            reduction.dump([stranded, bytes(5000)], pipe)
-        reduction.dump(bytes(100_000), pipe)
-    with open(tmp_path / "pipe", "rb") as pipe:
-        assert (pickle.load(pipe), pickle.load(pipe), pipe.read()) == ([stranded], bytes(100_000), b"")
+def test_a_start_does_not_block_on_a_full_pipe(heard, stranded):
+    process = SPAWN.Process(target=stranded, args=(bytes(1_000_000),))
+    process.start()
+    process.join()
+    ((departure, raised),) = heard.failures
+    assert (departure.objects["task"], raised, process.exitcode) == (stranded, "AttributeError", 1)
 
 
 def test_a_closure_that_a_library_cloudpickles_brings_the_set_up_cells(kernel):

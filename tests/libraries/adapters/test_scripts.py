@@ -63,12 +63,10 @@ def test_a_notebook_file_works(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("condition", "is_doubted"), [("__name__ == '__main__'", False), ("'IPython' in __import__('sys').modules", True)]
-)
-def test_a_script_that_workers_can_run_is_left_to_them(tmp_path, condition, is_doubted):
+@pytest.mark.parametrize("condition", ["__name__ == '__main__'", "'IPython' in __import__('sys').modules"])
+def test_a_script_that_workers_can_run_is_left_to_them(tmp_path, condition):
     printed = run(tmp_path, f"{LOAD}{DEFINITION}if {condition}:\n    {CALL}")
-    assert GOT in printed and ("never ends" in printed) == is_doubted, printed
+    assert GOT in printed, printed
 
 
 @pytest.mark.slow

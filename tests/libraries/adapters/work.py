@@ -1,11 +1,9 @@
 """Tasks that workers can import."""
 
-import contextlib
 import multiprocessing
 import os
 import sys
 import threading
-import types
 
 METHODS = [method for method in ("spawn", "forkserver", "fork") if method in multiprocessing.get_all_start_methods()]
 
@@ -44,8 +42,7 @@ def exit_if_negative(value):
 def answer_then_exit(value):
     """The worker ends while it waits for its next task, and leaves the queue's lock free."""
     inbox = sys._getframe(1).f_locals["inqueue"]
-    inbox._lock = contextlib.nullcontext()
-    inbox._reader = types.SimpleNamespace(recv_bytes=lambda: os._exit(1))
+    inbox._receive = lambda: os._exit(1)
     return value
 
 
