@@ -46,6 +46,8 @@ def _with_unmarked_text(proceed: Proceed, /, *args: Any, **named: Any) -> str:
 def hook_pydoc(hooks: Hooks, pydoc: Any) -> None:
     """`help(Point)` shows `__main__`, and lists a base from another cell as a neighbour."""
     hooks.around(pydoc.Doc, "document")(_with_unmarked_text)
+    # Each `repr` passes through here before it is cut short.
+    hooks.around(pydoc, "stripid")(lambda proceed, text: proceed(_unmarked_text(text)))
 
     @hooks.around(pydoc, "classname")
     def classname(proceed: Proceed, /, object: type, modname: str) -> Any:
