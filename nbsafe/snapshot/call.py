@@ -12,25 +12,26 @@ A call has one set of values. They are taken when the user makes it, though the 
 from __future__ import annotations
 
 import itertools
+import operator
 import pickle
-from collections.abc import Callable, Sequence
-from types import FunctionType
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Receiver
-from nbsafe.definitions.source.bytecode import usage_of
+from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import current
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.receiving import task_values
-from nbsafe.snapshot.records import CLUSTER, FORK, GLOBAL, POOL, Node
+from nbsafe.snapshot.records import CLUSTER, FORK, POOL, Node
 from nbsafe.snapshot.route import Route
-from nbsafe.snapshot.sending import forks, residents, snapshots
+from nbsafe.snapshot.sending import forks, residents, shared_arguments, snapshots
 from nbsafe.snapshot.sending.origin import Origin, origin_for
 from nbsafe.snapshot.sending.reads import Root
 from nbsafe.snapshot.sending.search import Findings, search
-from nbsafe.snapshot.sending.shared_arguments import SharedArguments
+from nbsafe.snapshot.sending.search import globals_read_by as globals_read_by
 from nbsafe.snapshot.sending.snapshots import OutgoingSnapshot
 from nbsafe.snapshot.task import Surrounding, Task, Work
 
@@ -61,15 +62,13 @@ class Call:
         self.surround: Callable[[Surrounding | None], list[Surrounding]] = lambda values: [values] if values else []
         self.guard_surroundings: Callable[[Call, Work], list[Surrounding]] | None = None
         self.snapshots: dict[Origin, list[OutgoingSnapshot]] = {}
-        self._by_root: dict[
-            object, OutgoingSnapshot
-        ] = {}  # by a definition, or by the origin and the keys that a function reads
-        self._nodes: dict[Origin, dict[str, Node]] = {}  # all that several snapshots hold between them
+        self.signatures: dict[tuple[str, int], bytes] = {}  # see shared_arguments.py
+        self._by_root: dict[object, OutgoingSnapshot] = {}  # by a definition, or by an origin and some globals' keys
+        self._has_groups = False  # then an argument may be an object that a global holds too
         self._surroundings: tuple[list[Surrounding], bytes] | None = None
         self._latest_function: tuple[object, Findings] = (None, Findings())
         self._files_needed_until: list[Callable[[], bool]] = []
         self._blocks: list[current.pickling] = []
-        self._shared: SharedArguments | None = None
 
     @property
     def delivery(self) -> str:
@@ -111,22 +110,16 @@ class Call:
         # A worker that renews its globals for each task needs their pickles, even if it was forked with them.
         leaves_out = self.delivery == FORK and not whole and not self.route.copies_globals
         inherited = forks.inherited_by(self.route.pool) if leaves_out else frozenset()
-        taken = snapshots.take(origin, self.delivery, roots, inherited)
-        if origin in self.snapshots:  # values that the call has taken already stand
-            nodes = self._nodes.get(origin) or self._nodes.setdefault(origin, self.nodes_of(origin).copy())
-            taken = taken.as_of(nodes, [root if isinstance(root, str) else root.key for root in roots])
-            nodes.update(taken.nodes)
+        taken = snapshots.take(origin, self.delivery, roots, inherited).as_of(self.nodes_of(origin))
         self.snapshots.setdefault(origin, []).append(taken)
         self.is_portable = True
-        if taken.has_groups and self._shared is None:
-            self._shared = SharedArguments()
-        if taken.has_large_bytes:
-            self._keep_files()
+        self._has_groups |= taken.has_groups
+        self.keep_files_until()
         return taken
 
-    def nodes_of(self, origin: Origin) -> dict[str, Node]:
+    def nodes_of(self, origin: Origin) -> Mapping[str, Node]:
         """Give all the nodes that the call has taken from one notebook."""
-        return self._nodes.get(origin) or self.snapshots[origin][0].nodes
+        return ChainMap(*(taken.nodes for taken in reversed(self.snapshots.get(origin, []))))
 
     # Making tasks
 
@@ -141,9 +134,7 @@ class Call:
         own_surroundings = self.guard_surroundings(self, work) if self.guard_surroundings else []
         if not (self.is_portable or may_be_portable or own_surroundings or self.surround(None)):
             return None
-        task = Task(work, (), next_task_number(), first)
-        task.belongs_to(self, pickled_work, own_surroundings)
-        return task
+        return Task(work, (), next_task_number(), first).of_call(self, pickled_work, own_surroundings)
 
     def count_items(self, size: int) -> int | None:
         """Count the next task's items, and give the position of its first. None unless the call is a map."""
@@ -162,25 +153,22 @@ class Call:
         if function is not self._latest_function[0]:
             self._latest_function = function, search([function])
             self._take(self._latest_function[1])
-        # A sample will not do once the snapshots hold groups: any argument may be an object that a global holds too.
-        is_whole = self.must_search_arguments or self._shared is not None
-        found = search(arguments, width=None if is_whole else _SAMPLE)
-        self._take(found)
-        if not (found.is_portable or self._latest_function[1].is_portable):
-            return residents.carried_with(self, work), found.is_partial
-        if self._shared is None:
+        found = search(arguments, width=None if self.must_search_arguments or self._has_groups else _SAMPLE)
+        if not self._take(found) and not self._latest_function[1].is_portable:
+            # Nothing in it is portable. But a library's own task may call what the pool's initializer has stored.
+            code = residents.of(self.route.pool)
+            has_residents = code and self.take_values(*code)
+            return (OnLoad(operator.getitem, (code, work), 1) if has_residents else work), found.is_partial
+        if not self._has_groups:
             return work, False
         if found.is_partial:  # only now has it turned out that the task reads objects which its arguments may hold
             self._take(found := search(arguments))
-        return self._shared.in_work(self, work, [self._latest_function[1], found]), False
+        return shared_arguments.in_work(self, work, [self._latest_function[1], found]), False
 
     def with_shared(self, argument: object) -> object:
         """Give what to send for one argument of a Dask task, so that it stays one object with the task's globals."""
-        return (
-            argument
-            if self._shared is None or not self.route.surrounds_tasks
-            else self._shared.in_argument(self, argument)
-        )
+        may_be_shared = self._has_groups and self.route.surrounds_tasks
+        return shared_arguments.in_argument(self, argument) if may_be_shared else argument
 
     def surroundings(self) -> tuple[list[Surrounding], bytes]:
         """Give what surrounds the call's next task, and its pickle. A portable call makes these once.
@@ -200,19 +188,16 @@ class Call:
         """Give the large pickles in all the call's snapshots. Dask's adapter sends each to a cluster once."""
         return [large for each in self.snapshots.values() for taken in each for large in taken.snapshot.large]
 
-    def keep_files_until(self, done: Callable[[], bool]) -> None:
+    def keep_files_until(self, *done: Callable[[], bool]) -> None:
         """Keep the snapshots' temporary files until `done()` is true, also those of snapshots that are taken later.
 
-        A worker opens one some time after the library has dropped the task.
+        A worker opens one some time after the library has dropped the task. The spool is asked once there is a file.
         """
-        self._files_needed_until.append(done)
-        if any(taken.has_large_bytes for each in self.snapshots.values() for taken in each):
-            self._keep_files()
-
-    def _keep_files(self) -> None:
-        """Hand each waiting `done` to the spool, which holds the snapshots, and so their files, until it is true."""
-        while self._files_needed_until:
-            spool.keep_until(self._files_needed_until.pop(), self.snapshots)
+        self._files_needed_until += done
+        taken = itertools.chain.from_iterable(self.snapshots.values())
+        if self._files_needed_until and any(each.has_large_bytes for each in taken):
+            while self._files_needed_until:
+                spool.keep_until(self._files_needed_until.pop(), self.snapshots)
 
     # Pickling
 
@@ -223,14 +208,6 @@ class Call:
 
     def __exit__(self, *error: object) -> None:
         self._blocks.pop().__exit__()
-
-
-def globals_read_by(function: FunctionType) -> tuple[str, ...]:
-    """Give the keys of the globals that a function reads. They are its roots when it goes by value.
-
-    Such a function, a lambda for instance, has no definition from which a snapshot could start.
-    """
-    return tuple(GLOBAL + name for name in usage_of(function.__code__).reads)
 
 
 def _is_passed_on(owner: object) -> bool:

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from nbsafe.hooks.state import ProcessState
@@ -52,22 +52,17 @@ def purpose() -> Purpose:
 class pickling:
     """Within this block, pickles have this purpose too, as in `with current.pickling(call=call):`."""
 
-    __slots__ = ("_fields", "_token")
-    _token: Token[Purpose]
+    purpose: Purpose | None = None  # once the block has been entered
 
     def __init__(self, **fields: Any) -> None:
         self._fields = fields
 
     def __enter__(self) -> None:
-        self._token = _variable.purpose.set(purpose()._replace(**self._fields))
+        self.purpose = purpose()._replace(**self._fields)
+        self._token = _variable.purpose.set(self.purpose)
 
     def __exit__(self, *error: object) -> None:
         self._token.var.reset(self._token)
-
-
-def add(**fields: Any) -> None:
-    """Add to the purpose for the rest of the enclosing `pickling` block."""
-    _variable.purpose.set(purpose()._replace(**fields))
 
 
 def is_announced() -> bool:

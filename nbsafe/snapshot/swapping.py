@@ -15,9 +15,9 @@ from types import CellType, FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import own_variables
 from nbsafe.graphs import reachable
 from nbsafe.snapshot.pickling import arrays
+from nbsafe.snapshot.sending.search import held_by_array
 
 
 def leading_to(targets: Iterable[int], objects: dict[int, Any]) -> set[int]:
@@ -33,14 +33,9 @@ def leading_to(targets: Iterable[int], objects: dict[int, Any]) -> set[int]:
     for identity in objects.keys() - ends - registry.portable_among(objects).keys():
         obj = objects[identity]
         if type(obj) not in classes:
-            for child in map(id, _held_by_array(obj) if type(obj) in array_types else gc.get_referents(obj)):
+            for child in map(id, held_by_array(obj) if type(obj) in array_types else gc.get_referents(obj)):
                 holders[child].append(identity)
     return set(reachable(ends, holders.__getitem__))
-
-
-def _held_by_array(array: Any) -> list[Any]:
-    """Return an array's attributes and, with `dtype=object`, its elements. The garbage collector lists no elements."""
-    return [*own_variables(array).values(), *(arrays.raw_bytes(array).tolist() if array.dtype.hasobject else ())]
 
 
 def swapped(

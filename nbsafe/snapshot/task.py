@@ -19,7 +19,7 @@ import operator
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 from nbsafe.hooks.faults import log_fault
 from nbsafe.snapshot import current
@@ -49,14 +49,6 @@ class Surrounding:
         such as frozen dataclasses, whose `__traceback__` `contextlib` would try to set.
         """
         return None
-
-
-class _Call(Protocol):
-    """What a task needs of its call, in the kernel. See call.py."""
-
-    is_portable: bool
-
-    def surroundings(self) -> tuple[list[Surrounding], bytes]: ...
 
 
 class Task:
@@ -134,19 +126,18 @@ class Task:
 
     # In the kernel
 
-    def belongs_to(self, call: _Call, pickled_work: object, own_surroundings: Sequence[Surrounding]) -> None:
-        """Make the task ready to be pickled. `pickled_work` unpickles to the work."""
-        self._call, self.pickled_work, self._own_surroundings = call, pickled_work, own_surroundings
-        self._was_portable: bool | None = None
+    def of_call(self, call: Any, pickled_work: object, own_surroundings: Sequence[Surrounding]) -> Task:
+        """Make the task ready to be pickled, and return it. `pickled_work` unpickles to the work."""
+        self.call, self.pickled_work, self._own_surroundings = call, pickled_work, own_surroundings
         self._take_surroundings()
+        return self
 
     def _take_surroundings(self) -> None:
-        """Get the call's surroundings, and tell each that this task is going. Again only if the call turns portable."""
-        if self._was_portable != self._call.is_portable:
-            self._was_portable = self._call.is_portable
-            self.surroundings, self._pickled_surroundings = self._call.surroundings()
-            for surrounding in self.surroundings:
-                surrounding.sent(self)
+        """Get the call's surroundings, and tell each that this task is going."""
+        self._was_portable = self.call.is_portable
+        self.surroundings, self.pickled_surroundings = self.call.surroundings()
+        for surrounding in self.surroundings:
+            surrounding.sent(self)
 
     @staticmethod
     def for_kernel(work: Work) -> Work:
@@ -166,18 +157,14 @@ class Task:
 
         Pickle writes and loads a tuple's members in order, so that gives a step before the work and one after it.
         """
-        block = _WithinCall(self._call, self._pickled_surroundings)
-        return operator.getitem, ((block, self.pickled_work, _Last(self, block)), 2)
+        first = _WithinCall(self)
+        return operator.getitem, ((first, self.pickled_work, _Last(self, first)), 2)
 
     def reduce_last(self) -> tuple[Any, ...]:
-        """Give the step that builds the worker's `Task`.
-
-        The surroundings are taken again here: the pickler may have met portable code among arguments that were too many
-        to search.
-        """
-        self._take_surroundings()
-        # The work is in the pickler's memo by now, and is not written again.
-        return _load, (self.pickled_work, self._pickled_surroundings, self._own_surroundings, self.number, self.first)
+        """Give the step that builds the worker's `Task`. The work is in the pickler's memo, so it is written once."""
+        if self.call.is_portable != self._was_portable:  # the pickler has met portable code that the search passed over
+            self._take_surroundings()
+        return _load, (self.pickled_work, self.pickled_surroundings, self._own_surroundings, self.number, self.first)
 
     def __repr__(self) -> str:
         return repr(self.work[0])
@@ -189,23 +176,20 @@ class _WithinCall:
     No adapter could do that with a `with` block: a pool pickles on its own thread, long after the adapter has returned.
     """
 
-    def __init__(self, call: _Call, pickled_surroundings: bytes) -> None:
-        self._call, self._pickled_surroundings = call, pickled_surroundings
-        self._purpose: current.Purpose | None = None
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._block: current.pickling | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if current.purpose().message is None:
-            self._block = current.pickling(call=self._call)
-            self._block.__enter__()
-            self._purpose = current.purpose()
-        else:  # the message's own block ends with this pickle
-            current.add(call=self._call)
-        return _prepare, (self._pickled_surroundings,)
+        self._block = current.pickling(call=self._task.call)
+        self._block.__enter__()
+        return _prepare, (self._task.pickled_surroundings,)
 
     def end(self) -> None:
-        """Stop the call being the current one, if this object made it so. A second call does nothing."""
-        if current.purpose() is self._purpose:  # else a block further out has ended, and this one with it
-            self._block.__exit__()
+        """Stop the call being the current one. A second call does nothing."""
+        block, self._block = self._block, None  # a message's purpose refers to the pickler, whose memo refers to this
+        if block and current.purpose() is block.purpose:  # else a block further out has ended, and this one with it
+            block.__exit__()
 
     # If the work cannot be pickled, the last step is never reached. The thread's next pickle may be the user's file.
     # A traceback can keep a pickler alive, so an adapter whose library pickles on the user's thread adds `with call:`.

@@ -15,7 +15,7 @@ import ast
 import builtins
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import xxhash
 
@@ -37,21 +37,23 @@ def without_unused_setups(
     """
     setups = {key: body for key in always if isinstance(body := nodes[key].body, Recipe) and body.kind == "setup"}
     trees = {key: statements.parse_quietly(recipe.source) for key, recipe in setups.items()}
+    made = {key: set(recipe.binds).difference(_imports_in(trees[key].body)) for key, recipe in setups.items()}
     kept = [key for key in always if key not in setups]
     while True:  # one set-up cell may use another
         reached = closure([*roots, *kept], nodes)
+        recipes = [node.body for node in reached.values() if isinstance(node.body, Recipe)]
         # A name that a set-up cell bound is not sent, and so is among those that are read but have no node.
-        names = {name for name in _names_read(reached, roots) if GLOBAL + name not in nodes}
-        made = {key: set(recipe.binds) - set(_imports_in(trees[key])) for key, recipe in setups.items()}
+        read = {*roots, *(key for node in reached.values() for key in node.needs + node.reaches)}
+        read.update(GLOBAL + name for recipe in recipes for name in _names_read_by_statement(recipe))
+        names = {key.removeprefix(GLOBAL) for key in read - nodes.keys() if key.startswith(GLOBAL)}
         used = [key for key in setups if key not in kept and (key in reached or made[key] & names)]
         if not used:
             break
         kept += used
-    reads_environment = any("environ" in each.source or "getenv" in each.source for each in _recipes(reached))
+    reads_environment = any("environ" in each.source or "getenv" in each.source for each in recipes)
     # A cell that is needed only for its imports becomes a new, shorter one. Its serial comes from its text.
     for key, recipe in setups.items():
-        imported = names & set(recipe.binds)
-        if key not in kept and imported:
+        if key not in kept and (imported := names.intersection(recipe.binds)):
             source = _imports_and_options(trees[key], imported, reads_environment=reads_environment)
             serial = xxhash.xxh64_intdigest(source.encode(errors="replace")) >> 2
             rest = recipe._replace(serial=serial, source=source, inputs={}, inner={}, binds=tuple(sorted(imported)))
@@ -60,53 +62,45 @@ def without_unused_setups(
     return reached, kept
 
 
-def _recipes(nodes: Mapping[str, Node]) -> list[Recipe]:
-    return [node.body for node in nodes.values() if isinstance(node.body, Recipe)]
+def _names_read_by_statement(recipe: Recipe) -> list[str]:
+    """No node records that a statement, as it ran, read what a set-up cell made."""
+    is_cell = recipe.kind == "setup"
+    body = statements.parse_quietly(recipe.source).body if is_cell else [statements.parse_statement(recipe.source)]
+    return [name for name in names_read_at_once(body) if name not in recipe.inputs]
 
 
-def _names_read(nodes: Mapping[str, Node], roots: Iterable[str]) -> Iterator[str]:
-    """Yield the globals that these nodes look up, either when they are called or while their statements run."""
-    keys = [*roots, *(key for node in nodes.values() for key in node.needs + node.reaches)]
-    yield from (key.removeprefix(GLOBAL) for key in keys if key.startswith(GLOBAL))
-    for recipe in _recipes(nodes):  # no node records that a statement read what a set-up cell made
-        is_cell = recipe.kind == "setup"
-        body = statements.parse_quietly(recipe.source).body if is_cell else [statements.parse_statement(recipe.source)]
-        yield from (name for name in names_read_at_once(body) if name not in recipe.inputs)
+def _imports_in(block: list[ast.stmt]) -> dict[str, str]:
+    """Give, for each name that these statements import, the module that it comes from."""
+    found = (each for each in statements.in_scope(block) if isinstance(each, ast.Import | ast.ImportFrom))
+    return {_bound_by(alias): getattr(each, "module", None) or alias.name for each in found for alias in each.names}
 
 
-def _imports_in(tree: ast.Module) -> dict[str, list[ast.stmt]]:
-    """Give, for each name that the cell imports, statements that import it and nothing else."""
-    found: dict[str, list[ast.stmt]] = {}
-    for statement in (each for block in statements.blocks(tree.body) for each in block):
-        for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
-            is_from = isinstance(statement, ast.ImportFrom)
-            alone = ast.ImportFrom(statement.module, [alias], 0) if is_from else ast.Import([alias])  # type: ignore[attr-defined]
-            # `try: import cupy as xp` must keep its fallback.
-            whole = next(each for each in tree.body if statement in ast.walk(each))
-            is_choice = isinstance(whole, ast.Try | ast.If)
-            found.setdefault(statements.bound_names(alone)[0], []).append(whole if is_choice else alone)
-    return {name: [kept for each in lines for kept in _only_imports(each, found)] for name, lines in found.items()}
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
 
 
-def _only_imports(statement: ast.stmt, imported: Collection[str]) -> list[ast.stmt]:
-    """Give a statement with nothing in it but its branches, its imports, and fallbacks such as `xp = np`."""
+def _only_imports(block: list[ast.stmt], names: Collection[str], *, is_choice: bool = False) -> list[ast.stmt]:
+    """Cut some statements down, in place, to the imports of these names and the branches that lead to them.
 
-    def keep(block: list[ast.stmt]) -> list[ast.stmt]:
-        return [kept for each in block for kept in _only_imports(each, imported)] or [ast.Pass()]
-
-    match statement:
-        case ast.Import() | ast.ImportFrom():
-            return [statement]
-        case ast.Assign(targets=[ast.Name(name)]) if name in imported:
-            return [statement]
-        case ast.With(body=body):  # `with warnings.catch_warnings(): import noisy`
-            return keep(body)
-        case ast.If(test, body, otherwise):
-            return [ast.copy_location(ast.If(test, keep(body), keep(otherwise)), statement)]
-        case ast.Try(body, handlers, otherwise, finally_):
-            handlers = [ast.ExceptHandler(each.type, each.name, keep(each.body)) for each in handlers]
-            return [ast.copy_location(ast.Try(keep([*body, *otherwise]), handlers, [], keep(finally_)), statement)]
-    return []
+    Within such a branch all the imports stay, and so do fallbacks: `try: import cupy as xp` may have `xp = np`.
+    """
+    kept: list[ast.stmt] = []
+    for statement in block:
+        match statement:
+            case ast.Import() | ast.ImportFrom():
+                statement.names = [alias for alias in statement.names if is_choice or _bound_by(alias) in names]
+                kept += [statement] if statement.names else []
+            case ast.Assign(targets=[ast.Name(name)]) if is_choice and name in names:
+                kept.append(statement)
+            case ast.If() | ast.Try() if is_choice or not _imports_in([statement]).keys().isdisjoint(names):
+                handlers = [each.body for each in getattr(statement, "handlers", ())]
+                finally_ = getattr(statement, "finalbody", [])
+                for inner in filter(None, [statement.body, statement.orelse, finally_, *handlers]):
+                    inner[:] = _only_imports(inner, names, is_choice=True) or [ast.Pass()]
+                kept.append(statement)
+            case ast.With(body=body) | ast.For(body=body):  # as in `with warnings.catch_warnings(): import noisy`
+                kept += _only_imports(body, names, is_choice=is_choice)
+    return kept
 
 
 def _imports_and_options(tree: ast.Module, names: set[str], *, reads_environment: bool) -> str:
@@ -119,7 +113,7 @@ def _imports_and_options(tree: ast.Module, names: set[str], *, reads_environment
         pd.set_option("a", 1)       a call into one of `names`, unless that is of the standard library
         sys.path.append("lib")      a call on `sys.path`
     """
-    imports = _imports_in(tree)
+    imports = _imports_in(tree.body)
 
     def is_option(statement: ast.stmt) -> bool:
         if not all(name in imports or hasattr(builtins, name) for name in names_read_at_once([statement])):
@@ -129,21 +123,15 @@ def _imports_and_options(tree: ast.Module, names: set[str], *, reads_environment
                 return reads_environment if first_name(target) == "os" else first_name(target) in names
             case ast.Expr(ast.Call() as call):  # `pd.set_option(...)`; the standard library's calls act on the world
                 first = first_name(call)
-                is_library = first in names and _package(imports[first][0]) not in sys.stdlib_module_names
+                is_library = first in names and imports[first].partition(".")[0] not in sys.stdlib_module_names
                 is_setter = re.search(_SETTER, ast.unparse(call.func)) is not None
                 return (is_library and is_setter) or ast.unparse(call).startswith("sys.path.")
         return False
 
     options = list(filter(is_option, tree.body))
     wanted = names | {name for option in options for name in names_read_at_once([option])}
-    lines = [(each, _line_of(each)) for name in sorted(wanted & imports.keys()) for each in imports[name]]
-    lines += [(option, option.lineno) for option in options]
-    return "".join(dict.fromkeys(ast.unparse(each) + "\n" for each, _ in sorted(lines, key=lambda pair: pair[1])))
-
-
-def _line_of(statement: ast.stmt) -> int:
-    """An import that was split off has no line of its own, but its alias has."""
-    return int(next(node.lineno for node in ast.walk(statement) if hasattr(node, "lineno")))
+    kept = [each for line in tree.body for each in ([line] if line in options else _only_imports([line], wanted))]
+    return "".join(ast.unparse(each) + "\n" for each in kept)
 
 
 def first_name(node: ast.AST) -> str:
@@ -151,9 +139,3 @@ def first_name(node: ast.AST) -> str:
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else ""
-
-
-def _package(statement: ast.stmt) -> str:
-    """Give the top-level package of the first import that is found in a statement."""
-    found = next(node for node in ast.walk(statement) if isinstance(node, ast.Import | ast.ImportFrom))
-    return (getattr(found, "module", None) or found.names[0].name).partition(".")[0]

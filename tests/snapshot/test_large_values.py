@@ -1,5 +1,6 @@
 """A large global reaches each local worker once, through a private temporary file."""
 
+import argparse
 import mmap
 import os
 import stat
@@ -79,12 +80,13 @@ def test_a_memory_mapped_file_stays_shared(warm):
 
 
 def test_copies_of_a_clusters_value_share_one_file_and_not_their_writes(monkeypatch):
-    monkeypatch.setattr(large, "_content_on_cluster", {"value": bytes(2_000_000)}.get)
+    plugin = argparse.Namespace(content=bytes(2_000_000))
+    monkeypatch.setattr(large, "_plugin_named", {"value": plugin}.get)
     holders = [large.named("value"), large.named("value")]
-    first, second = (each.writable_copy() for each in holders)
+    first, file, second = holders[0].writable_copy(), plugin.file, holders[1].writable_copy()
     first[0] = 1
     assert (second[0], len(second), holders[0].writable_copy()[0]) == (0, 2_000_000, 0)
-    assert type(first.obj) is mmap.mmap and holders[0]._file is holders[1]._file
+    assert type(first.obj) is mmap.mmap and plugin.file is file
 
 
 def spooled(folder):

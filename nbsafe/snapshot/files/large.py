@@ -19,8 +19,7 @@ from typing import Any, SupportsIndex
 from nbsafe.entry_points import entry_point
 from nbsafe.errors import NotPortableError
 from nbsafe.hooks.files import patiently
-from nbsafe.hooks.state import InheritedState, ProcessState
-from nbsafe.hooks.weak import WeakValues
+from nbsafe.hooks.state import InheritedState
 
 LARGE = 64 * 1024  # bytes
 _ALIGNMENT = 64  # arrays are used in place, and vector instructions want them aligned
@@ -35,15 +34,14 @@ class LargeBytes:
     `link` is the suffix of a second name for the file, made for one message. It keeps the file until that is read.
     """
 
-    def __init__(self, content: Any = None, path: str | None = None, link: str = "") -> None:
-        self.content, self.path, self.link = content, path, link
-        self.name = ""
+    def __init__(self, content: Any = None, path: str | None = None, link: str = "", name: str = "") -> None:
+        self.content, self.path, self.link, self.name = content, path, link, name
 
     def read(self) -> Any:
         """Return the bytes, wherever they are, as a buffer that the caller must not write to."""
         if self.content is not None:
             return self.content
-        return _content_on_cluster(self.name) if self.name else self._read_file(mmap.ACCESS_READ)
+        return _plugin_named(self.name).content if self.name else self._read_file(mmap.ACCESS_READ)
 
     def writable_copy(self) -> memoryview:
         """Return the bytes as a private buffer, in which the loaded arrays can lie and be written to.
@@ -52,31 +50,18 @@ class LargeBytes:
         """
         if self.content is None and self.path is not None:
             return memoryview(self._read_file(mmap.ACCESS_COPY))
-        content = self.read()
-        mapping = self._map_from_cluster(content) if self.name and len(content) >= _WORTH_MAPPING else None
-        return memoryview(mapping or bytearray(content))
-
-    def _map_from_cluster(self, content: Any) -> Any:
-        """Write a cluster's value to a file, once in this process, and map that copy-on-write. None if that fails.
-
-        Each of a Dask worker's threads loads its own copy of a value. Mapped from one file, they share its pages.
-        """
-        mappings = _Mappings.here()
-        try:
-            self._file = mappings.files[self.name] = mappings.files.get(self.name) or _NamelessFile(content)
-            return mappings.map(self._file.file.fileno(), mmap.ACCESS_COPY)
-        except OSError:  # such as a full disk
-            return None
+        if self.content is None and len((plugin := _plugin_named(self.name)).content) >= _WORTH_MAPPING:
+            with contextlib.suppress(OSError):  # such as a full disk
+                return memoryview(_map(_file_of(plugin), mmap.ACCESS_COPY) or bytearray(plugin.content))
+        return memoryview(bytearray(self.read()))
 
     def _read_file(self, access: int) -> Any:
         """Map the file, or read it if it is small or cannot be mapped. A message's link is used if it is there."""
-        has_link = bool(self.link) and os.path.exists(f"{self.path}{self.link}")
-        path = f"{self.path}{self.link if has_link else ''}"
-        with patiently(lambda: open(path, "rb")) as file:  # another reader may be deleting its own link
+        link = self.link if self.link and os.path.exists(f"{self.path}{self.link}") else ""
+        with patiently(lambda: open(f"{self.path}{link}", "rb")) as file:  # another reader may be deleting its own link
             size = os.fstat(file.fileno()).st_size
-            may_map = size >= _WORTH_MAPPING and not (has_link and sys.platform == "win32")  # it could not be deleted
-            content = _Mappings.here().map(file.fileno(), access) if may_map else None
-            if content is None:
+            may_map = size >= _WORTH_MAPPING and not (link and sys.platform == "win32")  # it could not be deleted
+            if not (content := _map(file, access) if may_map else None):
                 file.readinto(content := bytearray(size))
             return content
 
@@ -85,10 +70,20 @@ class LargeBytes:
         self.content = self.read()
 
     def release(self) -> None:
-        """Remove the link, as its message has been read."""
-        if self.link and self.path is not None:
-            _UsedLinks.here().remove(self.path + self.link)
+        """Remove the link, as its message has been read.
+
+        Windows deletes no link while any process has the file open, so one that stays is tried again with later ones.
+        """
+        if self.link:
+            links = _Files.here().used_links
+            links.append(f"{self.path}{self.link}")
             self.link = ""
+            for _ in range(min(len(links), 3)):
+                with contextlib.suppress(IndexError, OSError):  # another thread has taken the rest; or it has gone
+                    try:
+                        os.unlink(path := links.popleft())
+                    except PermissionError:
+                        links.append(path)
 
     def whole(self) -> LargeBytes:
         """Return the same bytes in a form that any machine can read."""
@@ -100,16 +95,13 @@ class LargeBytes:
             return named, (self.name,)
         if self.path is not None:
             return LargeBytes, (None, self.path, self.link)
-        if int(protocol) >= 5:
-            return LargeBytes, (pickle.PickleBuffer(memoryview(self.content).toreadonly()),)
-        return LargeBytes, (bytes(self.content),)
+        view = memoryview(self.content).toreadonly()
+        return LargeBytes, (pickle.PickleBuffer(view) if int(protocol) >= 5 else bytes(self.content),)
 
 
 @entry_point
 def named(name: str) -> LargeBytes:
-    large = LargeBytes()
-    large.name = name
-    return large
+    return LargeBytes(name=name)
 
 
 def instances_of(kind: str) -> list[Any]:
@@ -117,78 +109,49 @@ def instances_of(kind: str) -> list[Any]:
     return list(getattr(getattr(sys.modules.get("distributed"), kind, None), "_instances", ()))
 
 
-def _content_on_cluster(name: str) -> Any:
-    """Find a large value's bytes in this process's Dask worker or scheduler.
+def _plugin_named(name: str) -> Any:
+    """Find the plugin whose `content` is a large value, in this process's Dask worker or scheduler.
 
     The kernel registers each large value as a plugin, which Dask gives to every worker once, even a late one.
     """
     for worker in instances_of("Worker"):
         if name in worker.plugins:
-            return worker.plugins[name].content
+            return worker.plugins[name]
     for scheduler in instances_of("Scheduler"):
         if name in scheduler.worker_plugins:
-            return pickle.loads(scheduler.worker_plugins[name]).content
+            return pickle.loads(scheduler.worker_plugins[name])
     raise NotPortableError("a large value from the notebook is no longer on the cluster; submit the task again")
 
 
-class _NamelessFile:
-    """A temporary file with no name, which holds a cluster's value so that it can be mapped.
+def _file_of(plugin: Any) -> Any:
+    """Give a file with a plugin's content, written once. It has no name, so nothing is left if the process is killed.
 
-    It stays open while a `LargeBytes` refers to it, and leaves nothing behind if the process is killed.
+    Each of a Dask worker's threads loads its own copy of a value. Mapped from one file, they share its pages.
     """
-
-    file: Any = None
-
-    def __init__(self, content: Any) -> None:
+    if not hasattr(plugin, "file"):
         import tempfile  # few workers need it
 
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.file.write(content)
-        self.file.flush()
-
-    def __del__(self) -> None:
-        if self.file is not None:
-            with contextlib.suppress(OSError):
-                self.file.close()
+        weakref.finalize(plugin, (file := tempfile.TemporaryFile()).close)  # noqa: SIM115
+        file.write(plugin.content)
+        file.flush()
+        plugin.file = file
+    return plugin.file
 
 
-class _Mappings(InheritedState):
-    """Counts the files that this process has mapped, so that they never use up its descriptors."""
-
+class _Files(InheritedState):
     def __init__(self) -> None:
-        self._open: list[weakref.ref[mmap.mmap]] = []
-        self.files: WeakValues[str, _NamelessFile] = WeakValues()  # by the name of a cluster's value
-
-    def map(self, descriptor: int, access: int) -> Any:
-        """Map a whole file. Return None if there are too many already; the caller then makes a copy in memory."""
-        if sys.version_info >= (3, 13) and sys.platform != "win32":
-            return mmap.mmap(descriptor, 0, access=access, trackfd=False)
-        self._open = [each for each in self._open if each() is not None]
-        if len(self._open) >= _MOST_MAPPINGS and sys.platform != "win32":
-            return None
-        mapping = mmap.mmap(descriptor, 0, access=access)
-        self._open.append(weakref.ref(mapping))
-        return mapping
+        self.mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self.used_links: deque[str] = deque()  # that are yet to be deleted
 
 
-class _UsedLinks(ProcessState):
-    """Deletes the links of messages that have been read.
-
-    Windows deletes no link while any process has the file open, so one that stays is tried again with later ones.
-    """
-
-    def __init__(self) -> None:
-        self._left: deque[str] = deque()
-
-    def remove(self, path: str) -> None:
-        self._left.append(path)
-        for _ in range(min(len(self._left), 3)):
-            with contextlib.suppress(IndexError, OSError):  # another thread has taken the rest; or it has gone
-                path = self._left.popleft()
-                try:
-                    os.unlink(path)
-                except PermissionError:
-                    self._left.append(path)
+def _map(file: Any, access: int) -> Any:
+    """Map a whole file. Return None if that might use up this process's descriptors; the caller then makes a copy."""
+    if sys.version_info >= (3, 13) and sys.platform != "win32":
+        return mmap.mmap(file.fileno(), 0, access=access, trackfd=False)
+    if len(_Files.here().mappings) >= _MOST_MAPPINGS and sys.platform != "win32":
+        return None
+    _Files.here().mappings.add(mapping := mmap.mmap(file.fileno(), 0, access=access))
+    return mapping
 
 
 def padded(sections: Iterable[Sequence[Any]]) -> Iterator[Any]:

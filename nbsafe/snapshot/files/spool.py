@@ -14,13 +14,17 @@ import atexit
 import contextlib
 import itertools
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import BinaryIO
 
+from nbsafe.definitions.store import is_running, machine_id, require_private
 from nbsafe.hooks.locks import FileLock
 from nbsafe.hooks.state import ProcessState
 from nbsafe.snapshot.files.large import LargeBytes
@@ -40,7 +44,6 @@ class _Spool(ProcessState):
         self.folder = ""
         self.lock: FileLock | None = None
         self.names = itertools.count()
-        self.link_prefix = f".{os.urandom(3).hex()}"  # several processes may link to one file
         self.paths: dict[weakref.ref[LargeBytes], str] = {}
         self.unused: list[weakref.ref[LargeBytes]] = []  # filled by the references themselves, with no Python code
         self.in_flight: list[tuple[Callable[[], bool], object]] = []  # see `keep_until`
@@ -49,20 +52,13 @@ class _Spool(ProcessState):
     def new_path(self) -> str:
         with self.mutex:
             if not os.path.isdir(self.folder):
-                self._make_folder()
+                close()
+                self.folder = os.path.abspath(tempfile.mkdtemp(prefix=f"{_PREFIX}{machine_id()}-{os.getpid()}-"))
+                self.lock = _lock_of(self.folder)
+                with contextlib.suppress(OSError):  # this file system has no locks, and the process id must do
+                    self.lock.acquire()
+                atexit.register(close)  # not undone with the hooks, as tasks may be waiting
             return os.path.join(self.folder, f"{next(self.names):x}")
-
-    def _make_folder(self) -> None:
-        import tempfile  # neither is needed by most workers
-
-        from nbsafe.definitions.store import machine_id
-
-        close()
-        self.folder = os.path.abspath(tempfile.mkdtemp(prefix=f"{_PREFIX}{machine_id()}-{os.getpid()}-"))
-        self.lock = _lock_of(self.folder)
-        with contextlib.suppress(OSError):  # this file system has no locks, and the process id must do
-            self.lock.acquire()
-        atexit.register(close)  # not undone with the hooks, as tasks may be waiting
 
 
 def write(content: bytes) -> LargeBytes | None:
@@ -118,8 +114,7 @@ def for_one_message(large: LargeBytes) -> LargeBytes:
     """
     if large.path is None:
         return large
-    spool = _Spool.here()
-    link = f"{spool.link_prefix}{next(spool.names):x}"
+    link = f".{os.urandom(6).hex()}"
     try:
         os.link(large.path, large.path + link)
     except FileNotFoundError:  # this process is passing on a message that it has read, and whose file has gone
@@ -156,8 +151,7 @@ def sweep() -> None:
         spool.next_sweep = 16 + 2 * len(spool.in_flight)
         for reference in list(spool.unused):
             with contextlib.suppress(OSError):  # Windows, while a worker has it mapped: the next sweep tries again
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(spool.paths[reference])
+                Path(spool.paths[reference]).unlink(missing_ok=True)
                 spool.unused.remove(reference)
                 del spool.paths[reference]
 
@@ -166,20 +160,12 @@ def close() -> None:
     """Delete this process's folder."""
     spool = _Spool.here()
     if spool.lock is not None:
-        import shutil
-
         spool.lock.release()
         shutil.rmtree(spool.folder, ignore_errors=True)
 
 
 def remove_abandoned() -> None:
     """Delete the folders of this user's dead processes on this machine."""
-    import shutil
-    import tempfile
-    from pathlib import Path
-
-    from nbsafe.definitions.store import is_running, machine_id, require_private
-
     prefix = f"{_PREFIX}{machine_id()}-"  # a shared disk may not show another machine's locks
     with contextlib.suppress(OSError):
         for folder in Path(tempfile.gettempdir()).glob(prefix + "*"):

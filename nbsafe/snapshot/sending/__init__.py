@@ -4,16 +4,14 @@ To take one:
 
     search.py             finds the portable code in a task and its arguments
     snapshots.py          the way in; it hands out the last snapshot again if nothing has changed
-    watch.py              tells whether anything has
-    builder.py            follows the names in a task's code, and makes a node of each definition and value
+    changes.py            tells whether anything has, and what
+    builder.py            makes a node of each definition and value that the task's code names
     reads.py              which globals and modules some code may use
-    definition_nodes.py   the nodes of one definition
-    versions.py           tells one state of a value from the next, so that a worker loads only what it lacks
     groups.py             divides the values' objects into groups, each pickled once
 
 What the kernel remembers as cells run:
 
-    origin.py             the notebook as a whole, with its imported.py and setups.py
+    origin.py             the notebook as a whole, with its set-up cells; and imported.py
     record.py             one definition, with its inputs.py
 
 To put one into a pickle:

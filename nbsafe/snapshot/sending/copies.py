@@ -11,6 +11,8 @@ import inspect
 from types import ModuleType
 from typing import Any
 
+import xxhash
+
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Receiver
 from nbsafe.on_load import OnLoad
@@ -41,12 +43,9 @@ def refer_to_part(definition: Definition, path: Path, copying: Copying) -> tuple
         snapshot, serial = snapshot_of(definition), repeatable_serial(definition)
     else:
         snapshot, serial = without_files(forwarded)._replace(delivery=PLAIN), definition.recipe.serial
-    if copying != "workers":
-        snapshot = _without_unused_setups(snapshot, definition_key(serial))
+    snapshot = _trimmed(snapshot, definition_key(serial), copying, definition.namespace)
     # A session and a serial differ from kernel to kernel. So the reference names the notebook and the statement's
     # digest, and has the real ones too only if the bytes could not repeat anyway.
-    if copying == "code":
-        snapshot = _without_data(snapshot, definition_key(serial), definition.namespace)
     is_repeatable = serial == definition.recipe.digest and registry.kernel_of(owner.session) is owner
     reference = definition.reference(path)._replace(
         session=owner.notebook if forwarded is None else owner.session,
@@ -59,28 +58,32 @@ def refer_to_part(definition: Definition, path: Path, copying: Copying) -> tuple
 
 
 def snapshot_of(definition: Definition) -> Snapshot:
-    """Take a snapshot of one definition that names no temporary file. It has every set-up cell."""
-    return Snapshot(*snapshots.take(origin_for(definition.owner), PLAIN, (definition,)).fields())
+    """Take a snapshot of one definition that names no temporary file. It has every set-up cell.
+
+    Equal large pickles become one object, since two definitions in one pickle may read the same large value.
+    """
+    snapshot = Snapshot(*snapshots.take(origin := origin_for(definition.owner), PLAIN, (definition,)).fields())
+    known = snapshots.kept_for(origin).copied
+    large = [known.setdefault(xxhash.xxh3_128_digest(each.content), each) for each in snapshot.large]
+    return snapshot._replace(large=tuple(large))
 
 
-def _without_unused_setups(snapshot: Snapshot, root: str) -> Snapshot:
+def _trimmed(snapshot: Snapshot, root: str, copying: Copying, namespace: dict[str, Any]) -> Snapshot:
+    """Leave out what a file would not hold unmarked: unused set-up cells, and for dill's own files the data too.
+
+    Data are the globals that are neither code nor modules, but for those that compiled or cached code reads.
+    """
     nodes, always = tables.decode(snapshot)
-    if not always:
+    if copying == "workers" or not (always or copying == "code"):
         return snapshot
-    return Snapshot(PLAIN, *tables.encode(*without_unused_setups(nodes, always, [root])), snapshot.leaves)
-
-
-def _without_data(snapshot: Snapshot, root: str, namespace: dict[str, Any]) -> Snapshot:
-    """Leave out the globals that are neither code nor modules, but for those that compiled or cached code reads."""
-    nodes, always = tables.decode(snapshot)
-    freezing = [key for key, node in nodes.items() if isinstance(node.body, Recipe) and node.body.freezes]
-    needed = {*closure(freezing, nodes), *(key for node in nodes.values() for key in node.needs)}
-    data = {GLOBAL + name for name, value in namespace.copy().items() if not _is_code(value)} - needed
-    kept = {
-        key: node._replace(reaches=tuple(each for each in node.reaches if each not in data))
-        for key, node in nodes.items()
-    }
-    return Snapshot(PLAIN, *tables.encode(closure([root, *always], kept), always), snapshot.leaves)
+    nodes, kept = without_unused_setups(nodes, always, [root])
+    if copying == "code":
+        freezing = [key for key, node in nodes.items() if isinstance(node.body, Recipe) and node.body.freezes]
+        needed = {*closure(freezing, nodes), *(key for node in nodes.values() for key in node.needs)}
+        data = {GLOBAL + name for name, value in namespace.copy().items() if not _is_code(value)} - needed
+        for key, node in nodes.items():
+            nodes[key] = node._replace(reaches=tuple(each for each in node.reaches if each not in data))
+    return Snapshot(PLAIN, *tables.encode(closure([root, *kept], nodes), kept), snapshot.leaves)
 
 
 def _is_code(value: object) -> bool:
@@ -89,8 +92,5 @@ def _is_code(value: object) -> bool:
 
 def changed_keys(definition: Definition, snapshot: Snapshot) -> set[str]:
     """List the nodes of a copy of this definition that would differ in one made now."""
-    present = snapshot_of(definition)
-    if present.table == snapshot.table and not snapshot.large:
-        return set()
-    then, now = tables.decode(snapshot)[0], tables.decode(present)[0]
+    then, now = tables.decode(snapshot)[0], snapshots.take(origin_for(definition.owner), PLAIN, (definition,)).nodes
     return {key for key, node in then.items() if key not in now or now[key].version != node.version}

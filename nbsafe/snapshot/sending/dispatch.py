@@ -11,7 +11,7 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Owner, Receiver
@@ -19,31 +19,23 @@ from nbsafe.snapshot import current
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot
-
-# Taking a snapshot needs thirty more files. A worker that only answers takes none, so they are imported where needed.
-if TYPE_CHECKING:
-    from nbsafe.snapshot.sending.origin import Origin
-    from nbsafe.snapshot.sending.reads import Root
+from nbsafe.snapshot.sending.search import globals_read_by
 
 Fields = tuple[Any, ...]
 
 
 def refer_to_part(definition: Definition, path: Path) -> Fields:
     """Give the arguments of `restore_name` or `restore_object`."""
-    snapshot = _snapshot(definition.owner, (definition,), definition.namespace)
-    return FORMAT, tuple(definition.reference(path)), snapshot
+    return FORMAT, tuple(definition.reference(path)), _snapshot(definition.owner, (definition,), definition.namespace)
 
 
 def refer_to_namespace(function: FunctionType) -> Fields:
     """Give the arguments of `restore_namespace`."""
-    from nbsafe.snapshot.call import globals_read_by
-
-    owner = registry.owner_of(function.__globals__)
-    assert owner is not None
+    owner: Any = registry.owner_of(function.__globals__)
     return FORMAT, owner.session, _snapshot(owner, globals_read_by(function), function.__globals__)
 
 
-def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
+def _snapshot(owner: Owner, roots: tuple[Any, ...], namespace: dict[str, Any]) -> Fields | None:
     """Choose a snapshot of these roots by the table above, and give its fields. None if none is to go."""
     purpose = current.purpose()
     call = purpose.call
@@ -55,61 +47,43 @@ def _snapshot(owner: Owner, roots: tuple[Root, ...], namespace: dict[str, Any]) 
             return _as_received(replica, roots, namespace)
         if is_answer and not isinstance(owner, Receiver):
             return None
+    # Taking a snapshot needs thirty more files. A worker that only answers takes none, so they are imported only now.
     from nbsafe.snapshot.sending import snapshots
     from nbsafe.snapshot.sending.origin import origin_for
 
     origin = origin_for(owner)
     if purpose.notes is not None:  # inside a value of another notebook
         delivery = MESSAGE if purpose.notes.delivery == PLAIN else purpose.notes.delivery
-        return _whole(snapshots.take(origin, delivery, roots).snapshot)
+        return tuple(without_files(snapshots.take(origin, delivery, roots).snapshot))
     if call is not None:
-        outgoing = call.taken_for(origin, roots)
-        return _whole(outgoing.snapshot) if call.route.is_on_network else tuple(outgoing.fields())
-    return _for_message(origin, roots)
+        taken = call.taken_for(origin, roots)
+        return tuple(without_files(taken.snapshot) if call.route.is_on_network else taken.fields())
+
+    # The rest belong to no call, as in `queue.put(model)`.
+    if purpose.is_for_cluster:  # scattered, or passed on by a local scheduler
+        return tuple(Snapshot(*snapshots.take(origin, CLUSTER, roots).fields())._replace(delivery=FORWARDED))
+    taken = snapshots.take(origin, MESSAGE, roots)
+    if purpose.is_on_network or purpose.message is None:
+        return tuple(without_files(taken.snapshot))
+    if not purpose.never_blocks:  # nobody may be reading a pipe yet, and it must not fill sooner than it would unmarked
+        return _with_own_files(taken.with_table_in_file())
+    return _with_own_files(Snapshot(*taken.fields())) if taken.has_large_bytes else taken.fields()
 
 
-def _as_received(replica: Receiver, roots: tuple[Root, ...], namespace: dict[str, Any]) -> Fields | None:
+def _as_received(replica: Receiver, roots: tuple[Any, ...], namespace: dict[str, Any]) -> Fields | None:
     """Give the snapshot in which these roots reached this process, to pass on. None if the replica has none."""
     forwarded = replica.forward(tuple(root if isinstance(root, str) else root.key for root in roots), namespace)
     if forwarded is None:
         return None
     if (call := current.purpose().call) is not None:
-        return _whole(forwarded._replace(delivery=call.delivery))
-    return _whole(forwarded) if current.purpose().message is None else _with_own_files(forwarded)
-
-
-def _for_message(origin: Origin, roots: tuple[Root, ...]) -> Fields:
-    """Take a snapshot now, for a pickle that belongs to no call, as in `queue.put(model)`.
-
-    How its bytes travel depends on the reader:
-
-        Dask, or over a network    no temporary files, since the reader may be on another machine
-        a queue that never blocks  large pickles in temporary files
-        any other pipe             the table of nodes in a file too, however small
-    """
-    from nbsafe.snapshot.sending import snapshots
-
-    purpose = current.purpose()
-    if purpose.is_for_cluster:  # scattered, or passed on by a local scheduler
-        return tuple(Snapshot(*snapshots.take(origin, CLUSTER, roots).fields())._replace(delivery=FORWARDED))
-    outgoing = snapshots.take(origin, MESSAGE, roots)
-    if purpose.is_on_network or purpose.message is None:
-        return _whole(outgoing.snapshot)
-    if purpose.never_blocks and not outgoing.has_large_bytes:
-        return outgoing.fields()
-    snapshot = Snapshot(*outgoing.fields())
-    # Nobody may be reading a pipe yet, and it must not fill sooner than it would unmarked.
-    return _with_own_files(snapshot if purpose.never_blocks else snapshot._replace(table=outgoing.table_in_file()))
+        return tuple(without_files(forwarded._replace(delivery=call.delivery)))
+    return tuple(without_files(forwarded)) if current.purpose().message is None else _with_own_files(forwarded)
 
 
 def _with_own_files(snapshot: Snapshot) -> Fields:
     """Give each temporary file a second name, which keeps it until this message has been read."""
     table = spool.for_one_message(snapshot.table) if isinstance(snapshot.table, LargeBytes) else snapshot.table
     return tuple(snapshot._replace(table=table, large=tuple(map(spool.for_one_message, snapshot.large))))
-
-
-def _whole(snapshot: Snapshot) -> Fields:
-    return tuple(without_files(snapshot))
 
 
 def without_files(snapshot: Snapshot) -> Snapshot:

@@ -12,21 +12,27 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbsafe.definitions.parts import ABSENT, ATOMS, is_importable, is_instance, own_variables
 from nbsafe.hooks.patches import Patches
 from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.pickling import loading
 from nbsafe.snapshot.pickling.layouts import Layout, layout_of
-from nbsafe.snapshot.records import IMPORTED
-
-if TYPE_CHECKING:  # `%load_ext` imports this file, and does not need the picklers
-    from nbsafe.snapshot.pickling.contents import Contents
-    from nbsafe.snapshot.pickling.states import Reader
+from nbsafe.snapshot.records import IMPORTED, PLAIN
 
 _CONTAINERS = (dict, list, set, defaultdict, OrderedDict, Counter, deque)
+_LONGEST_TRIAL = 200_000  # references that are followed to learn whether an object can be pickled
+
+
+def cannot_travel(value: object, session: str) -> bool:
+    """Whether some part of a value cannot be pickled, as far as a walk of limited length shows."""
+    from nbsafe.snapshot.pickling import contents, states  # `%load_ext` imports this file, and needs no pickler
+
+    reader = states.Reader(session, PLAIN)
+    return contents.is_walked(value, reader) and bool(contents.Walk([value], reader, limit=_LONGEST_TRIAL).errors)
 
 
 def is_container(obj: object) -> bool:
@@ -63,19 +69,18 @@ class Container:
     def __init__(self, module: str, path: str, obj: Any, at_import: Any = None, *, new_alone: bool = False) -> None:
         self.module, self.path, self.obj = module, path, obj
         self.key = f"{IMPORTED}{module}:{path}"
-        self._sent: tuple[list[Any], Contents] | None = None  # the result of `changes`
+        self._sent: tuple[list[Any], Any] | None = None  # the result of `changes`
         self._at_import, self._new_alone = at_import, new_alone
-        self._touched: set[Any] = set()  # keys that have ever differed, so that a change can be taken back
-        self._had: set[Any] = set()  # without `at_import`: the keys that a worker may have, and must lose
+        # The keys that have ever differed, so that a change can be taken back. Without `at_import`, any key may have.
+        self._touched: set[Any] = set()
         self.note_keys()
 
     def note_keys(self) -> None:
-        """Call this whenever a worker may get the container as it is now, as by a fork."""
-        if self._at_import is None and (isinstance(self.obj, dict) or type(self.obj) not in _CONTAINERS):
-            known = len(self._had)
-            self._had.update(entries_of(self.obj))
-            if len(self._had) > known:
-                self._sent = None  # it does not list the new keys
+        """Call this whenever a worker may get the container as it is now, as by a fork. It may have to lose a key."""
+        is_keyed = isinstance(self.obj, dict) or type(self.obj) not in _CONTAINERS
+        if self._at_import is None and is_keyed and not self._touched.issuperset(entries := entries_of(self.obj)):
+            self._touched.update(entries)
+            self._sent = None
 
     def had_at_import(self, entry: object) -> bool:
         """Whether it has always held this entry. If that cannot travel it is left out, and a worker uses its own."""
@@ -87,22 +92,21 @@ class Container:
 
     def stand_in(self, notes: object) -> OnLoad:
         """Return what a value's pickle holds in its place."""
-        from nbsafe.snapshot.pickling.loading import import_container
+        return OnLoad(loading.import_container, self.module, self.path, type(self.obj))
 
-        return OnLoad(import_container, self.module, self.path, type(self.obj))
-
-    def changes(self, reader: Reader) -> tuple[list[Any], Contents]:
-        """Return the arguments of `receiving.imported.apply`, and the contents that they were worked out from.
+    def changes(self, reader: Any) -> tuple[list[Any], Any]:
+        """Return the arguments of `receiving.imported.apply`, and the `Contents` that they were worked out from.
 
         Both are the same objects for as long as the container is unchanged.
         """
         from nbsafe.snapshot.pickling.contents import Walk
 
         if self._sent is None or not self._sent[1].is_current(reader):
+            self.note_keys()
             walk = Walk([self.obj], reader)
             contents, entries = walk.contents(), entries_of(self.obj)
             if isinstance(entries, dict):
-                changes = self._changed_entries(entries, reader, has_errors=bool(walk.errors))
+                changes = self._changed_entries(entries, reader.session, has_errors=bool(walk.errors))
             else:
                 changes = [self._changed_items(entries, has_errors=bool(walk.errors)), None]
             self._sent = [self.module, self.path, type(self.obj), *changes], contents
@@ -115,28 +119,21 @@ class Container:
             self._sent = None
         return has_changed
 
-    def _changed_entries(self, entries: dict[Any, Any], reader: Reader, *, has_errors: bool) -> list[Any]:
+    def _changed_entries(self, entries: dict[Any, Any], session: str, *, has_errors: bool) -> list[Any]:
         """Return the entries to set, the keys to remove and, without `at_import`, the keys that were left out."""
-        from nbsafe.snapshot.pickling.contents import Walk, is_walked
-
-        def can_travel(obj: object) -> bool:
-            return type(obj) in ATOMS or not (is_walked(obj, reader) and Walk([obj], reader).errors)
-
-        before = self._at_import
+        before, sent = self._at_import, {}
         if before is not None:
             keys = {**before, **entries}
             self._touched.update(key for key in keys if before.get(key, ABSENT) is not entries.get(key, ABSENT))
-        sent = {}
         # An entry goes if the notebook has set it. So does one that may have changed inside, provided that it can be
         # pickled. A number or string that is as it was at the import stays behind: the worker's import gives it.
         for key, value in entries.items():
+            was_set = before is not None and key in self._touched
             may_differ = before is None or (type(value) not in ATOMS and not self._new_alone)
-            if key in self._touched or (may_differ and (not has_errors or can_travel(value))):
+            if was_set or (may_differ and not (has_errors and cannot_travel(value, session))):
                 sent[key] = value
-        if before is not None:
-            return [sent, list(filter(can_travel, self._touched - entries.keys()))]
-        self._had.update(entries)
-        return [sent, list(filter(can_travel, self._had - entries.keys())), list(entries.keys() - sent.keys())]
+        removed = [key for key in self._touched - entries.keys() if not cannot_travel(key, session)]
+        return [sent, removed, list(entries.keys() - sent.keys()) if before is None else None]
 
     def _changed_items(self, items: list[Any], *, has_errors: bool) -> list[Any] | None:
         """Return all the items of a list or set, or None if a worker should keep its own."""
@@ -200,10 +197,9 @@ class Imports:
                     table.pop(container.key, None)
         return dict(self.containers)
 
-    def source_of(self, name: str, value: object) -> tuple[str, str] | None:
-        """Return the module and attribute that a global was imported from, if it still has that value."""
-        sources = [self.names[name]] if name in self.names else []
-        for module, attribute in [*sources, *((module, name) for module in self.stars)]:
-            if getattr(sys.modules.get(module), "__dict__", {}).get(attribute, ABSENT) is value:
-                return module, attribute
-        return None
+    def kept_by(self, modules: Iterable[str]) -> list[Any]:
+        """Return what decorators have registered with these modules' packages. See `recording/kept_entries.py`."""
+        used = {module.partition(".")[0] for module in modules}
+        if self.with_package and any(map(is_local_module, used)):  # one of the user's own modules may use any other
+            used.update(filter(is_local_module, self.with_package))
+        return [root for package, roots in self.with_package.items() if package in used for root in roots.values()]

@@ -11,7 +11,7 @@ then see what they saw in the kernel:
     SIZES.append(1)  # a worker must still decorate with 7
 
 So a value that can change is pickled as the statement runs, unless it is large. A definition's inputs are kept in its
-record (`record.py`), and `definition_nodes.py` puts them into snapshots.
+record (`record.py`), and `builder.py` puts them into snapshots.
 """
 
 from __future__ import annotations
@@ -154,11 +154,12 @@ def _globals_inside(value: object, walk: Walk, contents: Contents, owner: Owner)
     Each becomes an input of its own, so that a marker such as `UNSET = object()` is still one object with its global
     after the list that holds it has changed.
     """
-    children = {id(each): each for each in contents.children() if id(each) in walk.members or _may_be_a_marker(each)}
+    children = {id(each): each for each in contents.children() if id(each) in walk.members or may_be_a_marker(each)}
     children.pop(id(value), None)
     of_globals = set(map(id, list(owner.namespace.values()))) if children else set()
     return [each for identity, each in children.items() if identity in of_globals][:_MOST_INNER]
 
 
-def _may_be_a_marker(value: object) -> bool:
-    return type(value) is str and len(value) > 1
+def may_be_a_marker(value: Any) -> bool:
+    """Whether code may compare it with `is`, though it cannot change: a string such as `ALL = "all"`, or a NaN."""
+    return len(value) > 1 if type(value) in (str, bytes) else type(value) is float and value != value

@@ -1,7 +1,7 @@
 """The origin: a notebook, as the process that sends its tasks knows it.
 
-In the kernel, `notebook/` tells the origin what the cells have defined, imported and reset, and each snapshot is built
-from it. A worker that starts workers of its own has an origin too, which stands for its replica.
+In the kernel, `notebook/` tells the origin what the cells have defined, imported, reset and set up, and each snapshot
+is built from it. A worker that starts workers of its own has an origin too, which stands for its replica.
 """
 
 from __future__ import annotations
@@ -10,17 +10,19 @@ import ast
 import hashlib
 import itertools
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, is_instance, is_lazy_import
+from nbsafe.definitions.parts import ABSENT, is_code, is_instance, is_lazy_import, is_plain_data
 from nbsafe.definitions.registry import Definition, Owner, Receiver
-from nbsafe.hooks.weak import WeakKeys, WeakValues
+from nbsafe.hooks.weak import WeakKeys
+from nbsafe.on_load import OnLoad
+from nbsafe.snapshot.pickling import loading
 from nbsafe.snapshot.records import DEFINITION, GLOBAL, SLOT, serial_in
-from nbsafe.snapshot.sending.imported import Imports
-from nbsafe.snapshot.sending.setups import Setups
+from nbsafe.snapshot.sending.imported import Imports, cannot_travel
 
 _FROM_THE_SHELL = frozenset({"exit", "get_ipython", "open", "quit"})
 
@@ -29,7 +31,7 @@ class Origin(Owner):
     """All that a snapshot needs to know about one notebook, beside its namespace and definitions.
 
     Most of it is written by `notebook/` as cells run. Whoever changes something that a snapshot depends on must raise
-    `revision`, unless `watch.py` sees that change by itself. Otherwise an earlier snapshot is handed out again.
+    `revision`, unless its `Watch` sees that change by itself. Otherwise an earlier snapshot is handed out again.
     """
 
     def __init__(self, namespace: dict[str, Any], session: str = "") -> None:
@@ -40,8 +42,7 @@ class Origin(Owner):
         # What goes with every task.
         self.setups = Setups(namespace)
         self.everywhere: dict[str, Definition] = {}  # the statements that registered something with a library
-        # By pool: whether it is local, and the definitions whose objects stay in its workers.
-        self.residents: WeakKeys[tuple[bool, WeakValues[int, Definition]]] = WeakKeys()
+        self.residents: WeakKeys[Any] = WeakKeys()  # by pool: a `residents.Residents`
 
         # What the cells have done.
         self.imports = Imports()
@@ -58,7 +59,7 @@ class Origin(Owner):
 
         # What has been sent.
         self.read_keys: set[str] = set()  # that any snapshot has held
-        self.snapshots: dict[int, Any] = {}  # a `snapshots.Snapshots`, by process
+        self.kept: dict[int, Any] = {}  # by process: a `snapshots.Kept`
 
         self.first_directory = self.note_directory() or ""
         self.notebook = hashlib.sha256(self.notebook_path().encode(errors="replace")).hexdigest()[:16]
@@ -70,9 +71,8 @@ class Origin(Owner):
 
     def for_every_task(self, *, is_local: bool | None) -> list[Definition]:
         """The definitions that go along though no task names them. `is_local` is None if the reader is no worker."""
-        pools = [found for _, (is_its_local, found) in self.residents.items() if is_its_local is is_local]
-        residents = {definition: None for found in pools for definition in found.values()}
-        return [*self.setups, *self.everywhere.values(), *residents]
+        pools = [each.definitions for _, each in self.residents.items() if each.is_local is is_local]
+        return [*self.setups, *self.everywhere.values(), *(each for pool in pools for each in pool.values())]
 
     def is_own_in_workers(self, name: str) -> bool:
         """Whether the global's value is not sent, since workers make their own or must do without."""
@@ -125,7 +125,11 @@ class Origin(Owner):
 
     def import_source(self, name: str, value: object) -> tuple[str, str] | None:
         """The module and attribute that the name was imported from, if it still has that value."""
-        return self.imports.source_of(name, value)
+        sources = [self.imports.names[name]] if name in self.imports.names else []
+        for module, attribute in [*sources, *((module, name) for module in self.imports.stars)]:
+            if getattr(sys.modules.get(module), "__dict__", {}).get(attribute, ABSENT) is value:
+                return module, attribute
+        return None
 
     def is_imported(self, name: str, value: object) -> bool:
         return is_instance(value, ModuleType) or self.import_source(name, value) is not None
@@ -141,8 +145,82 @@ class Origin(Owner):
 
     def forget_cells(self) -> None:
         """For `%reset`."""
-        self.setups.clear()
+        self.setups = Setups(self.namespace)
         self.portable_names.clear()
+
+
+class Resource(NamedTuple):
+    """A connection or the like, which cannot travel and which a set-up cell makes in each worker."""
+
+    setup: Definition
+    name: str
+
+    def stand_in(self, notes: Any) -> OnLoad:
+        """What goes in its place inside another value, such as `repository.connection`."""
+        return OnLoad(loading.find_bound_by_needed, notes.position_of(self.setup), self.name)
+
+
+class Setups:
+    """The set-up cells that are in force, which every worker runs before its first task, and the names that they bound.
+
+    A worker has its own value for each such name, so it is not sent. That ends when the notebook binds the name again.
+    Iterating gives each cell's definition, in the order in which they ran.
+    """
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._cell_ids: dict[Definition, str | None] = {}
+        self._values: dict[str, object] = {}  # what they bound each name to in the kernel
+        self._resources: dict[str, Resource] = {}  # those among the values that cannot travel
+
+    def __iter__(self) -> Iterator[Definition]:
+        return iter(list(self._cell_ids))
+
+    def add(self, setup: Definition, cell_id: str | None) -> None:
+        """Add one, in place of an earlier run with the same id or, where there are no ids, with the same text."""
+        for old, old_id in list(self._cell_ids.items()):
+            is_same = (old_id == cell_id) if cell_id and old_id else (old.source.strip() == setup.source.strip())
+            if is_same:
+                self.withdraw(old)
+        self._cell_ids[setup] = cell_id
+        for name in setup.recipe.binds:
+            self.release(name)
+            value = self._values[name] = self._namespace[name]
+            if not (is_code(value) or is_plain_data(value)) and cannot_travel(value, setup.owner.session):
+                self._resources[name] = Resource(setup, name)
+
+    def of_cell(self, cell_id: str | None) -> Definition | None:
+        """The run of that cell which workers repeat, if any."""
+        return next((setup for setup, its_id in self._cell_ids.items() if cell_id and its_id == cell_id), None)
+
+    def remove_cell(self, cell_id: str | None) -> None:
+        if setup := self.of_cell(cell_id):
+            self.withdraw(setup)
+
+    def withdraw(self, setup: Definition) -> None:
+        """New workers will not run it, and the names that it bound travel as any others."""
+        del self._cell_ids[setup]
+        for name in set(setup.recipe.binds).difference(*(other.recipe.binds for other in self)):
+            self.release(name)
+        self._resources = {name: each for name, each in self._resources.items() if each.setup is not setup}
+
+    def owns(self, name: str) -> bool:
+        """Whether one of them bound the name, and the notebook has not bound it again since."""
+        return name in self._values and self._values[name] is self._namespace.get(name, ABSENT)
+
+    def release(self, name: str) -> None:
+        """Have the name travel from now on, even if it goes back to its first value, since workers lose their own."""
+        self._values.pop(name, None)
+        self._resources.pop(name, None)
+
+    def release_rebound(self) -> None:
+        """After each cell: release each name that the notebook has bound again or deleted."""
+        for name in [name for name in self._values if not self.owns(name)]:
+            self.release(name)
+
+    def resources(self) -> dict[int, Resource]:
+        """The values that cannot travel, by the id of the kernel's own."""
+        return {id(self._values[name]): each for name, each in self._resources.items() if self.owns(name)}
 
 
 class WorkersOrigin(Origin):

@@ -20,9 +20,10 @@ from nbsafe.definitions.source.inputs import names_in_annotations
 from nbsafe.definitions.source.statements import parse_statement
 from nbsafe.definitions.statements import compile_statement
 from nbsafe.graphs import reachable
-from nbsafe.snapshot.pickling.contents import Contents, Walk, is_walked
+from nbsafe.snapshot.pickling.contents import Contents, Walk
 from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.records import PLAIN, Path, Recipe, Step
+from nbsafe.snapshot.sending.imported import cannot_travel
 from nbsafe.snapshot.sending.inputs import Input
 
 Slot = tuple[Path, Step]
@@ -106,8 +107,7 @@ class Record:
     def cannot_travel(self, slot: Slot, first_value: object) -> bool:
         """Whether a slot began with something like a lock. A worker then keeps the one that it made itself."""
         if slot not in self._unsendable:
-            reader = self._reader()
-            self._unsendable[slot] = is_walked(first_value, reader) and bool(Walk([first_value], reader).errors)
+            self._unsendable[slot] = cannot_travel(first_value, self._definition.owner.session)
         return self._unsendable[slot]
 
     def holds(self, value: object) -> bool:
@@ -149,7 +149,8 @@ class Record:
             return True  # a decorator of the notebook's made this instance
         # An attribute that the user may have written. It is data if it is on one of the notebook's functions, if it is
         # a number or string, or if it is on a class and holds plain data or an instance of a portable class.
-        if how == parts.VARIABLE and (not name.startswith("_") or self._is_assigned_in_source(name)):
+        is_written = how == parts.VARIABLE and not name.endswith("__") and name in self._definition.source
+        if is_written or (how == parts.VARIABLE and not name.startswith("_")):
             if parts.is_notebook_function(part) or type(value) in parts.ATOMS:
                 return True
             is_empty = type(value) in _CONTAINERS and not value  # a library may hold on to it, and fill it later
@@ -158,9 +159,6 @@ class Record:
                 return True
         # Anything else is data only if the statement was handed it, as with `def f(table=TABLE)`.
         return type(value) not in parts.ATOMS and id(value) in given
-
-    def _is_assigned_in_source(self, name: str) -> bool:
-        return not name.endswith("__") and name in self._definition.source
 
     def _is_the_users(self, slot: Slot, value: object) -> bool:
         """False for the bookkeeping of Python or of a library, which differs from process to process."""

@@ -10,45 +10,42 @@ that kind of worker, and with them what they read.
 
 from __future__ import annotations
 
-import operator
 from types import CellType, FunctionType
-from typing import Any
 
+from nbsafe.definitions.registry import Definition
 from nbsafe.graphs import reachable
 from nbsafe.hooks.faults import surviving
-from nbsafe.hooks.state import ProcessState
-from nbsafe.hooks.weak import WeakKeys, WeakValues
-from nbsafe.on_load import OnLoad
+from nbsafe.hooks.weak import WeakValues
 from nbsafe.snapshot.sending.inspection import reads_of
 from nbsafe.snapshot.sending.origin import kernels
 from nbsafe.snapshot.sending.search import search
 
 
-class _Handed(ProcessState):
-    """By pool: the portable code that its workers were handed as they started."""
+class Residents:
+    """What stays in one pool's workers. `is_local` says that they are on this machine."""
 
-    def __init__(self) -> None:
-        self.code: WeakKeys[tuple[object, ...]] = WeakKeys()
+    def __init__(self, is_local: bool) -> None:
+        self.is_local = is_local
+        self.definitions: WeakValues[int, Definition] = WeakValues()  # by serial
+        self.code: tuple[object, ...] = ()  # the portable code that local workers were handed as they started
 
 
 def keep_current(pool: object, *objects: object, initializer: object = None, local: bool = True) -> None:
     """Make residents of these objects, for as long as `pool` lives.
 
-    The classes that the initializer reaches count too, as it may make their instances. With `local`, the workers are on
-    this machine. A resident goes with the tasks for every pool of its kind, local or not, and not only with this one's.
+    The classes that the initializer reaches count too, as it may make their instances. A resident goes with the tasks
+    for every pool of its kind, local or not, and not only with this one's.
     """
     with surviving("noting what stays in workers", "objects that stay in workers may not see later changes"):
         reached = reachable(search([initializer]).definitions, lambda each: search(reads_of(each).values()).definitions)
         given = search(objects)
-        code = (*(each.obj for each in given.definitions), *map(_without_data, given.functions))
-        if local and code:
-            _Handed.here().code[pool] = code
-        staying = [*given.definitions, *(each for each in reached if each.kind == "class")]
         for origin in kernels():
-            _, residents = origin.residents[pool] = origin.residents.get(pool) or (local, WeakValues())
-            for definition in staying:
-                if definition.owner is origin and definition.recipe.serial not in residents:
-                    residents[definition.recipe.serial] = definition
+            residents = origin.residents[pool] = origin.residents.get(pool) or Residents(local)
+            if local:
+                residents.code = (*(each.obj for each in given.definitions), *map(_without_data, given.functions))
+            for definition in [*given.definitions, *(each for each in reached if each.kind == "class")]:
+                if definition.owner is origin and definition.recipe.serial not in residents.definitions:
+                    residents.definitions[definition.recipe.serial] = definition
                     origin.revision += 1
 
 
@@ -60,13 +57,4 @@ def _without_data(function: FunctionType) -> FunctionType:
 
 def of(pool: object | None) -> tuple[object, ...]:
     """Return the portable code that a pool's workers were handed."""
-    return () if pool is None else _Handed.here().code.get(pool) or ()
-
-
-def carried_with(call: Any, work: object) -> object:
-    """Return what unpickles to `work`, and brings the residents' values on the way.
-
-    This is for a task with nothing portable in it. A library's own may call what the initializer has stored.
-    """
-    code = of(call.route.pool)
-    return OnLoad(operator.getitem, (code, work), 1) if code and call.take_values(*code) else work
+    return next((residents.code for origin in kernels() if (residents := origin.residents.get(pool))), ())

@@ -19,6 +19,7 @@ from nbsafe.definitions.parts import ATOMS, is_importable, is_notebook_function,
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.bytecode import usage_of
 from nbsafe.snapshot.pickling import arrays, by_value
+from nbsafe.snapshot.records import GLOBAL
 
 _DEAD_ENDS = ATOMS | {ModuleType, FrameType, CodeType, weakref.ref, *weakref.ProxyTypes}
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
@@ -36,8 +37,7 @@ _MACHINERY = frozenset(
 class Findings:
     """What one search met."""
 
-    def __init__(self, into_globals: bool = True) -> None:
-        self.into_globals = into_globals  # the globals of unmarked functions were searched too
+    def __init__(self) -> None:
         self.definitions: list[Definition] = []
         self.functions: list[FunctionType] = []  # that go by value
         self.unmarked: list[FunctionType] = []  # all the notebook's functions that are no definitions, those included
@@ -57,8 +57,9 @@ def search(
     """Search these objects and all that they hold.
 
     Callers that can do with less may stop at a `limit` on the number of objects, or look at only so many at each depth.
+    An unmarked function may call portable ones, so its globals are searched too, unless `into_globals` is false.
     """
-    findings = Findings(into_globals)
+    findings = Findings()
     children: list[Any] = list(objects if width is None else islice(objects, width + 1))
     while children and len(findings.objects) + len(children) < limit:
         if width is not None and len(children) > width:
@@ -66,12 +67,8 @@ def search(
         # One round is one depth. It drops what leads nowhere and what has been seen, notes the definitions, and opens
         # the rest. A definition is not opened: finding what that reaches is the builder's work.
         kinds = set(map(type, children))
-        if not kinds.isdisjoint(_TEXT):
-            findings.texts += compress(children, map(_TEXT.__contains__, map(type, children)))
-        kinds -= _DEAD_ENDS
-        if not kinds:
-            break
-        found = list(compress(children, map(kinds.__contains__, map(type, children))))
+        findings.texts += _of_kinds(children, kinds & _TEXT)
+        found = _of_kinds(children, kinds - _DEAD_ENDS)
         level = dict(zip(map(id, found), found, strict=True))
         for identity in list(filter(findings.objects.__contains__, level)):
             del level[identity]
@@ -79,26 +76,28 @@ def search(
         for identity, definition in registry.portable_among(level).items():
             findings.definitions.append(definition)
             del level[identity]
-        children = _children(level, findings) if level else []
+        for origin in registry.origins.values():
+            level.pop(id(origin.namespace), None)  # it leads to everything
+        found = list(level.values())
+        kinds = set(map(type, found))
+        special = set(filter(_is_special, kinds - _CONTAINERS))
+        children = [kind for kind in kinds if _flags_of(kind) & _HEAP_TYPE]  # any other class is written in C
+        children += gc.get_referents(*(_of_kinds(found, kinds - special) if special else found))
+        for obj in _of_kinds(found, special):
+            children += _look_into(obj, findings, into_globals)
     return findings
 
 
-def _children(level: dict[int, Any], findings: Findings) -> list[Any]:
-    """Give what the objects of one level hold. The notebook's namespace is left out: it leads to everything."""
-    kinds = set(map(type, level.values()))
-    if dict in kinds:
-        for origin in registry.origins.values():
-            level.pop(id(origin.namespace), None)
-    if kinds <= _CONTAINERS:
-        return gc.get_referents(*level.values())
-    special = {kind for kind in kinds - _CONTAINERS if _is_special(kind)}
-    classes = [kind for kind in kinds if _flags_of(kind) & _HEAP_TYPE]  # any other is written in C
-    if not special:
-        return [*classes, *gc.get_referents(*level.values())]
-    children = [*classes, *gc.get_referents(*(obj for obj in level.values() if type(obj) not in special))]
-    for obj in compress(level.values(), map(special.__contains__, map(type, level.values()))):
-        children += _look_into(obj, findings)
-    return children
+def globals_read_by(function: FunctionType) -> tuple[str, ...]:
+    """Give the keys of the globals that a function reads. They are its roots when it goes by value.
+
+    Such a function, a lambda for instance, has no definition from which a snapshot could start.
+    """
+    return tuple(GLOBAL + name for name in usage_of(function.__code__).reads)
+
+
+def _of_kinds(objects: list[Any], kinds: set[type]) -> list[Any]:
+    return list(compress(objects, map(kinds.__contains__, map(type, objects)))) if kinds else []
 
 
 def _is_special(kind: type) -> bool:
@@ -109,14 +108,19 @@ def _is_special(kind: type) -> bool:
     return is_machinery or issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
-def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
-    """Give what a pickle of a special object would hold.
+def _look_into(obj: Any, findings: Findings, into_globals: bool) -> Iterable[object]:
+    """Give what a pickle of a special object would hold, and note it if it is a function of the notebook's.
 
     Of a class, that is its bases and attributes if it is from an unmarked cell, and otherwise nothing. Of an object
     from one of the `_MACHINERY` packages, only `__wrapped__` is followed.
     """
     if type(obj) is FunctionType:
-        return _look_into_function(obj, findings)
+        held = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__, obj.__dict__]
+        if not is_notebook_function(obj):
+            return () if is_importable(obj) else held
+        findings.unmarked.append(obj)
+        findings.functions += [obj] if by_value.goes_by_value(obj) else []
+        return [*held, *map(obj.__globals__.get, usage_of(obj.__code__).reads if into_globals else ())]
     if type(obj) is BuiltinFunctionType:
         return [obj.__self__]
     if type(obj) is GeneratorType:  # what its items will be made from
@@ -131,22 +135,11 @@ def _look_into(obj: Any, findings: Findings) -> Iterable[object]:
             findings.definitions.append(tag.definition)  # type: ignore[union-attr]
         return [*obj.__bases__, *own_variables(obj).values()] if tag == "__main__" else ()
     if arrays.is_array(obj):
-        elements = arrays.raw_bytes(obj).tolist() if obj.dtype.hasobject else []
-        return [*own_variables(obj).values(), *elements] if type(obj).__dictoffset__ else elements
+        return held_by_array(obj)
     return [own_variables(obj).get("__wrapped__")]
 
 
-def _look_into_function(function: FunctionType, findings: Findings) -> Iterable[object]:
-    """Give what a function holds, and note it if it is the notebook's. An importable one goes by name, and holds none.
-
-    An unmarked function of the notebook's may call portable ones, so its globals count too.
-    """
-    held = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
-    if not is_notebook_function(function):
-        return () if is_importable(function) else held
-    findings.unmarked.append(function)
-    if by_value.goes_by_value(function):
-        findings.functions.append(function)
-    if not findings.into_globals:
-        return held
-    return [*held, *(function.__globals__.get(name) for name in usage_of(function.__code__).reads)]
+def held_by_array(array: Any) -> list[Any]:
+    """Give an array's attributes and, with `dtype=object`, its elements. The garbage collector lists no elements."""
+    elements = arrays.raw_bytes(array).tolist() if array.dtype.hasobject else []
+    return [*own_variables(array).values(), *elements] if type(array).__dictoffset__ else elements
