@@ -2,6 +2,9 @@
 
 This is the guard's evidence: if the bytes name `__main__.square`, a spawned worker will look for that, and not find it.
 It runs in the kernel, but for `leading_integers`, which a `Pool`'s worker uses too.
+
+A pickle is read by the real unpickler, with one inert object standing for everything that it names. That takes any
+shape of pickle at the speed of C, where `pickletools` is fifty times slower, and it imports and runs nothing.
 """
 
 from __future__ import annotations
@@ -64,6 +67,7 @@ class _Skimmer(pickle.Unpickler):
     names: list[str]  # those in `__main__`
 
     def find_class(self, module: str, name: str) -> Any:
+        """Note a name that the pickle asks for, and give the inert object in its place."""
         if module in ("__main__", "__mp_main__"):
             self.names.append(name)
         # A portable object's module is itself a call into nbsafe, and pickle insists that it gives text.

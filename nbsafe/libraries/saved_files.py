@@ -5,6 +5,12 @@ Below protocol 4, pickle writes a module's name as plain text, so the tag has no
 edited, to say `__main__`. `joblib.dump` is taught the lambdas of a portable cell.
 
 These hooks do not go through `Hooks.around`, which stands down in a forked worker.
+
+    torch.save, %store, joblib.hash    the pickle is written to a buffer, and each generated module in it is renamed
+    torch.load's `safe_globals`        an allowed class is also known as `__main__`'s, as the file names it
+    joblib.Memory                      a function's folder is named as for `__main__`
+    joblib.dump                        a lambda goes as its bytecode, with a saved module for its globals
+    PyYAML                             a tag is written as the plain string that it is
 """
 
 from __future__ import annotations
@@ -43,6 +49,7 @@ def install_in_worker(patches: Patches) -> None:
     main = sys.modules.get("__main__")
 
     def find_received(name: str) -> object:
+        """Python calls this for a name that `__main__` lacks."""
         found = vars(main).get(name)  # in a worker, `vars` shows the running task's globals
         if not registry.is_portable(found) and (found := modules.received_object(name)) is None:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
@@ -92,6 +99,7 @@ def _is_mains(module: str, name: str) -> bool:
 
 
 def _hook_torch_save(patches: Patches, serialization: Any) -> None:
+    """Have `torch.save` write `__main__`, so that `torch.load` needs only the opener's own class."""
     for name in ("_save", "_legacy_save"):  # not `torch.save` itself, which has other names by now
         patches.set_attribute(serialization, name, _torch_saver(getattr(serialization, name)))
 
@@ -122,6 +130,7 @@ def _torch_saver(save: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hook_torch_safe_globals(patches: Patches, unpickler: Any) -> None:
+    """Have `safe_globals([Net])` allow a portable `Net`, whose module is not the one that the file names."""
     allowed = unpickler._get_user_allowed_globals
     patches.set_attribute(unpickler, "_get_user_allowed_globals", lambda: _AllowedGlobals(allowed()))
 
@@ -144,6 +153,7 @@ class _AllowedGlobals(dict[str, Any]):
 
 
 def _unmarked(path: str) -> str:
+    """Turn `nbsafe.cells.net_0123.Net` into `__main__.Net`, and leave any other path as it is."""
     return "__main__." + path.removeprefix(_GENERATED).partition(".")[2] if path.startswith(_GENERATED) else path
 
 

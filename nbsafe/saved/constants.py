@@ -8,6 +8,9 @@
 
 The kernel notes a digest of each literal in each cell. A task that saves a file needs them too, and reads them from a
 file in the store, so that no call has to carry them.
+
+The rule is meant to keep secrets out, and errs towards leaving a value out: that costs a clear error, and only where
+the file is opened without its cell. A string that a cell spells out is in the notebook's own file already.
 """
 
 from __future__ import annotations
@@ -67,6 +70,7 @@ def share() -> None:
 
 
 def _stop_sharing() -> None:
+    """Remove this kernel's file of digests. `store.remove_abandoned` removes those of kernels that were killed."""
     for kernel in registry.kernels():
         with contextlib.suppress(OSError):
             (store.folder_path(store.LITERALS) / kernel.session).unlink()
@@ -82,6 +86,7 @@ def spelled_out(session: str) -> set[bytes]:
 
 
 def digests_in(tree: ast.AST) -> set[bytes]:
+    """Give a digest of each literal in a cell or a statement."""
     return set(map(_digest, _literals_in(tree)))
 
 
@@ -103,6 +108,7 @@ def _is_short_integer(value: Any) -> bool:
 
 
 def _digest(literal: Any) -> bytes:
+    """Give eight bytes that stand for a literal, and are the same in every process."""
     if type(literal) is float or _is_short_integer(literal):
         literal = float(abs(literal))  # a minus sign is no part of a literal, and an array turns 1 into 1.0
     return xxhash.xxh3_64_digest(ascii(literal).encode())

@@ -7,6 +7,14 @@ is not written as source goes into one pickle beside the module. The command its
     table = _saved('table')     any other is read from `<module>.values.pickle`, in the order of these lines
 
 What can be neither written nor pickled is listed, with the reason, in a comment at the top of the module.
+
+Three classes do the work, in this order:
+
+    ExportNeeds       finds all that the names need. To learn what a value holds, it pickles that once, to nowhere.
+    ExportedModule    writes the module, and adds each value that has no source to the one real pickle.
+    ExportPickler     makes both pickles. It refers to the notebook's code by the names that the module gives it.
+
+One pickler serves all the values, so an object that two of them hold is one object after the import too.
 """
 
 from __future__ import annotations
@@ -162,6 +170,7 @@ class ExportedModule(ModuleWriter):
         return f"_saved({label!r})"
 
     def write_import(self, lines: list[str], *, is_rebinding: bool = False) -> None:
+        """Refuse an import that would fail for a reader without nbsafe or the notebook."""
         if lines[0].split()[1].partition(".")[0] in ("nbsafe", "__main__"):
             raise NotWritable("it is a part of nbsafe or of the notebook itself")
         super().write_import(lines, is_rebinding=is_rebinding)
@@ -191,6 +200,7 @@ class ExportPickler(pickle.Pickler):
         self.packages: set[str] = set()  # that a reader must have
 
     def persistent_id(self, obj: object) -> str | None:
+        """Pickle asks this of every object. For the notebook's code it gives an expression, such as `Model.fit`."""
         return self._name_of(obj) if self._needs.is_code(obj) else None
 
     def reducer_override(self, obj: Any) -> Any:

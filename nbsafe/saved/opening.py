@@ -6,6 +6,12 @@ One file in the store answers to two module names:
     nbsafe.cells.model_0123__saved    the module itself, whose source runs at its import
 
 A variable that the save left out is not in the module. Using it raises an error that names it.
+
+A file from protocol 4 on asks for the first name only if the opener's `__main__` lacks the definition. The empty module
+that `nbsafe/cells` makes for that name calls `find`, which imports the second. `run_saved_module` fills that.
+
+Below protocol 4 a file can hold only the name of the cell's own generated module, which is the same whatever the
+constants were. So each save adds a line to a small file in the store, to say which saved module that name meant.
 """
 
 from __future__ import annotations
@@ -42,6 +48,8 @@ _ADVICE = "Run the notebook's cells before you open the file, or write a whole m
 
 
 class _Sources(InheritedState):
+    """The text of the saved modules that this process has opened. A `SavedTag` passes it on to workers."""
+
     def __init__(self) -> None:
         self.by_file: dict[str, bytes] = {}  # read from the store, or sent by the process that read them
 
@@ -238,6 +246,7 @@ class SavedTag(str):
         sources = _Sources.here().by_file
 
         def imported_by(filename: str) -> list[str]:
+            """List the files of the saved modules that this one imports."""
             names = re.findall(rf"(?m)^from ({re.escape(PACKAGE)}\.\w+) ", sources.get(filename, b"").decode())
             return list(map(modules.module_filename, names))
 

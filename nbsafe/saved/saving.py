@@ -7,11 +7,22 @@ with different constants keep their own.
 One file may name several definitions, and each is saved by itself. So that `model.kind is Kind.NET` holds after
 opening, a class is written into one module only, and other modules import it. Functions are simply repeated.
 Definitions that need each other, or that share a variable which some code changes, are written into the same module.
+
+For a class `Model`, whose methods read `Kind`, `COLUMNS` and `password`, the saved module is:
+
+    from nbsafe.cells.kind_6b1ee03c6d5444d9 import Kind      # the opener's own `Kind`, or else the saved one
+    from nbsafe.entry_points import left_out as _left_out
+
+    password = _left_out('password')                         # no constant: see `constants.py`
+    COLUMNS = ['height', 'width']
+
+    class Model: ...                                         # as it was typed
+
+The tag calls `reduce_module`, by way of `snapshot/pickling/references.py`. `opening.py` is the other end.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import importlib
 import os
@@ -101,11 +112,15 @@ def note_lookup(module: str, name: str, definition: Definition, path: Path) -> N
     known = _Saves.here().meanings.setdefault((module, name), set())
     if len(known) < 2 and is_saved_by_name(definition, path) and (saved := saved_module(definition)) not in known:
         known.add(saved)
-        with contextlib.suppress(OSError):  # the user has been told, as the module could not be written either
+        try:
             opening.add_meaning(module, name, saved)
+        except OSError as error:
+            notices.store_unusable(error)
 
 
 class _Saves(InheritedState):
+    """What this process remembers of its earlier saves. It holds none of the notebook's objects."""
+
     def __init__(self) -> None:
         # By definition: its last saved module, the needs that it was written from, and an outline of those.
         self.last: WeakKeys[tuple[str, list[Any], object]] = WeakKeys()
@@ -149,11 +164,8 @@ def _outline_of_needs(definition: Definition, needs: list[Any]) -> list[object]:
 def _outline(value: object) -> object:
     """Give something that is equal for as long as the value would be written in the same way, and holds no data."""
     expression = expression_of(value, parts.is_code)
-    return (
-        value is ABSENT,
-        expression.template,
-        [each if type(each) is Import else id(each) for each in expression.named],
-    )
+    named = [each if type(each) is Import else id(each) for each in expression.named]
+    return value is ABSENT, expression.template, named
 
 
 class _Save(Needs):
@@ -177,7 +189,7 @@ class _Save(Needs):
         return expression if is_constant else Expression()
 
     def read_definition(self, definition: Definition) -> Statement:
-        # A worker on another machine lacks the kernel's file of literals.
+        """Also learn the statement's own literals, since a worker on another machine lacks the kernel's file."""
         self._spelled_out |= constants.digests_in(parse_statement(definition.source))
         return super().read_definition(definition)
 
@@ -233,7 +245,7 @@ class _Save(Needs):
             imported[need] = Statement(f"from {module} import {need.name}\n", Usage())
             return ()
 
-        writer = _SavedModule(self, in_dependency_order(roots, needs_here))
+        writer = ModuleWriter(self, in_dependency_order(roots, needs_here))
         writer.statements.update(imported)
         if not self.changed_names.isdisjoint(writer.variables):  # or two copies of a list are as good as one
             writer.shared = writer.held_twice()
@@ -261,11 +273,3 @@ def _names_used_by(definition: Definition) -> set[str]:
     Every word of its source is included, since a default's expression is in no record.
     """
     return {*usage_of_definition(definition).reads, *re.findall(r"\w+", definition.source)}
-
-
-class _SavedModule(ModuleWriter):
-    def write_other_value(self, value: object, label: str, problem: str) -> str:
-        """Write a placeholder for a value that is no constant. It raises an error that names the value when used."""
-        self.imports.append("from nbsafe.entry_points import left_out as _left_out")
-        is_unmarked_class = parts.is_instance(value, type) and value.__module__ == "__main__"
-        return f"_left_out({label!r}, is_class=True)" if is_unmarked_class else f"_left_out({label!r})"

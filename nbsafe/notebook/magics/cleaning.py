@@ -1,4 +1,10 @@
-"""`%portable clean`: shows what the store holds, and frees it. It runs in the kernel."""
+"""`%portable clean`: shows what the store holds, and frees it. It runs in the kernel.
+
+Compiled code and the modules of other notebooks' cells can always go, since they are written again when needed. Saved
+modules cannot: nothing records which files name them, so they stay unless the user asks for `--all`.
+
+Other kernels may be using the same store meanwhile. A file that vanishes, or that cannot be deleted, is no error.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,13 @@
 """`%portable export`: its arguments, its files and its report. It runs in the kernel; `saved/export` writes the text.
 
 The report names whatever the module lacks or may compute differently, and ends by importing it without nbsafe.
+
+    Wrote 3 definitions to plants.py.
+    plants.values.pickle must stay beside it, and holds: model.
+    It needs numpy, sklearn.
+    These are missing from it:
+      LOCK: TypeError: cannot pickle '_thread.lock' object
+    It imports without nbsafe.
 """
 
 from __future__ import annotations

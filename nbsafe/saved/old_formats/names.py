@@ -20,15 +20,8 @@ _FORMER_MODULES = {
     "pickling": "arrays by_value entry_points functions loading sentinels",
     "wire": "errors large placeholder",
 }
-# These take the old records, so they have old versions in `snapshots.py`.
-_OLD_VERSIONS = (
-    "restore_name",
-    "restore_object",
-    "restore_namespace",
-    "make_function",
-    "find_part",
-    "find_made_by_setup",
-)
+# These, and each `restore_` function, take the old records. So they have old versions in `snapshots.py`.
+_OLD_VERSIONS = ("make_function", "find_part", "find_made_by_setup")
 _ERRORS = ("NotPortableError", "StoreError")
 # Any other name is an entry point's: the same one, or numba's `_x` as `numba_x`, or one of these.
 _RENAMED = {
@@ -47,7 +40,7 @@ class _FormerModule(ModuleType):
     """Stands for a module that an old file imports, and answers each name with the function that does its job."""
 
     def __getattr__(self, name: str) -> object:
-        if name in _OLD_VERSIONS:
+        if name in _OLD_VERSIONS or name.startswith("restore_"):
             return pkgutil.resolve_name(f"nbsafe.saved.old_formats.snapshots:{name}")
         if name in _ERRORS:
             return pkgutil.resolve_name(f"nbsafe.errors:{name}")

@@ -2,6 +2,13 @@
 
 The order of each record's fields is frozen here, so today's records may change. A file opens with its own code and
 values. The notebook's own class takes its place only if it has the same source and the same values.
+
+Each call in such a file takes three steps:
+
+1. `_converted` turns its rows into today's nodes, and drops the set-up cells that the code does not use.
+2. `_open_in_replica` makes the definitions and values, as for a pickle of cloudpickle's.
+3. `_is_same` compares those with the notebook's. If nothing differs, the notebook's own class is used, so that
+   `isinstance` and a dataclass's `==` hold for what was opened.
 """
 
 from __future__ import annotations
@@ -36,10 +43,12 @@ _PICKLED = ("data", "sizes", "problem", "has_links", "names_nans")
 
 
 def restore_name(version: int, reference: Fields, snapshot: Fields | None, load: set[int] | None = None) -> str:
+    """Open a function or class, and give the name of the module in which pickle will then find it."""
     return modules.module_for_unpickler(*_open(reference, snapshot, load))
 
 
 def restore_object(version: int, reference: Fields, snapshot: Fields | None, load: set[int] | None = None) -> object:
+    """Open an object that pickle does not save by name, such as one of numba's."""
     definition, path = _open(reference, snapshot, load)
     return definition.parts[path]
 
@@ -54,8 +63,7 @@ class UnopenedGlobals(NamedTuple):
     made_in: str = ""
 
 
-def restore_namespace(*arguments: Any) -> UnopenedGlobals:
-    return UnopenedGlobals(*arguments)
+restore_namespace = UnopenedGlobals
 
 
 def make_function(python: str, code: bytes, namespace: Any, closure: Any) -> object:
@@ -75,6 +83,7 @@ def find_part(serial: int, path: Path) -> object:
 
 
 def find_made_by_setup(serial: int, name: str) -> object:
+    """Give what a set-up cell bound in this process, after running that cell if need be."""
     find_part(serial, ())
     return loading.provider().namespace[name]
 
@@ -171,6 +180,7 @@ def _converted(fields: Fields, roots: Iterable[str]) -> Snapshot:
 
 
 def _recipe(fields: Fields, **changes: Any) -> Recipe:
+    """Convert a recipe. Format 1 had only the first of the fields, and `changes` supplies the rest."""
     named = dict(zip(_RECIPE, fields, strict=False)) | changes
     named.pop("may_fail", None)
     return Recipe(**named)
@@ -187,6 +197,7 @@ def _pickled(fields: Fields | None, large: Fields) -> Pickled | None:
 
 
 def _from_format_2(rows: dict[str, Any], large: Fields) -> dict[str, Node]:
+    """Convert the rows of format 2. They are today's nodes, but for the fields of their records."""
     nodes = {}
     for key, (version, since, needs, reaches, fields) in rows.items():
         body: Recipe | Value

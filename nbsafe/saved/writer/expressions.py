@@ -111,6 +111,7 @@ class _ExpressionWriter:
         self.mutables: dict[int, object] = {}
 
     def write(self, value: Any) -> str:
+        """Give the template for a value. Each method that it tries gives None for a kind that it does not know."""
         self._items += 1
         self._depth += 1
         _require(self._items <= _MOST_ITEMS and self._depth <= _DEEPEST)
@@ -123,15 +124,18 @@ class _ExpressionWriter:
         return ", ".join([self.write(each) for each in values])
 
     def _call(self, function: object, /, *arguments: object, **keywords: object) -> str:
+        """Write a call of this function or class, with these values as its arguments."""
         _require(all(map(is_name, keywords)))
         texts = [*map(self.write, arguments), *(f"{name}={self.write(each)}" for name, each in keywords.items())]
         return f"{self.write(function)}({', '.join(texts)})"
 
     def _gap(self, named: object) -> str:
+        """Leave a gap for the name of something imported, or of some of the notebook's code."""
         self.named.append(named)
         return f"\0{len(self.named) - 1}\0"
 
     def _literal(self, value: Any) -> str | None:
+        """Write a number, a string or the like, and note it for `constants.py` to judge."""
         if value is None or value is ... or type(value) is bool:
             return repr(value)
         if type(value) not in (str, bytes, int, float, complex):
@@ -158,6 +162,7 @@ class _ExpressionWriter:
         return self._gap(_home_of(value, module, getattr(value, "__qualname__", value.__name__)))
 
     def _container(self, value: Any) -> str | None:
+        """Write a built-in container. A subclass of one does not count."""
         kind = type(value)
         if kind in (list, dict, set):
             self.mutables[id(value)] = value

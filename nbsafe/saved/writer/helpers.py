@@ -54,22 +54,26 @@ def _closure(code, cells):
 
 
 def _cached(function, maxsize, typed):
+    """A function with a new, empty cache, as `functools.lru_cache` made it."""
     import functools
 
     return functools.lru_cache(maxsize, typed)(function)
 
 
 def _set_attributes(target, attributes):
+    """Pickle calls this in place of `__setstate__`."""
     for name, value in attributes.items():
         setattr(target, name, value)
 
 
 def _append_each(target, items):
+    """Fill one of numba's typed lists."""
     for item in items:
         target.append(item)
 
 
 def _jitted(function, signatures, options):
+    """A function that numba compiles with the same signatures and options."""
     import numba
 
     return numba.jit(signatures, **options)(function)

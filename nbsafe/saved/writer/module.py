@@ -10,6 +10,9 @@
 
 The writer tracks what each name means at the end of the text so far, and writes a line whenever that is not what the
 next statement needs.
+
+An object may lose its name on the way, as the first `Model` does in `class Model(Model)`. If a later line needs it, a
+line such as `_Model_1 = Model` is put in just below its statement.
 """
 
 from __future__ import annotations
@@ -49,7 +52,7 @@ class ModuleWriter:
     """Writes one module: call `write`, and then `text`.
 
     `reached` is all that the module must hold, each after what it needs. What cannot be written is left out, with all
-    that is made from it, and `missing` says why. A save and an export each have a subclass.
+    that is made from it, and `missing` says why.
     """
 
     def __init__(self, needs: Needs, reached: Sequence[Need]) -> None:
@@ -67,8 +70,13 @@ class ModuleWriter:
         self._is_after_block = self._is_after_setup = False
 
     def write_other_value(self, value: object, label: str, problem: str) -> str:
-        """Give the text for a value that has no expression, or raise `NotWritable`. Each subclass has its own way."""
-        raise NotImplementedError
+        """Give the text for a value that has no expression: a placeholder, which names the value when it is used.
+
+        That is what a save wants. An export overrides this, and pickles the value or raises `NotWritable`.
+        """
+        self.imports.append("from nbsafe.entry_points import left_out as _left_out")
+        is_unmarked_class = parts.is_instance(value, type) and value.__module__ == "__main__"
+        return f"_left_out({label!r}, is_class=True)" if is_unmarked_class else f"_left_out({label!r})"
 
     def held_twice(self) -> set[int]:
         """Give the ids of the objects that several values hold, as `ROW` and `GRID = {"row": ROW}` both do."""
@@ -155,6 +163,7 @@ class ModuleWriter:
         return self.write_other_value(value, label, expression.problem)
 
     def _write_attributes(self, definition: Definition) -> None:
+        """Give each of a definition's attributes its present value, as in `Settings.scale = 3`."""
         for attribute in self.statements[definition].attributes:
             label = definition.name + parts.label_of(attribute.path, attribute.step)
             with self._or_missing(label):
@@ -278,13 +287,9 @@ def _label_of(need: Need) -> str:
 def _way_to_part(text: str, definition: Definition, path: Path) -> str:
     """Extend a definition's name to an expression for one of its parts, such as `Model.fit` or `f.__wrapped__`."""
     for depth, (how, which) in enumerate(path):
-        owner, part = definition.parts[path[:depth]], definition.parts[path[: depth + 1]]
-        if how == parts.DISPATCH:
-            text = f"[*{text}.registry.values()][{[*owner.registry.values()].index(part)}]"
-        elif how == parts.VARIABLE and not isinstance(part, FunctionType | type):
-            text += f".__dict__[{which!r}]"  # a descriptor, such as a property
-        else:
-            text = _SPELLINGS.get(how, "{}.{}" if is_name(which) else "getattr({}, {!r})").format(text, which)
+        is_descriptor = not isinstance(definition.parts[path[: depth + 1]], FunctionType | type)  # such as a property
+        spelling = "{}.__dict__[{!r}]" if how == parts.VARIABLE and is_descriptor else _SPELLINGS.get(how, "{}.{}")
+        text = spelling.format(text, which) if how in _SPELLINGS or is_name(which) else f"getattr({text}, {which!r})"
     return text
 
 

@@ -71,6 +71,7 @@ class Statement:
         return [*self.inputs.items(), *(("", value) for _, value in self.sites)]
 
     def values(self) -> list[tuple[str, object]]:
+        """List all the values that the module must hold for it."""
         return [*self.early_values(), *((each.name, each.value) for each in self.attributes)]
 
 
@@ -140,10 +141,12 @@ class Needs:
         return self.global_names.get(id(obj))
 
     def is_own_function(self, obj: object) -> bool:
+        """Whether it is a function whose globals are this notebook's, marked or not."""
         owner = registry.owner_of(obj.__globals__) if type(obj) is FunctionType else None
         return owner is not None and owner.session == self.origin.session
 
     def statement(self, need: Code) -> Statement:
+        """Give the statement that makes this code. It is put together once."""
         if need not in self._statements:
             if isinstance(need, Definition):
                 self._statements[need] = self.read_definition(need)
@@ -191,6 +194,7 @@ class Needs:
 
 
 def is_helper(obj: object) -> bool:
+    """Whether it is one of the functions whose source is copied into the module."""
     return type(obj) is FunctionType and obj.__globals__ is vars(helpers)
 
 
@@ -200,6 +204,7 @@ def is_same(first: object, second: object) -> bool:
 
 
 def usage_of_definition(definition: Definition) -> Usage:
+    """Say what a definition's functions read. A worker has no record, and works that out from the source."""
     return definition.record.usage if definition.record else usage_of_statement(definition.recipe)
 
 

@@ -1,6 +1,9 @@
 """NumPy arrays and torch tensors: reading their memory in the kernel, and making them again in a worker.
 
 Neither library is imported here unless it is in use already.
+
+Memory that several processes share must stay shared where it can. A task that writes to a `numpy.memmap` writes to the
+notebook's file under joblib, and must do so when its cell is portable too.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from nbsafe.entry_points import entry_point
 
 
 def is_array_type(kind: type) -> bool:
+    """Whether it is `numpy.ndarray` or a subclass. False if NumPy has not been imported."""
     return issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 

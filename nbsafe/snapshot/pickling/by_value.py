@@ -5,6 +5,13 @@
 
 These go by value, as with cloudpickle, but a function's globals stay those of the notebook (`functions.py`). It runs
 in the kernel for tasks, and in workers for results.
+
+`extend` installs `reduce_for_plain_pickler`, which sorts each object into one of these:
+
+    a portable definition                       goes by its tag, or by `references.py`
+    a function of the notebook's without one    goes as bytecode, with a snapshot of the globals that it reads
+    a local class, or a library's closure       goes as a pickle of cloudpickle's, inside the outer pickle
+    anything else                               is left to pickle, and fails where it would without nbsafe
 """
 
 from __future__ import annotations
@@ -107,6 +114,7 @@ def method_goes_by_function(method: MethodType) -> bool:
 
 @entry_point
 def bind(function: Any, owner: object) -> MethodType:
+    """Make a bound method again from its function and its object."""
     return MethodType(function, owner)
 
 
@@ -147,6 +155,8 @@ def _reduce_by_value(obj: Any) -> tuple[Any, ...]:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """cloudpickle's pickler, but the notebook's functions keep their namespace and share their cells."""
+
         def reducer_override(self, inner: Any) -> Any:
             if type(inner) is CellType:
                 return reduce_cell(inner)

@@ -10,6 +10,9 @@ objects are sorted into flat lists by how they are read, and each list is checke
 
 The old contents stay referenced, so that no new object can take an old one's address and pass for it.
 This runs in the process that sends. A worker uses `signature_of` to compare its objects with the kernel's.
+
+A `Walk` finds the objects. `Contents` records what they hold at that moment, and `is_current` compares. A check may
+take an unchanged value for a changed one, which costs one more pickle. It must never do the reverse.
 """
 
 from __future__ import annotations
@@ -34,10 +37,9 @@ from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.bytecode import Usage
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.pickling.layouts import PRIMITIVES, Layout, is_frozen
-from nbsafe.snapshot.pickling.states import LARGE_ARRAY, Reader, Reduction
+from nbsafe.snapshot.pickling.states import EMPTY, LARGE_ARRAY, Reader, Reduction
 
 _ATTEMPTS = 5  # to read a dict or a set that another thread is changing
-_EMPTY = ()
 _TEXT = frozenset({str, bytes})
 _FORM = attrgetter("shape", "dtype", "dtype.names", "flags.writeable")  # all of which can be set in place
 
@@ -65,6 +67,7 @@ class References:
         self._referents += gc.get_referents(*objects)
 
     def add_containers(self, containers: list[Any], *, are_dicts: bool) -> None:
+        """Add lists, sets or dicts, whose lengths and keys must be kept too."""
         self.add(containers)
         self._containers += containers
         self._lengths += map(len, containers)
@@ -95,6 +98,7 @@ def _unlisted_values(dicts: list[Any]) -> list[Any]:
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
+    """Compare two lists by identity. `==` would run the user's code, and take 1 for 1.0 or True."""
     return len(now) == len(before) and not any(map(is_not, now, before))
 
 
@@ -270,6 +274,7 @@ def _despite_other_threads(read: Callable[[], list[Any]]) -> list[Any]:
 
 
 def _is_hashed_directly(array: Any) -> bool:
+    """Whether xxhash can take the array as it is, and it is too small for its digest to be worth sharing."""
     return bool(array.nbytes < LARGE_ARRAY and array.flags.c_contiguous and not array.dtype.hasobject)
 
 
@@ -293,6 +298,7 @@ def _spelled(frozen: object) -> object:
 
 
 def _partition(test: Callable[[Any], bool], objects: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Return the objects that pass the test, and those that do not."""
     passed: list[Any] = []
     failed: list[Any] = []
     for obj in objects:
@@ -305,6 +311,7 @@ def _by_id(objects: list[Any]) -> dict[int, Any]:
 
 
 def _of_kinds(objects: list[Any], kinds: Container[type]) -> dict[int, Any]:
+    """Return, by id, the objects whose exact type is one of these. No Python code runs for each object."""
     return _by_id(list(compress(objects, map(kinds.__contains__, map(type, objects))))) if kinds else {}
 
 
@@ -327,7 +334,7 @@ class Walk:
         self.array_bytes = 0  # in all the arrays that it met
         self.is_complete = True
         self._reader, self._fences = reader, fences
-        self._leaves = {id(_EMPTY)}
+        self._leaves = {id(EMPTY)}
         level = _by_id(list(roots))
         while level and self.is_complete:
             self.members.update(level)
@@ -383,7 +390,7 @@ class Walk:
 
 def is_walked(obj: object, reader: Reader) -> bool:
     """Whether a walk would enter it, as opposed to a plain number or something that a worker has by name."""
-    return not (is_frozen(type(obj)) or obj is _EMPTY or registry.is_portable(obj) or reader.is_leaf(obj))
+    return not (is_frozen(type(obj)) or obj is EMPTY or registry.is_portable(obj) or reader.is_leaf(obj))
 
 
 def signature_of(obj: object, session: str, delivery: str) -> bytes:
@@ -396,6 +403,7 @@ def signature_of(obj: object, session: str, delivery: str) -> bytes:
     numbers = {key: number for number, key in enumerate(walk.members)}
 
     def describe(each: Any) -> object:
+        """Name a child in a way that its copy shares: by its place in the walk, its definition, or its own name."""
         if id(each) in numbers:
             return (numbers[id(each)],)
         if found := registry.locate(each):

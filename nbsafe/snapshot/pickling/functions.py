@@ -96,6 +96,7 @@ def make_function(python: str, code: bytes, namespace: dict[str, Any], closure: 
 
 @entry_point
 def set_attributes(function: FunctionType, state: dict[str, Any]) -> None:
+    """Give a function its name, defaults and the rest. They come after it, since they may refer to it."""
     for name, value in state.items():
         setattr(function, name, value)
 
@@ -111,11 +112,13 @@ def reduce_cell(cell: CellType, prepare: Callable[[Any], object] = lambda conten
 
 @entry_point
 def make_cell() -> CellType:
+    """Make an empty cell. Pickle's memo then keeps it one cell for all the closures that share it."""
     return CellType()
 
 
 @entry_point
 def fill_cell(cell: CellType, state: tuple[object]) -> None:
+    """Put a closure's variable in its cell. It comes in a tuple, since pickle skips a state that is None."""
     cell.cell_contents = state[0]
 
 
@@ -134,6 +137,7 @@ def reduce_type_parameter(parameter: Any) -> tuple[Any, ...] | None:
 
 @entry_point
 def make_type_parameter(kind: Any, name: str, constraints: tuple[object, ...], options: dict[str, object]) -> object:
+    """Make the `T` of `def f[T]` again, in the process that receives the function."""
     parameter = kind(name, *constraints, **options)
     parameter.__module__ = "typing"  # so that it can travel on
     return parameter

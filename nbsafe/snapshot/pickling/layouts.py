@@ -2,18 +2,28 @@
 
 `contents.py` reads a million lists, dicts or plain instances with a few calls to C. This file tells it which types
 allow that, and which need no reading at all because their objects never change.
+
+    class Point:                      a layout: its `__dict__`
+        ...
+    class Row(list):                  a layout: its items, and its `__dict__`
+        ...
+    pandas.Series, threading.Lock     none: part of the state is in C, or only a reducer knows it (`states.py`)
+
+It runs wherever values are compared: in the kernel, and in a worker that looks for a task's writes.
 """
 
 from __future__ import annotations
 
 import collections
 import copyreg
+import os
 import struct
 import sys
 from types import BuiltinFunctionType, CodeType, GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from nbsafe.definitions.parts import import_name_of, is_instance
+from nbsafe.snapshot.records import LOCAL, PLAIN
 
 PRIMITIVES = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 # By package, so that none has to be imported.
@@ -68,6 +78,14 @@ def is_imported(obj: Any) -> bool:
     if type(obj) is BuiltinFunctionType:
         return obj.__self__ is None or isinstance(obj.__self__, ModuleType)
     return is_instance(obj, ModuleType) and import_name_of(obj) is not None
+
+
+def layout_for(kind: type, delivery: str) -> Layout | None:
+    """Return a type's layout, or None if on this way nbsafe's pickler would not send what that shows."""
+    is_sorted = delivery == PLAIN and kind in (set, frozenset)  # see `states.in_repeatable_order`
+    is_channel = str(kind.__module__).partition(".")[0] in ("multiprocessing", "multiprocess")
+    is_environment = kind is type(os.environ) and delivery in LOCAL  # a worker uses its own
+    return None if is_sorted or is_channel or is_environment else layout_of(kind)
 
 
 def layout_of(kind: type) -> Layout | None:

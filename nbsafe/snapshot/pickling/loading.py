@@ -2,6 +2,12 @@
 
 Such a pickle holds only its own objects. For a definition, another group's object or something imported, it calls one
 of the entry points here. Saved files name those, so their arguments must keep their meaning.
+
+The entry points are of three kinds:
+
+    find_...      ask the provider for something else in the snapshot, by its position among this pickle's needs
+    import_...    give what the worker has for itself, such as a module's own table
+    the rest      are the whole of a node that prepares the worker, such as the one that follows the kernel's directory
 """
 
 from __future__ import annotations
@@ -101,10 +107,12 @@ def load(pickled: Pickled, needs: tuple[str, ...], its_provider: Provider) -> An
 
 
 def provider() -> Provider:
+    """Return the provider of the value that this thread is loading."""
     return _loading.get()[0]
 
 
 def _need(position: int) -> str:
+    """Return the key of the node that the pickle refers to by this position."""
     return _loading.get()[1][position]
 
 

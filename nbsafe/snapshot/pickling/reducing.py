@@ -2,6 +2,15 @@
 
 It runs in the kernel, both to pickle a value (`values.py`) and to see what one holds (`states.py`). It takes notes on
 what else must travel: the definitions that the value refers to, and the globals that its functions read.
+
+It differs from cloudpickle for these objects. `_reducer_for` chooses by type:
+
+    a portable definition                  a position in the notes; the snapshot holds the definition itself
+    a lambda or unmarked function          its bytecode, with the notebook's namespace as its globals
+    a marker such as `dataclasses.MISSING` its name, since a copy is no use
+    `os.environ`, the global generators    the worker's own
+    a lock or queue of `multiprocessing`   its address, by which a worker that got it as it started finds its own
+    an array or tensor on shared memory    a reference to that memory, for workers on this machine
 """
 
 from __future__ import annotations

@@ -44,8 +44,7 @@ def reduce_name(definition: Definition, path: Path) -> Reduced:
         return _reduce_announced(definition, path, entry_points.restore_name, loading.find_needed_module)
     if copying := copying_pickler():
         return entry_points.restore_name, upcalls.copies.refer_to_part(definition, path, copying)
-    reduced: Reduced = upcalls.saving.reduce_module(definition, path)
-    return reduced
+    return tuple(upcalls.saving.reduce_module(definition, path))
 
 
 def reduce_reference(obj: object) -> Reduced | None:
@@ -55,15 +54,14 @@ def reduce_reference(obj: object) -> Reduced | None:
     definition, path = found
     if current.is_announced():
         return _reduce_announced(definition, path, entry_points.restore_object, loading.find_needed_part)
-    if _is_for_copy_module():
+    if is_for_copy_module():
         return (lambda: obj), ()
     copying = copying_pickler()
     if type(type(obj).__reduce__) is FunctionType and copying != "workers":
         copying = "live"  # unmarked, a numba function copies itself into any pickle, and loads as itself where it lives
     if copying or path:
         return entry_points.restore_object, upcalls.copies.refer_to_part(definition, path, copying or "live")
-    reduced: Reduced = upcalls.saving.reduce_object(definition)
-    return reduced
+    return tuple(upcalls.saving.reduce_object(definition))
 
 
 def _reduce_announced(definition: Definition, path: Path, with_snapshot: object, inside_value: object) -> Reduced:
@@ -119,14 +117,14 @@ def _calling_frame() -> Any:
     return frame
 
 
-def _is_for_copy_module() -> bool:
+def is_for_copy_module() -> bool:
     """Whether the reducer's caller is `copy.copy` or `copy.deepcopy`. They call the same reducers as pickle."""
     return bool(_calling_frame().f_globals.get("__name__") == "copy")
 
 
 def is_for_file() -> bool:
     """Whether a reducer is being called for a pickle that must open without nbsafe."""
-    return not carries_code() and not _is_for_copy_module()
+    return not carries_code() and not is_for_copy_module()
 
 
 def carries_code() -> bool:

@@ -62,8 +62,7 @@ def _reduce(sentinel: Any) -> Any:
     A file must open without nbsafe, and `copy` uses the same table of reducers as pickle. Both get Python's own way.
     """
     token = Sentinels.here().tokens.get(id(sentinel))
-    is_for_copy = sys._getframe(1).f_globals.get("__name__") == "copy"
-    if token is None or is_for_copy or not references.carries_code():
+    if token is None or references.is_for_copy_module() or not references.carries_code():
         return sentinel.__reduce_ex__(2)
     return reduce_named(sentinel) if type(sentinel) is NAMED else (find, (token,))
 

@@ -50,6 +50,7 @@ def install(patches: Patches) -> None:
 
 
 def _extend(patches: Patches, pickler_class: type) -> None:
+    """Wrap the method with which this copy of cloudpickle reduces a function by value."""
     original = getattr(pickler_class, _REDUCER)
 
     @functools.wraps(original)

@@ -9,32 +9,40 @@ Such an object holds what its reducer returns. Part of that is made afresh by ea
 
 The lasting objects are walked like any others. The fresh part is pickled into a digest, to be compared next time.
 All of this runs in the process that sends, and in a worker that compares its objects with the kernel's.
+
+`Reader.reduction` tells the two apart by reference counts: what only the reducer's result refers to is fresh. It then
+opens each fresh container and looks again, until only lasting objects are left.
+
+The split matters in both directions. If `rows` went into the digest, a global that is that very list would become a
+second list in the worker. If the fresh dict were walked, it would be another object at each check, and the value
+would be pickled again for every call.
 """
 
 from __future__ import annotations
 
-import os
+import functools
 import pickle
 import sys
-from collections.abc import Iterable
-from types import FunctionType
+from collections.abc import Callable, Iterable
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import xxhash
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import is_importable, is_instance
+from nbsafe.definitions.parts import is_importable, is_instance, is_plain_data
 from nbsafe.definitions.source.bytecode import usage_of
 from nbsafe.snapshot import current
 from nbsafe.snapshot.pickling import arrays
-from nbsafe.snapshot.pickling.layouts import PRIMITIVES, Layout, is_frozen, is_imported, layout_of
+from nbsafe.snapshot.pickling.layouts import PRIMITIVES, Layout, is_frozen, is_imported, layout_for
 from nbsafe.snapshot.pickling.reducing import Notes, ValuePickler
-from nbsafe.snapshot.records import LOCAL, PLAIN
+from nbsafe.snapshot.records import LOCAL
 
 LARGE_ARRAY = 16 * 1024  # bytes; from here on an array is hashed only once, and pickled out of band
 _COMPILED_FUNCTIONS = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method")  # names of types
 _MANY = 32  # items; a longer list of numbers is passed over in bulk
 _SEQUENCES = (tuple, list, set, frozenset)
+EMPTY = ()  # there is only one, and it holds nothing
 
 
 class Reduction:
@@ -62,26 +70,14 @@ class Reader:
         # By the address and length of a large array: its digest, and the array, so that no other takes that address.
         self.digests: dict[tuple[int, int], tuple[bytes, object]] = {}
         self._reductions: dict[int, tuple[Reduction, object]] = {}  # by id, with the object for the same reason
-        self._layouts: dict[type, Layout | None] = {}
-        self._frozen: dict[type, bool] = {}
-        self._pickler: ValuePickler | None = None
+        self._pickler = ValuePickler(SimpleNamespace(write=len))  # it is only asked to reduce
+        # A value may hold a million objects of a few types.
+        self.is_frozen: Callable[[type], bool] = functools.cache(is_frozen)
+        self.layout: Callable[[type], Layout | None] = functools.cache(lambda kind: layout_for(kind, delivery))
 
     def notes(self) -> Notes:
+        """Start the notes for one reduction or pickle."""
         return Notes(self.session, self.delivery)
-
-    def layout(self, kind: type) -> Layout | None:
-        """Return a type's layout, or None if nbsafe's pickler would not send what that shows."""
-        if kind not in self._layouts:
-            is_sorted = self.delivery == PLAIN and kind in (set, frozenset)  # see `in_repeatable_order`
-            is_channel = str(kind.__module__).partition(".")[0] in ("multiprocessing", "multiprocess")
-            is_environment = kind is type(os.environ) and self.delivery in LOCAL  # a worker uses its own
-            self._layouts[kind] = None if is_sorted or is_channel or is_environment else layout_of(kind)
-        return self._layouts[kind]
-
-    def is_frozen(self, kind: type) -> bool:
-        if kind not in self._frozen:
-            self._frozen[kind] = is_frozen(kind)
-        return self._frozen[kind]
 
     def is_leaf(self, obj: object) -> bool:
         """Whether a worker has it by name, so that what it holds does not travel."""
@@ -112,17 +108,16 @@ class Reader:
         """Run an object's reducer, and sort what it gives into the fresh and the lasting."""
         if id(obj) not in self._reductions:
             reduction = Reduction(self.notes())
-            self._pickler = self._pickler or ValuePickler(_HashingFile())  # it is only asked to reduce
             try:
                 with reduction.notes.taken():
-                    self._open_while_fresh(obj, reduction, self._pickler)
+                    self._open_while_fresh(obj, reduction)
             except Exception as error:  # the user's reducers may raise anything
                 reduction = Reduction(self.notes())
                 reduction.error = error.with_traceback(None)
             self._reductions[id(obj)] = reduction, obj
         return self._reductions[id(obj)][0]
 
-    def _open_while_fresh(self, obj: object, reduction: Reduction, pickler: ValuePickler) -> None:
+    def _open_while_fresh(self, obj: object, reduction: Reduction) -> None:
         """Open the reducer's result, down to the objects that something else refers to as well.
 
         Opening a fresh container drops it, so that what only it held is seen to be fresh in the next round. To take a
@@ -132,20 +127,21 @@ class Reader:
         has_internals = _package_of(obj) == "pandas"
 
         def is_to_open(key: int) -> bool:
-            # Nothing but `met` refers to it, so the reducer has just made it.
+            # Nothing but `met` refers to it, so the reducer has just made it. But some of numba's helpers stand for an
+            # object in numba's memory, and are found again for as long as anything holds them.
             if sys.getrefcount(met[key]) <= _SOLE:
-                return not _is_lasting(met[key])
+                return not (_is_numba_helper(type(met[key])) and met[key].is_lasting)
             if has_internals and _is_internal_to_pandas(met[key]):
                 reduction.internals[key] = met[key]
             return key in reduction.internals
 
-        self._meet(_parts_of(obj, pickler), met, reduction)
+        self._meet(_parts_of(obj, self._pickler), met, reduction)
         while keys := list(filter(is_to_open, met)):
             for key in keys:
-                self._meet(self._open(met.pop(key), reduction, pickler), met, reduction)
+                self._meet(self._open(met.pop(key), reduction), met, reduction)
         reduction.lasting += met.values()
 
-    def _open(self, fresh: Any, reduction: Reduction, pickler: ValuePickler) -> Iterable[object]:
+    def _open(self, fresh: Any, reduction: Reduction) -> Iterable[object]:
         """Return what a fresh object holds."""
         kind = type(fresh)
         if kind in _SEQUENCES and len(fresh) > _MANY and PRIMITIVES.issuperset(map(type, fresh)):
@@ -160,14 +156,14 @@ class Reader:
             reduction.object_arrays += [fresh] if fresh.dtype.hasobject else []
             return ()
         reduction.may_add_data = True
-        return () if kind is pickle.PickleBuffer else _parts_of(fresh, pickler)
+        return () if kind is pickle.PickleBuffer else _parts_of(fresh, self._pickler)
 
     def _meet(self, items: Iterable[object], met: dict[int, Any], reduction: Reduction) -> None:
         """Put the items that can change into `met`. This is a function so that no loop variable still holds one."""
         for item in items:
             if self.is_frozen(type(item)):
                 reduction.constants.append(id(item))
-            elif item is not _EMPTY and id(item) not in reduction.internals:
+            elif item is not EMPTY and id(item) not in reduction.internals:
                 met[id(item)] = item
 
     def is_shown_by_layout(self, obj: object, layout: Layout) -> bool:
@@ -190,7 +186,7 @@ class Reader:
         def identities(objects: list[Any]) -> tuple[list[int], set[int]]:
             """Return the ids of the constants, with repeats, and of the other objects that travel by value."""
             constants = [id(each) for each in objects if self.is_frozen(type(each))]
-            others = [each for each in objects if not (self.is_frozen(type(each)) or each is _EMPTY)]
+            others = [each for each in objects if not (self.is_frozen(type(each)) or each is EMPTY)]
             return constants, {id(each) for each in others if each is not type(obj) and not self.is_leaf(each)}
 
         (held_constants, held_others), (given_constants, given_others) = identities(held), identities(given)
@@ -202,46 +198,36 @@ class Reader:
         `lasting` is a pickler's memo, so each object in it goes as its number, and any other goes whole. Returns the
         digest, and what else must be equal but means nothing in another process.
         """
-        file, notes = _HashingFile(), self.notes()
-        pickler = _DigestPickler(file, self)
+        pickler, notes = _DigestPickler(self), self.notes()
         pickler.memo = lasting
         try:
             with notes.taken():
                 pickler.dump([_parts_of(obj, pickler) for obj in objects])
         except Exception:
             return b"", object()  # equal to nothing
-        return file.digest(), (pickler.addresses, notes.definitions)
-
-
-class _HashingFile:
-    """A file that only hashes what is written to it."""
-
-    def __init__(self) -> None:
-        hashed = xxhash.xxh3_128()
-        self.write, self.digest = hashed.update, hashed.digest
+        return pickler.hashed.digest(), (pickler.addresses, notes.definitions)
 
 
 class _DigestPickler(ValuePickler):
-    """Writes an array's digest in place of its elements."""
+    """Hashes its pickle, and keeps none of it. An array goes as its digest, in place of its elements."""
 
-    def __init__(self, file: _HashingFile, reader: Reader) -> None:
-        super().__init__(file, lambda buffer: file.write(buffer.raw()))
+    def __init__(self, reader: Reader) -> None:
+        hashed = self.hashed = xxhash.xxh3_128()
+        super().__init__(SimpleNamespace(write=hashed.update), lambda buffer: hashed.update(buffer.raw()))
         self._reader = reader
         self.addresses: list[bytes] = []  # a digest of each array of objects
 
     def reducer_override(self, obj: Any) -> Any:
+        """Stand an array's digest, or a function's parts, in its place. The pickle is never loaded."""
         if self._reader.is_plain_array(obj):
             digest = self._reader.digest_of_array(obj)
             if obj.dtype.hasobject:
                 self.addresses.append(digest)
             return list, (obj.shape, obj.strides, obj.dtype.str, obj.dtype.names, obj.dtype.hasobject or digest)
-        if _is_numba_helper(type(obj)) or (type(obj) is FunctionType and not _goes_by_name(obj)):
+        goes_by_value = type(obj) is FunctionType and not (is_importable(obj) or registry.is_portable(obj))
+        if goes_by_value or _is_numba_helper(type(obj)):
             return list, (), _parts_of(obj, self)  # as its state, which may refer back to it
         return super().reducer_override(obj)
-
-
-def _goes_by_name(function: FunctionType) -> bool:
-    return is_importable(function) or registry.is_portable(function)
 
 
 def _parts_of(obj: Any, pickler: ValuePickler) -> list[Any]:
@@ -298,27 +284,10 @@ def _is_numba_helper(kind: type) -> bool:
     return hasattr(kind, "is_lasting") and str(kind.__module__).startswith("nbsafe.compiled.")
 
 
-def _is_lasting(obj: Any) -> bool:
-    """Whether it must count as lasting though nothing else refers to it, as some of numba's helpers must.
-
-    Such a helper stands for an object in numba's memory, and is found again for as long as anything holds it.
-    """
-    return _is_numba_helper(type(obj)) and obj.is_lasting
-
-
 def in_repeatable_order(items: Any) -> list[Any]:
-    """List a set's items, sorted if they are plain data with some text in it. Any other set keeps its own order.
-
-    The order of a set of strings differs from one process to the next.
-    """
-    pending, has_text = list(items), False
-    for each in pending:
-        has_text |= type(each) in (str, bytes)
-        if type(each) is tuple:
-            pending += each
-        elif type(each) not in PRIMITIVES:
-            return list(items)
-    return sorted(items, key=repr) if has_text else list(items)
+    """List a set's items, sorted if they are plain data. The order of a set of strings differs between processes."""
+    may_have_text = not {str, bytes, tuple}.isdisjoint(map(type, items))
+    return sorted(items, key=repr) if may_have_text and all(map(is_plain_data, items)) else list(items)
 
 
 def _references_to_a_sole_value() -> int:
@@ -328,4 +297,3 @@ def _references_to_a_sole_value() -> int:
 
 
 _SOLE = _references_to_a_sole_value()
-_EMPTY = ()

@@ -111,6 +111,7 @@ class Dump:
         return self._pickled
 
     def has_lost_its_file(self) -> bool:
+        """Whether its temporary file has been deleted, as macOS and systemd do to old ones."""
         return self._pickled is not None and spool.is_lost(self._pickled.data)
 
     def digests_of_arrays(self) -> dict[tuple[int, int], bytes]:
@@ -131,6 +132,7 @@ def _sections_of(value: object, links: Sequence[Link], persistent_ids: dict[int,
         stream.append(piece if type(piece) is bytes else memoryview(piece).tobytes("A"))
 
     def goes_in_stream(buffer: pickle.PickleBuffer) -> bool:
+        """Pickle asks this of each array's buffer. A large one is kept apart, and is not copied."""
         if buffer.raw().nbytes >= LARGE_ARRAY:
             sections.append([buffer.raw()])
         return buffer.raw().nbytes < LARGE_ARRAY
@@ -151,6 +153,7 @@ def _sections_of(value: object, links: Sequence[Link], persistent_ids: dict[int,
 
 
 def not_sent(what: str, error: BaseException) -> str:
+    """Word the problem that a placeholder reports when a task uses it."""
     return f"{what} could not be sent from the notebook ({describe_error(error)})"
 
 
