@@ -1,4 +1,4 @@
-"""The package that generated modules and saved modules are imported from, in any process. Its `__path__` is the store.
+"""The package that generated modules and saved modules are imported from, in any process.
 
 Pickle opens a function by importing its module, which for a portable one is `nbsafe.cells.<something>`. Importing this
 package puts a finder on `sys.meta_path`, and that answers for every such name:
@@ -12,26 +12,12 @@ Files name these modules, so the package can never be renamed. `definitions/modu
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from nbsafe.definitions import modules, store
+from nbsafe.definitions import modules
 from nbsafe.definitions.module_names import AS_SAVED, PACKAGE
 from nbsafe.hooks import upcalls
-
-
-class StorePath:
-    """The package's `__path__`. It follows `NBSAFE_DIR`, even if that is set after the import."""
-
-    def __iter__(self) -> Iterator[str]:
-        yield str(store.folder_path(store.MODULES))
-
-    def __getitem__(self, index: int) -> str:
-        return list(self)[index]
-
-    def __len__(self) -> int:
-        return 1
 
 
 class StoreFinder:
@@ -52,7 +38,6 @@ class StoreFinder:
             upcalls.saved_modules.run_saved_module(module)
 
 
-__path__ = StorePath()  # type: ignore[assignment]
 sys.meta_path.insert(0, StoreFinder())
 
 

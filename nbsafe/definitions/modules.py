@@ -77,13 +77,9 @@ class GeneratedModule(ModuleType):
         self._is_new = is_imported  # and nothing has been asked of it yet
 
     @property
-    def _namespace(self) -> dict[str, Any]:
-        return self._names()
-
-    @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
         """The notebook's globals, in which `typing.get_type_hints` evaluates a class's annotations."""
-        return self._namespace
+        return self._names()
 
     def __dir__(self) -> list[str]:
         return [name for name, _ in self._entries.items()]
@@ -113,12 +109,12 @@ class GeneratedModule(ModuleType):
 
             write_files()
             return str(store.folder_path(store.MODULES) / module_filename(self.__name__))
-        value = self._namespace.get(name)
+        value = self._names().get(name)
         if type(value).__module__ == self.__name__:
             return value  # a singleton whose `__reduce__` gives its name
         if name.startswith("__"):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        if name in self._namespace and not self._would_be_pickled_as_mine(value):
+        if name in self._names() and not self._would_be_pickled_as_mine(value):
             return value  # from Python 3.15, `dataclasses` asks in this way for `ClassVar`
         return self._find_in_store(name)
 
@@ -145,15 +141,15 @@ class GeneratedModule(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         """Write to the notebook, as `mock.patch(f"{f.__module__}.RATE", 2)` expects."""
         if self._is_the_notebooks(name):
-            self._namespace[name] = value
+            self._names()[name] = value
             # A class made at run time is put in its module so that pickle can find it.
             if name in self._entries or str(getattr(value, "__module__", "")) != self.__name__:
                 return
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if self._is_the_notebooks(name) and name in self._namespace:
-            del self._namespace[name]
+        if self._is_the_notebooks(name) and name in self._names():
+            del self._names()[name]
             with contextlib.suppress(AttributeError):
                 super().__delattr__(name)
         else:

@@ -16,7 +16,6 @@ from nbsafe.definitions.source.text import quietly, standalone
 from nbsafe.snapshot.records import Recipe
 
 KEPT = "__nbsafe_kept__"  # the global in which the code looks up those values, by the number of their site
-_MOST_BLANK_LINES = 2000  # beyond which it is quicker to renumber a tree
 
 
 def compile_statement(recipe: Recipe) -> CodeType:
@@ -30,7 +29,7 @@ def _compiled(source: str, line: int, filename: str, flags: int, kept: frozenset
 
     In the simple case blank lines are put above the text, which gives the right line numbers without a tree.
     """
-    if not kept and line <= _MOST_BLANK_LINES and standalone(source) is source:
+    if not kept and standalone(source) is source:
         return compile_quietly("\n" * (line - 1) + source, filename, flags)
     from nbsafe.definitions.source.inputs import with_sites_from  # it imports `ast`, which most workers can do without
 

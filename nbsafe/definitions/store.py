@@ -15,7 +15,6 @@ It holds code that will run, so it is private to its user, written atomically an
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import sys
@@ -33,12 +32,8 @@ _STARTED_IN = os.getcwd() if "NBSAFE_DIR" in os.environ else ""  # a relative NB
 
 
 def store_path() -> Path:
-    chosen = os.environ.get("NBSAFE_DIR")
-    return Path(_STARTED_IN, os.path.expanduser(chosen)).absolute() if chosen else _default_path()
-
-
-@functools.cache
-def _default_path() -> Path:
+    if chosen := os.environ.get("NBSAFE_DIR"):
+        return Path(_STARTED_IN, os.path.expanduser(chosen)).absolute()
     import platformdirs
 
     return Path(platformdirs.user_data_dir("nbsafe", appauthor=False))

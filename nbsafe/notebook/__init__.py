@@ -7,7 +7,6 @@ resets       sees the statements that reset a global
 recording/   sees each definition being made
 adding       `%portable add`
 fix          the same for JupyterLab's button, whose questions `frontend` answers
-edits        compares a cell in the editor with the text that ran
 magics/      `%%portable` and `%portable`
 variables    tells the user's variables from IPython's
 settings     `%config NBSafe`

@@ -16,11 +16,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from nbsafe.definitions.source.marker import marker_in
+from nbsafe.definitions.source.marker import code_lines, marker_in
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.notebook import edits
 from nbsafe.notebook.history import History, listen
 
 _NOTEBOOK_FOLDER = os.path.dirname(__file__) + os.sep
@@ -101,7 +100,7 @@ def _mention_idle_breakpoints(breakpoints: dict[str, list[object]], history: His
         if not lines or path in history.files or path in mentioned or not os.path.isfile(path):
             continue
         shown = Path(path).read_text(encoding="utf-8", errors="replace")
-        run = next((run for run in reversed(history.cells) if edits.has_same_code(run.raw, shown)), None)
+        run = next((run for run in reversed(history.cells) if code_lines(run.raw) == code_lines(shown)), None)
         if run is not None and marker_in(shown) and not marker_in(run.raw):
             mentioned.add(path)
             print(f"Breakpoints in {cell_label(run.count)} cannot stop until you run it again with its new marker.")

@@ -6,28 +6,24 @@ definitions stay, and are taken up again by the next `%load_ext`.
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
 from nbsafe.hooks.patches import Patches
-from nbsafe.hooks.state import InheritedState
 from nbsafe.libraries import adapters, saved_files
 from nbsafe.notebook import frontend, guarding, tasks
 from nbsafe.notebook.cells import Cells
-from nbsafe.notebook.history import history_of
 from nbsafe.notebook.magics import commands
-from nbsafe.notebook.settings import NBSafe
 from nbsafe.saved import constants
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.pickling import class_tracking, messages, sentinels, shared_globals
 
 
-class _Shells(InheritedState):
-    """Each shell's hooks while nbsafe is loaded in it, and its `Cells`, which stays after unloading."""
-
-    def __init__(self) -> None:
-        self.loaded: dict[Any, Patches] = {}
-        self.cells: dict[Any, Cells] = {}
+@functools.cache
+def state_of(shell: Any) -> tuple[Cells, Patches]:
+    """The shell's `Cells`, which stays after unloading, and the hooks that nbsafe has in it at present."""
+    return Cells(shell), Patches()
 
 
 def load(shell: Any) -> None:
@@ -35,19 +31,16 @@ def load(shell: Any) -> None:
 
     The log of cells is installed before `Cells`, whose callbacks count on the log's having run first.
     """
-    unload(shell)
-    shells, history, settings = _Shells.here(), history_of(shell), NBSafe(parent=shell)
-    if shell not in shells.cells:
-        shells.cells[shell] = Cells(shell, history)
-    cells = shells.cells[shell]
-    patches = shells.loaded[shell] = Patches()
+    cells, patches = state_of(shell)
+    patches.undo()
+    history, settings = cells.history, cells.history.settings
 
     # The notebook: its settings, cells, magics and front end.
     patches.add(shell.configurables, settings)
     history.install(patches)
     cells.install(patches)
-    commands.install(patches, shell, cells, history)
-    frontend.install(patches, shell, cells, history)
+    commands.install(patches, cells)
+    frontend.install(patches, cells)
 
     # Parallel calls: what surrounds a task, the guard, and each library's adapter.
     tasks.install(patches, shell, history, settings)
@@ -68,8 +61,8 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
-    if shell in _Shells.here().loaded:
-        _Shells.here().loaded.pop(shell).undo()
+    _, patches = state_of(shell)
+    patches.undo()
 
 
 def _remove_temporary_files(change: Any) -> None:

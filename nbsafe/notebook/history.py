@@ -14,6 +14,7 @@ A magic such as `%%capture` goes through all of that again for its body, inside 
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import sys
 import time
@@ -29,7 +30,7 @@ from nbsafe.definitions.source.cell import Cell
 from nbsafe.definitions.source.marker import SETUP, marker_in
 from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
-from nbsafe.hooks.state import InheritedState
+from nbsafe.notebook.settings import NBSafe
 
 _NO_FILE = "<unknown>"
 
@@ -60,14 +61,14 @@ class History:
     """One shell's log. It outlives `%reload_ext`. Subshells share a shell, and each runs cells on its own thread."""
 
     def __init__(self, shell: Any) -> None:
-        self.auto = False  # the switch of `%portable auto`
+        self.settings = NBSafe(parent=shell)  # its `auto` says whether the next cell is portable without a marker
         self.began = time.time()
         self.cells: list[CellRun] = []
         self.files: dict[str, CellRun] = {}
         self.runs_by_id: dict[str, CellRun] = {}  # the latest run of each cell that is still in the notebook
         self.parsed: weakref.WeakKeyDictionary[ast.AST, ParsedCode] = weakref.WeakKeyDictionary()
         self.before_run: list[Callable[[CellRun], object]] = []  # called once a cell's code has its file name
-        self.when_deleted: list[Callable[[str], object]] = []  # called with the id of a cell that the user deleted
+        self.when_deleted: Callable[[str], None] = lambda cell_id: None  # for a cell that had run
         self._running: dict[int, CellRun] = {}  # by thread
         self._shell = shell
         self._next_count: int = shell.execution_count  # versions of IPython advance theirs at different moments
@@ -94,13 +95,11 @@ class History:
 
         # No event gives a cell's file name. The class is patched because `%run script.ipy` makes its own compiler.
         def ast_parse(compiler: Any, source: str, filename: str = _NO_FILE, *rest: Any, **named: Any) -> Any:
-            has_file = filename != _NO_FILE
-            if has_file:
-                with surviving("reading a cell"):
-                    self._note_code(filename, source)
+            with surviving("reading a cell"):
+                self._note_code(filename, source)
             tree = parse(compiler, source, filename, *rest, **named)
             if sys._getframe(1).f_code.co_name != "timeit":  # its body runs as a function, and is left as it is
-                self.parsed[tree] = ParsedCode(source, filename if has_file else None)
+                self.parsed[tree] = ParsedCode(source, None if filename == _NO_FILE else filename)
             return tree
 
         patches.set_attribute(CachingCompiler, "ast_parse", ast_parse)
@@ -115,23 +114,17 @@ class History:
     def _catch_up(self) -> None:
         """Logs the cells that ran while nbsafe was not loaded, from IPython's own history."""
         known = {(run.count, run.raw.rstrip("\n")): run for run in self.cells}
-        runs: dict[int, CellRun] = {}
+        run = None
         for count, raw in enumerate(self._shell.history_manager.input_hist_raw):
-            if (count, raw) in known:
-                runs[count] = known[count, raw]
-            elif raw:
-                runs[count] = CellRun(raw, count, None, auto=False)
-                self.cells.append(runs[count])
-        # `%load_ext` is usually run by a cell, whose `pre_run_cell` has passed. That cell is the running one.
-        if runs and _depth():
-            loading = runs[max(runs)]  # the cell that is loading nbsafe
-            loading.cell_id = loading.cell_id or self._requested_cell_id()
-            loading.expects_code = False
-            self._enter(loading)
-        for count, run in runs.items():
-            for filename in self._files_of(count, run.raw):
-                if filename not in self.files:
+            if (run := known.get((count, raw))) is None and raw:
+                run = CellRun(raw, count, None, auto=False)
+                self.cells.append(run)
+                for filename in set(self._files_of(count, raw)) - self.files.keys():
                     self.add_file(run, filename, "".join(linecache.getlines(filename)))
+        # `%load_ext` is usually run by a cell, whose `pre_run_cell` has passed. That is the last, and the running one.
+        if run and _depth():
+            run.expects_code = False
+            self._enter(run)
 
     def _files_of(self, count: int, raw: str) -> list[str]:
         """The file names that IPython gave to the code of an earlier cell."""
@@ -143,21 +136,20 @@ class History:
         names = (compiler.get_code_name(text, self._shell.transform_cell(text), count) for text in texts)
         return [name for name in dict.fromkeys(names) if name in linecache.cache]
 
-    def _request_metadata(self) -> dict[str, Any]:
-        """What the front end sent along with the running cell. Terminal IPython has none."""
-        request = getattr(self._shell, "parent_header", None) or {}
-        return request.get("metadata") or {}
-
-    def _requested_cell_id(self) -> str | None:
-        """The running cell's id, as JupyterLab or Colab sends it. None from a front end that sends neither."""
-        metadata = self._request_metadata()
-        cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
-        return cell_id
-
     def _enter(self, run: CellRun) -> None:
-        """Makes the run this thread's current one, and the latest of its cell."""
+        """Makes the run this thread's current one, and the latest of its cell.
+
+        With its request to run a cell, JupyterLab sends the cell's id and those of the cells that have been deleted.
+        Colab sends an id too. Other front ends send neither.
+        """
+        metadata = (getattr(self._shell, "parent_header", None) or {}).get("metadata") or {}
+        run.cell_id = run.cell_id or metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         run.thread = get_ident()
         self._running[run.thread] = run
+        with surviving("noting deleted cells"):
+            for deleted in self.runs_by_id.keys() & set(metadata.get("deletedCells") or ()) - {run.cell_id}:
+                del self.runs_by_id[deleted]
+                self.when_deleted(deleted)
         if run.cell_id:
             self.runs_by_id[run.cell_id] = run
 
@@ -168,28 +160,18 @@ class History:
             if self.current is not None:
                 self.current.expects_code = info.raw_cell.strip() in self.current.raw
             return
-        cell_id = getattr(info, "cell_id", None) or self._requested_cell_id()
-        with surviving("noting deleted cells"):
-            self._forget_deleted_cells(cell_id)
         count = self._next_count if info.store_history else None
         if count is not None:
             self._next_count += 1  # for a subshell that starts a cell before this one ends
-        run = CellRun(info.raw_cell, count, cell_id, auto=self.auto)
+        run = CellRun(info.raw_cell, count, getattr(info, "cell_id", None), auto=self.settings.auto)
         run.follows_loading = True
         self.cells.append(run)
         self._enter(run)
 
-    def _forget_deleted_cells(self, running_id: str | None) -> None:
-        """Tells `when_deleted` of each deleted cell that had run. JupyterLab lists them in its next request to run."""
-        for cell_id in self._request_metadata().get("deletedCells") or ():
-            if cell_id != running_id and self.runs_by_id.pop(cell_id, None):
-                for action in self.when_deleted:
-                    action(cell_id)
-
     def _note_code(self, filename: str, python: str) -> None:
         """Logs some code that IPython is about to parse, if it is part of the running cell."""
         run = self.current
-        if run is None or not run.expects_code:
+        if run is None or not run.expects_code or filename == _NO_FILE:
             return
         run.expects_code, is_first = False, not run.files
         self.add_file(run, filename, python)
@@ -230,12 +212,7 @@ def _depth() -> int:
     return sum(frame.f_code.co_name == "run_cell_async" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-class _Histories(InheritedState):
-    def __init__(self) -> None:
-        self.by_shell: dict[Any, History] = {}
-
-
+@functools.cache
 def history_of(shell: Any) -> History:
     """The shell's log, which is made at the first call and kept from then on."""
-    histories = _Histories.here().by_shell
-    return histories.get(shell) or histories.setdefault(shell, History(shell))
+    return History(shell)

@@ -1,6 +1,6 @@
 """The settings, for `%config NBSafe.name = value` or an IPython configuration file.
 
-The parts of nbsafe that they govern read them from the one `NBSafe` object that `%load_ext` makes.
+The parts of nbsafe that they govern read them from the one `NBSafe` object that the first `%load_ext` makes.
 """
 
 from __future__ import annotations
@@ -8,26 +8,15 @@ from __future__ import annotations
 from typing import Any
 
 from traitlets import Bool, Enum, Float, Int, List, TraitError, Unicode, observe, validate
-from traitlets.config import Config, Configurable
+from traitlets.config import Configurable
 
 from nbsafe.compiled import settings as cache_settings
-from nbsafe.notebook.history import history_of
 
 _MB = 2**20
 
 
-class _Auto(Bool):  # type: ignore[type-arg]
-    """A view of the switch that `%portable auto` turns, so that the two cannot disagree."""
-
-    def get(self, obj: Any, cls: Any = None) -> bool:
-        return obj.parent is not None and history_of(obj.parent).auto
-
-    def set(self, obj: Any, value: Any) -> None:
-        history_of(obj.parent).auto = bool(self.validate(obj, value))
-
-
 class NBSafe(Configurable):
-    auto = _Auto(False, help="Treat every cell as portable, as `%portable auto` does.").tag(config=True)
+    auto = Bool(False, help="Treat every cell as portable, as `%portable auto` does.").tag(config=True)
     guard = Enum(
         ["warn", "raise", "off"], "warn", help="What to do before a parallel call that would fail or go stale."
     ).tag(config=True)
@@ -40,13 +29,6 @@ class NBSafe(Configurable):
     compile_cache_mb = Int(
         cache_settings.DEFAULT_LIMIT_BYTES // _MB, min=0, help="How large the compile cache may grow, in megabytes."
     ).tag(config=True)
-
-    def update_config(self, config: Config) -> None:
-        """Keeps `auto` as it is unless it is being set. `%config` may apply the configuration file again."""
-        was_auto = self.auto
-        super().update_config(config)
-        if "auto" not in config.get(type(self).__name__, {}):
-            self.auto = was_auto
 
     @validate("ignore")
     def _known_codes(self, proposal: Any) -> list[str]:

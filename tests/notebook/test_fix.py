@@ -6,11 +6,9 @@ pytest.importorskip("numpy")
 
 CLICK = """
 def click(identifiers, add):
-    from nbsafe.diagnostics import issued
-    from nbsafe.notebook import extension, fix, history
-    shell = get_ipython()
-    cells = extension._Shells.here().cells[shell]
-    return fix.propose(list(map(issued.find, identifiers)), history.history_of(shell), cells, add=add)
+    from nbsafe.notebook import extension, fix
+    cells, _ = extension.state_of(get_ipython())
+    return fix.propose(identifiers, cells, add=add)
 """
 
 

@@ -39,11 +39,10 @@ def test_help(warm, line, said):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("check sqare", "`sqare` is not defined. Did you mean `square`?"),
+        ("check sqare", "'sqare' is not defined"),
         ("check square.nme", "raised AttributeError"),
-        ("check square(", "is not an expression"),
-        ("chek square", "Did you mean `check`?"),
-        ("square", "Did you mean `%portable add square`?"),
+        ("check square(", "raised SyntaxError"),
+        ("chek square", "check EXPR"),
     ],
 )
 def test_a_slip_of_the_keyboard_gets_one_line(warm, line, said):

@@ -22,18 +22,12 @@ _GLOBAL_USES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CLASS_BODY_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOOKUPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _NOTED = frozenset({*_GLOBAL_USES, *_CLASS_BODY_READS, *_LOOKUPS, "IMPORT_NAME"})
-_QUERY_METHODS = ("query", "eval")
-
-
-class _NameUse(NamedTuple):
-    operation: str
-    path: list[str]  # the name, and the attributes that are then taken from it
 
 
 class _Summary(NamedTuple):
     """What one code object does, leaving out the functions inside it."""
 
-    name_uses: list[_NameUse]
+    name_uses: list[tuple[str, list[str]]]  # an operation; and a name, with the attributes that are then taken from it
     strings: list[str]  # that it loads, and so never a docstring
     runs_queries: bool
 
@@ -42,8 +36,9 @@ class _Summary(NamedTuple):
 def _summary_of(code: CodeType) -> _Summary:
     """Reads the instructions once, for all the questions in this file."""
     instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-    uses: list[_NameUse] = []
+    uses: list[tuple[str, list[str]]] = []
     texts: list[str] = []
+    path: list[str] = []
     is_chained = runs_queries = False
     for instruction, following in itertools.pairwise(instructions):  # the last one only returns or raises
         operation, operand = instruction.opname, instruction.argval
@@ -51,28 +46,25 @@ def _summary_of(code: CodeType) -> _Summary:
         # jump lands on does not: in `(a if c else b).GAIN`, it may be taken from either.
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             has_no_arguments = "CALL" in following.opname and following.arg == 0  # as in torch's `model.eval()`
-            runs_queries |= operand in _QUERY_METHODS and not has_no_arguments
+            runs_queries |= operand in ("query", "eval") and not has_no_arguments
             is_chained &= not instruction.is_jump_target
             if is_chained:
-                uses[-1].path.append(operand)
+                path.append(operand)
             continue
-        is_chained = operation in _LOOKUPS
+        is_chained, path = operation in _LOOKUPS, [operand]
         if operation in _NOTED:
-            uses.append(_NameUse(operation, [operand]))
+            uses.append((operation, path))
         elif operation == "LOAD_CONST" and (following.opname, following.argval) != ("STORE_NAME", "__doc__"):
             texts += strings.texts_in(operand)
     return _Summary(uses, texts, runs_queries)
 
 
-def _inner_code(code: CodeType) -> list[CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     """The code itself, then that of every function, class and comprehension in it."""
     yield code
-    for inner in _inner_code(code):
-        yield from nested_code(inner)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
 def behaviour_of(code: CodeType) -> list[object]:
@@ -120,9 +112,10 @@ def usage_of(code: CodeType) -> Usage:
 
     `reads` is a generous answer that needs no namespace. The sender makes a closer one, in `sending/reads.py`.
     """
-    summaries = [_summary_of(each) for each in _code_in_functions(code)]
+    functions = [each for each in nested_code(code) if each.co_flags & _CO_OPTIMIZED]
+    summaries = [_summary_of(inner) for each in functions for inner in nested_code(each)]  # with their local classes
     uses = [use for summary in summaries for use in summary.name_uses]
-    names = [use.path[0] for use in uses if use.operation in (*_GLOBAL_USES, *_CLASS_BODY_READS)]
+    names = [path[0] for operation, path in uses if operation in (*_GLOBAL_USES, *_CLASS_BODY_READS)]
     spelled = _unique(*(name for name in names if name not in ("__name__", "__builtins__", RESET_LOG)))
     texts = _unique(*(text for summary in summaries for text in summary.strings))
     runs_queries = any(summary.runs_queries for summary in summaries)
@@ -133,15 +126,6 @@ def usage_of(code: CodeType) -> Usage:
     return Usage(spelled, _unique(*spelled, *in_strings), attributes, texts, runs_queries)
 
 
-def _code_in_functions(code: CodeType) -> Iterator[CodeType]:
-    """All the code that runs only when a function is called, as opposed to a module's or a class's own body."""
-    if code.co_flags & _CO_OPTIMIZED:
-        yield from nested_code(code)
-    else:
-        for inner in _inner_code(code):
-            yield from _code_in_functions(inner)
-
-
 def _unique(*names: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
@@ -149,11 +133,8 @@ def _unique(*names: str) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def mentioned_names(code: CodeType) -> frozenset[str]:
     """Every name or attribute in the code, and the strings that it might give to `getattr`."""
-    names: set[str] = set()
-    for part in nested_code(code):
-        names.update(part.co_names)
-        names.update(text for text in part.co_consts if isinstance(text, str) and text.isidentifier())
-    return frozenset(names)
+    texts = (text for part in nested_code(code) for text in (*part.co_names, *part.co_consts))
+    return frozenset(text for text in texts if isinstance(text, str) and text.isidentifier())
 
 
 class GlobalUse(NamedTuple):
@@ -171,7 +152,7 @@ def global_use(code: CodeType) -> GlobalUse:
 
     Unlike `usage_of` it reads no strings, so its names are those that cloudpickle would send.
     """
-    steps = [(use.operation, use.path[0]) for part in nested_code(code) for use in _summary_of(part).name_uses]
+    steps = [(operation, path[0]) for part in nested_code(code) for operation, path in _summary_of(part).name_uses]
     first_operation: dict[str, str] = {}
     for operation, name in steps:
         if operation in _GLOBAL_USES:
@@ -194,7 +175,6 @@ class Lookup(NamedTuple):
 @functools.lru_cache(maxsize=2048)
 def lookups_of(code: CodeType) -> tuple[Lookup, ...]:
     """The dotted names that a function reads from its globals and its closure."""
-    uses = [use for use in _summary_of(code).name_uses if use.operation in _LOOKUPS]
-    found = [Lookup(tuple(use.path), in_closure=use.operation == "LOAD_DEREF") for use in uses]
-    found += [lookup for inner in _inner_code(code) for lookup in lookups_of(inner)]
+    uses = [use for part in nested_code(code) for use in _summary_of(part).name_uses]
+    found = [Lookup(tuple(path), operation == "LOAD_DEREF") for operation, path in uses if operation in _LOOKUPS]
     return tuple(dict.fromkeys(each for each in found if not each.in_closure or each.path[0] in code.co_freevars))

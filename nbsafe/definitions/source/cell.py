@@ -12,19 +12,11 @@ import functools
 import re
 from collections.abc import Iterator
 
-from nbsafe.definitions.source.statements import parse_quietly
+from nbsafe.definitions.source.statements import SCOPES, bindings, parse_quietly
 from nbsafe.definitions.source.text import split_lines
 
 # Cell magics whose body is Python that runs in the notebook's namespace.
 _PYTHON_MAGIC = r"\s*%%(?:portable|time|timeit|capture|prun)\b"
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-
-
-def _without_magics(source: str) -> str:
-    """The source as plain Python, with each magic and `!command` turned into a call, as IPython would do it."""
-    from IPython.core.inputtransformer2 import TransformerManager  # workers import this file, and have no IPython
-
-    return TransformerManager().transform_cell(source)
 
 
 class Cell:
@@ -57,27 +49,19 @@ class Cell:
     @functools.cached_property
     def tree(self) -> ast.Module:
         """Its statements, with the editor's line numbers, looking inside `%%time`. Empty if it cannot be parsed."""
-        body = self.lines[self.header :]
-        blank = next((index for index, line in enumerate(body) if line.strip()), 0)
-        for translate in (str, _without_magics):  # IPython's translation is slow, and most cells do not need it
+        from IPython.core.inputtransformer2 import TransformerManager  # workers import this file, and have no IPython
+
+        start = self._first_text(self.header)
+        # IPython's translation of magics and `!commands` into calls is slow, and most cells do not need it.
+        for translate in (str, TransformerManager().transform_cell):
             with contextlib.suppress(SyntaxError, ValueError, RuntimeError):
-                return parse_quietly("\n" * (self.header + blank) + translate("\n".join(body[blank:])))
+                return parse_quietly("\n" * start + translate("\n".join(self.lines[start:])))
         return ast.Module([], [])
 
     @functools.cached_property
     def bindings(self) -> dict[str, int]:
         """The line on which it last binds each name."""
-        found = {}
-        nodes = list(outside_functions(self.tree))
-        local = {each for node in nodes if isinstance(node, ast.comprehension) for each in ast.walk(node.target)}
-        for node in nodes:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                found[node.name] = node.lineno
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in local:
-                found[node.id] = node.lineno
-            elif isinstance(node, ast.alias):
-                found[(node.asname or node.name).partition(".")[0]] = node.lineno
-        return found
+        return {name: node.lineno for name, node in bindings(self.tree)}  # type: ignore[attr-defined]
 
     def has_bound(self, name: str) -> bool:
         """Whether it binds the name, above any line at which it stopped."""
@@ -86,28 +70,27 @@ class Cell:
         return self.stopped_at is None or self.bindings[name] < self.stopped_at
 
     def line_in_editor(self, filename: str, line: int) -> int:
-        """The editor's number for a line of one of its `files`."""
-        return min(line + _lines_dropped(self, split_lines(self.files[filename]), line), len(self.lines))
+        """The editor's number for a line of one of its `files`.
+
+        The compiled text may be the whole cell without its leading blank lines, or the body of a magic further down.
+        Each offset is tried until the editor's line there reads the same. If none does, only the blank lines count.
+        """
+        compiled = split_lines(self.files[filename])
+        blank, body = self._first_text(0), self._first_text(self.header)
+        wanted = [text.strip() for text in compiled[line - 1 : line]]
+        for dropped in () if "run_cell_magic(" in compiled[0] else (blank, body, *range(body)):
+            if wanted and [text.strip() for text in self.lines[line + dropped - 1 : line + dropped]] == wanted:
+                return line + dropped
+        return min(line + blank, len(self.lines))
+
+    def _first_text(self, start: int) -> int:
+        """The index of the first line from `start` on that is not blank."""
+        return next((index for index in range(start, len(self.lines)) if self.lines[index].strip()), start)
 
 
 def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes under this one, without the insides of functions and classes."""
     for child in ast.iter_child_nodes(node):
         yield child
-        if not isinstance(child, _SCOPES):
+        if not isinstance(child, (*SCOPES, ast.Lambda)):
             yield from outside_functions(child)
-
-
-def _lines_dropped(cell: Cell, compiled: list[str], line: int) -> int:
-    """How many of the editor's lines stand above the compiled text, found by looking for that line of it.
-
-    The text may be the whole cell without its leading blank lines, or the body of a magic further down. Each offset is
-    tried until the editor's line there reads the same. If none does, only the blank lines are counted.
-    """
-    wanted = compiled[line - 1].strip() if 0 < line <= len(compiled) else None
-    blank = next((index for index, text in enumerate(cell.lines) if text.strip()), 0)
-    if "run_cell_magic(" in compiled[0]:
-        return blank
-    body = next((index for index, text in enumerate(cell.lines) if index >= cell.header and text.strip()), 0)
-    candidates = [dropped for dropped in (blank, body, *range(body)) if 0 < line + dropped <= len(cell.lines)]
-    return next((dropped for dropped in candidates if cell.lines[line + dropped - 1].strip() == wanted), blank)

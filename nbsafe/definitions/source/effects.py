@@ -21,7 +21,6 @@ from nbsafe.definitions.source.statements import parse_quietly
 
 # The methods of built-in containers that are called as a statement to put something in.
 MUTATORS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault"})
-ENVIRONMENT = frozenset({"environ", "getenv"})
 
 
 class Effect(NamedTuple):
@@ -103,18 +102,14 @@ def changes(code: CodeType) -> FunctionChanges:
 @functools.lru_cache(maxsize=4096)
 def environment_reads(code: CodeType) -> tuple[str, ...]:
     """The environment variables that a function looks up by a literal name, and does not set itself."""
-    if ENVIRONMENT.isdisjoint(mentioned_names(code)):
-        return ()
     read: set[str] = set()
     written: set[str] = set()
-    for node in ast.walk(_source_of(code)):
+    for node in ast.walk(_source_of(code)) if {"environ", "getenv"} & mentioned_names(code) else ():
         match node:
-            case ast.Subscript(value=table, slice=ast.Constant(value=str(name))):
-                if ast.unparse(table).endswith("environ"):
-                    (read if isinstance(node.ctx, ast.Load) else written).add(name)
-            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
-                if ast.unparse(function).endswith(("environ.get", "getenv")):
-                    read.add(name)
+            case ast.Subscript(table, ast.Constant(str(name))) if ast.unparse(table).endswith("environ"):
+                (read if isinstance(node.ctx, ast.Load) else written).add(name)
+            case ast.Call(get, [ast.Constant(str(name)), *_]) if ast.unparse(get).endswith(("environ.get", "getenv")):
+                read.add(name)
     return tuple(sorted(read - written))
 
 

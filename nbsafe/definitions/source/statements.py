@@ -13,7 +13,7 @@ from nbsafe.definitions.source.text import quietly, standalone
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SCOPES = (*FUNCTIONS, ast.ClassDef)
-_BINDING_NOTHING = (ast.Constant, ast.expr_context, ast.Lambda, ast.comprehension)
+_KINDS = {"FunctionDef": "function", "AsyncFunctionDef": "function", "ClassDef": "class", "TypeAlias": "alias"}
 
 DottedName = tuple[str, ...]  # ("numba", "njit")
 
@@ -47,14 +47,8 @@ def candidates(tree: ast.Module) -> list[ast.stmt]:
 
 def kind_of(statement: ast.stmt) -> str | None:
     """One of "function", "class", "alias" (`type A = ...`), "assignment" (`a = f()`) and "call" (`f()`), or None."""
-    if isinstance(statement, FUNCTIONS):
-        return "function"
-    if isinstance(statement, ast.ClassDef):
-        return "class"
-    if type(statement).__name__ == "TypeAlias":  # new in Python 3.12
-        return "alias"
     if callee_of(statement) is None:
-        return None
+        return _KINDS.get(type(statement).__name__)
     if isinstance(statement, ast.Expr):
         return "call"
     return "assignment" if name_of(statement) else None
@@ -93,10 +87,7 @@ def dotted_name(expression: ast.expr) -> DottedName | None:
 
 
 def appliers_of(statement: ast.stmt) -> list[ast.expr]:
-    """The statement's decorators, or else the call that it makes.
-
-    One word, *applier*, covers both, since `@njit` above `def f` and `f = njit(g)` do the same to a function.
-    """
+    """The statement's decorators, or else the call that it makes: `@njit` above `def f` does what `njit(f)` does."""
     if isinstance(statement, SCOPES):
         return statement.decorator_list
     value = getattr(statement, "value", None)
@@ -134,28 +125,31 @@ def parse_statement(source: str, line: int = 1) -> ast.stmt:
     return statement if line == 1 else ast.increment_lineno(statement, line - 1)
 
 
-def bound_names(statement: ast.stmt) -> list[str]:
-    """The names that a statement binds in its own scope, if every branch of it runs."""
-    names: list[str] = []
-    pending: list[object] = [statement]
+def bindings(root: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Each name that the code binds in its own scope if every branch of it runs, with the node that binds it."""
+    pending = [root]
     while pending:
         node = pending.pop()
-        if isinstance(node, SCOPES):
-            names.append(node.name)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id, node
         elif isinstance(node, ast.alias):
-            names.append(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.Name):
-            if isinstance(node.ctx, ast.Store):
-                names.append(node.id)
-        elif isinstance(node, ast.AST) and not isinstance(node, _BINDING_NOTHING):
-            if isinstance(node, ast.ExceptHandler | ast.MatchAs | ast.MatchStar) and node.name:
-                names.append(node.name)
-            for field in node._fields:  # this runs for every cell, and `iter_child_nodes` takes twice as long
-                child = getattr(node, field, None)
-                pending += child if type(child) is list else (child,)
-    return names
+            yield node.asname or node.name.partition(".")[0], node
+        elif isinstance(node, (*SCOPES, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
+            yield node.name, node
+        if not isinstance(node, (*SCOPES, ast.Lambda, ast.comprehension)):
+            pending += reversed(list(ast.iter_child_nodes(node)))  # so that they come in the order of the text
 
 
-def names_bound_by(body: list[ast.stmt]) -> list[str]:
-    """The names that any of these statements binds in their own scope, without repeats."""
-    return list(dict.fromkeys(name for statement in body for name in bound_names(statement)))
+def bound_names(*nodes: ast.AST) -> list[str]:
+    """The names that any of these binds in its own scope, without repeats."""
+    return list(dict.fromkeys(name for node in nodes for name, _ in bindings(node)))
+
+
+def imports_of(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
+    """Each name that an import binds, and the full name of what it gets: `("mp", "multiprocessing")`."""
+    for alias in statement.names:
+        [name] = bound_names(alias)
+        if isinstance(statement, ast.ImportFrom):
+            yield name, f"{statement.module}.{alias.name}"
+        else:
+            yield name, alias.name if alias.asname else name

@@ -1,53 +1,43 @@
 """`%%portable` and `%portable`: reads each command's words, and hands the work to the module that does it.
 
-Those modules are imported when a command is first used, so that `%load_ext nbsafe` stays quick.
+Those modules are imported at the first command, so that `%load_ext nbsafe` stays quick.
 """
 
 from __future__ import annotations
 
-import ast
-import difflib
 import inspect
-import traceback
-from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from traitlets.config import Config
 
 from nbsafe.definitions.source.marker import SETUP, marker_in
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.cells import Cells
-from nbsafe.notebook.history import History
+from nbsafe.notebook.guarding import check_expression
+from nbsafe.notebook.recording import recorder
 
-_COMMANDS = ("add", "auto", "check", "debug", "export", "clean", "withdraw")
 _USAGE = (
     "add [NAME ...], auto, auto off, check EXPR, export FILE.py [NAME ...] [--force], clean [--dry-run] [--all], "
     "debug [NUMBER], withdraw N"
 )
-_HELP = ("--help", "-h", "help")
 
 
-def install(patches: Patches, shell: Any, cells: Cells, history: History) -> None:
-    magics = PortableMagics(shell, cells, history)
-    shell.register_magics(magics)
-
-    def unregister() -> None:  # IPython has no function for this
-        shell.configurables.remove(magics)
-        shell.magics_manager.registry.pop(type(magics).__name__, None)
-        for table in shell.magics_manager.magics.values():
-            table.pop("portable", None)
-
-    patches.on_undo(unregister)
+def install(patches: Patches, cells: Cells) -> None:
+    """Adds the magics. IPython has no way to remove what `register_magics` adds, so they go into its tables here."""
+    magics, manager = PortableMagics(cells), cells.shell.magics_manager
+    for kind, table in magics.magics.items():
+        patches.set_item(manager.magics[kind], "portable", table["portable"])
+    patches.on_undo(lambda: cells.shell.configurables.remove(magics))
 
 
 @magics_class
 class PortableMagics(Magics):
     """The docstrings of the two magics are their `--help`."""
 
-    def __init__(self, shell: Any, cells: Cells, history: History) -> None:
-        super().__init__(shell)
-        self._shell, self._cells, self._origin, self._history = shell, cells, cells.origin, history
+    def __init__(self, cells: Cells) -> None:
+        super().__init__(cells.shell)
+        self._cells = cells
 
     @cell_magic("portable")  # type: ignore[arg-type]
     def mark(self, line: str, cell: str) -> None:
@@ -61,19 +51,17 @@ class PortableMagics(Magics):
         The comment `# nbsafe: portable` does the same. See also `%portable --help`.
         """
         options = line.partition("#")[0].split()
-        if options and options[0] in _HELP:
+        if options in (["--help"], ["-h"], ["help"]):
             return print(inspect.getdoc(self.mark))
         if options not in ([], [SETUP]):
-            hint = " Did you mean `%portable`, with one %?" if options[0] in _COMMANDS else ""
-            raise UsageError(f"%%portable does not take `{' '.join(options)}`; its only option is {SETUP}.{hint}")
-        source = f"%%portable {' '.join(options)}\n{cell}"
-        if (marker := marker_in(source)) and marker.is_half_setup:
+            raise UsageError(f"%%portable takes only {SETUP}, not `{line}`. Commands go after `%portable`, with one %.")
+        if (marker := marker_in(cell)) and marker.is_half_setup:
             raise UsageError(
                 f"only a part of this cell is marked {SETUP}, and workers run the whole of a set-up cell. "
                 "Split the cell at its second marker, or keep one marker, on the first line."
             )
-        # A typed marker never gets here: it is taken out before IPython looks for magics.
-        result = self._shell.run_cell(source)
+        # Only `run_cell_magic` gets here. A typed marker is taken out before IPython looks for magics.
+        result = self._cells.shell.run_cell(f"%%portable {' '.join(options)}\n{cell}")
         if (error := result.error_before_exec or result.error_in_exec) is not None:
             error._render_traceback_ = list  # it has been shown; it is raised again only to stop the caller
             raise error
@@ -106,98 +94,56 @@ class PortableMagics(Magics):
         To mark one cell, put %%portable on its first line. See also `%%portable --help`.
         """
         __tracebackhide__ = True
-        name = line.split()[0] if line.strip() else ""
-        rest = line.strip().removeprefix(name).strip()
-        words = rest.partition("#")[0].split()
-        if not name or name.startswith("#"):
-            from nbsafe.notebook.magics.listing import show_listing
+        from nbsafe.notebook import adding
+        from nbsafe.notebook.magics import cleaning, debugging, export, listing
 
-            show_listing(self._origin, self._history)
-        elif name in _HELP or (name in _COMMANDS and words in (["--help"], ["-h"])):
-            print(inspect.getdoc(self.command))
-        elif name == "add":
-            print(self._add(" ".join(words).replace(",", " ").split()))
-        elif name == "auto" and words in ([], ["on"], ["off"]):
-            print(self._switch_auto(on=words != ["off"]))
-        elif name == "check":
-            self._check(rest)
-        elif name == "debug":
-            from nbsafe.notebook.magics.debugging import run_again
-
-            return run_again(words)
-        elif name == "export":
-            from nbsafe.notebook.magics.export import export
-
-            print(export(self._origin, self._shell.var_expand(rest, depth=1)))
-        elif name == "clean" and set(words) <= {"--dry-run", "--all"}:
-            from nbsafe.notebook.magics.cleaning import clean
-
-            print(clean(self._origin, everything="--all" in words, dry_run="--dry-run" in words))
-        elif name == "withdraw":
-            from nbsafe.notebook.magics.withdrawing import withdraw
-
-            print(withdraw(self._origin, words))
-        else:
-            raise UsageError(
-                f"%portable does not take `{line.strip()}`.{self._hint(name)} It takes nothing, or: {_USAGE}."
-            )
+        cells, rest = self._cells, "".join(line.strip().split(maxsplit=1)[1:])
+        match line.partition("#")[0].split():
+            case []:
+                listing.show_listing(cells)
+            case ["help"] | ["--help" | "-h"] | [_, "--help" | "-h"]:
+                print(inspect.getdoc(self.command))
+            case ["add", *words]:
+                print(*adding.add(" ".join(words).replace(",", " ").split(), cells), sep="\n")
+            case ["auto", *words] if words in ([], ["on"], ["off"]):
+                print(self._switch_auto(on=words != ["off"]))
+            case ["check", *_]:
+                try:
+                    check_expression(cells.shell, rest)
+                except (SyntaxError, NameError, AttributeError) as error:  # a slip gets one line, and no traceback
+                    raise UsageError(f"`{rest}` raised {type(error).__name__}: {error}") from None
+            case ["debug", *words]:
+                return debugging.run_again(words)
+            case ["export", *_]:
+                print(export.export(cells.origin, cells.shell.var_expand(rest, depth=1)))
+            case ["clean", *words] if set(words) <= {"--dry-run", "--all"}:
+                print(cleaning.clean(cells.origin, everything="--all" in words, dry_run="--dry-run" in words))
+            case ["withdraw", *words]:
+                print(self._withdraw([f"In [{word}]" for word in dict.fromkeys(words)]))
+            case _:
+                raise UsageError(f"%portable does not take `{line.strip()}`. It takes nothing, or: {_USAGE}.")
         return None
 
-    def _add(self, names: list[str]) -> str:
-        """`%portable add`. Without names, it takes those of the latest warning."""
-        from nbsafe.diagnostics import issued
-        from nbsafe.notebook.adding import CannotAdd, add_names
-        from nbsafe.notebook.fix import pool_state
-
-        warning = None if names else issued.latest_fix()
-        fix = warning.fix if warning else None
-        if not names and not (fix and fix.add):
-            raise UsageError("no warning has named anything to add. Say what, as in `%portable add my_function`.")
-        try:
-            lines = add_names(fix.add if fix else names, self._history, self._cells)
-        except CannotAdd as error:
-            raise UsageError(str(error)) from None
-        broken = [name for name, value in list(self._origin.namespace.items()) if pool_state(value) == "broken"]
-        lines += [f"`{name}` is broken. Make a new pool before you use it again." for name in broken]
-        if fix and fix.new_pool and not broken:
-            lines.append("The pool's workers are out of date. Make a new pool.")
-        return "\n".join(lines)
-
     def _switch_auto(self, *, on: bool) -> str:
-        self._history.auto = on
+        """`%portable auto`. It sets the setting as `%config` does, since any `%config` applies the old ones again."""
+        history = self._cells.history
+        history.settings.update_config(Config({"NBSafe": {"auto": on}}))
         if not on:
             return "From the next cell on, only cells with `%%portable` are portable. What is portable now stays so."
-        with surviving("making the rest of a cell portable", "what the rest of this cell defines may not be portable"):
-            self._cells.make_rest_of_cell_portable()
-        return (
-            "Every cell is portable from here on; `%portable auto off` ends that.\n"
-            "For what was defined earlier, use `%portable add NAME`."
-        )
+        # Nothing need be rewritten again: marked or not, this cell's statements already report to a recorder.
+        for running in [each for each in recorder.running.values() if each.code.run is history.current]:
+            self._cells.make_portable(running)
+        earlier = "For what was defined earlier, use `%portable add NAME`."
+        return f"Every cell is portable from here on; `%portable auto off` ends that.\n{earlier}"
 
-    def _check(self, expression: str) -> None:
-        """`%portable check`. A slip in the expression gets one line, and no traceback."""
-        from nbsafe.notebook.guarding import check_expression
-        from nbsafe.notebook.variables import not_defined
-
-        try:
-            ast.parse(expression or "None", mode="eval")
-        except (SyntaxError, ValueError):
-            raise UsageError(f"`{expression}` is not an expression. Try `%portable check my_function`.") from None
-        try:
-            check_expression(self._shell, expression)
-        except Exception as error:
-            steps = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            if steps[-1].f_code.co_name != "<module>" or steps[-1].f_globals is not self._origin.namespace:
-                raise  # not the expression's own fault, so the traceback is worth seeing
-            if isinstance(error, NameError):
-                raise UsageError(not_defined(str(error.name), self._origin)) from None
-            raise UsageError(f"`{expression}` raised {type(error).__name__}: {error}") from None
-
-    def _hint(self, word: str) -> str:
-        """A guess at what was meant by a word that is no command."""
-        if word == SETUP:
-            return " To mark a cell, put %%portable, with two %, on its first line."
-        if word not in _COMMANDS and word in self._origin.namespace:
-            return f" Did you mean `%portable add {word}`?"
-        similar = [] if word in _COMMANDS else difflib.get_close_matches(word, _COMMANDS, n=1)
-        return f" Did you mean `{similar[0]}`?" if similar else ""
+    def _withdraw(self, labels: list[str]) -> str:
+        """`%portable withdraw`, for front ends that do not say when a set-up cell is edited or deleted."""
+        origin = self._cells.origin
+        setups = {setup.cell: setup for setup in origin.setups}
+        if not labels or not setups.keys() >= set(labels):
+            known = f"The set-up cells are {', '.join(setups)}." if setups else "There is none."
+            raise UsageError(f"give the number of a set-up cell, as in `%portable withdraw 3` for In [3]. {known}")
+        for label in labels:
+            origin.setups.withdraw(setups[label])
+        origin.revision += 1
+        return f"Workers will no longer run {', '.join(labels)}. What it has done, in any process, stays."

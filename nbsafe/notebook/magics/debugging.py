@@ -21,8 +21,17 @@ def run_again(words: list[str]) -> object:
     `words` are the command's arguments: the task's number, if any, and `--yes` to run one that killed its worker.
     """
     __tracebackhide__ = True
-    number = _chosen([word for word in words if word != "--yes"])
-    if (failure := FailedItems.here().by_number.get(number)) is None:
+    numbers = [word for word in words if word != "--yes"]
+    if len(numbers) > 1 or not all(map(str.isdecimal, numbers)):
+        raise UsageError("%portable debug takes nothing, or the number that a worker's traceback gives.")
+    mailbox.catch_up()
+    failed = FailedItems.here()
+    if (number := int(numbers[0]) if numbers else failed.latest(getattr(sys, "last_value", None))) is None:
+        raise UsageError("No portable task has failed in a worker yet.")
+    if failed.latest_is_unknown and not numbers:
+        advice = f"For the one before it, type: %portable debug {number}"
+        raise UsageError(f"The latest failure was not raised by a portable task, so it cannot be run again. {advice}")
+    if (failure := failed.by_number.get(number)) is None:
         raise UsageError(f"Task {number} is not among the latest failures. Make its call again, then %portable debug.")
     which = f"the task of {failure.call}" if failure.item is None else f"item {failure.item} of {failure.call}"
     if failure.recall is None:
@@ -46,21 +55,3 @@ def run_again(words: list[str]) -> object:
             result = thread.submit(contextvars.copy_context().run, asyncio.run, result).result()
     print("It did not fail here. It may depend on something that has changed since, or that only workers lack.")
     return result
-
-
-def _chosen(words: list[str]) -> int:
-    """Give the number of the task to run: the one that the user has typed, or else the latest failure's."""
-    if len(words) > 1 or not all(word.isdecimal() for word in words):
-        raise UsageError("%portable debug takes nothing, or the number that a worker's traceback gives.")
-    mailbox.catch_up()
-    failed = FailedItems.here()
-    if words:
-        return int(words[0])
-    if (number := failed.latest(getattr(sys, "last_value", None))) is None:
-        raise UsageError("No portable task has failed in a worker yet.")
-    if failed.latest_is_unknown:
-        raise UsageError(
-            "The latest failure was not raised by a portable task, so it cannot be run again. "
-            f"For the one before it, type: %portable debug {number}"
-        )
-    return number

@@ -5,8 +5,6 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-Entry = Sequence[str]  # the items in one column of one row
-
 _ENTRY_STYLE = "text-align: left; vertical-align: top"
 # JupyterLab's fixed layout would give every column one width. The classes keep MathJax away from a `$`.
 _TABLE_ATTRIBUTES = 'class="nbsafe-table tex2jax_ignore mathjax_ignore" style="table-layout: auto; margin-left: 0"'
@@ -27,21 +25,13 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def table_bundle(headings: Sequence[str], rows: Sequence[Sequence[Entry]]) -> dict[str, str]:
-    """One output that has the table both as text and as HTML."""
-    text_rows = [[", ".join(entry) or "-" for entry in row] for row in rows]
-    head = _html_row("th", [[heading] for heading in headings])
-    body = "".join(_html_row("td", row) for row in rows)
-    return {
-        "text/plain": table([headings, *text_rows]),
-        "text/html": f"<table {_TABLE_ATTRIBUTES}><thead>{head}</thead><tbody>{body}</tbody></table>",
-    }
+def table_bundle(rows: Sequence[Sequence[str]]) -> dict[str, str]:
+    """One output that has the table both as text and as HTML. Its first row holds the headings."""
+    rows = [[entry or "-" for entry in row] for row in rows]
+    head, body = _html_row("th", rows[0]), "".join(_html_row("td", row) for row in rows[1:])
+    markup = f"<table {_TABLE_ATTRIBUTES}><thead>{head}</thead><tbody>{body}</tbody></table>"
+    return {"text/plain": table(rows), "text/html": markup}
 
 
-def _html_row(tag: str, entries: Sequence[Entry]) -> str:
-    """A row in which a line breaks only between two items."""
-    columns = []
-    for entry in entries:
-        items = ", ".join(f'<span style="white-space: nowrap">{html.escape(item)}</span>' for item in entry)
-        columns.append(f'<{tag} style="{_ENTRY_STYLE}">{items or "-"}</{tag}>')
-    return f"<tr>{''.join(columns)}</tr>"
+def _html_row(tag: str, row: Sequence[str]) -> str:
+    return "<tr>" + "".join(f'<{tag} style="{_ENTRY_STYLE}">{html.escape(entry)}</{tag}>' for entry in row) + "</tr>"

@@ -14,18 +14,15 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
-import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
-from nbsafe.compiled import kinds
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ABSENT, is_instance, is_lazy_import, is_notebook_function, own_variables, slots_of
+from nbsafe.definitions.parts import is_instance, is_lazy_import, is_notebook_function
 from nbsafe.definitions.registry import Definition
-from nbsafe.definitions.source.bytecode import usage_of
-from nbsafe.definitions.source.statements import DottedName, appliers_of, callee_of, dotted_name, kind_of
+from nbsafe.definitions.source.statements import DottedName, appliers_of, callee_of, dotted_name
 from nbsafe.snapshot.sending.origin import Origin
 
 _TYPING = {"NamedTuple", "NewType", "ParamSpec", "TypeAliasType", "TypeVar", "TypeVarTuple", "TypedDict"}
@@ -78,265 +75,135 @@ REGISTRARS = {
 }
 _ANY_REGISTRAR = set().union(*REGISTRARS.values())
 # A name decides only whether to look for what the call kept, and to warn; never whether to make it again.
-_SUGGESTS = re.compile(r"register|overload|accessor|dispatch|^lower_|^(un)?box$|^reflect$|^type_callable$|^implements$")
-_SUGGESTS_IF_CALLED = re.compile(r"^define(_|$)|^pickle$|^make_attribute_wrapper$")
+_SUGGESTS = re.compile(r"register|overload|accessor|dispatch|^implements$")
 # What these register concerns the kernel alone, or is settled by the definition's own replay.
 _NEVER = frozenset({"IPython", "atexit", "faulthandler", "ipywidgets", "os", "posix", "signal", "typing"})
-_BY_NAME = ("numba", "gym", "gymnasium")  # their entries need not be definitions
 _NOT_REGISTERING = frozenset({"register_jitable", "singledispatch", "singledispatchmethod"})
-_LONG_REGISTRY = 256
-_FIRST_ENTRIES = 8
 
 
-class Names:
-    """The notebook's globals as one statement sees them: the present ones, or those that it saw when it ran."""
-
-    def __init__(self, origin: Origin, values: Mapping[str, object] | None = None) -> None:
-        self.origin = origin
-        self._values = origin.namespace if values is None else values
-
-    def get(self, name: str) -> Any:
-        """The global's value, or ABSENT."""
-        return self._values.get(name, ABSENT)
-
-    def resolve(self, name: DottedName, read_attribute: Callable[[Any, str], Any] = getattr) -> Any:
-        """The object that a dotted name means, among the globals or the built-in names; or None.
-
-        Unmarked code passes `inspect.getattr_static` as `read_attribute`, so that none of the user's properties runs.
-        """
-        found: Any = self._values.get(name[0], getattr(builtins, name[0], None))
-        try:
-            if is_lazy_import(found):
-                found = found.resolve()  # only a callee is resolved, and its statement is about to load it anyway
-            for attribute in name[1:]:
-                found = read_attribute(found, attribute)
-        except Exception:  # the statement is about to raise it too
-            return None
-        return found
-
-    def original_name(self, name: DottedName) -> str:
-        """The last part of a name, as its library spells it: `njit` for `fast`, after `import njit as fast`."""
-        if len(name) == 1 and name[0] in self.origin.imports.names:
-            _, attribute = self.origin.imports.names[name[0]]
-            return attribute
-        return name[-1]
-
-    def package_of(self, name: DottedName) -> str:
-        return package_of(self.resolve(name))
-
-    def is_imported(self, name: str) -> bool:
-        return self.origin.is_imported(name, self.get(name))
+def _spelling(name: DottedName, origin: Origin) -> str:
+    """The last part of a name, as its library spells it: `njit` for `fast`, after `import njit as fast`."""
+    _, attribute = origin.imports.names.get(".".join(name), ("", name[-1]))
+    return attribute
 
 
-def package_of(callee: object) -> str:
-    """The top-level package that a function or class comes from."""
-    while is_instance(callee, functools.partial):
-        callee = callee.func
-    return str(getattr(callee, "__module__", "")).partition(".")[0]
+def may_define(statement: Any, origin: Origin) -> bool:
+    """Whether a statement may make or register a definition, judged before its cell runs and so by its spelling."""
+    name = callee_of(statement)
+    if name is not None and _spelling(name, origin) == "type":  # with one argument it only looks a class up
+        return not isinstance(statement, ast.Expr) and len(statement.value.args) == 3
+    return name is None or is_spelled_as_listed(statement, origin) or bool(_SUGGESTS.search(_spelling(name, origin)))
 
 
-def callees_among(values: Mapping[str, object], called: Iterable[str]) -> list[object]:
-    """What a statement that reads these values may call: those that it names in a call, and its bases' hooks.
-
-    `class Child(Base)` spells out no call, but runs `Base.__init_subclass__` and the metaclass. Any class among the
-    values is treated as a base.
-    """
-    callees = [values[name] for name in called if name in values]
-    for base in values.values():
-        if is_instance(base, type):
-            for cls, hook in itertools.product(base.__mro__, ("__init_subclass__", "__class_getitem__")):
-                callees.append(_unwrapped(own_variables(cls).get(hook)))
-            callees.append(type(base))
-    return callees
+def is_spelled_as_listed(statement: ast.stmt, origin: Origin) -> bool:
+    """Whether it is a `def`, `class` or `type`, or else calls something with the name of a maker or a registrar."""
+    name = callee_of(statement)
+    return name is None or _spelling(name, origin) in _ANY_MAKER or _spelling(name, origin) in _ANY_REGISTRAR
 
 
-def globals_read_by(callees: Iterable[object], look_up: Callable[[str], object]) -> dict[str, object]:
-    """The globals that calling these may read, directly or through other functions of the notebook.
-
-    A decorator such as `@register("a")` reads `MODELS`, though the statement does not name it. None of the objects'
-    own code is run to find out.
-    """
-    found: dict[str, object] = {}
-    pending = list(callees)
-    for callee in pending:  # the list grows as it is read
-        for function in _functions_behind(callee):
-            for name in usage_of(function.__code__).reads:
-                if name not in found and (value := look_up(name)) is not ABSENT:
-                    found[name] = _shortened(value)
-                    if callable(value):
-                        pending.append(value)
-    return found
-
-
-def _functions_behind(callee: object) -> list[Any]:
-    """The notebook's functions that make up an object: itself, what it wraps, and its class's methods."""
-    cls = callee if is_instance(callee, type) else type(callee)
-    classes = [each for each in cls.__mro__ if each.__module__ == "__main__" or registry.is_portable(each)]
-    functions = [callee, own_variables(callee).get("__wrapped__")]
-    functions += [_unwrapped(member) for each in classes for member in own_variables(each).values()]
-    if definition := registry.definition_of(callee):
-        functions += definition.parts.values()
-    elif is_notebook_function(callee):  # it may be a decorator's wrapper, with another function in its closure
-        functions += [value for _, value in slots_of(callee)]
-    return list(filter(is_notebook_function, functions))
-
-
-def _unwrapped(member: Any) -> object:
-    return member.__func__ if is_instance(member, staticmethod | classmethod) else member
-
-
-def _shortened(value: Any) -> object:
-    """The start of a long table of functions or classes; any other value as it is.
-
-    A decorator that fills such a table reads it for each entry, and keeping all of it each time would take quadratic
-    time. The table's present value reaches workers in any case.
-    """
-    if type(value) is list and len(value) > _LONG_REGISTRY and callable(value[-1]):
-        return value[:_FIRST_ENTRIES]
-    if type(value) is dict and len(value) > _LONG_REGISTRY and callable(next(reversed(value.values()))):
-        return dict(itertools.islice(value.items(), _FIRST_ENTRIES))
-    return value
-
-
-def may_make(statement: ast.stmt, names: Names) -> bool:
-    """Whether a statement may make a definition, judged before its cell runs and so by its spelling alone."""
-    callee = callee_of(statement)
-    if callee is None:
-        return True
-    if names.original_name(callee) == "type":  # with one argument it only looks a class up
-        return kind_of(statement) == "assignment" and len(statement.value.args) == 3  # type: ignore[attr-defined]
-    return names.original_name(callee) in _ANY_MAKER
-
-
-def makes(statement: ast.stmt, names: Names) -> bool:
-    """Whether a statement makes a definition, judged by what its names mean as it runs.
-
-    A `def`, a `class` or a `type` alias does. A call does only if its callee is in `MAKERS` under its own package, so
-    a function of the user's that happens to be called `jit` does not count.
-    """
-    callee = callee_of(statement)
-    return callee is None or names.original_name(callee) in MAKERS.get(names.package_of(callee), ())
-
-
-def uses_numba(statement: ast.stmt, names: Names) -> bool:
-    """Whether one of the statement's decorators, or the call that it makes, is numba's."""
-    appliers = filter(None, map(dotted_name, appliers_of(statement)))
-    return any(names.package_of(name) == "numba" for name in appliers)
-
-
-def compiled_functions(made: Any) -> list[object]:
-    """The function behind a numba object that has been compiled already, and so has read its globals.
-
-    `@njit("f8(f8)")` compiles as its statement runs, and a bare `@njit` does not. The list has one item or none.
-    """
-    function = kinds.function_of(made)
-    is_compiled = function and any(getattr(made, evidence, None) for evidence in ("signatures", "types", "address"))
-    return [function] if is_compiled else []
-
-
-def is_maker_or_registrar(name: str, callee: object) -> bool:
-    """Whether a callee is in `MAKERS` or `REGISTRARS`, for use in unmarked cells.
-
-    It does not ask an instance for its module, since that may run the user's code.
-    """
-    is_named = is_instance(callee, type) or type(callee).__module__ in ("builtins", "functools")
-    package = package_of(callee if is_named else type(callee)).removeprefix("_")
-    return name in MAKERS.get(package, ()) or name in REGISTRARS.get(package, ())
-
-
-def suggests_registering(name: DottedName, names: Names, *, is_call: bool = True) -> bool:
-    """Whether the callee is merely spelled like a registrar. A few words, such as `define`, count only in a call."""
-    original = names.original_name(name)
-    return bool(_SUGGESTS.search(original) or (is_call and _SUGGESTS_IF_CALLED.search(original)))
-
-
-def names_module(statement: ast.stmt, names: Names) -> bool:
-    """Whether the statement counts towards the name of its cell's generated module, which saved files hold."""
-    callee = callee_of(statement)
-    return may_make(statement, names) or (callee is not None and suggests_registering(callee, names))
-
-
-def may_hand_over(statement: ast.stmt, names: Names, defined: set[str]) -> bool:
-    """Whether a call may give imported code a definition: a portable one, or one that its own cell has `defined`."""
-    callee = callee_of(statement)
-    if callee is None or not isinstance(statement, ast.Expr):
+def may_hand_over(statement: ast.stmt, origin: Origin, defined: set[str]) -> bool:
+    """Whether a bare call may give imported code a definition: a portable one, or one that its cell has `defined`."""
+    name = callee_of(statement)
+    if name is None or not isinstance(statement, ast.Expr) or name[0] not in origin.import_statements:
         return False
-    arguments = named_arguments(statement.value)
-    has_definition = any(name in defined or registry.is_portable(names.get(name)) for name in arguments)
-    is_imported = callee[0] in names.origin.imports.bound
-    return has_definition and (is_imported or names.original_name(callee) in _ANY_REGISTRAR)
+    arguments = filter(None, _named_arguments(statement.value))
+    return any(each in defined or registry.is_portable(origin.namespace.get(each)) for each in arguments)
 
 
-def is_listed(name: DottedName, names: Names) -> bool:
-    """Whether the callee is in `REGISTRARS`, by its own `__name__` or by the name that it was imported as."""
-    callee = names.resolve(name)
-    package = package_of(callee).removeprefix("_")  # `_sqlite3`
-    spellings = {getattr(callee, "__name__", None), names.original_name(name)}
-    return not spellings.isdisjoint(REGISTRARS.get(package, ()))
+def _named_arguments(call: ast.expr) -> list[str]:
+    """The name that each argument begins with, or "". Innermost call first, as in `overload(clamp)(clamp_impl)`."""
+    if not isinstance(call, ast.Call):
+        return []
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return [*_named_arguments(call.func), *(name[0] if name else "" for name in map(dotted_name, arguments))]
 
 
-def is_librarys(name: DottedName, names: Names) -> bool:
-    """Whether the callee is a library's, and may register something that workers need.
-
-    False for the notebook's own code, since what that fills in travels as any other value. False too for what concerns
-    only the kernel, such as `atexit.register`, and for names that only sound like it, such as `singledispatch`.
-    """
-    callee = names.resolve(name)
-    function = callee.__func__ if isinstance(callee, MethodType) else callee
-    if callee is None or is_notebook_function(function) or (len(name) == 1 and registry.is_portable(callee)):
-        return False
-    return names.original_name(name) not in _NOT_REGISTERING and package_of(callee) not in _NEVER
-
-
-def registrars_in(statement: ast.stmt, names: Names) -> list[tuple[DottedName, ast.expr]]:
-    """Those of the statement's decorators, or the call that it makes, that a worker must repeat; with their names."""
+def callees_of(statement: ast.stmt, origin: Origin, values: Mapping[str, object]) -> list[Callee]:
+    """The statement's decorators, or else what it calls. `values` are the globals as it sees them, or saw them."""
     is_call = callee_of(statement) is not None
-    found = []
-    for applier in appliers_of(statement):
-        name = dotted_name(applier)
-        if name is None or not is_librarys(name, names):
-            continue
-        # A decorator runs in workers in any case, so `@f.register` may go with `f` though it is not listed.
-        is_on_definition = not is_call and len(name) > 1 and not names.is_imported(name[0])
-        if is_listed(name, names) or (is_on_definition and suggests_registering(name, names, is_call=False)):
-            found.append((name, applier))
-    return found
+    named = [(node, dotted_name(node)) for node in appliers_of(statement)]
+    return [Callee(node, name, origin, values, is_call=is_call) for node, name in named if name]
 
 
-def registered_on(statement: ast.stmt, names: Names) -> list[Definition | None]:
-    """The definitions that a registering statement must go along with. None stands for every task.
+def is_repeated(callees: list[Callee]) -> bool:
+    """Whether workers may run a statement with these callees again. Of calls, that is only so for the listed ones."""
+    return all(not each.is_call or each.is_maker or each.is_registrar for each in callees)
+
+
+class Callee:
+    """A decorator, or the function that a statement calls, with what its name means as the statement runs.
+
+    In `@describe.register(int)`, the `root` is `describe`, the `spelling` is "register", and `obj` is that attribute.
+    """
+
+    def __init__(
+        self, node: ast.expr, name: DottedName, origin: Origin, values: Mapping[str, object], *, is_call: bool
+    ) -> None:
+        self.node, self.name, self.is_call = node, name, is_call
+        self.spelling = _spelling(name, origin)
+        self.root = values.get(name[0], getattr(builtins, name[0], None))
+        self.arguments = [values.get(each) for each in _named_arguments(node)]
+        self.obj = _resolve(self.root, name[1:])
+        self.is_imported = origin.is_imported(name[0], self.root)
+        function = self.obj.func if is_instance(self.obj, functools.partial) else self.obj
+        self.package = str(getattr(function, "__module__", "")).partition(".")[0]
+
+    @property
+    def is_maker(self) -> bool:
+        """Whether it is in `MAKERS` under its own package. A function of the user's that is called `jit` is not."""
+        return self.spelling in MAKERS.get(self.package, ())
+
+    @property
+    def is_librarys(self) -> bool:
+        """Whether it is a library's, and may register something that workers need.
+
+        False for the notebook's own code, since what that fills in travels as any other value. False too for what
+        concerns only the kernel, such as `atexit.register`, and for what only sounds like it, such as `singledispatch`.
+        """
+        function = self.obj.__func__ if isinstance(self.obj, MethodType) else self.obj
+        is_own = is_notebook_function(function) or (len(self.name) == 1 and registry.is_portable(self.obj))
+        return not (self.obj is None or is_own or self.spelling in _NOT_REGISTERING or self.package in _NEVER)
+
+    @property
+    def suggests_registering(self) -> bool:
+        """Whether it is merely spelled like a registrar. A word such as `define` counts only in a call."""
+        return bool(_SUGGESTS.search(self.spelling)) or (self.is_call and self.spelling in _ANY_REGISTRAR)
+
+    @property
+    def is_registrar(self) -> bool:
+        """Whether it is in `REGISTRARS`, or else a decorator such as `@f.register`, which workers run in any case."""
+        listed = REGISTRARS.get(self.package.removeprefix("_"), set())  # as for `_sqlite3`
+        is_listed = self.spelling in listed or getattr(self.obj, "__name__", None) in listed
+        is_on_own_object = not self.is_call and len(self.name) > 1 and not self.is_imported
+        return self.is_librarys and (is_listed or (is_on_own_object and self.suggests_registering))
+
+    def targets(self) -> list[Definition | None]:
+        """The definitions that its statement must go along with, if it is a registrar. None stands for every task.
 
         @describe.register                      goes with `describe`
         @overload(clamp)                        goes with `clamp`
         copyreg.pickle(Model, reducer)          goes with `Model`
         @register_series_accessor("money")      goes with every task
-
-    The list is empty for a statement that registers nothing.
-    """
-    targets: list[Definition | None] = []
-    is_call = callee_of(statement) is not None
-    for name, applier in registrars_in(statement, names):
-        arguments = [registry.definition_of(names.get(each)) for each in named_arguments(applier)]
+        """
+        if not self.is_registrar:
+            return []
+        if owner := registry.definition_of(self.root):
+            return [owner]
+        arguments = list(map(registry.definition_of, self.arguments))
         first = arguments[0] if arguments else None
-        package = names.package_of(name)
-        if owner := registry.definition_of(names.get(name[0])):  # `@describe.register`
-            targets.append(owner)
-        elif not names.is_imported(name[0]):
-            continue  # it fills one of the notebook's values, which travels as it is
-        elif is_call and not any(arguments) and package not in _BY_NAME:
-            continue  # a call that involves no definition is never made again
-        elif first and package == "numba":  # `@overload(clamp)`
-            targets += filter(None, arguments)
-        elif first and isinstance(first.obj, type):  # `copyreg.pickle(Model, reducer)`
-            targets.append(first)
-        elif isinstance(applier, ast.Call) or package != "numba":  # a bare `@structref.register` goes with its class
-            targets.append(None)
-    return targets
+        # One that fills a value of the notebook's need not go, as the value travels. A call that involves no definition
+        # is never made again, except for the libraries whose entries may be mere names.
+        is_needless = self.is_call and not any(arguments) and self.package not in ("numba", "gym", "gymnasium")
+        if is_needless or not self.is_imported:
+            return []
+        if self.package == "numba" and (first or not isinstance(self.node, ast.Call)):
+            return list(filter(None, arguments))  # a bare `@structref.register` goes with its own class
+        return [first if first and isinstance(first.obj, type) else None]
 
 
-def named_arguments(call: ast.expr) -> list[str]:
-    """The name that each argument begins with, or "". Innermost call first, as in `overload(clamp)(clamp_impl)`."""
-    if not isinstance(call, ast.Call):
-        return []
-    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-    return [*named_arguments(call.func), *(name[0] if name else "" for name in map(dotted_name, arguments))]
+def _resolve(root: Any, attributes: DottedName) -> Any:
+    """Follows attributes from an object; None if that fails. A lazy import is loaded, as its statement is about to."""
+    try:
+        return functools.reduce(getattr, attributes, root.resolve() if is_lazy_import(root) else root)
+    except Exception:  # the statement is about to raise it too
+        return None

@@ -24,7 +24,7 @@ def test_the_objects_stay_and_it_says_which_cells_to_mark(warm):
     assert warm.value("remote(m.predict, 2), Model is before, type(remote(Model)) is Model") == (140, True, True)
     assert warm.value("unrelated.__module__") == "__main__"
     again = warm.run("%portable add Model, m.predict  # again").stdout
-    assert again.startswith("Portable already: `Model`") and f"In [{first}]" in again
+    assert again.startswith("Nothing to add for `Model`") and f"In [{first}]" in again
 
 
 def test_a_variable_stands_for_what_it_holds(warm):
