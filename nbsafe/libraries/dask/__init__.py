@@ -1,8 +1,18 @@
 """The adapters for Dask.
 
-client.py, actors.py, joblib_backend.py     the calls that send work to a cluster
-tickets.py, running.py                      a task's surroundings, in the kernel and in the worker
-large_values.py                             each large value goes to a cluster once
-cluster.py, worker.py                       workers that cannot load a task
-local_scheduler.py                          the "processes" scheduler, which needs no cluster
+In the kernel:
+
+    client.py                       `submit`, `map`, `compute` and the client's other calls
+    actors.py, joblib_backend.py    two more ways to send work to a cluster
+    local_scheduler.py              the "processes" scheduler, which needs no cluster
+    tickets.py                      sends a call's surroundings with its graph
+    large_values.py                 gives each large value to a cluster once
+    cluster.py                      follows one client's cluster: can its machines load portable code?
+
+In the workers:
+
+    running.py                      runs each task inside its surroundings
+    worker.py                       makes a task that cannot be loaded fail, rather than hang
+
+How tasks on one worker's threads each get their own globals is in `snapshot/receiving/threads.py`.
 """

@@ -16,7 +16,7 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.dask.client import has_remote_workers, prepare, route_to
-from nbsafe.libraries.dask.running import ACTOR, KEYWORD, Ticket, method_runner_name
+from nbsafe.libraries.dask.running import KEYWORD, Ticket, method_runner_name
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.call import Call
@@ -35,15 +35,12 @@ def hook_actor(hooks: Hooks, module: Any) -> None:
 
         @functools.wraps(found)
         def call_method(*args: Any, **kwargs: Any) -> Any:
-            call = None
+            call = Call(route_to(client, "Actor"))
             if hooks.active and method_runner_name(sys.modules["distributed.worker"]):
                 with surviving("sending the kernel's values to an actor", STALE_VALUES):
-                    call = Call(route_to(client, "Actor"))
                     kwargs[KEYWORD] = _ticket(hooks, client, call, cls)
             future = found(*args, **kwargs)
-            if call is not None and call.large_values():
-                with surviving("keeping an actor's values on its cluster"):
-                    call.keep_files_until(future.done)
+            call.keep_files_until(future.done)
             return future
 
         return call_method
@@ -54,5 +51,6 @@ def _ticket(hooks: Hooks, client: Any, call: Call, cls: type) -> object:
     prepare(hooks, client, call, {"task": cls}, is_checked=False)  # the guard saw the class when the actor was made
     with call:
         data = sys.modules["distributed.protocol.pickle"].dumps(cls)
+    # An actor's state is meant to last, so the surrounding that undoes a task's writes is replaced by an empty one.
     surroundings = [each for each in call.surround(Surrounding()) if not isinstance(each, Failures)]
-    return OnLoad(operator.getitem, (OnLoad(pickle.loads, data), Ticket(pickle.dumps(surroundings), ACTOR)), 1)
+    return OnLoad(operator.getitem, (OnLoad(pickle.loads, data), Ticket(pickle.dumps(surroundings))), 1)

@@ -11,7 +11,8 @@ from __future__ import annotations
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from types import MethodType
@@ -22,7 +23,7 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
 from nbsafe.libraries import calls, pickles, trials
 from nbsafe.libraries.dask import large_values, tickets, worker
-from nbsafe.libraries.dask.cluster import ClusterWatch
+from nbsafe.libraries.dask.cluster import Cluster, is_local
 from nbsafe.libraries.dask.running import task_runner_name
 from nbsafe.libraries.dask.tickets import SubmittedTask
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed, Stop, setting
@@ -31,8 +32,8 @@ from nbsafe.libraries.multiprocessing.processes import runs_this_python, start_m
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending.residents import keep_current
-from nbsafe.snapshot.sending.search import search
 from nbsafe.snapshot.task import Surrounding, Work
+from nbsafe.tasks import failures, tracebacks
 from nbsafe.tasks.surroundings import STALE_SETTINGS
 
 
@@ -46,30 +47,41 @@ class JoblibBatch(NamedTuple):
 
 
 class _Sending:
-    """The call whose graph this thread is pickling. A long `map` sends several."""
+    """The call whose graph this thread is pickling. A long `map` sends several, each with the next of its tasks."""
 
-    def __init__(self, call: Call, tasks: list[SubmittedTask]) -> None:
-        self.call, self.unsent = call, iter(tasks)
-        for task in tasks:
-            task.surroundings = _look_at(call, task.work)
-        self.keys: Iterable[object] = ()  # of the graph at hand
-        self.by_key: dict[Any, SubmittedTask] = {}
-        self.is_confined: Callable[[], bool] = bool
-        self.look = [] if tasks else _look_at(call, (None, (), {}))  # for the tasks inside a graph
+    def __init__(self, call: Call, tasks: Iterable[SubmittedTask]) -> None:
+        self.call, self.unsent = call, deque(tasks)
+        for task in self.unsent:
+            task.surroundings = self._look_at(task.work)
+        self.look = [] if self.unsent else self._look_at((None, (), {}))  # for the tasks inside a graph
+        self.keys: list[object] = []  # of the graph at hand, in the order of its tasks
+        self.graph: Any = None
 
-    def name_tasks(self) -> None:
-        for key, task in zip(self.keys, self.unsent, strict=False):
-            self.by_key.setdefault(key, task)
+    def _look_at(self, work: Work) -> list[Surrounding]:
+        """Show the guard a task, and give what it wants done around it. Only a portable task has a ticket for that."""
+        look = self.call.guard_surroundings(self.call, work) if self.call.guard_surroundings else []
+        return look if self.call.is_portable else []
+
+    def take_tasks(self) -> dict[Any, SubmittedTask]:
+        """Give the tasks of the graph at hand, by key. Of several with one key, Dask runs only the first."""
+        pairs = [(key, self.unsent.popleft()) for key in self.keys[: len(self.unsent)]]
+        return dict(reversed(pairs))
+
+    def is_confined(self, annotations: dict[str, Any]) -> bool:
+        """Whether some of the graph's tasks may go only to certain workers, by an argument or by `dask.annotate`."""
+        layers = [layer.annotations or {} for layer in getattr(self.graph, "layers", {}).values()]
+        tables = [annotations, getattr(self.graph, "__dask_annotations__", dict)(), *layers]
+        return any(table.get("workers") or table.get("resources") for table in tables)
 
 
 joblib_batch: ContextVar[JoblibBatch | None] = ContextVar("nbsafe_joblib_batch", default=None)
 _sending: ContextVar[_Sending | None] = ContextVar("nbsafe_dask_sending", default=None)
 
 
-class _Clusters(ProcessState):
+class _Clients(ProcessState):
     def __init__(self) -> None:
-        self.watches: weakref.WeakKeyDictionary[Any, ClusterWatch] = weakref.WeakKeyDictionary()  # by client
-        self.met: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.clusters: weakref.WeakKeyDictionary[Any, Cluster] = weakref.WeakKeyDictionary()
+        self.met: weakref.WeakSet[Any] = weakref.WeakSet()  # the guard knows how their workers were started
 
 
 def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
@@ -77,75 +89,59 @@ def route_to(client: Any, call: str, *, hangs: bool = True) -> Route:
     return Route(call, "dask", "cluster", client, hangs=hangs, trial=trials.with_dask, surrounds_tasks=can_surround)
 
 
-def _is_local(client: Any) -> bool:
-    return isinstance(client.cluster, getattr(sys.modules["distributed"], "LocalCluster", ()))
-
-
 def is_on_this_machine(client: Any) -> bool:
     """Only a `LocalCluster` on the loopback address counts: any other may have workers elsewhere, or be a tunnel."""
     host = str(client.scheduler.address).partition("://")[2].rpartition(":")[0]
-    return _is_local(client) and host in ("127.0.0.1", "[::1]", "localhost")
+    return is_local(client) and host in ("127.0.0.1", "[::1]", "localhost")
 
 
 def has_remote_workers(client: Any) -> bool:
     """False when the workers are threads of the kernel, which find whatever the notebook has defined."""
-    if client.scheduler is None or (_is_local(client) and not client.cluster.processes):
+    if client.scheduler is None or (is_local(client) and not client.cluster.processes):
         return False
     return not str(client.scheduler.address).startswith("inproc://")
 
 
-def _meet(hooks: Hooks, client: Any) -> None:
-    """Tell the guard if local workers were forked (`distributed.worker.multiprocessing-method`)."""
-    _Clusters.here().met.add(client)
-    for nanny in list(client.cluster.workers.values()) if _is_local(client) else ():
-        process = getattr(getattr(getattr(nanny, "process", None), "process", None), "_process", None)
-        if process is not None and start_method_of(process) == "fork":
-            hooks.workers_started(client, "fork")
-            return
+def _cluster_of(hooks: Hooks, client: Any, *, may_wait: bool = False) -> Cluster:
+    """Give the client's `Cluster`. Do not wait for it while Dask sends a graph, with a lock that its loop needs."""
+    clusters = _Clients.here().clusters
+    return clusters.get(client) or clusters.setdefault(client, Cluster(hooks, client, may_wait=may_wait))
 
 
-def _is_confined(graph: Any, named: dict[str, Any]) -> bool:
-    """Whether some of its tasks may go only to certain workers, by an argument or by `dask.annotate`."""
-    layers = getattr(graph, "layers", {}).values()
-    of_graph = graph.__dask_annotations__() if hasattr(graph, "__dask_annotations__") else {}
-    tables = [named, sys.modules["dask"].get_annotations(), of_graph, *(layer.annotations or {} for layer in layers)]
-    return any(table.get("workers") or table.get("resources") for table in tables)
-
-
-def _watch(hooks: Hooks, client: Any) -> ClusterWatch | None:
-    """Give the watch on a cluster's versions. None for a `LocalCluster`, whose workers run the kernel's own Python."""
-    watches = _Clusters.here().watches
-    if client not in watches and not _is_local(client):
-        watches[client] = ClusterWatch(hooks, client)
-        hooks.patches.on_undo(watches.clear)
-    return watches.get(client)
+def _was_forked(nanny: Any) -> bool:
+    """Whether a local worker has the notebook's names, by `distributed.worker.multiprocessing-method`."""
+    process = getattr(getattr(getattr(nanny, "process", None), "process", None), "_process", None)
+    return process is not None and start_method_of(process) == "fork"
 
 
 def prepare(
     hooks: Hooks, client: Any, call: Call, first: Objects, rest: object = (), *, is_checked: bool = True
 ) -> None:
     """Show the guard the `first` task, read the settings, and take the values that it and the `rest` read."""
-    if has_remote_workers(client):
-        if client not in _Clusters.here().met:
-            _meet(hooks, client)
-        if not call.has_begun:
-            if is_checked:
-                calls.begin(hooks, call.route, first, call)
-            if call.route.surrounds_tasks and any_portable():
-                with surviving("reading the kernel's settings", STALE_SETTINGS):
-                    tickets.surround(call, client, is_on_this_machine=is_on_this_machine(client))
-        if call.take_values(*first.values(), rest):
-            large_values.meet(client)
-            if watch := _watch(hooks, client):
-                watch.start(wait=True)
-            large_values.share(client, call.large_values())
+    if not has_remote_workers(client):
+        return
+    if client not in _Clients.here().met:
+        _Clients.here().met.add(client)
+        if is_local(client) and any(map(_was_forked, list(client.cluster.workers.values()))):
+            hooks.workers_started(client, "fork")
+    if not call.has_begun:
+        if is_checked:
+            calls.begin(hooks, call.route, first, call)
+        if call.route.surrounds_tasks and any_portable():
+            with surviving("reading the kernel's settings", STALE_SETTINGS):
+                is_here = is_on_this_machine(client)
+                tickets.surround(call, lambda: _cluster_of(hooks, client).topic, is_on_this_machine=is_here)
+    if call.take_values(*first.values(), rest):
+        _cluster_of(hooks, client, may_wait=True)
+        large_values.share(client, call.large_values())
 
 
-def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, hangs: bool = False) -> None:
+def _prepare_direct(hooks: Hooks, client: Any, name: str, objects: Objects, *, hangs: bool = False) -> None:
     """Prepare for what is not a graph. It is pickled on the client's event loop while the caller waits."""
-    prepare(hooks, client, Call(route_to(client, name, hangs=hangs)._replace(surrounds_tasks=False)), objects)
-    if (watch := _Clusters.here().watches.get(client)) and search(objects.values()).definitions:
-        watch.check(may_go_to_any_worker=False)
+    call = Call(route_to(client, name, hangs=hangs)._replace(surrounds_tasks=False))
+    prepare(hooks, client, call, objects)
+    if call.is_portable:
+        _cluster_of(hooks, client).check(may_go_to_any_worker=False)
 
 
 def _note_resident(client: Any, obj: object) -> None:
@@ -156,26 +152,12 @@ def _note_resident(client: Any, obj: object) -> None:
 
 def _own_keywords(method: Callable[..., object], named: dict[str, Any]) -> dict[str, Any]:
     """Give the keywords that are for the user's function, and not for this method of the client's."""
-    if not named:
-        return named
-    parameters = inspect.signature(method).parameters.values()
-    options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    options = inspect.unwrap(method).__kwdefaults__ or {}
     return {name: value for name, value in named.items() if name not in options}
 
 
-def _tasks_of_map(function: object, iterables: Iterable[Any], kwargs: Any) -> Iterator[SubmittedTask]:
-    for index, args in enumerate(zip(*iterables, strict=False)):
-        yield SubmittedTask((function, args, kwargs), index)
-
-
-def _look_at(call: Call, work: Work) -> list[Surrounding]:
-    """Show the guard a task, and give what it wants done around it. Only a portable task has a ticket for that."""
-    look = call.guard_surroundings(call, work) if call.guard_surroundings else []
-    return look if call.is_portable else []
-
-
 def _with_shared_owner(call: Call, function: Any) -> Any:
-    """The object of a method is an argument too."""
+    """Give what to send for a task's function. A method's object is an argument too, and a global may hold it."""
     shared: Any = call.with_shared(function) if type(function) is MethodType else function
     if shared is not function:
         shared.__name__ = getattr(function, "__name__", "method")  # Dask names the task after it
@@ -183,7 +165,8 @@ def _with_shared_owner(call: Call, function: Any) -> Any:
 
 
 def hook_client(hooks: Hooks, module: Any) -> None:
-    tickets.hook_future_state(hooks, module.FutureState)
+    hooks.patches.on_undo(_Clients.here().clusters.clear)
+    unfinished: dict[object, SubmittedTask] = {}  # by key; nothing else keeps a task's arguments for `%portable debug`
     # Dask's dashboard shows the code that made each call; it should pass over the hooks to find it.
     skipped = sys.modules["dask"].config.get("distributed.diagnostics.computations.ignore-modules", None)
     if isinstance(skipped, list):
@@ -200,12 +183,9 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         if _sending.get() is not None or not has_remote_workers(client):
             return go()
         prepare(hooks, client, call, first, rest)
-        sending = _Sending(call, list(tasks))
         try:
-            with setting(_sending, sending), call:
-                futures = go()
-            large_values.keep_for(client, call, futures)
-            return futures
+            with setting(_sending, _Sending(call, tasks)), call:
+                return go()
         except (TypeError, RuntimeError) as error:
             # Dask pickles a task twice: to make its key, and to send it.
             if type(error).__name__ == "TokenizationError" or "Could not serialize" in str(error):
@@ -243,12 +223,12 @@ def hook_client(hooks: Hooks, module: Any) -> None:
             return proceed(client, _with_shared_owner(call, func), *given, **named)
 
         sized = iterables if all(hasattr(each, "__len__") for each in iterables) else ()  # Dask refuses an iterator
-        first = calls.objects_of((func, args, kwargs))
-        return send(call, client, first, iterables, go, _tasks_of_map(func, sized, kwargs))
+        tasks = (SubmittedTask((func, each, kwargs), index) for index, each in enumerate(zip(*sized, strict=False)))
+        return send(call, client, calls.objects_of((func, args, kwargs)), iterables, go, tasks)
 
     @hooks.around(module.Client, "_graph_to_futures", risk=STALE_VALUES)
     def send_graph(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
-        """Every graph passes here. Note its keys for `watch_graph`, and keep each task's arguments with its future."""
+        """Every graph passes here. Note it for `watch_graph`, and keep its large values while it needs them."""
         graph = args[0] if args else named.get("expr", named.get("dsk"))
         keys = args[1] if len(args) > 1 else named["keys"]
         new_keys = [key for key in keys if key not in client.futures]
@@ -256,10 +236,13 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         def go() -> Any:
             if (sending := _sending.get()) is None:
                 return proceed(client, *args, **named)
-            sending.keys, sending.by_key, sending.is_confined = keys, {}, lambda: _is_confined(graph, named)
+            sending.keys, sending.graph = list(keys), graph
             futures = proceed(client, *args, **named)
-            tickets.keep(sending.by_key, futures.values())
-            sending.by_key, sending.is_confined = {}, bool  # the client's event loop may keep this context
+            sending.keys, sending.graph = [], None  # the client's event loop may keep this context
+            if futures and (values := sending.call.large_values()):
+                large_values.keep_for(futures, values)
+                first = weakref.ref(next(iter(futures.values())))  # once it has ended, the scheduler knows the keys
+                sending.call.keep_files_until(lambda: getattr(first(), "status", None) != "pending")
             return futures
 
         try:
@@ -274,17 +257,33 @@ def hook_client(hooks: Hooks, module: Any) -> None:
     def watch_graph(proceed: Proceed, client: Any, msg: Any) -> Any:
         """The guard has seen the first task. The pickle shows what all the others need from the notebook."""
         sending = _sending.get()
-        if sending is not None and msg.get("op") == "update-graph":
-            data = (msg["expr_ser"].frames if "expr_ser" in msg else msg["graph_frames"])[0]
-            hooks.sending_names(sending.call.route, pickles.notebook_objects(data))
-            is_portable = pickles.needs_nbsafe(data)
-            if is_portable and (watch := _watch(hooks, client)):
-                watch.check(may_go_to_any_worker=not sending.is_confined())
-            if is_portable and sending.call.route.surrounds_tasks:
+        if sending is None or msg.get("op") != "update-graph":
+            return proceed(client, msg)
+        data, tasks = (msg["expr_ser"].frames if "expr_ser" in msg else msg["graph_frames"])[0], sending.take_tasks()
+        hooks.sending_names(sending.call.route, pickles.notebook_objects(data))
+        if pickles.needs_nbsafe(data):
+            if not is_local(client):
+                _cluster_of(hooks, client).check(may_go_to_any_worker=not sending.is_confined(msg["annotations"].data))
+            if sending.call.route.surrounds_tasks:
                 with surviving("sending the kernel's settings", STALE_SETTINGS):
-                    sending.name_tasks()
-                    tickets.annotate(msg, sending.call, sending.by_key, sending.look)
+                    tickets.annotate(msg, sending.call, tasks, sending.look)
+                    unfinished.update(tasks)
+                    for key in [key for key in tasks if client.futures[key].status != "pending"]:
+                        unfinished.pop(key, None)
         return proceed(client, msg)
+
+    def end_task(proceed: Proceed, state: Any, /, *args: Any, **named: Any) -> None:
+        """Let go of a task's arguments as it ends or is dropped: a future among them keeps its data on the cluster."""
+        proceed(state, *args, **named)
+        unfinished.pop(getattr(state, "key", None), None)
+        if state.status == "error":
+            is_portable = bool(failures.numbers_in(state.exception))
+            failures.FailedItems.here().latest_is_unknown = not is_portable
+            if is_portable:
+                state.traceback = tracebacks.with_first_lines(state.traceback)
+
+    for name in ("finish", "set_error", "cancel"):
+        hooks.around(module.FutureState, name)(end_task)
 
     @hooks.around(module.Client, "scatter", risk=STALE_VALUES)
     def scatter(proceed: Proceed, client: Any, /, data: Any, *rest: Any, **named: Any) -> Any:
@@ -340,14 +339,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
 
     @hooks.around(module.Client, "restart")
     def restart(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
-        result = proceed(client, *args, **named)
+        """Have the guard forget the old workers. `prepare` tells it if the new ones are forked."""
         hooks.workers_started(client, "cluster")
-        _meet(hooks, client)
-        return result
-
-    @hooks.around(module.Client, "start")
-    def start(proceed: Proceed, client: Any, /, *args: Any, **named: Any) -> Any:
-        result = proceed(client, *args, **named)
-        if client.status == "running":
-            _meet(hooks, client)
-        return result
+        _Clients.here().met.discard(client)
+        return proceed(client, *args, **named)

@@ -1,123 +1,105 @@
-"""Finds out whether the machines of a Dask cluster can load portable code. This runs in the kernel.
+"""Follows the cluster behind one Dask client, from the first portable call on. This runs in the kernel.
 
-A worker without nbsafe drops such a task, and Dask waits for ever. One with another Python or numba may fail to load
-it. So a cluster that is not a `LocalCluster` is asked for its versions at the first portable call, and again as workers
-join.
+A worker without nbsafe drops a portable task, and Dask waits for ever. One with another Python or numba may fail to
+load it. So each machine of a cluster that is not a `LocalCluster` is asked for its versions, and so is each worker that
+joins later. The loop that looks for new workers also frees large values.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sys
 import weakref
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafe.diagnostics import notices
 from nbsafe.diagnostics.model import Diagnostic, ParallelCallError
 from nbsafe.hooks.faults import surviving
-from nbsafe.libraries.dask.worker import fail_unloadable_tasks
+from nbsafe.libraries.dask import large_values, worker
 from nbsafe.libraries.hooks import Hooks, Stop, unwatched
+from nbsafe.tasks import mailbox
 
 _PATIENCE = 5  # seconds; a worker that is busy in compiled code does not answer
-_INTERVAL = 2  # seconds between looks for new workers
-_SCHEDULER = "scheduler"  # it loads every task too
-_PACKAGES = ["nbsafe", "numba"]
+_INTERVAL = 1  # seconds between looks at the cluster
+_SCHEDULER = "scheduler"  # in place of an address; it loads every task too
 
 
-class _Machine(NamedTuple):
-    has_nbsafe: bool
-    python: str
-    numba: str | None
-    is_worker: bool
+def is_local(client: Any) -> bool:
+    """Whether the client has a `LocalCluster`, whose workers run the kernel's own Python."""
+    return isinstance(client.cluster, getattr(sys.modules["distributed"], "LocalCluster", ()))
 
 
-class ClusterWatch:
-    """What is known of one cluster's machines."""
+class Cluster:
+    """What the kernel knows of one client's cluster.
 
-    def __init__(self, hooks: Hooks, client: Any) -> None:
-        self._hooks = hooks
-        self._client = weakref.ref(client)
-        self._machines: dict[str, _Machine] = {}
-        self._following = self._is_needed = False
+    Tasks send their messages as Dask's events, under `topic`. Dask passes on a worker's events and its results in
+    order, so output comes before its task's result.
+    """
 
-    def start(self, *, wait: bool) -> None:
-        """Begin to follow the cluster. Only the first call talks to it; after that, news arrives by itself."""
-        client: Any = self._client()
-        if not self._following:
-            self._following = True
-            if wait and not client.asynchronous:
-                with contextlib.suppress(TimeoutError, asyncio.TimeoutError):
-                    client.sync(self._survey, client, callback_timeout=_PATIENCE)
-            client.loop.add_callback(self._follow)
+    def __init__(self, hooks: Hooks, client: Any, *, may_wait: bool) -> None:
+        """Begin to follow the cluster. With `may_wait`, its machines have usually answered when this returns."""
+        self.topic = f"nbsafe-{os.urandom(16).hex()}"
+        self._answers: dict[str, Any] = {}  # by address: what `worker.introduce` returned or raised there
+        client.subscribe_topic(self.topic, _deliver)
+        if may_wait and not client.asynchronous:
+            with contextlib.suppress(TimeoutError, asyncio.TimeoutError):
+                client.sync(self._ask_new_machines, client, callback_timeout=_PATIENCE)
+        client.loop.add_callback(self._follow, hooks, weakref.ref(client))
 
     def check(self, *, may_go_to_any_worker: bool) -> None:
         """Warn of any machine that differs, as portable code is about to go. Stop the call if it would hang."""
-        self.start(wait=False)  # this thread may hold a lock that the event loop wants
-        self._is_needed = True
-        reports = [(machine, _report(machine)) for machine in list(self._machines.values())]
-        workers = [(machine, report) for machine, report in reports if machine.is_worker]
-        refusals = [report for machine, report in workers if report is not None and not machine.has_nbsafe]
+        answers = self._answers
+        reports = {address: _report(address, answer) for address, answer in answers.items()}
+        workers = answers.keys() - {_SCHEDULER}
+        refusals = [report for each in workers if isinstance(answers[each], ImportError) and (report := reports[each])]
         if refusals and (may_go_to_any_worker or len(refusals) == len(workers)):
             raise Stop(ParallelCallError(refusals[0]))
 
-    async def _follow(self) -> None:
-        """Ask new machines for their versions until the client closes or nbsafe is unloaded. It runs on Dask's loop."""
-        while self._hooks.active and (client := self._client()) is not None and client.status == "running":
-            with surviving("asking a cluster for its versions"):
-                for machine in await self._survey(client):
-                    if self._is_needed:
-                        _report(machine)
+    async def _follow(self, hooks: Hooks, reference: weakref.ref[Any]) -> None:
+        """Look at the cluster until the client closes or nbsafe is unloaded. It runs on the client's event loop."""
+        while hooks.active and (client := reference()) is not None and client.status == "running":
+            with surviving("following a cluster"), contextlib.suppress(OSError, RuntimeError):  # it is closing
+                large_values.free_unused()
+                for address in await self._ask_new_machines(client):
+                    _report(address, self._answers[address])
             del client
             await asyncio.sleep(_INTERVAL)
 
-    async def _survey(self, client: Any) -> list[_Machine]:
-        """Ask the machines that have not answered yet, and forget those that have left."""
-        present = {_SCHEDULER, *await client.scheduler.ncores()}
-        self._machines = {address: machine for address, machine in self._machines.items() if address in present}
-        new = present - self._machines.keys()
-        answers = {}
-        if workers := sorted(new - {_SCHEDULER}):
-            question = {"op": "versions", "packages": _PACKAGES}
-            answers = await client.scheduler.broadcast(msg=question, workers=workers, on_error="ignore")
-        if _SCHEDULER in new:
-            answers[_SCHEDULER] = await client.scheduler.versions(packages=_PACKAGES)
-        for address, answer in answers.items():
-            packages = answer["packages"]
-            has_nbsafe = bool(packages.get("nbsafe")) or await _finds_nbsafe(client, address)
-            python = _minor(packages["python"])
-            self._machines[address] = _Machine(has_nbsafe, python, packages.get("numba"), address != _SCHEDULER)
-        if ready := [each for each in answers if each != _SCHEDULER and self._machines[each].has_nbsafe]:
-            with unwatched():
-                await client.run(fail_unloadable_tasks, workers=ready, on_error="ignore")
-        return [self._machines[address] for address in answers]
+    async def _ask_new_machines(self, client: Any) -> list[str]:
+        """Ask the machines that have not answered yet, and give their addresses. Forget those that have left."""
+        if is_local(client):
+            return []
+        workers, new = await client.scheduler.ncores(), {}
+        with unwatched():
+            if unknown := [address for address in workers if address not in self._answers]:
+                new = await client.run(worker.introduce, workers=unknown, on_error="return")
+            if _SCHEDULER not in self._answers:
+                [new[_SCHEDULER]] = await asyncio.gather(
+                    client.run_on_scheduler(worker.introduce), return_exceptions=True
+                )
+        staying = {address: self._answers[address] for address in self._answers.keys() & {_SCHEDULER, *workers}}
+        self._answers = staying | new  # a new dict, as `check` reads it on another thread
+        return list(new)
 
 
-async def _finds_nbsafe(client: Any, address: str) -> bool:
-    """Dask reads versions from installation records, which a package on `PYTHONPATH` does not have."""
-    with unwatched():
-        if address == _SCHEDULER:
-            return await client.run_on_scheduler(find_spec, "nbsafe") is not None
-        found = await client.run(find_spec, "nbsafe", workers=[address])
-    return found[address] is not None
+async def _deliver(event: tuple[float, bytes]) -> None:
+    _, message = event
+    mailbox.deliver(message)
+
+
+def _report(address: str, answer: Any) -> Diagnostic | None:
+    """Show a warning if a machine differs from the kernel, and give it. Any error but an `ImportError` says nothing."""
+    machine = "the scheduler" if address == _SCHEDULER else "a worker"
+    if isinstance(answer, BaseException):
+        return notices.cluster_differs(True, {}, machine) if isinstance(answer, ImportError) else None
+    versions = {"Python": (_minor(sys.version), _minor(answer["python"]))}
+    if (numba := sys.modules.get("numba")) is not None:
+        versions["numba"] = (numba.__version__, answer["numba"] or "none")
+    differing = {name: (ours, theirs) for name, (ours, theirs) in versions.items() if _minor(ours) != _minor(theirs)}
+    return notices.cluster_differs(False, differing, machine) if differing else None
 
 
 def _minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
-
-
-def _report(machine: _Machine) -> Diagnostic | None:
-    """Show a warning if the machine differs from the kernel, and give it."""
-    versions = {}
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    if machine.python != python:
-        versions["Python"] = (python, machine.python)
-    numba = getattr(sys.modules.get("numba"), "__version__", None)
-    if numba is not None and _minor(machine.numba or "") != _minor(numba):
-        versions["numba"] = (numba, machine.numba or "none")
-    if machine.has_nbsafe and not versions:
-        return None
-    return notices.cluster_differs(
-        not machine.has_nbsafe, versions, "a worker" if machine.is_worker else "the scheduler"
-    )

@@ -3,171 +3,115 @@
 It goes as a worker plugin with no behaviour: the scheduler keeps those, and hands them to every worker that joins or
 restarts before that worker gets a task. `scatter` would lose it with its worker. The plugin is removed once the kernel
 has dropped the value, and the scheduler has forgotten every task that might need it.
+
+A notebook may have several clusters. A value then goes to them all, since a local scheduler pickles things again in the
+kernel's own process, and does not say which cluster it serves.
 """
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextlib
+import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import xxhash
 
-from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.state import ProcessState
-from nbsafe.hooks.weak import WeakKeys
 from nbsafe.libraries.hooks import unwatched
-from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
 
 _WORTH_SHARING = 256 * 1024
 _PATIENCE = 10.0  # seconds; a worker that is busy in compiled code does not answer, and then the task takes the value
-_INTERVAL = 1.0  # seconds between looks for values to free
 
 
-class _Cluster:
-    """One scheduler. A cell that connects to it may be run again, so it can have several clients."""
+class _SharedValue:
+    """Some bytes that clusters have been sent. Its name is never used again, so a late removal can do no harm."""
 
     def __init__(self) -> None:
-        self._clients: list[weakref.ref[Any]] = []
-        self.deliveries: dict[str, concurrent.futures.Future[Any]] = {}
-        self.users: dict[str, list[weakref.ref[LargeBytes]]] = {}  # in the kernel, by name
-        self.keys: dict[str, set[object]] = {}  # by name: of the results that may need it
-        self._freer: weakref.ref[Any] | None = None  # the client that looks for values to free
-        self._lock = threading.Lock()  # freeing happens on that client's event loop
+        self.name = f"nbsafe-value-{os.urandom(16).hex()}"
+        self.users: weakref.WeakSet[LargeBytes] = weakref.WeakSet()  # the kernel's pickles that have these bytes
+        self.keys: set[object] = set()  # of the results that may need it
+        self.deliveries: dict[str, concurrent.futures.Future[None]] = {}  # by the scheduler's id
 
-    def client(self) -> Any:
-        """Give a client of this cluster that is running. None if all are closed."""
-        return next(filter(_is_running, (each() for each in self._clients)), None)
-
-    def add_client(self, client: Any) -> None:
-        self._clients = [weakref.ref(client), *(each for each in self._clients if _is_running(each()))]
-
-    def has(self, name: str) -> bool:
-        """Whether the value of this name has arrived, and is not being removed."""
-        delivery = self.deliveries.get(name)
+    def has_reached(self, scheduler: str) -> bool:
+        delivery = self.deliveries.get(scheduler)
         return delivery is not None and delivery.done() and not delivery.cancelled() and delivery.exception() is None
 
-    def deliver(self, name: str, large: LargeBytes, caller: Any) -> None:
-        """Send a value unless the cluster has it, and wait a while for it to arrive."""
-        client = caller if any(each() is caller for each in self._clients) else self.client()
-        with self._lock:
-            users = self.users.setdefault(name, [])
-            users += [] if any(user() is large for user in users) else [weakref.ref(large)]
-            if name in self.deliveries:
-                return
-        sending = self._register(client, name, large.content)
-        self.deliveries[name] = asyncio.run_coroutine_threadsafe(sending, client.loop.asyncio_loop)
-        self.keep_freeing()
-        if not (caller.asynchronous or client.asynchronous):  # else waiting would block the loop that sends it
-            concurrent.futures.wait([self.deliveries[name]], _PATIENCE)
 
-    async def _register(self, client: Any, name: str, content: Any) -> None:
-        plugin = sys.modules["distributed"].WorkerPlugin()
-        plugin.content = content
-        with unwatched():
-            await client.register_plugin(plugin, name=name)
-
-    def keep_freeing(self) -> None:
-        """See that some client looks for values to free. A new one takes over what a closed one has left."""
-        with self._lock:
-            if self.deliveries and not (self._freer and _is_running(self._freer())) and (client := self.client()):
-                self._freer = weakref.ref(client)
-                client.loop.add_callback(self._free_unused, self._freer)
-
-    async def _free_unused(self, freer: weakref.ref[Any]) -> None:
-        while _is_running(client := freer()):
-            with self._lock:
-                if not self.deliveries:
-                    self._freer = None
-                    return
-            with surviving("freeing a value on a cluster"), unwatched(), contextlib.suppress(OSError, RuntimeError):
-                await self._free(client)
-            del client
-            await asyncio.sleep(_INTERVAL)
-
-    def _is_unused(self, name: str) -> bool:
-        return self.deliveries[name].done() and not any(user() for user in self.users[name])
-
-    async def _free(self, client: Any) -> None:
-        """Remove the values that neither the kernel nor any task can need again."""
-        spool.sweep()
-        unused = list(filter(self._is_unused, list(self.deliveries)))
-        asked = {name: list(self.keys.get(name, ())) for name in unused}
-        for name, known in (await client.run_on_scheduler(_still_known, asked) if asked else {}).items():
-            self.keys.get(name, set()).difference_update(set(asked[name]).difference(known))
-        for name in unused:
-            with self._lock:  # a call may have come to use it since, even while the one before was being removed
-                if self.keys.get(name) or not self._is_unused(name):
-                    continue
-                self.keys.pop(name, None)
-                # It stays listed, as not had, so that the same content is not registered while it is being removed.
-                self.deliveries[name] = concurrent.futures.Future()
-            with contextlib.suppress(ValueError, KeyError):  # it never arrived
-                await client.unregister_worker_plugin(name)
-            with self._lock:
-                del self.deliveries[name]
-                self.users[name] = [user for user in self.users[name] if user()]
-                if not self.users[name]:
-                    del self.users[name]
-
-
-class _ClustersWithValues(ProcessState):
+class _Sharing(ProcessState):
     def __init__(self) -> None:
-        self.by_client: WeakKeys[_Cluster] = WeakKeys()
-        self.by_scheduler: dict[object, _Cluster] = {}
-        self.named: weakref.WeakSet[LargeBytes] = weakref.WeakSet()
+        self.lock = threading.Lock()  # values are freed on a client's event loop
+        self.values: dict[int, _SharedValue] = {}  # by a digest of the bytes
+        self.schedulers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # their ids, by client
 
-    def running(self) -> list[_Cluster]:
-        return [cluster for cluster in list(self.by_scheduler.values()) if cluster.client() is not None]
-
-
-def _is_running(client: Any) -> bool:
-    return getattr(client, "status", "") == "running"
+    def clients(self) -> dict[str, Any]:
+        """Give one running client for each scheduler. A cell that connects to one may have been run several times."""
+        return {scheduler: client for client, scheduler in list(self.schedulers.items()) if client.status == "running"}
 
 
-def meet(client: Any) -> None:
-    """Note a client's cluster. A value goes by name only if all have it: a local scheduler does not say which it is."""
-    clusters = _ClustersWithValues.here()
-    if (cluster := clusters.by_client.get(client)) is None:
-        for large in list(clusters.named):
-            large.name = ""
-        scheduler = client.scheduler_info().get("id") or client.id
-        cluster = clusters.by_client[client] = clusters.by_scheduler.setdefault(scheduler, _Cluster())
-        cluster.add_client(client)
-    cluster.keep_freeing()
+def share(caller: Any, pickles: Iterable[LargeBytes]) -> None:
+    """Send these to every cluster that lacks them, and wait a while. What all have is then pickled as a name."""
+    sharing, started = _Sharing.here(), []
+    if caller not in sharing.schedulers:
+        sharing.schedulers[caller] = caller.scheduler_info().get("id") or caller.id
+    clients = sharing.clients()
+    with sharing.lock:
+        for large in [each for each in pickles if len(each.content) >= _WORTH_SHARING]:
+            value = next((each for each in sharing.values.values() if large in each.users), None)
+            value = value or sharing.values.setdefault(xxhash.xxh3_128_intdigest(large.content), _SharedValue())
+            value.users.add(large)
+            for scheduler in clients.keys() - value.deliveries.keys():
+                client, plugin = clients[scheduler], sys.modules["distributed"].WorkerPlugin()
+                plugin.content = large.content
+                value.deliveries[scheduler] = _in_background(client, client.register_plugin, plugin, name=value.name)
+                if not (caller.asynchronous or client.asynchronous):  # else waiting would block the loop that sends it
+                    started.append(value.deliveries[scheduler])
+    concurrent.futures.wait(started, _PATIENCE)
+    # A value that had a name loses it when a new cluster lacks it.
+    for value in list(sharing.values.values()):
+        for large in list(value.users):
+            large.name = value.name if clients and all(map(value.has_reached, clients)) else ""
 
 
-def share(client: Any, values: Iterable[LargeBytes]) -> None:
-    """Give the values to every cluster. Each that arrives gets a name, and is pickled as that from then on."""
-    for large in [each for each in values if not each.name and len(each.content) >= _WORTH_SHARING]:
-        name = f"nbsafe-value-{xxhash.xxh3_128_hexdigest(large.content)}"
-        clusters = _ClustersWithValues.here().running()
-        for cluster in clusters:
-            cluster.deliver(name, large, client)
-        if clusters and all(cluster.has(name) for cluster in clusters):
-            large.name = name
-            _ClustersWithValues.here().named.add(large)
+def keep_for(keys: Iterable[object], pickles: Iterable[LargeBytes]) -> None:
+    """Keep these values while the scheduler knows any of the keys. Their tasks run again if a worker dies."""
+    names = {large.name for large in pickles}
+    for value in list(_Sharing.here().values.values()):
+        if value.name in names:
+            value.keys.update(keys)
 
 
-def keep_for(client: Any, call: Call, futures: Any) -> None:
-    """Keep a call's values for its futures. A task may run again, if a worker dies, while the scheduler knows it."""
-    cluster, values = _ClustersWithValues.here().by_client.get(client), call.large_values()
-    if cluster is None or not values:
-        return
-    found = list(futures.values()) if isinstance(futures, dict) else futures if isinstance(futures, list) else [futures]
-    for name in filter(None, (large.name for large in values)):
-        cluster.keys.setdefault(name, set()).update(future.key for future in found)
-    first = weakref.ref(found[0]) if found else lambda: None
-    call.keep_files_until(lambda: getattr(first(), "status", None) != "pending")  # by then the graph has arrived
+def free_unused() -> None:
+    """Tell the schedulers of the values that the kernel no longer has."""
+    sharing = _Sharing.here()
+    spool.sweep()  # it holds the snapshots of calls that may have ended
+    with sharing.lock:
+        for digest, value in list(sharing.values.items()):
+            if not value.users and all(delivery.done() for delivery in value.deliveries.values()):
+                del sharing.values[digest]
+                for client in sharing.clients().values():
+                    _in_background(client, client.run_on_scheduler, _remove_after, value.keys, value.name, wait=False)
 
 
-def _still_known(keys: dict[str, list[object]], dask_scheduler: Any) -> dict[str, list[object]]:
-    """On the scheduler: for each value, give those of its keys whose tasks the scheduler has not forgotten."""
-    return {name: [key for key in its_keys if key in dask_scheduler.tasks] for name, its_keys in keys.items()}
+def _in_background(client: Any, method: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """Call a client's method on its event loop, past nbsafe's hooks. Give a future for the outcome."""
+
+    async def call() -> None:
+        with unwatched():
+            await method(*args, **named)
+
+    return asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop)
+
+
+async def _remove_after(keys: set[object], name: str, dask_scheduler: Any) -> None:
+    """On the scheduler: remove a value's plugin, if it has that, once it has forgotten the tasks with these keys."""
+    while any(key in dask_scheduler.tasks for key in keys):
+        await asyncio.sleep(1)
+    if name in dask_scheduler.worker_plugins:
+        await dask_scheduler.unregister_worker_plugin(None, name)
