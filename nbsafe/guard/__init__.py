@@ -5,16 +5,15 @@ It warns, and stops a call that would hang. It has no say in which code and valu
     adapter ─► guard.py ─► walk/        follows the task as the library's pickler would, and keeps each object's path
                         ─► workers/     what the pool's running workers hold
                         ─► rules/       one file for each code; each turns findings into problems
-                        ─► evidence.py  keeps only what the real pickler, or a real process, bears out
+                        ─► evidence.py  keeps only the failures that the real pickler, or a real process, bears out
                         ─► reporting.py finds the user's line, and shows the diagnostic
 
 `upcoming_calls.py` makes the same check before a cell starts, and `check.py` makes it on request. `watch.py` follows
 a call beyond its first task. All this runs in the kernel; `look.py` and `check_worker.py` run in other processes.
 
-What is wrong takes four forms on its way to the user:
+What is wrong takes three forms on its way to the user:
 
     Obstacle    an object that the walk expects not to reach the worker
-    Culprit     an obstacle, with the code and the definition that it is blamed on
     Problem     a rule's message, notes and help
     Diagnostic  a problem, with its line in the notebook and its fix
 """

@@ -8,13 +8,13 @@ runs in the caller's.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -23,17 +23,17 @@ from nbsafe.diagnostics.model import Diagnostic
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard import check_worker, reporting
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.locating import CallSite
-from nbsafe.guard.objects import is_notebook_function, notebook, own_name
-from nbsafe.guard.rules import running as rules
-from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.objects import notebook, own_name, variable_of
+from nbsafe.guard.rules import running
+from nbsafe.guard.sources import ShellSources
 from nbsafe.guard.walk import walker
-from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.walk.paths import Visit
+from nbsafe.libraries import trials
 from nbsafe.libraries.hooks import unwatched
 from nbsafe.snapshot.route import Route
 
-_ROOT = "object"
-_ROUTE = Route("multiprocessing", "pickle", "spawn", starts_process=True)
+_TRIAL = functools.partial(trials.with_class, ForkingPickler, at_start=True)
+_ROUTE = Route("multiprocessing", "pickle", "spawn", starts_process=True, trial=_TRIAL)
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +41,7 @@ class CheckReport:
     """True if a spawned worker can load and use the object. Its repr says what is wrong, or else what was checked."""
 
     diagnostics: tuple[Diagnostic, ...]
-    checked: str = "it"
+    checked: str
 
     def __bool__(self) -> bool:
         return not self.diagnostics
@@ -55,43 +55,26 @@ def check(obj: object, *, timeout: float = 60.0) -> CheckReport:
 
     The object is loaded but not called. The process is ended after `timeout` seconds.
     """
-    return examine(obj, timeout, Sources(ShellLog.here().log))
-
-
-def examine(
-    obj: object, timeout: float, sources: Sources, sites: Sequence[CallSite] = (), expression: str = ""
-) -> CheckReport:
-    """Does the work of `check`, and of `%portable check`, which also knows the line that asks.
-
-    `expression` is what the user typed for the object. Nothing is shown here: the report holds the diagnostics.
-    """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    objects = {_ROOT: obj}
-    call = CheckedCall(_ROUTE, sources, sites, objects, walker.walk(_ROUTE, objects, walker.AFTER_A_FAILURE))
+    sources, objects = ShellSources.here().sources, {"object": obj}
+    found = walker.walk(_ROUTE, objects, thorough=True)
+    call = CheckedCall(_ROUTE, sources, sources.lines_on_stack(sys._getframe()), objects, found)
     failure = _send_to_new_process(obj, timeout)
     if failure is None:
         # It loaded, so the walk was wrong about any obstacle to that. But a global of portable code that cannot
         # travel loads as a placeholder, and fails only when it is used.
-        in_use = [each for each in call.found.obstacles if each.visit.in_global and not each.visit.if_marked]
-        call.found.obstacles = in_use
-        problems = [problem for problem in rules.run(rules.IN_A_NEW_PROCESS, call) if not problem.when_loading]
+        found.obstacles = [each for each in found.obstacles if each.visit.in_global]
+        problems = [problem for problem in running.failures(call) if not problem.when_loading]
     else:
-        problems = rules.run(rules.IN_A_NEW_PROCESS, call)
-        if not any(problem.code.startswith("NB1") for problem in problems):  # the walk cannot explain it
-            problems.insert(0, replace(failure, path=call.namer.parts(ObjectPath(obj, "root", _ROOT))))
-    diagnostics = tuple(reporting.diagnose(call, problem) for problem in problems)
-    return CheckReport(diagnostics, _what_was_checked(call, obj, expression))
+        problems = running.failures(call) or [failure]
+    diagnostics = tuple(reporting.diagnose(call, problem) for problem in problems + running.differences(call))
 
-
-def _what_was_checked(call: CheckedCall, obj: object, expression: str) -> str:
-    """The end of the "ok" message: the object's name, the globals that it reads, and that it was not called."""
-    name = expression or call.namer.variable(obj) or own_name(obj)
-    what = f"`{name}`" if name else f"this `{type(obj).__name__}`"
-    reads = [read.name for read in call.found.reads if read.name in notebook() and read.name != name]
-    along = f", with {quoted(reads)}" if reads else ""
-    has_code = callable(obj) or any(is_notebook_function(visit.obj) for visit in call.found.functions)
-    return f"{what}{along}{'; it was not called' if has_code else ''}"
+    name = variable_of(obj) or own_name(obj)
+    checked = f"`{name}`" if name else f"this `{type(obj).__name__}`"
+    if reads := quoted(read.key for read in found.reads if read.key in notebook() and read.key != name):
+        checked += f", with {reads}"
+    return CheckReport(diagnostics, f"{checked}; it was not called" if callable(obj) or found.functions else checked)
 
 
 class _PickleFile:
@@ -115,7 +98,7 @@ def _send_to_new_process(obj: object, timeout: float) -> Problem | None:
 
     The object may not pickle (NB103). Or the process may run out of time, die, or report an error (NB105).
     """
-    context = multiprocessing.get_context("spawn")
+    context, words = multiprocessing.get_context("spawn"), Visit(obj, "object").words()
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="nbsafe-check-") as folder, ours, theirs:
         path = os.path.join(folder, "object.pickle")
@@ -125,8 +108,8 @@ def _send_to_new_process(obj: object, timeout: float) -> Problem | None:
         except Exception as error:
             if not os.path.exists(path):
                 raise  # no process can be started here, whatever the object
-            note, advice = f"pickling it raised `{type(error).__name__}`", "run `pickle.dumps` on it to see why"
-            return Problem("NB103", (), "it cannot be sent to workers", (), (note,), advice)
+            note = f"pickling it raised `{type(error).__name__}`"
+            return Problem("NB103", "it cannot be sent to workers", words, [note], "try `pickle.dumps` to see why")
         try:
             if not wait([ours, process.sentinel], timeout):
                 message, note = "a worker did not finish loading it", f"it was ended after {timeout:g} s"
@@ -135,25 +118,21 @@ def _send_to_new_process(obj: object, timeout: float) -> Problem | None:
                 process.join()
                 message, note = "a worker ended while loading it", f"its exit code was {process.exitcode}"
                 advice = 'look at `__setstate__`; in a script, put the call under `if __name__ == "__main__":`'
-            elif note := ours.recv():
-                message, advice = "a worker cannot load it", "fix that error, or send plain data instead"
             else:
-                return None
+                message, note, advice = "a worker cannot load it", ours.recv(), "fix that error, or send plain data"
         finally:
             process.kill()
             process.join()
-            process.close()
-    return Problem("NB105", (), message, (), (note,), advice)
+    return Problem("NB105", message, words, [note], advice) if note else None
 
 
 def _start_unnoticed(process: Any) -> None:
     """Starts it without the guard checking this call too, and without a trace on the user's later calls."""
-    had_no_default = multiprocessing.get_start_method(allow_none=True) is None
+    default = multiprocessing.get_start_method(allow_none=True)
     # JupyterLab's debugger would rewrite the child's command line, and the child would wait for it to attach.
     without_debugger = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
     try:
         with unwatched(), without_debugger():
             process.start()
-    finally:
-        if had_no_default:  # spawning fixes the default start method, and a later `set_start_method` would fail
-            multiprocessing.set_start_method(None, force=True)
+    finally:  # spawning fixes the default start method, and a later `set_start_method` would fail
+        multiprocessing.set_start_method(default, force=True)

@@ -20,11 +20,10 @@ def _find_culprit(items: Iterable[Work], route: Route) -> Work | None:
     """Give the first item that cannot be pickled, or else the first that names the notebook's `__main__`."""
     suspect = None
     for item in items if route.trial else ():
-        with trials.pickled(route, item) as data:
-            if data is None:
-                return item
-            if suspect is None and pickles.main_references(data):
-                suspect = item
+        if (data := trials.pickled(route, item)) is None:
+            return item
+        if suspect is None and pickles.main_references(data):
+            suspect = item
     return suspect
 
 

@@ -10,26 +10,28 @@ import contextlib
 import copyreg
 import functools
 import io
+import re
 import sys
-from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 
-PROCESS_PACKAGES = ("multiprocessing.", "multiprocess.", "loky.backend.", "joblib.externals.loky.backend.")
-_SHARED_AT_START = frozenset({"synchronize", "queues", "sharedctypes", "heap", "process", "managers"})
+# Patterns for the name of a module: multiprocessing and its copies, and their parts that travel only at a start.
+PROCESS_PACKAGES = r"(multiprocess(ing)?|(joblib\.externals\.)?loky\.backend)\."
+_SHARED_AT_START = re.compile(rf"{PROCESS_PACKAGES}(synchronize|queues|sharedctypes|heap|process|managers)$")
 
 
-@contextlib.contextmanager
-def pickled(route: Route, obj: object) -> Iterator[bytes | None]:
-    """Give what the library would send, or None if it could not. The bytes can be loaded until the block ends."""
+def pickled(route: Route, obj: object) -> bytes | None:
+    """Give what the library would send, or None if it could not. The route must have a `trial`."""
     assert route.trial is not None
-    call, data = Call(route), None  # outside one, portable code would think that it is being saved
-    with call, contextlib.suppress(Exception):
-        data = route.trial(obj)
-    yield data
+    with (
+        Call(route),
+        contextlib.suppress(Exception),
+    ):  # outside a call, portable code would think that it is being saved
+        return route.trial(obj)
+    return None
 
 
 def with_class(pickler_class: Any, obj: object, *, at_start: bool = False, **options: object) -> bytes:
@@ -76,15 +78,12 @@ def _careful(pickler_class: Any) -> Any:
 
     class Careful(pickler_class):  # type: ignore[misc]
         def reducer_override(self, obj: object) -> Any:
-            if type(obj) in self.handed_over or (self.at_start and _is_shared_at_start(type(obj))):
+            is_shared = self.at_start and any(
+                _SHARED_AT_START.match(str(base.__module__)) for base in type(obj).__mro__
+            )
+            if is_shared or type(obj) in self.handed_over:
                 return object, ()
             inherited = getattr(super(), "reducer_override", None)
             return inherited(obj) if inherited else NotImplemented
 
     return Careful
-
-
-def _is_shared_at_start(cls: type) -> bool:
-    """Whether it is one of multiprocessing's locks, queues or shared values."""
-    modules = (str(base.__module__) for base in cls.__mro__)
-    return any(name.startswith(PROCESS_PACKAGES) and name.rpartition(".")[2] in _SHARED_AT_START for name in modules)

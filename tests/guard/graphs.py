@@ -20,7 +20,7 @@ from joblib.externals.loky.backend import reduction as loky
 
 from nbsafe.guard.checked_call import CheckedCall
 from nbsafe.guard.rules import running
-from nbsafe.guard.sources import ShellLog, Sources
+from nbsafe.guard.sources import ShellSources
 from nbsafe.guard.walk import walker
 from nbsafe.snapshot.route import Route
 
@@ -151,12 +151,12 @@ def graph(rng, depth):
 
 
 def guard_warns(obj, pickler):
-    route = Route("joblib.Parallel" if pickler == "cloudpickle" else "Pool", pickler, "spawn")
+    route = Route("test", pickler, "spawn", trial=loky.dumps if pickler == "cloudpickle" else ForkingPickler.dumps)
     objects = {"args": (obj,)}
     found = walker.walk(route, objects)
     # A bad global of portable code fails only when the task uses it, and these graphs are loaded but not run.
     found.obstacles = [obstacle for obstacle in found.obstacles if not obstacle.visit.in_global]
-    return bool(running.run(running.FAILURES, CheckedCall(route, Sources(ShellLog.here().log), [], objects, found)))
+    return bool(running.failures(CheckedCall(route, ShellSources.here().sources, [], objects, found)))
 
 
 def worker_fails(worker, obj, pickler):

@@ -71,7 +71,7 @@ def test_help_gives_the_magic_and_the_kernel_keeps_its_names(notebook, cell, tas
 
 @pytest.mark.parametrize(
     ("change", "caution"),
-    [("STAGES = ['b']", None), ("STAGES.append('b')", "repeat the change"), ("start_over()", "would run all of")],
+    [("STAGES = ['b']", None), ("STAGES.append('b')", "would run again"), ("start_over()", "would run again")],
 )
 def test_a_change_that_is_not_safe_to_repeat_is_pointed_out(notebook, change, caution):
     module = "STAGES = []\ndef start_over():\n    global STAGES\n    STAGES = ['b']\ndef read():\n    return STAGES"

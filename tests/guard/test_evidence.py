@@ -56,7 +56,7 @@ def test_a_wrong_model_neither_warns_nor_stops(notebook):
     notebook.run("""
         from unittest import mock
         from types import SimpleNamespace
-        with mock.patch("nbsafe.guard.walk.picklers.reduce", side_effect=TypeError) as model:
+        with mock.patch("nbsafe.guard.walk.walker.travels_only_at_start", return_value=True) as model:
             assert Parallel(n_jobs=2)([delayed(bool)(SimpleNamespace(x=1))]) == [True]
             queue = spawn.SimpleQueue()
             process = spawn.Process(target=type(queue).put, args=(queue, SimpleNamespace(x=1)))
@@ -159,7 +159,7 @@ def test_looking_leaves_no_end_of_a_pipe_open(notebook):
     assert notebook.attempt("pool.map(id, [1, threading.Lock(), writer], 3)").warnings
     notebook.run("""
         from unittest import mock
-        with mock.patch("nbsafe.guard.walk.picklers.reduce", side_effect=TypeError):
+        with mock.patch("nbsafe.guard.walk.walker.travels_only_at_start", return_value=True):
             pool.apply(len, ([writer, Path()],))
         pool.terminate(), writer.close()
     """)

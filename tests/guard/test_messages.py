@@ -24,6 +24,7 @@ def test_message_and_its_remedy(story, request):
 
     result = notebook.attempt(call)
     shown = "\n".join(diagnostic["text"] for diagnostic in result.diagnostics)
+    shown = re.sub(r"sys\.path\.append\('.*?'\)", "sys.path.append(FOLDER)", shown)
     if os.environ.get("NBSAFE_UPDATE_SNAPSHOTS"):
         story.rewrite(shown)
     else:

@@ -123,7 +123,7 @@ def test_a_fault_in_the_guard_lets_the_call_go_on(notebook):
     notebook.expects_faults = True
     notebook.run("""
         from unittest import mock
-        for broken in ("walk.walker.walk", "walk.walker._Walker.visit", "rules.running.run"):
+        for broken in ("walk.walker.walk", "walk.walker._Walker.visit", "rules.running.failures"):
             with mock.patch(f"nbsafe.guard.{broken}", side_effect=ZeroDivisionError):
                 assert Parallel(n_jobs=2)([delayed(abs)(-1)]) == [1]
     """)

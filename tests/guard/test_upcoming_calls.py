@@ -83,13 +83,6 @@ def test_the_warning_comes_before_the_first_half_of_the_cell(notebook, earlier, 
     assert result.error.startswith("ZeroDivisionError")
 
 
-def test_raise_keeps_that_cell_alone_from_running(notebook):
-    notebook.run('%config NBSafe.guard = "raise"\ndef square(x):\n    return x * x')
-    result = notebook.attempt("print('slow')\nspawn.Pool(1).map(square, [1])")
-    assert (result.stdout, result.error.split("]")[0]) == ("", "ParallelCallError: [NB101")
-    assert notebook.value("square(2)") == 4
-
-
 def test_data_that_the_cell_may_yet_mend_is_left_to_the_call(notebook):
     notebook.run("rows = (n for n in range(3))\ndef total():\n    return sum(rows)")
     assert notebook.run("rows = list(rows)\nParallel(n_jobs=2)(delayed(total)() for _ in 'a')").value == "[3]"

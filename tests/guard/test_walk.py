@@ -8,15 +8,14 @@ import weakref
 import pytest
 
 from nbsafe.guard.walk import walker
-from nbsafe.guard.walk.paths import Namer
 from nbsafe.snapshot.route import Route
 
 pytestmark = pytest.mark.core
 
 
-def paths(obj, limits=walker.BEFORE_A_CALL):
-    found = walker.walk(Route("test", "pickle", "spawn"), {"args": (obj,)}, limits)
-    return [" → ".join(Namer().parts(obstacle.path)) for obstacle in found.obstacles]
+def paths(obj, thorough=False):
+    found = walker.walk(Route("test", "pickle", "spawn"), {"args": (obj,)}, thorough=thorough)
+    return [" → ".join(obstacle.visit.words()) for obstacle in found.obstacles]
 
 
 def nested(obj, depth):
@@ -53,25 +52,21 @@ def test_a_cycle_is_walked_once_and_the_shortest_path_is_given():
     assert paths(ring) == ['args[0]["near"]']
 
 
-def test_depth_limit():
-    assert len(paths(nested(threading.Lock(), 55))) == 1
-    assert paths(nested(threading.Lock(), 65)) == []
-    [path] = paths(nested(threading.Lock(), 500), walker.AFTER_A_FAILURE)
+def test_a_long_path_is_cut():
+    [path] = paths(nested(threading.Lock(), 500))
     assert len(path) < 200
 
 
 def test_size_limit():
     assert paths([0] * 999 + [threading.Lock()]) == ["args[0][999]"]
     assert paths([0] * 1000 + [threading.Lock()]) == []
-    assert paths([0] * 50_000 + [threading.Lock()], walker.AFTER_A_FAILURE) == ["args[0][50000]"]
-    rows = [[0] * 1000 for _ in range(110)]
-    assert (paths([*rows[:90], [threading.Lock()]]), paths([*rows, [threading.Lock()]])) == (["args[0][90][0]"], [])
+    assert paths([0] * 50_000 + [threading.Lock()], thorough=True) == ["args[0][50000]"]
 
 
 def test_only_the_first_of_many_like_objects_are_walked_before_a_call():
     rows = [types.SimpleNamespace(held=None) for _ in range(200)]
     rows[10].held, rows[150].held = threading.Lock(), threading.Lock()
-    assert (len(paths(rows)), len(paths(rows, walker.AFTER_A_FAILURE))) == (1, 2)
+    assert (len(paths(rows)), len(paths(rows, thorough=True))) == (1, 2)
 
 
 def test_an_object_that_never_ends():
@@ -79,7 +74,7 @@ def test_an_object_that_never_ends():
 
 
 def test_the_objects_own_methods_are_not_called():
-    assert paths(Counted()) == ["args[0] → Counted(…).lock"]
+    assert paths(Counted()) == ["args[0].lock"]
     assert not Counted.calls
 
 

@@ -6,109 +6,77 @@ Help never asks for an earlier cell to be run again, since that may undo later w
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
-from nbsafe.definitions.source.cell import Cell
 from nbsafe.diagnostics.location import cell_label
 from nbsafe.diagnostics.wording import SETUP_CELL, listed
 from nbsafe.guard.checked_call import CheckedCall, Marking
-from nbsafe.guard.objects import is_notebook_function, look_up, notebook, own_name
+from nbsafe.guard.objects import is_notebook_function, look_up, name_of, notebook, own_name, variable_of
 from nbsafe.guard.sources import CellLine
-from nbsafe.guard.walk.findings import INITIALIZERS
-from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.walk.paths import INITIALIZERS, Visit, item_of_variable
 
-_LOADS_NBSAFE = re.compile(r"(?m)^\s*(%(?:re)?load_ext\s+nbsafe\b|nbsafe\.load\(.*)")
-
-
-def cell_name(place: CellLine | None, fallback: str = "the cell that defines it") -> str:
-    """ "In [3]", or the fallback if the place or its cell's number is unknown."""
-    return fallback if place is None or place.cell.count is None else cell_label(place.cell.count)
+# A cell with this line cannot be marked: in a new kernel, `%%portable` is unknown until the line has run.
+LOADS_NBSAFE = re.compile(r"(?m)^\s*(%(?:re)?load_ext\s+nbsafe\b|nbsafe\.load\(.*)")
 
 
-def line_that_loads_nbsafe(cell: Cell) -> str | None:
-    """The line by which this cell loads nbsafe, or None.
-
-    Such a cell cannot be marked: in a new kernel, `%%portable` is unknown until that line has run.
-    """
-    match = _LOADS_NBSAFE.search(cell.raw)
-    return match[1] if match else None
+def cell_name(place: CellLine | None) -> str:
+    return cell_label(place.cell.count) if place else "the cell that defines it"
 
 
-def marking(
-    call: CheckedCall,
-    definitions: Iterable[tuple[object, ObjectPath | None]],
-    *,
-    new_pool: bool = False,
-    place: CellLine | None = None,
-) -> Marking:
-    """How to make these definitions portable. Each comes with the path that led to it, if there is one.
-
-    `place` is where a lambda or local definition was made, which its name cannot tell.
-    """
-    places: dict[str, CellLine] = {}
-    to_add: list[tuple[str | None, CellLine | None]] = []
-    for definition, path in definitions:
-        if its_place := place or call.place_of(definition):
-            places[call.namer.name(definition)] = its_place
-        to_add.append((_name_to_add(call, definition, path), its_place))
-        # A pool keeps the initializer that it was made with.
-        new_pool |= call.route.pool is not None and path is not None and path.root in INITIALIZERS
-    advice = advice_to_mark(call, to_add) + (", then make a new pool" if new_pool else "")
-    return Marking(advice, places, tuple(dict.fromkeys(name for name, _ in to_add if name)), new_pool)
+def marking(call: CheckedCall, definitions: list[Visit]) -> Marking:
+    """Help that says how to make these definitions portable."""
+    places = [call.sources.definition_of(visit.obj) for visit in definitions]
+    names = [_name_to_add(visit) for visit in definitions]
+    # A pool keeps the initializer that it was made with.
+    new_pool = call.route.pool is not None and any(visit.root in INITIALIZERS for visit in definitions)
+    text = advice_to_mark(call, list(zip(names, places, strict=True))) + (", then make a new pool" if new_pool else "")
+    known = {name_of(visit.obj): place for visit, place in zip(definitions, places, strict=True) if place}
+    return Marking(text, known, tuple(dict.fromkeys(filter(None, names))), new_pool)
 
 
-def _name_to_add(call: CheckedCall, definition: object, path: ObjectPath | None) -> str | None:
-    """What to give `%portable add`: its own name, a variable that holds it, or the function that made it."""
-    name = own_name(definition) or ""
-    if name and look_up("__main__", name) is definition:
+def _name_to_add(visit: Visit) -> str:
+    """What to give `%portable add`: its own name, a variable that holds it, or the function that made it; or ""."""
+    name, holders = own_name(visit.obj), [each.obj for each in visit.upwards()]
+    if look_up("__main__", name) is visit.obj:
         return name
-    holders = [definition, *(step.obj for step in (path.upwards() if path else ()))]
-    if variable := next(filter(None, map(call.namer.variable, holders)), None):
+    if variable := next(filter(None, map(variable_of, holders)), None):
         return variable
-    if item := next(filter(None, map(call.namer.item_of_variable, holders)), None):
+    if item := next(filter(None, map(item_of_variable, holders)), None):
         return item[0]
     maker = name.partition(".")[0]
-    return maker if "<locals>" in name and maker in notebook() else None
+    return maker if "<locals>" in name and maker in notebook() else ""
 
 
-def advice_to_mark(call: CheckedCall, definitions: Collection[tuple[str | None, CellLine | None]]) -> str:
+def advice_to_mark(call: CheckedCall, definitions: list[tuple[str, CellLine | None]]) -> str:
     """Words how to make some definitions portable, which depends on where each one is.
 
         in an earlier cell, with a name     run `%portable add`
         in an earlier cell, without one     move its statement to a new `%%portable` cell
-        in the running cell                 mark this cell, and run it again
+        in the running cell                 mark this cell: running it again would undo `%portable add`
         all in cells that are marked        write it as a plain `def` or `class` at the top level
 
     Each definition is given as the name that `%portable add` takes for it, if it has one, and its place.
     """
     unmarked = [(name, place) for name, place in definitions if not (place and place.cell.portable)]
-    if not unmarked:
-        where = cell_name(next((place for _, place in definitions), None), "its cell")
-        return f"define it with a plain `def` or `class` statement at the top level of {where}"
-    running = call.sources.current
-    here = [(name, place) for name, place in unmarked if place and place.cell is running]
-    earlier = [(name, place) for name, place in unmarked if not (place and place.cell is running)]
+    here = [place for _, place in unmarked if place and place.cell is call.sources.current]
+    earlier = [(name, place) for name, place in unmarked if place not in here]
     steps = []
     if names := " ".join(dict.fromkeys(name for name, _ in earlier if name)):
-        places = [place for name, place in earlier if name and place]
-        steps.append(f"run `%portable add {names}` (to keep that after a restart, {_put_marker(call, places)})")
-    if nameless := [place for name, place in earlier if not name]:
-        lines = listed(str(place) for place in nameless if place) or "the notebook"
+        marker = _put_marker(call, (place for name, place in earlier if name))
+        steps.append(f"run `%portable add {names}` (to keep that after a restart, {marker})")
+    if lines := listed(str(place or "in the notebook") for name, place in earlier if not name):
         steps.append(f"move only the statement that makes it ({lines}) to a new `%%portable` cell, and run that")
-    if here:  # running the cell again, as the user is about to, would replace what `%portable add` had made portable
-        step = f"{_put_marker(call, [place for _, place in here])} and run it again"
-        if all(name for name, _ in here):
-            step += f", or put `%portable add {' '.join(dict.fromkeys(str(name) for name, _ in here))}` above the call"
-        steps.append(step)
-    return "; then ".join(steps)
+    if here:
+        steps.append(f"{_put_marker(call, here)} and run it again")
+    return "; then ".join(steps) or "define it with a plain `def` or `class` at the top level of a `%%portable` cell"
 
 
-def _put_marker(call: CheckedCall, places: list[CellLine]) -> str:
-    places = sorted(places, key=lambda place: call.sources.cells.index(place.cell))
-    cells = listed(map(cell_name, places)) or cell_name(None)
-    if loading := next(filter(None, (line_that_loads_nbsafe(place.cell) for place in places)), None):
-        return f"move `{loading}` to a first cell of its own, and begin what is left of {cells} with `%%portable`"
-    return f"put `%%portable` at the top of {cells}"
+def _put_marker(call: CheckedCall, places: Iterable[CellLine | None]) -> str:
+    cells = sorted({place.cell for place in places if place}, key=call.sources.cells.index)
+    labels = listed(cell_label(cell.count) for cell in cells) or cell_name(None)
+    if loading := LOADS_NBSAFE.search("\n".join(cell.raw for cell in cells)):
+        return f"move `{loading[1]}` to a first cell of its own, and begin what is left of {labels} with `%%portable`"
+    return f"put `%%portable` at the top of {labels}"
 
 
 def advice_for_new_pool(call: CheckedCall) -> str:
@@ -121,12 +89,12 @@ def advice_for_new_pool(call: CheckedCall) -> str:
     return "make a new DataLoader" if route.call == "DataLoader" else "make a new pool"
 
 
-def advice_to_move(call: CheckedCall, what: str = "that line") -> str:
+def advice_to_move(call: CheckedCall) -> str:
     """Help that says to move one line to a set-up cell, so that each worker runs it too.
 
     Never "mark this cell": its other lines, which may write or delete, would then run in every worker too.
     """
-    return f"move only {what}, with its `import`, to {SETUP_CELL}{advice_to_bring_setup(call)}"
+    return f"move only that line, with its `import`, to {SETUP_CELL}{advice_to_bring_setup(call)}"
 
 
 def advice_to_bring_setup(call: CheckedCall) -> str:
@@ -134,20 +102,10 @@ def advice_to_bring_setup(call: CheckedCall) -> str:
 
     Workers run a set-up cell only before their first portable task.
     """
-    if call.found.has_portable:
-        return ""
-    if (task := _task_to_mark(call)) is None:
-        return ", and make the task a function in a `%%portable` cell"
-    return f"; also {marking(call, [(task, None)]).help}"
+    return "" if call.found.has_portable else f"; also {advice_to_mark_task(call)}"
 
 
-def advice_to_take_settings(call: CheckedCall) -> str | None:
-    """For a setting that would follow the task, if that were portable. None if marking it would not help."""
-    task = _task_to_mark(call) if call.route.surrounds_tasks and not call.route.starts_process else None
-    return None if task is None else f"a portable task takes it along: {marking(call, [(task, None)]).help}"
-
-
-def _task_to_mark(call: CheckedCall) -> object | None:
-    """The first notebook function of the task whose statement is known, or None."""
-    own = (visit.obj for visit in call.found.functions if is_notebook_function(visit.obj))
-    return next((function for function in own if call.place_of(function)), None)
+def advice_to_mark_task(call: CheckedCall) -> str:
+    """How to make the task's first notebook function portable, which brings set-up cells and settings along."""
+    own = [Visit(visit.obj) for visit in call.found.functions if is_notebook_function(visit.obj)]
+    return marking(call, own[:1]).text if own else "make the task a function in a `%%portable` cell"

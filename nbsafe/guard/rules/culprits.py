@@ -1,125 +1,59 @@
 """Sorts the obstacles that the walk found by their remedy, and so by their code, NB101 to NB104.
 
 One obstacle may call for different remedies. A lock is NB103 when the task uses it. But if cloudpickle sends it only
-because an unused method mentions it, making the class portable mends the call, and that is NB101.
+because an unused method mentions it, making the class portable mends the call, and that is NB101. Some obstacles do no
+harm at all, since the worker has an object of its own.
 """
 
 from __future__ import annotations
 
-import weakref
-from typing import NamedTuple
-
-from nbsafe.compiled import inspection as compiled
 from nbsafe.definitions import registry
-from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.guard.checked_call import CheckedCall
-from nbsafe.guard.objects import (
-    CONTAINERS,
-    is_a,
-    is_from_notebook,
-    is_users_own,
-    look_up,
-    module_name,
-    notebook,
-    own_name,
-)
-from nbsafe.guard.rules import kinds
-from nbsafe.guard.walk import picklers
+from nbsafe.guard.objects import CONTAINERS, has_class, is_from_notebook, is_users_own, module_name, notebook, own_name
+from nbsafe.guard.rules.kinds import Kind, kind_of, noun_for
+from nbsafe.guard.walk import walker
 from nbsafe.guard.walk.findings import Obstacle
-from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.walk.paths import Visit
 from nbsafe.guard.workers.assignments import effects_on_variable
 from nbsafe.snapshot.pickling.reducers import ANNOTATED
-from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import inspection
 
-_MOST_WORDED = 50
+
+def culprits_of(call: CheckedCall, code: str) -> list[Obstacle]:
+    """The call's obstacles that belong under this code, but for those that do no harm."""
+    found = (_with_best_code(call, each) for each in call.found.obstacles)
+    return [each for each in found if each.code == code and not _is_harmless(call, each)]
 
 
-class Culprit(NamedTuple):
-    """An obstacle, with the code under which it is to be reported."""
-
-    code: str
-    obstacle: Obstacle
-    definition: object = None  # the function or class at fault, for NB101 and NB104
-    reason: str = ""  # why workers cannot load it, for NB101
-
-
-def culprits_of(call: CheckedCall, code: str) -> list[Culprit]:
-    """The call's obstacles that belong under this code, but for those that do no harm.
-
-    Only NB101 includes what will matter once something else has been made portable.
-    """
-    found = (_culprit(call, each) for each in call.found.obstacles[:_MOST_WORDED])
-    return [
-        each
-        for each in found
-        if each.code == code
-        and (code == "NB101" or not each.obstacle.visit.if_marked)
-        and not _is_harmless(call, each.obstacle)
-    ]
-
-
-def by_name_only(route: Route) -> str:
-    return f"{route.call} sends only its name, and workers do not have that cell"
-
-
-def outermost_known(path: ObjectPath) -> ObjectPath | None:
-    """The first object on the path that is of a kind in `kinds.py`, or None.
+def outermost_known(visit: Visit) -> Visit:
+    """The first object on the path that is of a kind in `kinds.py`, or else the last one.
 
     It explains best: a queue, not the lock inside it. A module, or an instance of the user's own class, counts only at
     the end of the path.
     """
-    for step in path.downwards():
-        kind = kinds.kind_of(step.obj)
-        if kind and (step is path or (kind is not kinds.MODULE and not is_users_own(step.obj))):
-            return step
-    return None
+    others = (Kind.OTHER, Kind.MODULE)
+    known = [each for each in visit.upwards() if kind_of(each.obj) not in others and not is_users_own(each.obj)]
+    return known[-1] if known else visit
 
 
-def _culprit(call: CheckedCall, obstacle: Obstacle) -> Culprit:
-    """Chooses the code. What is inside a connection or the like is that object's matter, whatever its own cause."""
-    path, library = obstacle.path, call.route.call
-    obj, holder, known = path.obj, (path.parent or path).obj, outermost_known(path)
-    if obstacle.cause != "notebook" and known and known is not path:
-        return Culprit("NB103", obstacle)
-    match obstacle.cause:
-        case "notebook":
-            return _unloadable(obstacle, obj, by_name_only(call.route))
-        case "left_behind":
-            reason = f"{library} sends it without `{path.key}`, which it reads from the notebook"
-            return _unloadable(obstacle, holder, reason)
-        case "overload":
-            reason = f"compiled code needs it to call `{call.namer.name(holder)}`, and it is not sent"
-            return _unloadable(obstacle, obj, reason)
-        case "numba":
-            definition = compiled.defining_object(obj)
-            if any(map(is_from_notebook, [definition, *compiled.python_functions(definition)])):
-                return _unloadable(obstacle, definition, obstacle.detail)
-            return Culprit("NB103", obstacle)
-        case "superseded" if module_name(obj) == "__main__" and not call.is_forked:
-            return _unloadable(obstacle, obj, by_name_only(call.route))  # making it again would only lead to this
-        case "superseded":
-            return Culprit("NB104", obstacle, obj)
-        case "nameless":
-            return Culprit("NB102", obstacle)
-    if owner := _owner_that_marking_frees(call, obstacle):
-        held = (kinds.kind_of(obj) or kinds.unknown_kind(obj)).noun
-        return _unloadable(obstacle, owner, f"{library} tries to copy all of it, and that includes {held}")
-    return Culprit("NB103", obstacle)
+def _with_best_code(call: CheckedCall, obstacle: Obstacle) -> Obstacle:
+    """Gives the obstacle under the code whose remedy will work."""
+    code, visit, definition = obstacle.code, obstacle.visit, obstacle.definition
+    if code != "NB101" and outermost_known(visit) is not visit:  # it is inside a connection or the like
+        return obstacle._replace(code="NB103")
+    if code == "NB103" and not obstacle.reason and (owner := _owner_that_marking_frees(call, visit)):
+        reason = f"{call.route.call} tries to copy all of it, and that includes {noun_for(visit.obj)}"
+        return obstacle._replace(code="NB101", reason=reason, definition=owner)
+    newer = notebook().get(own_name(definition))
+    if code in ("NB101", "NB104") and newer is not definition and registry.is_portable(newer):
+        return obstacle._replace(code="NB104")  # the object should be made again from the portable definition
+    if code == "NB104" and module_name(definition) == "__main__" and not call.is_forked:
+        # Making the object again would not help, as a spawned worker lacks the new definition too.
+        return obstacle._replace(code="NB101", reason=walker.BY_NAME_ONLY.format(call.route.call))
+    return obstacle
 
 
-def _unloadable(obstacle: Obstacle, definition: object, reason: str) -> Culprit:
-    """Blames a definition that workers cannot load.
-
-    That is NB101, unless its name has since been given to a portable definition. Then it is NB104, since the object
-    should be made again from that one.
-    """
-    newer = notebook().get(own_name(definition) or "")
-    is_superseded = newer is not definition and registry.is_portable(newer)
-    return Culprit("NB104" if is_superseded else "NB101", obstacle, definition, reason)
-
-
-def _owner_that_marking_frees(call: CheckedCall, obstacle: Obstacle) -> object | None:
+def _owner_that_marking_frees(call: CheckedCall, visit: Visit) -> object | None:
     """The unmarked definition that cannot be copied only because of a part that a portable one would not send.
 
     That is a part which the task never uses, a decorator's machinery, or an object that a worker would import:
@@ -130,63 +64,44 @@ def _owner_that_marking_frees(call: CheckedCall, obstacle: Obstacle) -> object |
 
     Only the nearest top-level definition on the path is considered. None if marking that would not help.
     """
-    visit = obstacle.visit
-    if visit.way not in ("cloudpickle", "snapshot"):
-        return None
-    for part in visit.path.upwards():
-        holder = part.parent.obj if part.parent else None
-        name = own_name(holder)
-        if name and module_name(holder) == "__main__" and name.isidentifier() and look_up("__main__", name) is holder:
+    for part in visit.upwards() if visit.way in ("cloudpickle", "snapshot") else ():
+        owner: object = part.holder
+        if module_name(owner) == "__main__" and notebook().get(own_name(owner)) is owner:
             if part.is_global:
-                is_spared = visit.way == "cloudpickle" and _is_as_imported(call, str(part.key))
+                is_spared = visit.way == "cloudpickle" and _is_as_imported(call, part.key)
             else:
-                is_spared = (
-                    part is not visit.path and type(part.obj) not in CONTAINERS and not is_from_notebook(part.obj)
-                )
-            return holder if is_spared or not visit.used else None
+                is_spared = part is not visit and type(part.obj) not in CONTAINERS and not is_from_notebook(part.obj)
+            return owner if is_spared or not visit.used else None
     return None
 
 
 def _is_harmless(call: CheckedCall, obstacle: Obstacle) -> bool:
-    """Whether the task will work all the same, because the worker has an object of its own or nbsafe can send it."""
-    path, name, initializer = obstacle.path, obstacle.visit.in_global, call.pool.initializer
-    if obstacle.cause == "left_behind":
-        return path.key in initializer.assigns
-    if name is None:  # the library's own pickler has it, and `evidence.py` asks that
+    """Whether the task will work all the same, because the worker has an object of its own or nbsafe can send it.
+
+    That can be so only inside a global of portable code. There, what cannot travel becomes a placeholder.
+    """
+    visit, name, initializer = obstacle.visit, obstacle.visit.in_global, call.pool.initializer
+    if not name:  # the library's own pickler has it, and `evidence.py` asks that
         return False
-    # From here on it is part of a global of portable code, which becomes a placeholder if it cannot travel. So it
-    # does harm only if the task uses it, and the worker has none of its own.
-    if any(type(step.obj) is ANNOTATED for step in path.upwards()):
-        return True  # the alias goes, with a placeholder among its metadata
-    if any(name in global_use(code).assigned_first for code in call.found.codes):
-        return True
-    only_at_start = picklers.travels_only_at_start(path.obj)
-    if name in initializer.assigns or (name in initializer.reads and only_at_start):
-        return obstacle.cause != "fork_lock"
-    if _is_as_imported(call, name) or (path.parent and inspection.is_made_by_import(path.parent.obj, path.obj)):
-        return True
-    if call.is_forked and not (outermost_known(path) or path).is_global:
-        return True  # the rest of the value goes; the worker has inherited this part, or says so if it is used
-    return not only_at_start and _nbsafe_can_send(obstacle, name)
+    path, only_at_start = list(visit.upwards()), walker.travels_only_at_start(visit.obj)
+    if name in initializer.assigns or (name in initializer.mentions and only_at_start):
+        return obstacle.reason != walker.MADE_FOR_FORK
+    return (
+        name in call.found.assigned_first
+        or _is_as_imported(call, name)
+        or inspection.is_made_by_import(visit.holder, visit.obj)
+        # An alias goes, with a placeholder among its metadata.
+        or any(type(each.obj) is ANNOTATED for each in path)
+        # The rest of the value goes; a forked worker has inherited this part, or says so if it is used.
+        or (call.is_forked and not outermost_known(visit).is_global)
+        # A library's bookkeeping, as in pint's registry, does as well with a placeholder.
+        or (has_class(visit.obj, r"weakref\.ReferenceType") and any(str(each.key).startswith("_") for each in path))
+        # nbsafe may have a way of its own to send the object around this one.
+        or not (only_at_start or obstacle.reason or inspection.why_not_sendable(notebook().get(name, visit.obj)))
+    )
 
 
 def _is_as_imported(call: CheckedCall, name: str) -> bool:
     """Whether the global is an imported object that no cell has changed. A worker's own is then as good."""
-    return inspection.is_imported(name) and not any(
-        each.effect.changed for each in effects_on_variable(call.sources, name)
-    )
-
-
-def _nbsafe_can_send(obstacle: Obstacle, name: str) -> bool:
-    """Whether this part of a portable task's global will travel after all.
-
-    The walk knows only cloudpickle's ways, so nbsafe's pickler is asked: about the part, and then the whole global.
-    """
-    steps = obstacle.path.upwards()
-    if is_a(obstacle.path.obj, weakref.ref) and any(str(step.key).startswith("_") for step in steps):
-        return True  # a library's bookkeeping, as in pint's registry, which does as well with a placeholder
-    if obstacle.cause not in ("unpicklable", "nameless", "superseded") or picklers.is_handed_over(obstacle.path.obj):
-        return False
-    return not inspection.why_not_sendable(obstacle.path.obj) or (
-        name in notebook() and not inspection.why_not_sendable(notebook()[name])
-    )
+    changes = (each.effect.changed for each in effects_on_variable(call.sources, name))
+    return inspection.is_imported(name) and not any(changes)

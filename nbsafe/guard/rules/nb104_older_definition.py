@@ -17,26 +17,18 @@ from collections.abc import Iterator
 
 from nbsafe.diagnostics.wording import listed, quoted
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import module_name, notebook, own_name
-from nbsafe.guard.rules.advice import cell_name
+from nbsafe.guard.objects import own_name, variable_of
 from nbsafe.guard.rules.culprits import culprits_of
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    for culprit in culprits_of(call, "NB104"):
-        obstacle = culprit.obstacle
-        name = own_name(culprit.definition) or call.namer.name(culprit.definition)
-        in_notebook = module_name(culprit.definition) == "__main__" or name in notebook()
-        place = call.sources.binding_of(name.partition(".")[0]) if in_notebook else None
-        where = f" in {cell_name(place)}" if place else ""
-        note = f"`{name}` was defined again{where}, and its name now means the new one"
-        if holders := [variable for step in obstacle.path.upwards() if (variable := call.namer.variable(step.obj))]:
-            lines = listed(str(line) for holder in holders if (line := call.sources.binding_of(holder)))
-            how = f", by running only {lines}" if lines else ""
-            message = f"`{holders[0]}` comes from an older definition of `{name}`"
-            advice = f"make {quoted(holders)} again{how}; that loses any change made since"
-        else:
-            message = f"an object comes from an older definition of `{name}`"
-            advice = "run only the line that makes the object again"
-        path, places = call.namer.parts(obstacle.path), {name: place} if place else {}
-        yield Problem("NB104", (name,), message, path, (note,), advice, places, when_loading=obstacle.when_loading)
+    """The help names the lines that made the variables on the path, since their cells may do much else."""
+    for obstacle in culprits_of(call, "NB104"):
+        name, path = own_name(obstacle.definition), obstacle.visit.words()
+        place = call.sources.binding_of(name.partition(".")[0])
+        note = f"`{name}` was defined again{f' in {place}' if place else ''}, and its name now means the new one"
+        holders = [variable for visit in obstacle.visit.upwards() if (variable := variable_of(visit.obj))]
+        lines = listed(str(line) for line in map(call.sources.binding_of, holders) if line) or "the line that makes it"
+        message = f"{quoted(holders[:1]) or 'an object'} comes from an older definition of `{name}`"
+        advice = f"make {quoted(holders) or 'it'} again, by running only {lines}; that loses any change made since"
+        yield Problem("NB104", message, path, [note], advice, {name: place}, obstacle.stage == "loading", [name])

@@ -11,19 +11,18 @@ waits for ever.
 from __future__ import annotations
 
 import re
-from types import FunctionType
 
 from nbsafe.diagnostics.wording import with_article
-from nbsafe.guard.checked_call import CheckedCall, Problem
+from nbsafe.guard.checked_call import CheckedCall, Marking, Problem
 from nbsafe.guard.objects import class_attribute, is_notebook_function, module_name, notebook
 from nbsafe.guard.rules.advice import marking
+from nbsafe.guard.walk.paths import Visit
 from nbsafe.libraries.listener import Returned
 
-_CODE_AND_ADVICE = {
-    "result": ("NB201", "return plain data, such as numbers, lists, arrays or tables"),
-    "exception": ("NB202", "catch it inside the task, and raise `RuntimeError(str(error))` instead"),
-}
-_ADVICE_BY_TYPE = {
+# By what could not come back, or by the type inside it that could not be pickled.
+_ADVICE = {
+    "result": "return plain data, such as numbers, lists, arrays or tables",
+    "exception": "catch it inside the task, and raise `RuntimeError(str(error))` instead",
     "generator": "turn the generator into a `list` inside the task; a function that uses `yield` gives one",
     "coroutine": "send a plain function that runs the `async` one with `asyncio.run(...)`",
 }
@@ -31,8 +30,8 @@ _ADVICE_BY_TYPE = {
 _UNPICKLABLE_TYPE = re.compile(r"(?:[cC]annot|[cC]an\\*'t) pickle \\*'([\w.]+)\\*' (?:object|instances)")
 
 
-def explain(call: CheckedCall, kind: Returned, task: str | None, error: BaseException, culprit: type | None) -> Problem:
-    """Words the problem for a result or an exception that did not come back. `task` is the function's name.
+def explain(call: CheckedCall, kind: Returned, error: BaseException, culprit: type | None) -> Problem:
+    """Words the problem for a result or an exception that did not come back.
 
     `culprit` is the class that the kernel could not rebuild. Without one, the worker could not pickle the answer. An
     exception is rebuilt by calling its class with its `args`, so this one cannot be:
@@ -41,32 +40,21 @@ def explain(call: CheckedCall, kind: Returned, task: str | None, error: BaseExce
             def __init__(self, item, reason):
                 super().__init__(f"{item}: {reason}")
     """
-    code, advice = _CODE_AND_ADVICE[kind]
+    code, task = "NB201" if kind == "result" else "NB202", call.pool.latest_task
     source, path = f"`{task}`" if task else "the task", ["task", *filter(None, [task]), kind]
     if culprit is None:
-        held = _type_that_failed(error)
+        # `MaybeEncodingError` keeps the reason apart from the result's repr.
+        held = next(iter(_UNPICKLABLE_TYPE.findall(str(vars(error).get("exc", error)))), "")
         note = f"it holds {f'an object of type `{held}`,' if held else 'something'} which the worker cannot copy"
-        advice = _ADVICE_BY_TYPE.get(held, advice)
-        return Problem(code, (kind,), f"the {kind} of {source} cannot come back", path, (note,), advice)
+        return Problem(code, f"the {kind} of {source} cannot come back", path, [note], _ADVICE.get(held, _ADVICE[kind]))
 
     name, verb = culprit.__name__, "returned" if kind == "result" else "raised"
     message = f"{source} {verb} {with_article(f'`{name}`')}, which the kernel cannot rebuild"
-    note, remedy = f"an empty `{name}` is made and then filled in, and that failed", None
-    constructor = class_attribute(culprit, "__init__")
-    if kind == "exception" and type(constructor) is FunctionType:
-        note = f"`{name}.__init__` takes other arguments than it gives to `Exception`"
-        is_unmarked = module_name(culprit) == "__main__" and notebook().get(name) is culprit
-        if is_unmarked and is_notebook_function(constructor) and call.place_of(culprit):
+    note = f"an empty `{name}` is made and then filled in, and that failed"
+    advice: str | Marking = _ADVICE[kind]
+    if kind == "exception":
+        note = f"it is made again by calling `{name}` with the arguments that it gave to `Exception`, and that failed"
+        if module_name(culprit) == "__main__" and is_notebook_function(class_attribute(culprit, "__init__")):
             # nbsafe rebuilds a portable exception without calling its `__init__`.
-            definitions = [culprit, *([notebook()[task]] if task in notebook() else [])]
-            remedy = marking(call, [(each, None) for each in definitions])
-    advice, places = (remedy.help, remedy.places) if remedy else (advice, {})
-    return Problem(code, (kind,), message, [*path, name], (note,), advice, places, remedy, when_loading=True)
-
-
-def _type_that_failed(error: BaseException) -> str:
-    """The name of the type that the worker could not pickle, from the error's text. It is "" if that names none."""
-    reason = vars(error).get("exc")  # `MaybeEncodingError` keeps it apart from the result's repr
-    text = reason if isinstance(reason, str) else " ".join(part for part in error.args if type(part) is str)
-    match = _UNPICKLABLE_TYPE.search(text)
-    return match[1] if match else ""
+            advice = marking(call, [Visit(each) for each in (culprit, notebook().get(task)) if each is not None])
+    return Problem(code, message, [*path, name], [note], advice, when_loading=True)

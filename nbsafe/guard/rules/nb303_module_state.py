@@ -13,23 +13,23 @@ Each worker imports modules for itself, and computes with the value that the not
 
 from __future__ import annotations
 
+import ast
 import os
 import re
-import sys
 from collections.abc import Iterator
 
-from nbsafe.definitions.source.effects import changes, environment_reads
+from nbsafe.definitions.source.effects import environment_reads
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import MISSING, is_user_module
-from nbsafe.guard.rules.advice import advice_for_new_pool, advice_to_move, advice_to_take_settings
-from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.rules.advice import advice_for_new_pool, advice_to_mark_task, advice_to_move
+from nbsafe.guard.walk.paths import Visit
 from nbsafe.guard.workers import files
-from nbsafe.guard.workers.assignments import PASSED_ON, ModuleAttribute, ModuleChange, changes_in
+from nbsafe.guard.workers.assignments import PASSED_ON, CellEffect, ModuleAttribute, module_changes
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.snapshot.sending import inspection
 from nbsafe.tasks.settings import Environment
 
-_ACCUMULATES = re.compile(r"[-+*/%]=|\.(?:append|appendleft|extend|insert)\(")
+_CAUTION = "the line would run again, in the kernel and in every worker; if that is not safe, assign the value instead"
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
@@ -39,93 +39,65 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     """
     if not call.found.functions or PASSED_ON.issuperset(call.found.modules):
         return
-    relevant = [change for change in changes_in(call.sources, call.found.modules) if _path_to(call, change.target)]
-    latest = {change.target: change for change in relevant if call.has_run(change.place)}
-    for target, change in latest.items():
-        path = _path_to(call, target)
-        if path is None or not _workers_differ(call, change) or _workers_make_it_too(call, change, relevant):
+    changes = module_changes(call.sources, call.found.modules)
+    for target, cause in {target: cause for target, cause in changes if call.has_run(cause.place)}.items():
+        visit = _read_of(call, target)
+        if visit is None or not _workers_differ(call, target, cause) or _workers_make_it_too(call, target, cause):
             continue
-        if inspection.goes_with(target.value(), [visit.obj for visit in call.found.functions]):
-            continue
-        if call.is_forked:
-            notes = [f"it was changed in {change.place}, after these workers had started"]
-            advice = advice_for_new_pool(call)
-        else:
-            notes = [f"it was changed in {change.place}, but each worker imports `{target.module}` for itself"]
-            notes += _cautions(change)
-            advice = advice_to_move(call)
-        name = f"{target.module}.{target.attribute}"
-        parts = [part for part in call.path_to_module(path, target.module)[:-1] if part != target.attribute]
-        message = f"workers will not see the change to `{name}`"
-        yield Problem("NB303", (name,), message, [*parts, name], tuple(notes), advice, {name: change.place})
+        notes, advice = [f"it was changed in {cause.place}, after these workers had started"], advice_for_new_pool(call)
+        if not call.is_forked:
+            notes = [f"it was changed in {cause.place}, but each worker imports `{target.module}` for itself"]
+            is_plain = cause.effect.kind != "call" and isinstance(cause.statement, ast.Assign)
+            notes, advice = notes if is_plain else [*notes, _CAUTION], advice_to_move(call)
+        name = ".".join(target)
+        path = [part for part in visit.words() if part not in target]
+        yield Problem(
+            "NB303", f"workers will not see the change to `{name}`", [*path, name], notes, advice, {name: cause.place}
+        )
 
 
-def _cautions(change: ModuleChange) -> list[str]:
-    """Notes about a line that does more than assign, before the user moves it to a set-up cell."""
-    effect = change.cause.effect
-    if effect.changed is None:
-        name = ".".join(effect.names)
-        return [f"every worker would run all of `{name}`; if that also writes or deletes, assign the value instead"]
-    if _ACCUMULATES.search(change.place.cell.lines[change.place.line - 1]):
-        return ["running that line again would repeat the change in the kernel, so assign the whole value instead"]
-    return []
-
-
-def _path_to(call: CheckedCall, target: ModuleAttribute) -> ObjectPath | None:
+def _read_of(call: CheckedCall, target: ModuleAttribute) -> Visit | None:
     """How the task comes to read this attribute, or None if it does not."""
     if target in call.found.module_reads:
         return call.found.module_reads[target]
-    owner, _, member = target.attribute.rpartition(".")
-    if member not in call.found.names:
-        return None
     # A notebook function that reads `RATE`, after `from settings import RATE`, is sent with the kernel's value.
-    if not owner and any(read.name == member for read in call.found.reads):
+    is_sent = any(read.key == target.attribute for read in call.found.reads)
+    if is_sent or target.attribute.rpartition(".")[2] not in call.found.names:
         return None
-    reached = (path for name, path in call.found.modules.items() if f"{target.module}.".startswith(f"{name}."))
-    return next(reached, None)
+    return next(
+        (visit for name, visit in call.found.modules.items() if f"{target.module}.".startswith(f"{name}.")), None
+    )
 
 
-def _workers_differ(call: CheckedCall, change: ModuleChange) -> bool:
+def _workers_differ(call: CheckedCall, target: ModuleAttribute, cause: CellEffect) -> bool:
     """Whether workers have another value: compares the kernel's with what they inherited, or what the file says.
 
-    If the file gives no plain literal for it, they are taken to differ when the change is certain to have run.
+    If the file gives no plain literal for it, they are taken to differ when the change is certain to have run. That is
+    when it is not under an `if`, in a loop or in a function.
     """
-    target = change.target
-    if (value := target.value()) is MISSING:
+    value, workers = target.value(), call.pool.oldest()
+    if value is MISSING or inspection.goes_with(value, [visit.obj for visit in call.found.functions]):
         return False
     if call.is_forked:
-        workers = call.pool.oldest()
-        if not workers or not workers.at_fork:
+        if not (workers and workers.at_fork):
             return False
         version = workers.modules.get(target.module)
         inherited = workers.at_fork.module_attributes.get(target, version and version.data.get(target.attribute))
         return inherited != fingerprint(value)
-    module = sys.modules.get(target.module)
-    file = files.file_of(module) if is_user_module(module) else None
+    file = files.file_of(target.module) if is_user_module(target.module) else None
     if file is None or target.attribute not in file.literals:
-        return change.cause.is_certain
+        return not hasattr(cause.statement, "body") or isinstance(cause.statement, ast.With)
     return fingerprint(file.literals[target.attribute]) != fingerprint(value)
 
 
-def _workers_make_it_too(call: CheckedCall, change: ModuleChange, others: list[ModuleChange]) -> bool:
+def _workers_make_it_too(call: CheckedCall, target: ModuleAttribute, cause: CellEffect) -> bool:
     """Whether a set-up cell, the initializer or the task itself makes the same change in each worker."""
-    target, effect = change.target, change.cause.effect
-    member = target.attribute.rpartition(".")[2]
-    words = {member, (effect.changed or effect.names)[-1]}
-    if words & (call.pool.initializer.mentions | set(re.findall(r"\w+", call.setup_source))):
-        return True
-    # The task makes it if it runs a function of that module that writes the global, or a function of the notebook
-    # whose lines include such a change.
-    in_functions = [other.place for other in others if other.target == target and other.cause.in_function]
-    for visit in call.found.functions:
-        code = visit.obj.__code__
-        if visit.obj.__globals__.get("__name__") == target.module and member in changes(code).changed:
-            return True
-        if first := call.sources.place_of_code(code):
-            length = max(line for _, _, line in code.co_lines() if line) - code.co_firstlineno
-            if any(cell is first.cell and first.line <= line <= first.line + length for cell, line in in_functions):
-                return True
-    return False
+    member, written = target.attribute.rpartition(".")[2], call.found.writes()
+    words = {member, (cause.effect.changed or cause.effect.names)[-1]}
+    in_setup = call.pool.initializer.mentions.union(re.findall(r"\w+", call.setup_source))
+    # An attribute of that name counts only in the notebook's code: in the module's, `self.RATE = RATE` is no change.
+    is_own_global = target in call.found.module_reads
+    return bool(words & in_setup) or member in (written.changed if is_own_global else written.attributes)
 
 
 def environment_changed(call: CheckedCall) -> Iterator[Problem]:
@@ -138,13 +110,16 @@ def environment_changed(call: CheckedCall) -> Iterator[Problem]:
         return
     for visit in call.found.functions:
         for name in environment_reads(visit.obj.__code__):
-            can_follow = not Environment.limits_threads(name)
-            if (can_follow and call.settings_follow) or os.environ.get(name) == workers.environment.get(name):
-                continue
-            if name not in call.pool.initializer.mentions and name not in call.setup_source:
+            can_follow = call.can_take_settings and not Environment.limits_threads(name)
+            is_set = name in call.pool.initializer.mentions or name in call.setup_source
+            if os.environ.get(name) != workers.environment.get(name) and not (
+                is_set or (can_follow and call.settings_follow)
+            ):
                 message = f"workers will not see the change to the environment variable `{name}`"
-                path = [*call.namer.parts(visit.path), f'os.environ["{name}"]']
-                advice = (advice_to_take_settings(call) if can_follow else None) or advice_for_new_pool(call)
-                yield Problem(
-                    "NB303", (name,), message, path, ("it was changed after these workers had started",), advice
+                advice = (
+                    f"a portable task takes it along: {advice_to_mark_task(call)}"
+                    if can_follow
+                    else advice_for_new_pool(call)
                 )
+                note = "it was changed after these workers had started"
+                yield Problem("NB303", message, visit.words(f'os.environ["{name}"]'), [note], advice)

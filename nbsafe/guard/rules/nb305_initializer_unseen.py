@@ -17,21 +17,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import notebook
+from nbsafe.guard.objects import name_of
 from nbsafe.guard.rules.advice import marking
-from nbsafe.guard.walk.findings import INITIALIZERS
+from nbsafe.guard.walk.paths import INITIALIZERS
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
     for read in call.found.reads:
-        setter = call.pool.initializer.setters.get(read.name)
-        if setter is None or read.reader is None or read.path.root in INITIALIZERS:
-            continue
-        if setter.has_own_copy or read.way == "cloudpickle":
-            reader = call.namer.name(read.reader)
-            remedy = marking(call, [(setter.function, None), (read.reader, read.path.parent)], new_pool=True)
-            message = f"`{reader}` will not see the `{read.name}` that `{call.namer.name(setter.function)}` sets"
-            instead = "the kernel's value instead" if read.name in notebook() else "no such name"
-            note = f"{call.route.call} sends each function with globals of its own, so `{reader}` finds {instead}"
-            path = call.namer.parts(read.path)
-            yield Problem("NB305", (read.name,), message, path, (note,), remedy.help, remedy.places, remedy)
+        setter = call.pool.initializer.setters.get(read.key)
+        if setter and read.parent and "cloudpickle" in (setter.way, read.way) and read.root not in INITIALIZERS:
+            message = f"`{name_of(read.holder)}` will not see the `{read.key}` that `{name_of(setter.obj)}` sets"
+            note = f"{call.route.call} sends each function with its own copy of the kernel's globals"
+            yield Problem("NB305", message, read.words(), [note], marking(call, [setter, read.parent]))

@@ -18,32 +18,31 @@ from collections.abc import Iterator
 from nbsafe.definitions.source.effects import environment_reads
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.rules.advice import advice_to_move, advice_to_take_settings
+from nbsafe.guard.rules.advice import advice_to_mark_task, advice_to_move
 from nbsafe.guard.sources import CellLine
 from nbsafe.tasks.settings import GROUPS, SettingsGroup, is_same
 from nbsafe.tasks.settings.comparing import KernelSettings
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    """Reports each group of options (see `nbsafe.tasks.settings`) that a cell has set and workers will not have.
-
-    A forked worker has inherited them, and a portable task usually takes them along.
-    """
-    if call.settings_follow or call.is_forked:
-        return
-    libraries = {name.partition(".")[0]: path for name, path in reversed(call.found.modules.items())}
+    """Reports each group of options (see `nbsafe.tasks.settings`) that a cell has set and workers will not have."""
+    libraries = {name.partition(".")[0]: visit for name, visit in reversed(call.found.modules.items())}
+    if "sklearn.utils.parallel" in call.found.modules:
+        del libraries["sklearn"]  # scikit-learn's own `Parallel` hands its configuration to each task
     for group in GROUPS.values():
         if not (group.set_by and group.module in libraries and (keys := _changed_options(group))):
             continue
         # Without such a line it was an import that set it, and workers will import that too.
         word, place = _last_line_with(call, group.set_by)
-        if place is None or _workers_set_it(call, group.module, word):
-            continue
-        message = f"workers will not have the kernel's {quoted(keys)} in {group.name}"
-        note = f"it was set in {place}, but each worker starts with the defaults of `{group.module}`"
-        path = [*call.namer.parts(libraries[group.module]), word]
-        advice = advice_to_take_settings(call) or advice_to_move(call)
-        yield Problem("NB306", (group.name,), message, path, (note,), advice, {word: place})
+        if place and word not in call.found.names | call.pool.initializer.mentions and word not in call.setup_source:
+            message = f"workers will not have the kernel's {quoted(keys)} in {group.name}"
+            note = f"it was set in {place}, but each worker starts with the defaults of `{group.module}`"
+            advice = (
+                f"a portable task takes it along: {advice_to_mark_task(call)}"
+                if call.can_take_settings
+                else advice_to_move(call)
+            )
+            yield Problem("NB306", message, libraries[group.module].words(word), [note], advice, {word: place})
 
 
 def _changed_options(group_class: type[SettingsGroup]) -> list[str]:
@@ -57,17 +56,10 @@ def _last_line_with(call: CheckedCall, words: tuple[str, ...]) -> tuple[str, Cel
     """The latest line that has run and that calls or assigns one of these words, with that word."""
     pattern = re.compile(rf"\b({'|'.join(words)})(?:\(|[\w.]*\s*=(?!=))")
     for cell in reversed(call.sources.cells):
-        for number, line in reversed(list(enumerate(cell.lines, 1))) if pattern.search(cell.raw) else ():
+        for number, line in reversed(list(enumerate(cell.lines, 1))):
             if (found := pattern.findall(line.partition("#")[0])) and call.has_run(CellLine(cell, number)):
                 return found[-1], CellLine(cell, number)
     return "", None
-
-
-def _workers_set_it(call: CheckedCall, library: str, word: str) -> bool:
-    """Whether a set-up cell, the initializer, the task or the library itself sets it in the workers."""
-    if library == "sklearn" and "sklearn.utils.parallel" in call.found.modules:
-        return True  # scikit-learn's own `Parallel` hands its configuration to each task
-    return word in call.found.names or word in call.pool.initializer.mentions or word in call.setup_source
 
 
 def environment_stays(call: CheckedCall) -> Iterator[Problem]:
@@ -80,11 +72,9 @@ def environment_stays(call: CheckedCall) -> Iterator[Problem]:
     from nbsafe.libraries.dask import client  # it needs Dask
 
     reads = {name: visit for visit in call.found.functions for name in environment_reads(visit.obj.__code__)}
-    changed = reads.keys() & KernelSettings.here().changed_variables() if reads else ()
-    for name in sorted(changed):
+    for name in sorted(reads.keys() & KernelSettings.here().changed_variables()):
         if name not in call.setup_source and not client.is_on_this_machine(call.route.pool):
             message = f"workers will not have the kernel's value of the environment variable `{name}`"
             note = "the environment holds passwords, so it goes only to a `LocalCluster` on the loopback address"
             advice = "pass the value to the task as an argument; or, if the workers were started with it, ignore this"
-            path = [*call.namer.parts(reads[name].path), f'os.environ["{name}"]']
-            yield Problem("NB306", (name,), message, path, (note,), advice)
+            yield Problem("NB306", message, reads[name].words(f'os.environ["{name}"]'), [note], advice)

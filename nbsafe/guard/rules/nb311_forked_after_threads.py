@@ -11,74 +11,57 @@ operation uses the threads, so the call goes on.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
+from nbsafe.definitions.parts import own_variables
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import attributes, is_users_own, own_name
-from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.guard.objects import is_users_own, name_of, own_name
+from nbsafe.guard.walk.paths import Visit
 from nbsafe.guard.workers.threads import KernelThreads
 
-_OPENMP_USERS = (
-    "torch.",
-    "lightgbm.",
-    "xgboost.",
-    "faiss.",
-    "sklearn.cluster._kmeans.",
-    "sklearn.cluster._bisect_k_means.",
-    "sklearn.ensemble._hist_gradient_boosting.",
-    "sklearn.manifold._t_sne.",
+_OWN_THREADS = re.compile(r"(polars|jax)(lib)?\b")
+_OPENMP_USERS = re.compile(
+    r"(torch|lightgbm|xgboost|faiss)\b|sklearn\.(cluster\._(kmeans|bisect)|ensemble\._hist_gradient|manifold\._t_sne)"
 )
 _THREAD_LIMITS = frozenset({"set_num_threads", "omp_set_num_threads", "threadpool_limits"})
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    uses = _libraries_with_threads(call) if call.is_forked else {}
-    if not uses:
-        return
-    # The newest workers are the likeliest to have been forked after the threads started. If none is running, they are
-    # about to be forked from the kernel as it is.
-    newest = call.pool.groups[-1].at_fork if call.pool.oldest() else None
-    threads = newest.threads if newest else KernelThreads.now()
-    for package, path in uses.items():
-        if package == "polars":
-            had_started = threads.polars_had_started()
-        elif package == "jax":
-            had_started = threads.jax_had_started
-        elif package == "numba":
-            had_started = threads.numba_had_started_openmp
-        else:  # with one thread, OpenMP waits for no others; and a `DataLoader` sees to that itself
-            has_limit = not _THREAD_LIMITS.isdisjoint(call.found.names | call.pool.initializer.mentions)
-            had_started = not has_limit and call.route.call != "DataLoader" and threads.openmp_had_started(package)
-        if had_started:
-            yield _may_hang(call, package, path)
+    """Reports each library that the task uses, if its threads were running at the fork.
+
+    The newest workers are the likeliest to have been forked after the threads started. If none is running, they are
+    about to be forked from the kernel as it is.
+    """
+    for package, visit in _libraries_with_threads(call).items():
+        newest = call.pool.groups[-1].at_fork if call.pool.oldest() else None
+        if not (newest.threads if newest else KernelThreads()).had_started(package):
+            continue
+        users = [f"`{name_of(each.obj)}`" for each in visit.upwards() if own_name(each.obj) and is_users_own(each.obj)]
+        message = f"{users[0] if users else 'the task'} uses {package}, and may hang in forked workers"
+        note = f"{package} had started threads before the fork; workers lack them, and it may wait for them for ever"
+        advice = 'start the workers from `multiprocessing.get_context("spawn")`'
+        if call.route.call == "DataLoader":
+            advice = 'give the DataLoader `multiprocessing_context="spawn"`'
+        elif call.route.call.startswith("joblib") and call.route.pickler != "dask":
+            advice = 'use joblib\'s default backend, "loky"'
+        advice += "" if call.found.has_portable else ", and define the task in a `%%portable` cell"
+        yield Problem("NB311", message, visit.words(package), [note], advice)
 
 
-def _libraries_with_threads(call: CheckedCall) -> dict[str, ObjectPath]:
-    """The packages that the task uses and that may have threads, each with the path to its first use."""
-    uses: dict[str, ObjectPath] = {}
-    for module, path in call.found.modules.items():
-        package = module.partition(".")[0].replace("jaxlib", "jax")
-        if package in ("polars", "jax") or f"{module}.".startswith(_OPENMP_USERS):
-            uses.setdefault(package, path)
+def _libraries_with_threads(call: CheckedCall) -> dict[str, Visit]:
+    """The packages that the task uses and that may have threads, each with its first use.
+
+    With one thread, OpenMP waits for no others. So it does not count if the task or its initializer sets a limit, or in
+    a `DataLoader`, which sees to that itself.
+    """
+    has_limit = _THREAD_LIMITS & (call.found.names | call.pool.initializer.mentions) or call.route.call == "DataLoader"
+    uses: dict[str, Visit] = {}
+    for module, visit in call.found.modules.items():
+        if _OWN_THREADS.match(module) or (_OPENMP_USERS.match(module) and not has_limit):
+            uses.setdefault(module.partition(".")[0].replace("jaxlib", "jax"), visit)
     for visit in call.found.compiled:
         # Only `target="parallel"` makes a real NumPy ufunc. The others are numba's own classes.
-        if type(visit.obj).__name__ == "ufunc" or attributes(visit.obj).get("targetoptions", {}).get("parallel"):
-            uses.setdefault("numba", visit.path)
+        if type(visit.obj).__name__ == "ufunc" or own_variables(visit.obj).get("targetoptions", {}).get("parallel"):
+            uses.setdefault("numba", visit)
     return uses
-
-
-def _may_hang(call: CheckedCall, package: str, path: ObjectPath) -> Problem:
-    library = "JAX" if package == "jax" else package
-    user = next((each.obj for each in path.upwards() if own_name(each.obj) and is_users_own(each.obj)), None)
-    subject = f"`{call.namer.name(user)}`" if user is not None else "the task"
-    whose = library if package in ("polars", "jax") else f"{library}'s OpenMP"
-    note = f"{whose} had started threads before the fork; workers lack them, and {library} may wait for them for ever"
-    if call.route.call == "DataLoader":
-        advice = 'give the DataLoader `multiprocessing_context="spawn"`'
-    elif call.route.call.startswith("joblib") and call.route.pickler != "dask":
-        advice = 'use joblib\'s default backend, "loky"'
-    else:
-        advice = 'start the workers from `multiprocessing.get_context("spawn")`'
-    advice += "" if call.found.has_portable else ", and define the task in a `%%portable` cell"
-    message = f"{subject} uses {library}, and may hang in forked workers"
-    return Problem("NB311", (library,), message, call.path_to_module(path, package), (note,), advice)

@@ -15,57 +15,50 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions.source.bytecode import lookups_of
 from nbsafe.definitions.source.effects import changes
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import attributes
-from nbsafe.guard.walk.findings import BY_NBSAFE, INITIALIZERS, GlobalRead
+from nbsafe.guard.objects import has_class, is_users_own, name_of
+from nbsafe.guard.walk.paths import BY_NBSAFE, INITIALIZERS, Visit
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.sending.inspection import is_made_by_setup
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
-    if call.is_forked:  # its workers have the kernel's very objects, until those change
-        return
-    copied = [
-        read
-        for read in call.found.reads
-        if read.way in BY_NBSAFE
-        and read.name not in call.pool.initializer.setters
-        and not is_made_by_setup(read.path.obj)
+    """Looks at each global that nbsafe copies, and at what the source of the function that reads it does with it."""
+    reads = [
+        read for read in call.found.reads if read.way in BY_NBSAFE and read.key not in call.pool.initializer.setters
     ]
-    views = [read for read in copied if arrays.is_array(read.path.obj)]
+    copied = [read for read in reads if not is_made_by_setup(read.obj)]
     for read in copied:
-        reader: Any = read.reader
-        if reader is None:
-            continue
-        if not arrays.is_array(read.path.obj):
-            yield from _lost_attributes(call, read, reader)
-        elif read.name in changes(reader.__code__).changed and read.path.root not in INITIALIZERS:
-            yield from _lost_sharing(call, read, call.namer.name(reader), views)
+        code = read.holder.__code__
+        if arrays.is_array(read.obj) and read.key in changes(code).changed and read.root not in INITIALIZERS:
+            yield from _lost_sharing(read, [other for other in copied if arrays.is_array(other.obj)])
+        for attribute in sorted(left_out_of_pickle(read.obj)):
+            is_read = any(lookup.path[:2] == (read.key, attribute) for lookup in lookups_of(code))
+            if is_read and attribute not in changes(code).attributes:
+                message = f"`{name_of(read.holder)}` reads `{read.key}.{attribute}`, which will not reach workers"
+                note = f"a pickle of a {type(read.obj).__name__} leaves it out"
+                yield Problem("NB312", message, read.words(), [note], "keep it in a variable of its own, and read that")
 
 
-def _lost_sharing(call: CheckedCall, read: GlobalRead, writer: str, views: list[GlobalRead]) -> Iterator[Problem]:
+def _lost_sharing(read: Visit, views: list[Visit]) -> Iterator[Problem]:
     """Reports an array that the task writes to, if it is in shared memory or overlaps another that the task reads.
 
-    Each array is pickled by itself, so its copy shares memory with nothing.
+    Each array is pickled by itself, so its copy shares memory with nothing. Only a mapped file stays shared.
     """
-    array = read.path.obj
-    if arrays.shares_memory(array):
-        if arrays.reduce_mapped_file(array) is None:  # a mapped file does stay shared
-            message = f"`{writer}` writes to `{read.name}`, which is in shared memory only in the kernel"
+    writer, name = name_of(read.holder), read.key
+    if arrays.shares_memory(read.obj):
+        if arrays.reduce_mapped_file(read.obj) is None:
+            message = f"`{writer}` writes to `{name}`, which is in shared memory only in the kernel"
             advice = f"keep the shared buffer in a global, and make the array from it inside `{writer}`"
-            yield _problem(call, read, message, f"each worker gets a private copy of `{read.name}`", advice)
-        return
-    for other in views:
-        if other.path.obj is not array and overlap(array, other.path.obj):
-            message = f"in a worker, `{other.name}` will not show what `{writer}` writes to `{read.name}`"
-            note = "they are views of one array, and arrive as separate arrays"
-            advice = "keep one of them in a global, and take the other from it in the task"
-            yield _problem(call, read, message, note, advice)
+            yield Problem("NB312", message, read.words(), [f"each worker gets a private copy of `{name}`"], advice)
+    elif others := [other.key for other in views if other.obj is not read.obj and overlap(read.obj, other.obj)]:
+        message = f"in a worker, `{others[0]}` will not show what `{writer}` writes to `{name}`"
+        advice = "keep one of them in a global, and take the other from it in the task"
+        yield Problem("NB312", message, read.words(), ["they are views of one array, and arrive apart"], advice)
 
 
 def overlap(first: Any, second: Any) -> bool:
@@ -76,26 +69,9 @@ def overlap(first: Any, second: Any) -> bool:
         return True
 
 
-def _lost_attributes(call: CheckedCall, read: GlobalRead, reader: FunctionType) -> Iterator[Problem]:
-    """Reports each attribute that the global's pickle leaves out, and that `reader` reads and does not set."""
-    for attribute in sorted(left_out_of_pickle(read.path.obj)):
-        is_read = any(lookup.path[:2] == (read.name, attribute) for lookup in lookups_of(reader.__code__))
-        if is_read and attribute not in changes(reader.__code__).attributes:
-            message = f"`{call.namer.name(reader)}` reads `{read.name}.{attribute}`, which will not reach workers"
-            note = f"a pickle of a {type(read.path.obj).__name__} leaves it out"
-            yield _problem(call, read, message, note, "keep it in a variable of its own, and read that instead")
-
-
 def left_out_of_pickle(value: Any) -> set[str]:
-    """The attributes that it has, and that its copy will not."""
-    cls = type(value)
-    package = str(cls.__module__).partition(".")[0]
-    if package == "pandas" and cls.__name__ in ("DataFrame", "Series"):
-        return {name for name in attributes(value) if not name.startswith("_")}
-    if package == "torch" and issubclass(cls, sys.modules["torch"].Tensor):
-        return {"grad"} if value.is_leaf and value.grad is not None else set()
-    return set()
-
-
-def _problem(call: CheckedCall, read: GlobalRead, message: str, note: str, advice: str) -> Problem:
-    return Problem("NB312", (read.name,), message, call.namer.parts(read.path), (note,), advice)
+    """The attributes that it has, and that its copy will not. A subclass may have its own way to keep them."""
+    if str(type(value).__module__).partition(".")[0] == "pandas" and type(value).__name__ in ("DataFrame", "Series"):
+        return {name for name in vars(value) if not name.startswith("_")}
+    is_tensor = has_class(value, r"torch\.Tensor$") and not is_users_own(value)
+    return {"grad"} if is_tensor and value.is_leaf and value.grad is not None else set()

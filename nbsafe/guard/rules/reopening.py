@@ -15,20 +15,19 @@ cell comes second.
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
-import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from nbsafe.definitions.source.cell import Cell
 from nbsafe.definitions.source.effects import Effect, dotted_name, effects_in
 from nbsafe.definitions.source.statements import SCOPES
 from nbsafe.diagnostics.wording import SETUP_CELL, code_block, listed, quoted
 from nbsafe.guard.checked_call import CheckedCall
-from nbsafe.guard.objects import class_attribute, is_users_own, notebook, own_name
-from nbsafe.guard.rules import kinds
+from nbsafe.guard.objects import class_attribute, is_users_own, name_of, notebook, own_name
 from nbsafe.guard.rules.advice import advice_to_bring_setup, cell_name
+from nbsafe.guard.rules.kinds import HANDLES, Kind, kind_of
 from nbsafe.guard.sources import CellLine
+from nbsafe.guard.walk.paths import Visit
 
 # Only calls that are known to be safe to repeat are copied. A bare `set` or `add` may well write to a database.
 _CONFIGURING_METHOD = re.compile(
@@ -36,193 +35,142 @@ _CONFIGURING_METHOD = re.compile(
     r"|connect|configure|login|mount|seek|starttls|cwd"
 )
 _CONFIGURING_SQL = re.compile(r"(?i)\s*(pragma|set|use|attach|load|create\s+temp)")
-_NOT_WORTH_A_MENTION = ("commit", "close", "flush")
+_NOT_WORTH_A_MENTION = ("commit", "close", "flush", "print")
 
 
-class _NeededLine(NamedTuple):
-    place: CellLine
-    source: str
+def advice_for(call: CheckedCall, visit: Visit, kind: Kind) -> tuple[str, list[str]]:
+    """The help for an object of this kind, which depends on what holds it; and notes to read beforehand.
+
+    An attribute of the user's own object is to be taken off it. For a global that each worker can open for itself, the
+    help shows the notebook's lines that open it. Anything else gets the kind's general advice.
+    """
+    named = next(each for each in visit.upwards() if each.step not in ("item", "hidden"))
+    if named.step == "attribute" and is_users_own(named.holder):
+        return f"take it off the object; {kind.advice}", []
+    can_reopen = named.is_global and kind in (*HANDLES, Kind.OTHER)
+    return (can_reopen and _advice_to_reopen(call, named.key)) or (kind.advice, [])
 
 
-class Reopening:
-    """The lines that open and configure one global. It is false if the cells do not show them.
+def _advice_to_reopen(call: CheckedCall, name: str) -> tuple[str, list[str]] | None:
+    """The help and notes for one global. None if the cells do not show the lines that open it.
 
     Of the top-level statements that have run, it takes the last that bound the name, those that bound the handles
     which that one uses, and the later ones that configure any of these.
     """
+    statements = {node: CellLine(cell, node.lineno) for cell in call.sources.cells for node in _flat(cell.tree.body)}
+    ran = [node for node, place in statements.items() if call.has_run(place)]
 
-    def __init__(self, call: CheckedCall, name: str) -> None:
-        self._call, self._name = call, name
-        self._statements = [(place, node) for place, node in _top_level(call) if call.has_run(place)]
-        self._lines: dict[int, _NeededLine] = {}  # by their position among the statements
-        self._left_out: list[CellLine] = []
-        self._helpers: list[str] = []  # the user's own functions that those lines call
-        self._names: set[str] = set()  # the variables that those lines bind
-        self._is_imported = False
-        self._is_known = self._add_binding(name, len(self._statements))
-        if self._is_known:
-            self._add_configuration()
+    # Going backwards: the statements that open it.
+    needed: dict[ast.stmt, str] = {}  # each with the text to show
+    wanted, names = {name}, set()
+    for node in reversed(ran):
+        for bound in wanted & _names(node, ast.Store):
+            if not (source := _as_plain_binding(node, bound)):
+                return None
+            needed[node] = source
+            names.add(bound)
+            wanted = wanted - {bound} | set(filter(_is_handle, _names(ast.parse(source).body[0], ast.Load)))
+    if wanted:
+        return None
+    used = sorted({each for node in needed for each in _names(node, ast.Load)} & notebook().keys())
+    is_imported = any(isinstance(node, ast.ImportFrom) for node in needed)
 
-    def __bool__(self) -> bool:
-        return self._is_known
+    # Going forwards: those that configure it, and those that may but are not safe to copy.
+    left_out = []
+    for node in ran[min(map(ran.index, needed)) :]:
+        if node in needed or isinstance(node, ast.With) or names.isdisjoint(_names(node, ast.Load)):
+            continue
+        effects, bound_here = list(effects_in(node)), _names(node, ast.Store)
+        if isinstance(getattr(node, "value", None), ast.Attribute) and bound_here and all(map(_is_handle, bound_here)):
+            names |= bound_here  # as in `hypot = LIBM.hypot`, through which it may be configured
+            needed[node] = ast.unparse(node)
+        elif effects and not hasattr(node, "body") and all(_configures(each, names, is_imported) for each in effects):
+            needed[node] = ast.unparse(node)
+        elif any(effect.kind != "name" and effect.names[-1] not in _NOT_WORTH_A_MENTION for effect in effects):
+            left_out.append(statements[node])
 
-    @property
-    def lines(self) -> list[_NeededLine]:
-        return [self._lines[position] for position in sorted(self._lines)]
-
-    def _add_binding(self, name: str, before: int) -> bool:
-        """Adds the last statement before this position to bind `name`, and those for the handles that it is made from.
-
-        False if one of them cannot be found, or cannot stand alone.
-        """
-        positions = [index for index, (_, node) in enumerate(self._statements[:before]) if name in _binds(node)]
-        if not positions or (line := _as_plain_binding(*self._statements[positions[-1]], name)) is None:
-            return False
-        position, binding = positions[-1], ast.parse(line.source).body[0]
-        self._lines[position] = line
-        self._names.add(name)
-        self._is_imported |= isinstance(binding, ast.ImportFrom)
-        for used in sorted(_reads(binding) & notebook().keys()):
-            value = notebook()[used]
-            if own_name(value) and is_users_own(value):
-                self._helpers.append(used)
-            elif kinds.is_handle(value) and not self._add_binding(used, position):
-                return False
-        return True
-
-    def _add_configuration(self) -> None:
-        """Adds the later statements that configure those objects, and notes the others that may."""
-        for position in range(min(self._lines) + 1, len(self._statements)):
-            place, node = self._statements[position]
-            if position in self._lines or isinstance(node, (*SCOPES, ast.With)) or self._names.isdisjoint(_reads(node)):
-                continue
-            effects = list(effects_in(node))
-            if self._is_alias(node):  # as in `hypot = LIBM.hypot`, through which it may be configured
-                self._names |= _binds(node)
-            elif not (effects and all(map(self._configures, effects)) and not hasattr(node, "body")):
-                # It does more than configure, or is a loop or a branch, so it is not copied. But it may matter.
-                if any(
-                    effect.kind != "name" and effect.names[-1] not in (*_NOT_WORTH_A_MENTION, "print")
-                    for effect in effects
-                ):
-                    self._left_out.append(place)
-                continue
-            self._lines[position] = _NeededLine(place, source_of(place.cell, node))
-
-    def _is_alias(self, node: ast.stmt) -> bool:
-        if not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Attribute) and _binds(node)):
-            return False
-        return all(kinds.is_handle(notebook().get(name)) for name in _binds(node))
-
-    def _configures(self, effect: Effect) -> bool:
-        """Whether an effect sets up one of these objects, and so is both needed and safe to repeat in each worker.
-
-        True for an assignment and for `conn.execute("pragma ...")`; false for `conn.execute("insert ...")`.
-        """
-        if effect.names[0] not in self._names or effect.kind == "name":
-            return False
-        if not isinstance(effect.node, ast.Call) or effect.kind != "call":
-            return True
-        *owner, method = effect.names
-        match effect.node.args:
-            case [ast.Constant(value=str(sql)), *_] if method == "execute":
-                return bool(_CONFIGURING_SQL.match(sql))
-        is_on_a_part = len(owner) > 1 and effect.changed is not None  # `session.headers.update(...)`
-        return is_on_a_part or self._is_imported or bool(_CONFIGURING_METHOD.fullmatch(method))
-
-    def notes(self) -> list[str]:
-        """What the user must check before copying the lines."""
-        notes = []
-        if self._helpers:  # one that opens a database often creates or empties its tables too
-            helpers = quoted(self._helpers)
-            notes.append(f"it comes from {helpers}, so first take out of that whatever must not run in every worker")
-        if self._left_out:
-            lines = listed(map(str, self._left_out))
-            notes.append(f"it is also used in {lines}; copy such a line only if it configures `{self._name}`")
-        return notes
-
-    def advice(self) -> str:
-        """The help: the lines, where to put them, and what to do first."""
-        call, lines = self._call, self.lines
-        block = code_block(line.source for line in lines)
-        last = lines[-1].place
-        if self._is_imported:  # each worker has one already, so configuring it in each task would add up
-            return f"move only these lines to {SETUP_CELL}{advice_to_bring_setup(call)}:{block}"
-        readers = [read.reader for read in call.found.reads if read.name in self._names and read.reader]
-        functions = quoted(map(call.namer.name, readers)) or "the task"
-        verb = "open" if any(kinds.is_handle(notebook().get(name)) for name in self._names) else "make"
-        advice = f"{self._commit_first()}{verb} it inside the task: begin {functions} with{block}"
-        # A forked `Process` runs no set-up cell, and a line in the running cell would bind the name again after it.
-        if call.route.inherited or any(line.place.cell is call.sources.current for line in lines):
-            return advice
-        where = f"{SETUP_CELL}, below {cell_name(last)}{advice_to_bring_setup(call)}"
-        return f"{advice}or, to {verb} it once in each worker, copy only those lines to {where}"
-
-    def _commit_first(self) -> str:
-        """The start of the help, if a connection may have uncommitted changes; otherwise "".
-
-        The line must go into the cell too, or the rows would be uncommitted again after a restart.
-        """
-        connection = next(
-            (name for name in sorted(self._names) if kinds.may_have_uncommitted(notebook().get(name))), None
+    notes = []
+    # A function that opens a database often creates or empties its tables too.
+    if helpers := quoted(each for each in used if own_name(notebook()[each]) and is_users_own(notebook()[each])):
+        notes.append(f"it comes from {helpers}, so first take out of that whatever must not run in every worker")
+    if left_out:
+        notes.append(
+            f"it is also used in {listed(map(str, left_out))}; copy such a line only if it configures `{name}`"
         )
-        if connection is None:
-            return ""
-        where = f", and add that line below {self._left_out[-1]}" if self._left_out else ""
-        return f"first run `{connection}.commit()`{where}, or workers will lack the latest rows; then "
+    block, last = code_block(needed[node] for node in ran if node in needed), statements[max(needed, key=ran.index)]
+    if is_imported:  # each worker has one already, so configuring it in each task would add up
+        return f"move only these lines to {SETUP_CELL}{advice_to_bring_setup(call)}:{block}", notes
+    readers = quoted(name_of(read.holder) for read in call.found.reads if read.key in names) or "the task"
+    advice = f"{_commit_first(names, left_out)}open it inside the task: begin {readers} with{block}"
+    # A forked `Process` runs no set-up cell, and a line in the running cell would bind the name again after it.
+    if not call.route.inherited and last.cell is not call.sources.current:
+        where = f"{SETUP_CELL}, below {cell_name(last)}{advice_to_bring_setup(call)}"
+        advice += f"or, to open it once in each worker, copy only those lines to {where}"
+    return advice, notes
 
 
-def _top_level(call: CheckedCall) -> Iterator[tuple[CellLine, ast.stmt]]:
-    """The statements of all the cells, in order. A `with` is followed by those in its body."""
-    for cell in list(call.sources.cells):
-        pending = cell.tree.body[::-1]
-        while pending:
-            node = pending.pop()
-            yield CellLine(cell, node.lineno), node
-            if isinstance(node, ast.With):
-                pending += node.body[::-1]
+def _is_handle(name: str) -> bool:
+    """Whether the variable holds a connection, a file or a C library, or a cursor or function of one."""
+    return kind_of(notebook().get(name)) in (*HANDLES, Kind.ARCHIVE)
 
 
-def _header(node: ast.stmt) -> list[ast.AST]:
-    """Its nodes, leaving out the body of a `with`, which is listed by itself, and of a function or class."""
-    if isinstance(node, SCOPES):
-        return []
-    return [inner for part in (node.items if isinstance(node, ast.With) else [node]) for inner in ast.walk(part)]
+def _configures(effect: Effect, names: set[str], is_imported: bool) -> bool:
+    """Whether an effect sets up one of these variables, and so is both needed and safe to repeat in each worker.
 
-
-def _reads(node: ast.stmt) -> set[str]:
-    return {each.id for each in _header(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
-
-
-def _binds(node: ast.stmt) -> set[str]:
-    names = {each.id for each in _header(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    return names | {each.asname or each.name for each in _header(node) if isinstance(each, ast.alias)}
-
-
-def _as_plain_binding(place: CellLine, node: ast.stmt, name: str) -> _NeededLine | None:
-    """A statement that binds `name` and can stand alone. None if it is bound in a loop, a branch or the like.
-
-    `with open(PATH) as file:` becomes `file = open(PATH)`, and a `closing(...)` around the call is dropped.
+    True for an assignment and for `conn.execute("pragma ...")`; false for `conn.execute("insert ...")`.
     """
-    if isinstance(node, ast.Assign | ast.AnnAssign | ast.ImportFrom):
-        return _NeededLine(place, source_of(place.cell, node))
+    *owner, method = effect.names
+    if effect.names[0] not in names or effect.kind != "call":
+        return effect.names[0] in names and effect.kind != "name"
+    match effect.node:
+        case ast.Call(args=[ast.Constant(value=str(sql)), *_]) if method == "execute":
+            return bool(_CONFIGURING_SQL.match(sql))
+    is_on_a_part = len(owner) > 1 and effect.changed is not None  # `session.headers.update(...)`
+    return is_on_a_part or is_imported or bool(_CONFIGURING_METHOD.fullmatch(method))
+
+
+def _commit_first(names: set[str], left_out: list[CellLine]) -> str:
+    """The start of the help, if a connection may have uncommitted changes; otherwise "". Only SQLite's says for sure.
+
+    The line must go into the cell too, or the rows would be uncommitted again after a restart.
+    """
+    where = f", and add that line below {left_out[-1]}" if left_out else ""
+    for name in sorted(names):
+        connection = notebook().get(name)
+        with contextlib.suppress(Exception):  # it is closed
+            can_commit = kind_of(connection) is Kind.DATABASE and class_attribute(type(connection), "commit")
+            if can_commit and getattr(connection, "in_transaction", True):
+                return f"first run `{name}.commit()`{where}, or workers will lack the latest rows; then "
+    return ""
+
+
+def _flat(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """These statements, but for functions and classes. A `with` is followed by those in its body."""
+    for node in body:
+        if not isinstance(node, SCOPES):
+            yield node
+            yield from _flat(node.body) if isinstance(node, ast.With) else ()
+
+
+def _names(node: ast.stmt, context: type[ast.expr_context]) -> set[str]:
+    """The names that a statement reads, for `ast.Load`, or binds, for `ast.Store`. A `with`'s body does not count."""
+    nodes = [each for part in (node.items if isinstance(node, ast.With) else [node]) for each in ast.walk(part)]
+    imported = {each.asname or each.name for each in nodes if isinstance(each, ast.alias) and context is ast.Store}
+    return imported | {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
+
+
+def _as_plain_binding(node: ast.stmt, name: str) -> str:
+    """A statement that binds `name` and can stand alone. It is "" if that is bound in a loop, a branch or the like.
+
+    `with open(PATH) as file:` becomes `file = open(PATH)`, since files and connections are their own context managers.
+    One of the user's may give anything. A `closing(...)` around the call is dropped.
+    """
     for item in node.items if isinstance(node, ast.With) else ():
-        if item.optional_vars is not None and dotted_name(item.optional_vars) == (name,):
-            match item.context_expr:
-                case ast.Call(func=function, args=[opened]) if dotted_name(function)[-1:] == ("closing",):
-                    return _NeededLine(place, f"{name} = {ast.unparse(opened)}")
-                case ast.Call(func=function) as opened if class_attribute(type(notebook().get(name)), "__enter__"):
-                    # Files and connections are their own context managers. One of the user's may give anything.
-                    if not any(is_users_own(notebook().get(each)) for each in dotted_name(function)[:1]):
-                        return _NeededLine(place, f"{name} = {ast.unparse(opened)}")
-    return None
-
-
-def source_of(cell: Cell, node: ast.stmt) -> str:
-    """The statement as the user wrote it; or, if it shares its lines with another, as Python would write it."""
-    written = textwrap.dedent("\n".join(cell.lines[node.lineno - 1 : node.end_lineno]))
-    try:
-        is_alone = ast.dump(ast.parse(written)) == ast.dump(ast.Module([node], []))
-    except SyntaxError:
-        is_alone = False
-    return written if is_alone else ast.unparse(node)
+        match item:
+            case ast.withitem(ast.Call(function, arguments) as opened, ast.Name(bound)) if bound == name:
+                if dotted_name(function)[-1:] == ("closing",):
+                    return f"{name} = {ast.unparse(arguments[0])}"
+                is_own = any(is_users_own(notebook().get(each)) for each in dotted_name(function)[:1])
+                if class_attribute(type(notebook().get(name)), "__enter__") and not is_own:
+                    return f"{name} = {ast.unparse(opened)}"
+    return ast.unparse(node) if isinstance(node, ast.Assign | ast.AnnAssign | ast.ImportFrom) else ""

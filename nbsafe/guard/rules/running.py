@@ -1,7 +1,7 @@
-"""Says which rules run when, and runs them so that a fault in one does not stop the others.
+"""Chooses the rules that concern a call, and runs them so that a fault in one does not stop the others.
 
-Before a call, `guard.py` runs `FAILURES` and `DIFFERENCES`; then `HAZARDS`, unless workers will fail to load the task;
-then `NOTES`, if there is no warning. After a failure it runs `FAILURES` alone.
+A call is looked at only by the rules for what the walk has found in it. So a plain portable task in a spawned pool runs
+almost none.
 
 Some codes are not listed. NB201, NB202 and `nb105.explain` word a failure that an adapter has reported. NB310 and NB401
 need more than the first task, so `watch.py` runs them.
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from nbsafe.definitions.source.effects import ENVIRONMENT
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.rules import nb101_notebook_definition as nb101
 from nbsafe.guard.rules import nb102_nameless_definition as nb102
@@ -32,37 +33,41 @@ from nbsafe.hooks.faults import surviving
 
 Rule = Callable[[CheckedCall], Iterable[Problem]]
 
-# The task will not get to the worker.
-OBSTACLES: tuple[Rule, ...] = (nb101.check, nb102.check, nb103.check, nb104.check)
-FAILURES: tuple[Rule, ...] = (*OBSTACLES, nb105.not_importable, nb301.check)
-# It will run, but not as it does in the kernel.
-DIFFERENCES: tuple[Rule, ...] = (
-    nb304.check,
-    nb305.check,
-    nb302.check,
-    nb303.check,
-    nb303.environment_changed,
-    nb306.check,
-    nb312.check,
-    nb314.check,
-)
-# The same, but these cost more or keep count, so they are run only for a task that workers will get to run.
-HAZARDS: tuple[Rule, ...] = (nb101.named_in_text, nb306.environment_stays, nb311.check, nb313.check)
-NOTES: tuple[Rule, ...] = (nb402.check,)
-# For `%portable check` and `assume_spawn`, where there are no running workers to compare with.
-IN_A_NEW_PROCESS: tuple[Rule, ...] = (
-    *OBSTACLES,
-    nb105.not_importable,
-    nb304.check,
-    nb303.check,
-    nb306.check,
-    nb314.check,
-)
+
+def failures(call: CheckedCall) -> list[Problem]:
+    """The reasons why the task may not get to its worker."""
+    return _run(
+        call,
+        (call.found.obstacles, [nb101.check, nb102.check, nb103.check, nb104.check]),
+        # Forked workers and those of a cluster have other ways to get a module.
+        (call.found.imports and call.route.start_method in ("spawn", "forkserver"), [nb105.not_importable]),
+        (call.is_forked, [nb301.check]),
+    )
 
 
-def run(rules: Iterable[Rule], call: CheckedCall) -> list[Problem]:
+def differences(call: CheckedCall) -> list[Problem]:
+    """The ways in which the task will run, but not as it does in the kernel."""
+    found, is_task = call.found, "initializer" not in call.objects
+    return _run(
+        call,
+        (found.compiled, [nb304.check]),
+        (call.pool.initializer.setters, [nb305.check]),
+        (found.modules, [nb302.check, nb303.check]),
+        (found.names & ENVIRONMENT, [nb303.environment_changed, nb306.environment_stays]),
+        # A forked worker has inherited the options, and has the kernel's very objects.
+        (found.modules and not (call.is_forked or call.settings_follow), [nb306.check]),
+        (found.instances and found.has_portable and not call.is_forked, [nb312.check]),
+        (call.setup_source, [nb314.check]),
+        (is_task, [nb101.named_in_text]),
+        (is_task and call.is_forked, [nb311.check, nb313.check]),
+        (found.sizes and not call.route.starts_process, [nb402.check]),
+    )
+
+
+def _run(call: CheckedCall, *table: tuple[object, list[Rule]]) -> list[Problem]:
+    """Runs the rules of each row whose condition is true."""
     problems: list[Problem] = []
-    for rule in rules:
+    for rule in (rule for applies, rules in table if applies for rule in rules):
         with surviving(f"checking {call.route.call}"):
             problems.extend(rule(call))
     return problems

@@ -1,4 +1,4 @@
-"""Lists the parts of one object, each with the step that leads to it.
+"""Lists the parts of one object, each as a visit that knows the step to it.
 
 Numbers and short strings are left out, since nothing can be wrong with them.
 """
@@ -6,157 +6,96 @@ Numbers and short strings are left out, since nothing can be wrong with them.
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from types import FunctionType
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, islice, repeat
 from typing import Any, NamedTuple
 
-from nbsafe.guard.objects import ATOMS, CONTAINERS, attributes, class_attribute, is_a
-from nbsafe.guard.walk.paths import ObjectPath
+from nbsafe.definitions.parts import ATOMS, own_variables
+from nbsafe.guard.objects import class_attribute, is_a
+from nbsafe.guard.walk.paths import Visit
 
 LARGE_BYTES = 100_000
-_CLASS_MACHINERY = frozenset({"__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__module__"})
 _MANY = 100
 
 
 class WalkLimits(NamedTuple):
-    """How far a walk may go.
+    """How far a walk may go. What lies beyond a limit is skipped in silence."""
 
-    `objects` bounds the visits of the whole walk, `all_items` the items of all its built-in containers together, and
-    `depth` the steps from a root. What lies beyond a limit is skipped in silence.
-    """
-
-    objects: int
+    objects: int  # in the whole walk
     items: int  # of any one container
     alike: int  # of a long one whose items are all instances of one class
-    all_items: int
-    depth: int
 
 
 def _matters(value: Any) -> bool:
     """Whether a value is worth a visit. Of the atoms only a long string or bytes is, for its size (NB402)."""
-    cls = type(value)
-    return cls not in ATOMS or (cls in (str, bytes, bytearray) and len(value) > LARGE_BYTES)
+    return type(value) not in ATOMS or (type(value) in (str, bytes) and len(value) > LARGE_BYTES)
 
 
-def _worth_walking(values: list[Any], limits: WalkLimits) -> int:
-    """How many of a container's first values to look at.
-
-    Of a long one that is none if it is plain data, and a few if all its values are of one class. The loops here run in
-    C, so a long container takes no step of Python for each value.
-    """
-    if len(values) < _MANY:
-        return len(values)
-    classes = set(map(type, values))
-    if classes <= ATOMS:
-        return 0
-    if classes <= CONTAINERS:  # a table, if its rows hold only numbers and strings
-        is_table = max(map(len, values)) < _MANY and ATOMS.issuperset(map(type, gc.get_referents(*values)))
-        return 0 if is_table else len(values)
-    return limits.alike if len(classes) == 1 else len(values)
-
-
-def items(path: ObjectPath, values: Iterable[Any], limits: WalkLimits) -> Iterator[ObjectPath]:
+def of_items(visit: Visit, values: Iterable[Any], keys: Iterable[object], limits: WalkLimits) -> list[Visit]:
+    """A container's first values. Of a long one that is none if it is plain data, and a few if they are all alike."""
     sample = list(islice(values, limits.items))
-    for index, value in enumerate(sample[: _worth_walking(sample, limits)]):
-        if _matters(value):
-            yield path.to(value, "item", index)
+    if len(sample) >= _MANY and ((classes := set(map(type, sample))) <= ATOMS or len(classes) == 1):
+        sample = sample[: limits.alike]
+    return [visit.to(value, "item", key) for value, key in zip(sample, keys, strict=False) if _matters(value)]
 
 
-def entries(path: ObjectPath, pairs: Iterable[tuple[Any, Any]], limits: WalkLimits) -> Iterator[ObjectPath]:
-    sample = list(islice(pairs, limits.items))
-    keys, values = [key for key, _ in sample], [value for _, value in sample]
-    for key, value in sample[: max(_worth_walking(keys, limits), _worth_walking(values, limits))]:
-        if type(key) not in ATOMS:
-            yield path.to(key, "key")
-        if _matters(value):
-            yield path.to(value, "item", key)
+def of_container(visit: Visit, limits: WalkLimits) -> list[Visit]:
+    """For a built-in container. A set's members and a dict's keys have no subscript."""
+    container = visit.obj
+    values = of_items(visit, container.values(), container, limits) if type(container) is dict else []
+    return values + of_items(visit, container, count() if type(container) in (list, tuple) else repeat(None), limits)
 
 
-def of_container(path: ObjectPath, limits: WalkLimits) -> Iterator[ObjectPath]:
-    container = path.obj
-    if type(container) is dict:
-        return entries(path, container.items(), limits)
-    if type(container) in (set, frozenset):
-        return (part._replace(step="key", key=None) for part in items(path, container, limits))
-    return items(path, container, limits)
-
-
-def of_attributes(path: ObjectPath, values: dict[Any, Any]) -> Iterator[ObjectPath]:
+def of_attributes(visit: Visit, values: Mapping[Any, Any]) -> Iterator[Visit]:
     for name, value in list(values.items()):
         if _matters(value):
-            is_name = type(name) is str and name.isidentifier()
-            yield path.to(value, "attribute" if is_name else "item", name)
+            yield visit.to(value, "attribute" if type(name) is str and name.isidentifier() else "item", name)
 
 
-def of_partial(path: ObjectPath) -> Iterator[ObjectPath]:
-    partial: functools.partial[Any] = path.obj
-    yield path.to(partial.func, "hidden")
-    yield from of_attributes(path, {"args": partial.args, "keywords": partial.keywords, **attributes(partial)})
-
-
-def of_reduction(path: ObjectPath, reduction: tuple[Any, ...], limits: WalkLimits) -> Iterator[ObjectPath]:
+def of_reduction(visit: Visit, reduction: tuple[Any, ...], limits: WalkLimits) -> Iterator[Visit]:
     """The parts of what `__reduce__` returned, under the names that the object has for them.
 
     That is a tuple of two to six: a callable, its arguments, the state, a list's items, a dict's items, and a function
     that sets the state. An argument that is also an attribute or a named tuple's field gets that name, if there are
     several arguments. The other arguments are hidden steps.
     """
+    obj = visit.obj
     padded: tuple[Any, ...] = (*reduction, None, None, None, None)
     maker, arguments, state, values, pairs, state_setter = padded[:6]
-    yield path.to(maker, "hidden")
-
-    obj = path.obj
-    names = {id(value): name for name, value in attributes(obj).items()} if len(arguments) > 1 else {}
-    if is_a(obj, tuple) and type(fields := class_attribute(type(obj), "_fields")) is tuple:  # a named tuple
-        names |= dict(zip(map(id, tuple.__iter__(obj)), fields, strict=False))
-    for argument in filter(_matters, arguments[: limits.items]):
-        name = names.get(id(argument))
-        yield path.to(argument, "attribute" if name else "hidden", name)
+    names = {id(value): name for name, value in own_variables(obj).items()} if len(arguments) > 1 else {}
+    if is_a(obj, tuple):
+        names.update(zip(map(id, tuple.__iter__(obj)), class_attribute(type(obj), "_fields") or (), strict=False))
+    for part in filter(_matters, [maker, *arguments[: limits.items], state_setter]):
+        yield visit.to(part, "attribute", names[id(part)]) if id(part) in names else visit.to(part)
 
     # An object with `__slots__` gives its state as a pair: its `__dict__` or None, and a dict of its slots.
     has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
-    for piece in (*(state if has_slots else [state]), state_setter):
-        if type(piece) is dict:
-            yield from of_attributes(path, piece)
-        elif _matters(piece):
-            yield path.to(piece, "hidden")
-    yield from items(path, values or (), limits)
-    yield from entries(path, pairs or (), limits)
+    for piece in filter(_matters, state if has_slots else [state]):
+        yield from of_attributes(visit, piece) if type(piece) is dict else [visit.to(piece)]
+    yield from of_items(visit, values or (), count(), limits)
+    entries = list(islice(pairs or (), limits.items))
+    yield from of_items(visit, (value for _, value in entries), (key for key, _ in entries), limits)
+    yield from of_items(visit, (key for key, _ in entries), repeat(None), limits)
 
 
-def of_function(path: ObjectPath) -> Iterator[ObjectPath]:
+def of_function(visit: Visit) -> list[Visit]:
     """Its closure, defaults and attributes; not its globals."""
-    function: FunctionType = path.obj
-    code = function.__code__
-    positional = code.co_varnames[: code.co_argcount]
-    named = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    function, code = visit.obj, visit.obj.__code__
+    named = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False))
     named |= function.__kwdefaults__ or {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet
             named[name] = cell.cell_contents
-    yield from (path.to(value, "name", name) for name, value in named.items() if _matters(value))
-    yield from of_attributes(path, vars(function))
+    held = [visit.to(value, "name", name) for name, value in named.items() if _matters(value)]
+    return [*held, *of_attributes(visit, vars(function))]
 
 
-def of_annotations(path: ObjectPath) -> Iterator[ObjectPath]:
-    with contextlib.suppress(Exception):  # from Python 3.14 they are evaluated only when asked for
-        yield from (path.to(value, "hidden") for value in path.obj.__annotations__.values() if _matters(value))
-
-
-def of_class(path: ObjectPath) -> Iterator[ObjectPath]:
-    return of_attributes(path, {name: value for name, value in vars(path.obj).items() if name not in _CLASS_MACHINERY})
-
-
-def wrapped_functions(path: ObjectPath) -> Iterator[ObjectPath]:
-    """What a property or a decorator runs."""
-    obj = path.obj
+def wrapped_functions(visit: Visit) -> list[Visit]:
+    """What a property, a static or class method, or a decorator runs."""
+    obj = visit.obj
+    inner = [own_variables(obj).get("__wrapped__"), own_variables(obj).get("func")]
     if is_a(obj, property):
-        inner: list[object] = [obj.fget, obj.fset]
+        inner = [obj.fget, obj.fset]
     elif is_a(obj, staticmethod) or is_a(obj, classmethod):
         inner = [obj.__func__]
-    else:
-        inner = [value for name, value in attributes(obj).items() if name in ("__wrapped__", "func")]
-    return (path.to(function, "hidden") for function in inner if function is not None)
+    return [visit.to(function) for function in inner if function is not None]

@@ -1,4 +1,4 @@
-"""Remembers what each pool's workers started with, so that the rules can tell when the kernel has moved on.
+"""Remembers, in the kernel, what each pool's workers started with. So the rules can tell when the kernel has moved on.
 
     PoolState               one for each pool
       InitializerEffects    what its initializer does in each worker
@@ -16,36 +16,23 @@ import multiprocessing.process
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FunctionType
 
+from nbsafe.definitions.parts import ATOMS, own_variables
 from nbsafe.definitions.source.bytecode import global_use, mentioned_names
 from nbsafe.definitions.source.effects import changes
-from nbsafe.guard.objects import (
-    ATOMS,
-    CONTAINERS,
-    attributes,
-    is_a,
-    is_notebook_function,
-    is_one_of,
-    is_user_module,
-    is_users_own,
-    module_name,
-    notebook,
-    user_modules,
-    variables,
-)
-from nbsafe.guard.sources import Sources
-from nbsafe.guard.walk.findings import INITIALIZERS, WalkFindings
-from nbsafe.guard.workers.assignments import changes_in
+from nbsafe.guard.objects import CONTAINERS, is_a, is_user_module, is_users_own, module_name, notebook, variables
+from nbsafe.guard.sources import CellLine, Sources
+from nbsafe.guard.walk.findings import WalkFindings
+from nbsafe.guard.walk.paths import INITIALIZERS, Visit
+from nbsafe.guard.workers.assignments import module_changes
 from nbsafe.guard.workers.files import modified
-from nbsafe.guard.workers.fingerprints import fingerprint, of_attributes, of_code
+from nbsafe.guard.workers.fingerprints import fingerprint, of_code, state_of
 from nbsafe.guard.workers.threads import KernelThreads
 
 _TOGETHER = 1.0  # seconds; workers that start closer to each other than this are taken to hold the same
-_DATA = ATOMS | CONTAINERS
+_DATA = frozenset(map(id, ATOMS | CONTAINERS))  # by id, since `in` could run a metaclass's `__hash__`
 
 
 def path_of_new_worker() -> list[str]:
@@ -53,26 +40,25 @@ def path_of_new_worker() -> list[str]:
 
     multiprocessing and loky take "" for the folder where the kernel started, not the present one.
     """
-    path = list(map(str, sys.path))
-    if "" in path:
-        path[path.index("")] = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
-    return list(map(os.path.abspath, path))
+    started_in: str = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
+    return [os.path.abspath(str(entry) or started_in) for entry in sys.path]
 
 
 class ModuleVersion:
     """A module's code and constants at one moment."""
 
-    def __init__(self, module: ModuleType) -> None:
-        contents = {name: value for name, value in attributes(module).items() if not name.startswith("__")}
-        self.spec = attributes(module).get("__spec__")  # `importlib.reload` makes a new one
+    def __init__(self, module: str) -> None:
+        namespace = vars(sys.modules[module])
+        contents = {name: value for name, value in list(namespace.items()) if not name.startswith("__")}
+        self.spec = namespace.get("__spec__")  # `importlib.reload` makes a new one
         self.file_time = modified(module)
-        self.data = {name: fingerprint(value) for name, value in contents.items() if is_one_of(value, _DATA)}
+        self.data = {name: fingerprint(value) for name, value in contents.items() if id(type(value)) in _DATA}
         self.code: dict[tuple[str, str], CodeType] = {}  # by the names of the class, or function, and of the method
         for name, value in contents.items():
-            is_own_class = is_a(value, type) and module_name(value) == module.__name__
-            for member, function in (attributes(value) if is_own_class else {"": value}).items():
-                function = attributes(function).get("__wrapped__", function)
-                if type(function) is FunctionType and function.__globals__ is vars(module):
+            is_own_class = is_a(value, type) and module_name(value) == module
+            for member, function in (vars(value) if is_own_class else {"": value}).items():
+                function = own_variables(function).get("__wrapped__", function)
+                if type(function) is FunctionType and function.__globals__ is namespace:
                     self.code[name, member] = function.__code__
 
     def was_edited_since(self, earlier: ModuleVersion) -> bool:
@@ -87,6 +73,11 @@ class ModuleVersion:
         return any(new is not old and of_code(new) != of_code(old) for new, old in pairs)
 
 
+def attribute_fingerprints(value: object) -> dict[str, int]:
+    """The fingerprint of each public attribute, for an instance of one of the user's classes. Else it is empty."""
+    return {name: fingerprint(each) for name, each in state_of(value).items()} if is_users_own(value) else {}
+
+
 class KernelAtFork:
     """What a worker that is forked at this moment inherits. It keeps none of the notebook's objects alive.
 
@@ -94,45 +85,28 @@ class KernelAtFork:
     also has the fingerprint of each module's attribute that some cell's source changes.
     """
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, own_modules: list[str]) -> None:
         values = variables()
         self.ids = {name: id(value) for name, value in values.items()}
         self.variables = {name: fingerprint(value) for name, value in values.items()}
-        self.attributes = {name: of_attributes(value) for name, value in values.items()}
-        changed = {change.target for change in changes_in(sources, user_modules())}
-        self.module_attributes = {target: fingerprint(target.value()) for target in changed}
-        self.threads = KernelThreads.now()
+        self.attributes = {name: attribute_fingerprints(value) for name, value in values.items()}
+        self.module_attributes = {each: fingerprint(each.value()) for each, _ in module_changes(sources, own_modules)}
+        self.threads = KernelThreads()
 
     def has_current(self, name: str) -> bool:
         """Whether the worker's variable is as the kernel's is."""
         return self.variables.get(name) == fingerprint(notebook().get(name))
 
 
-@dataclass
 class WorkerGroup:
-    """Workers that started together."""
+    """Workers that started together. `modules` has the user's own, as these workers imported them."""
 
-    modules: dict[str, ModuleVersion]  # the user's own, as these workers imported them
-    at_fork: KernelAtFork | None = None
-    started: float = field(default_factory=time.monotonic)
-    has_ended: list[Callable[[], bool]] = field(default_factory=list)  # for each worker whose adapter can tell
-    path: dict[str, None] = field(default_factory=lambda: dict.fromkeys(path_of_new_worker()))
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
-
-    @property
-    def is_running(self) -> bool:
-        """Whether any of these workers is alive. If no adapter can tell, they are taken to be."""
-        return not self.has_ended or not all(has_ended() for has_ended in self.has_ended)
+    def __init__(self, modules: dict[str, ModuleVersion], at_fork: KernelAtFork | None = None) -> None:
+        self.modules, self.at_fork, self.started = modules, at_fork, time.monotonic()
+        self.path, self.environment = set(path_of_new_worker()), dict(os.environ)
+        self.has_ended: list[Callable[[], bool]] = []  # for each worker whose adapter can tell
 
 
-class GlobalSetter(NamedTuple):
-    """A function that sets a global as each worker starts."""
-
-    function: FunctionType
-    has_own_copy: bool  # of the notebook's globals, which tasks do not share
-
-
-@dataclass
 class InitializerEffects:
     """What a pool's initializer, and the functions that it calls, may do in each worker.
 
@@ -143,47 +117,49 @@ class InitializerEffects:
             DB = sqlite3.connect(PATH)      # so the kernel's `DB` need not travel
     """
 
-    exists: bool = False
-    setters: dict[str, GlobalSetter] = field(default_factory=dict)  # by the globals that it assigns or changes in place
-    assigns: set[str] = field(default_factory=set)
-    reads: set[str] = field(default_factory=set)
-    mentions: set[str] = field(default_factory=set)  # every name and attribute in its code
+    def __init__(self) -> None:
+        self.exists = False
+        self.setters: dict[str, Visit] = {}  # its functions, by the globals that they assign or change in place
+        self.assigns: set[str] = set()
+        self.mentions: set[str] = set()  # every name and attribute in its code
 
     def learn(self, found: WalkFindings, objects: Mapping[str, object]) -> None:
-        """Takes note of the initializer among a call's objects, if there is one."""
-        for visit in found.functions:
-            if visit.path.root in INITIALIZERS and is_notebook_function(visit.obj):
-                code, setter = visit.obj.__code__, GlobalSetter(visit.obj, visit.way == "cloudpickle")
-                self.setters.update(dict.fromkeys(changes(code).changed, setter))
-                self.assigns.update(global_use(code).assigned)
-                self.reads.update(global_use(code).names)
-                self.mentions.update(mentioned_names(code))
-        # If the call has no task, all the code that was found is the initializer's, even that in the user's modules.
-        if INITIALIZERS.issuperset(objects):
-            self.mentions |= found.names
+        """Takes note of the initializer among a call's objects, if there is one. It keeps none of its arguments."""
         for label in INITIALIZERS & objects.keys():
             if not is_users_own(objects[label]):  # as in `initializer=np.random.seed`
                 self.mentions.add(str(getattr(objects[label], "__name__", "")))
+            for visit in (visit for visit in found.functions if visit.root == label):
+                code = visit.obj.__code__
+                self.mentions |= mentioned_names(code)
+                if visit.obj.__globals__ is notebook():
+                    self.setters.update(dict.fromkeys(changes(code).changed, Visit(visit.obj, label, way=visit.way)))
+                    self.assigns |= global_use(code).assigned
 
 
-@dataclass
 class PoolState:
     """What the guard remembers of one pool, from one call to the next."""
 
-    groups: list[WorkerGroup] = field(default_factory=list)  # oldest first
-    latest_modules: dict[str, ModuleVersion] = field(default_factory=dict)  # for workers that are about to start
-    initializer: InitializerEffects = field(default_factory=InitializerEffects)
-    has_had_tasks: bool = False
+    def __init__(self) -> None:
+        self.groups: list[WorkerGroup] = []  # oldest first
+        self.latest_modules: dict[str, ModuleVersion] = {}  # for workers that are about to start
+        self.initializer = InitializerEffects()
+        self.has_had_tasks = False
+        # The lines that made its latest checked call, and the name of that task. They are for a failure that a pool's
+        # own thread reports, when the notebook's stack no longer shows the call.
+        self.latest_sites: Sequence[CellLine] = ()
+        self.latest_task = ""
 
     def oldest(self) -> WorkerGroup | None:
-        """The running workers that are furthest behind the kernel. None if none has started yet."""
-        self.groups = [group for group in self.groups if group.is_running]
+        """The running workers that are furthest behind the kernel. None if none has started yet.
+
+        Workers are taken to be running if no adapter can tell.
+        """
+        self.groups = [each for each in self.groups if not (each.has_ended and all(ask() for ask in each.has_ended))]
         return self.groups[0] if self.groups else None
 
     def at_fork(self) -> KernelAtFork | None:
         """What the oldest running workers inherited. None if they were spawned, or will be forked only now."""
-        workers = self.oldest()
-        return workers.at_fork if workers else None
+        return workers.at_fork if (workers := self.oldest()) else None
 
     def is_inherited(self, name: str) -> bool:
         """For a forked pool: whether the variable holds the object that it held at the fork."""
@@ -200,16 +176,17 @@ class PoolState:
             if forked_from is None:
                 self.groups.append(WorkerGroup(dict(self.latest_modules)))
             else:
-                own = {name: ModuleVersion(each) for name, each in user_modules().items()}
-                self.groups.append(WorkerGroup(own, KernelAtFork(forked_from)))
+                own = list(filter(is_user_module, list(sys.modules)))
+                self.groups.append(
+                    WorkerGroup({name: ModuleVersion(name) for name in own}, KernelAtFork(forked_from, own))
+                )
         if has_ended:
             self.groups[-1].has_ended.append(has_ended)
 
     def forget_workers_if_outdated(self) -> bool:
         """Whether a module that the workers imported has been edited and reloaded. They are then forgotten."""
         theirs = workers.modules if (workers := self.oldest()) else {}
-        ours = {name: module for name in theirs if is_user_module(module := sys.modules.get(name))}
-        is_outdated = any(ModuleVersion(module).was_edited_since(theirs[name]) for name, module in ours.items())
+        is_outdated = any(ModuleVersion(name).was_edited_since(theirs[name]) for name in filter(is_user_module, theirs))
         if is_outdated:
             self.groups, self.latest_modules = [], {}
         return is_outdated

@@ -12,72 +12,53 @@ import re
 import sys
 import threading
 import time
-from typing import NamedTuple
+from pathlib import Path
 
-_THREADS = "/proc/self/task"
 _POLARS_WORKER = re.compile(r"polars-\d+")  # importing polars starts others, which no query waits for
 _GOMP_CODE = re.compile(r"(?m)^(\w+)-(\w+) r-xp .* (/.*/libgomp[^/]*)$")  # in `/proc/self/maps`
 _LONGEST_SPIN = 0.5  # seconds; OpenMP's threads spin for a moment after their work, and cannot be placed until then
 
 
-class KernelThreads(NamedTuple):
-    """The kernel's threads at one moment. What they belong to is looked up only when a task needs it."""
+class KernelThreads:
+    """The kernel's threads at this moment. What they belong to is looked up only when a task needs it."""
 
-    ids: frozenset[str]  # of those that Python did not start
-    jax_had_started: bool
-    numba_had_started_openmp: bool
-
-    @classmethod
-    def now(cls) -> KernelThreads:
-        ids: set[str] = set()
-        with contextlib.suppress(OSError):
-            ids = set(os.listdir(_THREADS)) - {str(each.native_id) for each in threading.enumerate()}
+    def __init__(self) -> None:
+        self._ids: set[str] = set()  # of those that Python did not start
         # Private: each public way to ask for JAX's backends starts them.
-        jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
-        return cls(frozenset(ids), bool(jax_backends), _numba_has_started_openmp())
+        self._started = {
+            "jax": bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)),
+            "numba": False,
+        }
+        with contextlib.suppress(OSError, KeyError, ValueError):  # not Linux; or numba has run no parallel code
+            self._ids = set(os.listdir("/proc/self/task")) - {str(each.native_id) for each in threading.enumerate()}
+            # On Linux numba's "omp" layer is GNU OpenMP, and numba ends a forked process that runs parallel code on it.
+            self._started["numba"] = sys.modules["numba"].threading_layer() == "omp"
 
-    def polars_had_started(self) -> bool:
-        """Whether one of these threads belongs to polars' pool, as its name shows."""
-        return any(_POLARS_WORKER.match(_read(f"{_THREADS}/{each}/comm")) for each in self.ids)
+    def had_started(self, package: str) -> bool:
+        """Whether JAX, numba or polars had started threads; or, for any other package, the GNU OpenMP that it runs on.
 
-    def openmp_had_started(self, package: str) -> bool:
-        """Whether one of these threads belongs to the GNU OpenMP that this package runs on.
-
-        Its threads have no names, but they wait inside its code. While any thread is still running, this waits for up
-        to `_LONGEST_SPIN` to see where it stops.
+        OpenMP's threads have no names, but they wait inside its code. That is the copy which the package's wheel
+        brings, or else any loaded copy. While a thread is still running, this waits a moment to see where it stops.
         """
-        code = _openmp_code(package)
+        if package in self._started:
+            return self._started[package]
+        if package == "polars":
+            return any(_POLARS_WORKER.match(_read(f"task/{each}/comm")) for each in self._ids)
+        copies = {file: range(int(a, 16), int(b, 16)) for a, b, file in _GOMP_CODE.findall(_read("maps"))}
+        folder = rf"/{'(sklearn|scikit_learn)' if package == 'sklearn' else package}(\.libs)?/"
+        code = [span for file, span in copies.items() if re.search(folder, file)] or list(copies.values())
         deadline = time.monotonic() + _LONGEST_SPIN
-        while code:
+        while True:
             # The last word is the address of a waiting thread's next instruction, or else "running".
-            places = [place for each in self.ids for place in _read(f"{_THREADS}/{each}/syscall").split()[-1:]]
-            if any(place.startswith("0x") and int(place, 16) in span for place in places for span in code):
-                return True
-            if "running" not in places or time.monotonic() > deadline:
-                break
+            places = [place for each in self._ids for place in _read(f"task/{each}/syscall").split()[-1:]]
+            is_waiting = any(place.startswith("0x") and int(place, 16) in span for place in places for span in code)
+            if is_waiting or not code or "running" not in places or time.monotonic() > deadline:
+                return is_waiting
             time.sleep(0.01)
-        return False
 
 
-def _numba_has_started_openmp() -> bool:
-    """On Linux numba's "omp" layer is GNU OpenMP, and numba ends a forked process that runs parallel code on it."""
-    if sys.platform == "linux" and "numba" in sys.modules:
-        with contextlib.suppress(ValueError, AttributeError):  # no parallel code has run yet
-            return bool(sys.modules["numba"].threading_layer() == "omp")
-    return False
-
-
-def _openmp_code(package: str) -> list[range]:
-    """The addresses of the copy of GNU OpenMP that the package's wheel brings, or else of every loaded copy."""
-    copies = {file: range(int(a, 16), int(b, 16)) for a, b, file in _GOMP_CODE.findall(_read("/proc/self/maps"))}
-    folders = (f"/{package}/", f"/{'scikit_learn' if package == 'sklearn' else package}.libs/")
-    own = [span for file, span in copies.items() if any(folder in file for folder in folders)]
-    return own or list(copies.values())
-
-
-def _read(path: str) -> str:
+def _read(name: str) -> str:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read()
+        return Path("/proc/self", name).read_text(encoding="utf-8", errors="replace")
     except OSError:  # the thread has ended, or this is not Linux
         return ""
