@@ -175,7 +175,7 @@ class Plan:
         made, candidate = recording.made(), recording.candidate
         if not makers.is_repeated(self._callees_of(recording)):  # it was recorded for its spelling alone
             return False
-        self._note(self._sources.place_of(candidate.code.filename, candidate.line))
+        self._note(self._sources.line_of(candidate.code.filename, candidate.line))
         if recording.is_published or id(made) in self._copied_classes:
             return False
         self._pending.append(made)
@@ -245,7 +245,7 @@ class Plan:
         if _is_notebook_code(obj):
             self._by_value.append(obj)
             if not is_instance(obj, type):
-                self._note(self._sources.place_of(obj.__code__.co_filename, obj.__code__.co_firstlineno))
+                self._note(self._sources.line_of(obj.__code__.co_filename, obj.__code__.co_firstlineno))
             elif id(obj) not in self._recordings_by_part:
                 self._note(self._sources.binding_of(obj.__name__))
 

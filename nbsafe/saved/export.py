@@ -108,7 +108,7 @@ class ExportNeeds(Needs):
         ]
         self.magics += map(ast.unparse, magics)
         # What a magic bound, as in `files = !ls`, is written as a value.
-        given: dict[Any, object] = dict.fromkeys(statements.names_bound_by(magics), ABSENT) | inputs_of(definition)
+        given: dict[Any, object] = dict.fromkeys(statements.bound_names(*magics), ABSENT) | inputs_of(definition)
         inputs = {name: self.value_of(name, value) for name, value in given.items() if name not in _ONLY_IN_IPYTHON}
         return Statement(edited(cell, [(magic, "pass") for magic in magics]), Usage(), inputs)
 

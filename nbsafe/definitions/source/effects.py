@@ -21,6 +21,7 @@ from nbsafe.definitions.source.statements import parse_quietly
 
 # The methods of built-in containers that are called as a statement to put something in.
 MUTATORS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault"})
+ENVIRONMENT = frozenset({"environ", "getenv"})  # code that mentions neither reads no environment variable
 
 
 class Effect(NamedTuple):
@@ -104,7 +105,7 @@ def environment_reads(code: CodeType) -> tuple[str, ...]:
     """The environment variables that a function looks up by a literal name, and does not set itself."""
     read: set[str] = set()
     written: set[str] = set()
-    for node in ast.walk(_source_of(code)) if {"environ", "getenv"} & mentioned_names(code) else ():
+    for node in ast.walk(_source_of(code)) if ENVIRONMENT & mentioned_names(code) else ():
         match node:
             case ast.Subscript(table, ast.Constant(str(name))) if ast.unparse(table).endswith("environ"):
                 (read if isinstance(node.ctx, ast.Load) else written).add(name)
