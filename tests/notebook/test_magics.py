@@ -39,10 +39,11 @@ def test_help(warm, line, said):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("check sqare", "'sqare' is not defined"),
+        ("check sqare", "`sqare` is not defined. Did you mean `square`?"),
         ("check square.nme", "raised AttributeError"),
         ("check square(", "raised SyntaxError"),
         ("chek square", "check EXPR"),
+        ("square", "Did you mean `%portable add square`?"),
     ],
 )
 def test_a_slip_of_the_keyboard_gets_one_line(warm, line, said):

@@ -16,6 +16,7 @@ from nbsafe.hooks.patches import Patches
 from nbsafe.notebook.cells import Cells
 from nbsafe.notebook.guarding import check_expression
 from nbsafe.notebook.recording import recorder
+from nbsafe.notebook.variables import not_defined
 
 _USAGE = (
     "add [NAME ...], auto, auto off, check EXPR, export FILE.py [NAME ...] [--force], clean [--dry-run] [--all], "
@@ -110,7 +111,9 @@ class PortableMagics(Magics):
             case ["check", *_]:
                 try:
                     check_expression(cells.shell, rest)
-                except (SyntaxError, NameError, AttributeError) as error:  # a slip gets one line, and no traceback
+                except NameError as error:  # a slip gets one line, and no traceback
+                    raise UsageError(not_defined(str(error.name), cells.origin)) from None
+                except (SyntaxError, AttributeError) as error:
                     raise UsageError(f"`{rest}` raised {type(error).__name__}: {error}") from None
             case ["debug", *words]:
                 return debugging.run_again(words)
@@ -120,6 +123,8 @@ class PortableMagics(Magics):
                 print(cleaning.clean(cells.origin, everything="--all" in words, dry_run="--dry-run" in words))
             case ["withdraw", *words]:
                 print(self._withdraw([f"In [{word}]" for word in dict.fromkeys(words)]))
+            case [name] if name in cells.origin.namespace:
+                raise UsageError(f"`{name}` is no command. Did you mean `%portable add {name}`?")
             case _:
                 raise UsageError(f"%portable does not take `{line.strip()}`. It takes nothing, or: {_USAGE}.")
         return None
