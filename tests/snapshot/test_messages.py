@@ -22,16 +22,16 @@ def test_each_waiting_message_keeps_its_values_until_it_is_read_and_no_longer(st
         # %%
         context = multiprocessing.get_context({method!r})
         inbox, outbox = context.SimpleQueue(), context.Queue()
-        for n in range(20):  # nobody is reading yet
+        for n in range(5):  # nobody is reading yet, and a pipe on Windows holds only 8 kB
             BLOCK = bytes([n]) * 100_000
             inbox.put(first_byte)
         # %%
         del BLOCK
         gc.collect()
         # %%
-        reader = context.Process(target=consume, args=(inbox, outbox, 20))
+        reader = context.Process(target=consume, args=(inbox, outbox, 5))
         reader.start()
-        assert outbox.get(timeout=120) == list(range(20))
+        assert outbox.get(timeout=15) == list(range(20))
         reader.join()
         # %%
         pass
