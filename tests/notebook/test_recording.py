@@ -65,6 +65,24 @@ def test_nothing_is_kept_alive_or_copied_if_it_is_large(notebook):
     assert notebook.value("alive, peak < 8_000_000") == ([False] * 4, True)
 
 
+def test_a_call_that_only_has_a_registrars_name_copies_nothing(notebook):
+    pytest.importorskip("numpy")
+    source = """
+        import numpy as np, tracemalloc
+        class Polygon: pass
+        def box(x): return Polygon()
+        xs, grid = np.ones(100_000), []
+        tracemalloc.start()
+        for i in range(50):
+            square = box(xs[i])
+            grid.append(square)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    """
+    notebook.run(source)
+    assert notebook.value("peak") < 8_000_000
+
+
 def test_a_list_of_long_strings_is_not_kept_alive(notebook):
     notebook.run("import sys\nTEXTS = [str(n) * 600_000 for n in range(10)]\nfirst = TEXTS[0]")
     before = notebook.value("sys.getrefcount(first)")

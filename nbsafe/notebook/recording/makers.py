@@ -14,9 +14,10 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
+import inspect
 import re
 from collections.abc import Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from nbsafe.definitions import registry
@@ -42,7 +43,6 @@ MAKERS = {
     "typing": _TYPING,
     "typing_extensions": _TYPING,
 }
-_ANY_MAKER = set().union(*MAKERS.values())
 _ACCESSORS = {
     f"register_{kind}_accessor" for kind in ("dataarray", "dataframe", "dataset", "datatree", "index", "series")
 }
@@ -74,6 +74,7 @@ REGISTRARS = {
     "yaml": {"add_constructor", "add_representer"},
 }
 _ANY_REGISTRAR = set().union(*REGISTRARS.values())
+_ANY_LISTED = _ANY_REGISTRAR.union(*MAKERS.values())
 # A name decides only whether to look for what the call kept, and to warn; never whether to make it again.
 _SUGGESTS = re.compile(r"register|overload|accessor|dispatch|^implements$")
 # What these register concerns the kernel alone, or is settled by the definition's own replay.
@@ -92,13 +93,21 @@ def may_define(statement: Any, origin: Origin) -> bool:
     name = callee_of(statement)
     if name is not None and _spelling(name, origin) == "type":  # with one argument it only looks a class up
         return not isinstance(statement, ast.Expr) and len(statement.value.args) == 3
-    return name is None or is_spelled_as_listed(statement, origin) or bool(_SUGGESTS.search(_spelling(name, origin)))
+    return name is None or _spelling(name, origin) in _ANY_LISTED or bool(_SUGGESTS.search(_spelling(name, origin)))
 
 
-def is_spelled_as_listed(statement: ast.stmt, origin: Origin) -> bool:
-    """Whether it is a `def`, `class` or `type`, or else calls something with the name of a maker or a registrar."""
-    name = callee_of(statement)
-    return name is None or _spelling(name, origin) in _ANY_MAKER or _spelling(name, origin) in _ANY_REGISTRAR
+def is_worth_recording(statement: ast.stmt, origin: Origin) -> bool:
+    """Whether it is a `def`, `class` or `type`, or may call a maker or a registrar. Shapely's `box` is neither.
+
+    This is for unmarked code, so no property is run. A callee that only one could give is judged by its spelling.
+    """
+    if (name := callee_of(statement)) is None:
+        return True
+    callee = origin.namespace.get(name[0])
+    for attribute in name[1:]:
+        callee = inspect.getattr_static(callee, attribute, None)
+    is_foreign = type(callee) is FunctionType and str(callee.__module__).partition(".")[0] not in MAKERS | REGISTRARS
+    return _spelling(name, origin) in _ANY_LISTED and not is_foreign
 
 
 def may_hand_over(statement: ast.stmt, origin: Origin, defined: set[str]) -> bool:

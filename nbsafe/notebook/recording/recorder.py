@@ -29,7 +29,7 @@ from nbsafe.definitions.source import statements
 from nbsafe.definitions.source.inputs import replace_sites
 from nbsafe.hooks.faults import surviving
 from nbsafe.notebook.recording.candidates import CellCode
-from nbsafe.notebook.recording.makers import is_spelled_as_listed
+from nbsafe.notebook.recording.makers import is_worth_recording
 from nbsafe.notebook.recording.unmarked import Recording
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Recorder:
             from nbsafe.notebook.recording.publishing import Witness  # it needs the picklers
 
             self.observer = Witness(candidate, self.code.origin.namespace, self.setup)
-        elif self._runs[index] <= _MOST_RUNS and is_spelled_as_listed(candidate.statement, self.code.origin):
+        elif self._runs[index] <= _MOST_RUNS and is_worth_recording(candidate.statement, self.code.origin):
             self.observer = Recording(candidate, self._recordings)
 
     def finish(self, made: T) -> T:
