@@ -41,6 +41,7 @@ def test_help(warm, line, said):
     [
         ("check sqare", "`sqare` is not defined. Did you mean `square`?"),
         ("check square.nme", "raised AttributeError"),
+        ("check (lambda: (n := n + 1))()", "raised UnboundLocalError"),
         ("check square(", "raised SyntaxError"),
         ("chek square", "check EXPR"),
         ("square", "Did you mean `%portable add square`?"),

@@ -111,9 +111,9 @@ class PortableMagics(Magics):
             case ["check", *_]:
                 try:
                     check_expression(cells.shell, rest)
-                except NameError as error:  # a slip gets one line, and no traceback
-                    raise UsageError(not_defined(str(error.name), cells.origin)) from None
-                except (SyntaxError, AttributeError) as error:
+                except (NameError, SyntaxError, AttributeError) as error:  # a slip gets one line, and no traceback
+                    if type(error) is NameError and error.name:
+                        raise UsageError(not_defined(error.name, cells.origin)) from None
                     raise UsageError(f"`{rest}` raised {type(error).__name__}: {error}") from None
             case ["debug", *words]:
                 return debugging.run_again(words)
