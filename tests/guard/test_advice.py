@@ -79,3 +79,20 @@ def test_a_change_that_is_not_safe_to_repeat_is_pointed_out(notebook, change, ca
     notebook.run(f"sys.modules.pop('stages', None)\nimport stages\nstages.{change}")
     [warning] = notebook.attempt("with spawn.Pool(1) as pool:\n    pool.apply(stages.read)").diagnostics
     assert [caution in note for note in warning["notes"][1:]] == ([True] if caution else [])
+
+
+@pytest.mark.parametrize(
+    ("body", "codes"),
+    [
+        ("trainer.rate = knobs.rate\n    return trainer.rate", ["NB303"]),
+        ("knobs.rate = 2\n    return knobs.read()", []),
+        ("knobs.set_rate(2)\n    return knobs.rate", []),
+    ],
+)
+def test_a_change_to_a_module_is_no_matter_only_if_the_task_makes_it_too(notebook, body, codes):
+    module = "rate = 1\ndef set_rate(new):\n    global rate\n    rate = new\ndef read():\n    return rate"
+    notebook.run(f"Path('knobs.py').write_text({module!r})\n__import__('importlib').invalidate_caches()")
+    notebook.run("sys.modules.pop('knobs', None)\nimport knobs, types\nknobs.rate = 2")
+    notebook.portable(f"def task(trainer):\n    {body}")
+    result = notebook.attempt("with spawn.Pool(1) as pool:\n    print(pool.apply(task, [types.SimpleNamespace()]))")
+    assert ([each["code"] for each in result.diagnostics], result.stdout) == (codes, "1\n" if codes else "2\n")

@@ -18,10 +18,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from nbsafe.definitions.source.effects import environment_reads
+from nbsafe.definitions.source.effects import changes, environment_reads
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import MISSING, is_user_module
 from nbsafe.guard.rules.advice import advice_for_new_pool, advice_to_mark_task, advice_to_move
+from nbsafe.guard.sources import CellLine
 from nbsafe.guard.walk.paths import Visit
 from nbsafe.guard.workers import files
 from nbsafe.guard.workers.assignments import PASSED_ON, CellEffect, ModuleAttribute, module_changes
@@ -39,10 +40,12 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     """
     if not call.found.functions or PASSED_ON.issuperset(call.found.modules):
         return
-    changes = module_changes(call.sources, call.found.modules)
-    for target, cause in {target: cause for target, cause in changes if call.has_run(cause.place)}.items():
+    found = module_changes(call.sources, call.found.modules)
+    for target, cause in {target: cause for target, cause in found if call.has_run(cause.place)}.items():
         visit = _read_of(call, target)
-        if visit is None or not _workers_differ(call, target, cause) or _workers_make_it_too(call, target, cause):
+        if visit is None or not _workers_differ(call, target, cause):
+            continue
+        if _workers_make_it_too(call, target, cause, {each.place for other, each in found if other == target}):
             continue
         notes, advice = [f"it was changed in {cause.place}, after these workers had started"], advice_for_new_pool(call)
         if not call.is_forked:
@@ -90,14 +93,19 @@ def _workers_differ(call: CheckedCall, target: ModuleAttribute, cause: CellEffec
     return fingerprint(file.literals[target.attribute]) != fingerprint(value)
 
 
-def _workers_make_it_too(call: CheckedCall, target: ModuleAttribute, cause: CellEffect) -> bool:
-    """Whether a set-up cell, the initializer or the task itself makes the same change in each worker."""
-    member, written = target.attribute.rpartition(".")[2], call.found.writes()
+def _workers_make_it_too(call: CheckedCall, target: ModuleAttribute, cause: CellEffect, places: set[CellLine]) -> bool:
+    """Whether a set-up cell, the initializer or the task itself makes the same change in each worker.
+
+    The task does if it runs one of the `places` that make it, or a function of that module that writes the global.
+    """
+    member = target.attribute.rpartition(".")[2]
     words = {member, (cause.effect.changed or cause.effect.names)[-1]}
     in_setup = call.pool.initializer.mentions.union(re.findall(r"\w+", call.setup_source))
-    # An attribute of that name counts only in the notebook's code: in the module's, `self.RATE = RATE` is no change.
-    is_own_global = target in call.found.module_reads
-    return bool(words & in_setup) or member in (written.changed if is_own_global else written.attributes)
+    numbers = {(code.co_filename, line) for code in call.found.codes for _, _, line in code.co_lines() if line}
+    if words & in_setup or any(call.sources.line_of(*each) in places for each in numbers):
+        return True
+    in_module = [visit.obj for visit in call.found.functions if visit.obj.__globals__.get("__name__") == target.module]
+    return any(member in changes(function.__code__).changed for function in in_module)
 
 
 def environment_changed(call: CheckedCall) -> Iterator[Problem]:
