@@ -73,6 +73,26 @@ def test_an_object_that_never_ends():
     assert paths(Endless()) == []
 
 
+def test_a_chain_that_never_ends_is_not_followed_much_further_than_pickle_would():
+    made = []
+
+    class Link:
+        def __reduce__(self):
+            made.append(self)
+            return list, ([Link()],)
+
+    assert paths(Link(), thorough=True) == []
+    assert len(made) <= 1000
+
+
+def test_containers_that_hold_the_same_objects_count_towards_the_limit():
+    rows = [[min, ()] * 500 for _ in range(110)]
+    assert (paths([*rows[:90], [threading.Lock()]]), paths([[*rows[:60]], [*rows[60:], [threading.Lock()]]])) == (
+        ["args[0][90][0]"],
+        [],
+    )
+
+
 def test_the_objects_own_methods_are_not_called():
     assert paths(Counted()) == ["args[0].lock"]
     assert not Counted.calls

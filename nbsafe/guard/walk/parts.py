@@ -32,7 +32,7 @@ def _matters(value: Any) -> bool:
 
 
 def of_items(visit: Visit, values: Iterable[Any], keys: Iterable[object], limits: WalkLimits) -> list[Visit]:
-    """A container's first values. Of a long one that is none if it is plain data, and a few if they are all alike."""
+    """A container's first values. Of a long one that is only a few, if they are plain data or all alike."""
     sample = list(islice(values, limits.items))
     if len(sample) >= _MANY and ((classes := set(map(type, sample))) <= ATOMS or len(classes) == 1):
         sample = sample[: limits.alike]

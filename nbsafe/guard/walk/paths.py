@@ -52,10 +52,11 @@ class Visit(NamedTuple):
     way: Way = "pickle"
     used: bool = True  # False for what is sent only because its class is, such as a method that the task never calls
     in_global: str = ""  # the global of portable code that it is part of
+    depth: int = 0  # the steps from the root
 
     def to(self, obj: object, step: Step = "hidden", key: object = None) -> Visit:
         """The visit to a part of this object, which travels in the same way."""
-        return Visit(obj, key, step, self, self.way, self.used, self.in_global)
+        return Visit(obj, key, step, self, self.way, self.used, self.in_global, self.depth + 1)
 
     def by(self, way: Way) -> Visit:
         return self._replace(way=way)

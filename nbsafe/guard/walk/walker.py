@@ -49,6 +49,7 @@ MADE_FOR_FORK = "it was made for forked workers, and these workers are spawned"
 _BEFORE_A_CALL = parts.WalkLimits(objects=5_000, items=1_000, alike=50)
 _AFTER_A_FAILURE = parts.WalkLimits(objects=200_000, items=200_000, alike=200_000)
 _MOST_OBSTACLES = 50
+_DEEPEST = 1_000  # about where pickle itself gives up
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NOT_FOR_WORKERS = ("__repr__", "__str__", "__getstate__", "__reduce__", "__reduce_ex__", "__init_subclass__")
@@ -92,6 +93,7 @@ class _Walker:
         self.is_forked = route.start_method == "fork"
         self.found = WalkFindings()
         self.queue: deque[Visit] = deque()
+        self.items_left = 20 * limits.objects  # of all containers together, which may hold the same few objects
         self.seen: dict[tuple[int, Way], object] = {}  # it holds each object, so that no id is used twice
         # A member of a class or module counts as used only once some of the task's code mentions its name.
         self.mentioned: set[str] = set()
@@ -104,7 +106,9 @@ class _Walker:
         """
         obj, cls = visit.obj, type(visit.obj)
         if cls in ATOMS or cls in CONTAINERS:
-            self.add(parts.of_container(visit, self.limits) if cls in CONTAINERS else ())
+            items = parts.of_container(visit, self.limits) if cls in CONTAINERS and self.items_left > 0 else []
+            self.items_left -= len(items)
+            self.add(items)
             self.weigh(visit, sys.getsizeof(obj))
         elif visit.way in ("snapshot", "kept") and inspection.is_made_by_setup(obj):
             pass  # the worker has its own
@@ -129,9 +133,10 @@ class _Walker:
     # The queue.
 
     def add(self, visits: Iterable[Visit]) -> None:
-        """Queues those whose object has not come by that way before, as far as the limit allows."""
+        """Queues those whose object has not come by that way before, as far as the limits allow."""
         for visit in visits:
-            if (id(visit.obj), visit.way) not in self.seen and len(self.seen) < self.limits.objects:
+            is_in_reach = len(self.seen) < self.limits.objects and visit.depth < _DEEPEST
+            if is_in_reach and (id(visit.obj), visit.way) not in self.seen:
                 self.seen[id(visit.obj), visit.way] = visit.obj
                 self.queue.append(visit)
 
