@@ -18,6 +18,8 @@ EDITS = {
     "columns renamed": (frame, lambda table: table.rename(columns={"a": "b", "b": "a"})),
     "another index": (frame, lambda table: table.set_axis([5, 6])),
     "a set of pairs": (lambda: {(1, 2)}, lambda _: {(3, 4)}),
+    "one of 300 numbers": (lambda: [0] * 300, lambda row: [0, 1, *row[2:]]),
+    "the last of many short rows": (lambda: [[0] * 200] * 10, lambda rows: [*rows[:-1], [1] * 200]),
 }
 
 

@@ -91,12 +91,13 @@ class _Describer:
         return self.describe_array(value) if is_array(value) else self.describe_instance(value)
 
     def describe_items(self, size: int, items: Sequence[Any], keys: Iterable[Any] = ()) -> Description:
-        """A long run of numbers or strings is hashed whole. Of any other, some items are described one by one."""
-        some_keys = list(islice(keys, _SAMPLE))
-        if _SAMPLE < len(items) <= _ITEMS and self.bytes_left > 0 and ATOMS.issuperset(map(type, items)):
+        """A run of numbers or strings is hashed whole. Unless it is such a run and long, some items are described."""
+        whole, some_keys = None, list(islice(keys, _SAMPLE))
+        if len(items) <= _ITEMS and self.bytes_left > 0 and ATOMS.issuperset(map(type, items)):
             self.bytes_left -= 100 * len(items)
-            return (size, hash(tuple(items))), some_keys
-        return size, [*items[:: len(items) // _SAMPLE + 1], *some_keys]
+            whole = hash(tuple(items))
+        sample = items[:: len(items) // (_SAMPLE + 1) + 1] if whole is None or len(items) <= _SAMPLE else ()
+        return (size, whole), [*sample, *some_keys]
 
     def describe_array(self, array: Any) -> Description:
         # Every process sees a write to shared memory, so no worker is behind and no write is lost.
@@ -144,7 +145,7 @@ def state_of(value: object, with_private_containers: bool = False) -> dict[str, 
     The others, like a `cached_property`, are often caches, which fill without changing any result. With
     `with_private_containers`, a private dict, list or set counts too, unless "cache" is in its name.
     """
-    state = dict(own_variables(value))
+    state = {name: each for name, each in own_variables(value).items() if type(name) is str}
     for name, member in (item for base in type(value).__mro__[:-1] for item in vars(base).items()):
         if type(member) is MemberDescriptorType and is_users_own(value):
             with contextlib.suppress(AttributeError):  # the slot has not been set
