@@ -20,9 +20,10 @@ Each copy gives the same numbers, so a simulation has far fewer samples than it 
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections import Counter
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 from nbsafe.definitions.source.bytecode import nested_code
@@ -88,7 +89,7 @@ def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGe
     if "spawn" in found.names:
         # Every copy has the same next child, so `rng.spawn(1)` repeats where `rng.spawn(n)[i]` does not. Spawning does
         # not move a generator, so no worker sees it.
-        if not any(".spawn(1)" in inspect.getsource(code) for code in found.codes if "spawn" in code.co_names):
+        if not any(map(_spawns_one_child, found.codes)):
             return []
         with_globals = True
     shapes = Counter(map(_shape, visits))
@@ -102,6 +103,12 @@ def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGe
             key, is_for_all = (id(visit.obj), state_of(visit.obj).digest), in_global or visit.root == "dataset"
             copied.append(CopiedGenerator(visit.obj, key, is_for_all, problem))
     return copied
+
+
+def _spawns_one_child(code: CodeType) -> bool:
+    with contextlib.suppress(OSError):  # it has no source, as in a `%%time` cell
+        return "spawn" in code.co_names and ".spawn(1)" in inspect.getsource(code)
+    return False
 
 
 def _numpys_own_in_forked_process(call: CheckedCall) -> list[Visit]:
