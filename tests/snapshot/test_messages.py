@@ -74,3 +74,29 @@ def test_a_message_over_the_network_needs_no_file_of_the_senders(warm):
                 assert remote(eval, f"__import__('pickle').loads({message!r})()", {}) == 7
     """
     play(warm, notebook)
+
+
+def test_a_global_that_goes_back_to_an_earlier_value_between_messages(kernel):
+    kernel.portable("""
+        FAST, SLOW = [1], [2]
+        class Fit:
+            def run(self): return CONFIG, FAST, SLOW
+        class Score:
+            def run(self): return CONFIG, FAST, SLOW
+        def serve(jobs, answers):
+            for job in iter(jobs.get, None): answers.put(job.run()[0])
+    """)
+    kernel.run("""
+        import multiprocessing
+        context = multiprocessing.get_context("spawn")
+        jobs, answers = context.Queue(), context.Queue()
+        context.Process(target=serve, args=(jobs, answers), daemon=True).start()
+        def ask(job, config):
+            global CONFIG
+            CONFIG = config
+            jobs.put(job)
+            return answers.get()
+    """)
+    for first, second in [("FAST", "SLOW"), ("1", "2")]:
+        seen = kernel.value(f"[ask(Fit(), {first}), ask(Fit(), {first}), ask(Score(), {second}), ask(Fit(), {first})]")
+        assert seen == kernel.value(f"[{first}, {first}, {second}, {first}]")

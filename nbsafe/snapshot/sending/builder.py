@@ -272,6 +272,8 @@ class Builder:
             if key.startswith(GLOBAL) and records.size_of(self.nodes[group.key]) >= LARGE:
                 self._versions.large_names.add(key.removeprefix(GLOBAL))
         if text != version.text and self.delivery != PLAIN:
+            if version.text:  # if the value comes back, a kept snapshot of it would look older than this one
+                self._groups.on_change()
             version.text, version.since = text, time.monotonic_ns()
         owner = () if slot is None else (records.definition_key(slot.serial),)
         return Node(text, version.since, needs + owner, reaches, body)

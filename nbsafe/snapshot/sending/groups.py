@@ -131,7 +131,7 @@ class Groups:
     """All the groups for one kind of delivery. `on_change` is called when one is split or discarded."""
 
     def __init__(self, delivery: str, on_change: Callable[[], None]) -> None:
-        self.delivery, self._on_change = delivery, on_change
+        self.delivery, self.on_change = delivery, on_change
         self.owners: dict[int, Group] = {}  # by the id of each member
         self.all: set[Group] = set()
 
@@ -206,7 +206,7 @@ class Groups:
             if not group.root_ids.isdisjoint(walk.fenced) or len(walk.members) >= len(group.members):
                 group.root_ids.update(sole_entry)  # a cycle leads from here to everything
                 continue
-            self._on_change()
+            self.on_change()
             # The walk may have met more than members, since a reducer can give new objects each time.
             ids = sorted(filter(group.labels.__contains__, walk.members), key=group.labels.__getitem__)
             labels = {key: group.labels[key] for key in ids}
@@ -254,7 +254,7 @@ class Groups:
     def discard(self, groups: Iterable[Group]) -> None:
         """Forget these groups, and whatever links to them."""
         for group in reachable(groups, lambda group: group.holders):
-            self._on_change()
+            self.on_change()
             for key in group.members:
                 self.owners.pop(key, None)
             for lower in group.lower:
