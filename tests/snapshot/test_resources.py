@@ -149,6 +149,43 @@ def test_clients_of_one_cluster_share_its_values(start_kernel):
 
 
 @pytest.mark.slow
+def test_a_value_is_freed_though_its_client_has_closed_or_no_search_found_its_reader(start_kernel):
+    require("distributed")
+    notebook = """
+        # %% portable
+        import distributed, gc, numpy, time
+        FIELD = numpy.ones(500_000)
+        def sample(): return float(FIELD[0])
+        def one(): return 1
+        # %%
+        cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        with distributed.Client(cluster) as first:
+            assert first.submit(sample).result() == 1
+        class Hidden:
+            def __reduce__(self): return tuple, ([sample],)
+        second = distributed.Client(cluster)
+        FIELD += 1
+        # %%
+        assert second.submit(lambda found: found[0](), Hidden()).result() == 2
+        time.sleep(1.5)
+        del FIELD
+        # %%
+        assert second.submit(one).result() == 1
+        def is_kept():
+            gc.collect()
+            in_kernel = any(type(each).__name__ == "LargeBytes" and each.content for each in gc.get_objects())
+            return in_kernel or any("nbsafe-value" in name for name in list(cluster.scheduler.worker_plugins))
+        deadline = time.monotonic() + 20
+        while is_kept():
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        second.close()
+        cluster.close()
+    """
+    play(start_kernel(), notebook)
+
+
+@pytest.mark.slow
 def test_a_dask_worker_frees_superseded_classes(kernel):
     with_workers(kernel, "distributed")
     source = """

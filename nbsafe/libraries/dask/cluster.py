@@ -12,6 +12,7 @@ import contextlib
 import os
 import sys
 import weakref
+from contextvars import Context
 from typing import Any
 
 from nbsafe.diagnostics import notices
@@ -46,7 +47,8 @@ class Cluster:
         if may_wait and not client.asynchronous:
             with contextlib.suppress(TimeoutError, asyncio.TimeoutError):
                 client.sync(self._ask_new_machines, client, callback_timeout=_PATIENCE)
-        client.loop.add_callback(self._follow, hooks, weakref.ref(client))
+        # The loop would keep this thread's context for good, and that may hold a call with its values.
+        Context().run(client.loop.add_callback, self._follow, hooks, weakref.ref(client))
 
     def check(self, *, may_go_to_any_worker: bool) -> None:
         """Warn of any machine that differs, as portable code is about to go. Stop the call if it would hang."""

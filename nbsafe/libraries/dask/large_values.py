@@ -49,6 +49,7 @@ class _Sharing(ProcessState):
         self.lock = threading.Lock()  # values are freed on a client's event loop
         self.values: dict[int, _SharedValue] = {}  # by a digest of the bytes
         self.schedulers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # their ids, by client
+        self.unused: dict[str, dict[str, set[object]]] = {}  # by scheduler: the names and keys that it is yet to free
 
     def clients(self) -> dict[str, Any]:
         """Give one running client for each scheduler. A cell that connects to one may have been run several times."""
@@ -88,15 +89,18 @@ def keep_for(keys: Iterable[object], pickles: Iterable[LargeBytes]) -> None:
 
 
 def free_unused() -> None:
-    """Tell the schedulers of the values that the kernel no longer has."""
+    """Tell the schedulers of the values that the kernel no longer has. One with no client is told by its next."""
     sharing = _Sharing.here()
     spool.sweep()  # it holds the snapshots of calls that may have ended
     with sharing.lock:
         for digest, value in list(sharing.values.items()):
             if not value.users and all(delivery.done() for delivery in value.deliveries.values()):
                 del sharing.values[digest]
-                for client in sharing.clients().values():
-                    _in_background(client, client.run_on_scheduler, _remove_after, value.keys, value.name, wait=False)
+                for scheduler in value.deliveries:
+                    sharing.unused.setdefault(scheduler, {})[value.name] = value.keys
+        for scheduler, client in sharing.clients().items():
+            for name, keys in sharing.unused.pop(scheduler, {}).items():
+                _in_background(client, client.run_on_scheduler, _remove_after, keys, name, wait=False)
 
 
 def _in_background(client: Any, method: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
