@@ -60,7 +60,7 @@ class Pickled(NamedTuple):
     sizes: tuple[int, ...] = ()  # of the sections in `data`: the pickle, its links if any, its out-of-band buffers
     problem: str = ""
     has_links: bool = False
-    names_nans: bool = False  # by persistent ids; see pickling/nans.py
+    names_nans: bool = False  # by persistent ids; see pickling/values.py
 
 
 INHERITED = Pickled(problem="it was left out, as the pool's workers were forked with it")
