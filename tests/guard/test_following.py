@@ -412,7 +412,8 @@ def test_nb314(warned):
     declaration = "LIBM.fabs.argtypes, LIBM.fabs.restype = [ctypes.c_double], ctypes.c_double"
     reader = warned("NB314", setup, f"%%portable\n{declaration}\ndef task(x):\n    return LIBM.fabs(-2 * x)", IN_JOBLIB)
     cell = reader.by_count[int(reader.step(r"^move these lines to the end of the set-up cell In \[(\d+)\]")[1])]
-    cell.insert(len(cell.lines), reader.by_count[4].remove(reader.by_count[4].lines.index(reader.block()) + 1))
+    reader.by_count[4].remove(reader.diagnostic["defined_in"][0]["line"])
+    cell.insert(len(cell.lines), reader.block())
     reader.run(cell)
     reader.gets(EVENS)
 
