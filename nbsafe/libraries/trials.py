@@ -26,10 +26,8 @@ _SHARED_AT_START = re.compile(rf"{PROCESS_PACKAGES}(synchronize|queues|sharedcty
 def pickled(route: Route, obj: object) -> bytes | None:
     """Give what the library would send, or None if it could not. The route must have a `trial`."""
     assert route.trial is not None
-    with (
-        Call(route),
-        contextlib.suppress(Exception),
-    ):  # outside a call, portable code would think that it is being saved
+    # Outside a call, portable code would think that it is being saved.
+    with Call(route), contextlib.suppress(Exception):
         return route.trial(obj)
     return None
 
