@@ -1,17 +1,28 @@
-"""AnyIO's `to_process.run_sync`. It sends each task with a bare `pickle.dumps`. This runs mostly in the kernel."""
+"""AnyIO's `to_process.run_sync`. It sends each task with a bare `pickle.dumps`. This runs in the kernel."""
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
+import operator
 import pickle
-import sys
-from types import ModuleType, SimpleNamespace
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.libraries import calls
 from nbsafe.libraries.hooks import Hooks, Proceed
+from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.route import Route
 
 _ROUTE = Route("anyio.to_process.run_sync", trial=pickle.dumps)
+# A notebook has no main file, so the worker is left with no `__main__` at all, and could not open a saved file.
+_GIVE_WORKER_A_MAIN = OnLoad(
+    dict.setdefault,
+    OnLoad(getattr, OnLoad(importlib.import_module, "sys"), "modules"),
+    "__main__",
+    OnLoad(importlib.util.module_from_spec, ModuleSpec("__main__", None)),
+)
 
 
 class _Request(bytes):
@@ -38,12 +49,8 @@ def hook_run_sync(hooks: Hooks, module: Any) -> None:
         task, _, _ = calls.send(calls.begin(hooks, _ROUTE, calls.objects_of(work)), work)
         if task is function:
             return proceed(obj, *rest, **named)
-        request = _Request(proceed((command, _run_with_main, (task,)), *rest, **named))
+        request = _Request(
+            proceed((command, OnLoad(operator.getitem, (_GIVE_WORKER_A_MAIN, task), 1), ()), *rest, **named)
+        )
         request.task = task
         return request
-
-
-def _run_with_main(task: Any) -> Any:
-    """In the worker. A notebook has no main file, so AnyIO leaves it no `__main__`, which opening a file needs."""
-    sys.modules.setdefault("__main__", ModuleType("__main__"))
-    return task()

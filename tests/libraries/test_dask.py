@@ -198,6 +198,18 @@ def test_a_later_task_that_cannot_be_pickled_is_named(kernel, call):
     assert result.error and "guard" in result.warnings[0]["path"]
 
 
+def test_a_joblib_batch_that_keeps_killing_its_worker_is_an_error_not_a_hang(start_kernel):
+    kernel = start_kernel()
+    kernel.run("""
+        import dask, distributed, joblib, os
+        dask.config.set({"distributed.scheduler.allowed-failures": 0})
+        client = distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None)
+    """)
+    result = kernel.attempt("with joblib.parallel_config('dask'): joblib.Parallel(2)([joblib.delayed(os._exit)(1)])")
+    assert result.error.startswith("KilledWorker")
+    kernel.run("client.close()")
+
+
 def test_unmarked_functions_that_dask_sends_by_value_are_no_alarm(kernel):
     kernel.run("class Box: size = 3\ndef size_of(box): return box.size")
     assert kernel.value("client.submit(size_of, Box()).result()") == 3

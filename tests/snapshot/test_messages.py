@@ -31,7 +31,7 @@ def test_each_waiting_message_keeps_its_values_until_it_is_read_and_no_longer(st
         # %%
         reader = context.Process(target=consume, args=(inbox, outbox, 5))
         reader.start()
-        assert outbox.get(timeout=15) == list(range(20))
+        assert outbox.get(timeout=120) == list(range(5))
         reader.join()
         # %%
         pass

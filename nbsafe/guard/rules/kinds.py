@@ -66,6 +66,18 @@ _CLASSES = {
     r"|rasterio\.io|pysam\.|_csv\.|pandas\.io\.parsers\.readers\.TextFileReader",
 }
 
+# Why one cannot be sent, where there is more to say than that it belongs to one process.
+_REASONS = {
+    Kind.GENERATOR: "a generator is a paused function, and cannot be copied to another process",
+    Kind.MODULE: "this library cannot send a module",
+    Kind.SHARED: "a worker can be given one of these only while it starts",
+    Kind.PROGRESS: "it draws on the notebook, which workers cannot reach",
+    Kind.ARCHIVE: "`np.load` keeps the file open, and reads each array only when it is asked for",
+    Kind.LIBRARY: "its functions have addresses that are valid in this process alone",
+    Kind.OUTPUT_FILE: "it belongs to one process, and workers that each opened it would overwrite one another",
+    Kind.OTHER: "objects of this type cannot be copied to another process",
+}
+
 
 def kind_of(obj: object) -> Kind:
     """The first kind that matches the object's class or one of its bases."""
@@ -76,6 +88,10 @@ def kind_of(obj: object) -> Kind:
 
 def noun_for(obj: object) -> str:
     return kind_of(obj).noun or f"an object of type `{type(obj).__name__}`"
+
+
+def reason_for(kind: Kind) -> str:
+    return _REASONS.get(kind, "it belongs to one process")
 
 
 def _is_open_for_writing(file: Any) -> bool:

@@ -23,7 +23,14 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     for obstacle in culprits_of(call, "NB102"):
         visit, name = obstacle.visit, name_of(obstacle.definition)
         message = f"{call.route.call} cannot send {'a lambda' if name == 'lambda' else f'`{name}`'}"
-        note = f"it is sent by its name, and `{own_name(visit.obj) or name}` does not lead to it"
+        note = f"it is sent by its name, and {_why_no_name(own_name(visit.obj) or name)}"
         can_mark = type(visit.obj) is FunctionType or is_a(visit.obj, type)
         advice = marking(call, [visit]) if can_mark else "make it inside the task"
-        yield Problem("NB102", message, visit.words(), [note], advice, subjects=[note])
+        yield Problem("NB102", message, visit.words(), [note], advice, subjects=[own_name(visit.obj) or name])
+
+
+def _why_no_name(qualified_name: str) -> str:
+    if qualified_name.endswith("<lambda>"):
+        return "a lambda has none"
+    outer, is_local, _ = qualified_name.partition(".<locals>")
+    return f"this one exists only inside `{outer}`" if is_local else f"`{qualified_name}` does not lead to it"

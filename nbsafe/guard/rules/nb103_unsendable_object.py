@@ -17,7 +17,7 @@ from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import is_users_own, variable_of
 from nbsafe.guard.rules.advice import advice_to_bring_setup
 from nbsafe.guard.rules.culprits import culprits_of, outermost_known
-from nbsafe.guard.rules.kinds import Kind, is_in_memory, kind_of, noun_for
+from nbsafe.guard.rules.kinds import Kind, is_in_memory, kind_of, noun_for, reason_for
 from nbsafe.guard.rules.reopening import advice_for
 from nbsafe.guard.walk.paths import Visit
 from nbsafe.guard.walk.walker import MADE_FOR_FORK
@@ -35,10 +35,8 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         culprit = outermost_known(obstacle.visit)
         shown = _library_object_around(culprit)
         name, kind, noun = shown.words()[-1], kind_of(shown.obj), noun_for(shown.obj)
-        notes = [
-            obstacle.reason
-            or f"{'it' if shown is culprit else noun_for(culprit.obj) + ' in it'} belongs to one process"
-        ]
+        reason = reason_for(kind) if shown is culprit else f"{noun_for(culprit.obj)} in it belongs to one process"
+        notes = [obstacle.reason or reason]
         if kind is Kind.DATABASE and (in_memory := is_in_memory(shown.obj)) is not False:
             notes.append(_IN_MEMORY)
             kind, noun = (Kind.MEMORY_DATABASE, Kind.MEMORY_DATABASE.noun) if in_memory else (kind, noun)

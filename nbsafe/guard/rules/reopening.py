@@ -101,11 +101,12 @@ def _advice_to_reopen(call: CheckedCall, name: str) -> tuple[str, list[str]] | N
     if is_imported:  # each worker has one already, so configuring it in each task would add up
         return f"move only these lines to {SETUP_CELL}{advice_to_bring_setup(call)}:{block}", notes
     readers = quoted(name_of(read.holder) for read in call.found.reads if read.key in names) or "the task"
-    advice = f"{_commit_first(names, left_out)}open it inside the task: begin {readers} with{block}"
+    verb = "open" if _is_handle(name) else "make"
+    advice = f"{_commit_first(names, left_out)}{verb} it inside the task: begin {readers} with{block}"
     # A forked `Process` runs no set-up cell, and a line in the running cell would bind the name again after it.
     if not call.route.inherited and last.cell is not call.sources.current:
         where = f"{SETUP_CELL}, below {cell_name(last)}{advice_to_bring_setup(call)}"
-        advice += f"or, to open it once in each worker, copy only those lines to {where}"
+        advice += f"or, to {verb} it once in each worker, copy only those lines to {where}"
     return advice, notes
 
 

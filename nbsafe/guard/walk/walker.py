@@ -118,10 +118,10 @@ class _Walker:
         elif (visit.way in PICKLED or visit.way == "kept") and registry.is_portable(obj):
             self.found.has_portable = True
             self.add([visit.by("replayed")])
+        elif "numba" in sys.modules and cls is not FunctionType and compiled.describe(obj):  # a jitclass too
+            self.visit_compiled(visit)
         elif cls is FunctionType or is_a(obj, type):
             self.visit_definition(visit)
-        elif "numba" in sys.modules and compiled.describe(obj):
-            self.visit_compiled(visit)
         elif is_a(obj, ModuleType):
             self.visit_module(visit)
         elif cls is functools.partial:
@@ -174,6 +174,8 @@ class _Walker:
 
     def is_refused(self, visit: Visit) -> bool:
         """Whether the real pickler raises on this suspect object. One that cannot be tried is taken to."""
+        if self.route.by_name:  # it has been pickled already
+            return False
         if visit.way == "snapshot":
             return inspection.why_not_sendable(visit.obj) is not None
         return self.route.trial is None or trials.pickled(self.route, visit.obj) is None
@@ -251,7 +253,7 @@ class _Walker:
                 self.add(
                     [part.by("snapshot") if is_notebook_function(part.obj) or is_a(part.obj, ModuleType) else part]
                 )
-        elif way == "pickle" or (way in PICKLED and _is_importable(obj, module)):
+        elif is_known_name or way == "pickle" or (way in PICKLED and _is_importable(obj, module)):
             self.visit_by_name(visit, module, obj.__qualname__)
         elif type(obj) is FunctionType:
             self.visit_function(visit)

@@ -25,7 +25,10 @@ def hook_backend(hooks: Hooks, module: Any) -> None:
         prepare(hooks, backend.client, call, calls.objects_of((func, (), {})), func.items)
         batch = JoblibBatch(call, func.items, call.count_items(len(func.items)), callback)
         with setting(joblib_batch, batch):  # asyncio passes the context on
-            return proceed(backend, func, callback)
+            future = proceed(backend, func, callback)
+        # The backend never calls back for a batch that Dask itself has failed, as when its workers keep dying.
+        future.add_done_callback(lambda done: done.exception() and callback(done.exception()))
+        return future
 
     @hooks.around(backend_class, "_to_func_args")
     async def scatter_arguments(proceed: Proceed, backend: Any, /, *args: Any) -> Any:
