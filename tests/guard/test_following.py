@@ -357,7 +357,7 @@ def test_nb310(warned, made, draw, call):
     reader = warned("NB310", f"%%portable\n{made}\ndef task(x):\n    return {draw}", call)
     first_line = re.search("begin it with `(.*?)`", reader.help)
     reader.edit_function("task", first_line[1] if first_line else "", reader.step(r"have `task` take `(\w+)`")[1])
-    reader.replace("call it as", call.partition("got = ")[2], reader.block().replace("items", "range(4)"))
+    reader.replace("call it as", call.partition("got = ")[2], reader.block())
     reader.gets(4, "len(set(got))")
 
 

@@ -34,6 +34,7 @@ class Kind(enum.Enum):
     )
     NETWORK = "a network connection", "send the address instead, and connect inside the task"
     ARCHIVE = "an open `.npz` file", "read it whole, with `dict(np.load(...))`"
+    TYPED = "a numba typed container", "send its contents as a plain list, dict or array, and fill one inside the task"
     LIBRARY = "a loaded C library", "send the library's file name instead, and load and configure it inside the task"
     FILE = "an open file", "send the file's name instead, and open it inside the task"
     OUTPUT_FILE = "a file that is open for writing", "return what the task would write, and write it in the notebook"
@@ -61,6 +62,7 @@ _CLASSES = {
     Kind.NETWORK: r"_?socket\.socket$|ssl\.SSL|http\.client\.|ftplib\.|paramiko\.|botocore\.client\.|httpx\.Client"
     r"|multiprocess(ing)?\.connection\.",
     Kind.ARCHIVE: r"numpy\..*NpzFile$",
+    Kind.TYPED: r"numba\.typed\.",
     Kind.LIBRARY: r"_?ctypes\.(CDLL|_?CFuncPtr)$",
     Kind.FILE: r"_io\._IOBase$|h5py\.|netCDF4\.|tables\.file\.|zipfile\.ZipFile|tarfile\.|mmap\.|tempfile\._Temp"
     r"|rasterio\.io|pysam\.|_csv\.|pandas\.io\.parsers\.readers\.TextFileReader",

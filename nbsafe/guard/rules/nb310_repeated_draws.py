@@ -20,8 +20,10 @@ Each copy gives the same numbers, so a simulation has far fewer samples than it 
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
+import re
 from collections import Counter
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
@@ -40,7 +42,7 @@ class ObservedDraws:
     """Judges the generators that workers have seen one function's tasks move. Any thread may call it."""
 
     def __init__(self, call: CheckedCall) -> None:
-        self._library, self._task = call.route.call, name_of(call.found.functions[0].obj)
+        self._wording = _Wording(call)
         self._can_repeat = _has_copies(call) and not _task_seeds(call)
         # scikit-learn's SVMs draw a seed at every fit, and most never use it. Dask's event loop draws all the time.
         uses_svm = any(name.startswith("sklearn.svm") for name in call.found.modules)
@@ -63,7 +65,7 @@ class ObservedDraws:
             else:  # two tasks left one state; if either may have been seeded, they must have ended alike too
                 is_repeat = other.end == move.end or (other.is_drawn and move.is_drawn)
             if is_repeat and self._can_repeat and move.name not in self._ignored:
-                self.repeats.append(_problem(self._library, self._task, move.name, move.seeder))
+                self.repeats.append(self._wording.problem(move.name, move.seeder))
 
 
 class CopiedGenerator(NamedTuple):
@@ -99,7 +101,7 @@ def copied_generators(call: CheckedCall, *, with_globals: bool) -> list[CopiedGe
         if is_judged_here and shapes[_shape(visit)] == 1 and _may_be_drawn_from(call, visit):
             name = visit.words()[-1]
             seeder = NamedGenerator(visit.obj, name, is_nested=not name.replace(".", "").isidentifier()).seeder
-            problem = _problem(call.route.call, name_of(found.functions[0].obj), name, seeder)
+            problem = _Wording(call).problem(name, seeder)
             key, is_for_all = (id(visit.obj), state_of(visit.obj).digest), in_global or visit.root == "dataset"
             copied.append(CopiedGenerator(visit.obj, key, is_for_all, problem))
     return copied
@@ -169,32 +171,51 @@ def _may_be_drawn_from(call: CheckedCall, visit: Visit) -> bool:
     return not (visit.is_global and visit.key in call.pool.initializer.assigns | call.found.assigned)
 
 
-def _problem(library: str, task: str, name: str, seeder: str) -> Problem:
-    """Words the problem. `name` is that of the generator; or, if there is no `seeder` to call, of what holds it."""
-    source = f"`{name}`" if seeder else f"a generator inside `{name}`"
-    message = f"`{task}` draws from {source}, and workers repeat each other's random numbers"
-    notes = [f"every worker draws from its own copy of `{name}`, and all the copies start alike"]
-    if name in LIBRARIES_OWN:
-        notes.append("a library draws from it whenever it is given no generator or `random_state` of its own")
-    if library == "DataLoader":
-        advice = "in `worker_init_fn`, make the generator again from `torch.utils.data.get_worker_info().seed`"
-    elif seeder == "spawn" and name.isidentifier():
-        example = _example(library, task, name, f"{name}.spawn(len(items))")
-        advice = f"give each task its own: have `{task}` take `{name}` as an argument, and call it as{example}"
-    else:
-        line = f"{name} = np.random.default_rng(seed)" if seeder == "spawn" else f"{name}.{seeder}(seed)"
-        first = f"begin it with `{line}`" if seeder else f"have it make its own `{name}` from that"
-        advice = f"give each task a seed of its own: have `{task}` take `seed` as an argument, {first}, and call it as"
-        advice += f"{_example(library, task, 'seed', 'range(len(items))')}with other seeds for each further call"
-    return Problem("NB310", message, ["task", task, name], notes, advice, subjects=[name])
+class _Wording:
+    """Words the problem for one call. It keeps none of the user's objects, since workers answer after the check."""
 
+    def __init__(self, call: CheckedCall) -> None:
+        self.library, self.task, self.sites = call.route.call, name_of(call.found.functions[0].obj), call.sites
 
-def _example(library: str, task: str, parameter: str, values: str) -> str:
-    """A block of code: a call in this library's style, in which each of some `items` gets its own `parameter`."""
-    task = task if task.isidentifier() and task != "lambda" else "task"
-    loop = f"for item, {parameter} in zip(items, {values})"
-    if library == "joblib.Parallel":
-        return code_block([f"Parallel(n_jobs=-1)(delayed({task})(item, {parameter}) {loop})"])
-    if library.startswith("Pool."):
-        return code_block([f"pool.starmap({task}, zip(items, {values}))"])
-    return code_block([f"{loop}:", f"    ...  # pass both to {task}"])
+    def problem(self, name: str, seeder: str) -> Problem:
+        """`name` is that of the generator; or, if there is no `seeder` to call, of what holds it."""
+        task, source = self.task, f"`{name}`" if seeder else f"a generator inside `{name}`"
+        message = f"`{task}` draws from {source}, and workers repeat each other's random numbers"
+        notes = [f"every worker draws from its own copy of `{name}`, and all the copies start alike"]
+        if name in LIBRARIES_OWN:
+            notes.append("a library draws from it whenever it is given no generator or `random_state` of its own")
+        if self.library == "DataLoader":
+            advice = "in `worker_init_fn`, make the generator again from `torch.utils.data.get_worker_info().seed`"
+        elif seeder == "spawn" and name.isidentifier():
+            call = code_block(self._call_with(name, f"{name}.spawn"))
+            advice = f"give each task its own: have `{task}` take `{name}` as an argument, and call it as{call}"
+        else:
+            line = f"{name} = np.random.default_rng(seed)" if seeder == "spawn" else f"{name}.{seeder}(seed)"
+            first = f"begin it with `{line}`" if seeder else f"have it make its own `{name}` from that"
+            call = code_block(self._call_with("seed", "range"))
+            advice = f"give each task a seed of its own: have `{task}` take `seed` as an argument, {first}, "
+            advice += f"and call it as{call}with other seeds for each further call"
+        return Problem("NB310", message, ["task", task, name], notes, advice, subjects=[name])
+
+    def _call_with(self, parameter: str, make_values: str) -> list[str]:
+        """The user's call, rewritten so that each item gets its own `parameter`. Failing that, an outline of one.
+
+        pool.map(draw, items)     becomes     pool.starmap(draw, zip(items, rng.spawn(len(items))))
+        """
+
+        def with_values(items: str) -> str:
+            return f"{items}, {make_values}(len({items}))"
+
+        for site in self.sites:
+            lines = site.statement()
+            for node in (each for each in ast.walk(site.cell.tree) if getattr(each, "lineno", 0) in lines):
+                match node:
+                    case ast.Call(ast.Attribute(pool, "map" | "imap" | "imap_unordered"), [task, items]):
+                        form = "{}.starmap({}, zip({}))" if self.library.startswith("Pool.") else "{}.map({}, {})"
+                        return [form.format(ast.unparse(pool), ast.unparse(task), with_values(ast.unparse(items)))]
+                    case ast.Call(run, [ast.GeneratorExp(ast.Call(task, args, named), [over])]) if not over.ifs:
+                        given = ", ".join([*map(ast.unparse, [*args, *named]), f"{parameter}={parameter}"])
+                        loop = f"{ast.unparse(over.target)}, {parameter} in zip({with_values(ast.unparse(over.iter))})"
+                        if self.library == "joblib.Parallel" and not re.search(rf"\b{parameter}\b", ast.unparse(node)):
+                            return [f"{ast.unparse(run)}({ast.unparse(task)}({given}) for {loop})"]
+        return [f"for item, {parameter} in zip({with_values('items')}):", f"    ...  # pass both to {self.task}"]
