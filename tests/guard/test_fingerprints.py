@@ -1,5 +1,7 @@
 """A fingerprint changes with the ordinary edits of a notebook, and not when a cell is only run again."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -27,3 +29,12 @@ EDITS = {
 def test_an_edit_changes_the_fingerprint(name):
     make, edit = EDITS[name]
     assert fingerprint(make()) == fingerprint(make()) != fingerprint(edit(make()))
+
+
+def test_calling_a_singledispatch_function_does_not_change_it():
+    describe = functools.singledispatch(lambda value: "any")
+    before = fingerprint(describe, inside_libraries=True)
+    assert describe(1) == "any"
+    assert fingerprint(describe, inside_libraries=True) == before
+    describe.register(int, lambda value: "int")
+    assert fingerprint(describe, inside_libraries=True) != before

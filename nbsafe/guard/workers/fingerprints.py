@@ -79,9 +79,10 @@ class _Describer:
             items = value if cls in (list, tuple) else list(islice(base.__iter__(value), _ITEMS))
             return self.describe_items(base.__len__(value), items)
         if cls is FunctionType:
-            cells = () if "__class__" in value.__code__.co_freevars else value.__closure__ or ()
-            held = [value.__defaults__, value.__kwdefaults__, *(cell.cell_contents for cell in cells)]
-            return of_code(value.__code__), held
+            # A cache fills as the function is merely called, as `functools.singledispatch`'s does.
+            cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+            held = [cell.cell_contents for name, cell in cells.items() if name != "__class__" and "cache" not in name]
+            return of_code(value.__code__), [value.__defaults__, value.__kwdefaults__, *held]
         if cls in (staticmethod, classmethod, property):
             return None, [value.fget if cls is property else value.__func__]
         if is_a(value, type) and is_from_notebook(value):
