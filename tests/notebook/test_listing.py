@@ -24,7 +24,12 @@ def test_the_table_and_the_lines_under_it(kernel):
         del gone
         """
     )
-    kernel.portable("peek = lambda: SECRET\ndef weigh(x, weights=bytes(3_000_000), small=1): pass")
+    kernel.portable("""
+        import functools
+        peek = lambda: SECRET
+        def weigh(x, weights=bytes(3_000_000), small=1): pass
+        cached = functools.cache(peek)
+    """)
     kernel.run("%%portable --setup\nsize = len(TABLE)")
     assert table_of(kernel.run("%portable")) == {
         "Name": ["Kind", "Cell", "Takes along"],
@@ -32,6 +37,7 @@ def test_the_table_and_the_lines_under_it(kernel):
         "Safe": ["class", "In [4]", "LOCK (cannot be sent), SECRET (22 B), TABLE (2 MB)"],
         "weigh": ["function", "In [5]", "weigh.__defaults__[0] (3 MB)"],
         "peek": ["function", "In [5]", "SECRET (22 B)"],
+        "cached": ["function", "In [5]", "SECRET (22 B)"],
         "size": ["set-up cell", "In [6]", "TABLE (2 MB)"],
     }
 

@@ -56,8 +56,9 @@ class TakenAlong:
 
 
 def _held_by(definition: Definition) -> Iterator[tuple[str, object]]:
-    """A definition's bases, and its defaults, closures and attributes under names such as `f.__defaults__[0]`."""
+    """A definition's bases and what it wraps; and its defaults, closures and attributes, each under its name."""
     yield from (("", base) for base in (definition.obj.__bases__ if isinstance(definition.obj, type) else ()))
+    yield "", parts.own_variables(definition.obj).get("__wrapped__")  # as in `fast = njit(slow)`
     for path, part in definition.parts.items():
         for (how, which), value in parts.slots_of(part) if parts.is_instance(part, FunctionType | type) else ():
             if not str(which).startswith("__"):
