@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from nbsafe.hooks.faults import surviving
@@ -25,7 +24,7 @@ def run(target: Callable[..., object], /, *args: object) -> None:
 
 
 def introduce(dask_worker: object = None) -> dict[str, str | None]:
-    """Give this machine's versions of Python and numba. A worker, which Dask passes in, also gets the hook."""
+    """Give this machine's versions of Python and numba. The server that Dask passes in also gets the hook."""
     if dask_worker is not None:
         _fail_unloadable_tasks()
     return dict(sys.modules["distributed.versions"].get_package_info(["numba"]))
@@ -34,8 +33,14 @@ def introduce(dask_worker: object = None) -> dict[str, str | None]:
 def _fail_unloadable_tasks() -> None:
     """Replace Dask's `pickle` module with one that has our `_loads`, but only where a worker reads its messages."""
     with surviving("hooking a Dask worker's messages"):
-        own = vars(sys.modules["distributed.protocol.pickle"])
-        vars(sys.modules["distributed.protocol.core"])["pickle"] = SimpleNamespace(**{**own, "loads": _loads})
+        vars(sys.modules["distributed.protocol.core"])["pickle"] = _PickleModule()
+
+
+class _PickleModule:
+    """Dask's `pickle` module, but for `loads`. It looks the rest up at each use, since `dumps` is hooked later."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _loads if name == "loads" else getattr(sys.modules["distributed.protocol.pickle"], name)
 
 
 def _loads(data: bytes, **options: Any) -> Any:
