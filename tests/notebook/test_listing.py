@@ -35,7 +35,7 @@ def test_the_table_and_the_lines_under_it(kernel):
         "Name": ["Kind", "Cell", "Takes along"],
         "look": ["function", "In [4]", "SECRET (22 B), TABLE (2 MB)"],
         "Safe": ["class", "In [4]", "LOCK (cannot be sent), SECRET (22 B), TABLE (2 MB)"],
-        "weigh": ["function", "In [5]", "weigh.__defaults__[0] (3 MB)"],
+        "weigh": ["function", "In [5]", "weights in weigh (3 MB)"],
         "peek": ["function", "In [5]", "SECRET (22 B)"],
         "cached": ["function", "In [5]", "SECRET (22 B)"],
         "size": ["set-up cell", "In [6]", "TABLE (2 MB)"],

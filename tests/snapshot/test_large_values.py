@@ -189,9 +189,15 @@ def test_without_a_temporary_folder_the_value_goes_in_the_task(kernel):
 
 @pytest.mark.slow
 def test_a_note_names_a_global_that_slows_a_loop_of_submissions(fresh):
-    fresh.portable(
-        "import time\nclass Slow:\n    def __getstate__(self): time.sleep(0.5)\nINDEX = Slow()\ndef look(i): return INDEX and i"
-    )
+    fresh.portable("""
+        import time
+        class Slow:
+            def __getstate__(self):  # it gives what is not in `__dict__`, so each check must call it
+                time.sleep(0.5)
+                return {"rows": [1, 2]}
+        INDEX = Slow()
+        def look(i): return INDEX and i
+    """)
     [note] = fresh.run("assert [remote(look, i) for i in range(12)] == list(range(12))").diagnostics
     assert (note["code"], note["severity"], note["path"]) == ("NB402", "note", "INDEX")
     assert not fresh.run("assert list(_pool.map(look, range(12))) == list(range(12))").diagnostics

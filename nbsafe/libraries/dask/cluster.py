@@ -55,7 +55,7 @@ class Cluster:
         answers = self._answers
         reports = {address: _report(address, answer) for address, answer in answers.items()}
         workers = answers.keys() - {_SCHEDULER}
-        refusals = [report for each in workers if isinstance(answers[each], ImportError) and (report := reports[each])]
+        refusals = [report for each in workers if _lacks_nbsafe(answers[each]) and (report := reports[each])]
         if refusals and (may_go_to_any_worker or len(refusals) == len(workers)):
             raise Stop(ParallelCallError(refusals[0]))
 
@@ -92,15 +92,20 @@ async def _deliver(event: tuple[float, bytes]) -> None:
 
 
 def _report(address: str, answer: Any) -> Diagnostic | None:
-    """Show a warning if a machine differs from the kernel, and give it. Any error but an `ImportError` says nothing."""
+    """Show a warning if a machine differs from the kernel, and give it. A failure to answer says nothing."""
     machine = "the scheduler" if address == _SCHEDULER else "a worker"
     if isinstance(answer, BaseException):
-        return notices.cluster_differs(True, {}, machine) if isinstance(answer, ImportError) else None
+        return notices.cluster_differs(True, {}, machine) if _lacks_nbsafe(answer) else None
     versions = {"Python": (_minor(sys.version), _minor(answer["python"]))}
     if (numba := sys.modules.get("numba")) is not None:
         versions["numba"] = (numba.__version__, answer["numba"] or "none")
     differing = {name: (ours, theirs) for name, (ours, theirs) in versions.items() if _minor(ours) != _minor(theirs)}
     return notices.cluster_differs(False, differing, machine) if differing else None
+
+
+def _lacks_nbsafe(answer: object) -> bool:
+    """Whether the machine could not import `introduce`. A worker's error comes as a bare `Exception`, with its repr."""
+    return isinstance(answer, BaseException) and "ModuleNotFoundError" in repr(answer)
 
 
 def _minor(version: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from types import FunctionType
+from typing import Any
 
 from nbsafe.definitions import parts, registry
 from nbsafe.definitions.registry import Definition
@@ -62,5 +63,17 @@ def _held_by(definition: Definition) -> Iterator[tuple[str, object]]:
     for path, part in definition.parts.items():
         for (how, which), value in parts.slots_of(part) if parts.is_instance(part, FunctionType | type) else ():
             if not str(which).startswith("__"):
-                label = definition.name + parts.label_of(path, (how, which))
+                label = _variable_in(part, how, which) or definition.name + parts.label_of(path, (how, which))
                 yield label, value.__func__ if parts.is_instance(value, staticmethod | classmethod) else value
+
+
+def _variable_in(function: Any, how: str, which: Any) -> str | None:
+    """Name a default or a closure's variable as the source does: "weights in average". None for any other slot."""
+    if how == parts.DEFAULT:
+        arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
+        which = dict(enumerate(arguments[-len(function.__defaults__) :])).get(which, "a default")
+    elif how == parts.CELL:
+        which = function.__code__.co_freevars[which]
+    elif how != parts.KEYWORD:
+        return None
+    return f"{which} in {function.__name__}"
