@@ -34,4 +34,9 @@ def table_bundle(rows: Sequence[Sequence[str]]) -> dict[str, str]:
 
 
 def _html_row(tag: str, row: Sequence[str]) -> str:
-    return "<tr>" + "".join(f'<{tag} style="{_ENTRY_STYLE}">{html.escape(entry)}</{tag}>' for entry in row) + "</tr>"
+    return "<tr>" + "".join(f'<{tag} style="{_ENTRY_STYLE}">{_unbroken(entry)}</{tag}>' for entry in row) + "</tr>"
+
+
+def _unbroken(entry: str) -> str:
+    """HTML in which a line breaks only after a comma, so that a name stays beside its size."""
+    return ", ".join(f'<span style="white-space: nowrap">{html.escape(item)}</span>' for item in entry.split(", "))
