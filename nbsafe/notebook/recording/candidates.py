@@ -23,6 +23,8 @@ from nbsafe.notebook.history import CellRun
 from nbsafe.notebook.recording import makers
 from nbsafe.snapshot.sending.origin import Origin
 
+Sites = dict[int, tuple[str, ast.expr]]  # each one's role and expression, by its number; see `source/inputs.py`
+
 
 class CellCode:
     """Some Python that IPython runs as one piece: a cell, or the body of a magic in it.
@@ -55,16 +57,21 @@ class CellCode:
 
 
 class Candidate:
-    """A statement that may make a definition. It parses a copy for itself, since the cell's tree gets rewritten."""
+    """A statement that may make a definition. It keeps only its text, since the history keeps it for good."""
 
     def __init__(self, code: CellCode, index: int, line: int, source: str) -> None:
         self.code, self.index, self.line, self.source = code, index, line, source
-        self.statement = statements.parse_statement(source)
         self.name, self.kind = statements.name_of(self.statement), statements.kind_of(self.statement)
-        self.sites: dict[int, tuple[str, ast.expr]] = {}  # each one's role and expression; see `source/inputs.py`
-        replace_sites(self.statement, lambda number, role, value: self.sites.setdefault(number, (role, value))[1])
         # These stay in slots of the finished object, so their values can be sent in place of what they read.
         self.slot_sites = frozenset(number for number, (role, _) in self.sites.items() if role in (DEFAULT, ATTRIBUTE))
+
+    @property
+    def statement(self) -> ast.stmt:
+        return _parsed(self.source)[0]
+
+    @property
+    def sites(self) -> Sites:
+        return _parsed(self.source)[1]
 
     def reads(self, kept: frozenset[int] = frozenset()) -> Reads:
         """What it reads in a worker that is given the values of these sites, and so does not evaluate them.
@@ -83,6 +90,15 @@ class Candidate:
         """
         is_code = callable(made) or any("__get__" in vars(base) for base in type(made).__mro__)
         return bool(self.name) and (self.kind in ("alias", "assignment") or is_code)
+
+
+@functools.lru_cache(maxsize=128)
+def _parsed(source: str) -> tuple[ast.stmt, Sites]:
+    """A statement's tree, and its sites. The cell's own tree will not do, since it gets rewritten."""
+    statement = statements.parse_statement(source)
+    sites: Sites = {}
+    replace_sites(statement, lambda number, role, value: sites.setdefault(number, (role, value))[1])
+    return statement, sites
 
 
 class Reads(NamedTuple):
