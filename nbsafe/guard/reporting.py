@@ -75,7 +75,7 @@ def diagnose(call: CheckedCall, problem: Problem, stops_call: bool = False) -> D
 def _locate(sites: Sequence[CellLine], path: Sequence[str]) -> Location:
     """Marks one of the path's names in the innermost statement that mentions any, or else the whole innermost line."""
     # The path's root, such as "task", is nbsafe's word and probably not the user's, so it is tried last.
-    names = [match[0] for part in (*path[1:], *path[:1]) if (match := re.match(r"\w+", part))]
+    names = [name for part in (*path[1:], *path[:1]) for name in re.findall(r"(?:^|(?<=^lambda in ))\w+", part)]
     # `square(2)` beside `pool.map(square, ...)` is a serial call. Alone, it may make the task: `Model()`.
     patterns = [rf"(?<![\w.]){name}{ending}" for name in names for ending in (r"(?![\w(=])", r"(?!\w)")]
     searches = [(site.cell, site.statement(), patterns) for site in sites]

@@ -10,7 +10,10 @@ CELLS = Path(__file__).with_name("graphs.py").read_text(encoding="utf-8").split(
 @pytest.mark.parametrize("pickler", ["pickle", "cloudpickle"])
 @pytest.mark.parametrize(
     "seeds",
-    [pytest.param(range(400), marks=pytest.mark.core), pytest.param(range(400, 5000), marks=pytest.mark.exhaustive)],
+    [
+        pytest.param(range(700), marks=pytest.mark.core),
+        pytest.param(range(700, 5000), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_guard_agrees_with_a_real_worker(notebook, pickler, seeds):
     for cell in CELLS:

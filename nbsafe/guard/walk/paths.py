@@ -114,7 +114,8 @@ def _label(visit: Visit, follows_a_name: bool) -> str:
     """What the user would call the object, if that says more than the steps to it do; otherwise "".
 
     In order of preference: a variable that holds it, its own name, its place in one of the notebook's containers
-    (`jobs[199]`), or its class (`Model(…)`). The last two are not used if it `follows_a_name` on the path.
+    (`jobs[199]`), the function that made a lambda, or its class (`Model(…)`). The last three are not used if it
+    `follows_a_name` on the path.
     """
     obj = visit.obj
     name = own_name(obj) if is_from_notebook(obj) else ""
@@ -122,6 +123,8 @@ def _label(visit: Visit, follows_a_name: bool) -> str:
         return name_of(obj)
     if not follows_a_name and (item := item_of_variable(obj)):
         return "".join(item)
+    if name.endswith(".<locals>.<lambda>") and not follows_a_name:
+        return f"lambda in {name.partition('.<locals>')[0]}"
     return name_of(obj) if name else f"{type(obj).__name__}(…)" if is_from_notebook(obj) and not follows_a_name else ""
 
 

@@ -239,26 +239,37 @@ class _Walker:
     def visit_definition(self, visit: Visit) -> None:
         """Decides who sends a function or class that is not portable, and whether as a name or by value.
 
-        nbsafe takes some over from multiprocessing, such as the lambdas of portable code. It then sends a function's
-        code and globals, and leaves what else the function holds to the library's pickler.
+        nbsafe takes some over from multiprocessing, such as the lambdas of portable code.
         """
         obj, way, module = visit.obj, visit.way, about.module_name(visit.obj) or "__main__"
         is_known_name = self.route.by_name and visit.step == "root"
         if way in ("pickle", "dill") and registry.any_portable() and not is_known_name and goes_by_value(obj):
             self.found.has_portable = True
-            if not is_notebook_function(obj):
-                return self.add([visit.by("snapshot")])
-            self.visit_code(visit.by("snapshot"))
-            for part in parts.of_function(visit):
-                self.add(
-                    [part.by("snapshot") if is_notebook_function(part.obj) or is_a(part.obj, ModuleType) else part]
-                )
+            if is_notebook_function(obj):
+                self.visit_by_value(visit)
+            else:
+                self.add([visit.by("snapshot")])
         elif is_known_name or way == "pickle" or (way in PICKLED and _is_importable(obj, module)):
             self.visit_by_name(visit, module, obj.__qualname__)
         elif type(obj) is FunctionType:
             self.visit_function(visit)
         else:
             self.visit_class(visit)
+
+    def visit_by_value(self, visit: Visit) -> None:
+        """For a function that nbsafe has taken over. It sends the code and globals, and the modules that it holds.
+
+        It takes over the notebook's functions that this one holds too, and leaves the rest to the library's pickler.
+        """
+        pending, met = [visit], {id(visit.obj)}
+        for function in pending:  # the list grows as it is read
+            self.visit_code(function.by("snapshot"))
+            for part in parts.of_function(function):
+                if not is_notebook_function(part.obj) or registry.is_portable(part.obj):
+                    self.add([part.by("snapshot") if is_a(part.obj, ModuleType) else part])
+                elif id(part.obj) not in met:
+                    met.add(id(part.obj))
+                    pending.append(part)
 
     def visit_by_name(self, visit: Visit, module: str, name: str) -> None:
         """For what is pickled as `module.name`. Pickle checks that name in the kernel, and the worker looks it up.
