@@ -30,6 +30,7 @@ class CheckedCall:
 
     def __post_init__(self) -> None:
         self.is_forked = self.route.start_method == "fork"
+        self.uses_joblibs_workers = self.route.call.startswith("joblib") and self.route.pickler != "dask"
         # Whether a portable task would run under the kernel's settings, as far as docs/tasks.md lists them.
         self.can_take_settings = self.route.surrounds_tasks and not self.route.starts_process
         self.settings_follow = self.can_take_settings and self.found.has_portable

@@ -39,11 +39,8 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     if not culprits:
         return
     first = min(culprits, key=lambda each: Policy.here().has_shown(("NB101", name_of(each.definition))))
-    definition, name, names = (
-        first.definition,
-        name_of(first.definition),
-        [name_of(each.definition) for each in culprits],
-    )
+    definition, name = first.definition, name_of(first.definition)
+    names = [name_of(each.definition) for each in culprits]
     advice = marking(call, [each.visit.to(each.definition) for each in culprits])
     noun = "class" if is_a(definition, type) else "function" if callable(definition) else "object"
     noun = with_article(compiled.describe(definition) or noun)

@@ -43,7 +43,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         advice = 'start the workers from `multiprocessing.get_context("spawn")`'
         if call.route.call == "DataLoader":
             advice = 'give the DataLoader `multiprocessing_context="spawn"`'
-        elif call.route.call.startswith("joblib") and call.route.pickler != "dask":
+        elif call.uses_joblibs_workers:
             advice = 'use joblib\'s default backend, "loky"'
         advice += "" if call.found.has_portable else ", and define the task in a `%%portable` cell"
         yield Problem("NB311", message, visit.words(package), [note], advice)

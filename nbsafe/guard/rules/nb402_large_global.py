@@ -20,9 +20,10 @@ LARGE_GLOBAL_BYTES = 50_000_000
 
 def check(call: CheckedCall) -> Iterator[Problem]:
     """Adds up the large blocks in each global. joblib maps large arrays from a file, so there those do not count."""
-    maps_arrays = call.route.call.startswith("joblib") and call.route.pickler != "dask"
     blocks = [
-        (visit.nearest_global(), size) for visit, size in call.found.sizes if not (maps_arrays and is_array(visit.obj))
+        (visit.nearest_global(), size)
+        for visit, size in call.found.sizes
+        if not (call.uses_joblibs_workers and is_array(visit.obj))
     ]
     for name, read in {read.key: read for read, _ in blocks if read}.items():
         size = sum(size for each, size in blocks if each and each.key == name)

@@ -32,7 +32,6 @@ class WalkFindings:
 
     # The code that the task may run.
     functions: list[Visit] = field(default_factory=list)  # from the notebook and from the user's own modules
-    codes: list[CodeType] = field(default_factory=list)  # of those functions
     names: set[str] = field(default_factory=set)  # every name and attribute that they mention
     compiled: list[Visit] = field(default_factory=list)  # numba's objects
 
@@ -50,6 +49,10 @@ class WalkFindings:
     modules: dict[str, Visit] = field(default_factory=dict)  # that the task uses
     imports: dict[str, Visit] = field(default_factory=dict)  # that a worker needs in order to load the task at all
     module_reads: dict[tuple[str, str], Visit] = field(default_factory=dict)  # globals that their own code reads
+
+    @property
+    def codes(self) -> list[CodeType]:
+        return [visit.obj.__code__ for visit in self.functions]
 
     def writes(self) -> FunctionChanges:
         """The globals and the attributes that the source of any of the task's functions changes."""

@@ -121,11 +121,15 @@ def _label(visit: Visit, follows_a_name: bool) -> str:
     name = own_name(obj) if is_from_notebook(obj) else ""
     if variable_of(obj) or (name and "<" not in name):  # neither a lambda nor local
         return name_of(obj)
-    if not follows_a_name and (item := item_of_variable(obj)):
+    if follows_a_name:
+        return name_of(obj) if name else ""
+    if item := item_of_variable(obj):
         return "".join(item)
-    if name.endswith(".<locals>.<lambda>") and not follows_a_name:
+    if name.endswith(".<locals>.<lambda>"):
         return f"lambda in {name.partition('.<locals>')[0]}"
-    return name_of(obj) if name else f"{type(obj).__name__}(…)" if is_from_notebook(obj) and not follows_a_name else ""
+    if name:
+        return name_of(obj)
+    return f"{type(obj).__name__}(…)" if is_from_notebook(obj) else ""
 
 
 def item_of_variable(obj: object) -> tuple[str, str] | None:

@@ -373,7 +373,6 @@ class _Walker:
         self.mention(mentioned_names(code) if visit.used else ())
         if is_own and visit.used:
             self.found.functions.append(visit)
-            self.found.codes.append(code)
             self.found.names |= mentioned_names(code)
             imported = filter(sys.modules.get, use.imports)
             self.add(visit.to(sys.modules[name], "name", name).by("imported") for name in imported)
