@@ -34,7 +34,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     about to be forked from the kernel as it is.
     """
     for package, visit in _libraries_with_threads(call).items():
-        newest = call.pool.groups[-1].at_fork if call.pool.oldest() else None
+        newest = groups[-1].at_fork if (groups := call.pool.groups) else None
         if not (newest.threads if newest else KernelThreads()).had_started(package):
             continue
         users = [f"`{name_of(each.obj)}`" for each in visit.upwards() if own_name(each.obj) and is_users_own(each.obj)]

@@ -140,7 +140,7 @@ class PoolState:
     """What the guard remembers of one pool, from one call to the next."""
 
     def __init__(self) -> None:
-        self.groups: list[WorkerGroup] = []  # oldest first
+        self._groups: list[WorkerGroup] = []  # some may have ended
         self.latest_modules: dict[str, ModuleVersion] = {}  # for workers that are about to start
         self.initializer = InitializerEffects()
         self.has_had_tasks = False
@@ -149,13 +149,17 @@ class PoolState:
         self.latest_sites: Sequence[CellLine] = ()
         self.latest_task = ""
 
-    def oldest(self) -> WorkerGroup | None:
-        """The running workers that are furthest behind the kernel. None if none has started yet.
+    @property
+    def groups(self) -> list[WorkerGroup]:
+        """The running workers, oldest first. They are taken to be running if no adapter can tell.
 
-        Workers are taken to be running if no adapter can tell.
+        Asking changes nothing, since the pool's own thread may be adding a worker meanwhile.
         """
-        self.groups = [each for each in self.groups if not (each.has_ended and all(ask() for ask in each.has_ended))]
-        return self.groups[0] if self.groups else None
+        return [each for each in self._groups if not (each.has_ended and all(ask() for ask in each.has_ended))]
+
+    def oldest(self) -> WorkerGroup | None:
+        """The running workers that are furthest behind the kernel. None if none has started yet."""
+        return next(iter(self.groups), None)
 
     def at_fork(self) -> KernelAtFork | None:
         """What the oldest running workers inherited. None if they were spawned, or will be forked only now."""
@@ -172,21 +176,21 @@ class PoolState:
         `forked_from` is None unless the worker is forked. A spawned one imports a module only when a task needs it, so
         NB302's rule adds to its group's modules later.
         """
-        if not self.oldest() or time.monotonic() - self.groups[-1].started > _TOGETHER:
+        groups = self.groups
+        if not groups or time.monotonic() - groups[-1].started > _TOGETHER:
             if forked_from is None:
-                self.groups.append(WorkerGroup(dict(self.latest_modules)))
+                groups.append(WorkerGroup(dict(self.latest_modules)))
             else:
                 own = list(filter(is_user_module, list(sys.modules)))
-                self.groups.append(
-                    WorkerGroup({name: ModuleVersion(name) for name in own}, KernelAtFork(forked_from, own))
-                )
+                groups.append(WorkerGroup({name: ModuleVersion(name) for name in own}, KernelAtFork(forked_from, own)))
         if has_ended:
-            self.groups[-1].has_ended.append(has_ended)
+            groups[-1].has_ended.append(has_ended)
+        self._groups = groups
 
     def forget_workers_if_outdated(self) -> bool:
         """Whether a module that the workers imported has been edited and reloaded. They are then forgotten."""
         theirs = workers.modules if (workers := self.oldest()) else {}
         is_outdated = any(ModuleVersion(name).was_edited_since(theirs[name]) for name in filter(is_user_module, theirs))
         if is_outdated:
-            self.groups, self.latest_modules = [], {}
+            self._groups, self.latest_modules = [], {}
         return is_outdated
