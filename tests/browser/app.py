@@ -106,9 +106,9 @@ class App:
                     widget.dispose();
                 }
                 await jupyterapp.serviceManager.sessions.shutdownAll();
-                await jupyterapp.commands.execute('apputils:dismiss-notification', {});
             }"""
         )
+        self.dismiss_notifications()
 
     def choose_theme(self, theme):
         self.command("apputils:change-theme", theme=theme)
@@ -135,6 +135,16 @@ class App:
     def notifications(self, kind=""):
         """The toasts on the page. `kind` is "success", "warning" or "info"."""
         return self.page.locator(f".Toastify__toast.jp-Notification-Toast-{kind}" if kind else ".Toastify__toast")
+
+    def dismiss_notifications(self):
+        """Waits until they have left the page: one that is still sliding out would be found beside the next."""
+        self.page.wait_for_function(
+            """() => {
+                void jupyterapp.commands.execute('apputils:dismiss-notification', {});
+                return !document.querySelector('.Toastify__toast');
+            }""",
+            polling=200,
+        )
 
     def keep_notifications(self):
         """A toast's time runs out by an animation, which must not depend on how busy the machine is."""

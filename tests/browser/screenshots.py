@@ -42,7 +42,7 @@ def photograph(app, folder):
     notebook.wait_for_counts([1, 2, 4, None, None])
     expect(notebook.output(2)).to_contain_text("499.5")
     notebook.select(4)
-    app.command("apputils:dismiss-notification")
+    app.dismiss_notifications()
     app.choose_theme(THEMES["light"])
     expect(app.hover(notebook.badges)).to_contain_text("weights")
     shoot(app, folder / "portable-light.png", notebook.cell(0), notebook.cell(2))

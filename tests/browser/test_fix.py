@@ -152,7 +152,7 @@ def test_a_lambda_or_a_local_function_in_the_warned_cell_gets_that_cell_marked(a
         expect(notebook.output(index)).to_have_text(RESULT)
         expect(app.notifications("success")).to_contain_text(re.compile("[Mm]arked 1 cell"))
         assert notebook.sources[index] == f"%%portable\n{source}"
-        app.command("apputils:dismiss-notification")
+        app.dismiss_notifications()
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def test_the_toggle_leaves_the_keyboard_to_the_cell_and_marks_only_what_can_be_m
     for index, reason in refused.items():
         notebook.toggle(index)
         expect(app.notifications("warning").filter(has_text=reason)).to_be_visible()
-        app.command("apputils:dismiss-notification")
+        app.dismiss_notifications()
     notebook.toggle(5)
     assert notebook.sources[5] == "pass"
     notebook.toggle(5)
