@@ -5,6 +5,7 @@
     MEAN = table.height.mean()        written: it is one number
     password = getpass()              left out
     HEIGHTS = table.height.tolist()   left out
+    SICK = table.is_sick.tolist()     left out: each item is spelled out somewhere, but no cell has them in a row
 
 The kernel notes a digest of each literal in each cell. A task that saves a file needs them too, and reads them from a
 file in the store, so that no call has to carry them.
@@ -32,6 +33,7 @@ from nbsafe.hooks.state import InheritedState
 _LONGEST_CELL = 200_000  # characters; a longer one is pasted data
 _LONGEST_LIST_OF_WORDS = 1000  # characters, as in `"height width".split()`
 _MOST_BITS = 64  # a longer integer that no cell spells out is more likely a key than a number
+_FEW_REPEATS = 16  # items; a value with more must be as long as a statement shows
 _DIGEST_SIZE = 8
 
 
@@ -40,7 +42,9 @@ class _Literals(InheritedState):
 
     def __init__(self) -> None:
         self.unread_cells: list[str] = []
-        self.digests = set(map(_digest, ["", "__main__", 0, 1]))  # a `range` or a class holds these unasked
+        self.digests = set(
+            map(_digest, ["", "__main__", 0, 1, False, True])
+        )  # a `range` or a class holds these unasked
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -96,7 +100,14 @@ def is_constant(name: str, literals: list[Any], digests: set[bytes]) -> bool:
     Each string, and each integer of over 64 bits, must be spelled out in some cell. Other numbers may be computed ones
     in two cases: the value holds just one number, or a cell's assignment to `name` shows at least that many computed
     items, as `BOUNDS = (0, 2 * math.pi)` shows one.
+
+    A column of labels is made of a few words that cells do spell out, and its data is their order. So a long value in
+    which different items repeat must be no longer than some assignment spells out.
     """
+    different = set(map(_digest, literals))
+    is_like_labels = len(different) > 1 and len(literals) - len(different) > _FEW_REPEATS
+    if is_like_labels and _digest(("length", len(literals).bit_length())) not in digests:
+        return False
     computed = [each for each in literals if _digest(each) not in digests]
     if not all(type(each) in (float, complex) or _is_short_integer(each) for each in computed):
         return False
@@ -115,7 +126,7 @@ def _digest(literal: Any) -> bytes:
 
 
 def _literals_in(tree: ast.AST) -> Iterator[object]:
-    """Yield each literal, and `(name, count)` where a cell assigns a value that shows so many computed items."""
+    """Yield each literal, and for each assignment how many computed items it shows and roughly how many literals."""
     for node in ast.walk(tree):
         match node:
             case ast.Constant(value=str(text)) if len(text) < _LONGEST_LIST_OF_WORDS:
@@ -126,6 +137,9 @@ def _literals_in(tree: ast.AST) -> Iterator[object]:
                 yield word  # the keys of `dict(rate=0.1)`, and of a registry that goes by `__name__`
             case ast.Assign(targets=[ast.Name(name)], value=shown) | ast.AnnAssign(ast.Name(name), value=shown):
                 yield from ((name, count + 1) for count in range(_computed_items(shown)))
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.arguments):
+            length = sum(type(each) in (ast.Constant, ast.keyword) for each in ast.walk(node))
+            yield from (("length", bits + 1) for bits in range(length.bit_length()))
 
 
 def _computed_items(node: ast.expr | None) -> int:

@@ -78,11 +78,13 @@ def test_the_kernel_loads_a_frozen_function_and_its_own_class_where_that_is_the_
 
 
 @needs("dill")
-def test_plain_dill_gives_the_kernel_its_own_function_and_others_the_values(notebook):
+def test_plain_dill_gives_the_kernel_its_own_function_and_only_recurse_copies_the_values(notebook):
     notebook.portable("WIDTH = 2\ndef shorten(word): return [word[:WIDTH]], 1")
     notebook.run("import dill\nlive, frozen = dill.dumps(shorten), dill.dumps(shorten, recurse=True)\nWIDTH = 3")
     assert notebook.value("[dill.loads(each)('walnut')[0] for each in (live, frozen)]") == [["wal"], ["wa"]]
-    assert elsewhere(notebook, f"import dill; print(dill.loads({notebook.value('live')!r})('walnut'))") == "(['wa'], 1)"
+    pickles = notebook.value("live, frozen")
+    script = f"import dill; WIDTH = 4; print([dill.loads(each)('walnut')[0] for each in {pickles!r}])"
+    assert elsewhere(notebook, script) == "[['waln'], ['wa']]"
 
 
 @needs("dill")
@@ -96,7 +98,7 @@ def test_a_file_of_plain_dills_has_the_code_and_reads_the_openers_variables(note
             def size(self): return root(WIDTH)
     """)
     notebook.run("import dill\nwith open('model.dill', 'wb') as file: dill.dump(Model(), file)")
-    assert b"hunter2" not in (notebook.folder / "model.dill").read_bytes()
+    assert b"hunter2" not in (notebook.folder / "model.dill").read_bytes() + notebook.value("dill.dumps(Model())")
     assert notebook.value("type(dill.loads(open('model.dill', 'rb').read())) is Model")
     script = """
         import dill

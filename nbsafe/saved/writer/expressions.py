@@ -136,9 +136,9 @@ class _ExpressionWriter:
 
     def _literal(self, value: Any) -> str | None:
         """Write a number, a string or the like, and note it for `constants.py` to judge."""
-        if value is None or value is ... or type(value) is bool:
+        if value is None or value is ...:
             return repr(value)
-        if type(value) not in (str, bytes, int, float, complex):
+        if type(value) not in (str, bytes, bool, int, float, complex):
             return None
         if type(value) is float and not math.isfinite(value):
             return f"{self.write(float)}('{value}')"

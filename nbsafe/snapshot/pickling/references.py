@@ -11,7 +11,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -102,10 +101,7 @@ def copying_pickler() -> Copying | None:
         return "live" if module.startswith("numba.") else "frozen"  # machine code must raise the notebook's own class
     pickler = frame.f_locals.get("self") if module == "pickle" else None
     if any("dill" in cls.__module__.split(".") for cls in type(pickler).__mro__):
-        if getattr(pickler, "_recurse", False):
-            return "frozen"
-        # `dill.dumps` is how some libraries send a task. `dill.dump` writes a file, which holds no globals unmarked.
-        return "live" if isinstance(getattr(pickler, "_file", None), io.BytesIO) else "code"
+        return "frozen" if getattr(pickler, "_recurse", False) else "code"  # only `recurse` copies globals unmarked
     return None
 
 

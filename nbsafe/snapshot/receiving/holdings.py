@@ -166,7 +166,7 @@ class Holdings(Receiver):
         self._dead: list[weakref.ref[Definition]] = []  # filled by the references themselves
 
     def _new_namespace(self, names: dict[str, Any]) -> dict[str, Any]:
-        namespace = {**names, "__name__": "__main__", "__builtins__": builtins}
+        namespace = {"__builtins__": builtins, **names, "__name__": "__main__"}
         namespace[OWNER] = View(self, namespace)
         return namespace
 

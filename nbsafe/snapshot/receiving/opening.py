@@ -156,7 +156,7 @@ def open_in_replica(
             replica = Replica(os.urandom(8).hex(), in_place=False)
             replica.notebook = notebook
             if lacks_data:
-                replica.namespace["__builtins__"] = _MainThenBuiltins(vars(builtins))
+                replica.namespace["__builtins__"] = replica.view["__builtins__"] = _MainThenBuiltins(vars(builtins))
         state.opened = [weakref.ref(each) for each in dict.fromkeys([replica, *opened])]
 
         def lend(recipe: Recipe) -> Definition | None:

@@ -69,7 +69,7 @@ def snapshot_of(definition: Definition) -> Snapshot:
 
 
 def _trimmed(snapshot: Snapshot, root: str, copying: Copying, namespace: dict[str, Any]) -> Snapshot:
-    """Leave out what a file would not hold unmarked: unused set-up cells, and for dill's own files the data too.
+    """Leave out what a file would not hold unmarked: unused set-up cells, and for plain dill the data too.
 
     Data are the globals that are neither code nor modules, but for those that compiled or cached code reads.
     """
