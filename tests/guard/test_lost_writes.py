@@ -29,7 +29,7 @@ def fill(target):
 
 results, total, table, point, model = [], 0, np.zeros(3), Point(), Model()
 options, recent = {"nested": {}}, collections.deque()
-mapped = np.memmap("mapped", mode="w+", shape=2)
+mapped, large = np.memmap("mapped", mode="w+", shape=2), np.zeros(200_000)
 """
 CHANGES = {
     "len(results) or results.append(x)": ["results"],
@@ -42,6 +42,7 @@ CHANGES = {
     "x < 0 and results.append(x)": [],
     "return len(results), table.sum(), model.predict(), cached(x), sorted(options)": [],
     "mapped[x] = 1": [],
+    "np.add(large, 1, out=large)": ["large"],
 }
 CALL = "Parallel(2)(delayed(task)(x) for x in range(2))"
 

@@ -235,11 +235,46 @@ def test_each_fold_trains_the_kernels_network(request, library):
     play(request.getfixturevalue(library), notebook)
 
 
+def test_a_global_at_the_end_of_a_long_result_outlasts_a_later_write(dask):
+    notebook = """
+        # %% portable
+        options, grid = {"depth": 0}, numpy.zeros(4)
+        def trace(): return [*([step] for step in range(3000)), options, grid[::-1]]
+        def deepen(): options["depth"] = grid[0] = 1
+        # %%
+        future = _client.submit(trace)
+        distributed.wait(future)
+        each(lambda _: deepen(), range(4))
+        *_, held, view = future.result()
+        assert (held["depth"], view[-1]) == (0, 0)
+    """
+    play(dask, notebook)
+
+
+@pytest.mark.slow
+def test_a_result_that_views_a_global_tensor_outlasts_a_later_write(dask):
+    pytest.importorskip("torch")
+    notebook = """
+        # %% portable
+        import torch
+        layer = torch.nn.Linear(2, 2)
+        def weights(): return layer.state_dict(), layer.bias[:1].detach().numpy()
+        def clear(): layer.bias.data.zero_()
+        # %%
+        future = _client.submit(weights)
+        distributed.wait(future)
+        each(lambda _: clear(), range(4))
+        state, first = future.result()
+        assert state["bias"].tolist() == layer.bias.tolist() and first[0] == layer.bias[0].item()
+    """
+    play(dask, notebook)
+
+
 def test_what_lokys_initializer_made_stays(joblib):
     notebook = """
         # %% portable
         from joblib.externals.loky import ProcessPoolExecutor
-        offset, STATE, shard = 0, {"calls": 0}, [1, 2]
+        offset, STATE, shard = 0, {"calls": 0, "sums": numpy.zeros(600_000)}, [1, 2]
         def prepare():
             global offset, shard
             offset, shard, STATE["lock"] = 100, [5], threading.Lock()
@@ -247,11 +282,12 @@ def test_what_lokys_initializer_made_stays(joblib):
             global offset
             with STATE["lock"]:
                 offset, STATE["calls"] = offset + 1, STATE["calls"] + 1
-            return offset, STATE["calls"], shard
+                STATE["sums"][0] += 1
+            return offset, STATE["calls"], STATE["sums"][0], shard
         # %%
         with ProcessPoolExecutor(1, initializer=prepare) as executor:
             for _ in range(3):
-                assert (got := executor.submit(use).result()) == (101, 1, [5]), got
+                assert (got := executor.submit(use).result()) == (101, 1, 1, [5]), got
                 shard.append(3)
     """
     play(joblib, notebook)

@@ -27,6 +27,10 @@ _WORTH_MAPPING = 1024 * 1024
 _MOST_MAPPINGS = 32  # before Python 3.13 each holds a descriptor, and macOS allows 256 of those
 
 
+class MappedPickle(mmap.mmap):
+    """The mapping of a large pickle. An array in it is not shared memory: no other process sees its writes."""
+
+
 @entry_point
 class LargeBytes:
     """Bytes that are in memory (`content`), in a temporary file (`path`), or on a cluster (`name`).
@@ -147,10 +151,10 @@ class _Files(InheritedState):
 def _map(file: Any, access: int) -> Any:
     """Map a whole file. Return None if that might use up this process's descriptors; the caller then makes a copy."""
     if sys.version_info >= (3, 13) and sys.platform != "win32":
-        return mmap.mmap(file.fileno(), 0, access=access, trackfd=False)
+        return MappedPickle(file.fileno(), 0, access=access, trackfd=False)
     if len(_Files.here().mappings) >= _MOST_MAPPINGS and sys.platform != "win32":
         return None
-    _Files.here().mappings.add(mapping := mmap.mmap(file.fileno(), 0, access=access))
+    _Files.here().mappings.add(mapping := MappedPickle(file.fileno(), 0, access=access))
     return mapping
 
 

@@ -8,12 +8,19 @@ notebook's file under joblib, and must do so when its cell is portable too.
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import itertools
 import mmap
 import sys
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from nbsafe.entry_points import entry_point
+from nbsafe.snapshot.files.large import MappedPickle
+
+Span = tuple[int, int]  # the address of a first byte, and the one after the last
 
 
 def is_array_type(kind: type) -> bool:
@@ -41,12 +48,41 @@ def place_of(array: Any) -> tuple[int, int]:
     return array.__array_interface__["data"][0], array.nbytes
 
 
+def spans_among(objects: Mapping[int, Any]) -> dict[int, Span]:
+    """Return, by id, the memory that each array or dense tensor among these objects lies in."""
+    torch = sys.modules.get("torch")
+    kinds = set(map(type, objects.values()))
+    of_arrays = set(filter(is_array_type, kinds))
+    of_tensors = {kind for kind in kinds if issubclass(kind, getattr(torch, "Tensor", ()))}
+    spans = {}
+    for key, obj in objects.items() if of_arrays or of_tensors else ():
+        if type(obj) in of_arrays and obj.size:
+            first = obj.__array_interface__["data"][0]
+            reaches = [(size - 1) * stride for size, stride in zip(obj.shape, obj.strides, strict=True)]
+            backward = sum(each for each in reaches if each < 0)  # as in `array[::-1]`
+            spans[key] = first + backward, first + sum(reaches) - backward + obj.itemsize
+        elif torch and type(obj) in of_tensors and obj.layout is torch.strided:
+            with contextlib.suppress(RuntimeError):  # a subclass that only wraps other tensors has no storage
+                storage = obj.untyped_storage()
+                spans[key] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    return spans
+
+
+def overlapping(spans: Mapping[int, Span], others: Iterable[Span]) -> list[int]:
+    """Return the keys of the spans that have a byte in common with one of the others."""
+    in_order = sorted(others)
+    starts = [start for start, _ in in_order]
+    furthest = [0, *itertools.accumulate((end for _, end in in_order), max)]  # of the ends of the first so many
+    return [key for key, (start, end) in spans.items() if furthest[bisect.bisect_left(starts, end)] > start]
+
+
 def shares_memory(array: Any) -> bool:
     """Whether other processes may write to it: a view of a memory map, `SharedMemory` or `multiprocessing.Array`."""
     owner = array
     while (inner := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
         owner = inner
-    return isinstance(owner, mmap.mmap) or hasattr(owner, "_b_needsfree_")  # the latter is a ctypes buffer
+    is_ctypes_buffer = hasattr(owner, "_b_needsfree_")
+    return is_ctypes_buffer or (isinstance(owner, mmap.mmap) and not isinstance(owner, MappedPickle))
 
 
 def reduce_mapped_file(array: Any) -> tuple[Any, ...] | None:

@@ -17,7 +17,6 @@ import functools
 import importlib
 import io
 import itertools
-import mmap
 import os
 import pickle
 import sys
@@ -30,7 +29,7 @@ from nbsafe.definitions import modules
 from nbsafe.definitions.registry import Definition
 from nbsafe.entry_points import entry_point
 from nbsafe.errors import NotPortableError
-from nbsafe.snapshot.files.large import LargeBytes, split
+from nbsafe.snapshot.files.large import LargeBytes, MappedPickle, split
 from nbsafe.snapshot.placeholder import Placeholder
 from nbsafe.snapshot.receiving import main_module
 from nbsafe.snapshot.records import Path, Pickled
@@ -103,7 +102,7 @@ def load(pickled: Pickled, needs: tuple[str, ...], its_provider: Provider) -> An
             loaded = pickle.loads(stream, buffers=itertools.chain(linked, buffers))
     finally:
         _loading.reset(token)
-    return loaded._replace(is_mapped=True) if type(loaded) is Members and type(data.obj) is mmap.mmap else loaded
+    return loaded._replace(is_mapped=True) if type(loaded) is Members and type(data.obj) is MappedPickle else loaded
 
 
 def provider() -> Provider:

@@ -42,7 +42,6 @@ from nbsafe.snapshot.swapping import swapped, with_globals
 # A task waits for one whose classes need other values, until that has run for this many seconds. The other may be
 # waiting for it in turn, so it then goes ahead, and the user is told.
 PATIENCE = 5
-_WIDTH = 1000  # how many of a result's objects, at each depth, are compared with the globals
 
 
 class _AllSpares(ProcessState):
@@ -146,7 +145,7 @@ class Turn:
         """
         if type(result) in ATOMS or not self._replicas:
             return result
-        objects = search([result], width=_WIDTH, into_globals=False).objects
+        objects = search([result], into_globals=False).objects
         for replica in self._replicas.values():
             names, in_use = replica.namespace, writes.of(replica)
             closures = [key for key, obj in objects.items() if _is_by_value(obj) and obj.__globals__ is names]

@@ -38,7 +38,6 @@ from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.receiving.replica import Replica
 from nbsafe.snapshot.records import GLOBAL, GROUP, POOL, SLOT, Node, Path, Recipe, Step, Value
 
-_LARGE_ARRAY = 1024 * 1024  # bytes
 _WORTH_MAPPING_AGAIN = 4 * 1024 * 1024  # bytes; a new mapping has to fault its pages in again
 _HASHED_PER_LOADED = 64  # about so many bytes of an array are hashed in the time that one byte of a pickle is loaded
 _CONTAINERS = (collections.OrderedDict, dict, set, list, collections.deque, bytearray)
@@ -94,7 +93,7 @@ def _restorers_for(obj: Any) -> Iterator[Callable[[], object]]:
                 with contextlib.suppress(AttributeError):  # it is empty
                     yield functools.partial(slot.__set__, obj, slot.__get__(obj))
     # What a task writes to shared memory is meant to last.
-    if arrays.is_array(obj) and obj.nbytes < _LARGE_ARRAY and not arrays.shares_memory(obj):
+    if arrays.is_array(obj) and not arrays.shares_memory(obj):
         yield functools.partial(obj.__setitem__, ..., obj.copy())
 
 
@@ -225,15 +224,14 @@ class Writes:
         return [self._watched[key].members for key in self._written if key in self._watched]
 
     def sharing_memory_among(self, objects: Mapping[int, Any]) -> list[Any]:
-        """Return those of `objects`, by id, that are in the task's groups or are views of the arrays there."""
-        views = {key: obj for key, obj in objects.items() if arrays.is_array(obj) and obj.base is not None}
+        """Return those of `objects`, by id, that are in the task's groups or share their arrays' or tensors' memory."""
+        spans = arrays.spans_among(objects)
         found: set[int] = set()
         for key in self._in_use & self._replica.groups.keys():
             members = self._replica.groups[key].objects
             own = self._watched[key].checkpoint.objects if key in self._watched else {id(obj): obj for obj in members}
             found.update(filter(own.__contains__, objects))
-            owners = {_owner_of_memory(obj) for obj in own.values() if arrays.is_array(obj)} if views else set()
-            found.update(key for key, view in views.items() if _owner_of_memory(view) in owners)
+            found.update(arrays.overlapping(spans, arrays.spans_among(own).values()) if spans else ())
         return [objects[key] for key in found]
 
     def bind_for_task(self, names: dict[str, Any]) -> None:
@@ -303,13 +301,6 @@ def of(replica: Replica) -> Writes:
         replica.writes = Writes(replica)
     writes: Writes = replica.writes
     return writes
-
-
-def _owner_of_memory(array: Any) -> int:
-    """Return the id of the array of which this one is a view, or its own id if it is not one."""
-    while arrays.is_array(base := getattr(array, "base", None)):
-        array = base
-    return id(array)
 
 
 def _bound_by_cache(part: object) -> Collection[str]:
