@@ -44,6 +44,14 @@ def registration_not_sent(call: str, definition: str) -> None:
     _show(Diagnostic("NB307", message, f"{call} → {definition}", advice, (note,)))
 
 
+def actor_changes_globals(actor: str, names: list[str]) -> None:
+    """A Dask actor's methods write to globals, which it shares with the other tasks on its worker."""
+    which = listed(f"`{name}`" for name in names)
+    note = "other tasks on its worker see those changes, and may undo them"
+    advice = f"keep what changes in an attribute of the actor, such as `self.{names[0]}`"
+    _show(Diagnostic("NB309", f"the actor `{actor}` changes the global {which}", ", ".join(names), advice, (note,)))
+
+
 def setup_runs_in_workers() -> None:
     advice = "keep to lines that are safe to repeat, and move any that write, delete or take long to another cell"
     _show(Diagnostic("NB407", "every worker will run all of this cell, once", "", advice))

@@ -31,6 +31,11 @@ def test_an_edit_changes_the_fingerprint(name):
     assert fingerprint(make()) == fingerprint(make()) != fingerprint(edit(make()))
 
 
+def test_equal_sets_agree_whatever_order_they_were_filled_in():
+    one, other = set(range(0, 24, 8)), set(range(16, -8, -8))
+    assert list(one) != list(other) and fingerprint(one) == fingerprint(other) != fingerprint({0, 8, 24})
+
+
 def test_calling_a_singledispatch_function_does_not_change_it():
     describe = functools.singledispatch(lambda value: "any")
     before = fingerprint(describe, inside_libraries=True)

@@ -343,6 +343,43 @@ def test_nb306(warned):
     reader.gets([0, 200, 400, 600])
 
 
+def test_nb307(warned):
+    library = "import threading; kept = threading.local(); register = lambda task: setattr(kept, 'task', task)"
+    cell = """
+        %%portable
+        import hidden
+        def double(x): return 2 * x
+        hidden.register(double)
+        def task(x): return hidden.kept.task(x)
+    """
+    reader = warned("NB307", f"Path('hidden.py').write_text({library!r})", cell)
+    reader.step("move this call, and only this call, to a new cell that starts with `%%portable --setup`")
+    reader.add_cell(reader.cells[-1], f"%%portable --setup\n{reader.cells[-1].remove(4)}")
+    reader.cells.append(Cell(IN_POOL))
+    reader.gets(EVENS)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("distributed") is None, reason="needs distributed")
+def test_nb309(warned):
+    cluster = """
+        from distributed import Client
+        client = Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None)
+    """
+    cell = """
+        %%portable
+        import time
+        state = {}
+        class Trial:
+            def run(self, x):
+                state["x"] = x
+                time.sleep(0.3)
+                return 2 * state["x"]
+    """
+    reader = warned("NB309", cluster, cell, "got = client.gather(client.map(Trial().run, range(4), pure=False))")
+    reader.replace("start with `threads_per_worker=1`", "threads_per_worker=2", "threads_per_worker=1")
+    reader.gets(EVENS)
+
+
 @pytest.mark.parametrize(
     ("made", "draw", "call"),
     [

@@ -153,6 +153,21 @@ def test_actors_plugins_and_tasks_that_submit_tasks(kernel):
     assert kernel.value("(client.submit(delegate, 2).result(), actor.read().result())") == (30, 10)
 
 
+@pytest.mark.parametrize(("state", "expected"), [("VISITS", [("NB309", "VISITS")]), ("self.VISITS", [])])
+def test_an_actor_that_keeps_its_state_in_a_global_is_warned_of(kernel, state, expected):
+    kernel.portable(f"""
+        VISITS = []
+        class Counter:
+            def __init__(self): self.VISITS = []
+            def add(self, x):
+                {state}.append(x)
+                return len({state})
+    """)
+    kernel.run("actor = client.submit(Counter, actor=True).result()")
+    result = kernel.attempt("[actor.add(x).result() for x in range(3)]")
+    assert (result.value, [(each["code"], each["path"]) for each in result.warnings]) == ("[1, 2, 3]", expected)
+
+
 def test_a_result_that_cannot_come_back_is_explained(kernel):
     result = kernel.attempt("client.submit(lambda: (n for n in [1])).result()")
     assert result.error and [warning["code"] for warning in result.warnings] == ["NB201"]

@@ -78,6 +78,7 @@ def test_its_names_can_be_swept_and_its_connections_held_by_other_globals(warm):
         # %% setup
         %config NBSafe.ignore = []
         %env NBSAFE_FROM_SETUP=yes
+        %env NBSAFE_FROM_SETUP
         import os, sqlite3, types
         LEVEL, connection = 1, sqlite3.connect(":memory:")
         # %% portable

@@ -77,6 +77,8 @@ class _Describer:
             return self.describe_items(len(dict.keys(value)), [*islice(dict.values(value), _ITEMS)], dict.keys(value))
         if base := next((base for base in _COLLECTIONS if is_a(value, base)), None):
             items = value if cls in (list, tuple) else list(islice(base.__iter__(value), _ITEMS))
+            if base in (set, frozenset) and ATOMS.issuperset(map(type, items)):
+                items.sort(key=hash)  # equal sets that were filled in different orders list their items differently
             return self.describe_items(base.__len__(value), items)
         if cls is FunctionType:
             # A cache fills as the function is merely called, as `functools.singledispatch`'s does.

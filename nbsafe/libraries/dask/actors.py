@@ -14,12 +14,16 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
+from nbsafe.definitions.source.effects import changes
+from nbsafe.diagnostics import notices
 from nbsafe.hooks.faults import surviving
 from nbsafe.libraries.dask.client import has_remote_workers, prepare, route_to
 from nbsafe.libraries.dask.running import KEYWORD, Ticket, method_runner_name
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.call import Call
+from nbsafe.snapshot.records import GLOBAL, closure
+from nbsafe.snapshot.sending.origin import origin_for
 from nbsafe.snapshot.task import Surrounding
 from nbsafe.tasks.failures import Failures
 
@@ -51,6 +55,24 @@ def _ticket(hooks: Hooks, client: Any, call: Call, cls: type) -> object:
     prepare(hooks, client, call, {"task": cls}, is_checked=False)  # the guard saw the class when the actor was made
     with call:
         data = sys.modules["distributed.protocol.pickle"].dumps(cls)
+    if names := _globals_changed_by(cls, call):
+        notices.actor_changes_globals(cls.__name__, names)
     # An actor's state is meant to last, so the surrounding that undoes a task's writes is replaced by an empty one.
     surroundings = [each for each in call.surround(Surrounding()) if not isinstance(each, Failures)]
     return OnLoad(operator.getitem, (OnLoad(pickle.loads, data), Ticket(pickle.dumps(surroundings))), 1)
+
+
+def _globals_changed_by(cls: type, call: Call) -> list[str]:
+    """Name the globals that an actor's code writes to.
+
+    Unmarked, its class has a copy of them to itself. A portable class exists once in a worker, so other tasks see those
+    writes, and undo them with their own.
+    """
+    definition = registry.definition_of(cls)
+    if definition is None:  # it is nested in another class
+        return []
+    taken = call.taken_for(origin_for(definition.owner), (definition,))
+    reached = closure([definition.key], taken.nodes)
+    parts = (part for each in taken.definitions if each.key in reached for part in each.parts.values())
+    changed = {name for part in parts if type(part) is FunctionType for name in changes(part.__code__).changed}
+    return sorted(name for name in changed if GLOBAL + name in reached)  # what a set-up cell made is not sent

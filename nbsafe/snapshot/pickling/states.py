@@ -20,7 +20,6 @@ would be pickled again for every call.
 
 from __future__ import annotations
 
-import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterable
@@ -62,6 +61,16 @@ class Reduction:
         self.may_add_data = False  # it has made something other than a container for those
 
 
+class _ByType(dict[type, Any]):
+    """Remembers a function's answer for each type. `functools.cache` takes too long to make at every `submit`."""
+
+    def __init__(self, function: Callable[[type], Any]) -> None:
+        self._function = function
+
+    def __missing__(self, kind: type) -> Any:
+        return self.setdefault(kind, self._function(kind))
+
+
 class Reader:
     """Looks at objects at one moment, and so reduces or hashes each only once. Make a new one to look again."""
 
@@ -72,8 +81,8 @@ class Reader:
         self._reductions: dict[int, tuple[Reduction, object]] = {}  # by id, with the object for the same reason
         self._pickler = ValuePickler(SimpleNamespace(write=len))  # it is only asked to reduce
         # A value may hold a million objects of a few types.
-        self.is_frozen: Callable[[type], bool] = functools.cache(is_frozen)
-        self.layout: Callable[[type], Layout | None] = functools.cache(lambda kind: layout_for(kind, delivery))
+        self.is_frozen: Callable[[type], bool] = _ByType(is_frozen).__getitem__
+        self.layout: Callable[[type], Layout | None] = _ByType(lambda kind: layout_for(kind, delivery)).__getitem__
 
     def notes(self) -> Notes:
         """Start the notes for one reduction or pickle."""

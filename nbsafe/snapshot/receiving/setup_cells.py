@@ -88,6 +88,8 @@ class _NoShell:
     def run_line_magic(self, magic: str, line: str) -> None:
         """Do `%env NAME=value`, and pass over what concerns only the kernel."""
         name, _, value = line.partition("=" if "=" in line else " ")
+        if magic == "env" and not value and "=" not in line:
+            return  # it only shows variables
         if magic in ("env", "set_env") and value and not any(sign in line for sign in "${"):
             os.environ[name.strip()] = value.strip()
         elif magic not in _FOR_THE_KERNEL_ALONE:
