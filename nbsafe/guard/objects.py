@@ -115,6 +115,11 @@ def is_notebook_function(obj: object) -> TypeGuard[FunctionType]:
     return type(obj) is FunctionType and obj.__globals__.get("__name__") == "__main__"
 
 
+def is_cached_function(obj: object) -> bool:
+    """Whether `functools.cache` or `lru_cache` made it."""
+    return has_class(obj, r"functools\._lru_cache_wrapper$")
+
+
 def is_from_notebook(obj: object) -> bool:
     """Whether it is a function, class or wrapper that a cell made, marked or not; or an instance of such a class."""
     name = module_name(obj)

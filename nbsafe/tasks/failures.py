@@ -46,8 +46,9 @@ class Failures(Surrounding):
             chunk.position = shared
         chunk.position[ITEM], chunk.position[TASK] = 0, task.number
         yield
-        chunk.position[TASK] = -1
-        if isinstance(task.error, Exception) and not isinstance(task.error, Stopped):
+        if not isinstance(task.error, SystemExit):  # of which a `Pool`'s worker is about to die
+            chunk.position[TASK] = -1
+        if isinstance(task.error, Exception | SystemExit) and not isinstance(task.error, Stopped):
             task.error = under_frame_named(self.report(task, chunk), task.take_error())
         else:
             self.report_if_returned(task, chunk)

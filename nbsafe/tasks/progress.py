@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _QUIET = 2.0  # seconds before a call shows its progress
 _BAR_WIDTH = 20
+_GRACE = 1.0  # seconds that a stopped map waits for the first results of its running chunks
 _STREAMED_BYTES = 1 << 26  # of results that a lazy map keeps, though the notebook has dropped them
 
 
@@ -75,6 +76,7 @@ class Sweep(Surrounding):
         self.total: Callable[[], int | None] = lambda: None  # the number of items, as far as that is known
         self._sent_in_all: int | None = None  # once the last has gone
         self.is_abandoned: Callable[[], bool] = lambda: False  # its pool has ended, and no more answers will come
+        self.pool: object = None  # stands for a `Pool`, whose `terminate` stops the map
         self.is_stopped = False
         self._status: StatusLine | None = None
         self.is_lazy = is_lazy  # the notebook gets the results one by one, and may not keep them
@@ -198,6 +200,16 @@ class Sweep(Surrounding):
                 chunks.ask_to_stop(self._folder, pid, position.task)
         self.is_stopped = True
         self._end()
+        self._wait_for_chunks()
+
+    def _wait_for_chunks(self) -> None:
+        """Give workers a moment to send the results that they hold. Leaving `with Pool()` is about to kill them."""
+        from nbsafe.tasks import mailbox
+
+        deadline = time.monotonic() + _GRACE
+        while any(position.item for position in self._positions().values()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        mailbox.catch_up()
 
     def _stop_file(self) -> str:
         return os.path.join(self._folder, f"{self._key}.stop")
@@ -224,6 +236,13 @@ def show_all() -> None:
     for sweep in list(_Sweeps.here().running):
         sweep.end_if_over()
         sweep.show()
+
+
+def stop_maps_of(pool: object) -> None:
+    """Stop the maps of a pool that an exception is ending, as in `with Pool() as pool: pool.map_async(...).get(60)`."""
+    for sweep in list(_Sweeps.here().running):
+        if sweep.pool is pool:
+            sweep.stop()
 
 
 def end_cell(error: BaseException | None) -> None:

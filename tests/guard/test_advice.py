@@ -22,6 +22,19 @@ def test_only_the_lines_that_open_and_configure_it_are_shown(notebook):
     assert warning["fix"] is None  # a button must not mark that cell
 
 
+@pytest.mark.parametrize(("later", "is_shown"), [("RUN = 'a'", True), ("RUN = 'b'", False)])
+def test_a_line_that_would_now_open_something_else_is_not_shown(notebook, later, is_shown):
+    notebook.run(f"RUN = 'a'\nDB = sqlite3.connect(RUN + '.db')\n{later}\n{TASK}")
+    [warning] = notebook.attempt(CALL).diagnostics
+    assert "inside the task" in warning["help"] and ("RUN + '.db'" in warning["help"]) == is_shown
+
+
+def test_a_listener_that_a_decorator_registers_is_shown(notebook):
+    listener = "@listens_for(DB)\ndef on_connect():\n    pass"
+    notebook.run(f"listens_for = lambda _: id\nDB = sqlite3.connect('heard.db')\n{listener}\n{TASK}")
+    assert listener in notebook.attempt(CALL).diagnostics[0]["help"]
+
+
 def test_a_helper_that_also_fills_the_database_is_pointed_out(notebook):
     notebook.run(f"def open_runs():\n    return sqlite3.connect('helped.db')\nDB = open_runs()\n{TASK}")
     [warning] = notebook.attempt(f"with __import__('contextlib').closing(DB):\n    {CALL}").diagnostics

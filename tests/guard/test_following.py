@@ -181,6 +181,24 @@ cur.executemany("insert into runs values (?)", [(n,) for n in range(4)])
 def task(x):
     return cur.execute("select twice(n) as even from runs where n = ?", (x,)).fetchone()["even"]
 """
+DECLARED_INDIRECTLY = """
+LIBM = ctypes.CDLL(ctypes.util.find_library("m") or "msvcrt")
+for name in ["fabs"]:
+    function = getattr(LIBM, name)
+    function.restype = ctypes.c_double
+def declare(library, name):
+    getattr(library, name).argtypes = [ctypes.c_double]
+declare(LIBM, "fabs")
+def task(x):
+    return LIBM.fabs(-2 * x)
+"""
+THROUGH_A_CURSOR = """
+conn = sqlite3.connect("cased.db")
+cur = conn.cursor()
+cur.execute("PRAGMA case_sensitive_like = ON")
+def task(x):
+    return conn.execute("select (2 - ('a' like 'A')) * ?", (x,)).fetchone()[0]
+"""
 IN_A_BLOCK = """
 with sqlite3.connect("block.db") as conn:
     conn.row_factory = sqlite3.Row
@@ -192,7 +210,9 @@ def task(x):
 
 @pytest.mark.parametrize("way", ["open_in_task", "open_in_setup_cell"])
 @pytest.mark.parametrize(
-    "cell", [C_LIBRARY, f"%%portable{C_LIBRARY}", TABLE, IN_A_BLOCK], ids=["ctypes", "marked", "cursor", "with"]
+    "cell",
+    [C_LIBRARY, f"%%portable{C_LIBRARY}", f"%%portable{DECLARED_INDIRECTLY}", TABLE, THROUGH_A_CURSOR, IN_A_BLOCK],
+    ids=["ctypes", "marked", "loop and helper", "cursor", "pragma", "with"],
 )
 def test_nb103_for_what_each_worker_must_open(warned, cell, way):
     reader = warned("NB103", cell, IN_JOBLIB)
@@ -428,6 +448,20 @@ def test_nb312(warned):
     reader.gets(EVENS)
 
 
+def test_nb312_for_an_open_text_file(warned):
+    cell = """
+        %%portable
+        Path("evens.txt").write_text("0\\n2\\n4\\n6\\n")
+        LINES = open("evens.txt")
+        def task(x):
+            return int(LINES.readline())
+    """
+    reader = warned("NB312", cell, IN_JOBLIB)
+    reader.replace("give each task its lines as an argument", "LINES.readline()", "x")
+    reader.replace("read it in the notebook", "range(4)", "list(LINES)")
+    reader.gets(EVENS)
+
+
 @needs_fork
 @pytest.mark.parametrize("way", ["open_in_task", "open_in_setup_cell"])
 def test_nb313(warned, way):
@@ -444,9 +478,26 @@ def test_nb313(warned, way):
     reader.gets(EVENS)
 
 
-def test_nb314(warned):
+OPENED_ONCE = {
+    "cached": "@__import__('functools').cache\ndef records(): return open('evens', 'rb', 0)",
+    "lazy": "file = None\ndef records():\n    global file\n    file = file or open('evens', 'rb', 0)\n    return file",
+}
+
+
+@needs_fork
+@pytest.mark.parametrize("way", OPENED_ONCE)
+def test_nb313_for_a_file_that_a_trial_in_the_kernel_opened(warned, way):
+    task = "def task(x):\n    records().seek(x), __import__('time').sleep(0.05)\n    return records().read(1)[0]"
+    write = "Path('evens').write_bytes(bytes([0, 2, 4, 6]))"
+    reader = warned("NB313", f"%%portable\n{OPENED_ONCE[way]}\n{task}\n{write}\ntask(0)", IN_FORK)
+    reader.cells[-1].insert(0, reader.step("^run `(.*?)` (just )?before")[1])
+    reader.gets(EVENS)
+
+
+@pytest.mark.parametrize("fabs", ["LIBM.fabs", "fabs"])
+def test_nb314(warned, fabs):
     setup = "%%portable --setup\nimport ctypes.util\nLIBM = ctypes.CDLL(ctypes.util.find_library('m') or 'msvcrt')"
-    declaration = "LIBM.fabs.argtypes, LIBM.fabs.restype = [ctypes.c_double], ctypes.c_double"
+    declaration = f"fabs = LIBM.fabs; {fabs}.argtypes, {fabs}.restype = [ctypes.c_double], ctypes.c_double"
     reader = warned("NB314", setup, f"%%portable\n{declaration}\ndef task(x):\n    return LIBM.fabs(-2 * x)", IN_JOBLIB)
     cell = reader.by_count[int(reader.step(r"^move these lines to the end of the set-up cell In \[(\d+)\]")[1])]
     reader.by_count[4].remove(reader.diagnostic["defined_in"][0]["line"])

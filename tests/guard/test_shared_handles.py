@@ -99,6 +99,18 @@ def test_a_file_that_one_worker_reads_or_that_each_opens_is_left_alone(notebook)
     assert paths(notebook.attempt("in_processes(2)")) == ["task → file"]
 
 
+def test_a_file_that_the_initializer_is_handed(notebook):
+    notebook.run("Path('data').write_text('x')\ndef task(_): pass\ndef keep(given):\n    global kept\n    kept = given")
+    assert paths(notebook.attempt(CALL.format("2, keep, (open('data'),)"))) == ["initargs[0]"]
+
+
+def test_a_file_whose_name_is_all_that_the_task_uses_is_left_alone(notebook):
+    notebook.run("import tempfile\nscratch = tempfile.NamedTemporaryFile()\ndef task(_):\n    return scratch.name")
+    notebook.run(CALL.format(2))
+    notebook.run("def task(_):\n    return scratch.name, scratch.write(b'x')")
+    assert paths(notebook.attempt(CALL.format(2))) == ["task → scratch"]
+
+
 @pytest.mark.slow
 def test_only_netcdfs_classic_format_and_only_the_file_that_the_task_reaches(new_notebook):
     pytest.importorskip("netCDF4"), pytest.importorskip("xarray")

@@ -142,6 +142,26 @@ def test_debug_gives_the_result_of_a_task_that_fails_only_in_workers(kernel_with
     assert "did not fail" in result.stdout
 
 
+def test_debug_leaves_the_notebooks_data_alone(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable("""
+        UNSET, rows = object(), [[1, 2], [5, 0]]
+        def invert(row, default):
+            return 1 / row.pop() if default is UNSET else default
+    """)
+    kernel.attempt("pool.starmap(invert, [(row, UNSET) for row in rows], 1)")
+    for _ in range(2):
+        assert kernel.attempt("%portable debug").error.startswith("ZeroDivisionError")
+    assert kernel.value("rows") == [[1, 2], [5, 0]]
+
+
+def test_a_task_that_calls_exit_is_named(kernel):
+    kernel.portable("import multiprocessing, sys\ndef check(n): return n < 2 or sys.exit('bad input')")
+    result = kernel.attempt("with multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(check, range(3))")
+    assert "item 2 of Pool.map (counting from 0) ended with exit code 1" in result.error
+    assert "Running item 2 of Pool.map" in kernel.attempt("%portable debug").stdout
+
+
 def test_a_pool_raises_the_exception_as_the_task_did(kernel_with):
     kernel = kernel_with("spawn")
     kernel.portable("def fail():\n    raise ValueError('bad') from KeyError('key')")

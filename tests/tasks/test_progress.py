@@ -174,6 +174,40 @@ def test_after_the_stop_button_no_waiting_item_starts(kernel_with, workers, call
     assert len(finished) >= 4 and all(position == result for position, result in finished.items())
 
 
+@posix_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        "own.map(slow, items, 50)",
+        "own.map_async(slow, items, 50).get()",
+        "own.map_async(slow, items, 1).get()",
+        "list(own.imap_unordered(slow, items, 50))",
+    ],
+)
+def test_a_map_that_is_stopped_inside_with_keeps_its_own_results(kernel_with, call):
+    kernel = kernel_with("spawn")
+    log = kernel.folder / "started"
+    log.write_bytes(b"")
+    kernel.portable("""
+        import multiprocessing, nbsafe
+        def slow(n):
+            with open("started", "a") as log:
+                log.write("x")
+            time.sleep(0.05)
+            return -n
+    """)
+    kernel.attempt("pool.map(slow, [1, 'older'], 1)")
+    log.write_bytes(b"")
+    request = kernel.send(f"items = range(100, 900)\nwith multiprocessing.get_context('spawn').Pool(2) as own: {call}")
+    while len(log.read_bytes()) < 12:
+        time.sleep(0.01)
+    kernel.process.send_signal(2)
+    result = kernel.collect(request)
+    assert result.error.startswith("KeyboardInterrupt") and "items had finished" in result.stdout
+    finished = kernel.value("nbsafe.finished()")
+    assert len(finished) >= 8 and all(result == -100 - position for position, result in finished.items())
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -95,7 +95,7 @@ class FunctionChanges(NamedTuple):
 def changes(code: CodeType) -> FunctionChanges:
     """What a function's own statements change. Without its source, only the globals that it assigns are known."""
     use = global_use(code)
-    targets = [effect.changed for effect in effects_in(_source_of(code)) if effect.changed]
+    targets = [effect.changed for effect in effects_in(source_of(code)) if effect.changed]
     changed = {target[0] for target in targets}.intersection(use.names)
     return FunctionChanges(use.assigned | changed, frozenset(name for target in targets for name in target[1:]))
 
@@ -105,7 +105,7 @@ def environment_reads(code: CodeType) -> tuple[str, ...]:
     """The environment variables that a function looks up by a literal name, and does not set itself."""
     read: set[str] = set()
     written: set[str] = set()
-    for node in ast.walk(_source_of(code)) if ENVIRONMENT & mentioned_names(code) else ():
+    for node in ast.walk(source_of(code)) if ENVIRONMENT & mentioned_names(code) else ():
         match node:
             case ast.Subscript(table, ast.Constant(str(name))) if ast.unparse(table).endswith("environ"):
                 (read if isinstance(node.ctx, ast.Load) else written).add(name)
@@ -119,14 +119,23 @@ def only_tested_for(code: CodeType) -> frozenset[str]:
     """The names that a function uses nowhere but in `isinstance(x, name)`, so that it cannot be calling them."""
     if "isinstance" not in mentioned_names(code):
         return frozenset()
-    nodes = list(ast.walk(_source_of(code)))
+    nodes = list(ast.walk(source_of(code)))
     tests = [node for node in nodes if isinstance(node, ast.Call) and dotted_name(node.func) == ("isinstance",)]
     tested = {node for test in tests for classes in test.args[1:] for node in ast.walk(classes)}
     names = [node for node in nodes if isinstance(node, ast.Name)]
     return frozenset(node.id for node in names) - {node.id for node in names if node not in tested}
 
 
-def _source_of(code: CodeType) -> ast.Module:
+@functools.lru_cache(maxsize=4096)
+def attributes_used(code: CodeType, name: str) -> frozenset[str] | None:
+    """The attributes through which a function uses a name, as in `file.name`. None if it also uses it otherwise."""
+    nodes = list(ast.walk(source_of(code)))
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
+    attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
+    return frozenset(attributes) if len(attributes) == len(uses) > 0 else None
+
+
+def source_of(code: CodeType) -> ast.Module:
     """The function's statement, parsed; or an empty module if that cannot be had.
 
     It does not use `inspect.getsource`, which searches every imported module for each function of a notebook.

@@ -23,7 +23,10 @@ class Kind(enum.Enum):
     MODULE = "a module", "import it at the top of the notebook and use it by name, instead of passing or storing it"
     LOCK = "a thread lock", "use `multiprocessing.Manager().Lock()`, or leave the lock out if workers share nothing"
     QUEUE = "a thread queue", "use `multiprocessing.Manager().Queue()` instead"
-    SHARED = "a `multiprocessing` lock, queue or shared value", "make it from a `multiprocessing.Manager()` instead"
+    SHARED = (
+        "a `multiprocessing` lock, queue or shared value",
+        "make it from a `multiprocessing.Manager()` instead, and use a `Lock()` from that for any `get_lock()`",
+    )
     POOL = "a pool, process or thread", "keep it in a local variable of the code that makes the call"
     STREAM = "the notebook's output stream", "use `print(...)` inside the task, or write `sys.stdout` there in full"
     PROGRESS = "a progress bar", "leave it out of the task, and put it around the results, as in `tqdm(pool.imap(...))`"

@@ -2,10 +2,11 @@
 
 ## What it does
 Finds a portable task that writes through memory which the kernel's array shares, or reads an attribute that pandas or
-PyTorch leaves out of a pickle.
+PyTorch leaves out of a pickle, or reads on in an open text file.
 
     ROW = GRID[0]                 # in a worker, a write to `ROW` does not show in `GRID`
     TABLE.units = "m"             # in a worker, the DataFrame has no `units`
+    LINES = open("runs.txt")      # each worker's `LINES.readline()` gives the same first line
 
 ## Why is this bad?
 The worker's copy has lost that, so the task gives another result, and nothing fails.
@@ -13,6 +14,7 @@ The worker's copy has lost that, so the task gives another result, and nothing f
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -36,12 +38,22 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         code = read.holder.__code__
         if arrays.is_array(read.obj) and read.key in changes(code).changed and read.root not in INITIALIZERS:
             yield from _lost_sharing(read, [other for other in copied if arrays.is_array(other.obj)])
+        if type(read.obj) is io.TextIOWrapper and _reads_on(call, read):
+            message = f"each worker reads its own copy of the open file `{read.key}`, from the same place"
+            advice = "read it in the notebook, and give each task its lines as an argument"
+            yield Problem("NB312", message, read.words(), ["so tasks may all get the same lines"], advice)
         for attribute in sorted(left_out_of_pickle(read.obj)):
             is_read = any(lookup.path[:2] == (read.key, attribute) for lookup in lookups_of(code))
             if is_read and attribute not in changes(code).attributes:
                 message = f"`{name_of(read.holder)}` reads `{read.key}.{attribute}`, which will not reach workers"
                 note = f"a pickle of a {type(read.obj).__name__} leaves it out"
                 yield Problem("NB312", message, read.words(), [note], "keep it in a variable of its own, and read that")
+
+
+def _reads_on(call: CheckedCall, read: Visit) -> bool:
+    """Whether the task takes a file's next line. cloudpickle sends the text of an open file, and gives no error."""
+    takes_next = not call.found.names.isdisjoint({"readline", "next", "islice"})
+    return takes_next and "seek" not in call.found.names and not read.obj.closed and not read.obj.writable()
 
 
 def _lost_sharing(read: Visit, views: list[Visit]) -> Iterator[Problem]:

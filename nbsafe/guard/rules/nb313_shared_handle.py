@@ -16,16 +16,25 @@ import contextlib
 import gc
 import io
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterator
 from types import MethodDescriptorType
 from typing import Any
 
-from nbsafe.definitions.source.bytecode import nested_code
+from nbsafe.definitions.source.effects import attributes_used
 from nbsafe.diagnostics.output import Policy
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import PROCESS_WIDE, class_attribute, has_class, is_a, is_users_own, reachable_from
+from nbsafe.guard.objects import (
+    PROCESS_WIDE,
+    class_attribute,
+    has_class,
+    is_a,
+    is_cached_function,
+    is_users_own,
+    reachable_from,
+)
 from nbsafe.guard.rules.kinds import Kind, kind_of
 from nbsafe.guard.rules.reopening import advice_for
 from nbsafe.guard.walk.paths import PICKLED, Visit
@@ -36,22 +45,33 @@ _HARM = {
     Kind.NETWORK: "they all talk over one connection, so each may get the answer to another's request",
 }
 _STANDARD_STREAMS = (0, 1, 2)
+_ABOUT_A_FILE = frozenset({"name", "filename", "files", "namelist", "infolist"})
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
     """Searches each library's object that the task inherits, and reports at most one handle in each.
 
     The walk does not enter such objects, so the garbage collector is asked what they hold. The user's own objects are
-    skipped, because the walk has listed their attributes.
+    skipped, because the walk has listed their attributes; but it has not listed what a cached function has kept.
     """
     seen: dict[int, object] = {}
-    for visit in (each for each in call.found.instances if each.way not in PICKLED and not is_users_own(each.obj)):
+    for visit in call.found.instances:
+        is_listed = is_users_own(visit.obj) and not is_cached_function(visit.obj)
+        if visit.way in PICKLED or is_listed or visit.root == "initializer" or _is_only_named(call, visit):
+            continue
         for each in reachable_from(visit.obj, seen, _held_by):
             if (kind := _kind_of_handle(each)) and _is_inherited(call, visit) and _goes_wrong(call, each, kind):
                 path, (advice, cautions) = visit.words(), advice_for(call, visit, kind)
                 message = f"forked workers share {kind.noun}, through `{path[-1]}`"
                 yield Problem("NB313", message, path, [_HARM[kind], *cautions], advice)
                 break
+
+
+def _is_only_named(call: CheckedCall, visit: Visit) -> bool:
+    """Whether it is a global of which the task asks only what leaves the file alone, as in `open(temporary.name)`."""
+    reads = [read for read in call.found.reads if read.obj is visit.obj]
+    used = [attributes_used(read.holder.__code__, read.key) for read in reads]
+    return visit.is_global and bool(used) and all(each is not None and each <= _ABOUT_A_FILE for each in used)
 
 
 def _held_by(obj: Any) -> list[Any]:
@@ -96,10 +116,11 @@ def _goes_wrong(call: CheckedCall, handle: object, kind: Kind) -> bool:
     A `Process` may have a socket, or a file to read, to itself. So this records the handle, and is true only when a
     second process of the same cell gets it.
     """
-    is_one_process = call.route.call == "Process.start"
+    is_one_process, names = call.route.call == "Process.start", call.found.names
+    if "initargs" in call.objects:  # the tasks that will use it are not known yet
+        names = {word for cell in call.sources.cells for word in re.findall("flush|pread", cell.raw)}
     if kind is Kind.OUTPUT_FILE:
-        constants = [each for outer in call.found.codes for code in nested_code(outer) for each in code.co_consts]
-        keywords = {word for each in constants if type(each) is tuple for word in each}  # `print(..., flush=True)`
-        return "flush" not in call.found.names | keywords and not (is_one_process and "close" in call.found.names)
+        keywords = {word for each in call.found.constants() if type(each) is tuple for word in each}  # `flush=True`
+        return "flush" not in names | keywords and not (is_one_process and "close" in names)
     has_company = not Policy.here().is_new(("NB313", id(handle))) if is_one_process else call.route.workers != 1
-    return has_company and "pread" not in call.found.names  # that gives the position with each read
+    return has_company and "pread" not in names  # that gives the position with each read

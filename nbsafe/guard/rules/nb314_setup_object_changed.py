@@ -1,7 +1,8 @@
 """NB314: a set-up cell's object was changed in the kernel alone.
 
 ## What it does
-Finds assignments, in ordinary cells, to an attribute or item of an object that a set-up cell made and the task reads.
+Finds statements, in ordinary cells, that assign to an attribute or item of an object that a set-up cell made and the
+task reads, or that configure such a connection or C library in another way.
 
     LIBM = ctypes.CDLL(NAME)                  # in the set-up cell, which workers run
     LIBM.hypot.restype = ctypes.c_double      # in another cell, which they do not
@@ -20,6 +21,8 @@ from nbsafe.diagnostics.wording import code_block, listed
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import own_name
 from nbsafe.guard.rules.advice import cell_name
+from nbsafe.guard.rules.configuring import is_handle, statements_run, uses_of
+from nbsafe.guard.sources import CellLine
 from nbsafe.guard.walk.paths import BY_NBSAFE
 from nbsafe.guard.workers.assignments import CellEffect, effects_on_variable
 from nbsafe.snapshot.sending import inspection
@@ -28,24 +31,47 @@ from nbsafe.snapshot.sending import inspection
 def check(call: CheckedCall) -> Iterator[Problem]:
     """A global with a name of its own is left out: a module is NB303's, and changes to a definition reach workers."""
     for name, read in {read.key: read for read in reversed(call.found.reads) if read.way in BY_NBSAFE}.items():
-        is_workers_own = inspection.is_bound_by_setup(name) and not own_name(read.obj)
-        if is_workers_own and (
-            lost := [each for each in effects_on_variable(call.sources, name) if _is_lost(call, each)]
-        ):
-            changed, setup = ".".join(lost[0].effect.names), cell_name(call.sources.binding_of(name))
-            lines = listed(str(each.place) for each in lost)
-            note = f"it was changed in {lines}, but each worker makes its own `{name}` by running {setup}"
-            block = code_block(dict.fromkeys(ast.unparse(each.statement) for each in lost))
+        if not inspection.is_bound_by_setup(name) or own_name(read.obj):
+            continue
+        assigned = [each for each in effects_on_variable(call.sources, name) if _is_lost(call, each)]
+        lost = _lost_configuration(call, name) | {each.statement: each.place for each in assigned}
+        if lost:
+            changed = ".".join(assigned[0].effect.names) if assigned else name
+            setup = cell_name(call.sources.binding_of(name))
+            note = f"it was changed in {listed(map(str, lost.values()))}, but each worker makes its own `{name}`"
+            block = code_block(dict.fromkeys(map(ast.unparse, lost)))
             advice = f"move these lines to the end of the set-up cell {setup}, and run that again:{block}"
             message, path = f"workers will not see the change to `{changed}`", [*read.words()[:-1], changed]
-            yield Problem("NB314", message, path, [note], advice, {changed: lost[0].place})
+            places = {changed: next(iter(lost.values()))}
+            yield Problem("NB314", message, path, [f"{note} by running {setup}"], advice, places)
+
+
+def _lost_configuration(call: CheckedCall, name: str) -> dict[ast.stmt, CellLine]:
+    """The statements that have configured a handle since its set-up cell, unless workers do all that they do too."""
+    if not is_handle(name) or (bound := call.sources.binding_of(name)) is None:
+        return {}
+    later_cells = set(call.sources.cells[call.sources.cells.index(bound.cell) + 1 :])
+    places = {node: place for node, place in statements_run(call).items() if place.cell in later_cells}
+    in_task = {*call.found.names, *call.pool.initializer.mentions, *call.found.constants()}
+
+    def is_repeated(node: ast.stmt) -> bool:
+        """Whether a set-up cell has its line, or the task has every attribute and string that it has."""
+        words = [getattr(each, "attr", getattr(each, "value", None)) for each in ast.walk(node)]
+        words = [word for word in words if type(word) is str]
+        return _is_in_setup(call, places[node]) or (bool(words) and in_task.issuperset(words))
+
+    configuring = uses_of({name}, places).configuring
+    return {} if all(map(is_repeated, configuring)) else {node: places[node] for node in configuring}
+
+
+def _is_in_setup(call: CheckedCall, place: CellLine) -> bool:
+    return place.cell.lines[place.line - 1].strip() in call.setup_source
 
 
 def _is_lost(call: CheckedCall, change: CellEffect) -> bool:
     """Whether it is an assignment that the kernel has made, and that neither a set-up cell nor the task makes again."""
     effect, place = change.effect, change.place
-    is_in_setup = place.cell.lines[place.line - 1].strip() in call.setup_source
     is_set_in_workers = (
         getattr(effect.node, "attr", None) in call.found.writes().attributes | call.pool.initializer.mentions
     )
-    return effect.kind != "call" and call.has_run(place) and not is_in_setup and not is_set_in_workers
+    return effect.kind != "call" and call.has_run(place) and not (_is_in_setup(call, place) or is_set_in_workers)

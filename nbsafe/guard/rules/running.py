@@ -59,7 +59,8 @@ def differences(call: CheckedCall) -> list[Problem]:
         (found.instances and found.has_portable and not call.is_forked, [nb312.check]),
         (call.setup_source, [nb314.check]),
         (is_task, [nb101.named_in_text]),
-        (is_task and call.is_forked, [nb311.check, nb313.check]),
+        (is_task and call.is_forked, [nb311.check]),
+        (call.is_forked, [nb313.check]),
         (found.sizes and not call.route.starts_process, [nb402.check]),
     )
 

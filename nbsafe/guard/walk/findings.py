@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal, NamedTuple
 
+from nbsafe.definitions.source.bytecode import nested_code
 from nbsafe.definitions.source.effects import FunctionChanges, changes
 from nbsafe.guard.walk.paths import Visit
 
@@ -53,6 +54,10 @@ class WalkFindings:
     @property
     def codes(self) -> list[CodeType]:
         return [visit.obj.__code__ for visit in self.functions]
+
+    def constants(self) -> list[object]:
+        """The literals in the task's functions. The names of a call's keywords are among them, as a tuple."""
+        return [each for outer in self.codes for code in nested_code(outer) for each in code.co_consts]
 
     def writes(self) -> FunctionChanges:
         """The globals and the attributes that the source of any of the task's functions changes."""

@@ -23,7 +23,7 @@ from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, hook_ending
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import residents
-from nbsafe.tasks.progress import Sweep
+from nbsafe.tasks.progress import Sweep, stop_maps_of
 
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
 _CONTAINERS = (list, tuple, range, set, frozenset, dict)
@@ -116,6 +116,12 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             _keep_until_done(call, pool, result._job)
         return result
 
+    @hooks.around(module.Pool, "terminate", risk="")
+    def terminate(proceed: Proceed, pool: Any) -> Any:
+        if sys.exc_info()[1] is not None:  # in `finally`, or at the end of `with`
+            stop_maps_of(pool._result_handler)
+        return proceed(pool)
+
 
 def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:
     """Wrap each message's work. The pool's own thread runs this."""
@@ -132,4 +138,5 @@ def _keep_until_done(call: Call, pool: Any, job: int) -> None:
     jobs, handler = pool._cache, pool._result_handler
     call.keep_files_until(lambda: job not in jobs or not handler.is_alive())
     if call.sweep is not None:
+        call.sweep.pool = handler
         call.sweep.is_abandoned = lambda: not handler.is_alive()

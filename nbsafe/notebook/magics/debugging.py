@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import copy
 import inspect
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from IPython.core.error import UsageError
 
 from nbsafe.definitions import registry
+from nbsafe.snapshot.pickling.reducers import is_bare_marker
+from nbsafe.snapshot.task import Work
 from nbsafe.tasks import mailbox
 from nbsafe.tasks.failures import FailedItems
 
@@ -49,9 +52,28 @@ def run_again(words: list[str]) -> object:
     print(f"Running {which} in the kernel.")
     if (definition := registry.definition_of(function)) is not None and not definition.is_current:
         print(f"This is `{definition.name}` as it was when it failed. It has been redefined since.")
+    function, args, kwargs = _copy_of((function, args, kwargs))
     result = function(*args, **kwargs)
     if inspect.iscoroutine(result):  # the kernel's own loop is busy with this cell
         with ThreadPoolExecutor(1) as thread:
             result = thread.submit(contextvars.copy_context().run, asyncio.run, result).result()
     print("It did not fail here. It may depend on something that has changed since, or that only workers lack.")
     return result
+
+
+def _copy_of(work: Work) -> Work:
+    """Copy the arguments, as sending them did: a task that does `row -= row.mean()` must not change the user's data.
+
+    A sentinel stays itself. What cannot be copied, such as a lock, was shared with the worker too.
+    """
+    variables = [each for kernel in registry.kernels() for each in list(kernel.namespace.values())]
+    memo = {id(each): each for each in variables if is_bare_marker(each)}
+
+    def copied(obj: object) -> object:
+        try:
+            return copy.deepcopy(obj, memo)
+        except Exception:
+            return obj
+
+    function, args, kwargs = work
+    return copied(function), tuple(map(copied, args)), {name: copied(each) for name, each in kwargs.items()}
