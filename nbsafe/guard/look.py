@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_lazy_import
 from nbsafe.guard.workers.fingerprints import fingerprint
 from nbsafe.guard.workers.generators import GeneratorMove, generators_in, state_of
 from nbsafe.hooks.state import ProcessState
@@ -55,6 +56,7 @@ class Look(Surrounding):
             return
         try:
             names, namespaces = [] if looks.tasks_seen[self.key] else self.names, _namespaces()
+            names = [name for name in names if not any(is_lazy_import(each.get(name)) for each in namespaces)]
             looks.tasks_seen[self.key] += 1
             generators = [(each, state_of(each.generator)) for each in generators_in(namespaces, self.names)]
             before = {name: _fingerprints(name, namespaces) for name in names}

@@ -10,7 +10,7 @@ These hooks do not go through `Hooks.around`, which stands down in a forked work
     torch.load's `safe_globals`        an allowed class is also known as `__main__`'s, as the file names it
     joblib.Memory                      a function's folder is named as for `__main__`
     joblib.dump                        a lambda goes as its bytecode, with a saved module for its globals
-    PyYAML                             a tag is written as the plain string that it is
+    PyYAML                             a class is written as `__main__`'s, and a tag as the plain string that it is
 """
 
 from __future__ import annotations
@@ -232,7 +232,20 @@ def _module_by_name(contents: Any) -> object:
 
 
 def _hook_yaml(patches: Patches, yaml: Any) -> None:
-    """PyYAML looks a string's exact type up, and would refuse a portable object's `__module__`, or dump its insides."""
+    """Have `yaml.dump` name a portable class as `__main__`'s.
+
+    PyYAML also looks a string's exact type up, and would refuse a `__module__` that is kept as data.
+    """
+    represent = yaml.representer.BaseRepresenter.represent_data
+
+    def represent_as_unmarked(dumper: Any, data: object) -> Any:
+        node = represent(dumper, data)  # its tag is like "tag:yaml.org,2002:python/object:MODULE.NAME"
+        kind, _, path = str(node.tag).rpartition(":")
+        if path.startswith(_GENERATED) and _is_mains(*path.rsplit(".", 1)):
+            node.tag = f"{kind}:{_unmarked(path)}"
+        return node
+
+    patches.set_attribute(yaml.representer.BaseRepresenter, "represent_data", represent_as_unmarked)
     dumpers = [yaml.representer.SafeRepresenter]
     for dumper in dumpers:
         dumpers += dumper.__subclasses__()

@@ -13,14 +13,17 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
+from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.libraries.hooks import Hooks, Proceed, setting
 from nbsafe.libraries.listener import Objects
 from nbsafe.libraries.multiprocessing.in_workers import QueueStandIn
 from nbsafe.libraries.multiprocessing.processes import Launch, start_method_of
 from nbsafe.snapshot.call import globals_read_by
+from nbsafe.snapshot.records import GLOBAL
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import snapshots
 from nbsafe.snapshot.sending.origin import kernels
@@ -89,7 +92,10 @@ def _versions_read_by(objects: Objects) -> dict[str, str]:
     for origin in kernels():
         definitions = [each for each in found.definitions if each.owner is origin]
         versions.update(snapshots.versions_of(origin, [*definitions, *read]))
-    return versions
+    # What `worker_init_fn` binds is the worker's own. Running it again would start a generator's numbers over.
+    start = objects["worker_init_fn"]
+    own = global_use(start.__code__).assigned_first if type(start) is FunctionType else ()
+    return {key: version for key, version in versions.items() if key.removeprefix(GLOBAL) not in own}
 
 
 def _wrap_queues(worker: Any) -> None:

@@ -109,3 +109,18 @@ def test_after_a_reload_joblib_gets_new_workers_and_a_pool_is_warned_of(new_note
     edit(notebook, 10_000)
     unmarked = notebook.attempt("Parallel(2)(delayed(physics.force)(x) for x in (1, 2))")
     assert [each["code"] for each in unmarked.warnings] == ["NB302"]
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_forked_workers_views_part_only_once_the_kernel_resets_one(notebook):
+    notebook.portable("""
+        grid = np.zeros(4)
+        inner = grid[1:3]
+        def fill(level):
+            inner[:] = level
+            return float(grid.sum())
+    """)
+    result = notebook.attempt("pool = fork.Pool(1)\npool.apply(fill, [1])")
+    assert (result.value, result.warnings) == ("2.0", [])
+    result = notebook.attempt("grid[:] = 0\nwith pool: pool.apply(fill, [2])")
+    assert [each["code"] for each in result.warnings] == ["NB312"]

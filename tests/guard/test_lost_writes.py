@@ -3,7 +3,10 @@
 import pytest
 
 GLOBALS = """
-import collections, dataclasses
+import collections, dataclasses, enum
+class Side(enum.Flag):
+    LEFT, RIGHT = 1, 2
+
 @dataclasses.dataclass(slots=True)
 class Point:
     x: int = 0
@@ -42,6 +45,7 @@ CHANGES = {
     "x < 0 and results.append(x)": [],
     "return len(results), table.sum(), model.predict(), cached(x), sorted(options)": [],
     "mapped[x] = 1": [],
+    "return Side.LEFT | Side.RIGHT": [],
     "np.add(large, 1, out=large)": ["large"],
 }
 CALL = "Parallel(2)(delayed(task)(x) for x in range(2))"

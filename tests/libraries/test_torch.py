@@ -127,6 +127,27 @@ def test_persistent_workers_are_replaced_only_when_what_they_read_has_changed(ke
 
 
 @pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
+def test_persistent_workers_keep_the_generator_that_their_init_function_made(kernel):
+    kernel.portable("""
+        import random
+        rng = random.Random(0)
+        def seed(number):
+            global rng
+            rng = random.Random(100 + number)
+        class Draws:
+            def __len__(self): return 2
+            def __getitem__(self, index): return rng.random()
+    """)
+    kernel.run("""
+        loader = DataLoader(
+            Draws(), None, num_workers=1, worker_init_fn=seed, persistent_workers=True, multiprocessing_context="spawn"
+        )
+        draws = [draw for _ in range(3) if rng.random() for draw in loader]
+        del loader
+    """)
+    assert kernel.value("len(set(draws))") == 6
+
+
 def test_unmarked_persistent_workers_that_are_stale_are_warned_about(kernel):
     kernel.run("""
         DEPTH = 1

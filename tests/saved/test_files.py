@@ -337,6 +337,32 @@ def test_a_cells_module_imports_by_name_with_the_cells_that_it_calls(notebook):
     assert run_script(notebook.folder, f"from {module} import is_even; print(is_even(4), is_even(3))") == "True False"
 
 
+@pytest.mark.parametrize(
+    "opening", ["joblib.load('edited.pkl')", "load(open('edited.pkl', 'rb'))", "opener.load_model('edited.pkl')"]
+)
+def test_a_task_that_never_names_the_class_opens_a_file_with_the_present_one(fresh, opening):
+    (fresh.folder / "opener.py").write_text("from joblib import load as load_model", encoding="utf-8")
+    cell = "FACTOR = {}\nclass Model:\n    def predict(self, x): return FACTOR * x + {}"
+    fresh.portable(cell.format(1, 0))
+    fresh.run("import joblib, opener\nfrom pickle import load\njoblib.dump(Model(), 'edited.pkl');")
+    fresh.portable(f"def score(x): return {opening}.predict(x)")
+    for factor, offset in [(10, 0), (10, 1)]:
+        fresh.portable(cell.format(factor, offset))
+        assert fresh.value("remote(score, 2)") == 20 + offset
+
+
+@needs("yaml")
+def test_yaml_writes_what_it_does_unmarked(notebook):
+    notebook.portable("""
+        import yaml
+        class Options: pass
+        def opened(text): return type(yaml.unsafe_load(text)[0]) is Options
+    """)
+    text = notebook.value("yaml.dump([Options(), Options])")
+    assert text == "- !!python/object:__main__.Options {}\n- !!python/name:__main__.Options ''\n"
+    assert notebook.value(f"opened({text!r}), remote(opened, {text!r})") == (True, True)
+
+
 def test_a_task_opens_a_file_with_the_class_that_it_was_sent(notebook):
     notebook.portable("""
         import pickle

@@ -6,7 +6,7 @@ import pytest
 
 from tests.notebooks import play
 from tests.snapshot.test_large_values import spooled
-from tests.workers import with_workers
+from tests.workers import require, with_workers
 
 TENSORS = """
     # %% portable
@@ -84,3 +84,21 @@ def test_the_environment_never_goes_to_a_file(start_kernel, tmp_path):
     play(kernel, notebook)
     files = spooled(tmp_path)
     assert files and not any(b"made-up-secret" in path.read_bytes() for path in files)
+
+
+@pytest.mark.parametrize("edit", ["del state['connection']", "state['connection'] = None"])
+def test_a_getstate_that_edits_its_own_object_harms_neither_the_kernel_nor_a_fork(kernel, edit):
+    require("fork")
+    kernel.portable(f"""
+        import multiprocessing, sqlite3
+        class Database:
+            def __init__(self): self.connection = sqlite3.connect(":memory:")
+            def __getstate__(self):
+                state = self.__dict__
+                {edit}
+                return state
+        database, fork = Database(), multiprocessing.get_context("fork")
+        def ask(n): return database.connection.execute("select ?", (n,)).fetchone()[0]
+    """)
+    kernel.run("with fork.Pool(1) as pool:\n    got = [pool.apply(ask, [n]) for n in (1, 2)]")
+    assert kernel.value("got, ask(3)") == ([1, 2], 3)

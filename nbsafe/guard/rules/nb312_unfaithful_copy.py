@@ -25,7 +25,7 @@ from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import has_class, is_users_own, name_of
 from nbsafe.guard.walk.paths import BY_NBSAFE, INITIALIZERS, Visit
 from nbsafe.snapshot.pickling import arrays
-from nbsafe.snapshot.sending.inspection import is_made_by_setup
+from nbsafe.snapshot.sending import inspection
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
@@ -33,21 +33,28 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     reads = [
         read for read in call.found.reads if read.way in BY_NBSAFE and read.key not in call.pool.initializer.setters
     ]
-    copied = [read for read in reads if not is_made_by_setup(read.obj)]
+    copied = [read for read in reads if not inspection.is_made_by_setup(read.obj)]
     for read in copied:
         code = read.holder.__code__
         if arrays.is_array(read.obj) and read.key in changes(code).changed and read.root not in INITIALIZERS:
-            yield from _lost_sharing(read, [other for other in copied if arrays.is_array(other.obj)])
-        if type(read.obj) is io.TextIOWrapper and _reads_on(call, read):
+            yield from _lost_sharing(call, read, [other for other in copied if arrays.is_array(other.obj)])
+        if type(read.obj) is io.TextIOWrapper and _reads_on(call, read) and _is_copy(call, read):
             message = f"each worker reads its own copy of the open file `{read.key}`, from the same place"
             advice = "read it in the notebook, and give each task its lines as an argument"
             yield Problem("NB312", message, read.words(), ["so tasks may all get the same lines"], advice)
         for attribute in sorted(left_out_of_pickle(read.obj)):
             is_read = any(lookup.path[:2] == (read.key, attribute) for lookup in lookups_of(code))
-            if is_read and attribute not in changes(code).attributes:
+            if is_read and attribute not in changes(code).attributes and _is_copy(call, read):
                 message = f"`{name_of(read.holder)}` reads `{read.key}.{attribute}`, which will not reach workers"
                 note = f"a pickle of a {type(read.obj).__name__} leaves it out"
                 yield Problem("NB312", message, read.words(), [note], "keep it in a variable of its own, and read that")
+
+
+def _is_copy(call: CheckedCall, read: Visit) -> bool:
+    """Whether workers get a copy of a global. Forked ones keep what they inherit, until the notebook changes it."""
+    if not call.is_forked or (at_fork := call.pool.at_fork()) is None:
+        return not call.is_forked
+    return not at_fork.has_current(read.key) or at_fork.resets.get(read.key) != inspection.resets().get(read.key)
 
 
 def _reads_on(call: CheckedCall, read: Visit) -> bool:
@@ -56,19 +63,21 @@ def _reads_on(call: CheckedCall, read: Visit) -> bool:
     return takes_next and "seek" not in call.found.names and not read.obj.closed and not read.obj.writable()
 
 
-def _lost_sharing(read: Visit, views: list[Visit]) -> Iterator[Problem]:
+def _lost_sharing(call: CheckedCall, read: Visit, views: list[Visit]) -> Iterator[Problem]:
     """Reports an array that the task writes to, if it is in shared memory or overlaps another that the task reads.
 
     Each array is pickled by itself, so its copy shares memory with nothing. Only a mapped file stays shared.
     """
     writer, name = name_of(read.holder), read.key
     if arrays.shares_memory(read.obj):
-        if arrays.reduce_mapped_file(read.obj) is None:
+        if arrays.reduce_mapped_file(read.obj) is None and not call.is_forked:
             message = f"`{writer}` writes to `{name}`, which is in shared memory only in the kernel"
             advice = f"keep the shared buffer in a global, and make the array from it inside `{writer}`"
             yield Problem("NB312", message, read.words(), [f"each worker gets a private copy of `{name}`"], advice)
-    elif others := [other.key for other in views if other.obj is not read.obj and overlap(read.obj, other.obj)]:
-        message = f"in a worker, `{others[0]}` will not show what `{writer}` writes to `{name}`"
+        return
+    others = [other for other in views if other.obj is not read.obj and overlap(read.obj, other.obj)]
+    if others and any(_is_copy(call, each) for each in (read, *others)):
+        message = f"in a worker, `{others[0].key}` will not show what `{writer}` writes to `{name}`"
         advice = "keep one of them in a global, and take the other from it in the task"
         yield Problem("NB312", message, read.words(), ["they are views of one array, and arrive apart"], advice)
 

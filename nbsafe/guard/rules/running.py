@@ -56,7 +56,7 @@ def differences(call: CheckedCall) -> list[Problem]:
         (found.names & ENVIRONMENT, [nb303.environment_changed, nb306.environment_stays]),
         # A forked worker has inherited the options, and has the kernel's very objects.
         (found.modules and not (call.is_forked or call.settings_follow), [nb306.check]),
-        (found.instances and found.has_portable and not call.is_forked, [nb312.check]),
+        (found.instances and found.has_portable, [nb312.check]),
         (call.setup_source, [nb314.check]),
         (is_task, [nb101.named_in_text]),
         (is_task and call.is_forked, [nb311.check]),

@@ -30,6 +30,7 @@ from nbsafe.guard.workers.assignments import module_changes
 from nbsafe.guard.workers.files import modified
 from nbsafe.guard.workers.fingerprints import fingerprint, of_code, state_of
 from nbsafe.guard.workers.threads import KernelThreads
+from nbsafe.snapshot.sending import inspection
 
 _TOGETHER = 1.0  # seconds; workers that start closer to each other than this are taken to hold the same
 _DATA = frozenset(map(id, ATOMS | CONTAINERS))  # by id, since `in` could run a metaclass's `__hash__`
@@ -91,7 +92,7 @@ class KernelAtFork:
         self.variables = {name: fingerprint(value) for name, value in values.items()}
         self.attributes = {name: attribute_fingerprints(value) for name, value in values.items()}
         self.module_attributes = {each: fingerprint(each.value()) for each, _ in module_changes(sources, own_modules)}
-        self.threads = KernelThreads()
+        self.threads, self.resets = KernelThreads(), inspection.resets()
 
     def has_current(self, name: str) -> bool:
         """Whether the worker's variable is as the kernel's is."""

@@ -128,6 +128,29 @@ def reduce_with_getattr(obj: Any) -> Reduced:
     return reduced  # type: ignore[no-any-return]
 
 
+def reduce_unharmed(obj: Any) -> Reduced:
+    """Reduce an instance whose `__getstate__` may edit the instance itself, and undo that.
+
+        def __getstate__(self):
+            state = self.__dict__       # `.copy()` is missing
+            del state["connection"]
+            return state
+
+    Without nbsafe a forked pool pickles no global, so the slip does no harm there. A method that closes something has
+    meant its edit.
+    """
+    variables: Any = own_variables(obj)
+    before, reduced = dict(variables), obj.__reduce_ex__(5)
+    gives_variables = type(reduced) is tuple and len(reduced) > 2 and reduced[2] is variables
+    if not gives_variables or "close" in type(obj).__getstate__.__code__.co_names:
+        return reduced  # type: ignore[no-any-return]
+    state = dict(variables)
+    variables.update(before)
+    for added in state.keys() - before.keys():
+        del variables[added]
+    return *reduced[:2], state, *reduced[3:]
+
+
 @entry_point
 def set_variables(obj: object, state: Any) -> None:
     """Set an instance's state as pickle does when there is no `__setstate__`."""

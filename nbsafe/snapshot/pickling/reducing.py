@@ -24,7 +24,7 @@ from typing import Any
 import cloudpickle
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import is_importable, is_instance, own_variables
+from nbsafe.definitions.parts import is_importable, is_instance, is_notebook_function, own_variables
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source.bytecode import Usage, usage_of
 from nbsafe.definitions.tag import ModuleTag
@@ -113,6 +113,8 @@ def _reducer_for(kind: Any) -> Callable[[Any], Reduced] | None:
         return reducers.reduce_logger
     if _defines(kind, "__getattr__") and not _defines(kind, "__setstate__") and kind not in ValuePickler.dispatch_table:
         return lambda obj: reducers.reduce_imported(obj) or reducers.reduce_with_getattr(obj)
+    if is_notebook_function(getattr(kind, "__getstate__", None)) and kind not in ValuePickler.dispatch_table:
+        return reducers.reduce_unharmed
     return reducers.reduce_imported if kind.__eq__ is object.__eq__ and is_importable(kind) else None
 
 

@@ -36,6 +36,15 @@ def reads_of(obj: Any) -> dict[str, object]:
     return {name: namespace[name] for name in sent if name in namespace}
 
 
+def resets() -> dict[str, int]:
+    """How often the notebook has reset each global, as with `grid[:] = 0`. Each time, workers are sent it again."""
+    counts = {}
+    for origin in kernels():
+        origin.before_snapshot()
+        counts.update({key.removeprefix(GLOBAL): count for key, count in origin.resets.copy().items()})
+    return counts
+
+
 # What goes with a task.
 
 

@@ -11,6 +11,7 @@ through `globals()` or its own module, or into the submodules and containers of 
     sys.modules[__name__]                   the globals that the code mentions, and every cheap one
     xml.dom.minidom                         a call that imports those submodules
     settings.RATES                          the kernel's changes to that dict, if `settings` is the user's module
+    joblib.load(path)                       each definition that a file may name, which would else open as it was saved
 
 A pickle that may be saved gets fewer of these guesses, since it should not hold values that its code never names.
 """
@@ -22,7 +23,8 @@ import sys
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from nbsafe.definitions import registry
+from nbsafe.definitions import registry, store
+from nbsafe.definitions.module_names import readable_stem
 from nbsafe.definitions.parts import ABSENT, ATOMS, import_name_of, is_code, is_instance
 from nbsafe.definitions.registry import Definition
 from nbsafe.definitions.source import strings
@@ -49,6 +51,7 @@ IMPORT = CONTEXT + "import "
 _FORMULA_PACKAGES = ("statsmodels", "patsy", "formulaic", "formulae")
 _FORMULA_MODULES = ("statsmodels.formula", "patsy", "formulaic")
 _FORMULA_ATTRIBUTES = frozenset({"from_formula", "formula", "dmatrix", "dmatrices", "model_matrix"})
+_PICKLING_PACKAGES = frozenset({"_pickle", "cloudpickle", "dill", "joblib", "pickle", "torch"})
 
 
 def roots_read_by(usage: Usage, watch: Watch, *, is_for_worker: bool) -> list[Root]:
@@ -88,6 +91,7 @@ def roots_read_by(usage: Usage, watch: Watch, *, is_for_worker: bool) -> list[Ro
         names += sorted(origin.names_in_queries) if usage.runs_queries and "pandas" in sys.modules else []
         names += sorted(origin.names_in_formulas) if is_given_formula else []
         roots += origin.imports.kept_by(modules | (attributes & sys.modules.keys()))
+        names += _names_that_files_hold(origin) if _opens_pickles(usage, modules) else []
 
     # Does it compute a name? Then there is no telling which it will want, so whatever is cheap goes along.
     reads_own_module = any(map(strings.entry_point_in, texts)) or _reads_own_module(usage, values)
@@ -119,6 +123,22 @@ def _calls_formula_library(attributes: frozenset[str], values: list[Any], module
     methods = [getattr(each, "__name__", "") for each in values if type(each) is MethodType]
     is_named = not _FORMULA_ATTRIBUTES.isdisjoint([*methods, *attributes])
     return is_named or any(module.startswith(_FORMULA_MODULES) for module in modules)
+
+
+def _opens_pickles(usage: Usage, modules: set[str]) -> bool:
+    """Whether the code may load a pickle: through a library that writes them, or through one of the user's modules."""
+    words = {*usage.attributes, *usage.strings, *(module.partition(".")[0] for module in modules)}
+    if not words.isdisjoint(("read_pickle", "allow_pickle", "shelve")):
+        return True
+    loads = any("load" in name for name in usage.attributes)
+    return loads and (not _PICKLING_PACKAGES.isdisjoint(words) or any(map(is_local_module, modules)))
+
+
+def _names_that_files_hold(origin: Origin) -> list[str]:
+    """Name the notebook's definitions for which the store has a saved module, from this run or an earlier one."""
+    stems = {path.name.rpartition("_")[0] for path in store.folder_path(store.SAVED).glob("*.py")}
+    named = (name for name, value in origin.namespace.copy().items() if registry.definition_of(value))
+    return [name for name in named if readable_stem(name) in stems]
 
 
 def _reads_own_module(usage: Usage, values: list[object]) -> bool:
