@@ -11,6 +11,7 @@ from typing import Any
 from nbsafe.definitions import registry
 from nbsafe.libraries.hooks import Hooks, Proceed
 from nbsafe.libraries.multiprocessing.processes import start_method_named
+from nbsafe.snapshot.pickling.by_value import goes_by_value
 from nbsafe.snapshot.route import Route
 
 
@@ -19,7 +20,7 @@ def hook_decorator(hooks: Hooks, module: Any) -> None:
     def choose_target(proceed: Proceed, function: Any, args: Any, start_method: str) -> Any:
         if start_method == "fork" or getattr(function, "__globals__", {}).get("__name__") != "__main__":
             return proceed(function, args, start_method)
-        if registry.is_portable(function):
+        if registry.is_portable(function) or goes_by_value(function):
             return proceed(function, args, "fork")  # the function itself, which now needs no name
         route = Route("pebble", start_method=start_method_named(start_method), starts_process=True)
         hooks.sending_names(route, {function.__qualname__: function.__globals__.get(function.__qualname__, function)})

@@ -235,7 +235,7 @@ def test_nb103_for_a_connection_that_is_open_around_the_call(warned):
 def test_nb103_for_an_imported_logger_with_a_file(warned):
     cell = """%%portable
 from loguru import logger
-logger.add("sweep.log", format="{message}")
+logger.add('sweep.log', format='{message}')
 def task(x):
     logger.info("{}", x)
 """

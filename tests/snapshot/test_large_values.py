@@ -86,7 +86,7 @@ def test_copies_of_a_clusters_value_share_one_file_and_not_their_writes(monkeypa
     first, file, second = holders[0].writable_copy(), plugin.file, holders[1].writable_copy()
     first[0] = 1
     assert (second[0], len(second), holders[0].writable_copy()[0]) == (0, 2_000_000, 0)
-    assert type(first.obj) is mmap.mmap and plugin.file is file
+    assert isinstance(first.obj, mmap.mmap) and plugin.file is file
 
 
 def spooled(folder):

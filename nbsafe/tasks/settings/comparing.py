@@ -107,7 +107,7 @@ class KernelSettings(ProcessState):
             if pool is None or not pool.was_seen:
                 pool = self._pools[route.pool] = _PoolStart(reading, has_initializer=has_initializer, was_seen=True)
             known = pool.inherited
-        if not any(is_same(inherited, each) for each in known):
+        if not any(is_same(inherited, each) for each in list(known)):  # Dask starts workers on several threads
             known.append(inherited)
             self._version += 1
         return inherited
