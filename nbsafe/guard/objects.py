@@ -143,6 +143,17 @@ def is_user_module(name: str) -> bool:
     return file.endswith(".py") and not file.startswith(_STANDARD_LIBRARY) and not is_special
 
 
+def user_modules() -> list[str]:
+    """Name those of the imported modules that the user may be editing.
+
+    Each fork asks, and there may be thousands. So the modules of a package that is not the user's are passed over.
+    """
+    packages = {name: name.partition(".")[0] for name in list(sys.modules)}
+    has_file = (each for each in set(packages.values()) if own_variables(sys.modules.get(each)).get("__file__"))
+    foreign = {each for each in has_file if not is_user_module(each)}
+    return [name for name, package in packages.items() if package not in foreign and is_user_module(name)]
+
+
 def reachable_from(
     root: object, seen: dict[int, object], children: Callable[[object], list[Any]] = gc.get_referents
 ) -> Iterator[Any]:

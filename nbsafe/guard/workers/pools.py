@@ -22,7 +22,16 @@ from types import CodeType, FunctionType
 from nbsafe.definitions.parts import ATOMS, own_variables
 from nbsafe.definitions.source.bytecode import global_use, mentioned_names
 from nbsafe.definitions.source.effects import changes
-from nbsafe.guard.objects import CONTAINERS, is_a, is_user_module, is_users_own, module_name, notebook, variables
+from nbsafe.guard.objects import (
+    CONTAINERS,
+    is_a,
+    is_user_module,
+    is_users_own,
+    module_name,
+    notebook,
+    user_modules,
+    variables,
+)
 from nbsafe.guard.sources import CellLine, Sources
 from nbsafe.guard.walk.findings import WalkFindings
 from nbsafe.guard.walk.paths import INITIALIZERS, Visit
@@ -182,7 +191,7 @@ class PoolState:
             if forked_from is None:
                 groups.append(WorkerGroup(dict(self.latest_modules)))
             else:
-                own = list(filter(is_user_module, list(sys.modules)))
+                own = user_modules()
                 groups.append(WorkerGroup({name: ModuleVersion(name) for name in own}, KernelAtFork(forked_from, own)))
         if has_ended:
             groups[-1].has_ended.append(has_ended)

@@ -56,9 +56,13 @@ def reduce_imported(obj: Any) -> Reduced:
 
 
 def reduce_module(module: ModuleType) -> Reduced:
-    """Reduce a module that was imported under a name other than its own: `_pydecimal.__name__` is "decimal"."""
-    name = import_name_of(module)
-    return None if name in (None, vars(module).get("__name__")) else (importlib.import_module, (name,))
+    """Reduce a module to the name under which it was imported, which may not be its own: `_pydecimal` says "decimal".
+
+    That also spares a worker the import of cloudpickle. None if the user may have asked that to send it by value.
+    """
+    name, cloudpickle = import_name_of(module), sys.modules["cloudpickle"]
+    may_go_by_value = name == vars(module).get("__name__") and cloudpickle.list_registry_pickle_by_value()
+    return None if name is None or may_go_by_value else (importlib.import_module, (name,))
 
 
 def reduce_environment(table: object) -> Reduced:

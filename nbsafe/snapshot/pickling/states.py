@@ -79,7 +79,7 @@ class Reader:
         # By the address and length of a large array: its digest, and the array, so that no other takes that address.
         self.digests: dict[tuple[int, int], tuple[bytes, object]] = {}
         self._reductions: dict[int, tuple[Reduction, object]] = {}  # by id, with the object for the same reason
-        self._pickler = ValuePickler(SimpleNamespace(write=len))  # it is only asked to reduce
+        self._pickler: ValuePickler | None = None  # made at the first use, and only asked to reduce
         # A value may hold a million objects of a few types.
         self.is_frozen: Callable[[type], bool] = _ByType(is_frozen).__getitem__
         self.layout: Callable[[type], Layout | None] = _ByType(lambda kind: layout_for(kind, delivery)).__getitem__
@@ -144,7 +144,7 @@ class Reader:
                 reduction.internals[key] = met[key]
             return key in reduction.internals
 
-        self._meet(_parts_of(obj, self._pickler), met, reduction)
+        self._meet(self._parts_of(obj), met, reduction)
         while keys := list(filter(is_to_open, met)):
             for key in keys:
                 self._meet(self._open(met.pop(key), reduction), met, reduction)
@@ -165,7 +165,11 @@ class Reader:
             reduction.object_arrays += [fresh] if fresh.dtype.hasobject else []
             return ()
         reduction.may_add_data = True
-        return () if kind is pickle.PickleBuffer else _parts_of(fresh, self._pickler)
+        return () if kind is pickle.PickleBuffer else self._parts_of(fresh)
+
+    def _parts_of(self, obj: object) -> list[Any]:
+        self._pickler = self._pickler or ValuePickler(SimpleNamespace(write=len))
+        return _parts_of(obj, self._pickler)
 
     def _meet(self, items: Iterable[object], met: dict[int, Any], reduction: Reduction) -> None:
         """Put the items that can change into `met`. This is a function so that no loop variable still holds one."""
