@@ -7,6 +7,7 @@ of the work is done in C.
 from __future__ import annotations
 
 import gc
+import math
 import sys
 import weakref
 from collections.abc import Iterable
@@ -52,7 +53,7 @@ class Findings:
 
 
 def search(
-    objects: Iterable[object], limit: float = float("inf"), width: int | None = None, into_globals: bool = True
+    objects: Iterable[object], limit: float = math.inf, width: int | None = None, into_globals: bool = True
 ) -> Findings:
     """Search these objects and all that they hold.
 
@@ -79,6 +80,8 @@ def search(
         for origin in registry.origins.values():
             level.pop(id(origin.namespace), None)  # it leads to everything
         found = list(level.values())
+        if limit < math.inf:  # even listing a million items would take too long
+            found = [each for each in found if type(each) not in _CONTAINERS or len(each) < limit]
         kinds = set(map(type, found))
         special = set(filter(_is_special, kinds - _CONTAINERS))
         children = [kind for kind in kinds if _flags_of(kind) & _HEAP_TYPE]  # any other class is written in C
