@@ -448,6 +448,23 @@ def test_nb312(warned):
     reader.gets(EVENS)
 
 
+@pytest.mark.skipif(importlib.util.find_spec("pint") is None, reason="needs pint")
+def test_nb312_for_pints_quantities(warned):
+    cell = """
+        %%portable
+        import pint
+        units = pint.UnitRegistry()
+        speed = 2 * units("m/s")
+        def task(x):
+            return (speed * (x * units.s)).to("m").magnitude
+    """
+    reader = warned("NB312", cell, IN_JOBLIB)
+    marked, last = reader.by_count[3], reader.step("end that with `(.*?)`")[1]
+    reader.add_cell(reader.by_count[2], f"%%portable --setup\n{marked.remove(2)}\n{marked.remove(2)}\n{last}")
+    reader.run(marked)
+    reader.gets(EVENS)
+
+
 def test_nb312_for_an_open_text_file(warned):
     cell = """
         %%portable

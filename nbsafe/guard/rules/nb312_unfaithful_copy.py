@@ -21,6 +21,7 @@ from typing import Any
 
 from nbsafe.definitions.source.bytecode import lookups_of
 from nbsafe.definitions.source.effects import changes
+from nbsafe.diagnostics.wording import SETUP_CELL
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import has_class, is_users_own, name_of
 from nbsafe.guard.walk.paths import BY_NBSAFE, INITIALIZERS, Visit
@@ -42,6 +43,8 @@ def check(call: CheckedCall) -> Iterator[Problem]:
             message = f"each worker reads its own copy of the open file `{read.key}`, from the same place"
             advice = "read it in the notebook, and give each task its lines as an argument"
             yield Problem("NB312", message, read.words(), ["so tasks may all get the same lines"], advice)
+        if has_class(read.obj, r"pint\.(.*\.)?UnitRegistry$") and not call.is_forked:
+            yield from _foreign_quantities(call, read)
         for attribute in sorted(left_out_of_pickle(read.obj)):
             is_read = any(lookup.path[:2] == (read.key, attribute) for lookup in lookups_of(code))
             if is_read and attribute not in changes(code).attributes and _is_copy(call, read):
@@ -61,6 +64,18 @@ def _reads_on(call: CheckedCall, read: Visit) -> bool:
     """Whether the task takes a file's next line. cloudpickle sends the text of an open file, and gives no error."""
     takes_next = not call.found.names.isdisjoint({"readline", "next", "islice"})
     return takes_next and "seek" not in call.found.names and not read.obj.closed and not read.obj.writable()
+
+
+def _foreign_quantities(call: CheckedCall, registry: Visit) -> Iterator[Problem]:
+    """Reports a copy of a pint registry, if quantities travel too: pint loads those into a registry of its own."""
+    if any(has_class(each.obj, r"pint\.(.*\.)?(Quantity|Unit)$") for each in call.found.instances):
+        message = f"in a worker, the notebook's quantities will not belong to `{registry.key}`"
+        note = "pint then refuses to combine them with its units"
+        advice = (
+            f"move only the lines that make `{registry.key}` and define its units to {SETUP_CELL}; end that with "
+            f"`pint.set_application_registry({registry.key})`, and make the quantities again after it"
+        )
+        yield Problem("NB312", message, registry.words(), [note], advice)
 
 
 def _lost_sharing(call: CheckedCall, read: Visit, views: list[Visit]) -> Iterator[Problem]:
