@@ -241,7 +241,7 @@ def _hook_yaml(patches: Patches, yaml: Any) -> None:
     def represent_as_unmarked(dumper: Any, data: object) -> Any:
         node = represent(dumper, data)  # its tag is like "tag:yaml.org,2002:python/object:MODULE.NAME"
         kind, _, path = str(node.tag).rpartition(":")
-        if path.startswith(_GENERATED) and _is_mains(*path.rsplit(".", 1)):
+        if path.startswith(_GENERATED):
             node.tag = f"{kind}:{_unmarked(path)}"
         return node
 

@@ -33,7 +33,8 @@ from nbsafe.hooks.state import InheritedState
 _LONGEST_CELL = 200_000  # characters; a longer one is pasted data
 _LONGEST_LIST_OF_WORDS = 1000  # characters, as in `"height width".split()`
 _MOST_BITS = 64  # a longer integer that no cell spells out is more likely a key than a number
-_FEW_REPEATS = 16  # items; a value with more must be as long as a statement shows
+_FEW_REPEATS = 16
+_HELD_UNASKED = ("", "__main__", 0, 1, False, True)  # by a `range` or a class, for example
 _DIGEST_SIZE = 8
 
 
@@ -42,9 +43,7 @@ class _Literals(InheritedState):
 
     def __init__(self) -> None:
         self.unread_cells: list[str] = []
-        self.digests = set(
-            map(_digest, ["", "__main__", 0, 1, False, True])
-        )  # a `range` or a class holds these unasked
+        self.digests = set(map(_digest, _HELD_UNASKED))
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -102,11 +101,11 @@ def is_constant(name: str, literals: list[Any], digests: set[bytes]) -> bool:
     items, as `BOUNDS = (0, 2 * math.pi)` shows one.
 
     A column of labels is made of a few words that cells do spell out, and its data is their order. So a long value in
-    which different items repeat must be no longer than some assignment spells out.
+    which different items repeat counts only if a cell's assignment to `name` shows them in a row.
     """
     different = set(map(_digest, literals))
     is_like_labels = len(different) > 1 and len(literals) - len(different) > _FEW_REPEATS
-    if is_like_labels and _digest(("length", len(literals).bit_length())) not in digests:
+    if is_like_labels and _digest((name, "in a row")) not in digests:
         return False
     computed = [each for each in literals if _digest(each) not in digests]
     if not all(type(each) in (float, complex) or _is_short_integer(each) for each in computed):
@@ -126,7 +125,7 @@ def _digest(literal: Any) -> bytes:
 
 
 def _literals_in(tree: ast.AST) -> Iterator[object]:
-    """Yield each literal, and for each assignment how many computed items it shows and roughly how many literals."""
+    """Yield each literal, and for each assignment how many computed items it shows, and whether it shows a row."""
     for node in ast.walk(tree):
         match node:
             case ast.Constant(value=str(text)) if len(text) < _LONGEST_LIST_OF_WORDS:
@@ -137,9 +136,19 @@ def _literals_in(tree: ast.AST) -> Iterator[object]:
                 yield word  # the keys of `dict(rate=0.1)`, and of a registry that goes by `__name__`
             case ast.Assign(targets=[ast.Name(name)], value=shown) | ast.AnnAssign(ast.Name(name), value=shown):
                 yield from ((name, count + 1) for count in range(_computed_items(shown)))
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.arguments):
-            length = sum(type(each) in (ast.Constant, ast.keyword) for each in ast.walk(node))
-            yield from (("length", bits + 1) for bits in range(length.bit_length()))
+                yield from [(name, "in a row")] if _shows_a_row(shown) else []
+
+
+def _shows_a_row(node: ast.expr | None) -> bool:
+    """Whether an expression writes its items out, as `[1, 0, 1]`, `[64] * 9 + [32]` and `np.array([1, 0, 1])` do."""
+    match node:
+        case ast.List(items) | ast.Tuple(items) | ast.Dict(values=items) | ast.Call(ast.Name(), [], items):
+            return bool(items)
+        case ast.BinOp(left, _, right):
+            return _shows_a_row(left) or _shows_a_row(right)
+        case ast.Call(args=arguments):
+            return any(map(_shows_a_row, arguments))
+    return False
 
 
 def _computed_items(node: ast.expr | None) -> int:

@@ -76,7 +76,7 @@ class Sweep(Surrounding):
         self.total: Callable[[], int | None] = lambda: None  # the number of items, as far as that is known
         self._sent_in_all: int | None = None  # once the last has gone
         self.is_abandoned: Callable[[], bool] = lambda: False  # its pool has ended, and no more answers will come
-        self.pool: object = None  # stands for a `Pool`, whose `terminate` stops the map
+        self.pool: object = None  # for a `Pool`'s map, whatever its adapter passes to `stop_maps_of`
         self.is_stopped = False
         self._status: StatusLine | None = None
         self.is_lazy = is_lazy  # the notebook gets the results one by one, and may not keep them

@@ -109,3 +109,19 @@ def test_a_change_to_a_module_is_no_matter_only_if_the_task_makes_it_too(noteboo
     notebook.portable(f"def task(trainer):\n    {body}")
     result = notebook.attempt("with spawn.Pool(1) as pool:\n    print(pool.apply(task, [types.SimpleNamespace()]))")
     assert ([each["code"] for each in result.diagnostics], result.stdout) == (codes, "1\n" if codes else "2\n")
+
+
+@pytest.mark.parametrize(
+    ("later", "codes"),
+    [
+        ("DB.execute('pragma case_sensitive_like = on')", ["NB314"]),
+        ("DB.execute('pragma table_info(runs)')", []),
+        ("cursor = DB.cursor()\ncursor.arraysize = 100", []),
+        ("for _ in [1]:\n    found = types.SimpleNamespace(rows=DB.execute('select 1'))\n    found.name = 'one'", []),
+    ],
+)
+def test_only_what_configures_a_set_up_cells_connection_is_missed_in_workers(new_notebook, later, codes):
+    new_notebook.attempt("%%portable --setup\nimport sqlite3, types\nDB = sqlite3.connect('set_up.db')")
+    new_notebook.run(later)
+    new_notebook.portable("def count():\n    return DB.execute('select 1').fetchone()")
+    assert [each["code"] for each in new_notebook.attempt(CALL).warnings] == codes

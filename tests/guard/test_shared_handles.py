@@ -102,6 +102,8 @@ def test_a_file_that_one_worker_reads_or_that_each_opens_is_left_alone(notebook)
 def test_a_file_that_the_initializer_is_handed(notebook):
     notebook.run("Path('data').write_text('x')\ndef task(_): pass\ndef keep(given):\n    global kept\n    kept = given")
     assert paths(notebook.attempt(CALL.format("2, keep, (open('data'),)"))) == ["initargs[0]"]
+    notebook.run("def keep(given):\n    global kept\n    kept = given.name")
+    notebook.run(CALL.format("2, keep, (open('data'),)"))
 
 
 def test_a_file_whose_name_is_all_that_the_task_uses_is_left_alone(notebook):

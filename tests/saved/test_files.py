@@ -166,16 +166,17 @@ def test_constants_are_saved_and_other_values_are_named_when_used(notebook, savi
 def test_a_column_of_labels_is_no_constant_though_cells_spell_out_each_label(notebook):
     notebook.portable(f"""
         import pickle, random
-        KERNEL, ZEROS = {[[1, 0, 1, 0, 0]] * 5}, [0] * 100
+        KERNEL = {[[1, 0, 1, 0, 0]] * 5}
+        WIDTHS = [64] * 10 + [32] * 10
         SICK = [random.random() < 0.5 for _ in range(300)]
         WARDS = [random.choice(["left", "right"]) for _ in range(300)]
-        def constants(): return sum(map(sum, KERNEL)), len(ZEROS)
+        def constants(): return sum(map(sum, KERNEL)), sum(WIDTHS)
         def sick(): return len(SICK)
         def wards(): return len(WARDS)
     """)
     calls = [f"pickle.loads(it)[{index}]()" for index in range(3)]
     constants, sick, wards = opened(notebook, "pickle.dumps((constants, sick, wards))", *calls)
-    assert constants == "(10, 100)"
+    assert constants == "(10, 960)"
     assert sick.startswith("NotPortableError") and wards.startswith("NotPortableError")
 
 

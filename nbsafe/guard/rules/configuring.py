@@ -21,7 +21,7 @@ from typing import NamedTuple
 from nbsafe.definitions.source.effects import Effect, effects_in, source_of
 from nbsafe.definitions.source.statements import SCOPES
 from nbsafe.guard.checked_call import CheckedCall
-from nbsafe.guard.objects import is_notebook_function, notebook
+from nbsafe.guard.objects import has_class, is_notebook_function, notebook
 from nbsafe.guard.rules.kinds import HANDLES, Kind, kind_of
 from nbsafe.guard.sources import CellLine
 
@@ -30,7 +30,8 @@ _CONFIGURING_METHOD = re.compile(
     r"(set|add|register|enable|disable)_?[a-zA-Z]\w*|create_(\w*function|aggregate|collation)|load_extension"
     r"|connect|configure|login|mount|seek|starttls|cwd"
 )
-_CONFIGURING_SQL = re.compile(r"(?i)\s*(pragma|set|use|attach|load|create\s+temp)")
+_CONFIGURING_SQL = re.compile(r"(?i)\s*(pragma[^=]*=|set|use|attach|load|create\s+temp)")
+_C_DECLARATIONS = ("restype", "argtypes", "errcheck")
 _NOT_WORTH_A_MENTION = ("commit", "close", "flush", "print")
 
 
@@ -66,7 +67,7 @@ def uses_of(names: set[str], statements: Iterable[ast.stmt], *, any_call: bool =
         leading = [each for name in sorted(read) for each in aliases.get(name, ())]
         if _takes_a_part(node) and all(map(is_handle, bound)):
             aliases.update({name: [*leading, node] for name in bound})
-        elif _configures(node, known, any_call):
+        elif _configures(node, known, any_call) and not _is_about_a_cursor(node, read - names):
             configuring.update(dict.fromkeys([*leading, node]))
         elif any(each.kind != "name" and each.names[-1] not in _NOT_WORTH_A_MENTION for each in effects_in(node)):
             unknown.append(node)
@@ -100,6 +101,11 @@ def _takes_a_part(node: ast.stmt) -> bool:
     return False
 
 
+def _is_about_a_cursor(node: ast.stmt, aliases: set[str]) -> bool:
+    """Whether it is like `cursor.arraysize = 100`, which leaves the cursor's connection as it was."""
+    return isinstance(node, ast.Assign) and any(has_class(notebook().get(name), r".*[cC]ursor") for name in aliases)
+
+
 def _configures(node: ast.stmt, names: set[str], any_call: bool) -> bool:
     """Whether a statement that reads one of these variables does nothing but configure it."""
     if isinstance(node, SCOPES):
@@ -112,29 +118,14 @@ def _configures(node: ast.stmt, names: set[str], any_call: bool) -> bool:
 
 
 def _has_only_settings(tree: ast.AST, names: set[str], any_call: bool) -> bool:
-    """Whether all that some code changes is a setting of one of these variables, or of something that it binds itself.
+    """Whether all that some code changes is a setting of one of these variables, or a C function's declaration.
 
-    for name in ("sin", "cos"):
-        function = getattr(LIBM, name)
-        function.restype = ctypes.c_double
+    The latter counts however the function is reached, as in `getattr(LIBM, name).restype = ctypes.c_double`.
     """
-    effects = list(effects_in(_GetattrAsItem().visit(ast.parse(ast.unparse(tree)))))
-    own = {each.names[0] for each in effects if each.kind == "name"}
-    changes = [each for each in effects if each.kind != "name"]
-    return bool(changes) and all(
-        _is_setting(each, any_call) if each.names[0] in names else each.kind == "attribute" and each.names[0] in own
-        for each in changes
-    )
-
-
-class _GetattrAsItem(ast.NodeTransformer):
-    """Rewrites `getattr(LIBM, name).restype = ...` as `LIBM[name].restype = ...`, which `effects_in` can read."""
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        match node:
-            case ast.Call(ast.Name("getattr"), [owner, name]):
-                return ast.Subscript(owner, name, ast.Load())
-        return node
+    declarations = [node for node in ast.walk(tree) if getattr(node, "attr", None) in _C_DECLARATIONS]
+    others = [each for each in effects_in(tree) if each.kind != "name" and each.node not in declarations]
+    are_settings = all(each.names[0] in names and _is_setting(each, any_call) for each in others)
+    return are_settings and bool(declarations or others)
 
 
 def _is_setting(effect: Effect, any_call: bool) -> bool:

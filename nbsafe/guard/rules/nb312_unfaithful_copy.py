@@ -24,6 +24,7 @@ from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics.wording import SETUP_CELL
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import has_class, is_users_own, name_of
+from nbsafe.guard.rules.nb313_shared_handle import is_only_named
 from nbsafe.guard.walk.paths import BY_NBSAFE, INITIALIZERS, Visit
 from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.sending import inspection
@@ -62,7 +63,7 @@ def _is_copy(call: CheckedCall, read: Visit) -> bool:
 
 def _reads_on(call: CheckedCall, read: Visit) -> bool:
     """Whether the task takes a file's next line. cloudpickle sends the text of an open file, and gives no error."""
-    takes_next = not call.found.names.isdisjoint({"readline", "next", "islice"})
+    takes_next = not call.found.names.isdisjoint({"readline", "next", "islice"}) and not is_only_named(call, read)
     return takes_next and "seek" not in call.found.names and not read.obj.closed and not read.obj.writable()
 
 

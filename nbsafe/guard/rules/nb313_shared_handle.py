@@ -16,13 +16,13 @@ import contextlib
 import gc
 import io
 import os
-import re
 import socket
 import stat
 from collections.abc import Iterator
-from types import MethodDescriptorType
+from types import FunctionType, MethodDescriptorType
 from typing import Any
 
+from nbsafe.definitions.source.bytecode import nested_code
 from nbsafe.definitions.source.effects import attributes_used
 from nbsafe.diagnostics.output import Policy
 from nbsafe.guard.checked_call import CheckedCall, Problem
@@ -32,8 +32,10 @@ from nbsafe.guard.objects import (
     has_class,
     is_a,
     is_cached_function,
+    is_notebook_function,
     is_users_own,
     reachable_from,
+    variables,
 )
 from nbsafe.guard.rules.kinds import Kind, kind_of
 from nbsafe.guard.rules.reopening import advice_for
@@ -57,7 +59,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
     seen: dict[int, object] = {}
     for visit in call.found.instances:
         is_listed = is_users_own(visit.obj) and not is_cached_function(visit.obj)
-        if visit.way in PICKLED or is_listed or visit.root == "initializer" or _is_only_named(call, visit):
+        if visit.way in PICKLED or is_listed or visit.root == "initializer" or is_only_named(call, visit):
             continue
         for each in reachable_from(visit.obj, seen, _held_by):
             if (kind := _kind_of_handle(each)) and _is_inherited(call, visit) and _goes_wrong(call, each, kind):
@@ -67,11 +69,14 @@ def check(call: CheckedCall) -> Iterator[Problem]:
                 break
 
 
-def _is_only_named(call: CheckedCall, visit: Visit) -> bool:
-    """Whether it is a global of which the task asks only what leaves the file alone, as in `open(temporary.name)`."""
-    reads = [read for read in call.found.reads if read.obj is visit.obj]
-    used = [attributes_used(read.holder.__code__, read.key) for read in reads]
-    return visit.is_global and bool(used) and all(each is not None and each <= _ABOUT_A_FILE for each in used)
+def is_only_named(call: CheckedCall, visit: Visit) -> bool:
+    """Whether the code asks of a global, or of one of `initargs`, only what leaves a file alone, such as its `name`."""
+    users = [(read.holder, read.key) for read in call.found.reads if read.obj is visit.obj]
+    initializer = call.objects.get("initializer")
+    if visit.depth == 1 and visit.root == "initargs" and type(initializer) is FunctionType:
+        users = [(initializer, name) for name in initializer.__code__.co_varnames[visit.key :][:1]]
+    used = [attributes_used(function.__code__, name) for function, name in users]
+    return bool(used) and all(each is not None and each <= _ABOUT_A_FILE for each in used)
 
 
 def _held_by(obj: Any) -> list[Any]:
@@ -110,17 +115,24 @@ def _is_inherited(call: CheckedCall, visit: Visit) -> bool:
     return variable is None or (variable.key not in initializer.assigns and call.pool.is_inherited(variable.key))
 
 
+def _names_in_tasks(call: CheckedCall) -> set[str]:
+    """The names, attributes and keywords in the task's code. As a pool starts, any function may become its task."""
+    codes = call.found.codes
+    if "initargs" in call.objects:
+        codes = [each.__code__ for each in variables().values() if is_notebook_function(each)]
+    nested = [each for code in codes for each in nested_code(code)]
+    keywords = {word for code in nested for each in code.co_consts if type(each) is tuple for word in each}
+    return {*call.found.names, *keywords, *(name for code in nested for name in code.co_names)}
+
+
 def _goes_wrong(call: CheckedCall, handle: object, kind: Kind) -> bool:
     """Whether sharing the handle does harm: not if the task sees to the matter itself, or only one worker uses it.
 
     A `Process` may have a socket, or a file to read, to itself. So this records the handle, and is true only when a
     second process of the same cell gets it.
     """
-    is_one_process, names = call.route.call == "Process.start", call.found.names
-    if "initargs" in call.objects:  # the tasks that will use it are not known yet
-        names = {word for cell in call.sources.cells for word in re.findall("flush|pread", cell.raw)}
+    is_one_process, names = call.route.call == "Process.start", _names_in_tasks(call)
     if kind is Kind.OUTPUT_FILE:
-        keywords = {word for each in call.found.constants() if type(each) is tuple for word in each}  # `flush=True`
-        return "flush" not in names | keywords and not (is_one_process and "close" in names)
+        return "flush" not in names and not (is_one_process and "close" in names)
     has_company = not Policy.here().is_new(("NB313", id(handle))) if is_one_process else call.route.workers != 1
     return has_company and "pread" not in names  # that gives the position with each read

@@ -52,12 +52,13 @@ def _lost_configuration(call: CheckedCall, name: str) -> dict[ast.stmt, CellLine
         return {}
     later_cells = set(call.sources.cells[call.sources.cells.index(bound.cell) + 1 :])
     places = {node: place for node, place in statements_run(call).items() if place.cell in later_cells}
-    in_task = {*call.found.names, *call.pool.initializer.mentions, *call.found.constants()}
+    in_task = {*call.found.names, *call.pool.initializer.mentions, *call.found.constants(), "seek"}  # it only rewinds
 
     def is_repeated(node: ast.stmt) -> bool:
         """Whether a set-up cell has its line, or the task has every attribute and string that it has."""
-        words = [getattr(each, "attr", getattr(each, "value", None)) for each in ast.walk(node)]
-        words = [word for word in words if type(word) is str]
+        parts = list(ast.walk(node))
+        words = [each.attr for each in parts if isinstance(each, ast.Attribute)]
+        words += [each.value for each in parts if isinstance(each, ast.Constant) and isinstance(each.value, str)]
         return _is_in_setup(call, places[node]) or (bool(words) and in_task.issuperset(words))
 
     configuring = uses_of({name}, places).configuring

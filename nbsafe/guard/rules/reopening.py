@@ -48,7 +48,7 @@ def _advice_to_reopen(call: CheckedCall, name: str) -> tuple[str, list[str]] | N
     if (opening := _opening_statements(name, ran)) is None:
         return None
     names = {bound for node in opening for bound in names_in(node, ast.Store)}
-    first, *_ = (node for node in ran if node in opening)
+    first = next(node for node in ran if node in opening)
     if name in call.found.assigned:  # `if db is None: db = connect()`, in a task that the kernel has tried
         is_blank = not any(isinstance(node, ast.Call) for node in ast.walk(first))
         return (f"run `{opening[first]}` just before the call, {EACH_OPENS_ITS_OWN}", []) if is_blank else None

@@ -56,7 +56,7 @@ class WalkFindings:
         return [visit.obj.__code__ for visit in self.functions]
 
     def constants(self) -> list[object]:
-        """The literals in the task's functions. The names of a call's keywords are among them, as a tuple."""
+        """The literals in the task's functions."""
         return [each for outer in self.codes for code in nested_code(outer) for each in code.co_consts]
 
     def writes(self) -> FunctionChanges:

@@ -165,5 +165,5 @@ def state_of(value: object, with_private_containers: bool = False) -> dict[str, 
 def _is_written_by_user(name: str, member: object) -> bool:
     """Whether a class's member is from its source, rather than what Python or a dataclass puts into a class."""
     is_method = type(member) is FunctionType and member.__code__.co_filename != "<string>"
-    is_an_enums = name.startswith("_") and name.endswith("_")  # a `Flag` keeps each combination that has been used
-    return is_method or not (name.startswith(("__", "_abc_")) or is_an_enums)
+    is_enum_bookkeeping = name.startswith("_") and name.endswith("_")  # a `Flag` keeps the combinations used
+    return is_method or not (name.startswith(("__", "_abc_")) or is_enum_bookkeeping)

@@ -14,6 +14,7 @@ from types import FunctionType
 from typing import Any
 
 from nbsafe.definitions import registry
+from nbsafe.definitions.parts import is_notebook_function
 from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics import notices
 from nbsafe.hooks.faults import surviving
@@ -22,8 +23,7 @@ from nbsafe.libraries.dask.running import KEYWORD, Ticket, method_runner_name
 from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.call import Call
-from nbsafe.snapshot.records import GLOBAL, closure
-from nbsafe.snapshot.sending.origin import origin_for
+from nbsafe.snapshot.records import GLOBAL
 from nbsafe.snapshot.task import Surrounding
 from nbsafe.tasks.failures import Failures
 
@@ -63,16 +63,11 @@ def _ticket(hooks: Hooks, client: Any, call: Call, cls: type) -> object:
 
 
 def _globals_changed_by(cls: type, call: Call) -> list[str]:
-    """Name the globals that an actor's code writes to.
+    """Name the globals that an actor's methods write to.
 
     Unmarked, its class has a copy of them to itself. A portable class exists once in a worker, so other tasks see those
     writes, and undo them with their own.
     """
-    definition = registry.definition_of(cls)
-    if definition is None:  # it is nested in another class
-        return []
-    taken = call.taken_for(origin_for(definition.owner), (definition,))
-    reached = closure([definition.key], taken.nodes)
-    parts = (part for each in taken.definitions if each.key in reached for part in each.parts.values())
-    changed = {name for part in parts if type(part) is FunctionType for name in changes(part.__code__).changed}
-    return sorted(name for name in changed if GLOBAL + name in reached)  # what a set-up cell made is not sent
+    sent = {key for origin in call.snapshots for key in call.nodes_of(origin)}  # what a set-up cell made is not
+    methods = [each for base in cls.__mro__ for each in vars(base).values() if is_notebook_function(each)]
+    return sorted({name for each in methods for name in changes(each.__code__).changed if GLOBAL + name in sent})

@@ -42,6 +42,7 @@ from nbsafe.snapshot.swapping import swapped, with_globals
 # A task waits for one whose classes need other values, until that has run for this many seconds. The other may be
 # waiting for it in turn, so it then goes ahead, and the user is told.
 PATIENCE = 5
+_WIDTH = 2000  # how many of a result's objects, at each depth, are compared with the globals
 
 
 class _AllSpares(ProcessState):
@@ -145,7 +146,8 @@ class Turn:
         """
         if type(result) in ATOMS or not self._replicas:
             return result
-        objects = search([result], into_globals=False).objects
+        found = search([result], width=_WIDTH, into_globals=False)
+        objects = found.objects
         for replica in self._replicas.values():
             names, in_use = replica.namespace, writes.of(replica)
             closures = [key for key, obj in objects.items() if _is_by_value(obj) and obj.__globals__ is names]
@@ -153,6 +155,9 @@ class Turn:
                 in_use.give_up_groups()
                 frozen = dict(names)
                 return swapped(result, objects, {}, dict.fromkeys(closures, frozen))
+            if found.is_partial:  # too large to compare, so it may keep whatever it holds
+                in_use.give_up_groups()
+                continue
             try:
                 memo = {key: obj for key, obj in objects.items() if type(obj) is object}  # a marker is its identity
                 copies = {id(obj): copy.deepcopy(obj, memo) for obj in in_use.sharing_memory_among(objects)}

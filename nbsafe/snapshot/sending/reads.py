@@ -51,7 +51,7 @@ IMPORT = CONTEXT + "import "
 _FORMULA_PACKAGES = ("statsmodels", "patsy", "formulaic", "formulae")
 _FORMULA_MODULES = ("statsmodels.formula", "patsy", "formulaic")
 _FORMULA_ATTRIBUTES = frozenset({"from_formula", "formula", "dmatrix", "dmatrices", "model_matrix"})
-_PICKLING_PACKAGES = frozenset({"_pickle", "cloudpickle", "dill", "joblib", "pickle", "torch"})
+_PICKLING_PACKAGES = frozenset({"_pickle", "cloudpickle", "dill", "joblib", "pickle"})
 
 
 def roots_read_by(usage: Usage, watch: Watch, *, is_for_worker: bool) -> list[Root]:
@@ -130,8 +130,9 @@ def _opens_pickles(usage: Usage, modules: set[str]) -> bool:
     words = {*usage.attributes, *usage.strings, *(module.partition(".")[0] for module in modules)}
     if not words.isdisjoint(("read_pickle", "allow_pickle", "shelve")):
         return True
-    loads = any("load" in name for name in usage.attributes)
-    return loads and (not _PICKLING_PACKAGES.isdisjoint(words) or any(map(is_local_module, modules)))
+    if not usage.attributes.isdisjoint(("load", "loads")) and not _PICKLING_PACKAGES.isdisjoint(words):
+        return True
+    return any("load" in name for name in usage.attributes) and any(map(is_local_module, modules))
 
 
 def _names_that_files_hold(origin: Origin) -> list[str]:
