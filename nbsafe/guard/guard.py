@@ -46,7 +46,7 @@ _IF_SPAWNED = "this is how the call would go on Windows and macOS; here its work
 class Guard:
     """Checks calls and explains failures, and remembers what it must of each pool and of the running cell.
 
-    There is one for each `%load_ext`. It holds pools only weakly, and no task once its check has ended. `settings` has
+    There is one for each shell. It holds pools only weakly, and no task once its check has ended. `settings` has
     the options of `%config NBSafe`.
     """
 

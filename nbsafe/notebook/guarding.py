@@ -34,25 +34,28 @@ def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guar
     history, policy = history_of(shell), Policy.here()
     sources = Sources(history)
 
-    @functools.cache
-    def guard() -> Guard:
-        from nbsafe.guard.guard import Guard
-
-        return Guard(sources, settings)
-
     def before_run(run: CellRun) -> None:
         policy.start_cell()
         # A portable cell may bind the task anew, so its calls are left until they are made.
         if settings.guard != "off" and not run.portable and _MAY_USE_WORKERS.search(run.raw):
             from nbsafe.guard import upcoming_calls
 
-            upcoming_calls.check(guard(), run)
+            upcoming_calls.check(_guard_of(shell), run)
 
     patches.set_attribute(ShellSources.here(), "sources", sources)
     patches.set_attribute(policy, "shell_process", os.getpid())
     patches.set_attribute(policy, "silences", lambda code: settings.guard == "off" or code in settings.ignore)
     patches.add(history.before_run, before_run)
-    return lambda: None if settings.guard == "off" else guard()
+    return lambda: None if settings.guard == "off" else _guard_of(shell)
+
+
+@functools.cache
+def _guard_of(shell: Any) -> Guard:
+    """The shell's guard. It outlasts `%reload_ext`, as do the workers whose state it remembers."""
+    from nbsafe.guard.guard import Guard
+
+    history = history_of(shell)
+    return Guard(Sources(history), history.settings)
 
 
 def check_expression(shell: Any, expr: str) -> None:

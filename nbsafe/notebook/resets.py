@@ -7,8 +7,8 @@ every change that the user means. In this loop the kernel's own `MEMO` is always
         MEMO.clear()
         pool.map(cost, rows)
 
-So a cell is rewritten before it runs. Each assignment or `del` that begins with a global's name, and each `.clear()`
-or `.cache_clear()`, is followed by a statement that logs it:
+So a cell is rewritten before it runs. Each assignment or `del` that begins with a global's name, and each `.clear()`,
+`.pop()` or `.cache_clear()`, is followed by a statement that logs it:
 
     try:
         __nbsafe_resets__[False, "MEMO", "clear"] = None
@@ -34,7 +34,7 @@ from nbsafe.notebook.recording.makers import MAKERS
 from nbsafe.snapshot.records import GLOBAL
 from nbsafe.snapshot.sending.origin import Origin
 
-_CLEARING = (".clear", ".cache_clear")
+_CLEARING = (".clear", ".pop", ".cache_clear")
 
 
 class Resets:

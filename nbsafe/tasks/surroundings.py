@@ -44,7 +44,7 @@ def install(patches: Patches, shell: Any, config: Any) -> None:
     patches.on_undo(mailbox.close)
     patches.on_undo(lambda: setattr(kernel, "shell", None))
     KernelSettings.here().install(patches)
-    patches.at_fork(before=running.hold_filters, in_child=running.note_inheritance)
+    patches.at_fork(before=running.before_fork, in_child=running.note_inheritance)
 
 
 def calling_cell_now() -> calling_cell.CallingCell:

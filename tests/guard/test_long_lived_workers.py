@@ -99,6 +99,7 @@ def test_after_a_reload_joblib_gets_new_workers_and_a_pool_is_warned_of(new_note
     notebook.run("pool = spawn.Pool(1)\nfrom joblib.externals.loky import reusable_executor as loky")
     assert notebook.value(f"{in_joblib}, pool.apply(task, (1,))") == ([1, 2], 1)
 
+    notebook.run("%reload_ext nbsafe")  # which must not forget what the workers have
     edit(notebook, 100)
     assert notebook.value(in_joblib) == [100, 200]
     workers = notebook.value("sorted(loky._executor._processes)")

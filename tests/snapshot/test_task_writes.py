@@ -415,3 +415,32 @@ def test_a_task_that_changes_its_row_does_not_load_the_table_again(warm):
         assert (got := list(_pool.map(process, ROWS[:-1] * 2))) == [(3, 1)] * 40, got
     """
     play(warm, notebook)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize(("read", "reset"), [("kept()", "KEPT.pop('text', None)"), ("load()", "load.cache_clear()")])
+def test_pop_and_a_hand_written_cache_clear_reach_a_workers_cache(warm, method, read, reset):
+    require(method)
+    notebook = f"""
+        # %% portable
+        import pathlib
+        FILE, KEPT = pathlib.Path("version.txt"), {{}}
+        def memoized(function):
+            results = []
+            def wrapper():
+                results[:] = results or [function()]
+                return results[0]
+            wrapper.cache_clear = results.clear
+            return wrapper
+        @memoized
+        def load(): return FILE.read_text()
+        def kept(): return KEPT.setdefault("text", FILE.read_text())
+        def task(): return {read}
+        # %%
+        with multiprocessing.get_context({method!r}).Pool(1) as pool:
+            for text in ("old", "new"):
+                FILE.write_text(text)
+                {reset}
+                assert pool.apply(task) == text
+    """
+    play(warm, notebook)

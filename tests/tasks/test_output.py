@@ -167,6 +167,50 @@ def test_no_handler_gets_a_record_twice(kernel_with, method):
     assert (kernel.folder / f"{module}.log").read_text("utf-8") == "fitted\n"
 
 
+INHERITED_HANDLER = {
+    "log.handlers.clear()": "",
+    "log.handlers[0].setLevel('ERROR')": "",
+    "log.handlers[0].setFormatter(logging.Formatter('own %(message)s'))": "own step 7\n",
+    "global JOB; JOB = 'worker'": "worker (7,) False\n",
+    "return log.warning('step %d', 7, exc_info=ValueError())": "kernel (7,) True\n",
+}
+
+
+@pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
+@pytest.mark.parametrize("first", INHERITED_HANDLER)
+def test_a_forked_task_logs_through_its_own_copy_of_a_handler_as_it_does_unmarked(kernel_with, first):
+    kernel = kernel_with("spawn")
+    cell = f"""
+        import logging
+        class Fields(logging.Formatter):
+            def format(self, record): return f"{{record.job}} {{record.args}} {{bool(record.exc_info)}}"
+        JOB, log = "kernel", logging.getLogger("inherited")
+        log.propagate, log.handlers = False, [logging.FileHandler("inherited.log", "w")]
+        log.handlers[0].setFormatter(Fields())
+        log.handlers[0].addFilter(lambda record: setattr(record, "job", JOB) or True)
+        def fit():
+            {first}
+            log.warning("step %d", 7)
+    """
+    for run in (kernel.run, kernel.portable):
+        run(cell)
+        kernel.attempt("with multiprocessing.get_context('fork').Pool(1) as fresh: fresh.apply(fit)")
+        assert kernel.value("log.handlers[0].close() or open('inherited.log').read()") == INHERITED_HANDLER[first]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_handler_that_the_kernel_configures_later_gets_the_records_arguments(kernel_with, method):
+    kernel = kernel_with("spawn")
+    kernel.portable("import logging\nlog = logging.getLogger('later')\ndef fit(): log.warning('step %d', 7)")
+    kernel.run(f"""
+        log.propagate, log.handlers = False, [logging.FileHandler("later.log", "w")]
+        with multiprocessing.get_context({method!r}).Pool(1) as fresh:
+            log.handlers[0].setFormatter(logging.Formatter("%(message)s %(args)s"))
+            fresh.apply(fit)
+    """)
+    assert kernel.value("log.handlers[0].close() or open('later.log').read()") == "step 7 (7,)\n"
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_each_of_a_loggers_filters_runs_once(kernel_with, method):
     kernel = kernel_with("spawn")

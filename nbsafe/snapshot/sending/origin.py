@@ -114,6 +114,10 @@ class Origin(Owner):
         elif attributes[-1] == "cache_clear":
             definition.record.clearings += 1
             self.revision += 1
+            # A hand-written memoizer keeps its results in a closure.
+            for key in list(self.read_keys):
+                if key.startswith(f"{SLOT}{definition.recipe.serial}.__closure__"):
+                    self.resets[key] = self.resets.get(key, 0) + 1
             return
         else:
             key = f"{SLOT}{definition.recipe.serial}.{attributes[0]}"

@@ -85,7 +85,8 @@ def roots_read_by(usage: Usage, watch: Watch, *, is_for_worker: bool) -> list[Ro
             variables = map(vars(module).get, sorted(attributes))
             roots += filter(None, map(origin.imports.containers.get, map(id, variables)))
 
-    is_given_formula = takes_formula and not has_formula
+    has_gap = any("~" in text and text.rstrip().endswith(("~", "+")) for text in usage.strings)  # "y ~ " + term
+    is_given_formula = takes_formula and (has_gap or not has_formula)
     if is_for_worker:
         # A query or formula may come as an argument, so the names in all those that the cells spell out go along.
         names += sorted(origin.names_in_queries) if usage.runs_queries and "pandas" in sys.modules else []

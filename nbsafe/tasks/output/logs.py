@@ -2,7 +2,8 @@
 
 A worker may have handlers too: copies of the kernel's after a fork, twins that an import or a set-up cell made in both
 processes, and its own. A record must reach each destination once. So the worker runs all but the inherited handlers,
-and tells the kernel, which skips their twins.
+and tells the kernel, which skips their twins. An inherited handler filters and formats the record in the worker, as it
+does without nbsafe, since the task may have changed it or what it reads. Only the writing is left to the kernel.
 
 On each side the real `logging` code does the work, on a stand-in logger that has just the right handlers.
 """
@@ -60,6 +61,7 @@ class _Record(NamedTuple):
     last_logger: str  # where it stopped propagating
     reached: list[tuple[str, str, str]]  # destinations
     printed: list[_Printed]
+    formatted: dict[tuple[str, int], str | None]  # by inherited handler: its text, or None if it did not want it
 
 
 # In the worker
@@ -98,11 +100,25 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
             logging.Handler().handleError(record)
             return
         passed: list[object] = [id(each) if each in inherited else _filter_name(each) for each in logger.filters]
-        if not task.tell(_handle_record, _Record(fields, extras, passed, chain[-1].name, reached, printed)):
+        sent = _Record(fields, extras, passed, chain[-1].name, reached, printed, _format_inherited(record, chain))
+        if not task.tell(_handle_record, sent):
             for each_printed in printed:
                 getattr(sys, each_printed.stream).write(each_printed.text)
 
     patches.set_attribute(logging.Logger, "callHandlers", callHandlers)
+
+
+def _format_inherited(record: LogRecord, chain: list[Logger]) -> dict[tuple[str, int], str | None]:
+    """Give `_Record.formatted`. A handler that raises is left out, so that the kernel's own reports the error."""
+    loggers, formatted = {each.name: each for each in chain}, {}
+    for (name, number), handler in KernelsOutput.here().handlers.items():
+        if name not in loggers or handler.lock is None:  # a `NullHandler` has none, and does nothing
+            continue
+        with contextlib.suppress(Exception):
+            wanted = handler in loggers[name].handlers and record.levelno >= handler.level and handler.filter(record)
+            filtered = wanted if isinstance(wanted, type(record)) else record  # a filter may give another
+            formatted[name, number] = handler.format(filtered) if wanted else None
+    return formatted
 
 
 @contextlib.contextmanager
@@ -121,14 +137,24 @@ def _catching_console(logging: Any, handler: Any) -> Iterator[tuple[str | None, 
 
 
 def _contents(logging: Any, record: LogRecord) -> tuple[dict[str, Any], dict[str, tuple[bytes, str]]]:
-    """Give a record's `fields` and `extras`, as `_Record` has them. Its message and traceback become text."""
-    every = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
+    """Give a record's `fields` and `extras`, as `_Record` has them. Its traceback becomes text.
+
+    So does its message, unless that and its arguments are plain data, which a formatter may want as they are.
+    """
+    every, text = {**vars(record), "exc_info": None}, record.getMessage()
+    if not all(map(_is_plain, (record.msg, record.args))):
+        every.update(msg=text, args=None)
     if record.exc_info and not record.exc_text:
         every["exc_text"] = logging.Formatter().formatException(record.exc_info)
     if record.levelname == f"Level {record.levelno}":  # only the kernel has been told its name
         del every["levelname"]
     fields = {name: value for name, value in every.items() if type(value) in _PLAIN}
     return fields, {name: (_pickled(value), str(value)) for name, value in every.items() if name not in fields}
+
+
+def _is_plain(value: Any) -> bool:
+    parts = [*value, *value.values()] if type(value) is dict else value if type(value) is tuple else [value]
+    return all(type(each) in _PLAIN for each in parts)
 
 
 def _pickled(value: object) -> bytes:
@@ -213,8 +239,12 @@ def _handle_record(sent: _Record) -> None:
 
     if not (everyone or sent.reached or sent.printed) and logging.lastResort:
         everyone = [(logging.root, logging.lastResort)]
-    handlers = [each for owner, each in everyone if _destination(owner, each) not in sent.reached]
-    stand_in = _stand_in(logging, logger.name, [*filter(has_room, handlers), logging.NullHandler()])
+    handlers: list[Handler] = [logging.NullHandler()]
+    for owner, handler in everyone:
+        text = sent.formatted.get((owner.name, KernelsOutput.here().number_of(handler) or 0), ...)
+        if text is not None and _destination(owner, handler) not in sent.reached and has_room(handler):
+            handlers.append(_writing(logging, handler, text) if isinstance(text, str) else handler)
+    stand_in = _stand_in(logging, logger.name, handlers)
     stand_in.disabled, stand_in.filters = logger.disabled, _filters_besides(sent.passed_filters, logger)
     stand_in.handle(_rebuild_record(logger, sent))
     for printed in sent.printed:
@@ -222,6 +252,23 @@ def _handle_record(sent: _Record) -> None:
         is_shown_already = printed.is_plain and logging.getLogger(printed.logger).handlers
         if not is_shown_already and cell.limits.show(ON_SCREEN):
             cell.write(printed.stream, printed.text, None, is_last=True)
+
+
+def _writing(logging: Any, handler: Any, text: str) -> Any:
+    """Make a handler that has this one emit a record as this text, with no second turn for its filters or formatter."""
+
+    def emit(record: LogRecord) -> None:
+        with handler.lock or contextlib.nullcontext():
+            patches = Patches()
+            patches.set_attribute(handler, "format", lambda record: text)
+            try:
+                handler.emit(record)
+            finally:
+                patches.undo()
+
+    writer = logging.Handler()
+    writer.emit = emit
+    return writer
 
 
 def _rebuild_record(logger: Logger, sent: _Record) -> LogRecord:

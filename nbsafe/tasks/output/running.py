@@ -6,6 +6,7 @@ tasks and its own threads.
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbsafe.hooks.state import InheritedState, ProcessState
+from nbsafe.hooks.weak import WeakKeys
 from nbsafe.tasks.calling_cell import Limits
 
 # On threads: the task that this code is part of. Dask's adapter sets it to None for an unmarked task.
@@ -59,6 +61,10 @@ class KernelsOutput(InheritedState):
 
     def __init__(self) -> None:
         self._objects: dict[int, object] = {}
+        # By handler: the number by which forked workers know it, and its level, formatter and filters at their fork.
+        self.handler_notes: WeakKeys[tuple[int, list[object]]] = WeakKeys()
+        self.numbers = itertools.count(1)
+        self.handlers: dict[tuple[str, int], Any] = {}  # in a forked worker, by logger and number
 
     def __contains__(self, obj: object) -> bool:
         return id(obj) in self._objects
@@ -66,22 +72,38 @@ class KernelsOutput(InheritedState):
     def add(self, *objects: object) -> None:
         self._objects.update({id(obj): obj for obj in objects})
 
+    def number_of(self, handler: Any) -> int | None:
+        """Give a log handler's number. None if no fork has seen it, or if it has been configured since."""
+        number, configuration = self.handler_notes.get(handler) or (None, [])
+        return number if configuration == _configuration_of(handler) else None
 
-def hold_filters() -> None:
-    """In the kernel, before a fork. A worker names inherited log filters by address, which no other may then take."""
-    KernelsOutput.here().add(*_of_loggers("filters"))
+
+def before_fork() -> None:
+    """In the kernel. A worker names inherited log filters by address, which no other may then take."""
+    output = KernelsOutput.here()
+    output.add(*(each for _, each in _of_loggers("filters")))
+    for _, handler in _of_loggers("handlers"):
+        if output.number_of(handler) is None:
+            output.handler_notes[handler] = next(output.numbers), _configuration_of(handler)
 
 
 def note_inheritance() -> None:
     """In a child of the kernel, just after the fork."""
-    KernelsOutput.here().add(sys.stdout, sys.stderr, *open_figures(), *_of_loggers("handlers"))
+    output, handlers = KernelsOutput.here(), _of_loggers("handlers")
+    output.add(sys.stdout, sys.stderr, *open_figures(), *(each for _, each in handlers))
+    output.handlers = {(name, number): each for name, each in handlers if (number := output.number_of(each))}
 
 
-def _of_loggers(attribute: str) -> list[object]:
-    """Give the "handlers" or the "filters" of every logger, without importing `logging`."""
+def _configuration_of(handler: Any) -> list[object]:
+    variables = vars(handler)
+    return [variables.get("level"), variables.get("formatter"), *variables.get("filters", ())]
+
+
+def _of_loggers(attribute: str) -> list[tuple[str, Any]]:
+    """Give the "handlers" or the "filters" of every logger, each with its name, without importing `logging`."""
     logging: Any = sys.modules.get("logging")
     loggers = (logging.root, *logging.root.manager.loggerDict.copy().values()) if hasattr(logging, "root") else ()
-    return [each for logger in loggers for each in getattr(logger, attribute, ())]
+    return [(logger.name, each) for logger in loggers for each in getattr(logger, attribute, ())]
 
 
 def open_figures() -> list[Any]:

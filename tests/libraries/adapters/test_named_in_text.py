@@ -119,6 +119,7 @@ def test_prose_and_paths_are_not_formulas(notebook):
         ("f\"y ~ {{'x'}} - x + hinge{n}(x, KNOTS{n}[0])\"", None),
         ('FORMULAS{n}["bent"]', None),
         ("given", "y ~ hinge{n}(x, KNOTS{n}[0])"),
+        ('"y ~ " + given', "hinge{n}(x, KNEE{n})"),
     ],
 )
 def test_a_formula(notebook, request, formula, given):
