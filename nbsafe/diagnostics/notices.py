@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from nbsafe.diagnostics.model import Diagnostic
 from nbsafe.diagnostics.output import Policy, show
-from nbsafe.diagnostics.wording import SETUP_CELL, listed
+from nbsafe.diagnostics.wording import SETUP_CELL, listed, quoted
 
 
 def cluster_differs(
@@ -46,10 +46,10 @@ def registration_not_sent(call: str, definition: str) -> None:
 
 def actor_changes_globals(actor: str, names: list[str]) -> None:
     """A Dask actor's methods write to globals, which it shares with the other tasks on its worker."""
-    which = listed(f"`{name}`" for name in names)
+    message = f"the actor `{actor}` changes the global {quoted(names)}"
     note = "other tasks on its worker see those changes, and may undo them"
     advice = f"keep what changes in an attribute of the actor, such as `self.{names[0]}`"
-    _show(Diagnostic("NB309", f"the actor `{actor}` changes the global {which}", ", ".join(names), advice, (note,)))
+    _show(Diagnostic("NB309", message, ", ".join(names), advice, (note,)))
 
 
 def setup_runs_in_workers() -> None:

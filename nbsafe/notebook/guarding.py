@@ -32,7 +32,6 @@ _MAY_USE_WORKERS = re.compile(r"(?:Parallel|(?:[pP]ool|[eE]xecutor)(?:\.\w+)?)\(
 def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guard | None]:
     """Connects the guard, and returns the function by which adapters get it. That gives None while the guard is off."""
     history, policy = history_of(shell), Policy.here()
-    sources = Sources(history)
 
     def before_run(run: CellRun) -> None:
         policy.start_cell()
@@ -42,7 +41,7 @@ def install(patches: Patches, shell: Any, settings: NBSafe) -> Callable[[], Guar
 
             upcoming_calls.check(_guard_of(shell), run)
 
-    patches.set_attribute(ShellSources.here(), "sources", sources)
+    patches.set_attribute(ShellSources.here(), "sources", Sources(history))
     patches.set_attribute(policy, "shell_process", os.getpid())
     patches.set_attribute(policy, "silences", lambda code: settings.guard == "off" or code in settings.ignore)
     patches.add(history.before_run, before_run)

@@ -33,7 +33,7 @@ from nbsafe.hooks.state import InheritedState
 _LONGEST_CELL = 200_000  # characters; a longer one is pasted data
 _LONGEST_LIST_OF_WORDS = 1000  # characters, as in `"height width".split()`
 _MOST_BITS = 64  # a longer integer that no cell spells out is more likely a key than a number
-_FEW_REPEATS = 16
+_FEW_REPEATS = 16  # a value with more repeated items may be a column of labels
 _HELD_UNASKED = ("", "__main__", 0, 1, False, True)  # by a `range` or a class, for example
 _DIGEST_SIZE = 8
 
@@ -103,11 +103,12 @@ def is_constant(name: str, literals: list[Any], digests: set[bytes]) -> bool:
     A column of labels is made of a few words that cells do spell out, and its data is their order. So a long value in
     which different items repeat counts only if a cell's assignment to `name` shows them in a row.
     """
-    different = set(map(_digest, literals))
+    own_digests = list(map(_digest, literals))
+    different = set(own_digests)
     is_like_labels = len(different) > 1 and len(literals) - len(different) > _FEW_REPEATS
     if is_like_labels and _digest((name, "in a row")) not in digests:
         return False
-    computed = [each for each in literals if _digest(each) not in digests]
+    computed = [each for each, digest in zip(literals, own_digests, strict=True) if digest not in digests]
     if not all(type(each) in (float, complex) or _is_short_integer(each) for each in computed):
         return False
     return not computed or len(literals) == 1 or _digest((name, len(computed))) in digests
@@ -136,7 +137,8 @@ def _literals_in(tree: ast.AST) -> Iterator[object]:
                 yield word  # the keys of `dict(rate=0.1)`, and of a registry that goes by `__name__`
             case ast.Assign(targets=[ast.Name(name)], value=shown) | ast.AnnAssign(ast.Name(name), value=shown):
                 yield from ((name, count + 1) for count in range(_computed_items(shown)))
-                yield from [(name, "in a row")] if _shows_a_row(shown) else []
+                if _shows_a_row(shown):
+                    yield name, "in a row"
 
 
 def _shows_a_row(node: ast.expr | None) -> bool:

@@ -39,6 +39,21 @@ def step(n):
 """
 
 
+def define_slow(kernel, seconds, result):
+    """Defines the task `slow`, and gives the file to which it adds a byte as each item starts."""
+    log = kernel.folder / "started"
+    log.write_bytes(b"")
+    kernel.portable(f"""
+        import multiprocessing, nbsafe
+        def slow(n):
+            with open("started", "a") as log:
+                log.write("x")
+            time.sleep({seconds})
+            return {result}
+    """)
+    return log
+
+
 def prepared(kernel, ending):
     for file in kernel.folder.glob("began*"):
         file.unlink()
@@ -151,16 +166,7 @@ def test_debug_does_not_run_an_older_failure_for_an_unmarked_tasks(kernel_with, 
 @pytest.mark.parametrize("whole_group", [False, True], ids=["as on Windows", "as on POSIX"])
 def test_after_the_stop_button_no_waiting_item_starts(kernel_with, workers, call, whole_group):
     kernel = kernel_with(workers)
-    log = kernel.folder / "started"
-    log.write_bytes(b"")
-    kernel.portable("""
-        import nbsafe
-        def slow(n):
-            with open("started", "a") as log:
-                log.write("x")
-            time.sleep(0.2)
-            return n
-    """)
+    log = define_slow(kernel, seconds=0.2, result="n")
     kernel.run("each(slow, range(4))\nopen('started', 'w').close()")
     request = kernel.send(call)
     while len(log.read_bytes()) < 8:
@@ -186,16 +192,7 @@ def test_after_the_stop_button_no_waiting_item_starts(kernel_with, workers, call
 )
 def test_a_map_that_is_stopped_inside_with_keeps_its_own_results(kernel_with, call):
     kernel = kernel_with("spawn")
-    log = kernel.folder / "started"
-    log.write_bytes(b"")
-    kernel.portable("""
-        import multiprocessing, nbsafe
-        def slow(n):
-            with open("started", "a") as log:
-                log.write("x")
-            time.sleep(0.05)
-            return -n
-    """)
+    log = define_slow(kernel, seconds=0.05, result="-n")
     kernel.attempt("pool.map(slow, [1, 'older'], 1)")
     log.write_bytes(b"")
     request = kernel.send(f"items = range(100, 900)\nwith multiprocessing.get_context('spawn').Pool(2) as own: {call}")

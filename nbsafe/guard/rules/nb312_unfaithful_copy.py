@@ -56,8 +56,10 @@ def check(call: CheckedCall) -> Iterator[Problem]:
 
 def _is_copy(call: CheckedCall, read: Visit) -> bool:
     """Whether workers get a copy of a global. Forked ones keep what they inherit, until the notebook changes it."""
-    if not call.is_forked or (at_fork := call.pool.at_fork()) is None:
-        return not call.is_forked
+    if not call.is_forked:
+        return True
+    if (at_fork := call.pool.at_fork()) is None:  # they are about to be forked
+        return False
     return not at_fork.has_current(read.key) or at_fork.resets.get(read.key) != inspection.resets().get(read.key)
 
 

@@ -54,7 +54,7 @@ def differences(call: CheckedCall) -> list[Problem]:
         (call.pool.initializer.setters, [nb305.check]),
         (found.modules, [nb302.check, nb303.check]),
         (found.names & ENVIRONMENT, [nb303.environment_changed, nb306.environment_stays]),
-        # A forked worker has inherited the options, and has the kernel's very objects.
+        # A forked worker has inherited the options.
         (found.modules and not (call.is_forked or call.settings_follow), [nb306.check]),
         (found.instances and found.has_portable, [nb312.check]),
         (call.setup_source, [nb314.check]),
