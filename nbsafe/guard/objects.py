@@ -144,14 +144,13 @@ def is_user_module(name: str) -> bool:
 
 
 def user_modules() -> list[str]:
-    """Name those of the imported modules that the user may be editing.
+    """Name those of the imported modules that the user may be editing."""
+    return _user_modules_among(tuple(sys.modules))
 
-    Each fork asks, and there may be thousands. So the modules of a package that is not the user's are passed over.
-    """
-    packages = {name: name.partition(".")[0] for name in list(sys.modules)}
-    has_file = (each for each in set(packages.values()) if own_variables(sys.modules.get(each)).get("__file__"))
-    foreign = {each for each in has_file if not is_user_module(each)}
-    return [name for name, package in packages.items() if package not in foreign and is_user_module(name)]
+
+@functools.lru_cache(maxsize=1)  # each fork asks, and there may be thousands
+def _user_modules_among(names: tuple[str, ...]) -> list[str]:
+    return list(filter(is_user_module, names))
 
 
 def reachable_from(

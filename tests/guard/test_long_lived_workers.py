@@ -125,3 +125,11 @@ def test_a_forked_workers_views_part_only_once_the_kernel_resets_one(notebook):
     assert (result.value, result.warnings) == ("2.0", [])
     result = notebook.attempt("grid[:] = 0\nwith pool: pool.apply(fill, [2])")
     assert [each["code"] for each in result.warnings] == ["NB312"]
+
+
+@pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
+def test_one_changed_element_of_a_large_global_that_a_function_reads_is_seen_after_a_fork(notebook):
+    notebook.run("field, other = np.zeros(1_000_000), np.zeros(1_000_000)\ndef total(): return field.sum()")
+    notebook.run("pool = fork.Pool(1)\nother[7] = 1\npool.apply(total)")
+    result = notebook.attempt("field[7] = 1\nwith pool: pool.apply(total)")
+    assert [each["code"] for each in result.warnings] == ["NB301"]

@@ -63,6 +63,12 @@ class Cell:
         """The line on which it last binds each name."""
         return {name: node.lineno for name, node in bindings(self.tree)}  # type: ignore[attr-defined]
 
+    @functools.cached_property
+    def names_in_functions(self) -> set[str]:
+        """The names that are spelled inside its functions, lambdas and classes."""
+        scopes = (node for node in outside_functions(self.tree) if isinstance(node, (*SCOPES, ast.Lambda)))
+        return {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
+
     def has_bound(self, name: str) -> bool:
         """Whether it binds the name, above any line at which it stopped."""
         if name not in self.raw or name not in self.bindings:

@@ -17,9 +17,9 @@ from collections.abc import Iterator
 
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.checked_call import CheckedCall, Marking, Problem
-from nbsafe.guard.objects import notebook, variables
+from nbsafe.guard.objects import variables
 from nbsafe.guard.rules.advice import advice_for_new_pool, marking
-from nbsafe.guard.workers.pools import KernelAtFork, attribute_fingerprints
+from nbsafe.guard.workers.pools import KernelAtFork
 
 
 def check(call: CheckedCall) -> Iterator[Problem]:
@@ -56,6 +56,5 @@ def _is_stale(call: CheckedCall, name: str, at_fork: KernelAtFork) -> bool:
     """
     if name not in at_fork.variables or at_fork.has_current(name):
         return name not in at_fork.variables
-    written, now = call.found.writes(), attribute_fingerprints(notebook()[name])
-    differing = {attribute for attribute in now if now[attribute] != at_fork.attributes[name].get(attribute)}
+    written, differing = call.found.writes(), at_fork.changed_attributes(name)
     return name not in written.changed and not (differing and differing <= written.attributes)

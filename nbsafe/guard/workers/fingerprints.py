@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -24,10 +24,7 @@ from nbsafe.definitions.parts import ATOMS, own_variables
 from nbsafe.guard.objects import PROCESS_WIDE, has_class, is_a, is_from_notebook, is_users_own, own_name
 from nbsafe.snapshot.pickling.arrays import is_array, shares_memory
 
-_OBJECTS = 1000
 _SAMPLE = 300  # items of a long container, array or column
-_BYTES = 32_000_000  # of arrays, read whole
-_ITEMS = 100_000  # of one flat list or dict, read whole
 _COLLECTIONS: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _SHOWN_BY_REPR = r"(pathlib|datetime|decimal|fractions|re|enum)\.|numpy\.generic$|_?collections\._tuplegetter"
 _RECORDS = r".*\.(BaseEstimator|SimpleNamespace|Namespace)$"
@@ -36,18 +33,29 @@ _RECORDS = r".*\.(BaseEstimator|SimpleNamespace|Namespace)$"
 Description = tuple[Hashable, Iterable[Any]]
 
 
-def fingerprint(value: object, *, inside_libraries: bool = False) -> int:
-    """A number that changes with the value. Only two from the same process can be compared.
+class Effort(NamedTuple):
+    """How much of a value is read whole. The rest is sampled, or left out."""
+
+    objects: int
+    array_bytes: int
+    items: int  # of one flat list or dict
+
+
+THOROUGH, BRIEF = Effort(1000, 32_000_000, 100_000), Effort(50, 500_000, 2000)
+
+
+def fingerprint(value: object, effort: Effort = THOROUGH, *, inside_libraries: bool = False) -> int:
+    """A number that changes with the value. Only two from the same process, with the same effort, can be compared.
 
     A library's object counts as unchanged, since a client or a thread changes by itself; unless `inside_libraries`.
     Equal fingerprints do not prove that nothing has changed, as only the nearest objects of a large value are read.
     """
-    describer, queue, found = _Describer(inside_libraries), [value], []
+    describer, queue, found = _Describer(effort, inside_libraries), [value], []
     try:
         for each in queue:
             summary, inner = describer.describe(each)
             found.append(summary)
-            queue.extend(islice(inner, _OBJECTS - len(queue)))
+            queue.extend(islice(inner, effort.objects - len(queue)))
         return hash(tuple(found))
     except Exception:  # another thread is changing it, or its class is odd
         return id(value)
@@ -63,20 +71,21 @@ def of_code(code: object) -> Hashable:
 class _Describer:
     """Describes the objects of one value, and counts down the bytes that may still be read whole."""
 
-    def __init__(self, inside_libraries: bool) -> None:
-        self.inside_libraries, self.bytes_left = inside_libraries, _BYTES
+    def __init__(self, effort: Effort, inside_libraries: bool) -> None:
+        self.inside_libraries, self.bytes_left, self.most_items = inside_libraries, effort.array_bytes, effort.items
 
     def describe(self, value: Any) -> Description:
         cls = type(value)
         if cls in (str, bytes, bytearray):
-            sample = value[:: len(value) // _ITEMS + 1]
+            sample = value[:: len(value) // self.most_items + 1]
             return (len(value), bytes(sample) if cls is bytearray else sample), ()
         if cls in ATOMS:
             return hex(value) if cls is int else repr(value), ()  # -1 and -2 hash alike, and each NaN differently
         if is_a(value, dict):
-            return self.describe_items(len(dict.keys(value)), [*islice(dict.values(value), _ITEMS)], dict.keys(value))
+            keys = dict.keys(value)
+            return self.describe_items(len(keys), [*islice(dict.values(value), self.most_items)], keys)
         if base := next((base for base in _COLLECTIONS if is_a(value, base)), None):
-            items = value if cls in (list, tuple) else list(islice(base.__iter__(value), _ITEMS))
+            items = value if cls in (list, tuple) else list(islice(base.__iter__(value), self.most_items))
             if base in (set, frozenset) and ATOMS.issuperset(map(type, items)):
                 items.sort(key=hash)  # equal sets that were filled in different orders list their items differently
             return self.describe_items(base.__len__(value), items)
@@ -96,7 +105,7 @@ class _Describer:
     def describe_items(self, size: int, items: Sequence[Any], keys: Iterable[Any] = ()) -> Description:
         """A run of numbers or strings is hashed whole. Unless it is such a run and long, some items are described."""
         whole, some_keys = None, list(islice(keys, _SAMPLE))
-        if len(items) <= _ITEMS and self.bytes_left > 0 and ATOMS.issuperset(map(type, items)):
+        if len(items) <= self.most_items and self.bytes_left > 0 and ATOMS.issuperset(map(type, items)):
             self.bytes_left -= 100 * len(items)
             whole = hash(tuple(items))
         sample = items[:: len(items) // (_SAMPLE + 1) + 1] if whole is None or len(items) <= _SAMPLE else ()
@@ -120,10 +129,10 @@ class _Describer:
         """
         cls = type(value)
         if has_class(value, r"pandas\.(.*\.)?DataFrame$"):
-            return _some_of(value.columns), (column for _, column in islice(value.items(), _SAMPLE // 6))
+            columns = (_data_of(column) for _, column in islice(value.items(), _SAMPLE // 6))
+            return (_some_of(value.columns), _some_of(value.index)), columns
         if has_class(value, r"pandas\.(.*\.)?Series$"):
-            is_numeric = is_array(value.values) and not value.values.dtype.hasobject
-            return _some_of(value.index), [value.values if is_numeric else _some_of(value.array)]
+            return _some_of(value.index), [_data_of(value)]
         if "__wrapped__" in own_variables(value):
             return None, [own_variables(value)["__wrapped__"]]
         if (is_users_own(value) or has_class(value, _RECORDS)) and not own_name(value):
@@ -135,6 +144,12 @@ class _Describer:
         if has_class(value, r"torch\.Tensor$"):  # its private `_version` counts changes in place
             return (id(value), value.is_shared() or value._version), ()
         return id(value), [state_of(value, with_private_containers=True)]
+
+
+def _data_of(column: Any) -> object:
+    """A pandas column's array if it holds numbers, and otherwise the text of a sample."""
+    is_numeric = is_array(column.values) and not column.values.dtype.hasobject
+    return column.values if is_numeric else _some_of(column.array)
 
 
 def _some_of(values: Any) -> str:

@@ -37,7 +37,7 @@ from nbsafe.guard.walk.findings import WalkFindings
 from nbsafe.guard.walk.paths import INITIALIZERS, Visit
 from nbsafe.guard.workers.assignments import module_changes
 from nbsafe.guard.workers.files import modified
-from nbsafe.guard.workers.fingerprints import fingerprint, of_code, state_of
+from nbsafe.guard.workers.fingerprints import BRIEF, THOROUGH, fingerprint, of_code, state_of
 from nbsafe.guard.workers.threads import KernelThreads
 from nbsafe.snapshot.sending import inspection
 
@@ -83,29 +83,41 @@ class ModuleVersion:
         return any(new is not old and of_code(new) != of_code(old) for new, old in pairs)
 
 
-def attribute_fingerprints(value: object) -> dict[str, int]:
-    """The fingerprint of each public attribute, for an instance of one of the user's classes. Else it is empty."""
-    return {name: fingerprint(each) for name, each in state_of(value).items()} if is_users_own(value) else {}
-
-
 class KernelAtFork:
     """What a worker that is forked at this moment inherits. It keeps none of the notebook's objects alive.
 
     For each variable it has the object's id, its fingerprint (in `variables`), and that of each of its attributes. It
     also has the fingerprint of each module's attribute that some cell's source changes.
+
+    A notebook may hold dozens of large tables, and reading them all would take longer than the fork. So data that no
+    function mentions yet gets only a brief look.
     """
 
     def __init__(self, sources: Sources, own_modules: list[str]) -> None:
         values = variables()
+        self._thorough = {name for name, value in values.items() if callable(value)}
+        self._thorough.update(*(cell.names_in_functions for cell in list(sources.cells)))
         self.ids = {name: id(value) for name, value in values.items()}
-        self.variables = {name: fingerprint(value) for name, value in values.items()}
-        self.attributes = {name: attribute_fingerprints(value) for name, value in values.items()}
+        self.variables = {name: self._fingerprint(name, value) for name, value in values.items()}
+        self._attributes = {name: self._of_attributes(name, value) for name, value in values.items()}
         self.module_attributes = {each: fingerprint(each.value()) for each, _ in module_changes(sources, own_modules)}
         self.threads, self.resets = KernelThreads(), inspection.resets()
 
     def has_current(self, name: str) -> bool:
         """Whether the worker's variable is as the kernel's is."""
-        return self.variables.get(name) == fingerprint(notebook().get(name))
+        return self.variables.get(name) == self._fingerprint(name, notebook().get(name))
+
+    def changed_attributes(self, name: str) -> set[str]:
+        """The public attributes that differ from the worker's, if the variable is of one of the user's classes."""
+        now = self._of_attributes(name, notebook()[name])
+        return {attribute for attribute in now if now[attribute] != self._attributes[name].get(attribute)}
+
+    def _of_attributes(self, name: str, value: object) -> dict[str, int]:
+        state = state_of(value) if is_users_own(value) else {}
+        return {attribute: self._fingerprint(name, each) for attribute, each in state.items()}
+
+    def _fingerprint(self, name: str, value: object) -> int:
+        return fingerprint(value, THOROUGH if name in self._thorough else BRIEF)
 
 
 class WorkerGroup:
