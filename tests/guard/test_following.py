@@ -57,7 +57,7 @@ class Reader:
         for cell in self.cells[:-1]:
             self.run(cell)
         result = self.kernel.attempt(self.cells[-1].source)
-        [self.diagnostic] = [each for each in result.diagnostics if each["code"] == code]
+        [self.diagnostic] = {each["help"]: each for each in result.diagnostics if each["code"] == code}.values()
         self.help = self.diagnostic["help"]
 
     def run(self, cell):
@@ -247,8 +247,10 @@ def task(x):
     reader.gets(list("0123"), "sorted(Path('sweep.log').read_text().split())")
 
 
-def test_nb103_for_a_shared_value(warned):
-    cell = "%%portable\ntotal = spawn.Value('i', 0)\ndef task(x):\n    with total.get_lock():\n        total.value += x"
+@pytest.mark.parametrize("lock", ["total.get_lock()", "lock"])
+def test_nb103_for_a_shared_value(warned, lock):
+    task = f"def task(x):\n    with {lock}:\n        total.value += x"
+    cell = f"%%portable\ntotal, lock = spawn.Value('i', 0), spawn.Lock()\n{task}"
     reader = warned("NB103", cell, IN_POOL)
     reader.add_cell(reader.by_count[3], f"%%portable\n{reader.block()}")
     reader.replace("make the pool with", "Pool(2)", f"Pool(2, {reader.step('make the pool with `(.*?)`')[1]})")
@@ -405,6 +407,7 @@ def test_nb309(warned):
     [
         ("rng = np.random.default_rng()", "rng.random()", IN_JOBLIB),
         ("rng = np.random.default_rng()", "rng.random()", IN_POOL),
+        ("rng = np.random.default_rng()", "rng.random()", IN_JOBLIB.replace("range(4)", "zip(range(4))")),
         ("rng = np.random.RandomState()", "rng.rand()", IN_POOL),
         ("rng = random.Random()", "rng.random()", IN_JOBLIB),
         pytest.param("np.random.seed(0)", "np.random.rand()", IN_FORK, marks=needs_fork),
@@ -414,7 +417,9 @@ def test_nb310(warned, made, draw, call):
     reader = warned("NB310", f"%%portable\n{made}\ndef task(x):\n    return {draw}", call)
     first_line = re.search("begin it with `(.*?)`", reader.help)
     reader.edit_function("task", first_line[1] if first_line else "", reader.step(r"have `task` take `(\w+)`")[1])
-    reader.replace("call it as", call.partition("got = ")[2], reader.block())
+    *first, last = reader.block().split("\n")
+    reader.replace("call it as", call.partition("got = ")[2], last)
+    reader.cells[-1].insert(0, "\n".join(first))
     reader.gets(4, "len(set(got))")
 
 
@@ -491,6 +496,30 @@ def test_nb313(warned, way):
             return RECORDS.read(1)[0]
     """
     reader = warned("NB313", cell, IN_FORK)
+    getattr(reader, way)()
+    reader.gets(EVENS)
+
+
+@needs_fork
+@pytest.mark.skipif(importlib.util.find_spec("netCDF4") is None, reason="needs netCDF4")
+@pytest.mark.parametrize("way", ["open_in_task", "open_in_setup_cell"])
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "ds = xarray.open_dataset('n.nc')\nds = ds.isel(x=slice(1, None))\nv = ds['v']\n"
+        "def task(x):\n    return int(v[x] * 2)",
+        "nc = netCDF4.Dataset('n.nc')\nv = nc['v']\nv.set_auto_scale(False)\n"
+        "def task(x):\n    return int(nc['v'][x + 1])",
+    ],
+    ids=["derived", "configured through a part"],
+)
+def test_nb313_for_a_file_inside_a_librarys_object(warned, way, opening):
+    write = """
+        import netCDF4, xarray
+        packed = {"v": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+        xarray.Dataset({"v": ("x", [9.0, 0, 1, 2, 3])}).to_netcdf("n.nc", format="NETCDF3_CLASSIC", encoding=packed)
+    """
+    reader = warned("NB313", write, opening, IN_FORK)
     getattr(reader, way)()
     reader.gets(EVENS)
 

@@ -44,6 +44,7 @@ IS_SHARED = {
     "Records()": True,
     "connected()": True,
     "closed()": False,
+    "open(os.devnull, 'w')": False,
     "io.BytesIO(b'x')": False,
     "open('out', 'ab', buffering=0)": False,
     "open('out', 'a', buffering=1)": False,
@@ -72,8 +73,13 @@ def test_each_kind_of_object(notebook, marker):
 
 
 def test_the_rows_really_are_lost_unless_the_task_flushes(notebook):
-    for ending, rows in [("", ""), (", flush=True", "row\nrow\n")]:
-        notebook.run(f"out = open('rows', 'w')\ndef task(_):\n    print('row', file=out{ending})")
+    for ending, rows in [
+        (")", ""),
+        ("); print(flush=True); sys.stdout.flush()", ""),
+        (", flush=True)", "row\nrow\n"),
+        ("); out.flush()", "row\nrow\n"),
+    ]:
+        notebook.run(f"out = open('rows', 'w')\ndef task(_):\n    print('row', file=out{ending}")
         assert paths(notebook.attempt(CALL.format(1))) == ([] if rows else ["task → out"])
         assert notebook.value("out.close(), Path('rows').read_text()") == (None, rows)
 

@@ -22,7 +22,8 @@ from nbsafe.definitions.source.effects import Effect, effects_in, source_of
 from nbsafe.definitions.source.statements import SCOPES
 from nbsafe.guard.checked_call import CheckedCall
 from nbsafe.guard.objects import has_class, is_notebook_function, notebook
-from nbsafe.guard.rules.kinds import HANDLES, Kind, kind_of
+from nbsafe.guard.rules.handles import is_handle
+from nbsafe.guard.rules.kinds import Kind, kind_of
 from nbsafe.guard.sources import CellLine
 
 # Only calls that are known to be safe to repeat count. A bare `set` or `add` may well write to a database.
@@ -69,14 +70,9 @@ def uses_of(names: set[str], statements: Iterable[ast.stmt], *, any_call: bool =
             aliases.update({name: [*leading, node] for name in bound})
         elif _configures(node, known, any_call) and not _is_about_a_cursor(node, read - names):
             configuring.update(dict.fromkeys([*leading, node]))
-        elif any(each.kind != "name" and each.names[-1] not in _NOT_WORTH_A_MENTION for each in effects_in(node)):
+        elif _may_change_something(node, read):
             unknown.append(node)
     return Uses(list(configuring), unknown)
-
-
-def is_handle(name: str) -> bool:
-    """Whether the variable holds a connection, a file or a C library, or a cursor or function of one."""
-    return kind_of(notebook().get(name)) in (*HANDLES, Kind.ARCHIVE)
 
 
 def names_in(node: ast.stmt, context: type[ast.expr_context]) -> set[str]:
@@ -94,11 +90,19 @@ def names_in(node: ast.stmt, context: type[ast.expr_context]) -> set[str]:
 
 
 def _takes_a_part(node: ast.stmt) -> bool:
-    """Whether it is like `hypot = LIBM.hypot` or `cursor = DB.cursor()`."""
+    """Whether it is like `hypot = LIBM.hypot`, `depth = NC["depth"]` or `cursor = DB.cursor()`."""
     match node:
-        case ast.Assign([ast.Name()], ast.Attribute() | ast.Call(ast.Attribute(), args=[])):
+        case ast.Assign([ast.Name()], ast.Attribute() | ast.Subscript() | ast.Call(ast.Attribute(), args=[])):
             return True
     return False
+
+
+def _may_change_something(node: ast.stmt, read: set[str]) -> bool:
+    """True for a bare call, and for `reply = session.post(LOGIN)`, since a server may remember any request."""
+    match node:
+        case ast.Assign(value=ast.Call(ast.Attribute(ast.Name(name)))) if name in read:
+            return kind_of(notebook().get(name)) in (Kind.NETWORK, Kind.OTHER)
+    return any(each.kind != "name" and each.names[-1] not in _NOT_WORTH_A_MENTION for each in effects_in(node))
 
 
 def _is_about_a_cursor(node: ast.stmt, aliases: set[str]) -> bool:

@@ -58,9 +58,13 @@ def _advice_for_initargs(call: CheckedCall, shared: Visit) -> str:
     A manager's proxy would do too, but it is slow, and its `Value` has no `get_lock`.
     """
     name = variable_of(shared.obj) or "shared"
+    # A pool has one initializer, so it must hand over all of them.
+    names = sorted({name, *(read.key for read in call.found.reads if kind_of(read.obj) is Kind.SHARED)})
+    listed, function = ", ".join(names), f"share_{'_and_'.join(names)}"
     first = "" if shared.is_global else f"have the task read the global `{name}` instead of being given it, and "
-    block = code_block([f"def share_{name}(value):", f"    global {name}", f"    {name} = value"])
-    last = f"then make the pool with `initializer=share_{name}, initargs=({name},)`"
+    given = "*values" if len(names) > 1 else "value"
+    block = code_block([f"def {function}({given}):", f"    global {listed}", f"    {listed} = {given.lstrip('*')}"])
+    last = f"then make the pool with `initializer={function}, initargs=({listed},)`"
     last += "" if call.is_forked else advice_to_bring_setup(call)  # the task must share that function's globals
     return f"hand it to each worker as it starts: {first}define this in a `%%portable` cell{block}{last}"
 

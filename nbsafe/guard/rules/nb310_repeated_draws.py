@@ -32,7 +32,7 @@ from nbsafe.definitions.source.bytecode import nested_code
 from nbsafe.definitions.source.effects import changes
 from nbsafe.diagnostics.wording import code_block
 from nbsafe.guard.checked_call import CheckedCall, Problem
-from nbsafe.guard.objects import name_of, notebook
+from nbsafe.guard.objects import class_attribute, name_of, notebook
 from nbsafe.guard.walk.paths import INITIALIZERS, Visit
 from nbsafe.guard.workers import generators
 from nbsafe.guard.workers.generators import LIBRARIES_OWN, GeneratorMove, NamedGenerator, state_of
@@ -176,6 +176,7 @@ class _Wording:
 
     def __init__(self, call: CheckedCall) -> None:
         self.library, self.task, self.sites = call.route.call, name_of(call.found.functions[0].obj), call.sites
+        self.readers = {read.key: name_of(read.holder) for read in call.found.reads}  # by global
 
     def problem(self, name: str, seeder: str) -> Problem:
         """`name` is that of the generator; or, if there is no `seeder` to call, of what holds it."""
@@ -187,8 +188,9 @@ class _Wording:
         if self.library == "DataLoader":
             advice = "in `worker_init_fn`, make the generator again from `torch.utils.data.get_worker_info().seed`"
         elif seeder == "spawn" and name.isidentifier():
-            call = code_block(self._call_with(name, f"{name}.spawn"))
-            advice = f"give each task its own: have `{task}` take `{name}` as an argument, and call it as{call}"
+            call, reader = code_block(self._call_with(name, f"{name}.spawn")), self.readers.get(name, task)
+            onward = "" if reader == task else f" and pass it on to `{reader}`"
+            advice = f"give each task its own: have `{task}` take `{name}` as an argument{onward}, and call it as{call}"
         else:
             line = f"{name} = np.random.default_rng(seed)" if seeder == "spawn" else f"{name}.{seeder}(seed)"
             first = f"begin it with `{line}`" if seeder else f"have it make its own `{name}` from that"
@@ -203,8 +205,14 @@ class _Wording:
         pool.map(draw, items)     becomes     pool.starmap(draw, zip(items, rng.spawn(len(items))))
         """
 
-        def with_values(items: str) -> str:
-            return f"{items}, {make_values}(len({items}))"
+        first: list[str] = []
+
+        def with_values(items: ast.expr) -> str:
+            text = ast.unparse(items)
+            if not _has_length(items):
+                first.append(f"all_items = list({text})")
+                text = "all_items"
+            return f"{text}, {make_values}(len({text}))"
 
         for site in self.sites:
             lines = site.statement()
@@ -212,10 +220,22 @@ class _Wording:
                 match node:
                     case ast.Call(ast.Attribute(pool, "map" | "imap" | "imap_unordered"), [task, items]):
                         form = "{}.starmap({}, zip({}))" if self.library.startswith("Pool.") else "{}.map({}, {})"
-                        return [form.format(ast.unparse(pool), ast.unparse(task), with_values(ast.unparse(items)))]
+                        line = form.format(ast.unparse(pool), ast.unparse(task), with_values(items))
+                        return [*first, line]
                     case ast.Call(run, [ast.GeneratorExp(ast.Call(task, args, named), [over])]) if not over.ifs:
                         given = ", ".join([*map(ast.unparse, [*args, *named]), f"{parameter}={parameter}"])
-                        loop = f"{ast.unparse(over.target)}, {parameter} in zip({with_values(ast.unparse(over.iter))})"
+                        loop = f"{ast.unparse(over.target)}, {parameter} in zip({with_values(over.iter)})"
                         if self.library == "joblib.Parallel" and not re.search(rf"\b{parameter}\b", ast.unparse(node)):
-                            return [f"{ast.unparse(run)}({ast.unparse(task)}({given}) for {loop})"]
-        return [f"for item, {parameter} in zip({with_values('items')}):", f"    ...  # pass both to {self.task}"]
+                            return [*first, f"{ast.unparse(run)}({ast.unparse(task)}({given}) for {loop})"]
+        loop = f"for item, {parameter} in zip(items, {make_values}(len(items))):"
+        return [loop, f"    ...  # pass both to {self.task}"]
+
+
+def _has_length(items: ast.expr) -> bool:
+    """False for `enumerate(...)`, `itertools.product(...)` and whatever else may be an iterator."""
+    match items:
+        case ast.Name(name):
+            return not class_attribute(type(notebook().get(name)), "__next__")
+        case ast.Call(function):
+            return ast.unparse(function) in ("range", "list", "sorted")
+    return not isinstance(items, ast.GeneratorExp)

@@ -12,32 +12,24 @@ buffers, so the rows that it wrote are lost.
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import io
-import os
-import socket
-import stat
+import ast
 from collections.abc import Iterator
-from types import FunctionType, MethodDescriptorType
-from typing import Any
+from types import CodeType, FunctionType
 
-from nbsafe.definitions.source.bytecode import nested_code
-from nbsafe.definitions.source.effects import attributes_used
+from nbsafe.definitions.source.bytecode import mentioned_names
+from nbsafe.definitions.source.effects import attributes_used, source_of
 from nbsafe.diagnostics.output import Policy
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import (
     PROCESS_WIDE,
-    class_attribute,
     has_class,
-    is_a,
     is_cached_function,
     is_notebook_function,
     is_users_own,
-    reachable_from,
     variables,
 )
-from nbsafe.guard.rules.kinds import Kind, kind_of
+from nbsafe.guard.rules.handles import open_handles_in
+from nbsafe.guard.rules.kinds import Kind
 from nbsafe.guard.rules.reopening import advice_for
 from nbsafe.guard.walk.paths import PICKLED, Visit
 
@@ -46,7 +38,6 @@ _HARM = {
     Kind.OUTPUT_FILE: "each keeps what it writes in a buffer of its own, and ends without flushing that",
     Kind.NETWORK: "they all talk over one connection, so each may get the answer to another's request",
 }
-_STANDARD_STREAMS = (0, 1, 2)
 _ABOUT_A_FILE = frozenset({"name", "filename", "files", "namelist", "infolist"})
 
 
@@ -61,8 +52,8 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         is_listed = is_users_own(visit.obj) and not is_cached_function(visit.obj)
         if visit.way in PICKLED or is_listed or visit.root == "initializer" or is_only_named(call, visit):
             continue
-        for each in reachable_from(visit.obj, seen, _held_by):
-            if (kind := _kind_of_handle(each)) and _is_inherited(call, visit) and _goes_wrong(call, each, kind):
+        for each, kind in open_handles_in(visit.obj, seen):
+            if _is_inherited(call, visit) and _goes_wrong(call, each, kind):
                 path, (advice, cautions) = visit.words(), advice_for(call, visit, kind)
                 message = f"forked workers share {kind.noun}, through `{path[-1]}`"
                 yield Problem("NB313", message, path, [_HARM[kind], *cautions], advice)
@@ -79,33 +70,6 @@ def is_only_named(call: CheckedCall, visit: Visit) -> bool:
     return bool(used) and all(each is not None and each <= _ABOUT_A_FILE for each in used)
 
 
-def _held_by(obj: Any) -> list[Any]:
-    """Where the search goes on from this object."""
-    if type(obj).__name__ == "CachingFileManager":  # private: xarray keeps the files of all datasets in one cache
-        return [obj._cache.get(obj._key)]
-    if is_a(obj, io.TextIOWrapper) and obj.line_buffering and not obj.closed and not obj.readable():
-        return []  # each line is flushed as it is written
-    return gc.get_referents(obj)
-
-
-def _kind_of_handle(obj: Any) -> Kind | None:
-    """Whether it is a file to read, a file to write or a connection, if it is open and workers cannot share it."""
-    cls = type(obj)
-    with contextlib.suppress(Exception):  # it is closed or not connected, and each library has its own error for that
-        if cls.__name__ == "Dataset" and str(cls.__module__).startswith("netCDF4"):
-            # HDF5, which holds the newer format, gives the position with each read.
-            return Kind.FILE if obj.isopen() and obj.disk_format == "NETCDF3" else None
-        if is_a(obj, socket.socket):
-            return Kind.NETWORK if obj.type == socket.SOCK_STREAM and obj.getpeername() is not None else None
-        if cls in (io.BufferedWriter, io.BufferedRandom):
-            return Kind.OUTPUT_FILE if type(obj.raw) is io.FileIO and obj.fileno() not in _STANDARD_STREAMS else None
-        if cls is io.FileIO and obj.readable() and obj.fileno() not in _STANDARD_STREAMS:
-            return Kind.FILE if stat.S_ISREG(os.fstat(obj.fileno()).st_mode) else None
-        if type(class_attribute(cls, "fileno")) is MethodDescriptorType and kind_of(obj) is Kind.DATABASE:
-            return Kind.NETWORK if stat.S_ISSOCK(os.fstat(obj.fileno()).st_mode) else None  # a driver in C
-    return None
-
-
 def _is_inherited(call: CheckedCall, visit: Visit) -> bool:
     """Whether workers use the kernel's own, rather than one that they open for themselves."""
     initializer, variable = call.pool.initializer, visit.nearest_global()
@@ -115,14 +79,24 @@ def _is_inherited(call: CheckedCall, visit: Visit) -> bool:
     return variable is None or (variable.key not in initializer.assigns and call.pool.is_inherited(variable.key))
 
 
-def _names_in_tasks(call: CheckedCall) -> set[str]:
-    """The names, attributes and keywords in the task's code. As a pool starts, any function may become its task."""
-    codes = call.found.codes
+def _code_of_tasks(call: CheckedCall) -> list[CodeType]:
+    """As a pool starts, any function may become its task."""
     if "initargs" in call.objects:
-        codes = [each.__code__ for each in variables().values() if is_notebook_function(each)]
-    nested = [each for code in codes for each in nested_code(code)]
-    keywords = {word for code in nested for each in code.co_consts if type(each) is tuple for word in each}
-    return {*call.found.names, *keywords, *(name for code in nested for name in code.co_names)}
+        return [each.__code__ for each in variables().values() if is_notebook_function(each)]
+    return call.found.codes
+
+
+def _flushes_a_file(code: CodeType) -> bool:
+    """Whether it has `out.flush()` or `print(..., file=out, flush=True)`, for something other than the screen."""
+    for node in ast.walk(source_of(code)):
+        if isinstance(node, ast.Call):
+            keywords = {each.arg: each.value for each in node.keywords}
+            file = keywords.get("file") if "flush" in keywords else None
+            if isinstance(node.func, ast.Attribute) and node.func.attr == "flush":
+                file = node.func.value
+            if file is not None and not ast.unparse(file).endswith(("stdout", "stderr")):
+                return True
+    return False
 
 
 def _goes_wrong(call: CheckedCall, handle: object, kind: Kind) -> bool:
@@ -131,8 +105,9 @@ def _goes_wrong(call: CheckedCall, handle: object, kind: Kind) -> bool:
     A `Process` may have a socket, or a file to read, to itself. So this records the handle, and is true only when a
     second process of the same cell gets it.
     """
-    is_one_process, names = call.route.call == "Process.start", _names_in_tasks(call)
+    is_one_process, codes = call.route.call == "Process.start", _code_of_tasks(call)
+    names = call.found.names.union(*map(mentioned_names, codes))
     if kind is Kind.OUTPUT_FILE:
-        return "flush" not in names and not (is_one_process and "close" in names)
+        return not any(map(_flushes_a_file, codes)) and not (is_one_process and "close" in names)
     has_company = not Policy.here().is_new(("NB313", id(handle))) if is_one_process else call.route.workers != 1
     return has_company and "pread" not in names  # that gives the position with each read

@@ -21,7 +21,8 @@ from nbsafe.diagnostics.wording import code_block, listed
 from nbsafe.guard.checked_call import CheckedCall, Problem
 from nbsafe.guard.objects import own_name
 from nbsafe.guard.rules.advice import cell_name
-from nbsafe.guard.rules.configuring import is_handle, statements_run, uses_of
+from nbsafe.guard.rules.configuring import statements_run, uses_of
+from nbsafe.guard.rules.handles import is_handle
 from nbsafe.guard.sources import CellLine
 from nbsafe.guard.walk.paths import BY_NBSAFE
 from nbsafe.guard.workers.assignments import CellEffect, effects_on_variable

@@ -18,7 +18,8 @@ from nbsafe.diagnostics.wording import SETUP_CELL, code_block, listed, quoted
 from nbsafe.guard.checked_call import CheckedCall
 from nbsafe.guard.objects import class_attribute, is_cached_function, is_users_own, name_of, notebook, own_name
 from nbsafe.guard.rules.advice import advice_to_bring_setup, cell_name
-from nbsafe.guard.rules.configuring import is_handle, names_in, statements_run, uses_of
+from nbsafe.guard.rules.configuring import names_in, statements_run, uses_of
+from nbsafe.guard.rules.handles import is_handle
 from nbsafe.guard.rules.kinds import HANDLES, Kind, kind_of
 from nbsafe.guard.sources import CellLine
 from nbsafe.guard.walk.paths import Visit
