@@ -543,3 +543,57 @@ def test_forking_while_workers_talk(kernel_with):
         wait()
     """)
     assert "1\n" in result.stdout
+
+
+OWN_LOGGING = {
+    "it replaces the kernel's handler": (
+        "log.addHandler(logging.StreamHandler(sys.stdout))",
+        "log.handlers = [logging.StreamHandler(sys.stdout)]; log.error('x')",
+        "x\n",
+    ),
+    "the kernel has only a file": (
+        "log.addHandler(logging.FileHandler('own.log'))",
+        "log.addHandler(logging.StreamHandler(sys.stdout)); log.error('x')",
+        "x\n",
+    ),
+    "it has a queue beside the kernel's handler": (
+        "log.addHandler(logging.StreamHandler(sys.stdout))",
+        "log.addHandler(logging.handlers.QueueHandler(queue.Queue())); log.error('x')",
+        "x\n",
+    ),
+    "it catches what goes to stderr": (
+        "",
+        "with contextlib.redirect_stderr(sys.stdout): log.error('x'); warnings.showwarning('y', Warning, 'f', 1)",
+        "x\nf:1: Warning: y\n",
+    ),
+    "it wraps the buffer again": ("", "print('x', file=io.TextIOWrapper(sys.stdout.detach()), flush=True)", "x\n"),
+}
+
+
+@pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
+@pytest.mark.parametrize("case", OWN_LOGGING)
+def test_a_task_that_arranges_its_own_output_loses_none(kernel_with, case):
+    kernel, (in_kernel, in_task, shown) = kernel_with("spawn"), OWN_LOGGING[case]
+    kernel.portable(f"""
+        import contextlib, io, logging, logging.handlers, queue, sys, warnings
+        log = logging.getLogger({case!r})
+        log.propagate = False
+        {in_kernel}
+        def talk():
+            {in_task}
+    """)
+    result = kernel.run("with multiprocessing.get_context('fork').Pool(1) as fresh: fresh.apply(talk)")
+    assert (result.stdout, result.stderr) == (shown, "")
+
+
+def test_nested_and_placed_bars_leave_one_line_each(kernel_with):
+    pytest.importorskip("tqdm")
+    kernel = kernel_with("spawn")
+    kernel.portable("""
+        from tqdm import tqdm
+        def train(position):
+            for _ in tqdm(range(2), desc="outer", position=position, mininterval=0):
+                for _ in tqdm(range(3), leave=False, mininterval=0): pass
+    """)
+    lines = kernel.run("each(train, [0, 1])").stderr.removesuffix("\n").split("\n")
+    assert [line.rpartition("\r")[2][:10] for line in lines] == ["outer: 100"] * 2

@@ -62,6 +62,7 @@ class _Record(NamedTuple):
     reached: list[tuple[str, str, str]]  # destinations
     printed: list[_Printed]
     formatted: dict[tuple[str, int], str | None]  # by inherited handler: its text, or None if it did not want it
+    is_forwarded: bool  # so only the inherited handlers are left to write it
 
 
 # In the worker
@@ -81,6 +82,8 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
             return
         chain, inherited = list(_chain(logger)), KernelsOutput.here()
         own = [(each, handler) for each in chain for handler in each.handlers if handler not in inherited]
+        if _is_stderr_redirected() and logging.lastResort and not logger.hasHandlers():
+            own = [(logger, logging.lastResort)]
         # Run the worker's own handlers one at a time, and note where each one put the record.
         reached, printed = [], []
         for each, handler in own:
@@ -91,21 +94,25 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
                 reached.append(_destination(each, handler))
             if console and caught.getvalue():
                 printed.append(_Printed(each.name, console, caught.getvalue(), is_plain))
-        is_forwarded = any(base.__name__ in _FORWARDING_HANDLERS for _, each in own for base in type(each).__mro__)
-        if is_forwarded:
-            return
         try:
             fields, extras = _contents(logging, record)
         except Exception:  # its arguments do not fit its format, which logging reports and never raises
             logging.Handler().handleError(record)
             return
         passed: list[object] = [id(each) if each in inherited else _filter_name(each) for each in logger.filters]
-        sent = _Record(fields, extras, passed, chain[-1].name, reached, printed, _format_inherited(record, chain))
+        is_forwarded = any(base.__name__ in _FORWARDING_HANDLERS for _, each in own for base in type(each).__mro__)
+        formatted = _format_inherited(record, chain)
+        sent = _Record(fields, extras, passed, chain[-1].name, reached, printed, formatted, is_forwarded)
         if not task.tell(_handle_record, sent):
             for each_printed in printed:
                 getattr(sys, each_printed.stream).write(each_printed.text)
 
     patches.set_attribute(logging.Logger, "callHandlers", callHandlers)
+
+
+def _is_stderr_redirected() -> bool:
+    """Whether the task or an initializer has sent it elsewhere, and so expects its warnings there."""
+    return sys.stderr is not None and console_name(sys.stderr) != "stderr"
 
 
 def _format_inherited(record: LogRecord, chain: list[Logger]) -> dict[tuple[str, int], str | None]:
@@ -170,7 +177,7 @@ def _hook_warnings(patches: Patches) -> None:
     def showwarning(
         message: Any, category: type, filename: str, lineno: int, file: Any = None, line: Any = None
     ) -> None:
-        task = running.current() if file is None else None
+        task = running.current() if file is None and not _is_stderr_redirected() else None
         details = str(message), tuple(map(name_of, category.__mro__)), filename, lineno, _module_of(filename)
         if task is None or (task.limits.send(ON_SCREEN) and not task.tell(_show_warning, *details)):
             show(message, category, filename, lineno, file, line)
@@ -240,17 +247,22 @@ def _handle_record(sent: _Record) -> None:
     if not (everyone or sent.reached or sent.printed) and logging.lastResort:
         everyone = [(logging.root, logging.lastResort)]
     handlers: list[Handler] = [logging.NullHandler()]
+    # On these loggers a worker's plain handler would show the record twice: it is a twin of the kernel's, or the one
+    # that `logging.warning()` gives a root logger that has none.
+    covered = set()
     for owner, handler in everyone:
-        text = sent.formatted.get((owner.name, KernelsOutput.here().number_of(handler) or 0), ...)
+        known_as = owner.name, KernelsOutput.here().number_of(handler) or 0
+        text = sent.formatted.get(known_as, None if sent.is_forwarded else ...)
+        is_elsewhere = isinstance(handler, logging.FileHandler | logging.NullHandler)
+        if text is not None and (owner is logging.root or not is_elsewhere):
+            covered.add(owner.name)
         if text is not None and _destination(owner, handler) not in sent.reached and has_room(handler):
             handlers.append(_writing(logging, handler, text) if isinstance(text, str) else handler)
     stand_in = _stand_in(logging, logger.name, handlers)
     stand_in.disabled, stand_in.filters = logger.disabled, _filters_besides(sent.passed_filters, logger)
     stand_in.handle(_rebuild_record(logger, sent))
     for printed in sent.printed:
-        # A plain handler is either a twin of the kernel's, or was made only because the worker had none.
-        is_shown_already = printed.is_plain and logging.getLogger(printed.logger).handlers
-        if not is_shown_already and cell.limits.show(ON_SCREEN):
+        if not (printed.is_plain and printed.logger in covered) and cell.limits.show(ON_SCREEN):
             cell.write(printed.stream, printed.text, None, is_last=True)
 
 

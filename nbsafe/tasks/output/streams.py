@@ -27,6 +27,8 @@ def install(patches: Patches) -> None:
         if stream is None or console_name(stream):  # else the initializer has sent it elsewhere
             patches.set_attribute(sys, name, Stream(name, stream.original if type(stream) is Stream else stream))
     patches.when_imported("tqdm.notebook", partial(_hook_tqdm, patches))
+    # `position=1` and nested bars move the cursor by lines, and a notebook would keep each of those.
+    patches.when_imported("tqdm.std", lambda module: patches.set_attribute(module.tqdm, "moveto", lambda bar, n: None))
 
 
 def console_name(stream: Any) -> str | None:
@@ -83,6 +85,10 @@ class Stream(io.TextIOBase):
     def fileno(self) -> int:
         return super().fileno() if self.original is None else int(self.original.fileno())
 
+    def detach(self) -> Any:
+        """Stay usable, after `sys.stdout = io.TextIOWrapper(sys.stdout.detach(), encoding="utf-8")`."""
+        return self.buffer
+
     def close(self) -> None:
         """Stay open for later tasks, as after `with open(path, "w") if path else sys.stdout as file:`."""
 
@@ -94,7 +100,7 @@ class _Buffer(io.BufferedIOBase):
     """The stream's `buffer`."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self._stream, self.name = stream, f"<{stream.console}>"
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
 
     def write(self, data: Any) -> int:
@@ -172,7 +178,8 @@ def _hook_tqdm(patches: Patches, module: Any) -> None:
             patches.set_attribute(notebook_bar, name, member)
 
     def __init__(bar: Any, *args: Any, display: bool = True, **named: Any) -> None:
-        named["position"] = 0  # the kernel gives each task one line
+        if isinstance(named.get("ncols"), str):  # a widget's width, such as "400px"
+            del named["ncols"]
         if len(args) < 5 and named.get("file") in (None, sys.stderr):  # the fifth is `file`
             named["file"] = sys.stdout  # stderr is shown in red
         text_bar.__init__(bar, *args, **named)
