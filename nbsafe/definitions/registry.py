@@ -26,6 +26,7 @@ class Owner:
         self.session = session  # a random name for the notebook's kernel
         self.namespace = namespace
         self.notebook = ""  # names the notebook in a way that outlasts its kernel
+        self.fallback: dict[str, Any] = {}  # for code that plain dill has opened: where it finds what `namespace` lacks
         self.pid = PROCESS.pid
         self.portable_names: set[str] = set()  # last bound by a portable cell
         self.definitions: WeakValues[int, Definition] = WeakValues()  # by serial

@@ -10,6 +10,7 @@ These hooks do not go through `Hooks.around`, which stands down in a forked work
     torch.load's `safe_globals`        an allowed class is also known as `__main__`'s, as the file names it
     joblib.Memory                      a function's folder is named as for `__main__`
     joblib.dump                        a lambda goes as its bytecode, with a saved module for its globals
+    dill.dump_module                   the notebook's variables are not taken for imports from a generated module
     PyYAML                             a class is written as `__main__`'s, and a tag as the plain string that it is
 """
 
@@ -231,6 +232,18 @@ def _module_by_name(contents: Any) -> object:
     return OnLoad(importlib.import_module, contents.__name__) if type(contents) is ModuleType else contents
 
 
+def _hook_dill_session(patches: Patches, session: Any) -> None:
+    """`dump_module(refimported=True)` saves only the name of what another module has, and ours show every global."""
+    look_up = session._lookup_module
+
+    def look_up_as_unmarked(found: Any, name: str, obj: object, main: object) -> Any:
+        for table, key in ((found.by_name, name), (found.by_id, id(obj))):
+            table[key] = [entry for entry in table[key] if not entry[-1].startswith(_GENERATED)]  # that is its module
+        return look_up(found, name, obj, main)
+
+    patches.set_attribute(session, "_lookup_module", look_up_as_unmarked)
+
+
 def _hook_yaml(patches: Patches, yaml: Any) -> None:
     """Have `yaml.dump` name a portable class as `__main__`'s.
 
@@ -261,5 +274,6 @@ _HOOKS = {
     "joblib.hashing": _hook_joblib_hash,
     "joblib.memory": _hook_joblib_memory,
     "joblib.numpy_pickle": _hook_joblib_dump,
+    "dill.session": _hook_dill_session,
     "yaml": _hook_yaml,
 }

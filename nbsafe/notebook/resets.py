@@ -129,7 +129,9 @@ class Resets:
 def _resets_by(statement: ast.stmt) -> list[Effect]:
     """What has certainly been reset once the statement has run or, for a `for` or `with`, once its body begins."""
     match statement:
-        case ast.Assign(targets) | ast.Delete(targets):
+        case ast.Assign(targets, value):  # the value may be `MEMO.pop(key, None)`
+            return [*_resets_by(ast.Expr(value)), *(effect for target in targets for effect in effects_in(target))]
+        case ast.Delete(targets):
             return [effect for target in targets for effect in effects_in(target)]
         case ast.AugAssign(target) | ast.For(target) | ast.AsyncFor(target) | ast.AnnAssign(target, value=ast.expr()):
             return list(effects_in(target))

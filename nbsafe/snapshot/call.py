@@ -61,8 +61,9 @@ class Call:
         # After that comes whatever the guard wants for one task.
         self.surround: Callable[[Surrounding | None], list[Surrounding]] = lambda values: [values] if values else []
         self.guard_surroundings: Callable[[Call, Work], list[Surrounding]] | None = None
+        self.library_surroundings: list[Surrounding] = []  # an adapter's own, for a portable call
         self.snapshots: dict[Origin, list[OutgoingSnapshot]] = {}
-        self.signatures: dict[tuple[str, int], bytes] = {}  # see shared_arguments.py
+        self.signatures: dict[Any, bytes] = {}  # of the arguments that globals hold too; see shared_arguments.py
         self._by_root: dict[object, OutgoingSnapshot] = {}  # by a definition, or by an origin and some globals' keys
         self._has_groups = False  # then an argument may be an object that a global holds too
         self._surroundings: tuple[list[Surrounding], bytes] | None = None
@@ -105,10 +106,10 @@ class Call:
         key = roots[0] if roots and isinstance(roots[0], Definition) else (origin, roots)
         return self._by_root.get(key) or self._by_root.setdefault(key, self.take_snapshot(origin, roots))
 
-    def take_snapshot(self, origin: Origin, roots: tuple[Root, ...], *, whole: bool = False) -> OutgoingSnapshot:
-        """Add a snapshot to the call. Unless it must be `whole`, it leaves out what forked workers have inherited."""
+    def take_snapshot(self, origin: Origin, roots: tuple[Root, ...]) -> OutgoingSnapshot:
+        """Add a snapshot to the call. It leaves out what forked workers have inherited."""
         # A worker that renews its globals for each task needs their pickles, even if it was forked with them.
-        leaves_out = self.delivery == FORK and not whole and not self.route.copies_globals
+        leaves_out = self.delivery == FORK and not self.route.copies_globals
         inherited = forks.inherited_by(self.route.pool) if leaves_out else frozenset()
         taken = snapshots.take(origin, self.delivery, roots, inherited).as_of(self.nodes_of(origin))
         self.snapshots.setdefault(origin, []).append(taken)
@@ -178,7 +179,7 @@ class Call:
         if not self.is_portable:
             return (found := self.surround(None)), pickle.dumps(found)
         if self._surroundings is None:
-            found = self.surround(task_values.surrounding_for(self))
+            found = [*self.library_surroundings, *self.surround(task_values.surrounding_for(self))]
             self._surroundings = found, pickle.dumps(found)
         return self._surroundings
 

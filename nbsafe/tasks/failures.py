@@ -8,6 +8,7 @@ in the worker's file of positions.
 from __future__ import annotations
 
 import contextlib
+import math
 import pickle
 import re
 import signal
@@ -113,25 +114,31 @@ class FailedItems(ProcessState):
         # By number. A pool, or a future, keeps a task alive until its result is in.
         self.sent: weakref.WeakValueDictionary[int, Task] = weakref.WeakValueDictionary()
         self.by_number: dict[int, FailedItem] = {}
-        self.latest_is_unknown = False  # a task that nbsafe cannot run again has failed since
+        # Tasks with a lower number failed before the latest call that did. Infinite after an unmarked task's failure.
+        self.outdated_below: float = 0
         self._cell: int | None = None
 
     def add(self, cell: int, number: int, failure: FailedItem) -> None:
         """Keep a failure under its task's number. One from another cell drops all that were kept before."""
         if cell != self._cell:
             self._cell, self.by_number = cell, {}
-        self.latest_is_unknown = False
+        self.outdated_below = min(self.outdated_below, number)
         self.by_number.setdefault(number, failure)
         if len(self.by_number) > 2 * _KEPT:
             del self.by_number[list(self.by_number)[_KEPT]]
+
+    def note_latest(self, *, is_portable: bool) -> None:
+        """Note whether the failure that the user has just been shown is one that a portable task raised."""
+        self.outdated_below = 0 if is_portable else math.inf
 
     def latest(self, shown: BaseException | None) -> int | None:
         """Give the number of the failure that `%portable debug` runs when it is given none. None if none is kept.
 
         That is the newest, if it killed its worker. Otherwise it is the one that the traceback of `shown` named, or
-        else the lowest number that is kept.
+        else the lowest number. Outdated ones count only if there is no other.
         """
         kept = self.by_number.copy()
+        kept = {number: each for number, each in kept.items() if number >= self.outdated_below} or kept
         newest = next(reversed(kept.values()), None)
         if newest is not None and newest.killed_its_worker:
             return next(reversed(kept))
@@ -172,7 +179,7 @@ def explain_death(pid: int, exit_code: int) -> str | None:
     failed, position = FailedItems.here(), chunks.read_position(mailbox.open_folder(), pid)
     task = failed.sent.get(position.task) if position else None
     if task is None or position is None:
-        failed.latest_is_unknown = True
+        failed.note_latest(is_portable=False)
         return None
     failures = next(each for each in task.surroundings if isinstance(each, Failures))
     item = None if task.first is None else task.first + position.item

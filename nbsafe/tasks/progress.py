@@ -57,6 +57,7 @@ def finished() -> dict[int, Any]:
     """
     from nbsafe.tasks import mailbox
 
+    stop_if_interrupted(sys.exc_info()[1])
     mailbox.catch_up()
     sweep = _Sweeps.here().failed
     return {} if sweep is None else sweep.results()
@@ -81,9 +82,10 @@ class Sweep(Surrounding):
         self._status: StatusLine | None = None
         self.is_lazy = is_lazy  # the notebook gets the results one by one, and may not keep them
         self.is_awaited = is_awaited  # False if it is meant to go on while other cells run
+        self.made_while_handling = id(sys.exc_info()[1])  # a map in an `except` block outlasts that block's interrupt
         self._began, self._name, self._folder = time.monotonic(), "", ""
         self._key = os.urandom(8).hex()
-        self._answered = self._shown_done = self._bytes = 0
+        self._answered = self._shown_done = self._bytes = self._first_task = 0
         self._chunks: dict[int, Sequence[object]] = {}  # results, by the position of the first
         self._chunks_at_failure: dict[int, Sequence[object]] | None = None
         self._has_ended = False
@@ -99,7 +101,7 @@ class Sweep(Surrounding):
     def sent(self, task: Task) -> None:
         """Start to follow the map at its first task, whose function gives the line its name."""
         if not self._name and not self._has_ended:
-            self._name = _name_of(chunk_in(task.work).function)
+            self._name, self._first_task = _name_of(chunk_in(task.work).function), task.number
             _Sweeps.here().running[self] = None
 
     def answered(self, task: Task, succeeded: bool, outcome: object, size: int) -> None:
@@ -149,6 +151,8 @@ class Sweep(Surrounding):
                 self.stop()
             elif isinstance(error, Exception):
                 self._fail()
+                if self._first_task:
+                    FailedItems.here().outdated_below = self._first_task
             elif isinstance(error, GeneratorExit):  # by `break`, or by the stop button in the loop's body
                 _Sweeps.here().left = self, self._chunks
             self._end()
@@ -245,12 +249,22 @@ def stop_maps_of(pool: object) -> None:
             sweep.stop()
 
 
+def stop_if_interrupted(error: BaseException | None) -> None:
+    """Stop the maps that this cell was reading, if `error` is from the stop button.
+
+    An interrupt in a loop over `imap` passes through no code of nbsafe's. So it is looked for where the notebook deals
+    with it: at `pool.join()`, at the end of an executor's `with`, in `finished`, and at the end of the cell.
+    """
+    for sweep in list(_Sweeps.here().running) if isinstance(error, KeyboardInterrupt) else ():
+        if sweep.is_awaited and sweep.made_while_handling != id(error):
+            sweep.stop()
+
+
 def end_cell(error: BaseException | None) -> None:
     """Stop the maps that an interrupted cell was reading, and say under a traceback what has been kept."""
     sweeps = _Sweeps.here()
+    stop_if_interrupted(error)
     for sweep in list(sweeps.running):
-        if isinstance(error, KeyboardInterrupt) and sweep.is_awaited:
-            sweep.stop()
         sweep.end_if_over()
         sweep.is_awaited = False
     left, sweeps.left = sweeps.left, None

@@ -52,7 +52,7 @@ def _hook(patches: Patches, locate: Locator, name: str, module: Any) -> None:
         initialize(self, *args, **named)
         with surviving("naming the cells in a worker's traceback"):
             is_portable = SENTENCE_FILE in self.tb
-            FailedItems.here().latest_is_unknown = not is_portable
+            FailedItems.here().note_latest(is_portable=is_portable)
             self.tb = _rewrite(self.tb, locate) if is_portable else re.sub(_FRAME, _unless_of_task, self.tb)
 
     patches.set_attribute(holder, "__init__", __init__)

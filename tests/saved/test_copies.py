@@ -5,6 +5,7 @@ import pytest
 from tests.kernel import run_script
 from tests.libraries.notebooks import needs
 from tests.notebooks import play
+from tests.workers import with_workers
 
 pytestmark = pytest.mark.core
 
@@ -165,3 +166,43 @@ def test_an_opened_file_is_freed_with_its_objects(notebook):
         print(table())
     """
     assert elsewhere(notebook, script) == "None"
+
+
+@pytest.mark.parametrize("workers", ["fork", "joblib"])
+def test_a_task_opens_and_writes_files_as_the_kernel_does(kernel, workers):
+    notebook = """
+        # %% portable
+        import cloudpickle, dataclasses, pathlib, pickle
+        GAIN = 1
+        @dataclasses.dataclass
+        class Model:
+            scale = 1
+            def predict(self): return GAIN * self.scale
+        def save(name): pathlib.Path(name).write_bytes(cloudpickle.dumps(Model()))
+        def load(name):
+            model = pickle.loads(pathlib.Path(name).read_bytes())
+            return model.predict(), type(model) is Model
+        # %%
+        save("first")
+        GAIN = 2
+        save("second")
+        Model.scale = 10
+        remote(save, "third")
+        expected = {"first": (1, False), "second": (2, False), "third": (20, True)}
+        assert {name: load(name) for name in expected} == expected
+        assert {name: remote(load, name) for name in expected} == expected
+    """
+    play(with_workers(kernel, workers), notebook)
+
+
+@needs("dill")
+def test_what_dill_saved_reads_the_next_kernels_variables_in_workers_too(start_kernel):
+    first = start_kernel()
+    first.portable("BACKGROUND, counts = 1, [4]\ndef signal(x): return x + BACKGROUND")
+    first.run("import dill, pathlib\npathlib.Path('signal').write_bytes(dill.dumps(signal))")
+    first.run("dill.dump_module('session', refimported=True)")
+    second = with_workers(start_kernel(), "joblib")
+    second.run("import dill, pathlib\nBACKGROUND = 5\nopened = dill.loads(pathlib.Path('signal').read_bytes())")
+    assert second.value("opened(1), remote(opened, 1)") == (6, 6)
+    second.run("dill.load_module('session')")
+    assert second.value("counts, signal(1)") == ([4], 2)

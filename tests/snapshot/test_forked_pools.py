@@ -120,3 +120,35 @@ def test_a_dict_that_a_thread_is_filling(forking):
             stop.set()
     """
     play(forking, notebook)
+
+
+def test_a_task_that_changes_its_argument_has_a_copy_as_it_does_unmarked(forking):
+    notebook = """
+        # %% portable
+        import numpy
+        class Kind: pass
+        RAW = Kind()
+        TRACES = [{"kind": RAW, "data": numpy.full(2, float(n))} for n in range(1, 9)]
+        def level(trace):
+            trace["data"] -= TRACES[0]["data"]
+            return float(trace["data"][0]), trace["kind"] == RAW
+        # %%
+        pool = fork.Pool(2)
+        assert pool.map(level, TRACES, 4) == [(n, True) for n in range(8)]
+    """
+    play(forking, notebook)
+
+
+def test_a_change_to_an_argument_that_is_the_global_does_not_reach_a_later_call(forking):
+    notebook = """
+        # %% portable
+        PRICES = [1, 2]
+        def total(): return sum(PRICES)
+        def extend(prices):
+            prices.append(10)
+            return prices is PRICES
+        # %%
+        pool = fork.Pool(1)
+        assert [pool.apply(total), pool.apply(extend, [PRICES]), pool.apply(total)] == [3, True, 3]
+    """
+    play(forking, notebook)

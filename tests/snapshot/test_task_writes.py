@@ -418,7 +418,14 @@ def test_a_task_that_changes_its_row_does_not_load_the_table_again(warm):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
-@pytest.mark.parametrize(("read", "reset"), [("kept()", "KEPT.pop('text', None)"), ("load()", "load.cache_clear()")])
+@pytest.mark.parametrize(
+    ("read", "reset"),
+    [
+        ("kept()", "KEPT.pop('text', None)"),
+        ("kept()", "old = KEPT.pop('text', None)"),
+        ("load()", "load.cache_clear()"),
+    ],
+)
 def test_pop_and_a_hand_written_cache_clear_reach_a_workers_cache(warm, method, read, reset):
     require(method)
     notebook = f"""
@@ -444,3 +451,84 @@ def test_pop_and_a_hand_written_cache_clear_reach_a_workers_cache(warm, method, 
                 assert pool.apply(task) == text
     """
     play(warm, notebook)
+
+
+@pytest.mark.parametrize("library", ["joblib", "dask"])
+def test_a_returned_function_keeps_the_globals_that_its_task_set(request, library):
+    notebook = """
+        # %% portable
+        SETTINGS, OFFSET = {"power": 1}, 0
+        def feature(x): return x ** SETTINGS["power"] + OFFSET
+        def fit(power):
+            SETTINGS["power"] = power
+            return feature, lambda x: feature(x)
+        def shift(offset):
+            global OFFSET
+            OFFSET = offset
+            return feature
+        def unchanged(_): return feature
+        # %%
+        assert each(unchanged, [0]) == [feature]
+        assert [(direct(2), wrapped(2)) for direct, wrapped in each(fit, [2, 3, 4])] == [(4, 4), (8, 8), (16, 16)]
+        assert [shifted(2) for shifted in each(shift, [10, 20])] == [12, 22] and feature(2) == 2
+    """
+    play(request.getfixturevalue(library), notebook)
+
+
+def test_overlapping_tasks_write_to_their_own_dataclass_though_a_class_reads_it(dask):
+    dask.portable("""
+        import dataclasses
+        @dataclasses.dataclass
+        class Config:
+            depth: int = 1
+            rate: float = 0.1
+        config = Config()
+        class Tree:
+            def __init__(self, depth): self.depth, self.rate = depth, config.rate
+        def trial(depth):
+            config.depth = depth
+            time.sleep(0.3)
+            return Tree(config.depth).depth
+    """)
+    assert dask.attempt("each(trial, [2, 3, 4, 5])").value == "[2, 3, 4, 5]"
+
+
+def test_lokys_limit_on_growth_leaves_room_for_a_large_global(joblib):
+    notebook = """
+        # %% portable
+        import sys
+        FIELD = numpy.ones(1_000_000)
+        def limit(_): return FIELD.size and sys.modules["joblib.externals.loky.process_executor"]._MAX_MEMORY_LEAK_SIZE
+        # %%
+        assert each(limit, [0])[0] >= limit(0) + FIELD.nbytes
+    """
+    play(joblib, notebook)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_an_initializers_name_outlasts_a_value_that_could_not_replace_it(warm, method):
+    require(method)
+    cell = """
+        import multiprocessing, numpy, sqlite3
+        from multiprocessing.shared_memory import SharedMemory
+        rows, db = [1, 2, 3], None
+        def start(shard, name):
+            global rows, db, block, grid
+            rows, db, block = shard, sqlite3.connect(":memory:"), SharedMemory(name)
+            grid = numpy.ndarray(1, buffer=block.buf)
+        def use():
+            grid[0] += 1
+            return sum(rows), db.execute("select 5").fetchone()[0]
+    """
+    warm.portable(cell)
+    result = warm.attempt(f"""
+        results = SharedMemory(create=True, size=8)
+        with multiprocessing.get_context({method!r}).Pool(1, start, (rows[:2], results.name)) as pool:
+            first = pool.apply(use)
+            del rows
+            db, grid = sqlite3.connect(":memory:"), numpy.ndarray(1, buffer=results.buf)
+            print(first, pool.apply(use), grid[0])
+        del grid
+        results.close(); results.unlink()
+    """)
+    assert (result.stdout, result.error) == ("(3, 5) (3, 5) 2.0\n", None)

@@ -230,3 +230,35 @@ def test_a_cell_does_not_keep_its_maps_values(kernel_with):
         assert kernel.value("(DATA := os.urandom(2**21)) and list(pool.map(size, [1]))") == [2**21]
     kernel.run("import gc; from nbsafe.snapshot.call import Call; pool.submit(int).result(); gc.collect()")
     assert kernel.value("sum(type(each) is Call and each.route.call.endswith('map') for each in gc.get_objects())") <= 1
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "own = spawn.Pool(1)\nresults = own.imap(slow, items)\ntry: stop(results)\nfinally: own.close(); own.join()",
+        "with ProcessPoolExecutor(1, spawn) as own:\n    results = own.map(slow, items)\n    stop(results)",
+        "try: stop(pool.imap(slow, items))\nfinally: assert nbsafe.finished()[0] == -100\n",
+    ],
+    ids=["join", "shutdown", "finished"],
+)
+def test_a_lazy_map_is_stopped_before_its_cell_tidies_up(kernel_with, cell):
+    kernel = kernel_with("spawn")
+    log = define_slow(kernel, seconds=0.1, result="-n")
+    kernel.run("""
+        from concurrent.futures import ProcessPoolExecutor
+        spawn, items = multiprocessing.get_context("spawn"), range(100, 500)
+        def stop(results):
+            next(results)
+            raise KeyboardInterrupt
+    """)
+    assert kernel.attempt(cell).error.startswith("KeyboardInterrupt")
+    assert len(log.read_bytes()) < 200 and kernel.value("nbsafe.finished()[0]") == -100
+
+
+def test_debug_goes_by_the_latest_map_that_failed(kernel_with):
+    kernel = kernel_with("spawn")
+    kernel.portable("def fail(text): raise ValueError(text)\ndef lazy(n): return (n for _ in range(2))")
+    kernel.run("for text in ('older', 'newer'):\n    try: pool.map(fail, [text])\n    except ValueError: pass")
+    assert kernel.attempt("%portable debug").error == "ValueError: newer"
+    kernel.attempt("pool.map(lazy, [1])")
+    assert "not raised by a portable task" in kernel.attempt("%portable debug").stderr

@@ -56,6 +56,8 @@ def _summary_of(code: CodeType) -> _Summary:
             uses.append((operation, path))
         elif operation == "LOAD_CONST" and (following.opname, following.argval) != ("STORE_NAME", "__doc__"):
             texts += strings.texts_in(operand)
+        elif operation == "KW_NAMES":  # Python 3.11 and 3.12; the others load a call's keywords as a constant
+            texts += code.co_consts[instruction.arg or 0]
     return _Summary(uses, texts, runs_queries)
 
 

@@ -1,8 +1,8 @@
 """Answers "what does this source change?", for a cell's statements and for a function's body.
 
 Everything here reads source, so it says what code *may* do. The guard uses it to explain and to advise.
-`notebook/resets.py` uses it to find the statements to watch, and counts a reset only when one of them has run. So
-nothing here decides by itself what is sent to a worker.
+`notebook/resets.py` uses it to find the statements to watch, and counts a reset only when one of them has run. Only
+`sending/shared_arguments.py` acts on an answer, where it must choose before a task runs between two valid results.
 """
 
 from __future__ import annotations
@@ -98,6 +98,24 @@ def changes(code: CodeType) -> FunctionChanges:
     targets = [effect.changed for effect in effects_in(source_of(code)) if effect.changed]
     changed = {target[0] for target in targets}.intersection(use.names)
     return FunctionChanges(use.assigned | changed, frozenset(name for target in targets for name in target[1:]))
+
+
+@functools.lru_cache(maxsize=4096)
+def changes_an_argument(code: CodeType) -> bool:
+    """Whether a function has a statement like `row["a"] = 1`, `image -= dark` or `graph.remove_node(0)`."""
+    tree, parameters = source_of(code), set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self"}
+    augmented = [node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)]
+    effects = [each for each in effects_in(tree) if each.names[0] in parameters]
+    return any(len(each.names) > 1 or each.kind == "item" or each.node in augmented for each in effects)
+
+
+@functools.lru_cache(maxsize=4096)
+def tests_identity(code: CodeType) -> bool:
+    """Whether a function calls `id`, or uses `is` on something other than a constant such as None."""
+    comparisons = [node for node in ast.walk(source_of(code)) if isinstance(node, ast.Compare)]
+    pairs = [pair for each in comparisons for pair in zip(each.ops, each.comparators, strict=True)]
+    uses_is = any(isinstance(op, ast.Is | ast.IsNot) and not isinstance(other, ast.Constant) for op, other in pairs)
+    return uses_is or "id" in global_use(code).names
 
 
 @functools.lru_cache(maxsize=4096)

@@ -278,7 +278,7 @@ def hook_client(hooks: Hooks, module: Any) -> None:
         unfinished.pop(getattr(state, "key", None), None)
         if state.status == "error":
             is_portable = bool(failures.numbers_in(state.exception))
-            failures.FailedItems.here().latest_is_unknown = not is_portable
+            failures.FailedItems.here().note_latest(is_portable=is_portable)
             if is_portable:
                 state.traceback = tracebacks.with_first_lines(state.traceback)
 

@@ -20,10 +20,12 @@ from nbsafe.libraries import calls, explaining
 from nbsafe.libraries.hooks import Hooks, Proceed, setting
 from nbsafe.libraries.multiprocessing import picklers, processes
 from nbsafe.libraries.multiprocessing.in_workers import CallQueue, CouldNotLoad
+from nbsafe.libraries.multiprocessing.loky_memory import RoomForValues
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import forks
+from nbsafe.snapshot.task import Surrounding
 from nbsafe.tasks import failures, mailbox
 from nbsafe.tasks.progress import Sweep
 
@@ -39,6 +41,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     # By an executor's queue of calls, which stands for it: the part of its route that does not change.
     routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
     if loky:
+        for_loky: list[Surrounding] = [RoomForValues(module.__name__, module._MAX_MEMORY_LEAK_SIZE)]
         _hook_loky_methods(hooks, sys.modules[f"{module.__package__}.backend.reduction"])
 
     def route_through(queue: Any) -> Route:
@@ -101,9 +104,13 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
             if call is not None and call.route.call == "joblib.Parallel" and any_portable():
                 _renew_if_outdated(hooks, executor, objects)
             call = calls.begin(hooks, route_through(queue), objects, call)
+            if loky:
+                call.library_surroundings = for_loky
         # The executor holds the task until it is done, and the task keeps its call's files.
         fn, args, kwargs = calls.send(call, work)
         return proceed(executor, fn, *args, **kwargs)
+
+    hooks.around(module.ProcessPoolExecutor, "shutdown", risk="")(calls.before_waiting_for_pool)
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
     def could_not_pickle(proceed: Proceed, queue: Any, e: BaseException, obj: Any) -> Any:

@@ -122,6 +122,8 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             stop_maps_of(pool._result_handler)
         return proceed(pool)
 
+    hooks.around(module.Pool, "join", risk="")(calls.before_waiting_for_pool)
+
 
 def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:
     """Wrap each message's work. The pool's own thread runs this."""

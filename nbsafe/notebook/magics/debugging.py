@@ -31,7 +31,7 @@ def run_again(words: list[str]) -> object:
     failed = FailedItems.here()
     if (number := int(numbers[0]) if numbers else failed.latest(getattr(sys, "last_value", None))) is None:
         raise UsageError("No portable task has failed in a worker yet.")
-    if failed.latest_is_unknown and not numbers:
+    if number < failed.outdated_below and not numbers:
         advice = f"For the one before it, type: %portable debug {number}"
         raise UsageError(f"The latest failure was not raised by a portable task, so it cannot be run again. {advice}")
     if (failure := failed.by_number.get(number)) is None:

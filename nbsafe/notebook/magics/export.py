@@ -193,5 +193,6 @@ def _try_importing(module: ExportedModule, path: Path) -> str:
         return f"Importing it without nbsafe could not be tried ({type(error).__name__})."
     if done.returncode == 0:
         return "It imports without nbsafe."
-    problem = done.stderr.decode(errors="replace").strip().splitlines() or [f"it ended with code {done.returncode}"]
+    lines = done.stderr.decode(errors="replace").splitlines()  # an error's own line is the last that is not indented
+    problem = [line for line in lines if line[:1].strip()] or [f"it ended with code {done.returncode}"]
     return f"But importing it without nbsafe fails:\n  {problem[-1]}"

@@ -112,10 +112,7 @@ class _Holders:
         self._laid_out: list[tuple[type, Layout, list[Any]]] = []  # the objects of each type that has a layout
         self.arrays: list[Any] = []
         self.reduced: list[tuple[Any, Reduction]] = []
-        by_kind = defaultdict(list)
-        for obj in objects:
-            by_kind[type(obj)].append(obj)
-        for kind, alike in by_kind.items():
+        for kind, alike in by_type(objects).items():
             if not reader.is_frozen(kind):
                 self._sort(kind, alike, reader)
 
@@ -304,6 +301,13 @@ def _partition(test: Callable[[Any], bool], objects: list[Any]) -> tuple[list[An
     for obj in objects:
         (passed if test(obj) else failed).append(obj)
     return passed, failed
+
+
+def by_type(objects: Iterable[Any]) -> dict[type, list[Any]]:
+    sorted_objects = defaultdict(list)
+    for obj in objects:
+        sorted_objects[type(obj)].append(obj)
+    return sorted_objects
 
 
 def _by_id(objects: list[Any]) -> dict[int, Any]:

@@ -21,8 +21,10 @@ from nbsafe.definitions.parts import ABSENT
 from nbsafe.definitions.registry import OWNER, Definition, Receiver
 from nbsafe.graphs import reachable
 from nbsafe.snapshot import records
+from nbsafe.snapshot.pickling import arrays
 from nbsafe.snapshot.pickling.loading import Members
-from nbsafe.snapshot.records import DEFINITION, GROUP, INPUT, SLOT, Node, Recipe, Snapshot, Value
+from nbsafe.snapshot.placeholder import Placeholder
+from nbsafe.snapshot.records import DEFINITION, GLOBAL, GROUP, INPUT, SLOT, Node, Recipe, Snapshot, Value
 
 
 def is_lasting(node: Node) -> bool:
@@ -195,6 +197,17 @@ class Holdings(Receiver):
                 names.pop(name, None)
             else:
                 names[name] = value
+
+    def needs_its_own(self, name: str, sent: object) -> bool:
+        """Whether an initializer has bound this name, and the kernel's value could not take the place of that.
+
+        del data                                # the kernel frees what it passed in `initargs`
+        db = sqlite3.connect(PATH)              # it opens its own, which comes as a placeholder
+        grid = np.ndarray(n, buffer=block.buf)  # it looks at the shared results; writes to a copy would be lost
+        """
+        own = self.namespace.get(name)
+        is_useless = sent is ABSENT or type(sent) is Placeholder or (arrays.is_array(own) and arrays.shares_memory(own))
+        return is_useless and GLOBAL + name in self.initializer_names
 
     def has_received(self, key: str) -> bool:
         return key in self.nodes

@@ -42,8 +42,7 @@ def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) ->
     own = _made_here(target) or _same_statement(recipe)
     # A worker's values may differ because its task changed them, and its results are still the notebook's objects.
     is_from_kernel = target.made_as is None or registry.kernel_of(target.made_as[0]) is not None
-    is_compared = is_from_kernel and own is not None and registry.kernel_of(own.owner.session) is not None
-    changed = upcalls.copies.changed_keys(own, snapshot) if is_compared else set()
+    changed = upcalls.copies.changed_keys(own, snapshot) if is_from_kernel and own is not None else set()
 
     def serves(definition: Definition, its_key: str) -> bool:
         """Whether the process's own definition would behave as the one in the pickle."""
@@ -156,6 +155,7 @@ def open_in_replica(
             replica = Replica(os.urandom(8).hex(), in_place=False)
             replica.notebook = notebook
             if lacks_data:
+                replica.fallback = vars(sys.modules["__main__"])
                 replica.namespace["__builtins__"] = replica.view["__builtins__"] = _MainThenBuiltins(vars(builtins))
         state.opened = [weakref.ref(each) for each in dict.fromkeys([replica, *opened])]
 

@@ -17,6 +17,7 @@ A replica also makes the snapshots that this process sends onward or back; see `
 from __future__ import annotations
 
 import gc
+import pickle
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -42,7 +43,7 @@ class Replica(Holdings):
         super().__init__(session, in_place=in_place, namespace=namespace)
         self.is_busy = False  # a Dask task is using its classes, so its values must stay as they are
         self.writes: Any = None  # a `writes.Writes`, where what tasks write is undone
-        self.own_signatures: dict[tuple[str, int], bytes] = {}  # by group and label; see `shared_objects`
+        self.own_signatures: dict[Any, bytes] = {}  # by `shared_objects.Selection`
         self._inheritance: Any = None  # a `forks.Inheritance`, in a forked process
         self._inheritance_pid = 0
         self._diverged: set[str] = set()  # the keys that have changed since the fork
@@ -189,9 +190,9 @@ class Replica(Holdings):
         Call this before the first task, whose own writes would look the same. See `_spare_initializers_names`.
         """
         for key, node in self.nodes.items():
-            if key.startswith(GLOBAL) and isinstance(node.body, Value) and node.body.binding:
-                name = key.removeprefix(GLOBAL)
-                if self.namespace.get(name) is not self.input_value(key):
+            if key.startswith(GLOBAL) and isinstance(node.body, Value):
+                own = self.namespace.get(key.removeprefix(GLOBAL))
+                if (node.body.binding or _is_absent_or_none(node.body)) and own is not self.input_value(key):
                     self.initializer_names[key] = node.body.binding
 
     def _spare_initializers_names(self, nodes: dict[str, Node]) -> None:
@@ -199,14 +200,13 @@ class Replica(Holdings):
 
         With `data = shard` in the initializer, `data.append(x)` in the kernel is no reason to replace the shard. The
         new node is recorded as if it had been loaded. Once the kernel binds the name to another object, that is loaded.
+        See `Holdings.needs_its_own` for the exceptions.
         """
         for key in self.initializer_names.keys() & nodes.keys():
             body = nodes[key].body
-            if isinstance(body, Value) and body.binding == self.initializer_names[key]:
+            if isinstance(body, Value) and body.binding and body.binding == self.initializer_names[key]:
                 self.table.put(key, nodes[key])
                 self.unloaded.discard(key)
-            else:
-                del self.initializer_names[key]
 
     def _tidy(self) -> None:
         """Free what the last snapshot has superseded, and empty the caches that are stale or too large."""
@@ -315,6 +315,10 @@ def _identity_of(snapshot: Snapshot) -> object:
     """Return what is equal for two snapshots with the same nodes, whose large pickles are in the same places."""
     table = snapshot.table.path if isinstance(snapshot.table, LargeBytes) else snapshot.table
     return table, *[each.path or each.name for each in snapshot.large]
+
+
+def _is_absent_or_none(value: Value) -> bool:
+    return value.member is None and (value.pickled is None or value.pickled.data == pickle.dumps(None, 5))
 
 
 def _is_for_whole_process(key: str, node: Node) -> bool:

@@ -235,7 +235,9 @@ class Restoration:
         """
         if key.startswith(GLOBAL):
             name = key.removeprefix(GLOBAL)
-            if value is not ABSENT or name in self._replica.sent_names:  # else it is the worker's own
+            is_workers_own = value is ABSENT and name not in self._replica.sent_names
+            if not (is_workers_own or self._replica.needs_its_own(name, value)):
+                self._replica.initializer_names.pop(key, None)
                 self._replica.bind(name, value)
         elif key.startswith(IMPORTED):
             module, *changes = value

@@ -20,6 +20,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nbsafe.errors import NotPortableError
@@ -31,12 +32,14 @@ from nbsafe.snapshot.receiving.writes import Checkpoint
 from nbsafe.snapshot.records import GLOBAL, PLAIN, Snapshot
 
 
-class SharedObject(NamedTuple):
-    """Where an argument is among the globals' objects: the key of its group, and its label there."""
+class Selection(NamedTuple):
+    """The objects of one group that are among a task's arguments. They are compared and undone together."""
 
-    group: str
-    label: int
-    signature: bytes  # of the kernel's object; empty where tasks leave nothing behind in it
+    group: str  # its key
+    labels: tuple[int, ...]
+
+    def objects_in(self, replica: Replica) -> list[object]:
+        return list(map(replica.groups[self.group].find, self.labels))
 
 
 class PickleAroundShared:
@@ -45,23 +48,21 @@ class PickleAroundShared:
     The leaves are all else that it holds. They are left to the library's pickler, and come beside it.
     """
 
-    def __init__(
-        self, session: str, snapshots: list[Any], shared: list[SharedObject], leaves: list[object], data: bytes
-    ) -> None:
-        self.session, self.snapshots, self.shared, self.leaves, self.data = session, snapshots, shared, leaves, data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PickleAroundShared, (self.session, self.snapshots, self.shared, self.leaves, self.data)
+    def __init__(self, session: str, data: bytes, places: list[tuple[str, int]], leaves: list[object]) -> None:
+        self.session, self.data, self.leaves = session, data, leaves
+        self.places = places  # of each shared object: its group and its label
+        self.snapshots: list[Any] = []  # from which those groups can be loaded
+        self.signatures: dict[Selection, bytes] = {}  # of the kernel's objects; empty where no write lasts
 
     @property
     def groups(self) -> frozenset[str]:
-        return frozenset(each.group for each in self.shared)
+        return frozenset(group for group, _ in self.places)
 
     def objects_in(self, replica: Replica) -> list[object]:
         """Return the replica's own objects for the shared ones, in their order."""
         if not self.groups <= replica.groups.keys():
             raise NotPortableError("an argument is part of a global that could not be loaded in this process")
-        return [replica.groups[each.group].find(each.label) for each in self.shared]
+        return [replica.groups[group].find(label) for group, label in self.places]
 
     def load(self, shared: list[object], leaves: list[object]) -> Any:
         """Unpickle the arguments around these objects. Numbers from 0 up are leaves, and from -1 down are shared."""
@@ -81,9 +82,6 @@ class MethodOfShared(PickleAroundShared):
 
     __name__ = "method"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MethodOfShared, super().__reduce__()[1], {"__name__": self.__name__}
-
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         raise NotPortableError("a method of one of the notebook's objects was called outside its Dask task")
 
@@ -93,13 +91,12 @@ def load_in_pool(pickled: PickleAroundShared) -> Any:
     with state.lock:
         replica = resolving.main_replica(pickled.session)
         objects = _catch_up(replica, pickled)
-        pairs = zip(pickled.shared, objects, strict=True)
-        if stale := {each.group for each, obj in pairs if _differs(replica, each, obj)}:
-            replica.unload(stale)
+        if stale := [each for each, signature in pickled.signatures.items() if _differs(replica, each, signature)]:
+            replica.unload(each.group for each in stale)
             objects = _catch_up(replica, pickled)
-            _note_own_signatures(replica, pickled.shared, objects)
-        for each, obj in zip(pickled.shared, objects, strict=True):
-            _undo_after_task(replica, each.group, obj)
+            _note_own_signatures(replica, pickled.signatures)
+        for selection in pickled.signatures:
+            _undo_after_task(replica, selection)
     return pickled.load(objects, pickled.leaves)
 
 
@@ -110,34 +107,33 @@ def _catch_up(replica: Replica, pickled: PickleAroundShared) -> list[object]:
     return pickled.objects_in(replica)
 
 
-def _differs(replica: Replica, shared: SharedObject, obj: object) -> bool:
-    """Whether a task has changed this object since it was loaded. False if there is no signature to compare with."""
-    expected = replica.own_signatures.get((shared.group, shared.label), shared.signature)
-    return bool(expected) and signature_of(obj, replica.session, PLAIN) != expected
+def _differs(replica: Replica, selection: Selection, signature: bytes) -> bool:
+    """Whether a task has changed these objects since they were loaded. False if there is no signature to go by."""
+    expected = replica.own_signatures.get(selection, signature)
+    return bool(expected) and signature_of(selection.objects_in(replica), replica.session, PLAIN) != expected
 
 
-def _note_own_signatures(replica: Replica, shared: list[SharedObject], objects: list[object]) -> None:
+def _note_own_signatures(replica: Replica, selections: Iterable[Selection]) -> None:
     """Note the signatures of objects that have just been loaded, to compare with in place of the kernel's.
 
     A fresh copy may have another signature than the kernel's object, as a set of instances has another order. It would
     otherwise look changed to every task.
     """
-    signatures = {place: each for place, each in replica.own_signatures.items() if place[0] in replica.nodes}
-    for each, obj in zip(shared, objects, strict=True):
-        signatures[each.group, each.label] = signature_of(obj, replica.session, PLAIN)
+    signatures = {each: signature for each, signature in replica.own_signatures.items() if each.group in replica.nodes}
+    for each in selections:
+        signatures[each] = signature_of(each.objects_in(replica), replica.session, PLAIN)
     replica.own_signatures = signatures
 
 
-def _undo_after_task(replica: Replica, group: str, obj: object) -> None:
-    """Have what this task does to a shared argument undone before the next is loaded.
+def _undo_after_task(replica: Replica, selection: Selection) -> None:
+    """Have what this task does to its shared arguments undone before the next is loaded.
 
-    One row of a table is put back in place. Loading the table again for each row would take quadratic time. If the
-    argument is the whole of its group, or cannot be put back, the group is loaded again.
+    Some rows of a table are put back in place. Loading the table again for each row would take quadratic time. If the
+    arguments are the whole of their group, or cannot be put back, the group is loaded again.
     """
-    if type(obj) in (str, bytes):
-        return
-    checkpoint = Checkpoint([obj], replica.session)
-    if len(checkpoint.objects) < len(replica.groups[group].objects):
+    changeable = [obj for obj in selection.objects_in(replica) if type(obj) not in (str, bytes)]
+    checkpoint = Checkpoint(changeable, replica.session)
+    if len(checkpoint.objects) < len(replica.groups[selection.group].objects):
         checkpoint.save_copies()
 
     def undo() -> None:

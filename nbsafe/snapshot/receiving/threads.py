@@ -148,13 +148,15 @@ class Turn:
             return result
         found = search([result], width=_WIDTH, into_globals=False)
         objects = found.objects
-        for replica in self._replicas.values():
+        for session, replica in self._replicas.items():
             names, in_use = replica.namespace, writes.of(replica)
-            closures = [key for key, obj in objects.items() if _is_by_value(obj) and obj.__globals__ is names]
-            if closures:  # they go on reading the globals as their task left them
+            functions = [obj for obj in objects.values() if type(obj) is FunctionType and obj.__globals__ is names]
+            frozen = dict(names) if functions else {}
+            has_written = bool(functions) and in_use.has_changed(self._needs[session].nodes())
+            copies = _copies_of_functions(names, frozen) if has_written else {}
+            if copies or any(map(_is_by_value, functions)):  # they go on reading the globals as their task left them
                 in_use.give_up_groups()
-                frozen = dict(names)
-                return swapped(result, objects, {}, dict.fromkeys(closures, frozen))
+                return swapped(result, objects, copies, {id(each): frozen for each in filter(_is_by_value, functions)})
             if found.is_partial:  # too large to compare, so it may keep whatever it holds
                 in_use.give_up_groups()
                 continue
@@ -165,6 +167,19 @@ class Turn:
             except Exception:  # it cannot be copied, so the result keeps these and the replica loads others
                 in_use.give_up_groups()
         return result
+
+
+def _copies_of_functions(names: dict[str, Any], frozen: dict[str, Any]) -> dict[int, Any]:
+    """Put in `frozen` an unmarked copy of each portable function in `names`. Return the copies, by the original's id.
+
+    A portable one would come back as the kernel's own, and read the kernel's globals.
+    """
+    copies = {}
+    for name, each in names.items():
+        if type(each) is FunctionType and each.__globals__ is names and registry.is_portable(each):
+            frozen[name] = copies[id(each)] = with_globals(each, frozen, each.__closure__)
+            frozen[name].__module__ = "__main__"
+    return copies
 
 
 def _is_by_value(obj: object) -> bool:

@@ -21,6 +21,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ from nbsafe.definitions.source.bytecode import global_use
 from nbsafe.graphs import reachable
 from nbsafe.snapshot import records
 from nbsafe.snapshot.pickling import arrays
-from nbsafe.snapshot.pickling.contents import Walk
+from nbsafe.snapshot.pickling.contents import Walk, by_type
 from nbsafe.snapshot.pickling.loading import Members
 from nbsafe.snapshot.pickling.states import Reader
 from nbsafe.snapshot.receiving.replica import Replica
@@ -59,7 +60,8 @@ class Checkpoint:
 
     def save_copies(self) -> None:
         """Make it possible to put the objects back in place, where loading them again would cost or lose too much."""
-        self._restorers = [restorer for obj in self.objects.values() for restorer in _restorers_for(obj)]
+        by_kind = by_type(self.objects.values()).items()
+        self._restorers = [restorer for kind, alike in by_kind for restorer in _restorers_for(kind, alike)]
 
     def is_unchanged(self) -> bool:
         return self._contents.is_current(Reader(self._session, POOL))
@@ -75,42 +77,43 @@ class Checkpoint:
         return bool(self._restorers) and self.is_unchanged()
 
 
-def _restorers_for(obj: Any) -> Iterator[Callable[[], object]]:
-    """Yield calls that each put back one side of an object as it is: its items, attributes, slots or array data.
+def _restorers_for(kind: type, objects: list[Any]) -> Iterator[Callable[[], object]]:
+    """Yield calls that put back one side of some objects of one type: their items, attributes, slots or array data.
 
-    The copies are shallow, since the objects that it holds get restorers of their own.
+    The copies are shallow, since what the objects hold gets restorers of its own.
     """
-    kind = type(obj)
     if issubclass(kind, type | FunctionType):
         return
     if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
-        yield _refiller(base, obj)
-    if type(variables := parts.own_variables(obj)) is dict:
-        yield _refiller(dict, variables)
-    for each in kind.__mro__:
-        for slot in vars(each).values() if "__slots__" in vars(each) else ():
-            if type(slot) is MemberDescriptorType:
-                with contextlib.suppress(AttributeError):  # it is empty
-                    yield functools.partial(slot.__set__, obj, slot.__get__(obj))
-    # What a task writes to shared memory is meant to last.
-    if arrays.is_array(obj) and not arrays.shares_memory(obj):
-        yield functools.partial(obj.__setitem__, ..., obj.copy())
+        yield _refiller(base, objects)
+    if kind is not base:
+        yield _refiller(dict, [each for each in map(parts.own_variables, objects) if type(each) is dict])
+    members = [member for cls in kind.__mro__ if "__slots__" in vars(cls) for member in vars(cls).values()]
+    for slot, obj in itertools.product([each for each in members if type(each) is MemberDescriptorType], objects):
+        with contextlib.suppress(AttributeError):  # it is empty
+            yield functools.partial(slot.__set__, obj, slot.__get__(obj))
+    for array in objects if arrays.is_array_type(kind) else ():
+        if not arrays.shares_memory(array):  # what a task writes to shared memory is meant to last
+            yield functools.partial(array.__setitem__, ..., array.copy())
 
 
-def _refiller(base: Any, container: Any) -> Callable[[], None]:
-    """Return a call that gives a container its present items again, in place.
+def _refiller(base: Any, containers: list[Any]) -> Callable[[], None]:
+    """Return a call that gives some containers their present items again, in place.
 
     It calls the methods of the built-in type `base`, so that no method of a subclass runs.
     """
-    items = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+    is_dict = issubclass(base, dict)
+    items = [tuple(base.__iter__(each)) for each in containers]
+    values = [tuple(base.values(each)) for each in containers] if is_dict else []
 
     def refill() -> None:
-        base.clear(container)
-        if issubclass(base, dict):
-            for key, value in items:  # `OrderedDict.update` would call a subclass's `__setitem__`
-                base.__setitem__(container, key, value)
-        else:
-            (base.update if base is set else base.extend)(container, items)
+        for position, container in enumerate(containers):
+            base.clear(container)
+            if is_dict:  # `OrderedDict.update` would call a subclass's `__setitem__`
+                for key, value in zip(items[position], values[position], strict=True):
+                    base.__setitem__(container, key, value)
+            else:
+                (base.update if base is set else base.extend)(container, items[position])
 
     return refill
 
@@ -222,6 +225,14 @@ class Writes:
         self._written.update(key for key in in_use if not self._watched[key].checkpoint.is_unchanged())
         self._attributes, self._own_containers = {}, []
         return [self._watched[key].members for key in self._written if key in self._watched]
+
+    def has_changed(self, keys: Collection[str]) -> bool:
+        """Whether the present task has rebound one of these globals, or it or an earlier one has changed a group."""
+        now, before = self._replica.namespace, self._replica.expected or {}
+        names = [key.removeprefix(GLOBAL) for key in keys if key.startswith(GLOBAL)]
+        if any(now.get(name) is not before.get(name) for name in names) or not self._written.isdisjoint(keys):
+            return True
+        return not all(self._watched[key].checkpoint.is_unchanged() for key in keys if key in self._watched)
 
     def sharing_memory_among(self, objects: Mapping[int, Any]) -> list[Any]:
         """Return those of `objects`, by id, that are in the task's groups or share their arrays' or tensors' memory."""

@@ -43,6 +43,7 @@ from nbsafe.snapshot.sending.imported import Container, cannot_travel
 from nbsafe.snapshot.sending.inputs import Input, may_be_a_marker
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.reads import IMPORT, Context, Root, roots_read_by, submodules_of
+from nbsafe.snapshot.sending.record import usage_of_statement
 
 Keys = tuple[str, ...]
 
@@ -293,7 +294,9 @@ class Builder:
             inputs={name: self._input_key(definition, name) for name in recipe.inputs},
             inner={place: self._serial_of(each) for place, each in inner.items()},
         )
-        reaches = self._meet([*node.reaches, *inner.values()])
+        # Plain dill's pickle leaves out the data that its code reads, so its nodes do not name that.
+        left_out = self._meet_reads([usage_of_statement(recipe)]) if self.origin.fallback else ()
+        reaches = self._meet([*node.reaches, *left_out, *inner.values()])
         version = "" if self.delivery == PLAIN and not definition.record else node.version
         self.nodes[self.key_of(definition)] = node._replace(version=version, reaches=reaches, body=recipe)
 

@@ -11,6 +11,7 @@ Both compare by identity. A change inside a value is seen by its group; see `gro
 from __future__ import annotations
 
 import abc
+import builtins
 import gc
 import sys
 import time
@@ -61,7 +62,8 @@ class Watch:
 
     def read_global(self, name: str) -> object:
         """Return a global, or ABSENT, and watch it."""
-        return self._globals.setdefault(name, self.origin.namespace.get(name, ABSENT))
+        otherwise = ABSENT if hasattr(builtins, name) else self.origin.fallback.get(name, ABSENT)
+        return self._globals.setdefault(name, self.origin.namespace.get(name, otherwise))
 
     def add_table(self, table: Mapping[Any, Any]) -> None:
         """Watch the entries of a dict, or of a class's read-only view of one."""

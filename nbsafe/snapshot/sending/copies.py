@@ -18,7 +18,7 @@ from nbsafe.definitions.registry import Definition, Receiver
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot import tables
 from nbsafe.snapshot.pickling.references import Copying
-from nbsafe.snapshot.records import FORMAT, GLOBAL, PLAIN, Path, Recipe, Snapshot, closure, definition_key
+from nbsafe.snapshot.records import FORMAT, GLOBAL, PLAIN, Path, Recipe, Snapshot, Value, closure, definition_key
 from nbsafe.snapshot.sending import snapshots
 from nbsafe.snapshot.sending.builder import repeatable_serial
 from nbsafe.snapshot.sending.dispatch import without_files
@@ -91,6 +91,16 @@ def _is_code(value: object) -> bool:
 
 
 def changed_keys(definition: Definition, snapshot: Snapshot) -> set[str]:
-    """List the nodes of a copy of this definition that would differ in one made now."""
+    """List the nodes of a copy of this definition that would differ in one made now.
+
+    Only the kernel counts a definition's registrations, so a worker's node of one has no version to compare.
+    """
     then, now = tables.decode(snapshot)[0], snapshots.take(origin_for(definition.owner), PLAIN, (definition,)).nodes
-    return {key for key, node in then.items() if key not in now or now[key].version != node.version}
+    compared = [key for key in then.keys() & now.keys() if then[key].version and now[key].version]
+    return {*(then.keys() - now.keys()), *(key for key in compared if not _is_alike(then[key], now[key]))}
+
+
+def _is_alike(one: Any, other: Any) -> bool:
+    """An input that a worker has passed on keeps the version that it had in its task, so its pickle must tell."""
+    is_pickled = isinstance(one.body, Value) and one.body.pickled is not None
+    return bool(one.version == other.version or (is_pickled and (one.body, one.needs) == (other.body, other.needs)))

@@ -15,10 +15,11 @@ from typing import Any
 
 from nbsafe.definitions import registry
 from nbsafe.definitions.registry import Definition, Owner, Receiver
+from nbsafe.hooks import upcalls
 from nbsafe.snapshot import current
 from nbsafe.snapshot.files import spool
 from nbsafe.snapshot.files.large import LargeBytes
-from nbsafe.snapshot.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot
+from nbsafe.snapshot.records import CLUSTER, FORMAT, FORWARDED, MESSAGE, PLAIN, Path, Snapshot, closure
 from nbsafe.snapshot.sending.search import globals_read_by
 
 Fields = tuple[Any, ...]
@@ -26,7 +27,26 @@ Fields = tuple[Any, ...]
 
 def refer_to_part(definition: Definition, path: Path) -> Fields:
     """Give the arguments of `restore_name` or `restore_object`."""
+    if _reads_tasks_writes(definition):
+        return tuple(upcalls.copies.refer_to_part(definition, path, "frozen"))
     return FORMAT, tuple(definition.reference(path)), _snapshot(definition.owner, (definition,), definition.namespace)
+
+
+def _reads_tasks_writes(definition: Definition) -> bool:
+    """Whether it is a function in a result of joblib's, and reads something that the task has changed.
+
+        def fit(power):
+            SETTINGS["power"] = power
+            return make_pipeline(FunctionTransformer(features), model).fit(X, y)    # `features` reads SETTINGS
+
+    Unmarked, it comes back with the task's copy of the globals. As the kernel's own, it would read another power.
+    """
+    owner: Any = definition.owner
+    if getattr(owner, "writes", None) is None or owner.is_on_cluster or definition.kind != "function":
+        return False
+    purpose = current.purpose()
+    is_answer = purpose.call is None and purpose.notes is None and not current.is_for_own_workers(purpose.message or ())
+    return is_answer and bool(owner.writes.has_changed(closure([definition.key], owner.nodes)))
 
 
 def refer_to_namespace(function: FunctionType) -> Fields:

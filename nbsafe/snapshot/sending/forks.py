@@ -101,6 +101,12 @@ def inherited_by(pool: object) -> frozenset[str]:
     return keys
 
 
+def stop_leaving_out(pool: object) -> None:
+    """Have this pool's snapshots hold every group's pickle from now on."""
+    if (known := _Forks.here().pools.get(pool)) and known[0]:
+        _Forks.here().pools[pool] = frozenset(), known[1]
+
+
 def release() -> None:
     """After each cell: let go of the values that were noted for its last pool, and of the pools that have gone."""
     _Forks.here().latest = None, {}

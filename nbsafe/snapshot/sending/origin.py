@@ -232,7 +232,7 @@ class WorkersOrigin(Origin):
 
     def __init__(self, replica: Receiver) -> None:
         super().__init__(replica.namespace, replica.session)
-        self._replica, self.notebook = replica, replica.notebook
+        self._replica, self.notebook, self.fallback = replica, replica.notebook, replica.fallback
         inherited = registry.origins.get(replica.session)
         if isinstance(inherited, Origin) and inherited.namespace is replica.namespace:
             self.imports, self.shell_values = inherited.imports, inherited.shell_values

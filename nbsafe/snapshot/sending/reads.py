@@ -19,6 +19,7 @@ A pickle that may be saved gets fewer of these guesses, since it should not hold
 from __future__ import annotations
 
 import builtins
+import re
 import sys
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -133,7 +134,7 @@ def _opens_pickles(usage: Usage, modules: set[str]) -> bool:
         return True
     if not usage.attributes.isdisjoint(("load", "loads")) and not _PICKLING_PACKAGES.isdisjoint(words):
         return True
-    return any("load" in name for name in usage.attributes) and any(map(is_local_module, modules))
+    return any(re.search("load|read|open", name) for name in usage.attributes) and any(map(is_local_module, modules))
 
 
 def _names_that_files_hold(origin: Origin) -> list[str]:

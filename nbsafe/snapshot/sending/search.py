@@ -70,6 +70,8 @@ def search(
         kinds = set(map(type, children))
         findings.texts += _of_kinds(children, kinds & _TEXT)
         found = _of_kinds(children, kinds - _DEAD_ENDS)
+        if not found:
+            break
         level = dict(zip(map(id, found), found, strict=True))
         for identity in list(filter(findings.objects.__contains__, level)):
             del level[identity]

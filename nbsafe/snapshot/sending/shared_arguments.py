@@ -14,19 +14,21 @@ from __future__ import annotations
 import inspect
 import io
 import pickle
+from collections import defaultdict
 from collections.abc import Container
-from itertools import compress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbsafe.definitions import registry
-from nbsafe.definitions.parts import ATOMS, is_instance
+from nbsafe.definitions.parts import ATOMS, is_importable, is_instance, is_notebook_function
+from nbsafe.definitions.source.effects import changes_an_argument, tests_identity
 from nbsafe.on_load import OnLoad
 from nbsafe.snapshot.pickling import arrays, by_value
 from nbsafe.snapshot.pickling.contents import signature_of
 from nbsafe.snapshot.receiving import shared_objects
-from nbsafe.snapshot.records import GLOBAL, INHERITED, PLAIN, lineage
-from nbsafe.snapshot.sending import snapshots
+from nbsafe.snapshot.receiving.shared_objects import Selection
+from nbsafe.snapshot.records import FORK, GLOBAL, INHERITED, PLAIN, lineage
+from nbsafe.snapshot.sending import forks, snapshots
 from nbsafe.snapshot.sending.origin import Origin
 from nbsafe.snapshot.sending.search import Findings, search
 from nbsafe.snapshot.swapping import leading_to
@@ -40,7 +42,10 @@ _CODE = (type, FunctionType, ModuleType)
 def in_work(call: Call, work: object, searches: list[Findings]) -> object:
     """Return what unpickles to a pool's `work`. The searches are those of its function and of its arguments."""
     origin, places = _places_of(searches, call)
-    if origin is None:
+    if origin is not None and _relies_on_copies(call, origin, searches[0]):
+        data = [key for found in searches for key, obj in found.objects.items() if not _is_known_by_identity(obj)]
+        places = {key: places[key] for key in places.keys() - data}
+    if origin is None or not places:
         return work
     objects = search([work], into_globals=False).objects
     # An array that joblib maps into memory must stay an ordinary argument, and so must what holds it: with
@@ -62,6 +67,28 @@ def in_work(call: Call, work: object, searches: list[Findings]) -> object:
     return OnLoad(shared_objects.bind_for_task, sent, origin.session, names) if names else sent
 
 
+def _relies_on_copies(call: Call, origin: Origin, task: Findings) -> bool:
+    """Whether the task works unmarked because its arguments are copies, and must go on doing so.
+
+        def level(trace):
+            trace -= TRACES[0]      # on a forked pool, `TRACES[0]` is still there for the next item
+        pool.map(level, TRACES)
+
+    That is so for a forked pool, if the code changes an argument. Code that tests identity needs the one object.
+    """
+    if call.delivery != FORK or call.route.copies_globals:
+        return False
+    parts = [part for taken in call.snapshots[origin] for each in taken.definitions for part in each.parts.values()]
+    codes = [each.__code__ for each in (*parts, *task.unmarked) if is_notebook_function(each)]
+    return any(map(changes_an_argument, codes)) and not any(map(tests_identity, codes))
+
+
+def _is_known_by_identity(obj: object) -> bool:
+    """Whether it is a marker, or of a notebook's class whose `==` is `is`, so that a copy would be in no table."""
+    kind = type(obj)
+    return kind is object or (kind.__eq__ is object.__eq__ and not is_importable(kind))
+
+
 def in_argument(call: Call, argument: object) -> object:
     """Return what to send for one argument of a Dask task, since a graph holds each by itself."""
     if type(argument) in (int, float) or inspect.iscoroutinefunction(argument):  # Dask must see what to await
@@ -78,19 +105,22 @@ def _places_of(searches: list[Findings], call: Call) -> tuple[Origin | None, Pla
     """Find which of the objects that the searches met are in the call's groups, and of which notebook."""
     places = {}
     for origin in list(call.snapshots):
-        kept, nodes = snapshots.kept_for(origin), call.nodes_of(origin)
+        kept = snapshots.kept_for(origin)
         with kept.lock:
             owners = kept.versions_for(call.delivery).groups.owners
-            for found in searches:
-                objects = [found.objects[key] for key in filter(owners.__contains__, found.objects)]
-                for obj in [*objects, *compress(found.texts, map(owners.__contains__, map(id, found.texts)))]:
-                    # The kernel may have split its group since the call took its snapshot.
-                    group = next((each for each in lineage(owners[id(obj)].key) if each in nodes), None)
-                    if group and not is_instance(obj, _CODE):  # cloudpickle knows a class again by itself
-                        places[id(obj)] = group, owners[id(obj)].labels[id(obj)]
+            met = [obj for found in searches for obj in (*found.objects.values(), *found.texts) if id(obj) in owners]
+            # The kernel may have split a group since the call took its snapshot.
+            sent_as = {group: _key_in(call.nodes_of(origin), group.key) for group in {owners[id(obj)] for obj in met}}
+            for obj in met:
+                if (key := sent_as[owners[id(obj)]]) and not is_instance(obj, _CODE):  # cloudpickle knows a class again
+                    places[id(obj)] = key, owners[id(obj)].labels[id(obj)]
         if places:
             return origin, places
     return None, {}
+
+
+def _key_in(nodes: Container[str], group: str) -> str | None:
+    return next((each for each in lineage(group) if each in nodes), None)
 
 
 class _AroundShared(pickle.Pickler):
@@ -117,17 +147,17 @@ class _AroundShared(pickle.Pickler):
             self.dump(whole)
         except (pickle.PicklingError, AttributeError, TypeError):  # the library will say what is wrong
             return None
-        shared = []
-        for obj in self._shared:
-            group, label = place = self._places[id(obj)]
-            # By its signature a worker tells whether an earlier task has changed its own object, where writes last.
-            if place not in call.signatures:
-                call.signatures[place] = b"" if call.route.copies_globals else signature_of(obj, origin.session, PLAIN)
-            shared.append(shared_objects.SharedObject(group, label, call.signatures[place]))
+        places = [self._places[id(obj)] for obj in self._shared]
+        by_group: defaultdict[str, dict[int, object]] = defaultdict(dict)
+        for (group, label), obj in zip(places, self._shared, strict=True):
+            by_group[group][label] = obj
         kind = shared_objects.MethodOfShared if type(whole) is MethodType else shared_objects.PickleAroundShared
-        taken = [_snapshot_with(group, call, origin) for group in dict.fromkeys(each.group for each in shared)]
-        fields = [each.fields() for each in dict.fromkeys(taken)]
-        return kind(origin.session, fields, shared, self._leaves, self._file.getvalue()) if shared else None
+        pickled = kind(origin.session, self._file.getvalue(), places, self._leaves)
+        pickled.snapshots += [
+            each.fields() for each in dict.fromkeys(_snapshot_with(key, call, origin) for key in by_group)
+        ]
+        pickled.signatures.update(_signed(key, by_label, call, origin) for key, by_label in by_group.items())
+        return pickled if places else None
 
     def persistent_id(self, obj: object) -> int | None:
         key = id(obj)
@@ -152,11 +182,21 @@ class _AroundShared(pickle.Pickler):
         return NotImplemented
 
 
+def _signed(group: str, by_label: dict[int, object], call: Call, origin: Origin) -> tuple[Selection, bytes]:
+    """Give the signature by which a worker tells, where writes last, whether an earlier task has changed its own."""
+    selection = Selection(group, tuple(by_label))
+    if not call.route.copies_globals and selection not in call.signatures:
+        call.signatures[selection] = signature_of(list(by_label.values()), origin.session, PLAIN)
+    return selection, call.signatures.get(selection, b"")
+
+
 def _snapshot_with(group: str, call: Call, origin: Origin) -> Any:
     """Return one of the call's snapshots from which a worker can load this group.
 
-    It must leave nothing out: a forked worker in which a task has changed the object needs its pickle after all.
+    It must leave nothing out: a forked worker in which a task has changed the object needs its pickle after all,
+    for this call or a later one.
     """
     taken = next(each for each in reversed(call.snapshots[origin]) if group in each.nodes)
     leaves_out = any(getattr(node.body, "pickled", None) is INHERITED for node in taken.nodes.values())
-    return call.take_snapshot(origin, taken.roots, whole=True) if leaves_out else taken
+    forks.stop_leaving_out(call.route.pool)
+    return call.take_snapshot(origin, taken.roots) if leaves_out else taken

@@ -1,0 +1,26 @@
+"""Keeps loky from taking the notebook's values for a memory leak. This runs in loky's workers.
+
+loky replaces a worker that has grown by 300 MB since its first task, and warns of that. A worker that holds a large
+global has grown, on purpose, and a new one would only load it again.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from nbsafe.snapshot.receiving.process import state
+from nbsafe.snapshot.records import size_of
+from nbsafe.snapshot.task import Surrounding, Task
+
+_GROWTH = 10  # objects may take so many times the room of their pickle
+
+
+class RoomForValues(Surrounding):
+    """Adds the size of the worker's values to loky's limit, which is private."""
+
+    def __init__(self, module: str, limit: int) -> None:
+        self._module, self._limit = module, limit
+
+    def around(self, task: Task) -> None:
+        held = sum(size_of(node) for replica in state.main_replicas() for node in replica.nodes.values())
+        vars(sys.modules[self._module])["_MAX_MEMORY_LEAK_SIZE"] = self._limit + _GROWTH * held
