@@ -143,7 +143,11 @@ class _JoblibBatch(Chunk):
         """Run joblib's own batch, with each item replaced by a call of `_run_item` on it."""
         self._holder[self._name] = [(self._run_item, item, {}) for item in self._items]
         function, args, kwargs = self._work
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            # Or a cycle would keep the arguments, and joblib would wait a second to delete their memory maps.
+            self._holder[self._name] = self._items
 
 
 def chunk_in(work: Work) -> Chunk:

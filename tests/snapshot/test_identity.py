@@ -354,3 +354,23 @@ def test_an_argument_of_a_process(warm):
         process.join()
     """
     play(warm, notebook)
+
+
+def test_a_worker_frees_a_tasks_arguments_without_the_cycle_collector(anywhere):
+    """joblib waits a second, at the end of each call, for workers to let go of its memory maps."""
+    notebook = """
+        # %% portable
+        import gc, sys, weakref
+        class Argument: pass
+        ROWS = [[1]]
+        def count_alive(argument, row):
+            gc.disable()
+            earlier = vars(sys).setdefault("earlier_arguments", [])
+            earlier.append(weakref.ref(argument))
+            return sum(each() is not None for each in earlier), row is ROWS[0]
+        # %%
+        counts = [remote(count_alive, Argument(), row)[0] for row in [ROWS[0], [2]] * 5]
+        for _ in range(4): remote(gc.enable)
+        assert max(counts) <= 2, counts
+    """
+    play(anywhere, notebook)

@@ -532,3 +532,19 @@ def test_an_initializers_name_outlasts_a_value_that_could_not_replace_it(warm, m
         results.close(); results.unlink()
     """)
     assert (result.stdout, result.error) == ("(3, 5) (3, 5) 2.0\n", None)
+
+
+def test_a_worker_lets_go_of_joblibs_memory_map_as_its_task_ends(joblib):
+    """Otherwise joblib waits a second at the end of each call, and then leaves the file behind."""
+    notebook = """
+        # %% portable
+        GRID = numpy.ones(300_000)
+        def file_of(grid): return grid is GRID and grid.filename
+        # %%
+        [name] = set(each(file_of, [GRID] * 4))
+        deadline = time.monotonic() + 20
+        while os.path.exists(name):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    """
+    play(joblib, notebook)

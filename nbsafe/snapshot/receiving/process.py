@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, cast
 
 from nbsafe.definitions import registry
@@ -30,6 +31,7 @@ class Receiving(ProcessState):
         self.has_had_a_task = False  # a pool has given this process a task
         self.copies_globals = False  # and its library would have given that task a copy of the globals
         self.after_task: list[Callable[[], object]] = []  # to be called before the next one is loaded
+        self.around_task: AbstractContextManager[None] | None = None  # for the one that has just been loaded
         self._patches: Patches | None = None
 
     def after_fork(self) -> None:

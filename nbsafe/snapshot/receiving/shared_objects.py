@@ -17,7 +17,6 @@ On Dask, `threads.Turn` loads these arguments, once the task has a replica to ta
 
 from __future__ import annotations
 
-import functools
 import io
 import pickle
 from collections.abc import Iterable
@@ -27,9 +26,10 @@ from nbsafe.errors import NotPortableError
 from nbsafe.snapshot.pickling.contents import signature_of
 from nbsafe.snapshot.receiving import resolving
 from nbsafe.snapshot.receiving.process import state
+from nbsafe.snapshot.receiving.replay import overriding
 from nbsafe.snapshot.receiving.replica import Replica
 from nbsafe.snapshot.receiving.writes import Checkpoint
-from nbsafe.snapshot.records import GLOBAL, PLAIN, Snapshot
+from nbsafe.snapshot.records import PLAIN, Snapshot
 
 
 class Selection(NamedTuple):
@@ -66,12 +66,16 @@ class PickleAroundShared:
 
     def load(self, shared: list[object], leaves: list[object]) -> Any:
         """Unpickle the arguments around these objects. Numbers from 0 up are leaves, and from -1 down are shared."""
+        unpickler = _Unpickler(io.BytesIO(self.data))
+        unpickler.objects = [*leaves, *reversed(shared)]
+        return unpickler.load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, number: Any) -> object:
-                return leaves[number] if number >= 0 else shared[~number]
 
-        return Unpickler(io.BytesIO(self.data)).load()
+class _Unpickler(pickle.Unpickler):
+    objects: list[object]
+
+    def persistent_load(self, number: Any) -> object:
+        return self.objects[number]
 
 
 class MethodOfShared(PickleAroundShared):
@@ -147,12 +151,10 @@ def _undo_after_task(replica: Replica, selection: Selection) -> None:
 def bind_for_task(work: object, session: str, mapped: dict[str, object]) -> object:
     """Have some globals name the arguments that joblib has mapped from its own files, as they do unmarked.
 
-    joblib sends a large array as a memory map. If a global is that same array, it names the map for this one task, and
-    is loaded again afterwards. `work` is returned as it came, so that this call can stand in its place in the pickle.
+    joblib sends a large array as a memory map. If a global is that same array, it names the map for this one task. It
+    must let go as the task ends, since joblib waits for that to delete the file. `work` is returned as it came, so
+    that this call can stand in its place in the pickle.
     """
     with state.lock:
-        replica = resolving.main_replica(session)
-        for name, argument in mapped.items():
-            replica.namespace[name] = argument
-            state.after_task.append(functools.partial(replica.unload, [GLOBAL + name]))
+        state.around_task = overriding([resolving.main_replica(session).namespace], mapped)
     return work

@@ -49,6 +49,10 @@ class PoolValues(Surrounding):
     def prepare(self) -> None:
         begin_task(self._copies_globals)
 
+    def around(self, task: Any) -> contextlib.AbstractContextManager[None] | None:
+        context, state.around_task = state.around_task, None
+        return context
+
 
 def begin_task(copies_globals: bool) -> None:
     """Undo what the last task wrote that must not last. Run in a pool's worker, before a task is loaded.
