@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.libraries.adapters.work import METHODS
@@ -110,7 +112,7 @@ def test_forked_workers_need_no_marker(kernel):
 
 
 @pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.slow), *({"fork"} & set(METHODS))])
-def test_persistent_workers_are_replaced_only_when_what_they_read_has_changed(kernel, method):
+def test_persistent_workers_get_what_has_changed_and_go_on_running(kernel, method):
     kernel.portable("def level(rows):\n    return LEVEL + int(TABLE.sum()), os.getpid()")
     kernel.run(f"""
         LEVEL, TABLE = 1, torch.zeros(100_000)
@@ -123,7 +125,29 @@ def test_persistent_workers_are_replaced_only_when_what_they_read_has_changed(ke
     """)
     levels, pids = zip(*kernel.value("epochs"), strict=True)
     assert levels == (1, 1, 2, 2)
-    assert pids[0] == pids[1] != pids[2] == pids[3]
+    assert len(set(pids)) == 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_change_between_epochs_does_not_start_a_persistent_workers_state_over(kernel, method):
+    kernel.portable("""
+        import random
+        SETTINGS, SEEN = {"epoch": 0}, []
+        def seed(number): random.seed(number)
+        class Draws:
+            def __len__(self): return 1
+            def __getitem__(self, index):
+                SEEN.append(index)
+                return [SETTINGS["epoch"], len(SEEN), random.random()]
+    """)
+    kernel.run(f"""
+        options = dict(num_workers=1, worker_init_fn=seed, multiprocessing_context={method!r}, persistent_workers=True)
+        loader = DataLoader(Draws(), None, **options)
+        epochs = [row for SETTINGS["epoch"] in range(3) for row in loader]
+        del loader
+    """)
+    generator = random.Random(0)
+    assert kernel.value("epochs") == [[epoch, epoch + 1, generator.random()] for epoch in range(3)]
 
 
 @pytest.mark.skipif("fork" not in METHODS, reason="needs fork")

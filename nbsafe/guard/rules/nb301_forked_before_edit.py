@@ -15,10 +15,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from nbsafe.definitions.registry import is_portable_code
 from nbsafe.diagnostics.wording import quoted
 from nbsafe.guard.checked_call import CheckedCall, Marking, Problem
-from nbsafe.guard.objects import variables
+from nbsafe.guard.objects import is_notebook_function, variables
 from nbsafe.guard.rules.advice import advice_for_new_pool, marking
+from nbsafe.guard.walk.paths import Visit
 from nbsafe.guard.workers.pools import KernelAtFork
 
 
@@ -29,7 +31,7 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         return
     reads = dict(looked_up)
     for read in call.found.reads:
-        if read.way == "inherited":
+        if read.way == "inherited" and not (call.route.inherited and _is_through_portable_code(read)):
             reads.setdefault(read.key, read)
     shared = variables().keys() - call.pool.initializer.assigns - call.found.assigned_first
     stale = [name for name in reads if name in shared and _is_stale(call, name, at_fork)]
@@ -46,6 +48,12 @@ def check(call: CheckedCall) -> Iterator[Problem]:
         advice = remedy._replace(text=f"{advice}, or {remedy.text}")
     when_loading = any(name in looked_up and name not in at_fork.variables for name in stale)
     yield Problem("NB301", message, reads[stale[0]].words(), [note], advice, {}, when_loading, stale)
+
+
+def _is_through_portable_code(read: Visit) -> bool:
+    """Workers that inherited their code, as a persistent `DataLoader`'s have, are still sent what that reads."""
+    readers = (each.obj for each in read.upwards() if each is not read)
+    return any(is_notebook_function(each) and is_portable_code(each.__code__) for each in readers)
 
 
 def _is_stale(call: CheckedCall, name: str, at_fork: KernelAtFork) -> bool:

@@ -18,7 +18,7 @@ from nbsafe.hooks.faults import surviving
 from nbsafe.hooks.weak import WeakValues
 from nbsafe.snapshot.sending.inspection import reads_of
 from nbsafe.snapshot.sending.origin import kernels
-from nbsafe.snapshot.sending.search import search
+from nbsafe.snapshot.sending.search import Findings, search
 
 
 class Residents:
@@ -42,11 +42,16 @@ def keep_current(pool: object, *objects: object, initializer: object = None, loc
         for origin in kernels():
             residents = origin.residents[pool] = origin.residents.get(pool) or Residents(local)
             if local:
-                residents.code = (*(each.obj for each in given.definitions), *map(_without_data, given.functions))
+                residents.code = code_in(given)
             for definition in [*given.definitions, *(each for each in reached if each.kind == "class")]:
                 if definition.owner is origin and definition.recipe.serial not in residents.definitions:
                     residents.definitions[definition.recipe.serial] = definition
                     origin.revision += 1
+
+
+def code_in(found: Findings) -> tuple[object, ...]:
+    """Give objects whose pickles bring the same definitions and globals as those that were searched, and no more."""
+    return (*(each.obj for each in found.definitions), *map(_without_data, found.functions))
 
 
 def _without_data(function: FunctionType) -> FunctionType:
