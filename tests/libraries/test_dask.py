@@ -269,3 +269,16 @@ def test_xarray(kernel):
         spreads = xr.apply_ufunc(spread, field, input_core_dims=[["time"]], dask="parallelized", output_dtypes=[float])
     """)
     assert kernel.value("spreads.map_blocks(double, template=spreads).values.tolist()") == [18, 66]
+
+
+def test_a_token_follows_what_the_code_reads_and_outlasts_the_kernel(start_kernel):
+    cell = "import numpy\nfrom dask.base import tokenize\nTABLE = numpy.zeros(100_000)\ndef look(i): return TABLE[i]"
+    first, second = start_kernel(), start_kernel()
+    first.portable(cell)
+    second.portable(cell)
+    token = first.value("tokenize(look)")
+    assert token == first.value("tokenize(look)") == second.value("tokenize(look)")
+    first.run("TABLE[7] = 1")
+    assert first.value("tokenize(look)") != token
+    first.run("TABLE[7] = 0")
+    assert first.value("tokenize(look)") == token

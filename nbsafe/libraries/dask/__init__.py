@@ -5,6 +5,7 @@ In the kernel:
     client.py                       `submit`, `map`, `compute` and the client's other calls
     actors.py, joblib_backend.py    two more ways to send work to a cluster
     local_scheduler.py              the "processes" scheduler, which needs no cluster
+    tokens.py                       makes a task's name cover what its code reads
     tickets.py                      sends a call's surroundings with its graph
     large_values.py                 gives each large value to a cluster once
     cluster.py                      follows one client's cluster: can its machines load portable code?
