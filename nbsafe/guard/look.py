@@ -62,6 +62,8 @@ class Look(Surrounding):
             before = {name: _fingerprints(name, namespaces) for name in names}
             yield
             moves = [move for each, state in generators if (move := each.move_since(state))]
+            if not moves and any(each.name in self.names for each, _ in generators):
+                looks.tasks_seen[self.key] = 1  # a sweep may begin with its control case, which draws nothing
             changed = [name for name in names if _fingerprints(name, namespaces) != before[name]]
         finally:
             looks.one_at_a_time.release()

@@ -10,21 +10,19 @@ knows where the call begins and ends, and the inner one knows how it travels. Th
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
 from nbsafe.definitions.registry import any_portable, is_portable
 from nbsafe.hooks.faults import surviving
-from nbsafe.libraries.hooks import STALE_VALUES, Hooks, Proceed
+from nbsafe.libraries.hooks import STALE_VALUES, Hooks
 from nbsafe.libraries.listener import Objects, TaskWatcher
 from nbsafe.libraries.multiprocessing import managers
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending.search import search
 from nbsafe.snapshot.task import Surrounding, Task, Work
-from nbsafe.tasks import progress, surroundings
+from nbsafe.tasks import surroundings
 from nbsafe.tasks.chunks import chunk_in
 
 outer_call: ContextVar[Call | None] = ContextVar("nbsafe_outer_call", default=None)
@@ -78,12 +76,6 @@ def answered(hooks: Hooks, function: object, succeeded: bool, outcome: object, s
     """Tell a `Task` that the pool has its result or exception. `size` is that of the answer's pickle."""
     if type(function) is Task:
         hooks.attempt(function.answered, succeeded, outcome, size)
-
-
-def before_waiting_for_pool(proceed: Proceed, /, *args: Any, **named: Any) -> Any:
-    """The handler for `join` and `shutdown`. After the stop button, they must not wait for the rest of a lazy map."""
-    progress.stop_if_interrupted(sys.exc_info()[1])
-    return proceed(*args, **named)
 
 
 def holds_portable_code(obj: object, width: int | None = None) -> bool:

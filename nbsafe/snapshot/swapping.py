@@ -30,10 +30,12 @@ def leading_to(targets: Iterable[int], objects: dict[int, Any]) -> set[int]:
     classes = {kind for kind in kinds if issubclass(kind, type)}
     array_types = set(filter(arrays.is_array_type, kinds))
     holders: defaultdict[int, list[int]] = defaultdict(list)
+    is_known = (objects.keys() | ends).__contains__  # most children are numbers and strings
     for identity in objects.keys() - ends - registry.portable_among(objects).keys():
         obj = objects[identity]
         if type(obj) not in classes:
-            for child in map(id, held_by_array(obj) if type(obj) in array_types else gc.get_referents(obj)):
+            children = held_by_array(obj) if type(obj) in array_types else gc.get_referents(obj)
+            for child in filter(is_known, map(id, children)):
                 holders[child].append(identity)
     return set(reachable(ends, holders.__getitem__))
 

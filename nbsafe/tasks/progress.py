@@ -77,7 +77,7 @@ class Sweep(Surrounding):
         self.total: Callable[[], int | None] = lambda: None  # the number of items, as far as that is known
         self._sent_in_all: int | None = None  # once the last has gone
         self.is_abandoned: Callable[[], bool] = lambda: False  # its pool has ended, and no more answers will come
-        self.pool: object = None  # for a `Pool`'s map, whatever its adapter passes to `stop_maps_of`
+        self.pool: object = None  # whatever its adapter passes to `stop_maps_of` and `stop_if_interrupted`
         self.is_stopped = False
         self._status: StatusLine | None = None
         self.is_lazy = is_lazy  # the notebook gets the results one by one, and may not keep them
@@ -249,14 +249,14 @@ def stop_maps_of(pool: object) -> None:
             sweep.stop()
 
 
-def stop_if_interrupted(error: BaseException | None) -> None:
-    """Stop the maps that this cell was reading, if `error` is from the stop button.
+def stop_if_interrupted(error: BaseException | None, pool: object = None) -> None:
+    """Stop the maps that this cell was reading, or those of one pool, if `error` is from the stop button.
 
     An interrupt in a loop over `imap` passes through no code of nbsafe's. So it is looked for where the notebook deals
     with it: at `pool.join()`, at the end of an executor's `with`, in `finished`, and at the end of the cell.
     """
     for sweep in list(_Sweeps.here().running) if isinstance(error, KeyboardInterrupt) else ():
-        if sweep.is_awaited and sweep.made_while_handling != id(error):
+        if sweep.is_awaited and sweep.made_while_handling != id(error) and (pool is None or pool is sweep.pool):
             sweep.stop()
 
 

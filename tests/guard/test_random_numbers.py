@@ -213,3 +213,9 @@ def test_the_sampler_of_an_optuna_study(new_notebook):
     """)
     call = "Parallel(2, batch_size=1)(delayed(task)(i) for i in range(4))"
     assert repeats_and_codes(new_notebook, call) == (True, ["NB310"])
+
+
+def test_a_sweep_that_begins_with_its_control_case(notebook):
+    notebook.portable("rng = np.random.default_rng()\ndef trial(noise): return rng.normal(0, noise) if noise else 0")
+    call = "Parallel(2, batch_size=1)(delayed(trial)(noise) for noise in [0] * 6 + [1] * 2)[6:]"
+    assert repeats_and_codes(notebook, call) == (True, ["NB310"])

@@ -563,7 +563,8 @@ OWN_LOGGING = {
     ),
     "it catches what goes to stderr": (
         "",
-        "with contextlib.redirect_stderr(sys.stdout): log.error('x'); warnings.showwarning('y', Warning, 'f', 1)",
+        "sys.stderr = io.StringIO(); log.error('x'); warnings.showwarning('y', Warning, 'f', 1); "
+        "print(end=sys.stderr.getvalue())",
         "x\nf:1: Warning: y\n",
     ),
     "it wraps the buffer again": ("", "print('x', file=io.TextIOWrapper(sys.stdout.detach()), flush=True)", "x\n"),
@@ -575,7 +576,7 @@ OWN_LOGGING = {
 def test_a_task_that_arranges_its_own_output_loses_none(kernel_with, case):
     kernel, (in_kernel, in_task, shown) = kernel_with("spawn"), OWN_LOGGING[case]
     kernel.portable(f"""
-        import contextlib, io, logging, logging.handlers, queue, sys, warnings
+        import io, logging, logging.handlers, queue, sys, warnings
         log = logging.getLogger({case!r})
         log.propagate = False
         {in_kernel}

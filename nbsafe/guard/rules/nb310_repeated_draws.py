@@ -176,6 +176,8 @@ class _Wording:
 
     def __init__(self, call: CheckedCall) -> None:
         self.library, self.task, self.sites = call.route.call, name_of(call.found.functions[0].obj), call.sites
+        if self.library == "DataLoader" and "dataset" in call.objects:  # its first function may be `__len__`
+            self.task = type(call.objects["dataset"]).__name__
         self.readers = {read.key: name_of(read.holder) for read in call.found.reads}  # by global
 
     def problem(self, name: str, seeder: str) -> Problem:

@@ -89,13 +89,12 @@ def _code_of_tasks(call: CheckedCall) -> list[CodeType]:
 def _flushes_a_file(code: CodeType) -> bool:
     """Whether it has `out.flush()` or `print(..., file=out, flush=True)`, for something other than the screen."""
     for node in ast.walk(source_of(code)):
-        if isinstance(node, ast.Call):
-            keywords = {each.arg: each.value for each in node.keywords}
-            file = keywords.get("file") if "flush" in keywords else None
-            if isinstance(node.func, ast.Attribute) and node.func.attr == "flush":
-                file = node.func.value
-            if file is not None and not ast.unparse(file).endswith(("stdout", "stderr")):
-                return True
+        keywords = {each.arg: each.value for each in node.keywords} if isinstance(node, ast.Call) else {}
+        file = keywords.get("file") if "flush" in keywords else None
+        if isinstance(node, ast.Attribute) and node.attr == "flush":
+            file = node.value
+        if file is not None and not ast.unparse(file).endswith(("stdout", "stderr")):
+            return True
     return False
 
 

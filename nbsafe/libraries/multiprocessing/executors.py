@@ -27,7 +27,7 @@ from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import forks
 from nbsafe.snapshot.task import Surrounding
 from nbsafe.tasks import failures, mailbox
-from nbsafe.tasks.progress import Sweep
+from nbsafe.tasks.progress import Sweep, stop_if_interrupted
 
 _mapping: ContextVar[Call | None] = ContextVar("nbsafe_executor_map", default=None)
 
@@ -75,7 +75,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     def map_(proceed: Proceed, executor: Any, /, *args: Any, **named: Any) -> Any:
         """Make one call, and one sweep, for all the chunks that `map` is about to submit."""
         sweep, pending = Sweep(is_lazy=True), executor._pending_work_items
-        call = Call(Route(f"{library}.map"), sweep)
+        call, sweep.pool = Call(Route(f"{library}.map"), sweep), pending
         with setting(_mapping, call), contextlib.ExitStack() as if_it_raises:  # as the user's iterable may
             if_it_raises.enter_context(sweep)
             results = proceed(executor, *args, **named)
@@ -110,7 +110,10 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
         fn, args, kwargs = calls.send(call, work)
         return proceed(executor, fn, *args, **kwargs)
 
-    hooks.around(module.ProcessPoolExecutor, "shutdown", risk="")(calls.before_waiting_for_pool)
+    @hooks.around(module.ProcessPoolExecutor, "shutdown", risk="")
+    def shutdown(proceed: Proceed, executor: Any, /, *args: Any, **named: Any) -> Any:
+        stop_if_interrupted(sys.exc_info()[1], executor._pending_work_items)
+        return proceed(executor, *args, **named)
 
     @hooks.around(module._SafeQueue, "_on_queue_feeder_error")
     def could_not_pickle(proceed: Proceed, queue: Any, e: BaseException, obj: Any) -> Any:

@@ -23,7 +23,7 @@ from nbsafe.libraries.multiprocessing.pool_pipes import PoolPipes, hook_ending
 from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import residents
-from nbsafe.tasks.progress import Sweep, stop_maps_of
+from nbsafe.tasks.progress import Sweep, stop_if_interrupted, stop_maps_of
 
 # Anything else may be lazy, or count its iterations as a progress bar does, so only the pool may iterate over it.
 _CONTAINERS = (list, tuple, range, set, frozenset, dict)
@@ -122,7 +122,10 @@ def hook_pool(hooks: Hooks, module: Any) -> None:
             stop_maps_of(pool._result_handler)
         return proceed(pool)
 
-    hooks.around(module.Pool, "join", risk="")(calls.before_waiting_for_pool)
+    @hooks.around(module.Pool, "join", risk="")
+    def join(proceed: Proceed, pool: Any) -> Any:
+        stop_if_interrupted(sys.exc_info()[1], pool._result_handler)
+        return proceed(pool)
 
 
 def _with_tasks(call: Call, messages: Iterable[Any]) -> Iterator[Any]:

@@ -198,16 +198,19 @@ class Holdings(Receiver):
             else:
                 names[name] = value
 
-    def needs_its_own(self, name: str, sent: object) -> bool:
+    def needs_its_own(self, name: str, sent: Any) -> bool:
         """Whether an initializer has bound this name, and the kernel's value could not take the place of that.
 
         del data                                # the kernel frees what it passed in `initargs`
         db = sqlite3.connect(PATH)              # it opens its own, which comes as a placeholder
         grid = np.ndarray(n, buffer=block.buf)  # it looks at the shared results; writes to a copy would be lost
         """
-        own = self.namespace.get(name)
-        is_useless = sent is ABSENT or type(sent) is Placeholder or (arrays.is_array(own) and arrays.shares_memory(own))
-        return is_useless and GLOBAL + name in self.initializer_names
+        if GLOBAL + name not in self.initializer_names:
+            return False
+        own: Any = self.namespace.get(name)
+        if arrays.is_array(own) and arrays.is_array(sent) and arrays.shares_memory(own):
+            return bool((own.shape, own.dtype, own.tobytes()) == (sent.shape, sent.dtype, sent.tobytes()))
+        return sent is ABSENT or type(sent) is Placeholder
 
     def has_received(self, key: str) -> bool:
         return key in self.nodes

@@ -27,6 +27,7 @@ from nbsafe.snapshot.records import GLOBAL, GROUP, Node, Recipe, Reference, Snap
 
 # One set for each load of a pickle: the ids of the replicas, and of the process's own definitions, that it has used.
 Load = set[int]
+_MOST_COMPARED = 64
 
 
 def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) -> Definition:
@@ -42,7 +43,7 @@ def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) ->
     own = _made_here(target) or _same_statement(recipe)
     # A worker's values may differ because its task changed them, and its results are still the notebook's objects.
     is_from_kernel = target.made_as is None or registry.kernel_of(target.made_as[0]) is not None
-    changed = upcalls.copies.changed_keys(own, snapshot) if is_from_kernel and own is not None else set()
+    changed = _changed_keys(own, snapshot) if is_from_kernel and own is not None else set()
 
     def serves(definition: Definition, its_key: str) -> bool:
         """Whether the process's own definition would behave as the one in the pickle."""
@@ -64,6 +65,20 @@ def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) ->
     definition = replica.definitions.get(target.serial)
     assert definition is not None
     return definition
+
+
+def _changed_keys(own: Definition, snapshot: Snapshot) -> set[str]:
+    """List the nodes of a copy that differ from this process's values.
+
+    A worker looks once for all the files that hold the same, until the kernel sends it something new. So a loop of
+    loads stays quick, and what its own tasks write does not part it from the notebook's class.
+    """
+    known = {} if registry.kernel_of(own.owner.session) else state.compared_copies
+    if (key := (own.recipe.serial, snapshot.table)) not in known:
+        if len(known) > _MOST_COMPARED:
+            known.clear()
+        known[key] = upcalls.copies.changed_keys(own, snapshot)
+    return known[key]
 
 
 def _made_here(target: Reference) -> Definition | None:

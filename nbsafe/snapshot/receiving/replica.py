@@ -28,6 +28,7 @@ from nbsafe.hooks.state import PROCESS
 from nbsafe.snapshot import current, records, tables
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.receiving.holdings import Arrival, Holdings, is_lasting
+from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.receiving.restoration import Lender, Restoration
 from nbsafe.snapshot.records import CONTEXT, GLOBAL, GROUP, INPUT, Node, Recipe, Snapshot, Value
 
@@ -43,7 +44,7 @@ class Replica(Holdings):
         super().__init__(session, in_place=in_place, namespace=namespace)
         self.is_busy = False  # a Dask task is using its classes, so its values must stay as they are
         self.writes: Any = None  # a `writes.Writes`, where what tasks write is undone
-        self.own_signatures: dict[Any, bytes] = {}  # by `shared_objects.Selection`
+        self.last_shared: dict[Any, Any] = {}  # checkpoints of the last arguments that globals hold too
         self._inheritance: Any = None  # a `forks.Inheritance`, in a forked process
         self._inheritance_pid = 0
         self._diverged: set[str] = set()  # the keys that have changed since the fork
@@ -216,6 +217,9 @@ class Replica(Holdings):
             gc.collect()
         self.drop_unused()
         self._forwarded.clear()
+        self.last_shared = {}
+        if self.in_place:
+            state.compared_copies.clear()
         if len(self.current) > _MOST_CURRENT:
             self.current.clear()
 

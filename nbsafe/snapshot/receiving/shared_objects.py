@@ -17,6 +17,7 @@ On Dask, `threads.Turn` loads these arguments, once the task has a replica to ta
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections.abc import Iterable
@@ -95,12 +96,12 @@ def load_in_pool(pickled: PickleAroundShared) -> Any:
     with state.lock:
         replica = resolving.main_replica(pickled.session)
         objects = _catch_up(replica, pickled)
-        if stale := [each for each, signature in pickled.signatures.items() if _differs(replica, each, signature)]:
+        kept = _unchanged_since_last_task(replica, pickled.signatures)
+        if stale := [each for each in pickled.signatures.keys() - kept.keys() if _differs(replica, each, pickled)]:
             replica.unload(each.group for each in stale)
-            objects = _catch_up(replica, pickled)
-            _note_own_signatures(replica, pickled.signatures)
-        for selection in pickled.signatures:
-            _undo_after_task(replica, selection)
+            objects, kept = _catch_up(replica, pickled), {}
+        replica.last_shared = {each: kept.get(each) or _checkpoint_of(replica, each) for each in pickled.signatures}
+        state.after_task += [functools.partial(_undo, replica, each) for each in replica.last_shared.values()]
     return pickled.load(objects, pickled.leaves)
 
 
@@ -111,41 +112,35 @@ def _catch_up(replica: Replica, pickled: PickleAroundShared) -> list[object]:
     return pickled.objects_in(replica)
 
 
-def _differs(replica: Replica, selection: Selection, signature: bytes) -> bool:
+def _unchanged_since_last_task(replica: Replica, selections: Iterable[Selection]) -> dict[Selection, Checkpoint]:
+    """Return the last task's checkpoints that still hold. A large table that every task is given is walked once."""
+    found = {each: replica.last_shared[each] for each in selections if each in replica.last_shared}
+    return {
+        each: checkpoint
+        for each, checkpoint in found.items()
+        if all(id(obj) in checkpoint.objects for obj in each.objects_in(replica)) and checkpoint.is_unchanged()
+    }
+
+
+def _differs(replica: Replica, selection: Selection, pickled: PickleAroundShared) -> bool:
     """Whether a task has changed these objects since they were loaded. False if there is no signature to go by."""
-    expected = replica.own_signatures.get(selection, signature)
+    expected = pickled.signatures[selection]
     return bool(expected) and signature_of(selection.objects_in(replica), replica.session, PLAIN) != expected
 
 
-def _note_own_signatures(replica: Replica, selections: Iterable[Selection]) -> None:
-    """Note the signatures of objects that have just been loaded, to compare with in place of the kernel's.
-
-    A fresh copy may have another signature than the kernel's object, as a set of instances has another order. It would
-    otherwise look changed to every task.
-    """
-    signatures = {each: signature for each, signature in replica.own_signatures.items() if each.group in replica.nodes}
-    for each in selections:
-        signatures[each] = signature_of(each.objects_in(replica), replica.session, PLAIN)
-    replica.own_signatures = signatures
-
-
-def _undo_after_task(replica: Replica, selection: Selection) -> None:
-    """Have what this task does to its shared arguments undone before the next is loaded.
-
-    Some rows of a table are put back in place. Loading the table again for each row would take quadratic time. If the
-    arguments are the whole of their group, or cannot be put back, the group is loaded again.
-    """
-    changeable = [obj for obj in selection.objects_in(replica) if type(obj) not in (str, bytes)]
-    checkpoint = Checkpoint(changeable, replica.session)
+def _checkpoint_of(replica: Replica, selection: Selection) -> Checkpoint:
+    """Note some arguments' contents. Rows of a table get copies: loading it again for each would be quadratic."""
+    checkpoint = Checkpoint(selection.objects_in(replica), replica.session)
     if len(checkpoint.objects) < len(replica.groups[selection.group].objects):
         checkpoint.save_copies()
+    return checkpoint
 
-    def undo() -> None:
-        if not (checkpoint.is_unchanged() or checkpoint.restore()):
-            ids, groups = checkpoint.objects.keys(), replica.groups  # some of the objects may be in other groups
-            replica.unload([key for key in groups if not ids.isdisjoint(map(id, groups[key].objects))])
 
-    state.after_task.append(undo)
+def _undo(replica: Replica, checkpoint: Checkpoint) -> None:
+    """Undo what a task did to its shared arguments. If they cannot be put back, their groups are loaded again."""
+    if not (checkpoint.is_unchanged() or checkpoint.restore()):
+        ids, groups = checkpoint.objects.keys(), replica.groups  # some of the objects may be in other groups
+        replica.unload([key for key in groups if not ids.isdisjoint(map(id, groups[key].objects))])
 
 
 def bind_for_task(work: object, session: str, mapped: dict[str, object]) -> object:

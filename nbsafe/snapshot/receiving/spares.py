@@ -129,14 +129,14 @@ class Spares:
     def _groups_to_share(self, classes: Nodes) -> dict[str, Members]:
         """Return the main replica's groups that a spare must use too, in place of copies of its own.
 
-        They are those that a function and a method may compare by identity: attributes, strings, and instances whose
-        `==` is `is`. A dataclass of settings is not among them, so each task can write to its own.
+        They are those that a function and a method may compare with `is`: attributes, strings and hashable instances.
+        A mutable dataclass of settings is not among them, so each task can write to its own.
         """
         groups = self._main.groups
         keys = [need for key, node in classes.items() if key.startswith((SLOT, INPUT)) for need in node.needs]
         for key in classes.keys() & groups.keys():
             kinds: set[Any] = set(map(type, groups[key].objects))
-            if str in kinds or any(registry.is_portable(kind) and kind.__eq__ is object.__eq__ for kind in kinds):
+            if str in kinds or any(registry.is_portable(kind) and kind.__hash__ is not None for kind in kinds):
                 keys.append(key)
         return _with_linked(keys, groups, classes)
 

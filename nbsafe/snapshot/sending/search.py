@@ -10,7 +10,7 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import compress, islice
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
@@ -53,12 +53,17 @@ class Findings:
 
 
 def search(
-    objects: Iterable[object], limit: float = math.inf, width: int | None = None, into_globals: bool = True
+    objects: Iterable[object],
+    limit: float = math.inf,
+    width: int | None = None,
+    into_globals: bool = True,
+    unopened: Container[int] = (),
 ) -> Findings:
     """Search these objects and all that they hold.
 
     Callers that can do with less may stop at a `limit` on the number of objects, or look at only so many at each depth.
     An unmarked function may call portable ones, so its globals are searched too, unless `into_globals` is false.
+    An object whose id is in `unopened` is listed, and what it holds is not.
     """
     findings = Findings()
     children: list[Any] = list(objects if width is None else islice(objects, width + 1))
@@ -81,7 +86,7 @@ def search(
             del level[identity]
         for origin in registry.origins.values():
             level.pop(id(origin.namespace), None)  # it leads to everything
-        found = list(level.values())
+        found = [each for key, each in level.items() if key not in unopened] if unopened else list(level.values())
         if limit < math.inf:  # even listing a million items would take too long
             found = [each for each in found if type(each) not in _CONTAINERS or len(each) < limit]
         kinds = set(map(type, found))

@@ -43,16 +43,17 @@ def in_work(call: Call, work: object, searches: list[Findings]) -> object:
     """Return what unpickles to a pool's `work`. The searches are those of its function and of its arguments."""
     origin, places = _places_of(searches, call)
     if origin is not None and _relies_on_copies(call, origin, searches[0]):
-        data = [key for found in searches for key, obj in found.objects.items() if not _is_known_by_identity(obj)]
+        named = set(map(id, list(origin.namespace.values())))
+        data = [key for found in searches for key, obj in found.objects.items() if _may_be_copied(obj, key in named)]
         places = {key: places[key] for key in places.keys() - data}
     if origin is None or not places:
         return work
-    objects = search([work], into_globals=False).objects
+    threshold = call.route.maps_arrays_over
+    objects = search([work], into_globals=False, unopened=places if threshold is None else ()).objects
     # An array that joblib maps into memory must stay an ordinary argument, and so must what holds it: with
     # `mmap_mode="r+"` the tasks see each other's writes to it. There the sharing goes the other way: for this one task,
     # the worker binds the global to the argument.
     found = (key for key, obj in objects.items() if arrays.is_array(obj) and not obj.dtype.hasobject)
-    threshold = call.route.maps_arrays_over
     large = [] if threshold is None else [key for key in found if objects[key].nbytes > threshold]
     mapped = leading_to(large, objects) & places.keys() if large else set()
     by_place = {places.pop(key): objects[key] for key in mapped}
@@ -83,10 +84,10 @@ def _relies_on_copies(call: Call, origin: Origin, task: Findings) -> bool:
     return any(map(changes_an_argument, codes)) and not any(map(tests_identity, codes))
 
 
-def _is_known_by_identity(obj: object) -> bool:
-    """Whether it is a marker, or of a notebook's class whose `==` is `is`, so that a copy would be in no table."""
+def _may_be_copied(obj: object, is_a_variable: bool) -> bool:
+    """False if its `==` is `is`, so that no table would have the copy; unless it is a library's, in a variable."""
     kind = type(obj)
-    return kind is object or (kind.__eq__ is object.__eq__ and not is_importable(kind))
+    return kind.__eq__ is not object.__eq__ or (is_a_variable and kind is not object and is_importable(kind))
 
 
 def in_argument(call: Call, argument: object) -> object:
@@ -148,6 +149,8 @@ class _AroundShared(pickle.Pickler):
         except (pickle.PicklingError, AttributeError, TypeError):  # the library will say what is wrong
             return None
         places = [self._places[id(obj)] for obj in self._shared]
+        if not places:
+            return None
         by_group: defaultdict[str, dict[int, object]] = defaultdict(dict)
         for (group, label), obj in zip(places, self._shared, strict=True):
             by_group[group][label] = obj
@@ -157,7 +160,7 @@ class _AroundShared(pickle.Pickler):
             each.fields() for each in dict.fromkeys(_snapshot_with(key, call, origin) for key in by_group)
         ]
         pickled.signatures.update(_signed(key, by_label, call, origin) for key, by_label in by_group.items())
-        return pickled if places else None
+        return pickled
 
     def persistent_id(self, obj: object) -> int | None:
         key = id(obj)

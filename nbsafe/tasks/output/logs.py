@@ -103,7 +103,8 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
         is_forwarded = any(base.__name__ in _FORWARDING_HANDLERS for _, each in own for base in type(each).__mro__)
         formatted = _format_inherited(record, chain)
         sent = _Record(fields, extras, passed, chain[-1].name, reached, printed, formatted, is_forwarded)
-        if not task.tell(_handle_record, sent):
+        is_settled = is_forwarded and not (formatted or printed)
+        if not is_settled and not task.tell(_handle_record, sent):
             for each_printed in printed:
                 getattr(sys, each_printed.stream).write(each_printed.text)
 
@@ -112,7 +113,7 @@ def _hook_logging(patches: Patches, logging: Any) -> None:
 
 def _is_stderr_redirected() -> bool:
     """Whether the task or an initializer has sent it elsewhere, and so expects its warnings there."""
-    return sys.stderr is not None and console_name(sys.stderr) != "stderr"
+    return sys.stderr is not None and console_name(sys.stderr) is None
 
 
 def _format_inherited(record: LogRecord, chain: list[Logger]) -> dict[tuple[str, int], str | None]:
