@@ -40,8 +40,9 @@ class Look(Surrounding):
     """Surrounds a task in its worker, and tells the kernel which of the globals in `names` that task changed.
 
     It goes with the first few tasks of a call, and a worker looks at the first of those that it gets. At its second it
-    looks at the generators again: under joblib and Dask, each task starts from the same state. Nothing is told of a
-    task that raises. A global in which a generator has moved is listed only among the moves.
+    looks at the generators again: under joblib and Dask, each task starts from the same state. It goes on looking at
+    a global's generator until that has moved. Nothing is told of a task that raises. A global in which a generator has
+    moved is listed only among the moves.
     """
 
     def __init__(self, key: str, names: list[str]) -> None:

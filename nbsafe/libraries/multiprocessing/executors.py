@@ -25,7 +25,6 @@ from nbsafe.snapshot.call import Call
 from nbsafe.snapshot.pickling import by_value
 from nbsafe.snapshot.route import Route
 from nbsafe.snapshot.sending import forks
-from nbsafe.snapshot.task import Surrounding
 from nbsafe.tasks import failures, mailbox
 from nbsafe.tasks.progress import Sweep, stop_if_interrupted
 
@@ -41,7 +40,6 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
     # By an executor's queue of calls, which stands for it: the part of its route that does not change.
     routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
     if loky:
-        for_loky: list[Surrounding] = [RoomForValues(module.__name__, module._MAX_MEMORY_LEAK_SIZE)]
         _hook_loky_methods(hooks, sys.modules[f"{module.__package__}.backend.reduction"])
 
     def route_through(queue: Any) -> Route:
@@ -105,7 +103,7 @@ def hook_executor(hooks: Hooks, module: Any) -> None:
                 _renew_if_outdated(hooks, executor, objects)
             call = calls.begin(hooks, route_through(queue), objects, call)
             if loky:
-                call.library_surroundings = for_loky
+                call.library_surroundings = [RoomForValues(module)]
         # The executor holds the task until it is done, and the task keeps its call's files.
         fn, args, kwargs = calls.send(call, work)
         return proceed(executor, fn, *args, **kwargs)

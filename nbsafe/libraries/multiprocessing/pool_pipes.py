@@ -57,10 +57,10 @@ class PoolPipes:
         self._workers: dict[int, Any] = {}
         self._deaths = dict.fromkeys(range(0, size, LATEST_TASK.size), 0)
         self._has_worked = False  # some worker has taken a task
-        pool._quick_put, pool._quick_get = self._put, self._get
         # The thread that replaces workers also wakes while any result waits in the pipe, and spins. Each system call
         # in `_receive` would give it a turn, at 0.2 ms a task. Like a `ThreadPool`'s, it needs only the notifier.
         pool._get_sentinels = functools.partial(list, [pool._change_notifier._reader])
+        pool._quick_put, pool._quick_get = self._put, self._get
 
     def _put(self, message: Any) -> None:
         """Send one task, and remember it until it is answered. The pool's thread of tasks calls this."""

@@ -201,9 +201,11 @@ class Holdings(Receiver):
     def needs_its_own(self, name: str, sent: Any) -> bool:
         """Whether an initializer has bound this name, and the kernel's value could not take the place of that.
 
-        del data                                # the kernel frees what it passed in `initargs`
-        db = sqlite3.connect(PATH)              # it opens its own, which comes as a placeholder
-        grid = np.ndarray(n, buffer=block.buf)  # it looks at the shared results; writes to a copy would be lost
+        That is so after each of these, in the kernel:
+
+            del data                                # it frees what it passed in `initargs`
+            db = sqlite3.connect(PATH)              # it opens its own, which comes as a placeholder
+            grid = np.ndarray(n, buffer=block.buf)  # it looks at the shared results; writes to a copy would be lost
         """
         if GLOBAL + name not in self.initializer_names:
             return False

@@ -62,6 +62,7 @@ def begin_task(copies_globals: bool) -> None:
     """
     with state.lock:
         is_first, state.has_had_a_task, state.copies_globals = not state.has_had_a_task, True, copies_globals
+        state.around_task = None  # in case the last one could not be loaded
         while state.after_task:
             state.after_task.pop()()
         for replica in state.main_replicas():
