@@ -27,6 +27,7 @@ class Owner:
         self.namespace = namespace
         self.notebook = ""  # names the notebook in a way that outlasts its kernel
         self.fallback: dict[str, Any] = {}  # for code that plain dill has opened: where it finds what `namespace` lacks
+        self.compared_copies: dict[object, set[str]] = {}  # in a worker; see `receiving/opening.py`
         self.pid = PROCESS.pid
         self.portable_names: set[str] = set()  # last bound by a portable cell
         self.definitions: WeakValues[int, Definition] = WeakValues()  # by serial

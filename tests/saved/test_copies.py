@@ -191,6 +191,8 @@ def test_a_task_opens_and_writes_files_as_the_kernel_does(kernel, workers):
         expected = {"first": (1, False), "second": (2, False), "third": (20, True)}
         assert {name: load(name) for name in expected} == expected
         assert {name: remote(load, name) for name in expected} == expected
+        GAIN = 3
+        assert [remote(load, "third") for _ in range(3)] == [(20, False)] * 3
     """
     play(with_workers(kernel, workers), notebook)
 

@@ -73,7 +73,8 @@ def _changed_keys(own: Definition, snapshot: Snapshot) -> set[str]:
     A worker looks once for all the files that hold the same, until the kernel sends it something new. So a loop of
     loads stays quick, and what its own tasks write does not part it from the notebook's class.
     """
-    known = {} if registry.kernel_of(own.owner.session) else state.compared_copies
+    owner = registry.replicas.get(own.owner.session) or own.owner
+    known = {} if registry.kernel_of(owner.session) else owner.compared_copies
     if (key := (own.recipe.serial, snapshot.table)) not in known:
         if len(known) > _MOST_COMPARED:
             known.clear()

@@ -28,7 +28,6 @@ class Receiving(ProcessState):
         self.lock = threading.RLock()  # held while any replica changes
         self.branches: dict[str, Replica] = {}  # by session: the replica with views, for functions that may wait
         self.opened: list[weakref.ref[Replica]] = []  # the replicas of cloudpickle's bytes, the one last used first
-        self.compared_copies: dict[object, set[str]] = {}  # see `opening._changed_keys`
         self.has_had_a_task = False  # a pool has given this process a task
         self.copies_globals = False  # and its library would have given that task a copy of the globals
         self.after_task: list[Callable[[], object]] = []  # to be called before the next one is loaded
@@ -37,7 +36,6 @@ class Receiving(ProcessState):
 
     def after_fork(self) -> None:
         self.lock, self.after_task, self.copies_globals = threading.RLock(), [], False
-        self.compared_copies = {}
 
     def main_replicas(self) -> list[Replica]:
         return cast("list[Replica]", list(registry.replicas.values()))

@@ -28,7 +28,6 @@ from nbsafe.hooks.state import PROCESS
 from nbsafe.snapshot import current, records, tables
 from nbsafe.snapshot.files.large import LargeBytes
 from nbsafe.snapshot.receiving.holdings import Arrival, Holdings, is_lasting
-from nbsafe.snapshot.receiving.process import state
 from nbsafe.snapshot.receiving.restoration import Lender, Restoration
 from nbsafe.snapshot.records import CONTEXT, GLOBAL, GROUP, INPUT, Node, Recipe, Snapshot, Value
 
@@ -217,9 +216,7 @@ class Replica(Holdings):
             gc.collect()
         self.drop_unused()
         self._forwarded.clear()
-        self.last_shared = {}
-        if self.in_place:
-            state.compared_copies.clear()
+        self.last_shared, self.compared_copies = {}, {}
         if len(self.current) > _MOST_CURRENT:
             self.current.clear()
 
