@@ -43,7 +43,9 @@ def open_definition(target: Reference, snapshot: Snapshot, load: Load | None) ->
     own = _made_here(target) or _same_statement(recipe)
     # A worker's values may differ because its task changed them, and its results are still the notebook's objects.
     is_from_kernel = target.made_as is None or registry.kernel_of(target.made_as[0]) is not None
-    changed = _changed_keys(own, snapshot) if is_from_kernel and own is not None else set()
+    # A worker compares a file that a task wrote too, as the kernel does. One from Dask has keys that match none.
+    is_from_task = bool(target.made_as and target.made_as[0] in registry.replicas) and target.serial == recipe.digest
+    changed = _changed_keys(own, snapshot) if (is_from_kernel or is_from_task) and own is not None else set()
 
     def serves(definition: Definition, its_key: str) -> bool:
         """Whether the process's own definition would behave as the one in the pickle."""
